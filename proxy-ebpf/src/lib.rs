@@ -1,0 +1,53 @@
+//! The values in pdproxy's eBPF maps, defined once for the kernel and for user space.
+#![no_std]
+
+/// Most shards that the pinning program chooses among.
+pub const MAX_SHARDS: u32 = 64;
+/// Most workers counted at once, departed ones with open streams included.
+pub const MAX_WORKERS: u32 = 8192;
+/// Most upstream sockets counted at once.
+pub const MAX_SOCKETS: u32 = 262_144;
+
+/// The traffic of all sockets to one worker.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkerTraffic {
+    /// Payload bytes that the worker has acknowledged.
+    pub tx_bytes: u64,
+    /// Payload bytes that have arrived, each counted once.
+    pub rx_bytes: u64,
+    /// Segments sent that carried payload.
+    pub tx_segments: u64,
+    /// Segments received that carried payload.
+    pub rx_segments: u64,
+    pub retransmits: u64,
+    /// Smoothed round-trip time of the socket that measured it last.
+    pub rtt_micros: u64,
+}
+
+/// One upstream socket, keyed by its cookie. User space sets `worker` and leaves the rest 0.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SocketProgress {
+    /// Index of the [`WorkerTraffic`] that this socket adds to.
+    pub worker: u32,
+    /// 1 once the worker's SYN has given the next two fields their first values.
+    pub synchronized: u32,
+    /// Sequence number after the last byte received.
+    pub received_to: u32,
+    /// Sequence number after the last byte acknowledged.
+    pub acknowledged_to: u32,
+    /// How many of the socket's sent segments were already added.
+    pub tx_segments: u32,
+    /// 1 once our FIN may be on its way, whose acknowledgement is not a byte.
+    pub closing: u32,
+}
+
+#[cfg(feature = "user")]
+#[expect(unsafe_code, reason = "aya moves map values as plain bytes")]
+mod plain_data {
+    // SAFETY: `repr(C)`, integers only, no padding.
+    unsafe impl aya::Pod for super::WorkerTraffic {}
+    // SAFETY: `repr(C)`, integers only, no padding.
+    unsafe impl aya::Pod for super::SocketProgress {}
+}

@@ -1,0 +1,60 @@
+//! Gives each new client connection to the shard that has the fewest.
+
+use aya_ebpf::{
+    bindings::sk_action::SK_PASS,
+    macros::{map, sk_reuseport},
+    maps::{Array, ReusePortSockArray},
+    programs::SkReuseportContext,
+};
+use aya_log_ebpf::debug;
+use pdproxy_ebpf::MAX_SHARDS;
+
+use crate::atomic;
+
+/// Each shard's listener. The loader sizes the three maps to the number of shards.
+#[map]
+static LISTENERS: ReusePortSockArray = ReusePortSockArray::with_max_entries(MAX_SHARDS, 0);
+
+/// Connections given to each shard. Counted here because a burst is pinned before any is accepted.
+#[map]
+static PINNED: Array<u64> = Array::with_max_entries(MAX_SHARDS, 0);
+
+/// How many of those are over. Only user space writes it.
+#[map]
+static RELEASED: Array<u64> = Array::with_max_entries(MAX_SHARDS, 0);
+
+#[sk_reuseport(migrate)]
+fn pin_connection(ctx: SkReuseportContext) -> u32 {
+    let shard = least_loaded();
+    match LISTENERS.select_reuseport(&ctx, shard) {
+        Ok(()) => {
+            if let Some(pinned) = PINNED.get_ptr_mut(shard) {
+                // SAFETY: the pointer comes from a map lookup.
+                unsafe { atomic::add(pinned, 1) };
+            }
+            debug!(&ctx, "pinned a connection to shard {}", shard);
+        }
+        Err(errno) => debug!(&ctx, "shard {} is not listening ({})", shard, errno),
+    }
+    // Passing with nothing selected leaves the choice to the kernel's hash.
+    SK_PASS
+}
+
+#[inline(always)]
+fn least_loaded() -> u32 {
+    let mut best = 0;
+    let mut best_rank = u64::MAX;
+    for shard in 0..MAX_SHARDS {
+        let (Some(&pinned), Some(&released)) = (PINNED.get(shard), RELEASED.get(shard)) else {
+            break;
+        };
+        // Connections that came without a pick can make this negative for a moment.
+        let load = (pinned.wrapping_sub(released) as i64).max(0) as u64;
+        // Ties go to the shard that has had the fewest, so that short connections spread too.
+        let rank = load << 40 | pinned & ((1 << 40) - 1);
+        if rank < best_rank {
+            (best, best_rank) = (shard, rank);
+        }
+    }
+    best
+}

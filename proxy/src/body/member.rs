@@ -1,0 +1,108 @@
+//! The members that the proxy cares about, and where they lie in a body.
+
+use std::ops::Range;
+
+macro_rules! keys {
+    ($($variant:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(super) enum Key {
+            $($variant,)*
+        }
+
+        impl Key {
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            fn named(name: &[u8]) -> Option<Self> {
+                $(if name == $name.as_bytes() {
+                    return Some(Self::$variant);
+                })*
+                None
+            }
+        }
+    };
+}
+
+keys! {
+    Background = "background",
+    BestOf = "best_of",
+    Echo = "echo",
+    ExtraArgs = "extra_args",
+    IgnoreEos = "ignore_eos",
+    KvTransferParams = "kv_transfer_params",
+    Logprobs = "logprobs",
+    MaxCompletionTokens = "max_completion_tokens",
+    MaxOutputTokens = "max_output_tokens",
+    MaxTokens = "max_tokens",
+    MinTokens = "min_tokens",
+    N = "n",
+    PreviousResponseId = "previous_response_id",
+    Prompt = "prompt",
+    PromptEmbeds = "prompt_embeds",
+    PromptLogprobs = "prompt_logprobs",
+    RequestId = "request_id",
+    SamplingParams = "sampling_params",
+    Stop = "stop",
+    StopTokenIds = "stop_token_ids",
+    Stream = "stream",
+    StreamOptions = "stream_options",
+    UseBeamSearch = "use_beam_search",
+    VllmXargs = "vllm_xargs",
+}
+
+impl Key {
+    /// Recognises a key, given with its quotes, however its letters are escaped.
+    pub fn parse(quoted: &[u8]) -> Option<Self> {
+        // The longest name, with every letter written as a six-byte escape.
+        const LONGEST: usize = 2 + 6 * "max_completion_tokens".len();
+        if quoted.len() > LONGEST {
+            return None;
+        }
+        if quoted.contains(&b'\\') {
+            return Self::named(serde_json::from_slice::<String>(quoted).ok()?.as_bytes());
+        }
+        Self::named(&quoted[1..quoted.len() - 1])
+    }
+
+    /// Whether vLLM hands this object's members on to the engine, transfer params included.
+    pub fn reaches_engine(self) -> bool {
+        matches!(
+            self,
+            Self::ExtraArgs | Self::SamplingParams | Self::VllmXargs
+        )
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Object {
+    /// From the opening brace to just after the closing one.
+    pub span: Range<usize>,
+    /// Only those with a [`Key`], in order, repeats included.
+    pub members: Vec<Member>,
+}
+
+#[derive(Debug)]
+pub(super) struct Member {
+    pub key: Key,
+    /// From just after the brace or comma before it, to the comma or brace after it.
+    pub span: Range<usize>,
+    pub value: Range<usize>,
+    /// The value's own members, if it is an object that reaches the engine.
+    pub inner: Option<Object>,
+}
+
+impl Object {
+    /// Of repeated members the last counts, as in Python.
+    pub fn last(&self, key: Key) -> Option<&Member> {
+        self.members.iter().rfind(|member| member.key == key)
+    }
+
+    /// A member's raw value, unless it is absent or null.
+    pub fn value<'a>(&self, body: &'a [u8], key: Key) -> Option<&'a [u8]> {
+        let value = &body[self.last(key)?.value.clone()];
+        (value != b"null").then_some(value)
+    }
+}

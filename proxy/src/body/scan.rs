@@ -1,0 +1,232 @@
+//! One pass over a JSON object that checks its grammar and finds the members with a [`Key`].
+//!
+//! The inside of strings is left for the worker to judge, which is what makes a long prompt cheap.
+//! Like Python's parser, this takes `NaN`, `Infinity` and `-Infinity` for numbers.
+
+use super::member::{Key, Member, Object};
+
+pub(super) const MAX_DEPTH: usize = 128;
+/// Bounds the member list of a body that repeats one key without end.
+const MAX_KNOWN_MEMBERS: usize = 256;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum ScanError {
+    #[error("the body is not a JSON object in UTF-8")]
+    NotAnObject,
+    #[error("the body is not valid JSON: expected {expected} at byte {at}")]
+    Syntax { expected: &'static str, at: usize },
+    #[error("the body's JSON is nested more than {MAX_DEPTH} deep")]
+    TooDeep,
+    #[error("the body repeats its members more than {MAX_KNOWN_MEMBERS} times")]
+    TooManyRepeats,
+}
+
+type Result<T> = std::result::Result<T, ScanError>;
+
+pub(super) fn object(bytes: &[u8]) -> Result<Object> {
+    let mut scanner = Scanner::new(bytes);
+    if scanner.peek_token() != Some(b'{') {
+        return Err(ScanError::NotAnObject);
+    }
+    let object = scanner.object(1, true)?;
+    match scanner.peek_token() {
+        None => Ok(object),
+        Some(_) => Err(scanner.expected("the end of the body")),
+    }
+}
+
+/// Whether a scanned value is a list of two or more strings or lists, rather than one text or one
+/// list of token ids.
+pub(super) fn lists_several(value: &[u8]) -> bool {
+    let mut scanner = Scanner::new(value);
+    scanner.eat(b'[')
+        && matches!(scanner.peek_token(), Some(b'"' | b'['))
+        && scanner.value(0).is_ok()
+        && scanner.peek_token() == Some(b',')
+}
+
+struct Scanner<'a> {
+    bytes: &'a [u8],
+    at: usize,
+    known_members: usize,
+}
+
+impl<'a> Scanner<'a> {
+    fn new(bytes: &'a [u8]) -> Self {
+        Self {
+            bytes,
+            at: 0,
+            known_members: 0,
+        }
+    }
+
+    fn expected(&self, expected: &'static str) -> ScanError {
+        let at = self.at;
+        ScanError::Syntax { expected, at }
+    }
+
+    fn peek(&self) -> Option<u8> {
+        self.bytes.get(self.at).copied()
+    }
+
+    /// Skips white space and shows the byte after it.
+    fn peek_token(&mut self) -> Option<u8> {
+        while let Some(b' ' | b'\t' | b'\n' | b'\r') = self.peek() {
+            self.at += 1;
+        }
+        self.peek()
+    }
+
+    fn eat(&mut self, byte: u8) -> bool {
+        let found = self.peek() == Some(byte);
+        self.at += usize::from(found);
+        found
+    }
+
+    /// Steps into an object or array, and says whether it has any content.
+    fn enter(&mut self, depth: usize, close: u8) -> Result<bool> {
+        if depth > MAX_DEPTH {
+            return Err(ScanError::TooDeep);
+        }
+        self.at += 1;
+        let inside = self.at;
+        self.peek_token();
+        if self.eat(close) {
+            return Ok(false);
+        }
+        self.at = inside;
+        Ok(true)
+    }
+
+    /// Steps over a comma or the closing bracket, and says whether more follows.
+    fn has_more(&mut self, close: u8) -> Result<bool> {
+        let more = match self.peek_token() {
+            Some(b',') => true,
+            Some(byte) if byte == close => false,
+            _ => return Err(self.expected("a comma or a closing bracket")),
+        };
+        self.at += 1;
+        Ok(more)
+    }
+
+    fn object(&mut self, depth: usize, find_members: bool) -> Result<Object> {
+        let start = self.at;
+        let mut members = Vec::new();
+        let mut more = self.enter(depth, b'}')?;
+        while more {
+            let member_start = self.at;
+            let quoted = self.key()?;
+            let key = find_members.then(|| Key::parse(quoted)).flatten();
+            let is_object = self.peek_token() == Some(b'{');
+            let value_start = self.at;
+            let inner = match is_object && key.is_some_and(Key::reaches_engine) {
+                true => Some(self.object(depth + 1, true)?),
+                false => self.value(depth).map(|()| None)?,
+            };
+            let value = value_start..self.at;
+            more = self.has_more(b'}')?;
+            if let Some(key) = key {
+                self.known_members += 1;
+                if self.known_members > MAX_KNOWN_MEMBERS {
+                    return Err(ScanError::TooManyRepeats);
+                }
+                let span = member_start..self.at - 1;
+                members.push(Member {
+                    key,
+                    span,
+                    value,
+                    inner,
+                });
+            }
+        }
+        let span = start..self.at;
+        Ok(Object { span, members })
+    }
+
+    /// Steps over a key and its colon, and returns the key with its quotes.
+    fn key(&mut self) -> Result<&'a [u8]> {
+        if self.peek_token() != Some(b'"') {
+            return Err(self.expected("a member's name in quotes"));
+        }
+        let start = self.at;
+        self.string()?;
+        let quoted = &self.bytes[start..self.at];
+        self.peek_token();
+        match self.eat(b':') {
+            true => Ok(quoted),
+            false => Err(self.expected("a colon")),
+        }
+    }
+
+    fn array(&mut self, depth: usize) -> Result<()> {
+        let mut more = self.enter(depth, b']')?;
+        while more {
+            // Token ids come by the hundred thousand, so numbers skip the general dispatch.
+            match self.peek_token() {
+                Some(b'0'..=b'9') => self.number()?,
+                _ => self.value(depth)?,
+            }
+            more = self.has_more(b']')?;
+        }
+        Ok(())
+    }
+
+    fn value(&mut self, depth: usize) -> Result<()> {
+        match self.peek_token() {
+            Some(b'"') => self.string(),
+            Some(b'{') => self.object(depth + 1, false).map(drop),
+            Some(b'[') => self.array(depth + 1),
+            Some(b'0'..=b'9') => self.number(),
+            _ => {
+                let rest = &self.bytes[self.at..];
+                let words = ["true", "false", "null", "NaN", "Infinity", "-Infinity"];
+                match words.iter().find(|word| rest.starts_with(word.as_bytes())) {
+                    Some(word) => self.at += word.len(),
+                    None if self.eat(b'-') => self.number()?,
+                    None => return Err(self.expected("a value")),
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn string(&mut self) -> Result<()> {
+        let content = &self.bytes[self.at + 1..];
+        for quote in memchr::memchr_iter(b'"', content) {
+            let before = content[..quote].iter().rev();
+            if before.take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
+                self.at += quote + 2;
+                return Ok(());
+            }
+        }
+        self.at = self.bytes.len();
+        Err(self.expected("a closing quote"))
+    }
+
+    #[inline]
+    fn number(&mut self) -> Result<()> {
+        if !self.eat(b'0') {
+            self.digits()?;
+        }
+        if self.eat(b'.') {
+            self.digits()?;
+        }
+        if self.eat(b'e') || self.eat(b'E') {
+            let _signed = self.eat(b'+') || self.eat(b'-');
+            self.digits()?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn digits(&mut self) -> Result<()> {
+        let rest = self.bytes[self.at..].iter();
+        match rest.take_while(|byte| byte.is_ascii_digit()).count() {
+            0 => Err(self.expected("a digit")),
+            count => {
+                self.at += count;
+                Ok(())
+            }
+        }
+    }
+}

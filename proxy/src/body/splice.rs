@@ -1,0 +1,138 @@
+//! Builds a leg's body from slices of the client's and the few members that change.
+
+use std::{collections::VecDeque, ops::Range};
+
+use bytes::{Bytes, BytesMut};
+
+use super::member::{Key, Object};
+
+/// Shorter slices are copied beside their neighbours, which is cheaper than another `iovec`.
+const SHARE_FROM: usize = 1024;
+
+/// A body in order. It shares the client's buffer, so cloning it copies no prompt.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Pieces(VecDeque<Bytes>);
+
+impl Pieces {
+    pub fn len(&self) -> usize {
+        self.0.iter().map(Bytes::len).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl From<Bytes> for Pieces {
+    fn from(bytes: Bytes) -> Self {
+        Self((!bytes.is_empty()).then_some(bytes).into_iter().collect())
+    }
+}
+
+impl Iterator for Pieces {
+    type Item = Bytes;
+
+    fn next(&mut self) -> Option<Bytes> {
+        self.0.pop_front()
+    }
+}
+
+/// Changes to an object, beyond the removal of whatever could steer a transfer.
+#[derive(Default)]
+pub(super) struct Edit<'a> {
+    /// Members to give a raw JSON value, or with `None` to remove.
+    pub members: &'a [(Key, Option<&'a str>)],
+    /// The same for the inside of `sampling_params`.
+    pub sampling_params: &'a [(Key, Option<&'a str>)],
+}
+
+pub(super) fn apply(source: &Bytes, root: &Object, edit: &Edit<'_>) -> Pieces {
+    let mut writer = Writer {
+        source,
+        pieces: VecDeque::new(),
+        copied: BytesMut::with_capacity(SHARE_FROM),
+    };
+    writer.keep(0..root.span.start);
+    writer.object(root, edit, true);
+    writer.keep(root.span.end..source.len());
+    writer.finish_piece();
+    Pieces(writer.pieces)
+}
+
+struct Writer<'a> {
+    source: &'a Bytes,
+    pieces: VecDeque<Bytes>,
+    copied: BytesMut,
+}
+
+impl Writer<'_> {
+    fn object(&mut self, object: &Object, edit: &Edit<'_>, is_root: bool) {
+        self.text("{");
+        let mut empty = true;
+        let mut kept_from = object.span.start + 1;
+        for member in &object.members {
+            // vLLM parses peer addresses out of a body's `request_id` when it rejects a leg.
+            let dropped = member.key == Key::KvTransferParams
+                || (is_root && member.key == Key::RequestId)
+                || edit.members.iter().any(|(key, _)| *key == member.key);
+            if !dropped && member.inner.is_none() {
+                continue;
+            }
+            self.members(kept_from..member.span.start - 1, &mut empty);
+            kept_from = member.span.end + 1;
+            if let Some(inner) = member.inner.as_ref().filter(|_| !dropped) {
+                let mut inner_edit = Edit::default();
+                if member.key == Key::SamplingParams {
+                    inner_edit.members = edit.sampling_params;
+                }
+                self.members(member.span.start..member.value.start, &mut empty);
+                self.object(inner, &inner_edit, false);
+                self.keep(member.value.end..member.span.end);
+            }
+        }
+        self.members(kept_from..object.span.end - 1, &mut empty);
+        for (key, value) in edit.members {
+            if let Some(value) = value {
+                self.separate(&mut empty);
+                for text in ["\"", key.name(), "\":", value] {
+                    self.text(text);
+                }
+            }
+        }
+        self.text("}");
+    }
+
+    /// Keeps a run of members. Between two that were taken out, the range is reversed.
+    fn members(&mut self, range: Range<usize>, empty: &mut bool) {
+        let run = self.source.get(range.clone()).unwrap_or_default();
+        if !run.trim_ascii_start().is_empty() {
+            self.separate(empty);
+            self.keep(range);
+        }
+    }
+
+    fn separate(&mut self, empty: &mut bool) {
+        if !std::mem::take(empty) {
+            self.text(",");
+        }
+    }
+
+    fn keep(&mut self, range: Range<usize>) {
+        if range.len() < SHARE_FROM {
+            self.copied.extend_from_slice(&self.source[range]);
+        } else {
+            self.finish_piece();
+            self.pieces.push_back(self.source.slice(range));
+        }
+    }
+
+    fn text(&mut self, text: &str) {
+        self.copied.extend_from_slice(text.as_bytes());
+    }
+
+    fn finish_piece(&mut self) {
+        if !self.copied.is_empty() {
+            self.pieces.push_back(self.copied.split().freeze());
+        }
+    }
+}

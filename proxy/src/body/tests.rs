@@ -1,0 +1,189 @@
+use bytes::Bytes;
+use proptest::prelude::*;
+
+use super::{AloneReason::*, scan::MAX_DEPTH, *};
+use crate::seeded;
+
+fn scan(text: &str) -> Result<JsonBody, ScanError> {
+    JsonBody::scan(Bytes::copy_from_slice(text.as_bytes()))
+}
+
+fn text(pieces: Pieces) -> String {
+    String::from_utf8(pieces.flatten().collect()).unwrap()
+}
+
+fn space() -> impl Strategy<Value = &'static str> {
+    prop::sample::select(&["", "", " ", "\r\n\t"][..])
+}
+
+fn object_of(value: impl Strategy<Value = String>) -> impl Strategy<Value = String> {
+    let keys = [
+        "kv_transfer_params",
+        r"kv\u005ftransfer_params",
+        "request_id",
+        "stream",
+        "stream_options",
+        "sampling_params",
+        "extra_args",
+        r"vllm_\u0078args",
+        "max_tokens",
+        "prompt",
+        "other",
+        r#"a\"b"#,
+        "",
+    ];
+    let member = (
+        space(),
+        prop::sample::select(keys.to_vec()),
+        space(),
+        value,
+        space(),
+    )
+        .prop_map(|(a, key, b, value, c)| format!("{a}\"{key}\"{b}:{b}{value}{c}"));
+    (prop::collection::vec(member, 0..6), space())
+        .prop_map(|(members, end)| format!("{{{}{end}}}", members.join(",")))
+}
+
+fn any_body() -> impl Strategy<Value = String> {
+    let leaf = prop_oneof![
+        r#"[a-c"\\{}\[\],:é\n]{0,8}"#.prop_map(|text| serde_json::Value::from(text).to_string()),
+        r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,3})?([eE][-+]?[0-9])?|true|false|null",
+        Just(format!("\"{}\"", "long ".repeat(300))),
+    ];
+    object_of(leaf.prop_recursive(3, 24, 4, |inner| {
+        let list = prop::collection::vec(inner.clone(), 0..4);
+        prop_oneof![
+            list.prop_map(|items| format!("[{}]", items.join(" ,"))),
+            object_of(inner)
+        ]
+    }))
+}
+
+proptest! {
+    #![proptest_config(seeded(512))]
+
+    #[test]
+    fn legs_equal_the_same_edits_on_a_tree(body in any_body()) {
+        prop_assert!(scan(&body).is_ok());
+        oracle::check(body.as_bytes());
+    }
+
+    #[test]
+    fn damaged_bodies_are_judged_as_serde_json_judges_them(
+        body in any_body(),
+        at in any::<prop::sample::Index>(),
+        byte in prop::sample::select(&b"{}[]\",:\\0-e. x"[..]),
+    ) {
+        let mut bytes = body.into_bytes();
+        let at = at.index(bytes.len());
+        oracle::check(&bytes[..at]);
+        bytes[at] = byte;
+        oracle::check(&bytes);
+    }
+}
+
+#[test]
+fn a_body_with_nothing_to_remove_stays_byte_for_byte() {
+    let body =
+        " {\r\n \"seed\" : 9007199254740993, \"vllm_xargs\": { \"a\": 0.70 } ,\"b\":-Infinity }\n";
+    assert_eq!(text(scan(body).unwrap().sanitized()), body);
+}
+
+#[test]
+fn a_long_prompt_is_shared_rather_than_copied() {
+    let source = Bytes::from(format!(
+        r#"{{"prompt":"{}","stream":true}}"#,
+        "x".repeat(5000)
+    ));
+    let transfer = Transfer {
+        request_id: "id",
+        params: Some("{}"),
+    };
+    let mut leg = JsonBody::scan(source.clone())
+        .unwrap()
+        .one_token_leg(Api::Completions, transfer);
+    assert!(leg.any(|piece| piece.len() > 5000 && source.as_ptr_range().contains(&piece.as_ptr())));
+}
+
+#[test]
+fn nesting_and_repeats_are_bounded() {
+    let nested = |depth| format!("{{\"a\":{}{}}}", "[".repeat(depth), "]".repeat(depth));
+    assert!(scan(&nested(MAX_DEPTH - 1)).is_ok());
+    assert_eq!(scan(&nested(MAX_DEPTH)).err(), Some(ScanError::TooDeep));
+    let repeated = format!("{{{}\"n\":1}}", "\"n\":1,".repeat(300));
+    assert_eq!(scan(&repeated).err(), Some(ScanError::TooManyRepeats));
+}
+
+#[test]
+fn only_single_sequences_without_prompt_logprobs_get_a_transfer() {
+    let cases = [
+        (
+            Api::Completions,
+            r#"{"prompt":"a,b","n":1,"echo":true,"logprobs":null}"#,
+            None,
+        ),
+        (
+            Api::Completions,
+            r#"{"prompt":[1,2,3],"n":null,"logprobs":2}"#,
+            None,
+        ),
+        (
+            Api::Completions,
+            r#"{"prompt":[ [1,2] ],"use_beam_search":false}"#,
+            None,
+        ),
+        (
+            Api::Completions,
+            r#"{"prompt":["a\",\"b"],"n":2,"n":1}"#,
+            None,
+        ),
+        (
+            Api::Completions,
+            r#"{"prompt":["a" , "b"]}"#,
+            Some(PromptList),
+        ),
+        (
+            Api::Completions,
+            r#"{"prompt":[[1],[2]]}"#,
+            Some(PromptList),
+        ),
+        (
+            Api::Completions,
+            r#"{"prompt":"a","prompt_embeds":"QQ=="}"#,
+            Some(PromptList),
+        ),
+        (Api::Completions, r#"{"n":"2"}"#, Some(SeveralChoices)),
+        (Api::Completions, r#"{"\u006e":2.0}"#, Some(SeveralChoices)),
+        (
+            Api::Completions,
+            r#"{"echo":1,"logprobs":0}"#,
+            Some(PromptLogprobs),
+        ),
+        (Api::Chat, r#"{"prompt_logprobs":0}"#, Some(PromptLogprobs)),
+        (Api::Chat, r#"{"echo":true}"#, Some(PromptLogprobs)),
+        (Api::Chat, r#"{"use_beam_search":"yes"}"#, Some(BeamSearch)),
+        (
+            Api::Generate,
+            r#"{"sampling_params":{"n":3}}"#,
+            Some(SeveralChoices),
+        ),
+        (
+            Api::Generate,
+            r#"{"sampling_params":{"prompt_logprobs":1}}"#,
+            Some(PromptLogprobs),
+        ),
+        (
+            Api::Responses,
+            r#"{"previous_response_id":"resp_1"}"#,
+            Some(StoredState),
+        ),
+        (
+            Api::Responses,
+            r#"{"previous_response_id":null,"background":false}"#,
+            None,
+        ),
+    ];
+    for (api, body, reason) in cases {
+        assert_eq!(scan(body).unwrap().alone_reason(api), reason, "{body}");
+    }
+}

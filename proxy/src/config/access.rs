@@ -1,0 +1,132 @@
+//! Flags for keys and certificates.
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use hyper::header::HeaderValue;
+use subtle::ConstantTimeEq;
+
+#[derive(Args)]
+pub(crate) struct Access {
+    /// Bearer token sent on every call to a worker, in place of the client's
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "PDPROXY_API_KEY",
+        hide_env_values = true
+    )]
+    api_key: Option<String>,
+    /// File that holds --api-key
+    #[arg(long, value_name = "PATH", conflicts_with = "api_key")]
+    api_key_file: Option<PathBuf>,
+    /// Token that clients must present, except to the probes
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "PDPROXY_CLIENT_API_KEY",
+        hide_env_values = true
+    )]
+    client_api_key: Option<String>,
+    /// File that holds --client-api-key
+    #[arg(long, value_name = "PATH", conflicts_with = "client_api_key")]
+    client_api_key_file: Option<PathBuf>,
+    /// Token that opens the routes which change workers to callers beyond loopback
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "PDPROXY_ADMIN_API_KEY",
+        hide_env_values = true
+    )]
+    admin_api_key: Option<String>,
+    /// File that holds --admin-api-key
+    #[arg(long, value_name = "PATH", conflicts_with = "admin_api_key")]
+    admin_api_key_file: Option<PathBuf>,
+    /// PEM certificate chain; clients then connect with TLS
+    #[arg(long, value_name = "PATH", requires = "tls_key_path")]
+    pub tls_cert_path: Option<PathBuf>,
+    /// PEM private key of that certificate
+    #[arg(long, value_name = "PATH", requires = "tls_cert_path")]
+    pub tls_key_path: Option<PathBuf>,
+    /// Use https for workers that register without a scheme, as vLLM's do
+    #[arg(long)]
+    pub worker_tls: bool,
+    /// PEM authorities that sign the workers' certificates [default: the system's]
+    #[arg(long, value_name = "PATH")]
+    pub worker_ca_path: Option<PathBuf>,
+}
+
+impl fmt::Debug for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Access").finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Keys {
+    pub worker: Option<Key>,
+    pub client: Option<Key>,
+    pub admin: Option<Key>,
+}
+
+impl Access {
+    pub fn read_keys(&self) -> Result<Keys> {
+        let read = |flag: &str, given: &Option<String>, file: &Option<PathBuf>| {
+            Key::read(given.as_deref(), file.as_deref()).with_context(|| flag.to_owned())
+        };
+        Ok(Keys {
+            worker: read("--api-key", &self.api_key, &self.api_key_file)?,
+            client: read(
+                "--client-api-key",
+                &self.client_api_key,
+                &self.client_api_key_file,
+            )?,
+            admin: read(
+                "--admin-api-key",
+                &self.admin_api_key,
+                &self.admin_api_key_file,
+            )?,
+        })
+    }
+}
+
+/// A secret, kept as the `Authorization` value that carries it.
+#[derive(Clone)]
+pub(crate) struct Key(HeaderValue);
+
+const SCHEME: &str = "Bearer ";
+
+impl Key {
+    fn read(given: Option<&str>, file: Option<&Path>) -> Result<Option<Self>> {
+        match (given, file) {
+            (Some(text), _) => Self::new(text).map(Some),
+            (None, Some(path)) => {
+                let text = fs::read_to_string(path)
+                    .with_context(|| format!("cannot read {}", path.display()))?;
+                Self::new(text.trim_start_matches('\u{feff}')).map(Some)
+            }
+            (None, None) => Ok(None),
+        }
+    }
+
+    pub fn new(text: &str) -> Result<Self> {
+        let token = text.trim();
+        ensure!(!token.is_empty(), "the key is empty");
+        let mut header = HeaderValue::try_from(format!("{SCHEME}{token}"))
+            .context("the key is not one line of printable text")?;
+        header.set_sensitive(true);
+        Ok(Self(header))
+    }
+
+    pub fn authorization(&self) -> &HeaderValue {
+        &self.0
+    }
+
+    /// Takes the same time wherever a token of the right length differs.
+    pub fn matches(&self, token: &[u8]) -> bool {
+        self.0.as_bytes()[SCHEME.len()..].ct_eq(token).into()
+    }
+}

@@ -1,0 +1,106 @@
+//! Parsers for the values of flags.
+
+use std::{
+    fmt, io,
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    ops::RangeInclusive,
+    str::FromStr,
+    time::Duration,
+};
+
+use ipnet::IpNet;
+
+use crate::alarm::NEVER;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct ListenAddress {
+    host: String,
+    port: u16,
+}
+
+impl ListenAddress {
+    pub(super) fn new(host: &str, port: u16) -> Self {
+        let host = match host.trim_matches(['[', ']']) {
+            // ZMQ's spelling of every interface.
+            "*" => "0.0.0.0",
+            host => host,
+        };
+        let host = host.to_owned();
+        Self { host, port }
+    }
+
+    /// Prefers IPv4 for a name such as `localhost`, as vLLM's heartbeat speaks nothing else.
+    pub fn resolve(&self) -> io::Result<SocketAddr> {
+        let addresses = (self.host.as_str(), self.port).to_socket_addrs()?;
+        let preferred = addresses.min_by_key(SocketAddr::is_ipv6);
+        preferred.ok_or_else(|| io::Error::other("the name has no address"))
+    }
+}
+
+impl FromStr for ListenAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.strip_prefix("tcp://").unwrap_or(text);
+        let (host, port) = text.rsplit_once(':').ok_or("expected HOST:PORT")?;
+        let port = port.parse().map_err(|_| "the port is not 0 to 65535")?;
+        Ok(Self::new(host, port))
+    }
+}
+
+impl fmt::Display for ListenAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+/// A CIDR block, or one address.
+pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {
+    let single = || text.parse::<IpAddr>().map(IpNet::from);
+    let network = text.parse().or_else(|_| single());
+    network.map_err(|_| "expected a network such as 10.0.0.0/8")
+}
+
+fn number_within(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| {
+        format!(
+            "expected a number from {} to {}",
+            range.start(),
+            range.end()
+        )
+    })
+}
+
+pub(super) fn seconds(text: &str) -> Result<Duration, String> {
+    number_within(text, 0.0..=NEVER.as_secs_f64()).map(Duration::from_secs_f64)
+}
+
+pub(super) fn positive_seconds(text: &str) -> Result<Duration, String> {
+    number_within(text, 0.001..=NEVER.as_secs_f64()).map(Duration::from_secs_f64)
+}
+
+/// Seconds, where 0 turns the limit off.
+pub(super) fn seconds_or_never(text: &str) -> Result<Duration, String> {
+    seconds(text).map(|limit| if limit.is_zero() { NEVER } else { limit })
+}
+
+pub(super) fn milliseconds(text: &str) -> Result<Duration, String> {
+    seconds(text).map(|duration| duration / 1000)
+}
+
+pub(super) fn fraction(text: &str) -> Result<f64, String> {
+    number_within(text, 0.0..=1.0)
+}
+
+pub(super) fn multiplier(text: &str) -> Result<f64, String> {
+    number_within(text, 1.0..=1000.0)
+}
+
+pub(super) fn at_least_one(text: &str) -> Result<u32, &'static str> {
+    let count = text.parse().ok().filter(|&count| count > 0);
+    count.ok_or("expected a whole number from 1 to 4294967295")
+}

@@ -1,0 +1,35 @@
+//! The `kv_transfer_params` in a prefill worker's answer.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::error::Fault;
+
+/// Values are kept as the worker wrote them.
+#[derive(Deserialize)]
+pub(crate) struct PrefillParams(pub(super) BTreeMap<String, Box<RawValue>>);
+
+impl PrefillParams {
+    /// `None` if prefill kept no blocks.
+    pub fn find(answer: &[u8]) -> Result<Option<Self>, Fault> {
+        #[derive(Deserialize)]
+        struct Answer {
+            kv_transfer_params: Option<PrefillParams>,
+        }
+        let answer: Answer = serde_json::from_slice(answer)
+            .map_err(|_| Fault::Unusable("an answer that is not the expected JSON"))?;
+        Ok(answer
+            .kv_transfer_params
+            .filter(|params| !params.0.is_empty()))
+    }
+
+    /// A member's raw value, unless it is absent or null.
+    pub(super) fn get(&self, key: &str) -> Option<&str> {
+        self.0
+            .get(key)
+            .map(|value| value.get())
+            .filter(|&value| value != "null")
+    }
+}

@@ -1,0 +1,155 @@
+//! Probes each worker's health, and asks what it runs.
+
+use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use hyper::{StatusCode, http::uri::PathAndQuery};
+use serde_json::Value;
+use tokio::{
+    task::spawn_local,
+    time::{sleep, timeout},
+};
+use tracing::warn;
+
+use crate::{
+    config::Config,
+    error::{Deadline, Fault},
+    fleet::{Condition, Fleet, Identity, Worker},
+    upstream::Upstream,
+};
+
+/// The pause while a worker's state is in doubt, and the least between any two probes.
+const SOON: Duration = Duration::from_millis(250);
+const MAX_MODEL_NAME: usize = 256;
+
+struct Prober {
+    config: Arc<Config>,
+    fleet: Arc<Fleet>,
+    upstream: Upstream,
+}
+
+/// Watches every worker that joins the fleet, until it leaves.
+pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstream) {
+    let prober = Rc::new(Prober {
+        config,
+        fleet,
+        upstream,
+    });
+    let mut watched = HashSet::new();
+    loop {
+        let snapshot = prober.fleet.snapshot().clone();
+        let workers = snapshot.members.iter().map(|member| &member.worker);
+        for worker in workers
+            .clone()
+            .filter(|worker| !watched.contains(&worker.id))
+        {
+            let (prober, worker) = (prober.clone(), worker.clone());
+            spawn_local(async move {
+                worker
+                    .departed
+                    .run_until_cancelled(prober.watch(&worker))
+                    .await
+            });
+        }
+        watched = workers.map(|worker| worker.id).collect();
+        drop(snapshot);
+        prober.upstream.sweep();
+        let _ = timeout(Duration::from_secs(1), prober.fleet.joined.notified()).await;
+    }
+}
+
+impl Prober {
+    async fn watch(&self, worker: &Arc<Worker>) {
+        let checks = &self.config.health;
+        let (mut knows_version, mut knows_model) = (false, false);
+        loop {
+            worker.take_served();
+            let result = self.get(worker, &checks.endpoint).await.map(drop);
+            // A worker that was down may have come back as another release.
+            if !worker.condition().answers() {
+                (knows_version, knows_model) = (false, false);
+            }
+            if result.is_ok() && !knows_version {
+                knows_version = self.learn_version(worker).await;
+            }
+            match result {
+                Err(Fault::NoSockets) => {}
+                // An API server that is too busy for probes, but serves, is not down.
+                Err(Fault::Late(_)) if worker.take_served() => {}
+                _ => self.fleet.probed(worker, result),
+            }
+            if result.is_ok() && !knows_model {
+                knows_model = self.learn_model(worker).await;
+            }
+
+            sleep(SOON.min(checks.interval)).await;
+            if result.is_ok() && worker.condition() == Condition::Healthy {
+                let _ = timeout(
+                    checks.interval.saturating_sub(SOON),
+                    worker.suspected.notified(),
+                )
+                .await;
+            }
+        }
+    }
+
+    async fn get(&self, worker: &Arc<Worker>, path: &PathAndQuery) -> Result<Bytes, Fault> {
+        match timeout(self.config.health.timeout, self.upstream.get(worker, path)).await {
+            Ok(Ok((StatusCode::OK, body))) => Ok(body),
+            Ok(Ok((status, _))) => Err(Fault::Status(status)),
+            Ok(Err(fault)) => Err(fault),
+            Err(_) => Err(Fault::Late(Deadline::Probe)),
+        }
+    }
+
+    /// `None` if asking again might get an answer. A refusal reads as null.
+    async fn ask(&self, worker: &Arc<Worker>, path: &'static str) -> Option<Value> {
+        match self.get(worker, &PathAndQuery::from_static(path)).await {
+            Ok(body) => Some(serde_json::from_slice(&body).unwrap_or_default()),
+            Err(Fault::Status(status)) if !status.is_server_error() => Some(Value::Null),
+            Err(_) => None,
+        }
+    }
+
+    async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
+        let answer = self.ask(worker, "/version").await;
+        let version = answer
+            .as_ref()
+            .and_then(|answer| answer["version"].as_str()?.parse().ok());
+        self.fleet.identify(
+            worker,
+            Identity {
+                version,
+                ..worker.identity()
+            },
+        );
+        if answer.is_some()
+            && version.is_none()
+            && self.config.workers.assume_vllm_version.is_none()
+        {
+            warn!(
+                "worker {} names no release at /version, so it is treated as an old one: see --assume-vllm-version",
+                worker.name
+            );
+        }
+        answer.is_some()
+    }
+
+    async fn learn_model(&self, worker: &Arc<Worker>) -> bool {
+        let answer = self.ask(worker, "/v1/models").await;
+        let name = answer
+            .as_ref()
+            .and_then(|answer| answer["data"][0]["id"].as_str());
+        let model = name
+            .filter(|name| name.len() <= MAX_MODEL_NAME)
+            .map(str::to_owned);
+        self.fleet.identify(
+            worker,
+            Identity {
+                model,
+                ..worker.identity()
+            },
+        );
+        answer.is_some()
+    }
+}

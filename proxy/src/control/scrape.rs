@@ -1,0 +1,136 @@
+//! The Prometheus listener.
+
+use std::{
+    cell::RefCell,
+    convert::Infallible,
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::{
+    Response,
+    header::{CONTENT_TYPE, HeaderValue},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use metrics::{Label, counter, gauge};
+use metrics_exporter_prometheus::PrometheusHandle;
+use tokio::{net::TcpListener, sync::Semaphore, task::spawn_local, time::timeout};
+
+use crate::{
+    fleet::Member,
+    kernel::{Pinning, WorkerCounter},
+    listen,
+    server::Server,
+    telemetry::{GapReader, series},
+};
+
+const MAX_CONNECTIONS: usize = 64;
+/// Each connection serves one scrape, within this time.
+const SCRAPE_WITHIN: Duration = Duration::from_secs(10);
+
+pub(crate) struct Exporter {
+    pub server: Arc<Server>,
+    pub recorder: PrometheusHandle,
+    pub pinning: Option<Arc<Pinning>>,
+    pub gaps: RefCell<Vec<GapReader>>,
+}
+
+impl Exporter {
+    /// Folds samples into their histograms. Unless this runs now and then, they pile up.
+    pub fn upkeep(&self) {
+        self.gaps
+            .borrow_mut()
+            .iter_mut()
+            .for_each(GapReader::publish);
+        self.recorder.run_upkeep();
+    }
+
+    /// Answers on any path, as vllm-router's listener does.
+    pub async fn serve(self: Rc<Self>, listener: TcpListener) {
+        let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(seat) = seats.clone().acquire_owned().await {
+            let (stream, _) = listen::accept(&listener).await;
+            let exporter = self.clone();
+            spawn_local(async move {
+                let service =
+                    service_fn(|_| std::future::ready(Ok::<_, Infallible>(exporter.response())));
+                let mut http = http1::Builder::new();
+                http.keep_alive(false).header_read_timeout(None);
+                let _ = timeout(
+                    SCRAPE_WITHIN,
+                    http.serve_connection(TokioIo::new(stream), service),
+                )
+                .await;
+                drop(seat);
+            });
+        }
+    }
+
+    fn response(&self) -> Response<Full<Bytes>> {
+        self.upkeep();
+        let text = self.recorder.render() + &series::render_once(|| self.record_present_state());
+        let mut response = Response::new(Full::from(text));
+        let format = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+        response.headers_mut().insert(CONTENT_TYPE, format);
+        response
+    }
+
+    fn record_present_state(&self) {
+        let server = &self.server;
+        gauge!(series::CLEANUPS_PENDING).set(server.handoffs.backlog.len() as f64);
+        gauge!(series::BUFFERED_BYTES).set(server.buffers.used() as f64);
+        gauge!(series::QUEUED).set(server.admission.queued() as f64);
+        for (shard, pinned) in self
+            .pinning
+            .iter()
+            .flat_map(|pinning| pinning.pinned())
+            .enumerate()
+        {
+            counter!(series::EBPF_PINNED, "shard" => shard.to_string()).absolute(pinned);
+        }
+        server
+            .fleet
+            .snapshot()
+            .members
+            .iter()
+            .for_each(|member| record_worker(member));
+    }
+}
+
+fn record_worker(member: &Member) {
+    let worker = &member.worker;
+    let labels = [
+        Label::new("worker", worker.name.clone()),
+        Label::new("role", worker.spec.role.name()),
+    ];
+    gauge!(series::INFLIGHT, labels.iter()).set(worker.loads().sum::<u32>());
+    gauge!(series::WORKER_HEALTHY, labels.iter()).set(u8::from(member.serving));
+    counter!(series::WORKER_FAILURES, labels.iter()).absolute(worker.failures.load(Relaxed));
+    counter!(series::WORKER_EJECTIONS, labels.iter()).absolute(worker.ejections.load(Relaxed));
+    if let Some(traffic) = &worker.traffic {
+        record_traffic(traffic, &labels);
+    }
+}
+
+/// What the kernel does not measure is left out rather than shown as 0.
+fn record_traffic(counter: &WorkerCounter, labels: &[Label]) {
+    let Some(traffic) = counter.read() else {
+        return;
+    };
+    let going = |direction: &'static str| [labels, &[Label::new("direction", direction)]].concat();
+    counter!(series::EBPF_BYTES, going("tx")).absolute(traffic.tx_bytes);
+    counter!(series::EBPF_BYTES, going("rx")).absolute(traffic.rx_bytes);
+    counter!(series::EBPF_SEGMENTS, going("rx")).absolute(traffic.rx_segments);
+    if counter.watches_senders() {
+        counter!(series::EBPF_SEGMENTS, going("tx")).absolute(traffic.tx_segments);
+        counter!(series::EBPF_RETRANSMITS, labels.iter()).absolute(traffic.retransmits);
+    }
+    if traffic.rtt_micros > 0 {
+        gauge!(series::EBPF_RTT, labels.iter()).set(traffic.rtt_micros as f64 / 1e6);
+    }
+}

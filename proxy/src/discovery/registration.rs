@@ -1,0 +1,278 @@
+//! Reads a worker's heartbeat. Nothing leaves here unless it is safe in a header and in an id.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::{
+    fleet::{Endpoint, Host, Mode, MoriioSpec, WorkerSpec, parse_port},
+    role::Role,
+};
+
+/// Larger than any DP or TP size in use, and small enough to keep a slot for each rank.
+const MAX_PARALLEL_SIZE: u16 = 1024;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Registration {
+    pub spec: WorkerSpec,
+    /// Covers two missed beats, and half a period more.
+    pub lifetime: Duration,
+}
+
+/// Names the field and never quotes it, so it is safe to log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[error("{field} {problem}")]
+pub(crate) struct Invalid {
+    field: &'static str,
+    problem: &'static str,
+}
+
+/// Both forms in one. Keys that later releases add are ignored.
+#[derive(Deserialize)]
+struct Payload {
+    r#type: Option<String>,
+    http_address: Option<String>,
+    zmq_address: Option<String>,
+    dp_size: Option<i64>,
+    tp_size: Option<i64>,
+    transfer_mode: Option<String>,
+    // Only in the form of vLLM 0.19.
+    role: Option<String>,
+    request_address: Option<String>,
+    handshake_port: Option<Port>,
+    notify_port: Option<Port>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Port {
+    Number(i64),
+    Text(String),
+}
+
+/// Checks a field that must be there.
+fn field<T, V>(
+    field: &'static str,
+    value: Option<T>,
+    check: impl FnOnce(T) -> Result<V, &'static str>,
+) -> Result<V, Invalid> {
+    value
+        .ok_or("is missing")
+        .and_then(check)
+        .map_err(|problem| Invalid { field, problem })
+}
+
+/// `tls` is for addresses that name no scheme of their own.
+pub(crate) fn parse(bytes: &[u8], tls: bool) -> Result<Registration, Invalid> {
+    let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
+    decoder.set_max_depth(8);
+    let payload = field("the payload", Some(&mut decoder), |decoder| {
+        Payload::deserialize(decoder).map_err(|_| "is not a msgpack map with vLLM's keys and types")
+    })?;
+
+    let old_form = payload.r#type.as_deref() == Some("register");
+    let (role, endpoint, (host, handshake_port, notify_port)) = if old_form {
+        let endpoint = field("request_address", payload.request_address, |url| {
+            let path = url
+                .match_indices('/')
+                .nth(2)
+                .map_or(url.len(), |(at, _)| at);
+            Endpoint::parse(&url[..path], tls)
+        })?;
+        let handshake = field("handshake_port", payload.handshake_port, port)?;
+        let notify = field("notify_port", payload.notify_port, port)?;
+        let address = (endpoint.host.clone(), handshake, notify);
+        (field("role", payload.role, role)?, endpoint, address)
+    } else {
+        (
+            field("type", payload.r#type, role)?,
+            field("http_address", payload.http_address, |text| {
+                Endpoint::parse(&text, tls)
+            })?,
+            field("zmq_address", payload.zmq_address, zmq_address)?,
+        )
+    };
+    let dp_size = field("dp_size", payload.dp_size, size)?;
+    let tp_size = field("tp_size", payload.tp_size, |tp_size| {
+        let tp_size = size(tp_size)?;
+        let last_port = handshake_port.max(notify_port).checked_add(tp_size - 1);
+        last_port
+            .map(|_| tp_size)
+            .ok_or("takes its ports past 65535")
+    })?;
+    let mode = field(
+        "transfer_mode",
+        payload.transfer_mode,
+        |text| match &*text {
+            "READ" => Ok(Mode::Read),
+            "WRITE" => Ok(Mode::Write),
+            _ => Err("is neither READ nor WRITE"),
+        },
+    )?;
+
+    let period = Duration::from_secs(if old_form { 5 } else { 3 });
+    let moriio = MoriioSpec {
+        mode,
+        host,
+        handshake_port,
+        notify_port,
+        tp_size,
+        old_form,
+    };
+    Ok(Registration {
+        spec: WorkerSpec {
+            role,
+            endpoint,
+            dp_size,
+            moriio,
+        },
+        lifetime: period * 7 / 2,
+    })
+}
+
+fn role(text: String) -> Result<Role, &'static str> {
+    match &*text {
+        "P" => Ok(Role::Prefill),
+        "D" => Ok(Role::Decode),
+        _ => Err("is neither P nor D"),
+    }
+}
+
+fn port(port: Port) -> Result<u16, &'static str> {
+    match port {
+        Port::Number(number) => parse_port(&number.to_string()),
+        Port::Text(text) => parse_port(&text),
+    }
+}
+
+fn size(size: i64) -> Result<u16, &'static str> {
+    let size = u16::try_from(size)
+        .ok()
+        .filter(|size| (1..=MAX_PARALLEL_SIZE).contains(size));
+    size.ok_or("is not 1 to 1024")
+}
+
+/// Ids are built from the parsed values, so other pairs in the text go no further.
+fn zmq_address(text: String) -> Result<(Host, u16, u16), &'static str> {
+    let value = |key| {
+        let mut pairs = text.split(',').filter_map(|pair| pair.split_once(':'));
+        let found = pairs
+            .rfind(|&(name, _)| name == key)
+            .map(|(_, value)| value);
+        found.ok_or(
+            "is not host:IP,handshake:PORT,notify:PORT (is the worker on another connector?)",
+        )
+    };
+    Ok((
+        value("host")?.parse()?,
+        parse_port(value("handshake")?)?,
+        parse_port(value("notify")?)?,
+    ))
+}
+
+/// Panics if a payload is taken although it could break a header, an id or JSON.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn check_is_harmless(payload: &[u8]) {
+    if let Ok(Registration { spec, .. }) = parse(payload, false) {
+        let text = format!("{},{}", spec.endpoint, spec.moriio.zmq_address());
+        assert!(
+            text.bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b".-:,[]".contains(&b)),
+            "{text}"
+        );
+        assert_eq!(text.matches(',').count(), 3, "{text}");
+        assert!(spec.dp_size > 0 && spec.moriio.tp_size > 0 && spec.endpoint.port > 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn today_with(key: &str, value: Value) -> Vec<u8> {
+        let mut payload = json!({
+            "type": "P", "http_address": "192.0.2.1:8100", "dp_size": 2, "tp_size": 8,
+            "zmq_address": "host:192.0.2.1,handshake:6301,notify:61005", "transfer_mode": "WRITE",
+        });
+        payload[key] = value;
+        rmp_serde::to_vec(&payload).unwrap()
+    }
+
+    #[test]
+    fn both_forms_describe_the_same_worker() {
+        let today = parse(&today_with("added_later", json!([1, {"a": 2}])), false).unwrap();
+        assert_eq!(today.spec.endpoint.url(), "http://192.0.2.1:8100");
+        assert_eq!(
+            today.spec.moriio.zmq_address(),
+            "host:192.0.2.1,handshake:6301,notify:61005"
+        );
+        assert_eq!(today.lifetime, Duration::from_millis(10_500));
+
+        let old = json!({
+            "type": "register", "role": "P", "index": "7", "handshake_port": 6301, "notify_port": 61005,
+            "request_address": "http://192.0.2.1:8100/v1/completions",
+            "dp_size": 2, "tp_size": 8, "transfer_mode": "WRITE",
+        });
+        let old = parse(&rmp_serde::to_vec(&old).unwrap(), false).unwrap();
+        let mut expected = today.spec;
+        expected.moriio.old_form = true;
+        assert_eq!(
+            old,
+            Registration {
+                spec: expected,
+                lifetime: Duration::from_millis(17_500)
+            }
+        );
+    }
+
+    #[test]
+    fn a_bad_field_is_named() {
+        for (key, value) in [
+            ("type", json!("X")),
+            ("http_address", json!("192.0.2.1")),
+            ("http_address", json!("192.0.2.1:0")),
+            ("http_address", json!("169.254.169.254:80")),
+            ("http_address", json!("a\r\nX-Evil: 1")),
+            ("zmq_address", json!("192.0.2.1:14579")),
+            ("zmq_address", json!("host:0.0.0.0,handshake:1,notify:2")),
+            (
+                "zmq_address",
+                json!("host:x___decode_addr_y,handshake:1,notify:2"),
+            ),
+            ("zmq_address", json!("host:a,handshake:+1,notify:2")),
+            ("dp_size", json!(0)),
+            ("dp_size", json!(1u64 << 40)),
+            ("tp_size", json!(-1)),
+            ("tp_size", Value::Null),
+            ("transfer_mode", json!("read")),
+        ] {
+            assert_eq!(
+                parse(&today_with(key, value.clone()), false)
+                    .unwrap_err()
+                    .field,
+                key,
+                "{value}"
+            );
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(1024))]
+
+        #[test]
+        fn no_host_text_or_damaged_byte_gets_into_an_id(
+            host in "[a-z0-9_.,:\\[\\]\r\n\" -]{0,12}",
+            at in any::<prop::sample::Index>(),
+            byte in any::<u8>(),
+        ) {
+            check_is_harmless(&today_with("http_address", format!("{host}:80").into()));
+            let mut payload = today_with("zmq_address", format!("host:{host},handshake:1,notify:9").into());
+            check_is_harmless(&payload);
+            *at.get_mut(&mut payload) = byte;
+            check_is_harmless(&payload);
+        }
+    }
+}

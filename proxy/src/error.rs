@@ -1,0 +1,220 @@
+//! What failed, whose fault it was and whether another attempt is allowed.
+//!
+//! Status, metric label, retry and ejection all follow from these values, so they cannot disagree.
+//! Messages reach clients: none may hold a worker's address.
+
+use std::io;
+
+use hyper::StatusCode;
+use rustix::io::Errno;
+
+use crate::role::Role;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("{0}")]
+    BadRequest(String),
+    #[error("missing or wrong API key")]
+    Unauthorized,
+    #[error("this route answers only loopback, or a caller with the admin API key")]
+    Forbidden,
+    #[error("no such route")]
+    NotFound,
+    #[error("this route takes only {0}")]
+    WrongMethod(&'static str),
+    #[error("the request body stopped arriving")]
+    UploadStalled,
+    #[error("the request body is over the limit of {0} bytes (--max-payload-size)")]
+    TooLarge(usize),
+    #[error("compressed request bodies are not supported: remove Content-Encoding")]
+    Compressed,
+    #[error("too many requests: {0}")]
+    Overloaded(&'static str),
+    #[error("{0}")]
+    NotImplemented(&'static str),
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("the {role} worker {fault}")]
+    Leg { role: Role, fault: Fault },
+}
+
+/// How one leg went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("could not be reached: {0}")]
+    Unreachable(io::ErrorKind),
+    #[error("could not be reached: the TLS handshake failed")]
+    Handshake,
+    #[error("could not be dialled: the proxy is out of sockets")]
+    NoSockets,
+    #[error("closed the connection before it finished")]
+    Closed,
+    /// Most likely it closed the idle connection just as the leg left.
+    #[error("closed a pooled connection without answering")]
+    Stale,
+    #[error("stopped answering on the network")]
+    Vanished,
+    #[error("answered {0}")]
+    Status(StatusCode),
+    #[error("sent an error event")]
+    ErrorEvent,
+    #[error("sent {0}")]
+    Unusable(&'static str),
+    #[error("{0}")]
+    Late(Deadline),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Deadline {
+    #[error("sent no first token in time (--first-token-timeout-secs)")]
+    FirstToken,
+    #[error("sent no token while prefill still held the prompt (--kv-hold-secs)")]
+    KvHold,
+    #[error("fell silent (--stream-idle-timeout-secs)")]
+    StreamIdle,
+    #[error("did not answer in time (--request-timeout-secs)")]
+    Request,
+    #[error("did not answer a probe in time (--health-check-timeout-secs)")]
+    Probe,
+}
+
+/// Whether a fault counts towards ejecting the worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Blame {
+    Worker,
+    /// The request may have provoked it, so it counts only if another worker serves that request.
+    WorkerIfAnotherSucceeds,
+    Nobody,
+}
+
+impl Fault {
+    pub fn connecting(error: &io::Error) -> Self {
+        match Errno::from_io_error(error) {
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => Self::NoSockets,
+            Some(Errno::ADDRNOTAVAIL) => Self::NoSockets,
+            _ => Self::Unreachable(error.kind()),
+        }
+    }
+
+    /// False if the leg certainly never left the proxy.
+    pub fn may_have_arrived(self) -> bool {
+        !matches!(
+            self,
+            Self::Unreachable(_) | Self::Handshake | Self::NoSockets
+        )
+    }
+
+    pub fn allows_retry(self) -> bool {
+        !matches!(self, Self::Late(_) | Self::Unusable(_) | Self::NoSockets)
+    }
+
+    pub fn blame(self) -> Blame {
+        match self {
+            Self::Unreachable(_) | Self::Handshake | Self::Vanished => Blame::Worker,
+            // A client can make one answer as long as it likes, but cannot make a stream silent.
+            Self::Late(Deadline::Request) | Self::NoSockets | Self::Stale => Blame::Nobody,
+            Self::Late(_) => Blame::Worker,
+            Self::Closed | Self::Status(_) | Self::ErrorEvent | Self::Unusable(_) => {
+                Blame::WorkerIfAnotherSucceeds
+            }
+        }
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Unreachable(_) | Self::Handshake => "unreachable",
+            Self::NoSockets => "no_sockets",
+            Self::Closed => "closed",
+            Self::Stale => "stale_connection",
+            Self::Vanished => "vanished",
+            Self::Status(_) => "status_5xx",
+            Self::ErrorEvent => "error_event",
+            Self::Unusable(_) => "unusable_answer",
+            Self::Late(_) => "timeout",
+        }
+    }
+}
+
+/// How a request ended, as `pdproxy_requests_total` labels it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Ok,
+    ClientError,
+    Overloaded,
+    Unavailable,
+    WorkerError,
+    Timeout,
+    Aborted,
+}
+
+impl Outcome {
+    pub fn of(status: StatusCode) -> Self {
+        match status.as_u16() {
+            429 => Self::Overloaded,
+            400..=499 | 501 => Self::ClientError,
+            503 => Self::Unavailable,
+            504 => Self::Timeout,
+            500.. => Self::WorkerError,
+            _ => Self::Ok,
+        }
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::ClientError => "client_error",
+            Self::Overloaded => "overloaded",
+            Self::Unavailable => "unavailable",
+            Self::WorkerError => "worker_error",
+            Self::Timeout => "timeout",
+            Self::Aborted => "aborted",
+        }
+    }
+}
+
+impl Error {
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::BadRequest(_) => StatusCode::BAD_REQUEST,
+            Self::Unauthorized => StatusCode::UNAUTHORIZED,
+            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
+            Self::UploadStalled => StatusCode::REQUEST_TIMEOUT,
+            Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Compressed => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            Self::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::NotImplemented(_) => StatusCode::NOT_IMPLEMENTED,
+            Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Leg { fault, .. } => match fault {
+                Fault::Late(_) => StatusCode::GATEWAY_TIMEOUT,
+                Fault::NoSockets => StatusCode::SERVICE_UNAVAILABLE,
+                _ => StatusCode::BAD_GATEWAY,
+            },
+        }
+    }
+
+    /// The message for a client, with the id that the proxy's and the workers' logs share.
+    pub fn message(&self, request: impl std::fmt::Display) -> String {
+        format!("pdproxy: {self} (request {request})")
+    }
+
+    /// The error in OpenAI's shape, with vLLM's numeric `code`.
+    pub fn to_json(&self, request: impl std::fmt::Display) -> serde_json::Value {
+        let status = self.status();
+        let kind = match status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            429 => "rate_limit_error",
+            400..=499 | 501 => "invalid_request_error",
+            _ => "server_error",
+        };
+        serde_json::json!({"error": {
+            "message": self.message(request),
+            "type": kind,
+            "param": null,
+            "code": status.as_u16(),
+        }})
+    }
+}

@@ -1,0 +1,57 @@
+//! What each vLLM release can do. This is the only place that compares versions.
+
+use crate::config::VllmVersion;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Abilities {
+    /// As decode, it prefills for itself when given no params, rather than assume remote KV.
+    pub serves_without_params: bool,
+    /// Its notify ports take `release` and `write_failed`. An unknown message ends the listener.
+    pub takes_notify_messages: bool,
+    /// In READ it reads from the prefill rank that it is told, not always from rank 0.
+    pub reads_any_rank: bool,
+    /// It spaces DP ranks' ports by the TP size. Older releases give several GPUs the same port.
+    pub spaces_ports_by_tp: bool,
+    /// It needs `remote_port` in its params, and every port as a number.
+    pub needs_numeric_ports: bool,
+}
+
+const V0_19: Abilities = Abilities {
+    serves_without_params: false,
+    takes_notify_messages: false,
+    reads_any_rank: false,
+    spaces_ports_by_tp: false,
+    needs_numeric_ports: true,
+};
+const V0_20: Abilities = Abilities {
+    needs_numeric_ports: false,
+    ..V0_19
+};
+const V0_35: Abilities = Abilities {
+    serves_without_params: true,
+    takes_notify_messages: true,
+    reads_any_rank: true,
+    spaces_ports_by_tp: true,
+    needs_numeric_ports: false,
+};
+
+/// Newest first. A release between two rows gets the older row.
+const RELEASES: [(VllmVersion, Abilities); 2] = [
+    (VllmVersion::release(0, 35), V0_35),
+    (VllmVersion::release(0, 20), V0_20),
+];
+
+/// Ends every message about something that a worker is too old for.
+pub(crate) const NEEDS_BASELINE: &str =
+    "vLLM 0.35 or later (--assume-vllm-version vouches for a development build)";
+
+impl Abilities {
+    /// An unknown version is taken for the oldest that registers in the same form.
+    pub fn of(version: Option<VllmVersion>, old_form: bool) -> Self {
+        let row = RELEASES.iter().find(|(since, _)| version >= Some(*since));
+        match old_form {
+            true => V0_19,
+            false => row.map_or(V0_20, |&(_, abilities)| abilities),
+        }
+    }
+}

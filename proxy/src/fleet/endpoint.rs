@@ -1,0 +1,162 @@
+//! Where a worker is. These types hold only text that is safe in a header, an id, a label or JSON.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv6Addr},
+    str::FromStr,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Host {
+    Ip(IpAddr),
+    /// Letters, digits, dots and dashes. With no underscore, it cannot spell an id's markers.
+    Name(Box<str>),
+}
+
+/// A registered worker is sent prompts and keys, so some addresses are never a worker's. The
+/// link-local ones include the clouds' metadata services.
+pub(crate) fn check_worker_ip(ip: IpAddr) -> Result<(), &'static str> {
+    const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
+    match ip.to_canonical() {
+        ip if ip.is_unspecified() => Err("is an unspecified address"),
+        ip if ip.is_multicast() => Err("is a multicast address"),
+        IpAddr::V4(ip) if ip.is_broadcast() => Err("is the broadcast address"),
+        IpAddr::V4(ip) if ip.is_link_local() => Err("is a link-local address"),
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => Err("is a link-local address"),
+        IpAddr::V6(EC2_METADATA) => Err("is a metadata service's address"),
+        _ => Ok(()),
+    }
+}
+
+impl FromStr for Host {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bare = text
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'));
+        if let Ok(ip) = bare.unwrap_or(text).parse::<IpAddr>() {
+            return check_worker_ip(ip).map(|()| Self::Ip(ip.to_canonical()));
+        }
+        let is_label = |label: &str| {
+            (1..=63).contains(&label.len())
+                && label
+                    .bytes()
+                    .all(|b| b.is_ascii_alphanumeric() || b == b'-')
+        };
+        // Resolvers read `2852039166` and `0xa9.1` as addresses.
+        let last = text.rsplit('.').next().unwrap_or(text).to_ascii_lowercase();
+        let is_number = last.bytes().all(|b| b.is_ascii_digit()) || last.starts_with("0x");
+        match text.len() <= 253 && text.split('.').all(is_label) && !is_number {
+            true => Ok(Self::Name(text.to_ascii_lowercase().into())),
+            false => Err("has a host that is neither an IP address nor a DNS name"),
+        }
+    }
+}
+
+/// IPv6 comes without brackets, as vLLM writes it.
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(ip) => ip.fmt(f),
+            Self::Name(name) => name.fmt(f),
+        }
+    }
+}
+
+pub(crate) fn parse_port(text: &str) -> Result<u16, &'static str> {
+    let digits = text.bytes().all(|b| b.is_ascii_digit());
+    let port = text.parse().ok().filter(|&port| digits && port != 0);
+    port.ok_or("has a port that is not 1 to 65535")
+}
+
+/// A worker's HTTP server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Endpoint {
+    pub host: Host,
+    pub port: u16,
+    pub tls: bool,
+}
+
+impl Endpoint {
+    /// Reads `host:port`, with or without a scheme. `tls` holds where there is none.
+    pub fn parse(text: &str, tls: bool) -> Result<Self, &'static str> {
+        let (tls, authority) = match text.split_once("://") {
+            Some(("http", rest)) => (tls, rest),
+            Some(("https", rest)) => (true, rest),
+            Some(_) => return Err("has a scheme other than http or https"),
+            None => (tls, text),
+        };
+        let (host, port) = authority.rsplit_once(':').ok_or("has no port")?;
+        let (host, port) = (host.parse()?, parse_port(port)?);
+        Ok(Self { host, port, tls })
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}://{self}", if self.tls { "https" } else { "http" })
+    }
+}
+
+/// `host:port`, as in a URL.
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.host {
+            Host::Ip(IpAddr::V6(ip)) => write!(f, "[{ip}]:{}", self.port),
+            host => write!(f, "{host}:{}", self.port),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_that_cannot_be_a_workers_are_refused() {
+        for host in [
+            "0.0.0.0",
+            "::",
+            "169.254.169.254",
+            "::ffff:169.254.169.254",
+            "fe80::1",
+            "fd00:ec2::254",
+            "224.0.0.1",
+            "ff02::1",
+            "255.255.255.255",
+            "2852039166",
+            "0xa9fea9fe",
+            "169.254.43518",
+            "a_b",
+            "a b",
+            "a\r\nb",
+            "a,notify:1",
+            "a..b",
+            "",
+        ] {
+            assert!(host.parse::<Host>().is_err(), "{host:?}");
+        }
+        for host in [
+            "127.0.0.1",
+            "10.1.2.3",
+            "::1",
+            "2001:db8::1",
+            "node-7.pods.example",
+        ] {
+            assert_eq!(host.parse::<Host>().unwrap().to_string(), host);
+        }
+    }
+
+    #[test]
+    fn ipv6_is_read_with_or_without_brackets() {
+        for text in [
+            "2001:db8::1:8100",
+            "[2001:db8::1]:8100",
+            "http://[2001:db8::1]:8100",
+        ] {
+            assert_eq!(
+                Endpoint::parse(text, false).unwrap().url(),
+                "http://[2001:db8::1]:8100"
+            );
+        }
+    }
+}

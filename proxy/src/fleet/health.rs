@@ -1,0 +1,165 @@
+//! One worker's health: what its probes say, and whether failed legs have ejected it.
+
+use tokio::time::Instant;
+
+use crate::config::{Breaker, HealthChecks};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Condition {
+    /// Registered, but `/health` has never answered 200.
+    Starting,
+    Healthy,
+    /// Its probes fail.
+    Down,
+    /// Its probes pass, but its legs failed.
+    Ejected,
+}
+
+impl Condition {
+    /// Whether its probes pass.
+    pub fn answers(self) -> bool {
+        matches!(self, Self::Healthy | Self::Ejected)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Healthy => "healthy",
+            Self::Down => "down",
+            Self::Ejected => "ejected",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Health {
+    pub condition: Condition,
+    /// Probes in a row that speak against the present condition.
+    contrary_probes: u32,
+    failed_legs: u32,
+    last_failed_leg: Option<Instant>,
+    /// Good legs still to come before an ejection is forgiven.
+    probation: u32,
+}
+
+impl Health {
+    pub fn new() -> Self {
+        Self {
+            condition: Condition::Starting,
+            contrary_probes: 0,
+            failed_legs: 0,
+            last_failed_leg: None,
+            probation: 0,
+        }
+    }
+
+    pub fn probe_passed(&mut self, checks: &HealthChecks, breaker: &Breaker, now: Instant) {
+        let served_its_time = self
+            .last_failed_leg
+            .is_none_or(|at| now >= at + breaker.ejection);
+        match self.condition {
+            Condition::Down => {
+                self.contrary_probes += 1;
+                if self.contrary_probes >= checks.success_threshold {
+                    *self = Self::new();
+                    self.condition = Condition::Healthy;
+                }
+            }
+            Condition::Ejected if !served_its_time => self.contrary_probes = 0,
+            _ => self.enter(Condition::Healthy),
+        }
+    }
+
+    pub fn probe_failed(&mut self, checks: &HealthChecks) {
+        match self.condition {
+            Condition::Starting | Condition::Down => self.contrary_probes = 0,
+            Condition::Healthy | Condition::Ejected => {
+                self.contrary_probes += 1;
+                if self.contrary_probes >= checks.failure_threshold {
+                    self.enter(Condition::Down);
+                }
+            }
+        }
+    }
+
+    pub fn leg_failed(&mut self, breaker: &Breaker, now: Instant) {
+        if self.condition != Condition::Healthy || breaker.disabled {
+            return;
+        }
+        let previous = self.last_failed_leg.replace(now);
+        if previous.is_some_and(|at| now > at + breaker.window) {
+            self.failed_legs = 0;
+            self.probation = 0;
+        }
+        self.failed_legs += 1;
+        if self.probation > 0 || self.failed_legs >= breaker.failure_threshold {
+            self.condition = Condition::Ejected;
+            self.failed_legs = 0;
+            self.probation = breaker.success_threshold;
+        }
+    }
+
+    pub fn leg_succeeded(&mut self) {
+        if self.condition == Condition::Healthy {
+            self.failed_legs = 0;
+            self.probation = self.probation.saturating_sub(1);
+        }
+    }
+
+    /// False when a good leg would change nothing.
+    pub fn is_watched(&self) -> bool {
+        self.failed_legs > 0 || self.probation > 0
+    }
+
+    fn enter(&mut self, condition: Condition) {
+        self.condition = condition;
+        self.contrary_probes = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::{Condition::*, *};
+    use crate::config::Config;
+
+    /// `p` and `x` are a good and a failed probe, `s` and `f` a good and a failed leg, `.` a second.
+    fn after(flags: &str, events: &str) -> Condition {
+        let config = Config::for_test(flags);
+        let (mut health, mut now) = (Health::new(), Instant::now());
+        for event in events.chars() {
+            match event {
+                'p' => health.probe_passed(&config.health, &config.breaker, now),
+                'x' => health.probe_failed(&config.health),
+                's' => health.leg_succeeded(),
+                'f' => health.leg_failed(&config.breaker, now),
+                _ => now += Duration::from_secs(1),
+            }
+        }
+        health.condition
+    }
+
+    #[test]
+    fn probes_admit_at_once_and_then_go_by_the_thresholds() {
+        assert_eq!(after("", "xxx"), Starting);
+        assert_eq!(after("", "xxxp"), Healthy);
+        assert_eq!(after("", "pxpx"), Healthy);
+        assert_eq!(after("", "pxx"), Down);
+        assert_eq!(after("", "pxxpxp"), Down);
+        assert_eq!(after("", "pxxpp"), Healthy);
+        assert_eq!(after("--health-failure-threshold 3", "pxx"), Healthy);
+        assert_eq!(after("--health-success-threshold 1", "pxxp"), Healthy);
+    }
+
+    #[test]
+    fn failed_legs_eject_only_in_a_row_and_for_a_time() {
+        assert_eq!(after("", "pffsff"), Healthy);
+        assert_eq!(after("", "pfff..p"), Ejected);
+        assert_eq!(after("", "pfff...p"), Healthy);
+        assert_eq!(after("", "pfff...psf"), Ejected);
+        assert_eq!(after("", "pfff...pssf"), Healthy);
+        assert_eq!(after("--cb-window-duration-secs 1", "pff..f"), Healthy);
+        assert_eq!(after("--disable-circuit-breaker", "pffffff"), Healthy);
+    }
+}

@@ -1,0 +1,17 @@
+//! What the fuzz targets call. Each panics when its parser is wrong.
+
+pub fn body(input: &[u8]) {
+    crate::body::oracle::check(input);
+}
+
+pub fn events(stream: &[u8], steps: &[u8]) {
+    crate::handoff::events::check_any_split(stream, steps);
+}
+
+pub fn gate(stream: &[u8], steps: &[u8]) {
+    crate::discovery::frames::check_any_split(stream, steps);
+}
+
+pub fn registration(payload: &[u8]) {
+    crate::discovery::registration::check_is_harmless(payload);
+}

@@ -1,0 +1,256 @@
+//! Frees the KV blocks that a broken or abandoned hand-off leaves on its workers.
+//!
+//! There is no HTTP call for this, and closing both legs is what leaks. `docs/failures.md` lists
+//! what is done in each case.
+
+use std::{
+    rc::Rc,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures_util::future::{join, join_all};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tracing::{debug, warn};
+
+use super::{
+    Handoff,
+    job::Generation,
+    legs::{Decode, Legs, Prefill},
+};
+use crate::{
+    connector::{
+        Order, Pair,
+        moriio::{self, Notice},
+    },
+    fleet::{Mode, Slot},
+    telemetry::series,
+    upstream::{Reuse, notify},
+};
+
+/// Time for a worker's API server to pass a new leg, or the news that one was closed, to its
+/// engine. A leg that is closed sooner may vanish without the engine ever telling its peer.
+const SETTLE: Duration = Duration::from_secs(1);
+
+/// No clean-up is ever dropped. Past this many, new hand-offs are refused instead.
+const MAX_PENDING: usize = 16_384;
+
+/// The process's clean-ups that have not finished.
+#[derive(Default)]
+pub(crate) struct Backlog(AtomicUsize);
+
+impl Backlog {
+    pub fn len(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.len() >= MAX_PENDING
+    }
+}
+
+pub(super) fn start(legs: Legs, job: &Rc<Generation>) {
+    if let (Prefill::Unsent | Prefill::Refused, Decode::Unsent)
+    | (Prefill::Holding(_), Decode::Loaded) = (&legs.prefill, &legs.decode)
+    {
+        return;
+    }
+    let shared = legs.handoff.shared.clone();
+    shared.backlog.0.fetch_add(1, Relaxed);
+    let job = job.clone();
+    shared.work.clone().spawn_local(async move {
+        settle(legs, job).await;
+        shared.backlog.0.fetch_sub(1, Relaxed);
+    });
+}
+
+async fn settle(mut legs: Legs, job: Rc<Generation>) {
+    close_legs(&mut legs, job.limit.at).await;
+    if let (Prefill::Holding(_), Decode::Unsent) = (&legs.prefill, &legs.decode) {
+        fetch_with_one_token(&mut legs, &job).await;
+    }
+    // The prompt is not needed for the waits that follow.
+    drop(job);
+    free_prefill(&legs).await;
+    if moriio::mode(&legs.pair) == Mode::Write {
+        free_decode(&legs).await;
+    }
+}
+
+/// Gives each running leg the time that it needs, and closes it.
+async fn close_legs(legs: &mut Legs, deadline: Instant) {
+    let (prefill, decode) = (&mut legs.prefill, &mut legs.decode);
+    let now = Instant::now();
+    // Only prefill's write can settle a concurrent decode leg. A serial prefill is not worth GPU
+    // time, but one that is closed just as it finishes would keep its blocks.
+    let prefill_deadline = match legs.order {
+        Order::Concurrent => deadline.min(now + legs.handoff.config.deadlines.request),
+        Order::Serial => deadline.min(now + SETTLE),
+    };
+    let close_prefill = async {
+        if prefill.is_running() && timeout_at(prefill_deadline, prefill.end()).await.is_err() {
+            *prefill = Prefill::Unknown;
+        }
+    };
+    let close_decode = async {
+        if let Decode::Running { sent, .. } = *decode
+            && timeout_at(sent + SETTLE, decode.end()).await.is_err()
+        {
+            *decode = Decode::Abandoned;
+        }
+    };
+    join(close_prefill, close_decode).await;
+}
+
+/// Has decode take the blocks for one token. The prompt is the real one, as decode caches the KV
+/// under whatever prompt it is given.
+async fn fetch_with_one_token(legs: &mut Legs, job: &Generation) {
+    let handoff = legs.handoff.clone();
+    for decode in decode_candidates(legs) {
+        let Ok(connection) = handoff
+            .upstream
+            .connect(decode.worker(), Reuse::Never)
+            .await
+        else {
+            continue;
+        };
+        let load = decode.worker().reserve(decode.rank);
+        legs.pair.decode = decode;
+        let request_id = moriio::request_id(&legs.pair);
+        legs.send_decode(connection, load, job, &request_id, |transfer| {
+            job.body.one_token_leg(job.api, transfer)
+        });
+        if timeout(handoff.config.deadlines.kv_hold, legs.decode.end())
+            .await
+            .is_err()
+        {
+            (legs.decode, legs.timed_out) = (Decode::Abandoned, true);
+        }
+        break;
+    }
+    count(
+        "one_token_leg",
+        if matches!(legs.decode, Decode::Loaded) {
+            "ok"
+        } else {
+            "failed"
+        },
+    );
+}
+
+/// In READ any partner can fetch. In WRITE, prefill writes only to the worker that it was told of.
+fn decode_candidates(legs: &Legs) -> Vec<Slot> {
+    let named = &legs.pair.decode;
+    let snapshot = legs.handoff.fleet.snapshot();
+    let partners = snapshot
+        .partners_of(&legs.pair.prefill)
+        .filter(|_| moriio::mode(&legs.pair) == Mode::Read);
+    let other = partners.and_then(|set| {
+        set.slots
+            .iter()
+            .find(|slot| slot.worker().id != named.worker().id)
+    });
+    [named].into_iter().chain(other).cloned().collect()
+}
+
+async fn free_prefill(legs: &Legs) {
+    if !matches!(legs.prefill, Prefill::Holding(_)) {
+        return;
+    }
+    match legs.decode {
+        // An engine that has the leg releases prefill itself, and must not read released blocks.
+        Decode::Running { .. } | Decode::Loaded | Decode::Abandoned => return,
+        Decode::Lost => sleep(SETTLE).await,
+        // Decode releases prefill for some refusals only. Another leg could read freed blocks.
+        Decode::Unsent | Decode::Refused => {}
+    }
+    send_notice(&legs.handoff, &legs.pair, Notice::Release).await;
+}
+
+async fn free_decode(legs: &Legs) {
+    let is_certain = match (&legs.prefill, &legs.decode) {
+        (_, Decode::Unsent | Decode::Loaded | Decode::Refused) => return,
+        (Prefill::Unsent | Prefill::Refused, _) => true,
+        (Prefill::Holding(_), Decode::Abandoned)
+            if !legs.timed_out && prefill_lives(legs).await =>
+        {
+            return;
+        }
+        _ => false,
+    };
+    // Blocks that are freed while prefill can still write are written to after their reuse.
+    if !is_certain && legs.pair.decode.member.notifiable {
+        sleep(legs.handoff.config.deadlines.kv_hold).await;
+    }
+    send_notice(&legs.handoff, &legs.pair, Notice::WriteFailed).await;
+}
+
+/// A prefill worker that has answered and lives on will either write or say that it cannot.
+async fn prefill_lives(legs: &Legs) -> bool {
+    let (worker, checks) = (legs.pair.prefill.worker(), &legs.handoff.config.health);
+    let probe = timeout(
+        checks.timeout,
+        legs.handoff.upstream.get(worker, &checks.endpoint),
+    );
+    let answers = matches!(probe.await, Ok(Ok((hyper::StatusCode::OK, _))));
+    answers && worker.last_outage() < Some(legs.began)
+}
+
+/// Decode waits without limit for the write of a prefill worker that died after answering. This
+/// makes its leg fail, and does nothing to one whose KV has arrived.
+pub(super) async fn rescue_if_prefill_dies(handoff: &Handoff, pair: &Pair, began: Instant) {
+    let hold = handoff.config.deadlines.kv_hold;
+    let died = loop {
+        sleep(hold).await;
+        if let Some(outage) = pair
+            .prefill
+            .worker()
+            .last_outage()
+            .filter(|&outage| outage > began)
+        {
+            break outage;
+        }
+    };
+    sleep_until(died + hold).await;
+    Box::pin(send_notice(handoff, pair, Notice::WriteFailed)).await;
+}
+
+async fn send_notice(handoff: &Handoff, pair: &Pair, notice: Notice) {
+    let worker = notice.recipient(pair).worker();
+    // Asked now, as the ports may have passed to another worker during a wait.
+    let notifiable = handoff
+        .fleet
+        .snapshot()
+        .member(worker.id)
+        .is_some_and(|member| member.notifiable);
+    if !notifiable {
+        debug!(
+            "request {}: {} cannot be sent to {}",
+            pair.id,
+            notice.name(),
+            worker.name
+        );
+        return count(notice.name(), "skipped");
+    }
+    let message = notice.encode(pair);
+    let ports = notice
+        .ports(pair)
+        .filter_map(|port| u16::try_from(port).ok());
+    let sends = ports.map(|port| notify::send(&worker.spec.moriio.host, port, &message));
+    match join_all(sends).await.into_iter().find_map(Result::err) {
+        None => count(notice.name(), "ok"),
+        Some(error) => {
+            warn!(
+                "request {}: cannot send {} to {}: {error}",
+                pair.id,
+                notice.name(),
+                worker.name
+            );
+            count(notice.name(), "failed");
+        }
+    }
+}
+
+fn count(action: &'static str, result: &'static str) {
+    metrics::counter!(series::CLEANUPS, "action" => action, "result" => result).increment(1);
+}

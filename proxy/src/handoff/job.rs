@@ -1,0 +1,86 @@
+//! A client's request, ready to be sent any number of times.
+
+use hyper::{HeaderMap, Method, Response, header::HeaderValue, http::uri::PathAndQuery};
+use tokio::time::Instant;
+
+use super::{Handoff, headers};
+use crate::{
+    body::{Api, JsonBody, Pieces},
+    error::{Deadline, Fault},
+    fleet::{Slot, Worker},
+    upstream::{Connection, Reply},
+};
+
+pub(crate) struct Head {
+    pub method: Method,
+    pub target: PathAndQuery,
+    /// Only those that may be forwarded.
+    pub headers: HeaderMap,
+    pub arrived: Instant,
+}
+
+/// A request for generated text.
+pub(super) struct Generation {
+    pub head: Head,
+    pub api: Api,
+    pub body: JsonBody,
+    pub streams: bool,
+    pub limit: TimeLimit,
+}
+
+/// When to give up, and what to call that.
+#[derive(Clone, Copy)]
+pub(super) struct TimeLimit {
+    pub at: Instant,
+    pub kind: Deadline,
+}
+
+impl TimeLimit {
+    pub fn fault(self) -> Fault {
+        Fault::Late(self.kind)
+    }
+
+    pub async fn bound<T>(self, leg: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        let bounded = tokio::time::timeout_at(self.at, leg);
+        bounded.await.unwrap_or(Err(self.fault()))
+    }
+}
+
+/// Where a leg goes. With no rank, the worker chooses.
+#[derive(Clone, Copy)]
+pub(super) struct Destination<'a> {
+    pub worker: &'a Worker,
+    pub rank: Option<u16>,
+}
+
+impl<'a> From<&'a Slot> for Destination<'a> {
+    fn from(slot: &'a Slot) -> Self {
+        let worker = slot.worker();
+        let rank = (worker.spec.dp_size > 1).then_some(slot.rank);
+        Self { worker, rank }
+    }
+}
+
+impl Handoff {
+    /// The future borrows nothing, so it can outlive the client's request.
+    pub(super) fn send(
+        &self,
+        connection: Connection,
+        to: Destination<'_>,
+        head: &Head,
+        request_id: &str,
+        body: Pieces,
+    ) -> impl Future<Output = Result<Response<Reply>, Fault>> + use<> {
+        let mut headers = head.headers.clone();
+        let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
+        headers.insert(headers::REQUEST_ID, request_id);
+        if let Some(rank) = to.rank {
+            headers.insert(headers::RANK, rank.into());
+        }
+        let (method, target) = (head.method.clone(), head.target.clone());
+        connection.send(
+            self.upstream
+                .request(to.worker, method, target, headers, body),
+        )
+    }
+}

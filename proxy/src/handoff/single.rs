@@ -1,0 +1,216 @@
+//! Requests with no transfer: to one worker, to whichever has their state, or to all.
+
+use std::{cell::Cell, rc::Rc, sync::Arc};
+
+use futures_util::{StreamExt, stream};
+use hyper::StatusCode;
+
+use super::{
+    Handoff,
+    answer::{self, Answer},
+    job::{Destination, Head, TimeLimit},
+    retry::{Attempts, LegFailure},
+};
+use crate::{
+    body::{Api, Pieces},
+    connector::AttemptId,
+    error::Error,
+    fleet::{NEEDS_BASELINE, Slot, Snapshot},
+    policy,
+    role::Role,
+    upstream::Reuse,
+};
+
+/// Most workers that one request is being sent to at once.
+const MAX_FAN_OUT: usize = 64;
+
+/// Who can serve a request.
+#[derive(Clone, Copy)]
+pub(crate) enum Audience {
+    /// Any API server: the request never reaches an engine.
+    AnyWorker,
+    /// A decode engine that can prefill for itself. The text says what is asked of it.
+    DecodeAlone(&'static str),
+}
+
+/// One leg, to be sent wherever it is decided.
+#[derive(Clone, Copy)]
+pub(super) struct Single<'a> {
+    pub head: &'a Head,
+    /// The API whose events a streamed answer consists of.
+    pub api: Option<Api>,
+    pub limit: TimeLimit,
+    /// Makes the body, given the leg's request id.
+    pub body: &'a dyn Fn(&str) -> Pieces,
+}
+
+impl Handoff {
+    pub async fn forward(
+        self: &Rc<Self>,
+        audience: Audience,
+        head: Head,
+        body: Pieces,
+        id: &Cell<AttemptId>,
+    ) -> Result<Answer, Error> {
+        let limit = self.time_limit(false);
+        let single = Single {
+            head: &head,
+            api: None,
+            limit,
+            body: &|_| body.clone(),
+        };
+        self.serve_single(audience, single, &mut Attempts::new(self, id, limit))
+            .await
+    }
+
+    pub(super) async fn serve_single(
+        self: &Rc<Self>,
+        audience: Audience,
+        single: Single<'_>,
+        attempts: &mut Attempts<'_>,
+    ) -> Result<Answer, Error> {
+        loop {
+            let slot = self.choose_single(audience, attempts)?;
+            let id = attempts.begin();
+            match self
+                .send_single(&slot, (&slot).into(), single, id, attempts.reuse())
+                .await
+            {
+                Ok(answer) => {
+                    if answer.status().is_success() {
+                        attempts.succeeded(&[slot.worker()]);
+                    }
+                    return Ok(answer);
+                }
+                Err(failure) => attempts.failed(failure).await?,
+            }
+        }
+    }
+
+    fn choose_single(&self, audience: Audience, attempts: &Attempts<'_>) -> Result<Slot, Error> {
+        let snapshot = self.fleet.snapshot();
+        let set = match audience {
+            Audience::AnyWorker => &snapshot.any,
+            Audience::DecodeAlone(_) => &snapshot.alone,
+        };
+        let slot = policy::choose(self.config.workers.policy, set, attempts.avoid());
+        slot.cloned()
+            .ok_or_else(|| attempts.or_last_failure(nobody_for(audience, &snapshot)))
+    }
+
+    async fn send_single(
+        self: &Rc<Self>,
+        slot: &Slot,
+        to: Destination<'_>,
+        single: Single<'_>,
+        id: AttemptId,
+        reuse: Reuse,
+    ) -> Result<Answer, LegFailure> {
+        let leg = async {
+            let load = slot.worker().reserve(slot.rank);
+            let connection = self.upstream.connect(slot.worker(), reuse).await?;
+            let request_id = id.to_string();
+            let response = self.send(
+                connection,
+                to,
+                single.head,
+                &request_id,
+                (single.body)(&request_id),
+            );
+            answer::open(self.clone(), response.await?, load, single.api, id).await
+        };
+        let answer = single.limit.bound(leg).await;
+        answer.map_err(|fault| LegFailure::on(slot.worker(), fault))
+    }
+
+    /// Sends the request to every healthy worker. The answer is the first refusal or failure if
+    /// there is any, so that success means all of them.
+    pub async fn broadcast(
+        self: &Rc<Self>,
+        head: Head,
+        body: Pieces,
+        id: AttemptId,
+    ) -> Result<Answer, Error> {
+        let results = self.ask_each(None, None, &head, &body, id).await;
+        let is_success = |result: &Result<Answer, _>| {
+            result
+                .as_ref()
+                .is_ok_and(|answer| answer.status().is_success())
+        };
+        results
+            .into_iter()
+            .min_by_key(is_success)
+            .unwrap_or_else(|| Err(no_workers()))
+    }
+
+    /// Asks every decode worker about a stored response, and answers for the one that knows it.
+    pub async fn find_stored(
+        self: &Rc<Self>,
+        head: Head,
+        body: Pieces,
+        id: AttemptId,
+    ) -> Result<Answer, Error> {
+        let results = self
+            .ask_each(Some(Role::Decode), Some(Api::Responses), &head, &body, id)
+            .await;
+        let doubt = |result: &Result<Answer, _>| match result {
+            Ok(answer) if answer.status() != StatusCode::NOT_FOUND => 0,
+            Err(_) => 1,
+            Ok(_) => 2,
+        };
+        results
+            .into_iter()
+            .min_by_key(doubt)
+            .unwrap_or_else(|| Err(no_workers()))
+    }
+
+    /// These requests change workers, so none is retried, and none risks a stale connection.
+    async fn ask_each(
+        self: &Rc<Self>,
+        role: Option<Role>,
+        api: Option<Api>,
+        head: &Head,
+        body: &Pieces,
+        id: AttemptId,
+    ) -> Vec<Result<Answer, Error>> {
+        let single = Single {
+            head,
+            api,
+            limit: self.time_limit(false),
+            body: &|_| body.clone(),
+        };
+        let snapshot = Arc::clone(&self.fleet.snapshot());
+        let members = snapshot.members.iter().filter(|member| {
+            member.condition.answers() && role.is_none_or(|role| role == member.worker.spec.role)
+        });
+        let asks = stream::iter(members).map(async |member| {
+            let slot = Slot {
+                member: member.clone(),
+                rank: 0,
+            };
+            let to = Destination {
+                worker: &member.worker,
+                rank: None,
+            };
+            let answer = self.send_single(&slot, to, single, id, Reuse::Never).await;
+            answer.map_err(|failure| failure.report(id))
+        });
+        asks.buffered(MAX_FAN_OUT).collect().await
+    }
+}
+
+fn no_workers() -> Error {
+    Error::Unavailable("no healthy workers".into())
+}
+
+fn nobody_for(audience: Audience, snapshot: &Snapshot) -> Error {
+    match audience {
+        Audience::AnyWorker => no_workers(),
+        Audience::DecodeAlone(_) if snapshot.serving_count(Role::Decode) == 0 => {
+            Error::Unavailable("no healthy decode workers".into())
+        }
+        Audience::DecodeAlone(what) => Error::BadRequest(format!(
+            "{what} must run on a decode worker without a KV transfer, which needs {NEEDS_BASELINE}"
+        )),
+    }
+}

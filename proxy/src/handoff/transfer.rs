@@ -1,0 +1,129 @@
+//! One attempt at a hand-off. This is the only two-leg flow.
+
+use std::{future::pending, rc::Rc, sync::Arc};
+
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    Handoff,
+    answer::Answer,
+    cleanup,
+    job::{Generation, TimeLimit},
+    legs::{Decode, Legs, Prefill, PrefillEnd},
+    retry::LegFailure,
+};
+use crate::{
+    connector::{Order, Pair, moriio},
+    error::Deadline,
+    fleet::{Mode, Slot, Worker},
+    upstream::Reuse,
+};
+
+pub(super) enum Handed {
+    /// Decode's answer, or either worker's refusal.
+    Answer(Answer),
+    /// There is nothing to transfer, and decode must prefill for itself.
+    Nothing,
+}
+
+/// However the attempt ends, even dropped with its client, what is left of it is cleaned up.
+struct Attempt<'a> {
+    legs: Option<Legs>,
+    job: &'a Rc<Generation>,
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        if let Some(legs) = self.legs.take() {
+            cleanup::start(legs, self.job);
+        }
+    }
+}
+
+pub(super) async fn attempt(
+    handoff: &Rc<Handoff>,
+    job: &Rc<Generation>,
+    pair: &Pair,
+    reuse: Reuse,
+) -> Result<Handed, LegFailure> {
+    let mut attempt = Attempt { legs: None, job };
+    let legs = attempt.legs.insert(Legs {
+        handoff: handoff.clone(),
+        pair: pair.clone(),
+        order: moriio::order(pair, handoff.config.workers.write_order),
+        began: Instant::now(),
+        prefill: Prefill::Unsent,
+        decode: Decode::Unsent,
+        timed_out: false,
+    });
+    let (prefill, decode) = (pair.prefill.worker(), pair.decode.worker());
+    let connect = async |worker: &Arc<Worker>| {
+        let connection = handoff.upstream.connect(worker, reuse).await;
+        connection.map_err(|fault| LegFailure::on(worker, fault))
+    };
+    let reserve = |slot: &Slot| slot.worker().reserve(slot.rank);
+    let (prefill_load, mut decode_load) = (reserve(&pair.prefill), Some(reserve(&pair.decode)));
+    let request_id = moriio::request_id(pair);
+
+    // A decode leg whose prefill never runs strands blocks, so it leaves only once prefill is
+    // connected. A serial one connects when it is due, as workers close idle connections.
+    let prefill_connection = connect(prefill).await?;
+    let mut decode_connection = match legs.order {
+        Order::Concurrent => Some(connect(decode).await?),
+        Order::Serial => None,
+    };
+    legs.send_prefill(prefill_connection, prefill_load, job, &request_id);
+
+    let mut limit = job.limit;
+    loop {
+        if let Some(connection) = decode_connection.take()
+            && let Some(load) = decode_load.take()
+        {
+            let splice = |transfer: crate::body::Transfer<'_>| job.body.full_leg(job.api, transfer);
+            legs.send_decode(connection, load, job, &request_id, splice);
+        }
+        let awaits_write = moriio::mode(pair) == Mode::Write && !legs.prefill.is_running();
+        let began = legs.began;
+        let rescue = async {
+            if awaits_write {
+                cleanup::rescue_if_prefill_dies(handoff, pair, began).await;
+            }
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            end = legs.prefill.end() => match end {
+                PrefillEnd::Holding if legs.order == Order::Concurrent => {}
+                PrefillEnd::Holding => {
+                    limit = limit_after_prefill(handoff, job, pair);
+                    decode_connection = Some(connect(decode).await?);
+                }
+                PrefillEnd::KeptNothing => return Ok(Handed::Nothing),
+                PrefillEnd::Refused(answer) => return Ok(Handed::Answer(*answer)),
+                PrefillEnd::Failed(fault) => return Err(LegFailure::on(prefill, fault)),
+            },
+            answer = legs.decode.end() => {
+                return answer.map(Handed::Answer).map_err(|fault| LegFailure::on(decode, fault));
+            }
+            () = sleep_until(limit.at) => {
+                legs.timed_out = true;
+                let late = if legs.prefill.is_running() { prefill } else { decode };
+                return Err(LegFailure::on(late, limit.fault()));
+            }
+            () = rescue => {}
+        }
+    }
+}
+
+/// A READ that decode schedules after prefill's hold has run out reads reused blocks, and answers
+/// 200 with wrong text. Only a stream shows that it has not begun.
+fn limit_after_prefill(handoff: &Handoff, job: &Generation, pair: &Pair) -> TimeLimit {
+    let at = Instant::now() + handoff.config.deadlines.kv_hold;
+    match moriio::mode(pair) == Mode::Read && job.streams && at < job.limit.at {
+        true => TimeLimit {
+            at,
+            kind: Deadline::KvHold,
+        },
+        false => job.limit,
+    }
+}

@@ -1,0 +1,97 @@
+//! User space's half of connection pinning: telling the kernel which connections are over.
+
+use std::{
+    cell::Cell,
+    net::TcpListener,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{Array, MapData, ReusePortSockArray},
+    programs::SkReuseport,
+};
+
+use super::{program, take_map};
+use crate::lock;
+
+pub(super) const PER_SHARD_MAPS: [&str; 3] = ["LISTENERS", "PINNED", "RELEASED"];
+
+pub(crate) struct Pinning {
+    pinned: Array<MapData, u64>,
+    released: Mutex<Array<MapData, u64>>,
+}
+
+impl Pinning {
+    pub(super) fn attach(ebpf: &mut Ebpf, listeners: &[TcpListener]) -> Result<Self> {
+        program::<SkReuseport>(ebpf, "pin_connection")?.load()?;
+        let [sockets, pinned, released] = PER_SHARD_MAPS;
+        let mut sockets: ReusePortSockArray<MapData> = take_map(ebpf, sockets)?;
+        for (shard, listener) in (0..).zip(listeners) {
+            sockets.set(shard, listener, 0)?;
+        }
+        let pinning = Self {
+            pinned: take_map(ebpf, pinned)?,
+            released: Mutex::new(take_map(ebpf, released)?),
+        };
+        // Attaching through one listener covers its whole group.
+        program::<SkReuseport>(ebpf, "pin_connection")?.attach(&listeners[0])?;
+        Ok(pinning)
+    }
+
+    /// Connections that the kernel has given to each shard.
+    pub fn pinned(&self) -> impl Iterator<Item = u64> {
+        self.pinned.iter().map(Result::unwrap_or_default)
+    }
+}
+
+/// One shard's account with the kernel, which takes its load to be pinned less released.
+pub(crate) struct ShardLoad {
+    pinning: Arc<Pinning>,
+    shard: u32,
+    open: Cell<u64>,
+    /// Picks that were accepted or written off.
+    settled: Cell<u64>,
+    pinned_at_last_reconcile: Cell<u64>,
+}
+
+impl ShardLoad {
+    pub fn new(pinning: Arc<Pinning>, shard: u32) -> Self {
+        Self {
+            pinning,
+            shard,
+            open: Cell::new(0),
+            settled: Cell::new(0),
+            pinned_at_last_reconcile: Cell::new(0),
+        }
+    }
+
+    pub fn accepted(&self) {
+        self.open.update(|open| open + 1);
+        self.settled.update(|settled| settled + 1);
+    }
+
+    pub fn closed(&self) {
+        self.open.update(|open| open - 1);
+        self.publish();
+    }
+
+    /// Writes off picks that a whole interval has not turned into connections (a SYN that was
+    /// never followed up), and allows for connections that came without a pick.
+    pub fn reconcile(&self) {
+        let Ok(pinned) = self.pinning.pinned.get(&self.shard, 0) else {
+            return;
+        };
+        let overdue = self.pinned_at_last_reconcile.replace(pinned);
+        self.settled
+            .update(|settled| settled.clamp(overdue, pinned));
+        self.publish();
+    }
+
+    fn publish(&self) {
+        let released = self.settled.get().wrapping_sub(self.open.get());
+        // A failed write only skews the balance until the next one.
+        let _ = lock(&self.pinning.released).set(self.shard, released, 0);
+    }
+}

@@ -1,0 +1,116 @@
+//! Ties upstream sockets to their workers' counters in the kernel, and reads those counters.
+
+use std::{
+    fs::File,
+    os::fd::AsFd,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{Array, HashMap, MapData},
+    programs::{CgroupAttachMode, ProgramFd, SockOps, SocketFilter},
+};
+use pdproxy_ebpf::{MAX_WORKERS, SocketProgress, WorkerTraffic};
+use socket2::SockRef;
+
+use super::{cgroup, program, syscalls, take_map};
+use crate::lock;
+
+pub(crate) struct Traffic {
+    filter: ProgramFd,
+    sockets: Mutex<HashMap<MapData, u64, SocketProgress>>,
+    workers: Mutex<Array<MapData, WorkerTraffic>>,
+    free_indices: Mutex<Vec<u32>>,
+    watches_senders: AtomicBool,
+}
+
+impl Traffic {
+    pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
+        let filter = program::<SocketFilter>(ebpf, "count_arrivals")?;
+        filter.load()?;
+        Ok(Self {
+            filter: filter.fd()?.try_clone()?,
+            sockets: Mutex::new(take_map(ebpf, "SOCKETS")?),
+            workers: Mutex::new(take_map(ebpf, "WORKERS")?),
+            free_indices: Mutex::new((0..MAX_WORKERS).rev().collect()),
+            watches_senders: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn watch_senders(&self, ebpf: &mut Ebpf) -> Result<()> {
+        let watcher = program::<SockOps>(ebpf, "watch_sender")?;
+        watcher.load()?;
+        let path = cgroup::own_directory()?;
+        let cgroup =
+            File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        // Despite the name this makes a link, which shares the cgroup with other programs.
+        watcher.attach(cgroup, CgroupAttachMode::Single)?;
+        self.watches_senders.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// A zeroed counter, or `None` if all are taken.
+    pub fn new_counter(self: &Arc<Self>) -> Option<Arc<WorkerCounter>> {
+        let index = lock(&self.free_indices).pop()?;
+        let traffic = self.clone();
+        let counter = Arc::new(WorkerCounter { traffic, index });
+        let zeroed = lock(&self.workers).set(index, WorkerTraffic::default(), 0);
+        zeroed.ok().map(|()| counter)
+    }
+}
+
+/// One worker's place in the kernel's table, free again once its last socket has closed.
+pub(crate) struct WorkerCounter {
+    traffic: Arc<Traffic>,
+    index: u32,
+}
+
+impl WorkerCounter {
+    pub fn read(&self) -> Option<WorkerTraffic> {
+        lock(&self.traffic.workers).get(&self.index, 0).ok()
+    }
+
+    /// Without `sock_ops`, segments sent, retransmits and round-trip time are not measured.
+    pub fn watches_senders(&self) -> bool {
+        self.traffic.watches_senders.load(Relaxed)
+    }
+
+    /// Counts a socket that has yet to connect. One that cannot be counted works all the same.
+    pub fn count(self: &Arc<Self>, socket: SockRef<'_>) -> Option<CountedSocket> {
+        let cookie = socket.cookie().ok()?;
+        let progress = SocketProgress {
+            worker: self.index,
+            ..SocketProgress::default()
+        };
+        lock(&self.traffic.sockets)
+            .insert(cookie, progress, 0)
+            .ok()?;
+        let counter = self.clone();
+        let counted = CountedSocket { counter, cookie };
+        syscalls::attach_filter(socket.as_fd(), self.traffic.filter.as_fd()).ok()?;
+        Some(counted)
+    }
+}
+
+impl Drop for WorkerCounter {
+    fn drop(&mut self) {
+        lock(&self.traffic.free_indices).push(self.index);
+    }
+}
+
+/// Drop this after its socket, so that the kernel still knows the socket as it closes.
+pub(crate) struct CountedSocket {
+    counter: Arc<WorkerCounter>,
+    cookie: u64,
+}
+
+impl Drop for CountedSocket {
+    fn drop(&mut self) {
+        let _ = lock(&self.counter.traffic.sockets).remove(&self.cookie);
+    }
+}

@@ -1,0 +1,61 @@
+//! pdproxy, the node-level data plane for disaggregated vLLM.
+//!
+//! This crate is a program. `docs/architecture.md` shows how a request moves through its modules.
+#![cfg_attr(not(any(test, fuzzing)), deny(clippy::unwrap_used, clippy::panic))]
+
+mod alarm;
+mod body;
+mod config;
+mod connector;
+mod control;
+mod discovery;
+mod error;
+mod fleet;
+#[cfg(fuzzing)]
+pub mod fuzz;
+mod handoff;
+mod kernel;
+mod listen;
+mod policy;
+mod role;
+mod server;
+mod startup;
+mod telemetry;
+mod upstream;
+
+use std::{
+    process::ExitCode,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use clap::Parser;
+
+/// The binary's entry point. It is not an API.
+#[doc(hidden)]
+pub fn main() -> ExitCode {
+    let config = config::Config::parse();
+    telemetry::log::init(config.serving.log_level);
+    match startup::run(config) {
+        Ok(code) => code,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// No lock guards data that a panic could leave half changed, so one panic need not spread.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,84 @@
+//! Who may call a route.
+
+use std::net::IpAddr;
+
+use hyper::{
+    HeaderMap,
+    header::{AUTHORIZATION, HeaderName},
+};
+
+use crate::{
+    config::{Key, Keys},
+    error::Error,
+};
+
+/// Where Anthropic's clients put their key.
+const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Clearance {
+    Client,
+    Admin,
+}
+
+/// A key of the proxy's own is taken out of the headers, so that no worker learns it.
+pub(super) fn check(
+    keys: &Keys,
+    needed: Clearance,
+    peer: IpAddr,
+    headers: &mut HeaderMap,
+) -> Result<(), Error> {
+    let is_admin = take_key(keys.admin.as_ref(), headers);
+    let is_client = take_key(keys.client.as_ref(), headers) || keys.client.is_none();
+    match needed {
+        _ if is_admin => Ok(()),
+        Clearance::Client if is_client => Ok(()),
+        Clearance::Client => Err(Error::Unauthorized),
+        Clearance::Admin if peer.to_canonical().is_loopback() => Ok(()),
+        Clearance::Admin => Err(Error::Forbidden),
+    }
+}
+
+fn take_key(key: Option<&Key>, headers: &mut HeaderMap) -> bool {
+    let Some(key) = key else {
+        return false;
+    };
+    let mut found = false;
+    for (name, scheme) in [(AUTHORIZATION, "bearer "), (API_KEY, "")] {
+        let parts = headers
+            .get(&name)
+            .and_then(|value| value.as_bytes().split_at_checked(scheme.len()));
+        if parts.is_some_and(|(given, token)| {
+            given.eq_ignore_ascii_case(scheme.as_bytes()) && key.matches(token.trim_ascii())
+        }) {
+            headers.remove(name);
+            found = true;
+        }
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beyond_loopback_only_the_admin_key_opens_admin_routes() {
+        let keys = Keys {
+            worker: None,
+            client: Key::new("client").ok(),
+            admin: Key::new("admin").ok(),
+        };
+        let allowed = |keys: &Keys, peer: &str, token: &str| {
+            let mut headers =
+                HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
+            check(keys, Clearance::Admin, peer.parse().unwrap(), &mut headers).is_ok()
+        };
+        assert!(allowed(&keys, "10.0.0.9", "admin"));
+        assert!(allowed(&keys, "::ffff:127.0.0.1", ""));
+        for token in ["client", "admi", "admin2", ""] {
+            assert!(!allowed(&keys, "10.0.0.9", token), "{token}");
+        }
+        assert!(!allowed(&Keys::default(), "10.0.0.9", ""));
+    }
+}

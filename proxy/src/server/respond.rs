@@ -1,0 +1,133 @@
+//! The proxy's own responses, and the record that every response leaves when it ends.
+
+use std::{
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use hyper::{
+    Response, StatusCode,
+    body::{Body, Frame, SizeHint},
+    header::{ALLOW, CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE},
+};
+use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+
+use super::watched::Activity;
+use crate::{
+    connector::AttemptId,
+    error::{Error, Fault, Outcome},
+    handoff::{Answer, AnswerBody},
+    telemetry::series,
+};
+
+fn with_body(status: StatusCode, content_type: &'static str, body: String) -> Answer {
+    let mut response = Response::new(Bytes::from(body).into());
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    if matches!(
+        status,
+        StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS
+    ) {
+        response
+            .headers_mut()
+            .insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    response
+}
+
+pub(super) fn text(status: StatusCode, text: impl Into<String>) -> Answer {
+    with_body(status, "text/plain; charset=utf-8", text.into())
+}
+
+pub(super) fn json(status: StatusCode, value: &serde_json::Value) -> Answer {
+    with_body(status, "application/json", value.to_string())
+}
+
+pub(super) fn error(error: &Error, id: AttemptId) -> Answer {
+    let mut response = json(error.status(), &error.to_json(id));
+    let extra = match error {
+        Error::WrongMethod(allowed) => Some((ALLOW, *allowed)),
+        Error::Unauthorized => Some((WWW_AUTHENTICATE, "Bearer")),
+        _ => None,
+    };
+    response
+        .headers_mut()
+        .extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+/// What a request holds from its head to its end. Dropping it counts the request.
+pub(super) struct Record {
+    pub route: &'static str,
+    pub arrived: Instant,
+    pub permit: Option<OwnedSemaphorePermit>,
+    activity: Rc<Activity>,
+    outcome: Outcome,
+}
+
+impl Record {
+    pub fn new(route: &'static str, activity: Rc<Activity>) -> Self {
+        Self {
+            route,
+            arrived: Instant::now(),
+            permit: None,
+            activity,
+            outcome: Outcome::Aborted,
+        }
+    }
+
+    pub fn attach(self, answer: Answer) -> Response<Recorded> {
+        let status = answer.status();
+        answer.map(|body| Recorded {
+            body,
+            status,
+            record: self,
+        })
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let (route, outcome) = (self.route, self.outcome.label());
+        metrics::counter!(series::REQUESTS, "route" => route, "outcome" => outcome).increment(1);
+        metrics::histogram!(series::REQUEST_DURATION, "route" => route)
+            .record(self.arrived.elapsed());
+        self.activity.response_ended();
+    }
+}
+
+pub(super) struct Recorded {
+    body: AnswerBody,
+    status: StatusCode,
+    record: Record,
+}
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        self.record.outcome = self.body.outcome(self.status);
+    }
+}
+
+impl Body for Recorded {
+    type Data = Bytes;
+    type Error = Fault;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Fault>>> {
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

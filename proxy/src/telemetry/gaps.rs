@@ -1,0 +1,70 @@
+//! Gaps between events, summed per shard. The `metrics` histogram keeps every sample until its
+//! next upkeep and is shared between threads, which is too dear for each token.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use super::series;
+
+pub(super) const GAP_BOUNDS_MICROS: [u64; 15] = [
+    1_000, 2_500, 5_000, 10_000, 15_000, 20_000, 30_000, 50_000, 75_000, 100_000, 250_000, 500_000,
+    1_000_000, 5_000_000, 30_000_000,
+];
+const BUCKETS: usize = GAP_BOUNDS_MICROS.len() + 1;
+
+/// A bucket is one word, so that a reader never sees a count without its sum: the count above
+/// these bits and microseconds in them. Both may wrap, as only differences are read.
+const SUM_BITS: u32 = 40;
+
+/// Written by one shard only.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct GapRecorder([AtomicU64; BUCKETS]);
+
+impl GapRecorder {
+    /// Records `events` that arrived together, the first after `gap`.
+    pub fn record(&self, gap: Duration, events: u64) {
+        let micros = gap.as_micros() as u64;
+        let bucket = GAP_BOUNDS_MICROS.partition_point(|&bound| bound < micros);
+        self.add(bucket, (1 << SUM_BITS) + micros);
+        if events > 1 {
+            self.add(0, (events - 1) << SUM_BITS);
+        }
+    }
+
+    fn add(&self, bucket: usize, amount: u64) {
+        let word = &self.0[bucket];
+        word.store(word.load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+}
+
+pub(crate) struct GapReader {
+    recorder: Arc<GapRecorder>,
+    seen: [u64; BUCKETS],
+}
+
+impl GapReader {
+    pub fn new(recorder: Arc<GapRecorder>) -> Self {
+        let seen = [0; BUCKETS];
+        Self { recorder, seen }
+    }
+
+    /// Moves what is new into the histogram. A bucket's mean lies within the bucket, so recording
+    /// it for each sample keeps both the counts and the sum exact.
+    pub fn publish(&mut self) {
+        let histogram = metrics::histogram!(series::EVENT_GAP);
+        for (word, seen) in self.recorder.0.iter().zip(&mut self.seen) {
+            let now = word.load(Relaxed);
+            let fresh = now.wrapping_sub(std::mem::replace(seen, now));
+            let (count, micros) = (fresh >> SUM_BITS, fresh & ((1 << SUM_BITS) - 1));
+            if count > 0 {
+                histogram.record_many(micros as f64 / count as f64 / 1e6, count as usize);
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Every Prometheus series, with its help text. No label takes its value from client text.
+
+use metrics::{describe_counter, describe_gauge, describe_histogram};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+
+use super::gaps::GAP_BOUNDS_MICROS;
+
+macro_rules! series {
+    ($($describe:ident $constant:ident = $name:literal, $help:literal;)*) => {
+        $(pub(crate) const $constant: &str = $name;)*
+
+        /// Gives the current recorder the help texts.
+        pub(crate) fn describe() {
+            $($describe!($name, $help);)*
+        }
+    };
+}
+
+series! {
+    describe_counter REQUESTS = "pdproxy_requests_total",
+        "Requests that have ended, by route and outcome.";
+    describe_histogram REQUEST_DURATION = "pdproxy_request_duration_seconds",
+        "Time from a request's head to the end of its response.";
+    describe_histogram PREFILL_DURATION = "pdproxy_prefill_duration_seconds",
+        "Time from sending a prefill leg to its answer.";
+    describe_histogram FIRST_TOKEN = "pdproxy_time_to_first_token_seconds",
+        "Time from a request's head to its stream's first output.";
+    describe_histogram EVENT_GAP = "pdproxy_event_gap_seconds",
+        "Time between consecutive events of a stream.";
+    describe_counter DECODE_ONLY = "pdproxy_decode_only_total",
+        "Requests that decode served without a transfer, by reason.";
+    describe_counter RETRIES = "pdproxy_retries_total",
+        "Attempts after a request's first, by the fault that ended the one before.";
+    describe_counter RETRY_BUDGET_EXHAUSTED = "pdproxy_retry_budget_exhausted_total",
+        "Retries that were not made because the budget was spent.";
+    describe_counter CLEANUPS = "pdproxy_cleanups_total",
+        "Attempts to free the KV blocks of a broken hand-off, by action and result.";
+    describe_gauge CLEANUPS_PENDING = "pdproxy_cleanups_pending",
+        "Broken or abandoned hand-offs that are still being wound up.";
+    describe_gauge BUFFERED_BYTES = "pdproxy_buffered_bytes",
+        "Bytes of request bodies held in memory.";
+    describe_gauge QUEUED = "pdproxy_queued_requests",
+        "Requests waiting for one of --max-concurrent-requests.";
+    describe_counter REGISTRATIONS = "pdproxy_registrations_total",
+        "Heartbeats that were accepted.";
+    describe_counter REGISTRATIONS_REJECTED = "pdproxy_registrations_rejected_total",
+        "Heartbeats and registration connections that were refused, by reason.";
+    describe_gauge INFLIGHT = "pdproxy_inflight_requests",
+        "Legs reserved or running on a worker.";
+    describe_gauge WORKER_HEALTHY = "pdproxy_worker_healthy",
+        "1 while a worker gets traffic.";
+    describe_counter WORKER_FAILURES = "pdproxy_worker_failures_total",
+        "Legs that failed on a worker.";
+    describe_counter WORKER_EJECTIONS = "pdproxy_worker_ejections_total",
+        "Times that a worker was ejected for failed legs.";
+    describe_gauge EBPF_ATTACHED = "pdproxy_ebpf_attached",
+        "1 if a kernel program is attached.";
+    describe_counter EBPF_PINNED = "pdproxy_ebpf_pinned_connections_total",
+        "Client connections that the kernel gave to a shard.";
+    describe_counter EBPF_BYTES = "pdproxy_ebpf_worker_bytes_total",
+        "TCP payload that a worker acknowledged (tx) or sent (rx).";
+    describe_counter EBPF_SEGMENTS = "pdproxy_ebpf_worker_segments_total",
+        "TCP segments with payload sent to (tx) or received from (rx) a worker.";
+    describe_counter EBPF_RETRANSMITS = "pdproxy_ebpf_worker_retransmits_total",
+        "TCP segments sent to a worker again.";
+    describe_gauge EBPF_RTT = "pdproxy_ebpf_worker_rtt_seconds",
+        "Latest smoothed round-trip time to a worker.";
+}
+
+const DURATION_BOUNDS: [f64; 20] = [
+    0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 30.0, 60.0, 120.0,
+    240.0, 600.0, 1200.0, 1800.0,
+];
+
+/// Installs the process's recorder.
+pub(crate) fn install() -> Result<PrometheusHandle, BuildError> {
+    let gap_bounds = GAP_BOUNDS_MICROS.map(|micros| micros as f64 / 1e6);
+    let handle = PrometheusBuilder::new()
+        .set_buckets(&DURATION_BOUNDS)?
+        .set_buckets_for_metric(Matcher::Full(EVENT_GAP.into()), &gap_bounds)?
+        .install_recorder()?;
+    describe();
+    Ok(handle)
+}
+
+/// Renders what `record` records on a recorder of its own, so that nothing of it outlives this
+/// scrape. Series of departed workers go away that way.
+pub(crate) fn render_once(record: impl FnOnce()) -> String {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || {
+        describe();
+        record();
+    });
+    recorder.handle().render()
+}

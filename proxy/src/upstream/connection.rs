@@ -1,0 +1,135 @@
+//! One HTTP/1.1 connection to a worker. It has no task of its own: whoever waits for its answer
+//! drives it, so a token crosses no queue, and dropping the answer closes the socket at once.
+
+use std::{
+    convert::Infallible,
+    error::Error as _,
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    rc::Rc,
+    task::{Context, Poll, Waker},
+};
+
+use bytes::Bytes;
+use hyper::{
+    Request, Response,
+    body::{Body, Frame, SizeHint},
+    client::conn::http1,
+};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
+
+use super::{Reply, pool::Pool};
+use crate::{body::Pieces, error::Fault, fleet::WorkerId, kernel::CountedSocket};
+
+type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+pub(crate) struct LegBody(pub(super) Pieces);
+
+impl Body for LegBody {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.0.next().map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.0.len() as u64)
+    }
+}
+
+pub(super) struct Wire {
+    sender: http1::SendRequest<LegBody>,
+    /// `None` once the connection has ended.
+    driver: Option<http1::Connection<TokioIo<Stream>, LegBody>>,
+    used: bool,
+    /// Declared after the driver, so that it is dropped after the socket closes.
+    _counted: Option<CountedSocket>,
+}
+
+impl Wire {
+    pub async fn over(stream: Stream, counted: Option<CountedSocket>) -> Result<Box<Self>, Fault> {
+        let handshake = http1::handshake(TokioIo::new(stream)).await;
+        let (sender, driver) = handshake.map_err(|_| Fault::Unreachable(io::ErrorKind::Other))?;
+        Ok(Box::new(Self {
+            sender,
+            driver: Some(driver),
+            used: false,
+            _counted: counted,
+        }))
+    }
+
+    /// Moves bytes. Errors reach the response or its body, which is where they are read.
+    pub fn drive(&mut self, cx: &mut Context<'_>) {
+        if let Some(driver) = &mut self.driver
+            && Pin::new(driver).poll(cx).is_ready()
+        {
+            self.driver = None;
+        }
+    }
+
+    /// Whether it can take a request, having noticed a close that came while it was idle.
+    pub fn is_idle(&mut self) -> bool {
+        self.drive(&mut Context::from_waker(Waker::noop()));
+        self.driver.is_some() && self.sender.is_ready()
+    }
+}
+
+pub(crate) struct Connection {
+    pub(super) wire: Box<Wire>,
+    worker: WorkerId,
+    pool: Rc<Pool>,
+}
+
+impl Connection {
+    pub(super) fn new(wire: Box<Wire>, worker: WorkerId, pool: Rc<Pool>) -> Self {
+        Self { wire, worker, pool }
+    }
+
+    pub async fn send(mut self, request: Request<LegBody>) -> Result<Response<Reply>, Fault> {
+        let was_pooled = std::mem::replace(&mut self.wire.used, true);
+        let mut response = pin!(self.wire.sender.send_request(request));
+        let response = poll_fn(|cx| {
+            self.wire.drive(cx);
+            // Only driving can make it ready, so it needs no waker of its own.
+            response
+                .as_mut()
+                .poll(&mut Context::from_waker(Waker::noop()))
+        });
+        match response.await.map_err(|error| classify(&error)) {
+            Ok(response) => Ok(response.map(|body| Reply::new(body, self))),
+            Err(Fault::Closed) if was_pooled => Err(Fault::Stale),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    /// For a connection whose answer was read to its end.
+    pub(super) fn put_back(mut self) {
+        if self.wire.is_idle() {
+            self.pool.put(self.worker, self.wire);
+        }
+    }
+}
+
+pub(super) fn classify(error: &hyper::Error) -> Fault {
+    use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+    let io = error
+        .source()
+        .and_then(|source| source.downcast_ref::<io::Error>());
+    match io.map(io::Error::kind) {
+        Some(TimedOut | HostUnreachable | NetworkUnreachable) => Fault::Vanished,
+        _ if error.is_parse() => Fault::Unusable("something that is not HTTP"),
+        _ => Fault::Closed,
+    }
+}

@@ -1,0 +1,101 @@
+//! Connections to workers. Each thread has its own, so none is ever shared or locked.
+
+mod connection;
+mod dial;
+pub(crate) mod notify;
+mod pool;
+mod reply;
+
+use std::{rc::Rc, sync::Arc};
+
+use hyper::{
+    HeaderMap, Method, Request, StatusCode,
+    header::{AUTHORIZATION, HOST},
+    http::uri::PathAndQuery,
+};
+
+pub(crate) use self::{connection::Connection, dial::Tls, reply::Reply};
+use self::{connection::LegBody, pool::Pool};
+use crate::{body::Pieces, config::Key, error::Fault, fleet::Worker};
+
+pub(crate) struct Upstream {
+    pool: Rc<Pool>,
+    tls: Arc<Tls>,
+    api_key: Option<Key>,
+}
+
+/// Whether an idle connection will do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reuse {
+    Allowed,
+    Never,
+}
+
+impl Upstream {
+    pub fn new(tls: Arc<Tls>, api_key: Option<Key>) -> Self {
+        let pool = Rc::default();
+        Self { pool, tls, api_key }
+    }
+
+    pub async fn connect(&self, worker: &Arc<Worker>, reuse: Reuse) -> Result<Connection, Fault> {
+        if reuse == Reuse::Allowed
+            && let Some(wire) = self.pool.take(worker.id)
+        {
+            return Ok(Connection::new(wire, worker.id, self.pool.clone()));
+        }
+        // Boxed, so that a request's future need not have room for a TLS handshake.
+        let wire = Box::pin(dial::open(worker, &self.tls)).await?;
+        Ok(Connection::new(wire, worker.id, self.pool.clone()))
+    }
+
+    pub fn request(
+        &self,
+        worker: &Worker,
+        method: Method,
+        target: PathAndQuery,
+        mut headers: HeaderMap,
+        body: Pieces,
+    ) -> Request<LegBody> {
+        headers.insert(HOST, worker.host_header.clone());
+        if let Some(key) = &self.api_key {
+            headers.insert(AUTHORIZATION, key.authorization().clone());
+        }
+        let mut request = Request::new(LegBody(body));
+        *request.method_mut() = method;
+        *request.uri_mut() = target.into();
+        *request.headers_mut() = headers;
+        request
+    }
+
+    /// A GET of the proxy's own, for a small answer. The caller bounds the wait.
+    pub async fn get(
+        &self,
+        worker: &Arc<Worker>,
+        target: &PathAndQuery,
+    ) -> Result<(StatusCode, bytes::Bytes), Fault> {
+        const MAX_ANSWER: usize = 1 << 20;
+        let mut reuse = Reuse::Allowed;
+        loop {
+            let request = self.request(
+                worker,
+                Method::GET,
+                target.clone(),
+                HeaderMap::new(),
+                Pieces::default(),
+            );
+            match self.connect(worker, reuse).await?.send(request).await {
+                Err(Fault::Stale) => reuse = Reuse::Never,
+                Err(fault) => return Err(fault),
+                Ok(mut response) => {
+                    let body = response.body_mut().read_up_to(MAX_ANSWER).await?;
+                    return Ok((response.status(), body));
+                }
+            }
+        }
+    }
+
+    /// Closes the connections that have been idle too long. Call it about once a second.
+    pub fn sweep(&self) {
+        self.pool.sweep();
+    }
+}

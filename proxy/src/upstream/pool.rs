@@ -1,0 +1,54 @@
+//! Idle connections, by worker.
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use super::connection::Wire;
+use crate::fleet::WorkerId;
+
+/// Workers close a connection that has been idle for 5 s. Staying well under that keeps a leg from
+/// crossing the close.
+const MAX_IDLE: Duration = Duration::from_secs(2);
+/// An idle connection costs a descriptor and about 20 KiB of buffers.
+const MAX_IDLE_PER_WORKER: usize = 256;
+
+/// Each list runs from the longest idle to the latest.
+#[derive(Default)]
+pub(super) struct Pool(RefCell<HashMap<WorkerId, Vec<Idle>>>);
+
+struct Idle {
+    wire: Box<Wire>,
+    since: Instant,
+}
+
+impl Pool {
+    pub fn take(&self, worker: WorkerId) -> Option<Box<Wire>> {
+        let mut pool = self.0.borrow_mut();
+        let idle = pool.get_mut(&worker)?;
+        while let Some(Idle { mut wire, since }) = idle.pop() {
+            if since.elapsed() < MAX_IDLE && wire.is_idle() {
+                return Some(wire);
+            }
+        }
+        None
+    }
+
+    pub fn put(&self, worker: WorkerId, wire: Box<Wire>) {
+        let mut pool = self.0.borrow_mut();
+        let idle = pool.entry(worker).or_default();
+        if idle.len() < MAX_IDLE_PER_WORKER {
+            let since = Instant::now();
+            idle.push(Idle { wire, since });
+        }
+    }
+
+    pub fn sweep(&self) {
+        self.0.borrow_mut().retain(|_, idle| {
+            idle.retain(|idle| idle.since.elapsed() < MAX_IDLE);
+            !idle.is_empty()
+        });
+    }
+}
