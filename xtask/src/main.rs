@@ -1,6 +1,90 @@
+//! pdproxy's development chores. `cargo xtask --help` lists them.
+
+mod demo;
 mod ebpf;
+mod fuzz;
+mod python;
 mod shell;
-fn main() -> anyhow::Result<()> {
-    ebpf::build(false)?;
-    ebpf::clippy()
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::shell::{cargo, command, run, target_dir};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start simulated workers and the proxy, and stream a completion
+    Demo(demo::Options),
+    /// Run every test; further arguments go to `cargo test`
+    Test(Rest),
+    /// Check formatting and lints, of the eBPF programs and the Python too
+    Lint,
+    /// Rebuild the eBPF object that the proxy embeds
+    BuildEbpf {
+        /// Fail if the committed object differs from its source, and change nothing
+        #[arg(long)]
+        check: bool,
+    },
+    /// Measure the proxy: `cpu` (the default) or `scaling`, with --rounds N and --mode read|write
+    Bench(Rest),
+    /// Run the chaos test at full size; takes --requests N, --seed N and --mode read|write
+    Chaos(Rest),
+    /// Fuzz the parsers
+    Fuzz(fuzz::Options),
+}
+
+#[derive(clap::Args)]
+struct Rest {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<String>,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo(options) => demo::run(&options),
+        Task::Test(rest) => test(&rest),
+        Task::Lint => lint(),
+        Task::BuildEbpf { check } => ebpf::build(check),
+        Task::Bench(rest) => {
+            let router = python::environment("bench")?.join("vllm-router");
+            run(release_tool("pdproxy-bench")?
+                .arg("--vllm-router")
+                .arg(router)
+                .args(rest.arguments))
+        }
+        Task::Chaos(rest) => run(release_tool("pdproxy-chaos")?.args(rest.arguments)),
+        Task::Fuzz(options) => fuzz::run(&options),
+    }
+}
+
+fn test(rest: &Rest) -> Result<()> {
+    let mut tests = cargo("test --locked --package pdproxy");
+    match python::environment("test") {
+        Ok(programs) => drop(tests.env("TEST_PYTHON", programs.join("python"))),
+        Err(error) => eprintln!("the tests that use Python will be skipped: {error:#}"),
+    }
+    run(tests.args(&rest.arguments))
+}
+
+fn lint() -> Result<()> {
+    run(&mut cargo("fmt --all --check"))?;
+    run(&mut cargo(
+        "clippy --locked --workspace --all-targets -- -D warnings",
+    ))?;
+    ebpf::clippy()?;
+    fuzz::lint()?;
+    python::lint()
+}
+
+/// A tool of the test kit, to be run against the release build of the proxy.
+fn release_tool(name: &str) -> Result<std::process::Command> {
+    run(&mut cargo("build --locked --release --package pdproxy"))?;
+    run(&mut cargo(&format!(
+        "build --locked --profile tools --package pdproxy-testkit --bin {name}"
+    )))?;
+    let mut tool = command(target_dir().join("tools").join(name));
+    tool.arg("--proxy")
+        .arg(target_dir().join("release/pdproxy"));
+    Ok(tool)
 }

@@ -11,7 +11,6 @@ use std::{
 use anyhow::Context;
 use rustls::{
     ClientConfig, RootCertStore,
-    crypto::ring,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
 use socket2::{SockRef, TcpKeepalive};
@@ -71,7 +70,7 @@ impl Tls {
 }
 
 fn connector(roots: RootCertStore) -> TlsConnector {
-    let config = ClientConfig::builder_with_provider(ring::default_provider().into())
+    let config = ClientConfig::builder_with_provider(crate::crypto_provider())
         .with_safe_default_protocol_versions()
         .expect("ring supports the default versions")
         .with_root_certificates(roots);

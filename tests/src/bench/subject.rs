@@ -1,0 +1,64 @@
+//! A proxy under measurement: alone on one core, with fresh workers on the other.
+
+use std::{path::PathBuf, process::Command};
+
+use crate::{
+    harness::{Client, Layout, Ports, Proxy, cgroup::Cgroup, eventually},
+    sim::{Mode, Sim},
+};
+
+#[derive(Clone)]
+pub struct Subject {
+    pub name: &'static str,
+    pub program: PathBuf,
+    pub flags: &'static str,
+    pub core: usize,
+}
+
+pub struct Running {
+    pub proxy: Proxy,
+    workers: Vec<Sim>,
+    _cgroup: Option<Cgroup>,
+}
+
+impl Subject {
+    pub async fn start(&self, mode: Mode, decode_flags: &str) -> Running {
+        let cgroup = Cgroup::new().ok();
+        let mut command = cgroup.as_ref().map_or_else(
+            || Command::new("taskset"),
+            |cgroup| cgroup.command("taskset"),
+        );
+        command
+            .args(["--cpu-list", &self.core.to_string()])
+            .arg(&self.program);
+        let flags = format!("--policy round_robin --log-level error {}", self.flags);
+        let proxy = Proxy::spawn(command, Ports::free(), &flags);
+        let (mut workers, decode) = Layout::new(mode, &[""], &[decode_flags])
+            .without_records()
+            .start(proxy.ports);
+        workers.extend(decode);
+        let is_ready = async || {
+            let mut client = Client::connect(proxy.ports.clients).await.ok()?;
+            Some(client.send("GET /health", &[], "").await.ok()?.status == 200)
+        };
+        eventually("the proxy is ready", async || {
+            is_ready().await == Some(true)
+        })
+        .await;
+        Running {
+            proxy,
+            workers,
+            _cgroup: cgroup,
+        }
+    }
+}
+
+impl Running {
+    /// Requests whose KV really went from prefill to decode.
+    pub fn transfers(&self) -> u64 {
+        self.workers
+            .iter()
+            .map(|sim| sim.observed().transfers.get())
+            .sum()
+    }
+}

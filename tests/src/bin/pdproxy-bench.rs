@@ -1,0 +1,73 @@
+//! Runs the benchmarks. `cargo xtask bench` builds and installs what they need.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::{Parser, ValueEnum};
+use pdproxy_testkit::{
+    bench::{cpu, scaling, subject::Subject},
+    sim::Mode,
+};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+#[derive(Parser)]
+struct Options {
+    #[arg(default_value = "cpu")]
+    suite: Suite,
+    #[arg(long)]
+    proxy: PathBuf,
+    #[arg(long)]
+    vllm_router: PathBuf,
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    #[arg(long, default_value = "read")]
+    mode: Mode,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// CPU per request and per token, beside vllm-router
+    Cpu,
+    /// Time and memory at ten times the size
+    Scaling,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let options = Options::parse();
+    let usable = sched_getaffinity(None)?;
+    let cores: Vec<_> = (0..CpuSet::MAX_CPU)
+        .filter(|&core| usable.is_set(core))
+        .collect();
+    let [core, .., own_core] = cores[..] else {
+        bail!("the benchmark needs two cores");
+    };
+    // Workers are threads of this process, and inherit this.
+    let mut own = CpuSet::new();
+    own.set(own_core);
+    sched_setaffinity(None, &own)?;
+
+    let ours = Subject {
+        name: "pdproxy",
+        program: options.proxy,
+        flags: "",
+        core,
+    };
+    let theirs = Subject {
+        name: "vllm-router",
+        program: options.vllm_router,
+        flags: "",
+        core,
+    };
+    let probe = ours.start(options.mode, "").await;
+    println!(
+        "eBPF programs attached: {}",
+        probe.proxy.metric("pdproxy_ebpf_attached").await
+    );
+    drop(probe);
+    match options.suite {
+        Suite::Cpu => cpu::compare(&[ours, theirs], options.mode, options.rounds.into()).await,
+        Suite::Scaling => scaling::report(&ours, options.rounds.into()).await,
+    }
+    Ok(())
+}

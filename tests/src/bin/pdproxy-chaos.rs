@@ -1,0 +1,35 @@
+//! Runs the chaos test at any size.
+
+use std::{path::PathBuf, process::Command};
+
+use clap::Parser;
+use pdproxy_testkit::{chaos, sim::Mode};
+
+#[derive(Parser)]
+struct Options {
+    /// The pdproxy binary
+    #[arg(long)]
+    proxy: PathBuf,
+    /// Requests in each mode
+    #[arg(long, default_value_t = 1_000_000)]
+    requests: u64,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    #[arg(long, value_delimiter = ',', default_value = "read,write")]
+    mode: Vec<Mode>,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let options = Options::parse();
+    for mode in options.mode {
+        let tally = chaos::run(
+            Command::new(&options.proxy),
+            mode,
+            options.requests,
+            options.seed,
+        )
+        .await;
+        println!("{mode:?}: nothing hung, was wrong or was left behind: {tally:#?}");
+    }
+}

@@ -1,0 +1,79 @@
+//! Starts the built proxy beside simulated workers, and talks to it over real sockets.
+
+mod answer;
+pub mod cgroup;
+mod client;
+mod cluster;
+mod process;
+mod proxy;
+
+use std::{
+    io::Write,
+    net::{Ipv4Addr, TcpListener},
+    sync::{LazyLock, Mutex},
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Resource, geteuid, getrlimit, setrlimit};
+
+pub use self::{
+    answer::{Ending, Generated, expected_text, request_body},
+    client::{Client, Reply},
+    cluster::{Cluster, Layout, worker},
+    process::Process,
+    proxy::{Metrics, Ports, Proxy},
+};
+
+/// No test waits on a clock. This only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let give_up = Instant::now() + PATIENCE;
+    while !holds().await {
+        assert!(Instant::now() < give_up, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// The first of `count` consecutive free ports, below those that the kernel hands out itself.
+pub fn free_ports(count: u16) -> u16 {
+    const RANGE: std::ops::Range<u16> = 10_000..28_000;
+    static NEXT: LazyLock<Mutex<u16>> = LazyLock::new(|| fastrand::u16(RANGE).into());
+    let mut next = NEXT.lock().unwrap();
+    loop {
+        let first = if *next + count < RANGE.end {
+            *next
+        } else {
+            RANGE.start
+        };
+        *next = first + count;
+        if (first..*next).all(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()) {
+            return first;
+        }
+    }
+}
+
+pub fn raise_file_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).expect("the soft limit can rise to the hard one");
+}
+
+/// Says past the test runner's capture that a test is left out. In CI that is a failure.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    assert!(
+        std::env::var_os("CI").is_none(),
+        "{test} may not be skipped in CI: {reason}"
+    );
+    let _ = writeln!(std::io::stderr(), "\nSKIPPED {test}: {reason}");
+}
+
+/// Whether kernel tests can run. If not, the calling test is reported as skipped.
+pub fn is_privileged() -> bool {
+    let privileged = geteuid().is_root() && cgroup::Cgroup::new().is_ok();
+    if !privileged {
+        skip("it needs root and a writable cgroup v2");
+    }
+    privileged
+}

@@ -1,0 +1,126 @@
+//! What kind of worker to simulate.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use clap::{Parser, ValueEnum};
+
+use super::Fault;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Role {
+    Prefill,
+    Decode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    Read,
+    Write,
+}
+
+/// A simulated vLLM worker that is stricter than the real one.
+#[derive(Clone, Debug, Parser)]
+#[command(name = "pdproxy-sim")]
+pub struct SimConfig {
+    #[arg(long)]
+    pub role: Role,
+    /// How KV moves between workers
+    #[arg(long, default_value = "read")]
+    pub mode: Mode,
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: IpAddr,
+    /// HTTP port
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+    #[arg(long, default_value_t = 6301)]
+    pub handshake_port: u16,
+    /// First of dp x tp notify ports
+    #[arg(long, default_value_t = 61005)]
+    pub notify_port: u16,
+    /// The proxy's discovery address
+    #[arg(long)]
+    pub register: Option<SocketAddr>,
+    #[arg(long, default_value_t = 1)]
+    pub dp: u16,
+    #[arg(long, default_value_t = 1)]
+    pub tp: u16,
+    #[arg(long, default_value = "sim")]
+    pub model: String,
+    /// What /version says; 0.19, 0.20 and 0.26 also behave as those releases do
+    #[arg(long, default_value = "0.35.0")]
+    pub vllm_version: String,
+    #[arg(long, default_value_t = 1 << 24)]
+    pub max_model_len: u64,
+    /// KV blocks of 16 tokens on each rank
+    #[arg(long, default_value_t = 1 << 22)]
+    pub blocks: u32,
+    /// Prompt tokens that prefill reports as a cache hit
+    #[arg(long, default_value_t = 0)]
+    pub cached_tokens: u64,
+    /// Time between the tokens of a stream
+    #[arg(long = "step-ms", default_value = "0", value_parser = milliseconds)]
+    pub step: Duration,
+    #[arg(long = "prefill-ms", default_value = "0", value_parser = milliseconds)]
+    pub prefill_time: Duration,
+    /// Time from the API server to the engine, during which a closed leg leaves no trace
+    #[arg(long = "intake-ms", default_value = "0", value_parser = milliseconds)]
+    pub intake_time: Duration,
+    /// Time that decode waits before it allocates blocks
+    #[arg(long = "queue-ms", default_value = "0", value_parser = milliseconds)]
+    pub queue_time: Duration,
+    /// How long prefill holds blocks that nobody takes
+    #[arg(long = "defer-timeout-ms", default_value = "60000", value_parser = milliseconds)]
+    pub defer_timeout: Duration,
+    /// Bearer token that every request must carry, health checks too
+    #[arg(long)]
+    pub api_key: Option<String>,
+    /// A fault, and the share of requests that it strikes [default: all]
+    #[arg(long = "fault", value_name = "NAME[=SHARE]", value_parser = fault_with_share)]
+    pub faults: Vec<(Fault, f64)>,
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+    /// Keep every request, for a test to look at.
+    #[arg(skip)]
+    pub record: bool,
+    #[arg(skip)]
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+}
+
+fn milliseconds(text: &str) -> Result<Duration, std::num::ParseIntError> {
+    text.parse().map(Duration::from_millis)
+}
+
+fn fault_with_share(text: &str) -> Result<(Fault, f64), String> {
+    let (name, share) = text.split_once('=').unwrap_or((text, "1"));
+    let share = share
+        .parse()
+        .map_err(|_| format!("{share} is not a number"))?;
+    Ok((Fault::from_str(name, false)?, share))
+}
+
+impl SimConfig {
+    pub fn address(&self) -> SocketAddr {
+        SocketAddr::new(self.host, self.port)
+    }
+
+    pub fn zmq_address(&self) -> String {
+        format!(
+            "host:{},handshake:{},notify:{}",
+            self.host, self.handshake_port, self.notify_port
+        )
+    }
+
+    pub(super) fn is_0_19(&self) -> bool {
+        self.vllm_version.starts_with("0.19.")
+    }
+
+    pub(super) fn is_before_0_35(&self) -> bool {
+        ["0.19.", "0.20.", "0.26."]
+            .iter()
+            .any(|old| self.vllm_version.starts_with(old))
+    }
+}

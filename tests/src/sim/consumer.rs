@@ -1,0 +1,171 @@
+//! The decode side of a MoRI-IO transfer.
+
+use std::{cell::RefCell, collections::HashMap};
+
+use tokio::{sync::oneshot, time::timeout};
+
+use super::{
+    Mode,
+    engine::{Blocks, Engine, RecentIds, take},
+    peer::number,
+    post::Message,
+    request::{Digest, Request},
+    transfer::Transfer,
+};
+
+#[derive(Default)]
+pub(super) struct Consumer {
+    /// In WRITE an entry keeps its blocks after its request is gone, until prefill or the proxy
+    /// says how the write ended.
+    waiting: RefCell<HashMap<String, Waiting>>,
+    failed: RecentIds,
+    /// Those of `failed` whose blocks prefill may have been told of.
+    freed: RecentIds,
+}
+
+struct Waiting {
+    rank: u16,
+    blocks: Blocks,
+    loaded: oneshot::Sender<(Digest, Blocks)>,
+}
+
+impl Transfer {
+    fn prefill_rank(&self, engine: &Engine) -> u16 {
+        let reads_only_rank_0 = engine.config.mode == Mode::Read && engine.config.is_before_0_35();
+        number(&self.params["remote_dp_rank"])
+            .filter(|_| !reads_only_rank_0)
+            .unwrap_or(0)
+    }
+
+    fn tell_prefill(&self, engine: &Engine, message: Message) {
+        engine.tell(self.rank, self.peer, self.prefill_rank(engine), message);
+    }
+
+    /// What decode does for a leg that it rejects, or that is closed before it has blocks.
+    pub fn release(&self, engine: &Engine) {
+        self.tell_prefill(engine, Message::new("release", &self.id));
+    }
+}
+
+struct ReleaseOnAbort<'a>(&'a Engine, Option<&'a Transfer>);
+
+impl Drop for ReleaseOnAbort<'_> {
+    fn drop(&mut self) {
+        self.1.iter().for_each(|transfer| transfer.release(self.0));
+    }
+}
+
+/// A READ that is given up frees its own blocks.
+struct ForgetRead<'a>(&'a Engine, &'a str);
+
+impl Drop for ForgetRead<'_> {
+    fn drop(&mut self) {
+        self.0.consumer.waiting.borrow_mut().remove(self.1);
+    }
+}
+
+/// Waits for the prompt's KV. `None` is a failed load.
+pub(super) async fn load(
+    engine: &Engine,
+    request: &Request,
+    transfer: &Transfer,
+) -> Option<(Digest, Blocks)> {
+    let (config, params, id) = (&engine.config, &transfer.params, &transfer.id);
+    engine.expect(
+        params["do_remote_prefill"] == true && params["do_remote_decode"] != true,
+        "wrong flags on a decode leg",
+    );
+    engine.expect(
+        params["remote_dp_rank"].is_u64(),
+        "a decode leg must name prefill's rank",
+    );
+    engine.expect(
+        params["remote_prefill_cached_tokens"].is_u64(),
+        "the transfer would be billed as a cache hit",
+    );
+
+    let mut on_abort = ReleaseOnAbort(engine, Some(transfer));
+    take(config.queue_time).await;
+    let blocks = engine
+        .allocate(transfer.rank, request.prompt_tokens + request.max_tokens)
+        .await;
+    if engine.consumer.failed.contains(id) {
+        return None;
+    }
+    on_abort.1 = None;
+    let (loaded, arrival) = oneshot::channel();
+    engine.consumer.waiting.borrow_mut().insert(
+        id.clone(),
+        Waiting {
+            rank: transfer.rank,
+            blocks,
+            loaded,
+        },
+    );
+
+    let (kv, blocks) = match config.mode {
+        Mode::Read => {
+            let _forget = ForgetRead(engine, id);
+            let blocks =
+                serde_json::from_value(params["remote_block_ids"][0].clone()).unwrap_or_default();
+            engine.expect(
+                params["remote_engine_id"].is_string(),
+                "a READ leg lacks prefill's engine id",
+            );
+            transfer.tell_prefill(
+                engine,
+                Message {
+                    blocks,
+                    ..Message::new("read", id)
+                },
+            );
+            timeout(config.defer_timeout / 2, arrival)
+                .await
+                .ok()?
+                .ok()?
+        }
+        Mode::Write => {
+            let tied_elsewhere = params["remote_dp_rank_override"] == true
+                && transfer.rank != transfer.prefill_rank(engine);
+            match params["is_request_leader"]
+                .as_bool()
+                .unwrap_or(!tied_elsewhere)
+            {
+                true => transfer.tell_prefill(engine, Message::new("remote_blocks", id)),
+                false => engine.violation("no rank notifies prefill, so the leg hangs"),
+            }
+            arrival.await.ok()?
+        }
+    };
+    engine.expect(
+        kv == request.sequences[0],
+        "it decodes from KV that is not its prompt's",
+    );
+    engine.shared.observed.transfers.add(1);
+    Some((kv, blocks))
+}
+
+pub(super) fn receive(engine: &Engine, rank: u16, message: Message) {
+    let (consumer, id) = (&engine.consumer, &message.transfer_id);
+    let mut all = consumer.waiting.borrow_mut();
+    if all.get(id).is_some_and(|waiting| waiting.rank != rank) {
+        // Prefill sends its own `write_failed` to every rank, not knowing which has the leg.
+        return engine.expect(
+            message.from.is_some() && message.kv.is_none(),
+            "a message came to the wrong rank",
+        );
+    }
+    match (all.remove(id), message.kv) {
+        (Some(waiting), Some(kv)) => drop(waiting.loaded.send((kv, waiting.blocks))),
+        (None, Some(_)) => engine.expect(
+            !consumer.freed.contains(id),
+            "prefill wrote into blocks that were freed",
+        ),
+        (waiting, None) => {
+            consumer.failed.insert(id);
+            if waiting.is_some() {
+                consumer.freed.insert(id);
+            }
+        }
+    }
+}

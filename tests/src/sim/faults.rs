@@ -1,0 +1,118 @@
+//! The named ways in which a simulated worker fails.
+
+use std::collections::{HashSet, VecDeque};
+
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+pub enum Fault {
+    /// Stop listening for HTTP
+    Refuse,
+    /// Answer /health with 503
+    Unhealthy,
+    /// Take 5 s over /health
+    SlowHealth,
+    /// Send no heartbeat
+    NoHeartbeat,
+    /// Close the connection, with the engine never seeing the request
+    Reset,
+    /// Close the connection while the engine carries on
+    ResetAndRun,
+    /// Answer 400, as a schema error does: the peer is not told
+    #[value(name = "4xx")]
+    BadRequest,
+    /// Answer 500
+    #[value(name = "5xx")]
+    InternalError,
+    /// Answer 503
+    Busy,
+    /// Never answer
+    StallBeforeHeaders,
+    /// Send the head and the opening events, then nothing
+    StallAfterHeaders,
+    /// Fall silent after two tokens
+    StallMidStream,
+    /// Close the connection half-way through the third token's event, or through a plain body
+    CutMidEvent,
+    /// End a stream in good order after two tokens, without its last events
+    EndEarly,
+    /// Send an error event before the first token
+    ErrorBeforeOutput,
+    /// Send an error event after two tokens
+    ErrorMidStream,
+    /// As prefill, stop on the first token: keep no blocks and return no params
+    NoParams,
+    /// Answer with more than any limit allows
+    Flood,
+    /// Die of the request, and be back after half a second
+    Restart,
+}
+
+impl Fault {
+    /// It is a state of the worker, rather than something that strikes one request.
+    fn is_lasting(self) -> bool {
+        matches!(
+            self,
+            Self::Refuse | Self::Unhealthy | Self::SlowHealth | Self::NoHeartbeat
+        )
+    }
+}
+
+pub(super) struct Faults {
+    lasting: HashSet<Fault>,
+    next: VecDeque<Fault>,
+    shares: Vec<(Fault, f64)>,
+    rng: fastrand::Rng,
+}
+
+impl Faults {
+    pub fn new(faults: &[(Fault, f64)], seed: u64) -> Self {
+        let mut new = Self {
+            lasting: HashSet::new(),
+            next: VecDeque::new(),
+            shares: Vec::new(),
+            rng: fastrand::Rng::with_seed(seed),
+        };
+        faults
+            .iter()
+            .for_each(|&(fault, share)| new.set(fault, share));
+        new
+    }
+
+    pub fn set(&mut self, fault: Fault, share: f64) {
+        match fault.is_lasting() {
+            true => drop(self.lasting.insert(fault)),
+            false => self.shares.push((fault, share)),
+        }
+    }
+
+    pub fn once(&mut self, fault: Fault) {
+        assert!(
+            !fault.is_lasting(),
+            "{fault:?} does not strike single requests"
+        );
+        self.next.push_back(fault);
+    }
+
+    pub fn clear(&mut self) {
+        self.lasting.clear();
+        self.next.clear();
+        self.shares.clear();
+    }
+
+    pub fn has(&self, fault: Fault) -> bool {
+        self.lasting.contains(&fault)
+    }
+
+    /// The fault that strikes the next request.
+    pub fn draw(&mut self) -> Option<Fault> {
+        let by_chance = || {
+            self.shares
+                .iter()
+                .find(|(_, share)| self.rng.f64() < *share)
+        };
+        self.next
+            .pop_front()
+            .or_else(|| { by_chance }().map(|&(fault, _)| fault))
+    }
+}

@@ -1,0 +1,260 @@
+//! Serves a request for generated text, with whatever fault strikes it.
+
+use std::{future::pending, io, rc::Rc};
+
+use hyper::{HeaderMap, StatusCode};
+use serde_json::Value;
+
+use super::{
+    Fault, Role, consumer,
+    engine::{Blocks, Engine, take},
+    output::Output,
+    producer,
+    reply::{self, Reply, Writer, hang_up},
+    request::{self, Api, Digest, Rejection, Request},
+    transfer::Transfer,
+};
+
+/// Faults in mid-stream strike after this many tokens.
+const TOKENS_BEFORE_FAULT: u64 = 2;
+const FLOOD_BYTES: usize = 40 << 20;
+
+/// A request that has passed the API server's checks.
+struct Run {
+    engine: Rc<Engine>,
+    request: Request,
+    rank: u16,
+    transfer: Option<Transfer>,
+    fault: Option<Fault>,
+}
+
+/// What a run has once its prompt is computed or loaded.
+struct Loaded {
+    kvs: Vec<Digest>,
+    answer_params: Value,
+    _blocks: Option<Blocks>,
+}
+
+pub(super) async fn serve(
+    engine: Rc<Engine>,
+    api: Api,
+    headers: &HeaderMap,
+    body: Value,
+) -> io::Result<Reply> {
+    let fault = engine.shared.faults.lock().unwrap().draw();
+    let refuse = |status| Ok(reply::error(status, "a simulated fault"));
+    match fault {
+        Some(Fault::Reset) => return Err(hang_up()),
+        Some(Fault::BadRequest) => return refuse(StatusCode::BAD_REQUEST),
+        Some(Fault::InternalError) => return refuse(StatusCode::INTERNAL_SERVER_ERROR),
+        Some(Fault::Busy) => return refuse(StatusCode::SERVICE_UNAVAILABLE),
+        Some(Fault::Restart) => {
+            engine.crashed.notify_one();
+            return pending().await;
+        }
+        _ => {}
+    }
+    let run = match Run::admit(engine, api, headers, body, fault) {
+        Ok(run) => run,
+        Err(Rejection { status, message }) => return Ok(reply::error(status, &message)),
+    };
+    match fault {
+        Some(Fault::StallBeforeHeaders) => pending().await,
+        Some(Fault::ResetAndRun) => {
+            tokio::task::spawn_local(run.answer());
+            Err(hang_up())
+        }
+        _ if run.request.stream => Ok(reply::written("text/event-stream; charset=utf-8", |out| {
+            run.stream(out)
+        })),
+        _ => Ok(run.answer().await),
+    }
+}
+
+impl Run {
+    fn admit(
+        engine: Rc<Engine>,
+        api: Api,
+        headers: &HeaderMap,
+        body: Value,
+        fault: Option<Fault>,
+    ) -> Result<Self, Rejection> {
+        if let Some(what) = request::smuggled(&body, true, api == Api::Responses) {
+            engine.violation(format!("it was sent {what}"));
+        }
+        let mut request = Request::parse(api, headers, &body)?;
+        let rank = request.rank.unwrap_or_else(|| engine.choose_rank());
+        let unpairable = || Rejection {
+            status: StatusCode::INTERNAL_SERVER_ERROR,
+            message: "the leg cannot pair".into(),
+        };
+        let params = request.params.take();
+        let transfer = params
+            .map(|params| Transfer::read(&engine, &request, rank, params).ok_or_else(unpairable))
+            .transpose()?;
+
+        let is_decode = engine.config.role == Role::Decode;
+        request.check(&engine.config, &body).inspect_err(|_| {
+            let tells_prefill = is_decode && api != Api::Generate;
+            transfer
+                .iter()
+                .filter(|_| tells_prefill)
+                .for_each(|transfer| transfer.release(&engine));
+        })?;
+        if body["previous_response_id"]
+            .as_str()
+            .is_some_and(|id| !engine.stored_responses.contains(id))
+        {
+            return Err(Rejection {
+                status: StatusCode::NOT_FOUND,
+                message: "no such response".into(),
+            });
+        }
+        let assumes_remote_kv = is_decode && engine.config.is_before_0_35();
+        engine.expect(
+            transfer.is_some() || !assumes_remote_kv,
+            "this release decodes garbage without params",
+        );
+        if api == Api::Responses && is_decode {
+            engine.stored_responses.insert(&request.id);
+        }
+        engine.shared.observed.running.add(1);
+        Ok(Self {
+            engine,
+            request,
+            rank,
+            transfer,
+            fault,
+        })
+    }
+
+    /// `None` is a failed load.
+    async fn load(&self) -> Option<Loaded> {
+        let (engine, request) = (&self.engine, &self.request);
+        take(engine.config.intake_time).await;
+        let mut loaded = Loaded {
+            kvs: request.sequences.clone(),
+            answer_params: Value::Null,
+            _blocks: None,
+        };
+        match (&self.transfer, engine.config.role) {
+            (Some(transfer), Role::Decode) => {
+                let (kv, blocks) = consumer::load(engine, request, transfer).await?;
+                (loaded.kvs, loaded._blocks) = (vec![kv], Some(blocks));
+            }
+            (Some(transfer), Role::Prefill) if self.fault != Some(Fault::NoParams) => {
+                loaded.answer_params = producer::prefill(engine, request, transfer).await;
+            }
+            _ => {
+                loaded._blocks = Some(
+                    engine
+                        .allocate(self.rank, request.prompt_tokens + request.max_tokens)
+                        .await,
+                );
+                take(engine.config.prefill_time).await;
+            }
+        }
+        Some(loaded)
+    }
+
+    fn output(&self) -> Output<'_> {
+        let loaded = self
+            .transfer
+            .as_ref()
+            .filter(|_| self.engine.config.role == Role::Decode);
+        let told = loaded.map(|transfer| transfer.params["remote_prefill_cached_tokens"].as_u64());
+        let cached_tokens = told.map_or(0, |told| told.unwrap_or(self.request.prompt_tokens));
+        Output::new(&self.request, &self.engine.config.model, cached_tokens)
+    }
+
+    async fn answer(self) -> Reply {
+        const JSON: &str = "application/json";
+        let failure = || reply::error(StatusCode::INTERNAL_SERVER_ERROR, "Internal server error");
+        if self.fault == Some(Fault::ErrorBeforeOutput) {
+            return failure();
+        }
+        let Some(loaded) = self.load().await else {
+            return failure();
+        };
+        for _ in 1..self.request.max_tokens {
+            self.engine.next_step().await;
+        }
+        self.engine
+            .shared
+            .observed
+            .tokens_generated
+            .add(self.request.max_tokens);
+        let mut answer = self.output().whole(&loaded.kvs, loaded.answer_params);
+        match self.fault {
+            Some(Fault::ErrorMidStream) => failure(),
+            Some(Fault::StallAfterHeaders | Fault::StallMidStream) => {
+                reply::written(JSON, |_| pending())
+            }
+            Some(Fault::CutMidEvent) => reply::written(JSON, async move |out| {
+                out.write(first_half(answer.to_string())).await;
+                out.cut().await
+            }),
+            Some(Fault::Flood) => {
+                answer["padding"] = "x".repeat(FLOOD_BYTES).into();
+                reply::json(&answer)
+            }
+            _ => reply::json(&answer),
+        }
+    }
+
+    async fn stream(self, out: Writer) -> io::Result<()> {
+        let output = self.output();
+        let fail = async || match output.failure() {
+            Some(events) => {
+                out.write(events).await;
+                Ok(())
+            }
+            None => out.cut().await,
+        };
+        out.write(output.opening()).await;
+        let loaded = match self.fault {
+            Some(Fault::StallAfterHeaders) => return pending().await,
+            Some(Fault::ErrorBeforeOutput) => None,
+            _ => self.load().await,
+        };
+        let Some(loaded) = loaded else {
+            return fail().await;
+        };
+        for position in 0..self.request.max_tokens {
+            if position > 0 {
+                self.engine.next_step().await;
+            }
+            match self.fault.filter(|_| position == TOKENS_BEFORE_FAULT) {
+                Some(Fault::StallMidStream) => return pending().await,
+                Some(Fault::EndEarly) => return Ok(()),
+                Some(Fault::ErrorMidStream) => return fail().await,
+                Some(Fault::Flood) => {
+                    out.write(format!("data: {}", "x".repeat(FLOOD_BYTES)))
+                        .await
+                }
+                Some(Fault::CutMidEvent) => {
+                    out.write(first_half(output.token(0, loaded.kvs[0], position)))
+                        .await;
+                    return out.cut().await;
+                }
+                _ => {}
+            }
+            for (index, &kv) in loaded.kvs.iter().enumerate() {
+                self.engine.shared.observed.tokens_generated.add(1);
+                out.write(output.token(index, kv, position)).await;
+            }
+        }
+        out.write(output.closing(&loaded.kvs)).await;
+        Ok(())
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.engine.shared.observed.running.subtract(1);
+    }
+}
+
+fn first_half(text: String) -> Vec<u8> {
+    text.as_bytes()[..text.len() / 2].to_vec()
+}

@@ -1,0 +1,189 @@
+//! A simulated vLLM worker. It pairs legs as MoRI-IO does, and records as a violation whatever would
+//! hang, kill or corrupt a real engine.
+
+mod config;
+mod consumer;
+mod engine;
+mod faults;
+mod generate;
+mod heartbeat;
+mod http;
+mod observed;
+pub mod output;
+mod peer;
+mod post;
+mod producer;
+mod reply;
+pub mod request;
+mod routes;
+mod transfer;
+pub mod zmtp;
+
+use std::{
+    io,
+    net::SocketAddr,
+    rc::Rc,
+    sync::{Arc, Mutex, mpsc},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    runtime::{Builder, LocalOptions},
+    sync::{Notify, watch},
+    task::spawn_local,
+};
+use tokio_util::sync::CancellationToken;
+
+pub use self::{
+    config::{Mode, Role, SimConfig},
+    faults::Fault,
+    observed::{Leg, Observed},
+    request::Api,
+};
+use self::{engine::Engine, faults::Faults, peer::Peer};
+
+const RESTART_TIME: Duration = Duration::from_millis(500);
+
+struct Shared {
+    observed: Observed,
+    faults: Mutex<Faults>,
+    faults_changed: Notify,
+    listening: watch::Sender<bool>,
+}
+
+/// A worker on a thread of its own. Dropping it kills it.
+pub struct Sim {
+    pub config: SimConfig,
+    shared: Arc<Shared>,
+    life: Option<(CancellationToken, JoinHandle<()>)>,
+}
+
+impl Sim {
+    pub fn start(config: SimConfig) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            observed: Observed::default(),
+            faults: Mutex::new(Faults::new(&config.faults, config.seed)),
+            faults_changed: Notify::new(),
+            listening: watch::Sender::new(true),
+        });
+        let mut sim = Self {
+            config,
+            shared,
+            life: None,
+        };
+        sim.restart()?;
+        Ok(sim)
+    }
+
+    /// Closes every socket and forgets every block, as the death of a process does.
+    pub fn kill(&mut self) {
+        if let Some((stop, thread)) = self.life.take() {
+            stop.cancel();
+            let ended = thread.join();
+            assert!(
+                ended.is_ok() || thread::panicking(),
+                "the simulator panicked"
+            );
+        }
+    }
+
+    /// Starts anew from `self.config`, and returns once the ports are bound.
+    pub fn restart(&mut self) -> io::Result<()> {
+        self.kill();
+        let (config, shared, stop) = (
+            self.config.clone(),
+            self.shared.clone(),
+            CancellationToken::new(),
+        );
+        let (report, started) = mpsc::channel();
+        let stopped = stop.clone();
+        let thread = thread::spawn(move || {
+            while !stopped.is_cancelled() {
+                let runtime = Builder::new_current_thread()
+                    .enable_all()
+                    .build_local(LocalOptions::default());
+                let life = live(config.clone(), shared.clone(), || drop(report.send(Ok(()))));
+                if let Err(error) = runtime.and_then(|runtime| {
+                    runtime
+                        .block_on(stopped.run_until_cancelled(life))
+                        .transpose()
+                }) {
+                    return drop(report.send(Err(error)));
+                }
+                if !stopped.is_cancelled() {
+                    thread::sleep(RESTART_TIME);
+                }
+            }
+        });
+        self.life = Some((stop, thread));
+        started.recv().map_err(io::Error::other)?
+    }
+
+    pub fn observed(&self) -> &Observed {
+        &self.shared.observed
+    }
+
+    /// The fault strikes the next request.
+    pub fn fail_once(&self, fault: Fault) {
+        self.shared.faults.lock().unwrap().once(fault);
+    }
+
+    /// The fault holds, or strikes every request, until [`Self::heal`].
+    pub async fn fail(&self, fault: Fault) {
+        self.shared.faults.lock().unwrap().set(fault, 1.0);
+        self.shared.faults_changed.notify_one();
+        if fault == Fault::Refuse {
+            let _ = self
+                .shared
+                .listening
+                .subscribe()
+                .wait_for(|listening| !listening)
+                .await;
+        }
+    }
+
+    pub fn heal(&self) {
+        self.shared.faults.lock().unwrap().clear();
+        self.shared.faults_changed.notify_one();
+    }
+}
+
+impl Drop for Sim {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()?
+    } else {
+        TcpSocket::new_v6()?
+    };
+    socket.set_reuseaddr(true)?;
+    let explain =
+        |error: io::Error| io::Error::new(error.kind(), format!("cannot bind {address}: {error}"));
+    socket.bind(address).map_err(explain)?;
+    socket.listen(65_535)
+}
+
+/// Runs until the engine crashes.
+async fn live(config: SimConfig, shared: Arc<Shared>, started: impl FnOnce()) -> io::Result<()> {
+    let engine = Rc::new(Engine::new(config, shared));
+    let config = &engine.config;
+    for rank in 0..config.dp {
+        let listeners = Peer::of(config).notify_addresses(rank).map(bind);
+        post::listen(&engine, rank, listeners.collect::<io::Result<_>>()?);
+    }
+    let listener = bind(config.address())?;
+    if let Some(proxy) = config.register {
+        spawn_local(heartbeat::beat(engine.clone(), proxy));
+    }
+    started();
+    tokio::select! {
+        result = http::serve(engine.clone(), listener) => result,
+        () = engine.crashed.notified() => Ok(()),
+    }
+}

@@ -1,0 +1,99 @@
+//! What a simulated worker has seen. It outlives restarts, and tests read it from other threads.
+
+use std::sync::{
+    Mutex,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use bytes::Bytes;
+use hyper::HeaderMap;
+use serde_json::Value;
+
+const MAX_VIOLATIONS_KEPT: usize = 20;
+
+/// One request, as it arrived.
+#[derive(Clone, Debug)]
+pub struct Leg {
+    pub target: String,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Leg {
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).expect("the leg is JSON")
+    }
+
+    pub fn text(&self) -> &str {
+        std::str::from_utf8(&self.body).expect("the leg is UTF-8")
+    }
+
+    pub fn params(&self) -> Value {
+        self.json()["kv_transfer_params"].take()
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).and_then(|value| value.to_str().ok())
+    }
+}
+
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    pub(super) fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
+    pub(super) fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub struct Observed {
+    pub blocks_used: Counter,
+    pub running: Counter,
+    /// Holds that only prefill's own timeout freed.
+    pub expired_holds: Counter,
+    pub transfers: Counter,
+    pub tokens_generated: Counter,
+    pub health_checks: Counter,
+    pub connections: Counter,
+    pub bytes_received: Counter,
+    pub bytes_sent: Counter,
+    pub violation_count: Counter,
+    pub(super) legs: Mutex<Vec<Leg>>,
+    pub(super) notices: Mutex<Vec<String>>,
+    violations: Mutex<Vec<String>>,
+}
+
+impl Observed {
+    /// Notes something that would hang, kill or corrupt a real engine, or comes close to it.
+    pub(super) fn violation(&self, what: String) {
+        self.violation_count.add(1);
+        let mut kept = self.violations.lock().unwrap();
+        if kept.len() < MAX_VIOLATIONS_KEPT {
+            kept.push(what);
+        }
+    }
+
+    /// Returns the violations so far and forgets them.
+    pub fn take_violations(&self) -> Vec<String> {
+        std::mem::take(&mut self.violations.lock().unwrap())
+    }
+
+    /// Every request but the probes, if the worker records them.
+    pub fn legs(&self) -> Vec<Leg> {
+        self.legs.lock().unwrap().clone()
+    }
+
+    /// The types of the notify messages that came from the proxy, if the worker records them.
+    pub fn notices(&self) -> Vec<String> {
+        self.notices.lock().unwrap().clone()
+    }
+}

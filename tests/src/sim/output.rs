@@ -1,0 +1,203 @@
+//! Answers and events, in each API's shape.
+
+use serde_json::{Value, json};
+
+use super::request::{Api, Digest, Request};
+
+pub fn token_id(kv: Digest, position: u64) -> u64 {
+    (kv ^ position).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48
+}
+
+pub fn token_text(id: u64) -> String {
+    format!(" {id:04x}")
+}
+
+/// What a worker generates from a prompt's KV.
+pub fn text(kv: Digest, tokens: u64) -> String {
+    (0..tokens)
+        .map(|position| token_text(token_id(kv, position)))
+        .collect()
+}
+
+pub(super) fn error_json(status: u16, message: &str) -> Value {
+    let kind = if status >= 500 {
+        "InternalServerError"
+    } else {
+        "BadRequestError"
+    };
+    json!({"error": {"message": message, "type": kind, "param": null, "code": status}})
+}
+
+pub(super) struct Output<'a> {
+    request: &'a Request,
+    model: &'a str,
+    cached_tokens: u64,
+    /// The start of every chunk, made once as it is most of each event.
+    chunk_head: String,
+}
+
+fn named(name: &str, mut data: Value) -> String {
+    data["type"] = name.into();
+    format!("event: {name}\ndata: {data}\n\n")
+}
+
+impl<'a> Output<'a> {
+    pub fn new(request: &'a Request, model: &'a str, cached_tokens: u64) -> Self {
+        let object = if request.api == Api::Chat {
+            "chat.completion.chunk"
+        } else {
+            "text_completion"
+        };
+        let (id, name) = (Value::from(&*request.id), Value::from(model));
+        let chunk_head = format!(
+            r#"data: {{"id":{id},"object":"{object}","created":1,"model":{name},"choices":"#
+        );
+        Self {
+            request,
+            model,
+            cached_tokens,
+            chunk_head,
+        }
+    }
+
+    fn usage(&self) -> Value {
+        let (input, cached) = (self.request.prompt_tokens, self.cached_tokens);
+        let output = self.request.max_tokens * self.request.sequences.len() as u64;
+        match self.request.api {
+            Api::Messages => json!({
+                "input_tokens": input.saturating_sub(cached), "output_tokens": output, "cache_read_input_tokens": cached,
+            }),
+            Api::Responses => json!({
+                "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
+                "input_tokens_details": {"cached_tokens": cached},
+            }),
+            _ => json!({
+                "prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output,
+                "prompt_tokens_details": {"cached_tokens": cached},
+            }),
+        }
+    }
+
+    pub fn whole(&self, kvs: &[Digest], params: Value) -> Value {
+        let Request {
+            api,
+            id,
+            max_tokens,
+            ..
+        } = self.request;
+        let choice = |(index, &kv): (usize, &Digest)| {
+            let (key, value) = match api {
+                Api::Chat => (
+                    "message",
+                    json!({"role": "assistant", "content": text(kv, *max_tokens)}),
+                ),
+                Api::Generate => (
+                    "token_ids",
+                    (0..*max_tokens).map(|at| token_id(kv, at)).collect(),
+                ),
+                _ => ("text", text(kv, *max_tokens).into()),
+            };
+            json!({"index": index, key: value, "logprobs": null, "finish_reason": "length"})
+        };
+        let mut answer = match api {
+            Api::Messages => json!({
+                "type": "message", "role": "assistant", "stop_reason": "max_tokens",
+                "content": [{"type": "text", "text": text(kvs[0], *max_tokens)}],
+            }),
+            Api::Responses => json!({"object": "response", "status": "completed", "output": [{
+                "type": "message", "role": "assistant",
+                "content": [{"type": "output_text", "text": text(kvs[0], *max_tokens), "annotations": []}],
+            }]}),
+            _ => json!({
+                "object": if *api == Api::Chat { "chat.completion" } else { "text_completion" },
+                "created": 1, "choices": kvs.iter().enumerate().map(choice).collect::<Value>(),
+            }),
+        };
+        (answer["id"], answer["model"]) = (id.as_str().into(), self.model.into());
+        (answer["usage"], answer["kv_transfer_params"]) = (self.usage(), params);
+        answer
+    }
+
+    /// The events that come before the KV has arrived.
+    pub fn opening(&self) -> String {
+        let (head, id) = (&self.chunk_head, &self.request.id);
+        match self.request.api {
+            Api::Completions | Api::Generate => String::new(),
+            Api::Chat => format!(
+                "{head}[{{\"index\":0,\"delta\":{{\"role\":\"assistant\",\"content\":\"\"}},\"finish_reason\":null}}]}}\n\n"
+            ),
+            Api::Messages => named(
+                "message_start",
+                json!({"message": {"id": id, "role": "assistant", "content": []}}),
+            ),
+            Api::Responses => ["response.created", "response.in_progress"]
+                .map(|name| named(name, json!({"response": {"id": id, "output": []}})))
+                .concat(),
+        }
+    }
+
+    pub fn token(&self, index: usize, kv: Digest, position: u64) -> String {
+        let id = token_id(kv, position);
+        let text = token_text(id);
+        let finish = if position + 1 == self.request.max_tokens {
+            "\"length\""
+        } else {
+            "null"
+        };
+        let member = match self.request.api {
+            Api::Completions => format!(r#""text":"{text}""#),
+            Api::Chat => format!(r#""delta":{{"content":"{text}"}}"#),
+            Api::Generate => format!(r#""token_ids":[{id}]"#),
+            Api::Messages => {
+                return named(
+                    "content_block_delta",
+                    json!({"index": 0, "delta": {"type": "text_delta", "text": text}}),
+                );
+            }
+            Api::Responses => return named("response.output_text.delta", json!({"delta": text})),
+        };
+        let head = &self.chunk_head;
+        format!(
+            "{head}[{{\"index\":{index},{member},\"logprobs\":null,\"finish_reason\":{finish}}}]}}\n\n"
+        )
+    }
+
+    pub fn closing(&self, kvs: &[Digest]) -> String {
+        match self.request.api {
+            Api::Messages => {
+                named(
+                    "message_delta",
+                    json!({"delta": {"stop_reason": "max_tokens"}, "usage": self.usage()}),
+                ) + &named("message_stop", json!({}))
+            }
+            Api::Responses => named(
+                "response.completed",
+                json!({"response": self.whole(kvs, Value::Null)}),
+            ),
+            _ if self.request.include_usage => {
+                format!(
+                    "{}[],\"usage\":{}}}\n\ndata: [DONE]\n\n",
+                    self.chunk_head,
+                    self.usage()
+                )
+            }
+            _ => "data: [DONE]\n\n".to_owned(),
+        }
+    }
+
+    /// How the stream reports a failure. Responses has no way: its body is cut off.
+    pub fn failure(&self) -> Option<String> {
+        let message = "Internal server error";
+        match self.request.api {
+            Api::Responses => None,
+            Api::Messages => Some(named(
+                "error",
+                json!({"error": {"type": "api_error", "message": message}}),
+            )),
+            _ => Some(format!(
+                "data: {}\n\ndata: [DONE]\n\n",
+                error_json(500, message)
+            )),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! What a leg says about the other worker, read the way MoRI-IO reads it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Role, SimConfig, engine::Engine, request::Request};
+
+/// Messages carry this, so that the worker it describes can check it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Peer {
+    pub host: IpAddr,
+    pub handshake_port: u16,
+    pub notify_port: u16,
+    pub tp: u16,
+    pub dp: u16,
+}
+
+impl Peer {
+    pub fn of(config: &SimConfig) -> Self {
+        let SimConfig {
+            host,
+            handshake_port,
+            notify_port,
+            tp,
+            dp,
+            ..
+        } = *config;
+        Self {
+            host,
+            handshake_port,
+            notify_port,
+            tp,
+            dp,
+        }
+    }
+
+    pub fn notify_addresses(self, rank: u16) -> impl Iterator<Item = SocketAddr> {
+        let first = self.notify_port.wrapping_add(rank.wrapping_mul(self.tp));
+        (0..self.tp).map(move |tp| SocketAddr::new(self.host, first.wrapping_add(tp)))
+    }
+}
+
+type Address = (IpAddr, u16, u16);
+
+pub(super) fn number(value: &Value) -> Option<u16> {
+    value
+        .as_u64()
+        .and_then(|number| number.try_into().ok())
+        .or_else(|| value.as_str()?.parse().ok())
+}
+
+fn from_zmq_address(text: &str) -> Option<Address> {
+    let value = |key| text.split(',').find_map(|pair| pair.strip_prefix(key));
+    Some((
+        value("host:")?.parse().ok()?,
+        value("handshake:")?.parse().ok()?,
+        value("notify:")?.parse().ok()?,
+    ))
+}
+
+/// Prefill's and decode's addresses in an engine's request id.
+fn from_id(id: &str) -> Option<[Address; 2]> {
+    let (prefill, rest) = id
+        .split_once("___prefill_addr_")?
+        .1
+        .split_once("___decode_addr_")?;
+    let ends_the_address = |&(at, _): &(usize, &str)| {
+        let hex = rest
+            .get(at + 1..at + 33)
+            .is_some_and(|hex| hex.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f')));
+        hex && matches!(rest.as_bytes().get(at + 33), None | Some(b'-'))
+    };
+    let end = rest.rmatch_indices('_').find(ends_the_address)?.0;
+    Some([from_zmq_address(prefill)?, from_zmq_address(&rest[..end])?])
+}
+
+fn from_params(params: &Value) -> Option<Address> {
+    let host = params["remote_host"].as_str()?.parse().ok()?;
+    Some((
+        host,
+        number(&params["remote_handshake_port"])?,
+        number(&params["remote_notify_port"])?,
+    ))
+}
+
+/// `None` where a real engine would raise. Every release must be satisfied at once, so the id and
+/// the params must both name the peer, and agree.
+pub(super) fn read(engine: &Engine, request: &Request, params: &Value) -> Option<Peer> {
+    let config = &engine.config;
+    let in_id = from_id(&request.engine_id()).map(|[prefill, decode]| {
+        let (own, peer) = if config.role == Role::Prefill {
+            (prefill, decode)
+        } else {
+            (decode, prefill)
+        };
+        engine.expect(
+            own == (config.host, config.handshake_port, config.notify_port),
+            "the id names another worker as this one",
+        );
+        peer
+    });
+    let explicit = from_params(params);
+    engine.expect(
+        in_id.is_some() && in_id == explicit,
+        "the id and the params do not name the same peer",
+    );
+    if config.is_0_19() {
+        let ports = ["remote_port", "remote_handshake_port", "remote_notify_port"];
+        engine.expect(
+            ports.iter().all(|key| params[key].is_u64()),
+            "0.19 needs all three ports as numbers",
+        );
+    }
+
+    let (host, handshake_port, notify_port) = in_id.or(explicit)?;
+    let newer_key = number(&params["remote_tp_size"]).filter(|_| !config.is_before_0_35());
+    let tp = newer_key
+        .or(number(&params["tp_size"]))
+        .unwrap_or(config.tp);
+    let dp = number(&params["remote_dp_size"]).unwrap_or(1);
+    Some(Peer {
+        host,
+        handshake_port,
+        notify_port,
+        tp,
+        dp,
+    })
+}

@@ -1,0 +1,245 @@
+//! Reads and validates a request for generated text.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use hyper::{HeaderMap, StatusCode};
+use serde_json::Value;
+
+use super::SimConfig;
+
+/// The simulated tokenizer packs this many bytes into a token.
+pub const BYTES_PER_TOKEN: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    Completions,
+    Chat,
+    Responses,
+    Messages,
+    Generate,
+}
+
+impl Api {
+    pub const ALL: [Self; 5] = [
+        Self::Completions,
+        Self::Chat,
+        Self::Responses,
+        Self::Messages,
+        Self::Generate,
+    ];
+
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Completions => "/v1/completions",
+            Self::Chat => "/v1/chat/completions",
+            Self::Responses => "/v1/responses",
+            Self::Messages => "/v1/messages",
+            Self::Generate => "/inference/v1/generate",
+        }
+    }
+
+    fn prompt_key(self) -> &'static str {
+        match self {
+            Self::Completions => "prompt",
+            Self::Chat | Self::Messages => "messages",
+            Self::Responses => "input",
+            Self::Generate => "token_ids",
+        }
+    }
+}
+
+/// Stands for a prompt's KV. Output follows from it, so the wrong KV gives the wrong text.
+pub type Digest = u64;
+
+pub(super) struct Request {
+    pub api: Api,
+    /// As the response shows it.
+    pub id: String,
+    pub rank: Option<u16>,
+    /// One for each prompt, repeated for each choice.
+    pub sequences: Vec<Digest>,
+    pub prompt_tokens: u64,
+    pub max_tokens: u64,
+    /// Its first token cannot end it by a stop.
+    pub ends_by_length: bool,
+    pub stream: bool,
+    pub include_usage: bool,
+    pub scores_prompt: bool,
+    pub params: Option<Value>,
+}
+
+pub(super) struct Rejection {
+    pub status: StatusCode,
+    pub message: String,
+}
+
+pub(super) fn bad_request(message: impl Into<String>) -> Rejection {
+    Rejection {
+        status: StatusCode::BAD_REQUEST,
+        message: message.into(),
+    }
+}
+
+fn prompts(api: Api, body: &Value) -> &[Value] {
+    match &body[api.prompt_key()] {
+        Value::Array(list)
+            if api == Api::Completions && list.first().is_some_and(|first| !first.is_number()) =>
+        {
+            list
+        }
+        one => std::slice::from_ref(one),
+    }
+}
+
+/// The digest of each prompt, with everything else that shapes its KV.
+pub fn digests(api: Api, body: &Value) -> Vec<Digest> {
+    let digest = |prompt: &Value| {
+        let mut hasher = DefaultHasher::new();
+        prompt.hash(&mut hasher);
+        for key in [
+            "system",
+            "tools",
+            "cache_salt",
+            "chat_template_kwargs",
+            "instructions",
+        ] {
+            body[key].hash(&mut hasher);
+        }
+        hasher.finish()
+    };
+    prompts(api, body).iter().map(digest).collect()
+}
+
+fn count_tokens(prompt: &Value) -> u64 {
+    match prompt {
+        Value::String(text) => text.len().div_ceil(BYTES_PER_TOKEN) as u64,
+        Value::Array(items) => items.iter().map(count_tokens).sum(),
+        Value::Object(members) => members.values().map(count_tokens).sum(),
+        _ => 1,
+    }
+}
+
+fn integer(value: &Value, name: &str) -> Result<Option<u64>, Rejection> {
+    match value {
+        Value::Null => Ok(None),
+        value => value
+            .as_u64()
+            .map(Some)
+            .ok_or_else(|| bad_request(format!("{name} is not an integer"))),
+    }
+}
+
+impl Request {
+    /// Fails as vLLM's schema validation does, before any handler runs.
+    pub fn parse(api: Api, headers: &HeaderMap, body: &Value) -> Result<Self, Rejection> {
+        let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        if body[api.prompt_key()].is_null() {
+            return Err(bad_request(format!("{} is required", api.prompt_key())));
+        }
+        let sampling = if api == Api::Generate {
+            &body["sampling_params"]
+        } else {
+            body
+        };
+        let limit_key = match api {
+            Api::Responses => "max_output_tokens",
+            Api::Chat if !body["max_completion_tokens"].is_null() => "max_completion_tokens",
+            _ => "max_tokens",
+        };
+        let max_tokens = integer(&sampling[limit_key], limit_key)?.unwrap_or(16);
+        let min_tokens =
+            integer(&sampling["min_tokens"], "min_tokens")?.filter(|_| api != Api::Responses);
+        if min_tokens > Some(max_tokens) {
+            return Err(bad_request("min_tokens exceeds max_tokens"));
+        }
+        let stream = body["stream"] == true;
+        if !stream && !body["stream_options"].is_null() {
+            return Err(bad_request("stream_options needs stream"));
+        }
+        let choices = integer(&sampling["n"], "n")?.unwrap_or(1).min(128) as usize;
+        let fallback = || format!("{:016x}", fastrand::u64(..));
+        let given = header("x-request-id").map_or_else(fallback, str::to_owned);
+        Ok(Self {
+            api,
+            id: match api {
+                Api::Completions => format!("cmpl-{given}"),
+                Api::Chat | Api::Messages => format!("chatcmpl-{given}"),
+                Api::Generate => format!("generate-tokens-{given}"),
+                Api::Responses => body["request_id"]
+                    .as_str()
+                    .map_or_else(|| format!("resp_{}", fallback()), str::to_owned),
+            },
+            rank: header("x-data-parallel-rank").and_then(|rank| rank.parse().ok()),
+            sequences: digests(api, body)
+                .into_iter()
+                .flat_map(|digest| vec![digest; choices])
+                .collect(),
+            prompt_tokens: count_tokens(&body[api.prompt_key()]).max(1),
+            max_tokens,
+            ends_by_length: min_tokens >= Some(1)
+                || (sampling["ignore_eos"] == true && sampling["stop"].is_null()),
+            stream,
+            include_usage: body["stream_options"]["include_usage"] == true,
+            scores_prompt: !sampling["prompt_logprobs"].is_null()
+                || (body["echo"] == true && !body["logprobs"].is_null()),
+            params: body
+                .get("kv_transfer_params")
+                .filter(|params| !params.is_null())
+                .cloned(),
+        })
+    }
+
+    /// Fails as vLLM's handlers do.
+    pub fn check(&self, config: &SimConfig, body: &Value) -> Result<(), Rejection> {
+        if body["model"]
+            .as_str()
+            .is_some_and(|model| model != config.model)
+        {
+            let message = format!("The model {} does not exist.", body["model"]);
+            Err(Rejection {
+                status: StatusCode::NOT_FOUND,
+                message,
+            })
+        } else if self.prompt_tokens.saturating_add(self.max_tokens) > config.max_model_len {
+            Err(bad_request(format!(
+                "the prompt and max_tokens exceed max_model_len={}",
+                config.max_model_len
+            )))
+        } else if self.rank >= Some(config.dp) {
+            Err(bad_request("the data parallel rank is out of range"))
+        } else if self.sequences.is_empty() {
+            Err(bad_request("there is nothing to generate"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The id that the connector sees.
+    pub fn engine_id(&self) -> String {
+        let turn = match self.api {
+            Api::Completions => "-0",
+            Api::Responses => "_0",
+            _ => "",
+        };
+        format!("{}{turn}-1a2b3c4d", self.id)
+    }
+}
+
+/// What a client put into a body that could steer a transfer, and a proxy should have removed.
+pub(super) fn smuggled(body: &Value, takes_params: bool, takes_id: bool) -> Option<&'static str> {
+    let nests = [
+        &body["vllm_xargs"],
+        &body["extra_args"],
+        &body["sampling_params"]["extra_args"],
+    ];
+    if nests
+        .iter()
+        .any(|nest| nest.get("kv_transfer_params").is_some())
+    {
+        Some("nested kv_transfer_params")
+    } else if !takes_params && body.get("kv_transfer_params").is_some() {
+        Some("kv_transfer_params on a route with no transfer")
+    } else {
+        (!takes_id && body.get("request_id").is_some()).then_some("a request_id in the body")
+    }
+}
