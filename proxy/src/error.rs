@@ -122,7 +122,8 @@ impl Fault {
 
     pub fn label(self) -> &'static str {
         match self {
-            Self::Unreachable(_) | Self::Handshake => "unreachable",
+            Self::Unreachable(_) => "unreachable",
+            Self::Handshake => "tls_handshake",
             Self::NoSockets => "no_sockets",
             Self::Closed => "closed",
             Self::Stale => "stale_connection",

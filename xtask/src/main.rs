@@ -64,6 +64,10 @@ fn test(rest: &Rest) -> Result<()> {
         Ok(programs) => drop(tests.env("TEST_PYTHON", programs.join("python"))),
         Err(error) => eprintln!("the tests that use Python will be skipped: {error:#}"),
     }
+    // Most tests spend their time waiting for other processes.
+    if std::env::var_os("RUST_TEST_THREADS").is_none() {
+        tests.env("RUST_TEST_THREADS", "4");
+    }
     run(tests.args(&rest.arguments))
 }
 

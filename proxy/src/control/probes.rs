@@ -9,7 +9,7 @@ use tokio::{
     task::spawn_local,
     time::{sleep, timeout},
 };
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::{
     config::Config,
@@ -62,6 +62,7 @@ impl Prober {
     async fn watch(&self, worker: &Arc<Worker>) {
         let checks = &self.config.health;
         let (mut knows_version, mut knows_model) = (false, false);
+        let mut last_fault = None;
         loop {
             worker.take_served();
             let result = self.get(worker, &checks.endpoint).await.map(drop);
@@ -77,6 +78,14 @@ impl Prober {
                 // An API server that is too busy for probes, but serves, is not down.
                 Err(Fault::Late(_)) if worker.take_served() => {}
                 _ => self.fleet.probed(worker, result),
+            }
+            // A worker that never gets traffic should not be a mystery, nor fill the log as it loads.
+            if let (Condition::Starting, Err(fault)) = (worker.condition(), result)
+                && last_fault
+                    .replace(fault.label())
+                    .is_none_or(|last| last != fault.label())
+            {
+                info!("worker {} is not ready yet: it {fault}", worker.name);
             }
             if result.is_ok() && !knows_model {
                 knows_model = self.learn_model(worker).await;

@@ -69,11 +69,14 @@ pub fn skip(reason: &str) {
     let _ = writeln!(std::io::stderr(), "\nSKIPPED {test}: {reason}");
 }
 
-/// Whether kernel tests can run. If not, the calling test is reported as skipped.
-pub fn is_privileged() -> bool {
-    let privileged = geteuid().is_root() && cgroup::Cgroup::new().is_ok();
-    if !privileged {
+/// A cgroup for a kernel test. With `None`, the calling test has been reported as skipped.
+pub fn privileged() -> Option<cgroup::Cgroup> {
+    let cgroup = geteuid()
+        .is_root()
+        .then(cgroup::Cgroup::new)
+        .and_then(Result::ok);
+    if cgroup.is_none() {
         skip("it needs root and a writable cgroup v2");
     }
-    privileged
+    cgroup
 }

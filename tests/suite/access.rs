@@ -1,0 +1,185 @@
+//! Keys and TLS.
+
+use std::{fs, sync::Arc};
+
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, pki_types::PrivateKeyDer,
+};
+
+use crate::support::*;
+
+const BODY: &str = r#"{"prompt":"a private prompt"}"#;
+
+#[tokio::test]
+async fn the_worker_key_goes_on_every_call_from_a_flag_a_file_or_the_environment() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("key");
+    fs::write(&file, "\u{feff}s3cret\r\n").unwrap();
+    let mut from_environment = binary();
+    from_environment.env("PDPROXY_API_KEY", "s3cret");
+    for (command, flags) in [
+        (binary(), "--api-key s3cret".to_owned()),
+        (binary(), format!("--api-key-file {}", file.display())),
+        (from_environment, String::new()),
+    ] {
+        // These workers want the key on health checks too.
+        let layout = Layout::new(Mode::Write, &["--api-key s3cret"], &["--api-key s3cret"]);
+        let cluster = Cluster::launch(command, layout, &format!("{flags} --log-level debug"))
+            .await
+            .ready()
+            .await;
+        cluster.decode[0].fail_once(Fault::InternalError);
+        cluster
+            .proxy
+            .send(COMPLETIONS, &[("authorization", "Bearer theirs")], BODY)
+            .await
+            .generated()
+            .await;
+        cluster.proxy.process.logs("answered 500").await;
+        let log = cluster.proxy.process.log();
+        assert!(
+            ["s3cret", "theirs", "private prompt"]
+                .iter()
+                .all(|secret| !log.contains(secret)),
+            "{log}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_client_key_guards_all_but_the_probes_and_never_reaches_a_worker() {
+    let cluster = pair(Mode::Read, "--client-api-key open-sesame").await;
+    for line in [
+        COMPLETIONS,
+        "GET /v1/models",
+        "GET /workers",
+        "POST /tokenize",
+    ] {
+        for headers in [
+            &[][..],
+            &[("authorization", "Bearer open-sesamE")],
+            &[("authorization", "open-sesame")],
+        ] {
+            cluster
+                .proxy
+                .send(line, headers, BODY)
+                .await
+                .error(401)
+                .await;
+        }
+        for header in [
+            ("authorization", "bearer open-sesame"),
+            ("x-api-key", "open-sesame"),
+        ] {
+            assert_eq!(cluster.proxy.send(line, &[header], BODY).await.status, 200);
+        }
+    }
+    for path in ["/health", "/liveness", "/readiness", "/health_generate"] {
+        assert_eq!(cluster.proxy.get(path).await.status, 200);
+    }
+    for leg in cluster.workers().flat_map(legs) {
+        assert!(!format!("{leg:?}").contains("sesame"));
+    }
+}
+
+/// A certificate for 127.0.0.1 that signs itself, and the files that hold it.
+struct Identity {
+    folder: tempfile::TempDir,
+    server: Arc<ServerConfig>,
+    client: Arc<ClientConfig>,
+}
+
+impl Identity {
+    fn new() -> Self {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("cert"), made.cert.pem()).unwrap();
+        fs::write(folder.path().join("key"), made.signing_key.serialize_pem()).unwrap();
+
+        #[expect(deprecated, reason = "it is the provider that the proxy is built with")]
+        let provider: Arc<CryptoProvider> = rustls::crypto::ring::default_provider().into();
+        let key = PrivateKeyDer::try_from(made.signing_key.serialize_der()).unwrap();
+        let server = ServerConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()
+            .unwrap();
+        let server = server
+            .with_no_client_auth()
+            .with_single_cert(vec![made.cert.der().clone()], key)
+            .unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(made.cert.der().clone()).unwrap();
+        let client = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap();
+        let client = client.with_root_certificates(roots).with_no_client_auth();
+        Self {
+            folder,
+            server: server.into(),
+            client: client.into(),
+        }
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.folder.path().join(name).display().to_string()
+    }
+
+    fn workers(&self) -> Layout {
+        let mut layout = Layout::new(Mode::Write, &[""], &[""]);
+        layout
+            .0
+            .iter_mut()
+            .for_each(|config| config.tls = Some(self.server.clone()));
+        layout
+    }
+}
+
+#[tokio::test]
+async fn tls_works_on_both_sides() {
+    let identity = Identity::new();
+    let (cert, key) = (identity.path("cert"), identity.path("key"));
+    let flags = format!(
+        "--tls-cert-path {cert} --tls-key-path {key} --worker-tls --worker-ca-path {cert} --client-timeout-secs 2"
+    );
+    let cluster = Cluster::launch(binary(), identity.workers(), &flags)
+        .await
+        .ready()
+        .await;
+
+    let connector = tokio_rustls::TlsConnector::from(identity.client.clone());
+    let stream = connector.connect(
+        "127.0.0.1".try_into().unwrap(),
+        raw(cluster.proxy.ports.clients, "").await,
+    );
+    let mut client = Client::over(stream.await.unwrap()).await.unwrap();
+    for stream in [true, false] {
+        let body = request_body(Api::Completions, &"long ".repeat(100_000), 500, stream);
+        let generated = client
+            .send(COMPLETIONS, &[], body.to_string())
+            .await
+            .unwrap()
+            .generated()
+            .await;
+        assert_eq!(generated.text, expected_text(Api::Completions, &body, 500));
+    }
+    for not_tls in ["GET /health HTTP/1.1\r\n\r\n", ""] {
+        assert!(
+            !until_closed(raw(cluster.proxy.ports.clients, not_tls).await)
+                .await
+                .contains("HTTP")
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_worker_with_an_untrusted_certificate_gets_nothing() {
+    let (theirs, trusted) = (Identity::new(), Identity::new());
+    let flags = format!("--worker-tls --worker-ca-path {}", trusted.path("cert"));
+    let cluster = Cluster::launch(binary(), theirs.workers(), &flags).await;
+    cluster.proxy.process.logs("the TLS handshake failed").await;
+    assert_eq!(cluster.proxy.get("/health").await.status, 503);
+    assert!(
+        cluster
+            .workers()
+            .all(|sim| sim.observed().health_checks.get() == 0)
+    );
+}

@@ -1,0 +1,30 @@
+//! Ten thousand requests in each mode, among random faults, kills and aborts.
+
+use crate::support::*;
+
+async fn survive(mode: Mode) {
+    let tally =
+        pdproxy_testkit::chaos::run(std::process::Command::new(BINARY), mode, 10_000, 1).await;
+    assert_eq!(tally.values().sum::<u64>(), 10_000);
+    // A run in which everything fails, or nothing does, proves nothing.
+    assert!(tally["right answer"] > 7_000, "{tally:?}");
+    for ending in [
+        "aborted by the client",
+        "error event",
+        "status 400",
+        "status 502",
+        "status 504",
+    ] {
+        assert!(tally.contains_key(ending), "{tally:?}");
+    }
+}
+
+#[tokio::test]
+async fn read_survives_chaos() {
+    survive(Mode::Read).await;
+}
+
+#[tokio::test]
+async fn write_survives_chaos() {
+    survive(Mode::Write).await;
+}

@@ -1,0 +1,230 @@
+//! No KV block is left behind. Workers here hold blocks for ten minutes unless a test says
+//! otherwise, so only the proxy can have freed them.
+
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+const HOLDS: &str = "--defer-timeout-ms 600000";
+const ONE_ATTEMPT: &str = "--disable-retries --health-failure-threshold 1000";
+
+async fn cleanups(cluster: &Cluster, action: &str, result: &str) -> f64 {
+    cluster
+        .proxy
+        .metric(&format!(
+            "pdproxy_cleanups_total action={action} result={result}"
+        ))
+        .await
+}
+
+#[tokio::test]
+async fn a_prefill_that_answers_after_its_client_left_is_freed_by_a_one_token_leg() {
+    for mode in MODES {
+        let cluster = cluster(
+            mode,
+            &[&format!("{HOLDS} --prefill-ms 500")],
+            &[""],
+            "--write-order serial",
+        )
+        .await;
+        let client = begin(&cluster.proxy, 50, true).await;
+        until_blocks_held(&cluster.prefill[0]).await;
+        drop(client);
+        cluster.until_settled().await;
+        let leg = last_leg(&cluster.decode[0]).json();
+        assert_eq!(
+            (&leg["prompt"], &leg["max_tokens"]),
+            (&json!("hello"), &json!(1))
+        );
+        assert_eq!(cleanups(&cluster, "one_token_leg", "ok").await, 1.0);
+    }
+}
+
+#[tokio::test]
+async fn a_long_serial_prefill_is_closed_when_its_client_leaves() {
+    let cluster = cluster(Mode::Read, &["--prefill-ms 600000"], &[""], "").await;
+    let client = begin(&cluster.proxy, 5, true).await;
+    until_blocks_held(&cluster.prefill[0]).await;
+    drop(client);
+    cluster.until_settled().await;
+    assert_eq!(leg_count(&cluster.decode), 0);
+}
+
+#[tokio::test]
+async fn when_decode_is_unreachable_another_fetches_in_read_but_never_in_write() {
+    for (mode, action) in [(Mode::Read, "one_token_leg"), (Mode::Write, "release")] {
+        let flags = format!("{ONE_ATTEMPT} --write-order serial");
+        let cluster = cluster(
+            mode,
+            &[&format!("{HOLDS} --dp 2 --tp 2")],
+            &["", ""],
+            &flags,
+        )
+        .await;
+        cluster.decode[1].fail(Fault::Refuse).await;
+        let statuses = [
+            cluster.complete(false).await.status,
+            cluster.complete(false).await.status,
+        ];
+        assert!(statuses.contains(&502) && statuses.contains(&200));
+        cluster.until_settled().await;
+        assert_eq!(cleanups(&cluster, action, "ok").await, 1.0);
+    }
+}
+
+#[tokio::test]
+async fn prefill_is_released_when_decode_fails_its_leg_without_telling_it() {
+    for mode in MODES {
+        let cluster = cluster(
+            mode,
+            &[HOLDS],
+            &[""],
+            &format!("{ONE_ATTEMPT} --kv-hold-secs 1"),
+        )
+        .await;
+        for (fault, status) in [
+            (Fault::Reset, 502),
+            (Fault::BadRequest, 400),
+            (Fault::InternalError, 502),
+        ] {
+            cluster.decode[0].fail_once(fault);
+            cluster.complete(false).await.error(status).await;
+            cluster.until_settled().await;
+        }
+        assert_eq!(cluster.prefill[0].observed().notices(), ["release"; 3]);
+        // A second leg could read blocks that decode had released after all.
+        assert_eq!(leg_count(&cluster.decode), 3);
+    }
+}
+
+#[tokio::test]
+async fn a_decode_leg_is_not_closed_before_its_engine_has_it() {
+    let cluster = cluster(
+        Mode::Read,
+        &[HOLDS],
+        &["--intake-ms 300 --queue-ms 600000"],
+        "",
+    )
+    .await;
+    let client = begin(&cluster.proxy, 5, true).await;
+    until_legs(&cluster.decode[0], 1).await;
+    drop(client);
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn a_concurrent_prefill_runs_on_after_its_client_leaves() {
+    let cluster = cluster(
+        Mode::Write,
+        &[&format!("{HOLDS} --prefill-ms 2500")],
+        &["--tp 2"],
+        "",
+    )
+    .await;
+    let client = begin(&cluster.proxy, 5, true).await;
+    until_blocks_held(&cluster.decode[0]).await;
+    drop(client);
+    cluster.until_settled().await;
+    assert_eq!(cluster.prefill[0].observed().tokens_generated.get(), 1);
+    assert_eq!(cluster.proxy.metric("pdproxy_cleanups_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn decode_is_freed_at_once_when_prefill_certainly_will_not_write() {
+    let cluster = cluster(
+        Mode::Write,
+        &[""],
+        &["--dp 2 --tp 2"],
+        &format!("{ONE_ATTEMPT} --kv-hold-secs 600"),
+    )
+    .await;
+    for (fault, status) in [(Fault::BadRequest, 400), (Fault::Busy, 502)] {
+        cluster.prefill[0].fail_once(fault);
+        cluster.complete(true).await.error(status).await;
+        cluster.until_settled().await;
+    }
+    assert_eq!(cluster.decode[0].observed().notices(), ["write_failed"; 2]);
+}
+
+#[tokio::test]
+async fn when_prefills_outcome_is_unknown_decode_is_freed_only_after_the_hold() {
+    let flags = format!("{ONE_ATTEMPT} --kv-hold-secs 3 --first-token-timeout-secs 1");
+    for (fault, status) in [
+        (Fault::Reset, 502),
+        (Fault::ResetAndRun, 502),
+        (Fault::InternalError, 502),
+        (Fault::StallBeforeHeaders, 504),
+    ] {
+        // A prefill that carries on writes after two seconds, and the simulator reports it if the
+        // blocks are free by then.
+        let cluster = cluster(Mode::Write, &["--prefill-ms 2000"], &[""], &flags).await;
+        cluster.prefill[0].fail_once(fault);
+        let began = Instant::now();
+        cluster.complete(true).await.error(status).await;
+        eventually("decode is told", async || {
+            cluster.decode[0].observed().notices() == ["write_failed"]
+        })
+        .await;
+        assert!(began.elapsed() >= Duration::from_secs(3));
+        cluster.until_settled().await;
+    }
+}
+
+#[tokio::test]
+async fn decode_is_freed_when_prefill_dies_between_its_answer_and_its_write() {
+    for client_stays in [true, false] {
+        let mut cluster = cluster(
+            Mode::Write,
+            &[HOLDS],
+            &["--queue-ms 700"],
+            "--kv-hold-secs 2 --write-order serial",
+        )
+        .await;
+        let client = begin(&cluster.proxy, 5, false).await;
+        until_legs(&cluster.decode[0], 1).await;
+        cluster.prefill[0].kill();
+        until_blocks_held(&cluster.decode[0]).await;
+        let mut client = client_stays.then_some(client);
+        cluster.until_settled().await;
+        if let Some(client) = &mut client {
+            let mut status = [0; 12];
+            client.read_exact(&mut status).await.unwrap();
+            assert_eq!(&status, b"HTTP/1.1 502");
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_message_is_sent_to_ports_that_may_be_another_workers() {
+    for (order, decode_legs) in [("auto", 0), ("concurrent", 1)] {
+        let cluster = cluster(
+            Mode::Write,
+            &["--fault 4xx"],
+            &["--dp 2"],
+            &format!("--write-order {order}"),
+        )
+        .await;
+        let notify_port = cluster.decode[0].config.notify_port + 1;
+        let neighbour = SimConfig {
+            notify_port,
+            ..worker(Role::Prefill, Mode::Write, "")
+        };
+        let _socket = register(&cluster.proxy, &neighbour.registration()).await;
+        eventually("it is known", async || {
+            workers(&cluster.proxy).await.len() == 4
+        })
+        .await;
+
+        cluster.complete(true).await.error(400).await;
+        cluster
+            .proxy
+            .until_metric("pdproxy_cleanups_pending", 0.0)
+            .await;
+        assert_eq!(leg_count(&cluster.decode), decode_legs);
+        assert_eq!(
+            cleanups(&cluster, "write_failed", "skipped").await,
+            decode_legs as f64
+        );
+        assert_eq!(cluster.decode[0].observed().notices(), [""; 0]);
+    }
+}

@@ -1,0 +1,126 @@
+//! Which workers are taken out, and how they come back.
+
+use crate::support::*;
+
+async fn serve(cluster: &Cluster, count: usize) {
+    for _ in 0..count {
+        cluster.assert_serves(Api::Completions, true).await;
+    }
+}
+
+#[tokio::test]
+async fn a_worker_that_fails_what_others_serve_is_ejected_despite_its_health() {
+    let cluster = cluster(
+        Mode::Read,
+        &[""],
+        &["--fault 5xx", ""],
+        "--cb-failure-threshold 2 --cb-timeout-duration-secs 3600",
+    )
+    .await;
+    serve(&cluster, 20).await;
+    until_state(&cluster.proxy, &cluster.decode[0], "ejected").await;
+    assert_eq!(legs(&cluster.decode[0]).len(), 2);
+    assert_eq!(
+        cluster.proxy.metric("pdproxy_worker_ejections_total").await,
+        1.0
+    );
+
+    // It is better than none, so it serves when the other goes down.
+    cluster.decode[0].heal();
+    cluster.decode[1].fail(Fault::Unhealthy).await;
+    until_state(&cluster.proxy, &cluster.decode[1], "down").await;
+    serve(&cluster, 2).await;
+    assert_eq!(legs(&cluster.decode[0]).len(), 4);
+}
+
+#[tokio::test]
+async fn an_ejected_worker_is_probed_back() {
+    let cluster = cluster(Mode::Write, &["--fault busy", ""], &[""], "").await;
+    serve(&cluster, 8).await;
+    cluster
+        .proxy
+        .process
+        .logs("is ejected: it answered 503")
+        .await;
+    cluster.prefill[0].heal();
+    cluster.until_all_serve().await;
+    let before = legs(&cluster.prefill[0]).len();
+    serve(&cluster, 4).await;
+    assert_eq!(legs(&cluster.prefill[0]).len(), before + 2);
+}
+
+#[tokio::test]
+async fn clients_cannot_eject_a_worker() {
+    let cluster = cluster(
+        Mode::Read,
+        &[""],
+        &["--step-ms 20"; 2],
+        "--cb-failure-threshold 1",
+    )
+    .await;
+    for (fault, status) in [
+        (Fault::BadRequest, 400),
+        (Fault::InternalError, 502),
+        (Fault::Reset, 502),
+    ] {
+        for sim in &cluster.decode {
+            sim.heal();
+            sim.fail(fault).await;
+        }
+        for _ in 0..6 {
+            cluster.complete(true).await.error(status).await;
+        }
+    }
+    cluster.decode.iter().for_each(Sim::heal);
+    for _ in 0..6 {
+        drop(cluster.complete(true).await);
+    }
+    cluster.until_settled().await;
+    assert_eq!(
+        cluster.proxy.metric("pdproxy_worker_ejections_total").await,
+        0.0
+    );
+}
+
+#[tokio::test]
+async fn probes_notice_a_death_a_hang_and_a_recovery_with_no_traffic() {
+    let mut cluster = pair(Mode::Read, "").await;
+    cluster.decode[0].kill();
+    until_state(&cluster.proxy, &cluster.decode[0], "down").await;
+    cluster.complete(false).await.error(503).await;
+    cluster.decode[0].config.vllm_version = "0.36.1".into();
+    cluster.decode[0].restart().unwrap();
+    cluster.until_all_serve().await;
+    assert!(
+        workers(&cluster.proxy)
+            .await
+            .iter()
+            .any(|worker| worker["vllm_version"] == "0.36.1")
+    );
+
+    cluster.prefill[0].fail(Fault::SlowHealth).await;
+    until_state(&cluster.proxy, &cluster.prefill[0], "down").await;
+    cluster.prefill[0].heal();
+    cluster.until_all_serve().await;
+    serve(&cluster, 1).await;
+}
+
+#[tokio::test]
+async fn a_worker_that_serves_is_not_taken_out_for_slow_probes() {
+    let cluster = pair(Mode::Read, "").await;
+    let decode = &cluster.decode[0];
+    decode.fail(Fault::SlowHealth).await;
+    let probes = decode.observed().health_checks.get();
+    eventually("three probes have timed out", async || {
+        serve(&cluster, 1).await;
+        decode.observed().health_checks.get() > probes + 3
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_request_that_kills_engines_kills_two_at_most() {
+    let cluster = cluster(Mode::Read, &["--fault restart"; 4], &[""], "--shards 1").await;
+    cluster.complete(false).await.error(502).await;
+    assert_eq!(leg_count(&cluster.prefill), 2);
+}

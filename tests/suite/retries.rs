@@ -1,0 +1,191 @@
+//! A failing worker costs no request.
+
+use crate::support::*;
+
+/// With probes this rare, only retries can hide a failure.
+const NO_PROBES: &str = "--health-check-interval-secs 3600 --health-failure-threshold 1000 --disable-circuit-breaker --kv-hold-secs 1";
+const SHORT_HOLD: &str = "--defer-timeout-ms 1000";
+
+#[tokio::test]
+async fn a_failure_before_the_first_output_is_retried_on_another_worker() {
+    for mode in MODES {
+        let cluster = cluster(mode, &[SHORT_HOLD; 2], &["", ""], NO_PROBES).await;
+        let either_role = [
+            Fault::Refuse,
+            Fault::Reset,
+            Fault::InternalError,
+            Fault::Busy,
+        ];
+        let prefill = either_role
+            .into_iter()
+            .chain([Fault::CutMidEvent])
+            .map(|fault| (&cluster.prefill[0], fault));
+        let decode = either_role
+            .into_iter()
+            .chain([Fault::ErrorBeforeOutput])
+            .map(|fault| (&cluster.decode[0], fault));
+        for (sim, fault) in prefill.chain(decode) {
+            sim.fail(fault).await;
+            let before = cluster.proxy.metric("pdproxy_retries_total").await;
+            for api in Api::ALL {
+                cluster.assert_serves(api, true).await;
+                cluster.assert_serves(api, false).await;
+            }
+            assert!(
+                cluster.proxy.metric("pdproxy_retries_total").await > before,
+                "{fault:?} never struck"
+            );
+            sim.heal();
+            eventually("it listens", async || {
+                Client::connect(sim.config.address()).await.is_ok()
+            })
+            .await;
+        }
+        cluster.until_settled().await;
+    }
+}
+
+#[tokio::test]
+async fn a_request_that_reached_an_engine_gets_one_more_try_with_fresh_ids() {
+    let failing = "--fault 5xx";
+    let cluster = cluster(Mode::Read, &[failing; 3], &[""], "--retry-max-retries 9").await;
+    let message = cluster.complete(true).await.error(502).await;
+    assert_eq!(
+        cluster
+            .prefill
+            .iter()
+            .filter(|sim| legs(sim).len() == 1)
+            .count(),
+        2
+    );
+    assert_eq!(leg_count(&cluster.prefill), 2);
+
+    let hex = message
+        .strip_prefix("pdproxy: the prefill worker answered 500 Internal Server Error (request ")
+        .unwrap();
+    let transfer_id = format!("tx-{}", hex.strip_suffix(')').unwrap());
+    let named = cluster
+        .prefill
+        .iter()
+        .flat_map(legs)
+        .filter(|leg| leg.params()["transfer_id"] == transfer_id);
+    assert_eq!((transfer_id.len(), named.count()), (35, 1));
+}
+
+#[tokio::test]
+async fn refused_connections_use_the_attempts_that_the_flags_allow() {
+    for (flags, retries) in [
+        ("", 4.0),
+        ("--retry-max-retries 3", 2.0),
+        ("--disable-retries", 0.0),
+    ] {
+        let cluster = pair(Mode::Write, &format!("{NO_PROBES} {flags}")).await;
+        cluster.prefill[0].fail(Fault::Refuse).await;
+        let message = cluster.complete(true).await.error(502).await;
+        assert!(
+            message.contains("prefill worker could not be reached: connection refused"),
+            "{message}"
+        );
+        assert!(!message.contains("127.0.0.1"));
+        assert_eq!(cluster.proxy.metric("pdproxy_retries_total").await, retries);
+        // Decode's leg never leaves without a connection to prefill.
+        assert_eq!(leg_count(&cluster.decode), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_pooled_connection_that_closes_is_replaced_even_with_one_worker_and_no_retries() {
+    let cluster = pair(Mode::Read, "--shards 1 --disable-retries").await;
+    for (sim, count) in [(&cluster.prefill[0], 1.0), (&cluster.decode[0], 2.0)] {
+        cluster.assert_serves(Api::Completions, false).await;
+        sim.fail_once(Fault::Reset);
+        cluster.assert_serves(Api::Completions, false).await;
+        assert_eq!(
+            cluster
+                .proxy
+                .metric("pdproxy_retries_total fault=stale_connection")
+                .await,
+            count
+        );
+    }
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn connections_to_workers_are_reused() {
+    let cluster = pair(Mode::Read, "--shards 1").await;
+    for stream in [true, false].repeat(20) {
+        cluster.assert_serves(Api::Chat, stream).await;
+    }
+    assert!(
+        cluster
+            .workers()
+            .all(|sim| sim.observed().connections.get() < 10)
+    );
+}
+
+#[tokio::test]
+async fn one_legs_failure_is_reported_without_waiting_for_the_other() {
+    let cluster = cluster(
+        Mode::Write,
+        &["--prefill-ms 600000"],
+        &["--fault 5xx"],
+        "--disable-retries",
+    )
+    .await;
+    assert!(
+        cluster
+            .complete(false)
+            .await
+            .error(502)
+            .await
+            .contains("decode worker answered 500")
+    );
+
+    let cluster =
+        crate::support::cluster(Mode::Write, &["--fault 5xx"], &[""], "--disable-retries").await;
+    assert!(
+        cluster
+            .complete(false)
+            .await
+            .error(502)
+            .await
+            .contains("prefill worker answered 500")
+    );
+}
+
+#[tokio::test]
+async fn if_prefill_returns_no_params_decode_gets_none() {
+    for mode in MODES {
+        let cluster = pair(mode, "--kv-hold-secs 1").await;
+        cluster.prefill[0].fail_once(Fault::NoParams);
+        cluster.assert_serves(Api::Responses, true).await;
+        assert!(
+            legs(&cluster.decode[0])
+                .iter()
+                .any(|leg| leg.json().get("kv_transfer_params").is_none())
+        );
+        assert_eq!(
+            cluster
+                .proxy
+                .metric("pdproxy_decode_only_total reason=no_params")
+                .await,
+            1.0
+        );
+        cluster.until_settled().await;
+    }
+}
+
+#[tokio::test]
+async fn an_oversized_prefill_answer_is_refused() {
+    let cluster = pair(Mode::Read, "").await;
+    cluster.prefill[0].fail_once(Fault::Flood);
+    assert!(
+        cluster
+            .complete(false)
+            .await
+            .error(502)
+            .await
+            .contains("more than 32 MiB")
+    );
+}

@@ -1,0 +1,115 @@
+use std::{net::SocketAddr, process::Command};
+
+pub use pdproxy_testkit::{
+    harness::*,
+    sim::{Api, Fault, Leg, Mode, Role, Sim, SimConfig, zmtp::Zmtp},
+};
+pub use rustix::process::Signal;
+pub use serde_json::{Value, json};
+pub use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::{net::TcpStream, time::timeout};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_pdproxy");
+pub const MODES: [Mode; 2] = [Mode::Read, Mode::Write];
+pub const COMPLETIONS: &str = "POST /v1/completions";
+
+/// Only the kernel tests load eBPF, each in a cgroup of its own.
+pub fn binary() -> Command {
+    let mut command = Command::new(BINARY);
+    command.args(["--ebpf", "off", "--shards", "2"]);
+    command
+}
+
+pub async fn proxy(flags: &str) -> Proxy {
+    Proxy::spawn(binary(), Ports::free(), flags).started().await
+}
+
+/// One worker for each entry, which holds its flags.
+pub async fn cluster(mode: Mode, prefill: &[&str], decode: &[&str], flags: &str) -> Cluster {
+    Cluster::launch(binary(), Layout::new(mode, prefill, decode), flags)
+        .await
+        .ready()
+        .await
+}
+
+pub async fn pair(mode: Mode, flags: &str) -> Cluster {
+    cluster(mode, &[""], &[""], flags).await
+}
+
+pub fn legs(sim: &Sim) -> Vec<Leg> {
+    sim.observed().legs()
+}
+
+pub fn last_leg(sim: &Sim) -> Leg {
+    legs(sim).pop().expect("the worker has had a leg")
+}
+
+pub fn leg_count(sims: &[Sim]) -> usize {
+    sims.iter().map(|sim| legs(sim).len()).sum()
+}
+
+pub async fn until_legs(sim: &Sim, count: usize) {
+    eventually(&format!("the worker has had {count} legs"), async || {
+        legs(sim).len() >= count
+    })
+    .await;
+}
+
+pub async fn until_blocks_held(sim: &Sim) {
+    eventually("the worker holds blocks", async || {
+        sim.observed().blocks_used.get() > 0
+    })
+    .await;
+}
+
+pub async fn workers(proxy: &Proxy) -> Vec<Value> {
+    serde_json::from_value(proxy.get("/workers").await.json().await["workers"].take()).unwrap()
+}
+
+pub async fn until_state(proxy: &Proxy, sim: &Sim, state: &str) {
+    let url = format!("://{}", sim.config.address());
+    let is_it =
+        |worker: &Value| worker["url"].as_str().unwrap().contains(&url) && worker["state"] == state;
+    eventually(&format!("{url} is {state}"), async || {
+        workers(proxy).await.iter().any(is_it)
+    })
+    .await;
+}
+
+/// Sends bytes as they are, on a connection that stays open until dropped.
+pub async fn raw(address: SocketAddr, bytes: impl AsRef<[u8]>) -> TcpStream {
+    let mut stream = TcpStream::connect(address).await.unwrap();
+    stream.write_all(bytes.as_ref()).await.unwrap();
+    stream
+}
+
+/// A completion whose client leaves when the connection is dropped.
+pub async fn begin(proxy: &Proxy, tokens: u64, stream: bool) -> TcpStream {
+    let body = request_body(Api::Completions, "hello", tokens, stream).to_string();
+    raw(
+        proxy.ports.clients,
+        format!(
+            "{COMPLETIONS} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        ),
+    )
+    .await
+}
+
+/// All that comes until the peer closes or resets.
+pub async fn until_closed(mut stream: TcpStream) -> String {
+    let mut bytes = Vec::new();
+    let _ = timeout(PATIENCE, stream.read_to_end(&mut bytes))
+        .await
+        .expect("the connection is closed");
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+pub async fn register(proxy: &Proxy, payload: &Value) -> Zmtp {
+    let mut socket = Zmtp::dealer(proxy.ports.discovery).await.unwrap();
+    socket
+        .send(&rmp_serde::to_vec(payload).unwrap())
+        .await
+        .unwrap();
+    socket
+}
