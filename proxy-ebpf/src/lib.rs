@@ -43,6 +43,39 @@ pub struct SocketProgress {
     pub closing: u32,
 }
 
+/// Most (address, port) pairs that XDP guards: two for each of the host's addresses.
+pub const MAX_GUARDED: u32 = 16_384;
+/// Most sources whose rate of SYNs is tracked. The least recently seen is forgotten.
+pub const MAX_SOURCES: u32 = 65_536;
+/// Most networks that may be allowed to register.
+pub const MAX_ALLOWED: u32 = 1024;
+
+/// One end of a TCP connection, in network byte order. IPv4 is mapped into IPv6.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct TcpEnd {
+    pub address: [u32; 4],
+    pub port: u32,
+}
+
+/// What has arrived on the XDP interface from one worker's HTTP port.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arrivals {
+    pub packets: u64,
+    /// Whole frames, headers included.
+    pub bytes: u64,
+}
+
+/// Which rule guards a port. It also indexes the counters of drops.
+pub mod rule {
+    /// Only allowed networks may connect.
+    pub const ALLOW_LIST: u32 = 0;
+    /// Each source may connect only so often.
+    pub const RATE: u32 = 1;
+    pub const COUNT: u32 = 2;
+}
+
 #[cfg(feature = "user")]
 #[expect(unsafe_code, reason = "aya moves map values as plain bytes")]
 mod plain_data {
@@ -50,4 +83,8 @@ mod plain_data {
     unsafe impl aya::Pod for super::WorkerTraffic {}
     // SAFETY: `repr(C)`, integers only, no padding.
     unsafe impl aya::Pod for super::SocketProgress {}
+    // SAFETY: `repr(C)`, integers only, no padding.
+    unsafe impl aya::Pod for super::TcpEnd {}
+    // SAFETY: `repr(C)`, integers only, no padding.
+    unsafe impl aya::Pod for super::Arrivals {}
 }

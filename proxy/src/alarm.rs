@@ -17,18 +17,21 @@ pub(crate) struct Alarm(Option<Pin<Box<Sleep>>>);
 
 impl Alarm {
     pub fn poll_until(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        while ready!(self.poll_no_later_than(cx, deadline)) < deadline {}
+        Poll::Ready(())
+    }
+
+    /// May ring at an earlier deadline that it was given before. Returns the one that it rang for.
+    pub fn poll_no_later_than(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<Instant> {
         let timer = self
             .0
             .get_or_insert_with(|| Box::pin(sleep_until(deadline)));
         if deadline < timer.deadline() {
             timer.as_mut().reset(deadline);
         }
-        loop {
-            ready!(timer.as_mut().poll(cx));
-            if timer.deadline() >= deadline {
-                return Poll::Ready(());
-            }
-            timer.as_mut().reset(deadline);
-        }
+        ready!(timer.as_mut().poll(cx));
+        let rang_for = timer.deadline();
+        timer.as_mut().reset(deadline);
+        Poll::Ready(rang_for)
     }
 }

@@ -5,6 +5,7 @@
 
 mod alarm;
 mod body;
+mod commands;
 mod config;
 mod connector;
 mod control;
@@ -33,7 +34,19 @@ use clap::Parser;
 /// The binary's entry point. It is not an API.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    let config = config::Config::parse();
+    let from_subcommand = || std::env::args_os().skip(1);
+    match from_subcommand()
+        .next()
+        .as_ref()
+        .and_then(|word| word.to_str())
+    {
+        Some("doctor") => commands::doctor::run(&Parser::parse_from(from_subcommand())),
+        Some("probe") => commands::probe::run(&Parser::parse_from(from_subcommand())),
+        _ => serve(config::Config::parse()),
+    }
+}
+
+fn serve(config: config::Config) -> ExitCode {
     telemetry::log::init(config.serving.log_level);
     match startup::run(config) {
         Ok(code) => code,

@@ -6,12 +6,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use crate::config::ListenAddress;
+use crate::config::{Config, ListenAddress};
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
@@ -23,9 +24,56 @@ pub(crate) struct Port {
     pub address: SocketAddr,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Ports {
+    pub clients: Port,
+    pub discovery: Port,
+    pub metrics: Port,
+}
+
+impl Ports {
+    pub fn claim(config: &Config, inherited: &[SocketAddr]) -> Result<Self> {
+        let discovery = config
+            .workers
+            .vllm_discovery_address
+            .as_ref()
+            .context("no discovery address")?;
+        let ports = Self {
+            clients: Port::claim("clients", &config.serving.client_address(), inherited)?,
+            discovery: Port::claim("worker registrations", discovery, inherited)?,
+            metrics: Port::claim("metrics", &config.serving.metrics_address(), inherited)?,
+        };
+        let addresses = ports.addresses();
+        for (index, a) in addresses.iter().enumerate() {
+            let collides = |b: &SocketAddr| {
+                a.port() == b.port()
+                    && (a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified())
+            };
+            ensure!(
+                !addresses[..index].iter().any(collides),
+                "two flags name port {}: port in use",
+                a.port()
+            );
+        }
+        Ok(ports)
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        [self.clients, self.discovery, self.metrics]
+            .iter()
+            .map(|port| port.address)
+            .collect()
+    }
+}
+
 impl Port {
-    /// `SO_REUSEPORT` would let a second proxy bind in silence, so this first binds without it.
-    pub fn claim(purpose: &'static str, address: &ListenAddress) -> Result<Self> {
+    /// `SO_REUSEPORT` would let a second proxy bind in silence, so this first binds without it,
+    /// unless the address is one that a predecessor has offered.
+    pub fn claim(
+        purpose: &'static str,
+        address: &ListenAddress,
+        inherited: &[SocketAddr],
+    ) -> Result<Self> {
         let resolved = address
             .resolve()
             .with_context(|| format!("cannot resolve {address} for {purpose}"))?;
@@ -33,7 +81,8 @@ impl Port {
             purpose,
             address: resolved,
         };
-        let bound = bind(resolved, false).and_then(|socket| TcpListener::from(socket).local_addr());
+        let bound = bind(resolved, inherited.contains(&resolved))
+            .and_then(|socket| TcpListener::from(socket).local_addr());
         let address = bound.map_err(|error| port.explain(&error))?;
         Ok(Self { purpose, address })
     }
@@ -85,6 +134,36 @@ pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> (TcpStream, So
                 }
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
+        }
+    }
+}
+
+/// Closing a listener resets the connections in its queue, so those are taken first.
+pub(crate) async fn accept_until(
+    listener: tokio::net::TcpListener,
+    stop: &CancellationToken,
+    mut serve: impl FnMut(TcpStream, SocketAddr),
+) {
+    let accept_forever = async {
+        loop {
+            let (stream, peer) = accept(&listener).await;
+            serve(stream, peer);
+        }
+    };
+    stop.run_until_cancelled(accept_forever).await;
+    // The runtime knows only of the connections that were there at its last poll.
+    let queued: Vec<_> = match listener.into_std() {
+        Ok(listener) => std::iter::from_fn(|| listener.accept().ok())
+            .take(BACKLOG as usize)
+            .collect(),
+        Err(_) => Vec::new(),
+    };
+    for (stream, peer) in queued {
+        if let Ok(stream) = stream
+            .set_nonblocking(true)
+            .and_then(|()| TcpStream::from_std(stream))
+        {
+            serve(stream, peer);
         }
     }
 }

@@ -1,29 +1,30 @@
 //! Puts the parts together. The calling thread becomes the control thread.
 
-use std::{cell::RefCell, process::ExitCode, rc::Rc, sync::Arc, time::Duration};
+use std::{cell::RefCell, net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::{
-    net::TcpListener,
     runtime::{Builder, LocalOptions},
     task::spawn_local,
-    time::sleep,
 };
 use tracing::{info, warn};
 
 use crate::{
     config::Config,
     control::{
-        drain::{Signals, drain},
+        instance, lifecycle,
+        node::Node,
         probes,
         scrape::Exporter,
+        signals::Signals,
+        takeover::{Estate, Title},
+        upkeep,
     },
-    discovery,
     fleet::Fleet,
-    kernel::Kernel,
-    listen::Port,
-    server::{self, Credentials, Server},
+    kernel::{GuardedPorts, Kernel},
+    listen::Ports,
+    server::{Credentials, Server, ShardHandle},
     telemetry::series,
 };
 
@@ -47,64 +48,77 @@ fn raise_file_limit() {
     }
 }
 
+/// All that can fail comes before the ports are joined, so that a predecessor never notices.
 async fn serve(config: Arc<Config>) -> Result<ExitCode> {
-    let mut signals = Signals::listen()?;
+    config.check()?;
+    let signals = Signals::listen()?;
     let recorder = series::install()?;
     let credentials = Credentials::read(&config)?;
+    let instance = config
+        .takeover
+        .instance
+        .as_deref()
+        .map(instance::bind)
+        .transpose()?;
+    let (mut title, estate, ports) = obtain_ports(&config).await?;
 
-    // One after another, so that two flags that name the same port collide too.
-    let clients = Port::claim("clients", &config.serving.client_address())?;
-    let listeners = (0..config.serving.shards())
-        .map(|_| clients.listen())
-        .collect::<Result<Vec<_>>>()?;
-    let workers = Port::claim(
-        "worker registrations",
-        &config.workers.vllm_discovery_address,
-    )?;
-    let registrations = TcpListener::from_std(workers.listen()?)?;
-    let metrics = Port::claim("metrics", &config.serving.metrics_address())?;
-    let scrapes = TcpListener::from_std(metrics.listen()?)?;
-
-    let kernel = Kernel::attach(config.serving.ebpf, &listeners)?;
-    let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
-    let server = Arc::new(Server::new(config.clone(), fleet.clone(), credentials));
-    let start = |(index, listener)| {
-        server::start_shard(server.clone(), index, listener, kernel.pinning.clone())
+    let guarded = GuardedPorts {
+        discovery: Some(ports.discovery.address),
+        clients: config.xdp.syn_rate.map(|_| ports.clients.address),
     };
-    let gaps = (0..)
-        .zip(listeners)
+    let kernel = Kernel::attach(&config, guarded, estate.xdp)?;
+    let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
+    fleet.inherit(estate.workers);
+    let server = Arc::new(Server::new(config.clone(), fleet.clone(), credentials));
+    let start = |index| ShardHandle::start(server.clone(), index, kernel.pinning().cloned());
+    let (shards, gaps): (Vec<_>, Vec<_>) = (0..config.serving.shards())
         .map(start)
-        .collect::<Result<Vec<_>>>()?;
-    info!(
-        "pdproxy {} serves on {} with {} shards; workers register on {}; metrics are on {}",
-        env!("CARGO_PKG_VERSION"),
-        clients.address,
-        gaps.len(),
-        workers.address,
-        metrics.address,
-    );
-
+        .collect::<Result<_>>()?;
     let exporter = Rc::new(Exporter {
         server: server.clone(),
         recorder,
-        pinning: kernel.pinning.clone(),
+        kernel: Rc::new(RefCell::new(kernel)),
         gaps: RefCell::new(gaps),
     });
-    spawn_local(exporter.clone().serve(scrapes));
-    spawn_local(discovery::serve(
-        registrations,
-        config.clone(),
-        fleet.clone(),
-    ));
-    spawn_local(probes::run(config, fleet.clone(), server.upstream()));
-    spawn_local(async move {
-        loop {
-            sleep(Duration::from_millis(500)).await;
-            fleet.expire();
-            exporter.upkeep();
-        }
-    });
 
-    signals.next().await;
-    Ok(drain(&server, &mut signals).await)
+    let mut node = Node::new(exporter.clone(), ports, shards);
+    let steers = node.take_ports()?;
+    title.announce_switch(steers).await;
+    info!(
+        "pdproxy {} serves on {} with {} shards; workers register on {}; metrics are on {}",
+        env!("CARGO_PKG_VERSION"),
+        ports.clients.address,
+        config.serving.shards(),
+        ports.discovery.address,
+        ports.metrics.address,
+    );
+    spawn_local(probes::run(config, fleet, server.upstream()));
+    spawn_local(upkeep::run(exporter, guarded));
+    if let Some(listener) = instance {
+        spawn_local(instance::answer(listener, server));
+    }
+    lifecycle::run(node, title, signals).await
+}
+
+/// From a predecessor if there is one and `--takeover` allows it, else for being free.
+async fn obtain_ports(config: &Config) -> Result<(Title, Estate, Ports)> {
+    let address = config.serving.client_address();
+    if config.takeover.enabled
+        && let Ok(clients) = address.resolve()
+        && let Some((title, estate)) = Title::inherit(clients)
+            .await
+            .with_context(|| format!("cannot take over {clients}"))?
+    {
+        info!(
+            "taking over {clients} with {} workers",
+            estate.workers.len()
+        );
+        let ports = Ports::claim(config, &estate.addresses)?;
+        return Ok((title, estate, ports));
+    }
+    let ports = Ports::claim(config, &[])?;
+    let clients: SocketAddr = ports.clients.address;
+    let title = Title::claim(clients)
+        .with_context(|| format!("cannot listen for clients on {clients}: port in use"))?;
+    Ok((title, Estate::default(), ports))
 }

@@ -113,3 +113,35 @@ pub async fn register(proxy: &Proxy, payload: &Value) -> Zmtp {
         .unwrap();
     socket
 }
+
+/// A copy of the binary that a user other than root can reach.
+pub struct Nobody(tempfile::TempDir);
+
+impl Nobody {
+    pub fn new() -> Self {
+        use std::{fs, os::unix::fs::PermissionsExt};
+        let folder = tempfile::tempdir().unwrap();
+        fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o755)).unwrap();
+        // Another thread's fork could inherit a descriptor of ours, and make the copy busy.
+        assert!(
+            Command::new("cp")
+                .arg(BINARY)
+                .arg(folder.path())
+                .status()
+                .unwrap()
+                .success()
+        );
+        Self(folder)
+    }
+
+    /// Has `setpriv` run it as that user, with a list of capabilities such as `-all,+bpf`.
+    pub fn command(&self, mut setpriv: Command, capabilities: &str) -> Command {
+        setpriv.args(["--reuid=65534", "--regid=65534", "--clear-groups"]);
+        setpriv.args(
+            ["--bounding-set", "--inh-caps", "--ambient-caps"]
+                .map(|set| format!("{set}={capabilities}")),
+        );
+        setpriv.arg(self.0.path().join("pdproxy"));
+        setpriv
+    }
+}

@@ -5,6 +5,7 @@ mod ebpf;
 mod fuzz;
 mod python;
 mod shell;
+mod vmtest;
 
 use anyhow::Result;
 use clap::Parser;
@@ -26,12 +27,14 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Measure the proxy: `cpu` (the default) or `scaling`, with --rounds N and --mode read|write
+    /// Measure the proxy: `cpu` (the default), `scaling`, `upgrade`, `ebpf` or `xdp`, with --rounds N and --mode read|write
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N and --mode read|write
     Chaos(Rest),
     /// Fuzz the parsers
     Fuzz(fuzz::Options),
+    /// Run the kernel tests on Debian's 6.1 kernel under qemu
+    Vmtest(vmtest::Options),
 }
 
 #[derive(clap::Args)]
@@ -55,6 +58,7 @@ fn main() -> Result<()> {
         }
         Task::Chaos(rest) => run(release_tool("pdproxy-chaos")?.args(rest.arguments)),
         Task::Fuzz(options) => fuzz::run(&options),
+        Task::Vmtest(options) => vmtest::run_tests(&options),
     }
 }
 

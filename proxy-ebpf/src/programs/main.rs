@@ -10,6 +10,8 @@
 )]
 
 mod atomic;
+mod guard;
+mod packet;
 mod pinning;
 mod traffic;
 

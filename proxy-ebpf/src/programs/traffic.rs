@@ -12,7 +12,7 @@ use aya_ebpf::{
         BPF_SOCK_OPS_STATE_CB_FLAG, BPF_SOCK_OPS_TCP_CONNECT_CB, BPF_TCP_FIN_WAIT1,
         BPF_TCP_LAST_ACK,
     },
-    helpers::bpf_get_socket_cookie,
+    helpers::{bpf_get_socket_cookie, bpf_skb_load_bytes},
     macros::{map, sock_ops, socket_filter},
     maps::{Array, HashMap},
     programs::{SkBuffContext, SockOpsContext},
@@ -35,6 +35,7 @@ const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 
 #[repr(C)]
+#[derive(Default)]
 struct TcpHeader {
     ports: u32,
     sequence: u32,
@@ -65,8 +66,18 @@ fn count_arrivals(ctx: SkBuffContext) -> i64 {
 fn count_segment(ctx: &SkBuffContext) -> Option<()> {
     let (socket, worker) = find(ctx)?;
     // On a TCP socket the packet starts at the TCP header, for IPv4 and IPv6 alike.
-    let tcp: TcpHeader = ctx.load(0).ok()?;
-    if tcp.flags & (ACK | RST) != ACK {
+    // Without CAP_PERFMON the verifier wants even a helper's output initialised, which aya's `load` is not.
+    let mut tcp = TcpHeader::default();
+    // SAFETY: the helper writes the given number of bytes or fails, and any bytes make a header.
+    let loaded = unsafe {
+        bpf_skb_load_bytes(
+            ctx.as_ptr(),
+            0,
+            (&raw mut tcp).cast(),
+            size_of::<TcpHeader>() as u32,
+        )
+    };
+    if loaded != 0 || tcp.flags & (ACK | RST) != ACK {
         return None;
     }
     let sequence = u32::from_be(tcp.sequence);

@@ -3,6 +3,7 @@
 mod access;
 mod failures;
 mod limits;
+mod node;
 mod values;
 mod version;
 
@@ -13,13 +14,14 @@ pub(crate) use self::{
     access::{Access, Key, Keys},
     failures::{Breaker, Deadlines, HealthChecks, Retries},
     limits::Limits,
+    node::{Takeover, Xdp},
     values::ListenAddress,
     version::VllmVersion,
 };
 
 /// The node-level data plane for disaggregated vLLM.
 #[derive(Debug, Parser)]
-#[command(name = "pdproxy", version, args_override_self = true)]
+#[command(name = "pdproxy", version, args_override_self = true, after_help = OTHER_COMMANDS)]
 pub(crate) struct Config {
     #[command(flatten, next_help_heading = "Serving")]
     pub serving: Serving,
@@ -37,6 +39,29 @@ pub(crate) struct Config {
     pub limits: Limits,
     #[command(flatten, next_help_heading = "Keys and TLS")]
     pub access: Access,
+    #[command(flatten, next_help_heading = "Upgrades")]
+    pub takeover: Takeover,
+    #[command(flatten, next_help_heading = "XDP")]
+    pub xdp: Xdp,
+}
+
+const OTHER_COMMANDS: &str = "\
+Other commands:
+  pdproxy doctor [OPTIONS]  Say what this node can do, and how to fix each miss
+  pdproxy probe             Ask one process whether it is ready or alive";
+
+impl Config {
+    /// What serving needs beyond each flag being valid.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let workers = &self.workers;
+        anyhow::ensure!(
+            workers.vllm_pd_disaggregation
+                && workers.kv_connector.is_some()
+                && workers.vllm_discovery_address.is_some(),
+            "--vllm-pd-disaggregation, --kv-connector moriio and --vllm-discovery-address are required"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Debug, Args)]
@@ -83,14 +108,14 @@ impl Serving {
 #[derive(Debug, Args)]
 pub(crate) struct Workers {
     /// Run each request as a prefill leg and a decode leg
-    #[arg(long, required = true)]
+    #[arg(long)]
     vllm_pd_disaggregation: bool,
     /// The KV connector that the workers use
     #[arg(long, value_name = "CONNECTOR")]
-    kv_connector: Connector,
+    kv_connector: Option<Connector>,
     /// Where workers register over ZMQ, such as 0.0.0.0:36367
     #[arg(long, value_name = "HOST:PORT")]
-    pub vllm_discovery_address: ListenAddress,
+    pub vllm_discovery_address: Option<ListenAddress>,
     /// Networks that may register workers
     #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network,
         default_value = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,::1/128,fc00::/7")]

@@ -1,5 +1,10 @@
 //! The control thread's work, kept off the shards so that none of it delays a token.
 
-pub(crate) mod drain;
+pub(crate) mod instance;
+pub(crate) mod lifecycle;
+pub(crate) mod node;
 pub(crate) mod probes;
 pub(crate) mod scrape;
+pub(crate) mod signals;
+pub(crate) mod takeover;
+pub(crate) mod upkeep;

@@ -19,11 +19,12 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use metrics::{Label, counter, gauge};
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::{net::TcpListener, sync::Semaphore, task::spawn_local, time::timeout};
+use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     fleet::Member,
-    kernel::{Pinning, WorkerCounter},
+    kernel::{Guard, Kernel, WorkerCounter},
     listen,
     server::Server,
     telemetry::{GapReader, series},
@@ -36,7 +37,7 @@ const SCRAPE_WITHIN: Duration = Duration::from_secs(10);
 pub(crate) struct Exporter {
     pub server: Arc<Server>,
     pub recorder: PrometheusHandle,
-    pub pinning: Option<Arc<Pinning>>,
+    pub kernel: Rc<RefCell<Kernel>>,
     pub gaps: RefCell<Vec<GapReader>>,
 }
 
@@ -51,12 +52,14 @@ impl Exporter {
     }
 
     /// Answers on any path, as vllm-router's listener does.
-    pub async fn serve(self: Rc<Self>, listener: TcpListener) {
+    pub async fn serve(self: Rc<Self>, listener: TcpListener, stop: CancellationToken) {
         let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(seat) = seats.clone().acquire_owned().await {
-            let (stream, _) = listen::accept(&listener).await;
+        listen::accept_until(listener, &stop, |stream, _| {
+            let Ok(seat) = seats.clone().try_acquire_owned() else {
+                return;
+            };
             let exporter = self.clone();
-            spawn_local(async move {
+            self.server.handoffs.work.spawn_local(async move {
                 let service =
                     service_fn(|_| std::future::ready(Ok::<_, Infallible>(exporter.response())));
                 let mut http = http1::Builder::new();
@@ -68,7 +71,8 @@ impl Exporter {
                 .await;
                 drop(seat);
             });
-        }
+        })
+        .await;
     }
 
     fn response(&self) -> Response<Full<Bytes>> {
@@ -81,28 +85,28 @@ impl Exporter {
     }
 
     fn record_present_state(&self) {
-        let server = &self.server;
+        let (server, kernel) = (&self.server, self.kernel.borrow());
         gauge!(series::CLEANUPS_PENDING).set(server.handoffs.backlog.len() as f64);
         gauge!(series::BUFFERED_BYTES).set(server.buffers.used() as f64);
         gauge!(series::QUEUED).set(server.admission.queued() as f64);
-        for (shard, pinned) in self
-            .pinning
+        for (shard, pinned) in kernel
+            .pinning()
             .iter()
             .flat_map(|pinning| pinning.pinned())
             .enumerate()
         {
             counter!(series::EBPF_PINNED, "shard" => shard.to_string()).absolute(pinned);
         }
-        server
-            .fleet
-            .snapshot()
-            .members
-            .iter()
-            .for_each(|member| record_worker(member));
+        for (reason, dropped) in kernel.guard.iter().flat_map(Guard::drops) {
+            counter!(series::XDP_DROPPED, "reason" => reason).absolute(dropped);
+        }
+        for member in &server.fleet.snapshot().members {
+            record_worker(member, kernel.guard.as_ref());
+        }
     }
 }
 
-fn record_worker(member: &Member) {
+fn record_worker(member: &Member, guard: Option<&Guard>) {
     let worker = &member.worker;
     let labels = [
         Label::new("worker", worker.name.clone()),
@@ -114,6 +118,10 @@ fn record_worker(member: &Member) {
     counter!(series::WORKER_EJECTIONS, labels.iter()).absolute(worker.ejections.load(Relaxed));
     if let Some(traffic) = &worker.traffic {
         record_traffic(traffic, &labels);
+    }
+    if let Some(arrivals) = guard.and_then(|guard| guard.arrivals_from(worker.last_address()?)) {
+        counter!(series::XDP_PACKETS, labels.iter()).absolute(arrivals.packets);
+        counter!(series::XDP_BYTES, labels.iter()).absolute(arrivals.bytes);
     }
 }
 

@@ -4,7 +4,8 @@ use tokio::time::Instant;
 
 use crate::config::{Breaker, HealthChecks};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Condition {
     /// Registered, but `/health` has never answered 200.
     Starting,
@@ -50,6 +51,16 @@ impl Health {
             failed_legs: 0,
             last_failed_leg: None,
             probation: 0,
+        }
+    }
+
+    /// As a predecessor found it. An ejection starts anew.
+    pub fn inherited(condition: Condition) -> Self {
+        let last_failed_leg = (condition == Condition::Ejected).then(Instant::now);
+        Self {
+            condition,
+            last_failed_leg,
+            ..Self::new()
         }
     }
 

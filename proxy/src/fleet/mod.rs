@@ -5,13 +5,17 @@ mod endpoint;
 mod health;
 mod pairing;
 mod ports;
+mod record;
 mod snapshot;
 mod spec;
 mod worker;
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -23,6 +27,7 @@ pub(crate) use self::{
     abilities::{Abilities, NEEDS_BASELINE},
     endpoint::{Endpoint, Host, check_worker_ip, parse_port},
     health::Condition,
+    record::WorkerRecord,
     snapshot::{Member, Slot, SlotSet, Snapshot},
     spec::{Mode, MoriioSpec, WorkerSpec},
     worker::{Identity, Reservation, Worker, WorkerId},
@@ -35,6 +40,8 @@ pub(crate) struct Fleet {
     /// By `host:port`: one server has one role at a time.
     workers: Mutex<BTreeMap<String, Arc<Worker>>>,
     snapshot: ArcSwap<Snapshot>,
+    /// False while another process gets the heartbeats.
+    hears_heartbeats: AtomicBool,
     /// Rung after a worker joins.
     pub joined: Notify,
 }
@@ -49,6 +56,7 @@ impl Fleet {
             traffic,
             workers: Mutex::default(),
             snapshot: ArcSwap::default(),
+            hears_heartbeats: AtomicBool::new(true),
             joined: Notify::new(),
         }
     }
@@ -60,12 +68,11 @@ impl Fleet {
 
     /// Adds a worker, or keeps it for another `lifetime`.
     pub fn register(&self, spec: WorkerSpec, lifetime: Duration) -> Result<(), FleetIsFull> {
-        let expires = Instant::now() + lifetime;
         let name = spec.endpoint.to_string();
         let mut workers = lock(&self.workers);
         let event = match workers.get(&name) {
             Some(known) if known.spec == spec => {
-                known.state().expires = expires;
+                known.state().last_heard = Instant::now();
                 return Ok(());
             }
             Some(known) => {
@@ -82,20 +89,81 @@ impl Fleet {
             "{role} worker {name} {event}: {}, DP {dp}, TP {}",
             moriio.mode, moriio.tp_size
         );
-        let counter = self.traffic.as_ref().and_then(Traffic::new_counter);
-        workers.insert(name, Arc::new(Worker::new(spec, expires, counter)));
+        workers.insert(name, self.new_worker(spec, lifetime));
         self.publish(&workers);
         self.joined.notify_one();
         Ok(())
     }
 
+    fn new_worker(&self, spec: WorkerSpec, lifetime: Duration) -> Arc<Worker> {
+        Arc::new(Worker::new(
+            spec,
+            lifetime,
+            self.traffic.as_ref().and_then(Traffic::new_counter),
+        ))
+    }
+
+    pub fn records(&self) -> Vec<WorkerRecord> {
+        lock(&self.workers)
+            .values()
+            .map(|worker| WorkerRecord::of(worker))
+            .collect()
+    }
+
+    /// Takes a predecessor's workers as it found them, so that they serve at once.
+    pub fn inherit(&self, records: Vec<WorkerRecord>) {
+        let mut workers = lock(&self.workers);
+        for record in records.iter().take(self.config.limits.max_workers as usize) {
+            let Ok(spec) = record
+                .spec()
+                .map_err(|problem| warn!("left out an inherited worker that {problem}"))
+            else {
+                continue;
+            };
+            let worker = self.new_worker(spec, record.lifetime());
+            let mut state = worker.state();
+            (state.health, state.identity) = (
+                health::Health::inherited(record.condition),
+                record.identity(),
+            );
+            drop(state);
+            workers.insert(worker.name.clone(), worker);
+        }
+        self.publish(&workers);
+    }
+
+    /// While heartbeats go elsewhere nobody expires, and afterwards everyone gets a whole lifetime.
+    pub fn hear_heartbeats(&self, hears: bool) {
+        self.hears_heartbeats.store(hears, Relaxed);
+        lock(&self.workers)
+            .values()
+            .for_each(|worker| worker.state().last_heard = Instant::now());
+    }
+
+    /// Whether a notify message would reach this worker, and no other, if sent now.
+    pub fn can_notify(&self, worker: &Worker) -> bool {
+        // Without heartbeats we would not learn that it came back in another role.
+        let state = worker.state();
+        let may_have_restarted =
+            !self.hears_heartbeats.load(Relaxed) && state.last_outage > Some(state.last_heard);
+        drop(state);
+        !may_have_restarted
+            && self
+                .snapshot()
+                .member(worker.id)
+                .is_some_and(|member| member.notifiable)
+    }
+
     /// Removes the workers whose heartbeat has stopped. Their open streams go on.
     pub fn expire(&self) {
+        if !self.hears_heartbeats.load(Relaxed) {
+            return;
+        }
         let now = Instant::now();
         let mut workers = lock(&self.workers);
         let before = workers.len();
         workers.retain(|name, worker| {
-            let alive = worker.state().expires > now;
+            let alive = worker.state().last_heard + worker.lifetime > now;
             if !alive {
                 warn!(
                     "{} worker {name} expired: its heartbeat stopped",

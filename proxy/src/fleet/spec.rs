@@ -25,7 +25,8 @@ pub(crate) struct MoriioSpec {
     pub old_form: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Mode {
     Read,
     Write,

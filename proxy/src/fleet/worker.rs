@@ -1,8 +1,12 @@
 //! One worker, shared by every thread. A changed registration makes a new one.
 
-use std::sync::{
-    Arc, Mutex, MutexGuard,
-    atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use hyper::header::HeaderValue;
@@ -23,6 +27,8 @@ pub(crate) struct Worker {
     pub name: String,
     pub host_header: HeaderValue,
     pub traffic: Option<Arc<WorkerCounter>>,
+    /// How long it stays without a heartbeat.
+    pub(super) lifetime: Duration,
     pub failures: AtomicU64,
     pub ejections: AtomicU64,
     /// Asks for a probe ahead of its time.
@@ -40,7 +46,9 @@ pub(crate) struct Worker {
 pub(super) struct State {
     pub health: Health,
     pub identity: Identity,
-    pub expires: Instant,
+    pub last_heard: Instant,
+    /// Where its name last led.
+    last_address: Option<SocketAddr>,
     pub last_outage: Option<Instant>,
 }
 
@@ -54,7 +62,7 @@ pub(crate) struct Identity {
 impl Worker {
     pub(super) fn new(
         spec: WorkerSpec,
-        expires: Instant,
+        lifetime: Duration,
         traffic: Option<Arc<WorkerCounter>>,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
@@ -64,6 +72,7 @@ impl Worker {
             host_header: HeaderValue::from_str(&name).expect("an endpoint is plain ASCII"),
             name,
             traffic,
+            lifetime,
             failures: AtomicU64::new(0),
             ejections: AtomicU64::new(0),
             suspected: Notify::new(),
@@ -74,7 +83,8 @@ impl Worker {
             state: Mutex::new(State {
                 health: Health::new(),
                 identity: Identity::default(),
-                expires,
+                last_heard: Instant::now(),
+                last_address: None,
                 last_outage: None,
             }),
             spec,
@@ -96,6 +106,14 @@ impl Worker {
     /// When its probes last began to fail, or it left the fleet.
     pub fn last_outage(&self) -> Option<Instant> {
         self.state().last_outage
+    }
+
+    pub fn last_address(&self) -> Option<SocketAddr> {
+        self.state().last_address
+    }
+
+    pub fn reached_at(&self, address: SocketAddr) {
+        self.state().last_address = Some(address);
     }
 
     /// Whether a leg has succeeded since the last call.

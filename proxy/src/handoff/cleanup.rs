@@ -218,12 +218,7 @@ pub(super) async fn rescue_if_prefill_dies(handoff: &Handoff, pair: &Pair, began
 async fn send_notice(handoff: &Handoff, pair: &Pair, notice: Notice) {
     let worker = notice.recipient(pair).worker();
     // Asked now, as the ports may have passed to another worker during a wait.
-    let notifiable = handoff
-        .fleet
-        .snapshot()
-        .member(worker.id)
-        .is_some_and(|member| member.notifiable);
-    if !notifiable {
+    if !handoff.fleet.can_notify(worker) {
         debug!(
             "request {}: {} cannot be sent to {}",
             pair.id,

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-pub(super) fn own_directory() -> Result<PathBuf> {
+pub(crate) fn own_directory() -> Result<PathBuf> {
     let mounts = fs::read_to_string("/proc/self/mountinfo")?;
     let memberships = fs::read_to_string("/proc/self/cgroup")?;
     locate(&mounts, &memberships).context("this process's cgroup v2 is not mounted")

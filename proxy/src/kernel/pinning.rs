@@ -23,23 +23,38 @@ pub(crate) struct Pinning {
     released: Mutex<Array<MapData, u64>>,
 }
 
-impl Pinning {
-    pub(super) fn attach(ebpf: &mut Ebpf, listeners: &[TcpListener]) -> Result<Self> {
+/// The control thread's means of attaching the program.
+pub(super) struct Steering {
+    listeners: ReusePortSockArray<MapData>,
+    pub pinning: Arc<Pinning>,
+}
+
+impl Steering {
+    pub fn load(ebpf: &mut Ebpf) -> Result<Self> {
         program::<SkReuseport>(ebpf, "pin_connection")?.load()?;
-        let [sockets, pinned, released] = PER_SHARD_MAPS;
-        let mut sockets: ReusePortSockArray<MapData> = take_map(ebpf, sockets)?;
-        for (shard, listener) in (0..).zip(listeners) {
-            sockets.set(shard, listener, 0)?;
-        }
-        let pinning = Self {
+        let [listeners, pinned, released] = PER_SHARD_MAPS;
+        let pinning = Pinning {
             pinned: take_map(ebpf, pinned)?,
             released: Mutex::new(take_map(ebpf, released)?),
         };
-        // Attaching through one listener covers its whole group.
-        program::<SkReuseport>(ebpf, "pin_connection")?.attach(&listeners[0])?;
-        Ok(pinning)
+        Ok(Self {
+            listeners: take_map(ebpf, listeners)?,
+            pinning: Arc::new(pinning),
+        })
     }
 
+    /// Replaces whatever program the port's group has.
+    pub fn attach(&mut self, ebpf: &mut Ebpf, listeners: &[TcpListener]) -> Result<()> {
+        for (shard, listener) in (0..).zip(listeners) {
+            // A socket that is in the map already cannot be put there again.
+            let _ = self.listeners.clear_index(&shard);
+            self.listeners.set(shard, listener, 0)?;
+        }
+        Ok(program::<SkReuseport>(ebpf, "pin_connection")?.attach(&listeners[0])?)
+    }
+}
+
+impl Pinning {
     /// Connections that the kernel has given to each shard.
     pub fn pinned(&self) -> impl Iterator<Item = u64> {
         self.pinned.iter().map(Result::unwrap_or_default)

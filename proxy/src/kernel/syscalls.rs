@@ -3,7 +3,7 @@
 
 use std::{
     io,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
 /// aya attaches only through the loader's own handle, which the shards cannot share.
@@ -21,6 +21,57 @@ pub(super) fn attach_filter(socket: BorrowedFd<'_>, program: BorrowedFd<'_>) -> 
     };
     match result {
         0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+const BPF_LINK_CREATE: libc::c_int = 28;
+const BPF_LINK_UPDATE: libc::c_int = 29;
+const BPF_XDP: u32 = 37;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum XdpMode {
+    Generic = 1 << 1,
+    Native = 1 << 2,
+}
+
+/// aya falls back from a link to netlink, which can replace another's program and outlives the
+/// process. A link does neither, and its descriptor can be passed to a successor.
+pub(super) fn link_xdp(
+    program: BorrowedFd<'_>,
+    interface: u32,
+    mode: XdpMode,
+) -> io::Result<OwnedFd> {
+    let link = bpf(
+        BPF_LINK_CREATE,
+        [program.as_raw_fd() as u32, interface, BPF_XDP, mode as u32],
+    )?;
+    // SAFETY: the call has just opened this descriptor, and nothing else knows it.
+    Ok(unsafe { OwnedFd::from_raw_fd(link) })
+}
+
+/// Swaps a link's program with no packet in between.
+pub(super) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    bpf(
+        BPF_LINK_UPDATE,
+        [link.as_raw_fd() as u32, program.as_raw_fd() as u32, 0, 0],
+    )
+    .map(drop)
+}
+
+/// Both commands take four 32-bit fields, and read the rest of `bpf_attr` as zero.
+fn bpf(command: libc::c_int, attributes: [u32; 4]) -> io::Result<RawFd> {
+    // SAFETY: the kernel reads the given number of bytes, and these commands follow no pointer.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        )
+    };
+    match result {
+        0.. => Ok(result as RawFd),
         _ => Err(io::Error::last_os_error()),
     }
 }

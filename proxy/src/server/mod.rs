@@ -18,9 +18,12 @@ use std::sync::{
 };
 
 use anyhow::Result;
+use arc_swap::ArcSwapOption;
+use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::task::TaskTracker;
 
-pub(crate) use self::shard::start as start_shard;
+pub(crate) use self::shard::ShardHandle;
 use self::{admission::Admission, intake::BufferBudget};
 use crate::{
     config::{Config, Keys},
@@ -40,6 +43,9 @@ pub(crate) struct Server {
     client_tls: Option<TlsAcceptor>,
     worker_tls: Arc<Tls>,
     terminating: AtomicBool,
+    /// Since when another process has had the ports.
+    replaced: ArcSwapOption<Instant>,
+    connections: TaskTracker,
 }
 
 /// The files that the flags name, read before any port is taken.
@@ -71,6 +77,8 @@ impl Server {
             client_tls: credentials.client_tls,
             worker_tls: Arc::new(credentials.worker_tls),
             terminating: AtomicBool::new(false),
+            replaced: ArcSwapOption::empty(),
+            connections: TaskTracker::new(),
         }
     }
 
@@ -82,6 +90,30 @@ impl Server {
     /// From now on probes and new requests get 503.
     pub fn terminate(&self) {
         self.terminating.store(true, Relaxed);
+    }
+
+    /// While replaced, every response asks its client to reconnect.
+    pub fn set_replaced(&self, replaced: bool) {
+        self.replaced.store(replaced.then(|| Instant::now().into()));
+    }
+
+    fn replaced_at(&self) -> Option<Instant> {
+        self.replaced.load().as_deref().copied()
+    }
+
+    pub async fn until_no_work(&self) {
+        // Closing only lets the wait end. Work can still be added.
+        self.handoffs.work.close();
+        self.handoffs.work.wait().await;
+    }
+
+    /// Until no client is connected either.
+    pub async fn until_quiet(&self) {
+        self.connections.close();
+        while !(self.connections.is_empty() && self.handoffs.work.is_empty()) {
+            self.connections.wait().await;
+            self.until_no_work().await;
+        }
     }
 
     fn is_terminating(&self) -> bool {

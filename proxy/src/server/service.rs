@@ -63,7 +63,7 @@ pub(super) async fn serve(
         answer.headers_mut().insert(headers::REQUEST_ID, id);
     }
     let has_unread_body = call.body.is_some_and(|body| !body.is_end_stream());
-    if has_unread_body || shard.server.is_terminating() {
+    if has_unread_body || shard.server.is_terminating() || shard.server.replaced_at().is_some() {
         answer
             .headers_mut()
             .insert(CONNECTION, HeaderValue::from_static("close"));

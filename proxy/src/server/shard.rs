@@ -5,9 +5,12 @@ use std::{net::TcpListener, rc::Rc, sync::Arc, thread, time::Duration};
 use anyhow::{Context, Result};
 use tokio::{
     runtime::{Builder, LocalOptions},
+    sync::{mpsc, oneshot},
     task::spawn_local,
     time::{MissedTickBehavior, interval},
 };
+use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
+use tracing::error;
 
 use super::{Server, connection};
 use crate::{
@@ -23,84 +26,152 @@ pub(super) struct Shard {
     load: Option<ShardLoad>,
 }
 
-/// Returns once the shard can serve, with the means to read its gaps between events.
-pub(crate) fn start(
-    server: Arc<Server>,
-    index: u32,
+/// A listener to accept from until told to stop.
+struct Assignment {
     listener: TcpListener,
-    pinning: Option<Arc<Pinning>>,
-) -> Result<GapReader> {
-    let gaps = Arc::new(GapRecorder::default());
-    let reader = GapReader::new(gaps.clone());
-    let (report, started) = std::sync::mpsc::sync_channel(1);
-    let run = move || {
-        let runtime = Builder::new_current_thread()
-            .enable_all()
-            .build_local(LocalOptions::default())?;
-        runtime.block_on(async {
-            let listener = tokio::net::TcpListener::from_std(listener)?;
-            let handoff = Handoff::new(
+    stop: CancellationToken,
+    /// Dropped once the listener has been emptied and closed.
+    _done: oneshot::Sender<()>,
+}
+
+/// The control thread's end of a shard.
+pub(crate) struct ShardHandle {
+    assignments: mpsc::UnboundedSender<Assignment>,
+    current: Option<(CancellationToken, oneshot::Receiver<()>)>,
+}
+
+impl ShardHandle {
+    /// Returns once the shard can serve, with the means to read its gaps between events.
+    pub fn start(
+        server: Arc<Server>,
+        index: u32,
+        pinning: Option<Arc<Pinning>>,
+    ) -> Result<(Self, GapReader)> {
+        let gaps = Arc::new(GapRecorder::default());
+        let reader = GapReader::new(gaps.clone());
+        // It holds one assignment for each time that the process has taken the ports.
+        let (assignments, inbox) = mpsc::unbounded_channel();
+        let (report, started) = std::sync::mpsc::sync_channel(1);
+        let run = move || {
+            let runtime = Builder::new_current_thread()
+                .enable_all()
+                .build_local(LocalOptions::default());
+            let Ok(runtime) = runtime.map_err(|error| report.send(Err(error))) else {
+                return;
+            };
+            let _ = report.send(Ok(()));
+            let (config, fleet, handoffs) = (
                 server.config.clone(),
                 server.fleet.clone(),
                 server.handoffs.clone(),
+            );
+            let handoff = Rc::new(Handoff::new(
+                config,
+                fleet,
+                handoffs,
                 server.upstream(),
                 gaps,
-            );
+            ));
             let load = pinning.map(|pinning| ShardLoad::new(pinning, index));
-            let shard = Rc::new(Shard {
-                server,
-                handoff: Rc::new(handoff),
-                load,
+            runtime.block_on(
+                Rc::new(Shard {
+                    server,
+                    handoff,
+                    load,
+                })
+                .run(inbox),
+            );
+        };
+        thread::Builder::new()
+            .name(format!("shard-{index}"))
+            .spawn(run)?;
+        started.recv()?.context("cannot start a shard")?;
+        Ok((
+            Self {
+                assignments,
+                current: None,
+            },
+            reader,
+        ))
+    }
+
+    pub fn accept_from(&mut self, listener: TcpListener) {
+        let (stop, (done, stopped)) = (CancellationToken::new(), oneshot::channel());
+        self.current = Some((stop.clone(), stopped));
+        let _ = self.assignments.send(Assignment {
+            listener,
+            stop,
+            _done: done,
+        });
+    }
+
+    pub async fn stop_accepting(&mut self) {
+        if let Some((stop, stopped)) = &mut self.current {
+            stop.cancel();
+            let _ = stopped.await;
+        }
+        self.current = None;
+    }
+}
+
+impl Shard {
+    /// Never returns: the thread ends with the process, so that no request is dropped half-way.
+    async fn run(self: Rc<Self>, mut inbox: mpsc::UnboundedReceiver<Assignment>) {
+        let mut seconds = interval(Duration::from_secs(1));
+        seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                Some(assignment) = inbox.recv() => drop(spawn_local(self.clone().accept(assignment))),
+                _ = seconds.tick() => {
+                    self.handoff.second_passed();
+                    self.load.iter().for_each(ShardLoad::reconcile);
+                }
+            }
+        }
+    }
+
+    async fn accept(self: Rc<Self>, assignment: Assignment) {
+        let Assignment {
+            listener,
+            stop,
+            _done,
+        } = assignment;
+        let listener = match tokio::net::TcpListener::from_std(listener) {
+            Ok(listener) => listener,
+            Err(error) => return error!("a shard cannot listen: {error}"),
+        };
+        listen::accept_until(listener, &stop, |stream, peer| {
+            let open = OpenConnection::new(self.clone());
+            spawn_local(async move {
+                let io = connection::serve(&open.shard, stream, peer.ip()).await;
+                drop(open);
+                if let Some(io) = io {
+                    Box::pin(connection::linger(io)).await;
+                }
             });
-            let _ = report.send(());
-            spawn_local(tend(shard.clone()));
-            accept_forever(shard, listener).await;
-            std::io::Result::Ok(())
         })
-    };
-    let thread = thread::Builder::new()
-        .name(format!("shard-{index}"))
-        .spawn(run)?;
-    if started.recv().is_err() {
-        let ended = thread
-            .join()
-            .ok()
-            .context("a shard panicked as it started")?;
-        ended.context("cannot start a shard")?;
-    }
-    Ok(reader)
-}
-
-async fn accept_forever(shard: Rc<Shard>, listener: tokio::net::TcpListener) {
-    loop {
-        let (stream, peer) = listen::accept(&listener).await;
-        let open = OpenConnection::new(shard.clone());
-        spawn_local(async move { connection::serve(&open.0, stream, peer.ip()).await });
+        .await;
     }
 }
 
-async fn tend(shard: Rc<Shard>) {
-    let mut seconds = interval(Duration::from_secs(1));
-    seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        seconds.tick().await;
-        shard.handoff.second_passed();
-        shard.load.iter().for_each(ShardLoad::reconcile);
-    }
+/// Counts towards the shard's load in the kernel, and holds up a takeover's drain, until dropped.
+struct OpenConnection {
+    shard: Rc<Shard>,
+    _counted: TaskTrackerToken,
 }
-
-/// Counts towards the shard's load in the kernel until dropped.
-struct OpenConnection(Rc<Shard>);
 
 impl OpenConnection {
     fn new(shard: Rc<Shard>) -> Self {
         shard.load.iter().for_each(ShardLoad::accepted);
-        Self(shard)
+        Self {
+            _counted: shard.server.connections.token(),
+            shard,
+        }
     }
 }
 
 impl Drop for OpenConnection {
     fn drop(&mut self) {
-        self.0.load.iter().for_each(ShardLoad::closed);
+        self.shard.load.iter().for_each(ShardLoad::closed);
     }
 }

@@ -16,6 +16,8 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 #[derive(Clone, Copy)]
 pub(super) enum Phase {
+    /// It has sent nothing yet.
+    Opened(Instant),
     /// Between requests.
     Idle(Instant),
     ReadingHead(Instant),
@@ -35,7 +37,7 @@ pub(super) struct Activity {
 impl Activity {
     pub fn new() -> Self {
         Self {
-            phase: Cell::new(Phase::ReadingHead(Instant::now())),
+            phase: Cell::new(Phase::Opened(Instant::now())),
             blocked_since: Cell::new(None),
             work: Cell::new(None),
         }
@@ -77,7 +79,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
-        if let Phase::Idle(_) = self.activity.phase() {
+        if let Phase::Opened(_) | Phase::Idle(_) = self.activity.phase() {
             self.activity.phase.set(Phase::ReadingHead(Instant::now()));
         }
         Poll::Ready(Ok(()))

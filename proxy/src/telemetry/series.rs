@@ -65,6 +65,12 @@ series! {
         "TCP segments sent to a worker again.";
     describe_gauge EBPF_RTT = "pdproxy_ebpf_worker_rtt_seconds",
         "Latest smoothed round-trip time to a worker.";
+    describe_counter XDP_PACKETS = "pdproxy_ebpf_xdp_worker_packets_total",
+        "Packets from a worker's HTTP port that arrived on the XDP interface.";
+    describe_counter XDP_BYTES = "pdproxy_ebpf_xdp_worker_bytes_total",
+        "Bytes of those packets, headers included.";
+    describe_counter XDP_DROPPED = "pdproxy_ebpf_xdp_dropped_total",
+        "SYNs that XDP dropped, by reason.";
 }
 
 const DURATION_BOUNDS: [f64; 20] = [

@@ -82,6 +82,9 @@ pub(super) async fn open(worker: &Worker, tls: &Tls) -> Result<Box<Wire>, Fault>
     let open = async {
         let connected = tcp(&endpoint.host, endpoint.port, worker.traffic.as_ref()).await;
         let (stream, counted) = connected.map_err(|error| Fault::connecting(&error))?;
+        if let Ok(address) = stream.peer_addr() {
+            worker.reached_at(address);
+        }
         if !endpoint.tls {
             return Wire::over(Either::Left(stream), counted).await;
         }

@@ -17,22 +17,32 @@ pub struct Subject {
 
 pub struct Running {
     pub proxy: Proxy,
-    workers: Vec<Sim>,
-    _cgroup: Option<Cgroup>,
+    pub workers: Vec<Sim>,
+    pub cgroup: Option<Cgroup>,
 }
 
 impl Subject {
-    pub async fn start(&self, mode: Mode, decode_flags: &str) -> Running {
-        let cgroup = Cgroup::new().ok();
-        let mut command = cgroup.as_ref().map_or_else(
+    pub fn spawn(&self, cgroup: Option<&Cgroup>, ports: Ports, flags: &str) -> Proxy {
+        let mut command = cgroup.map_or_else(
             || Command::new("taskset"),
             |cgroup| cgroup.command("taskset"),
         );
         command
             .args(["--cpu-list", &self.core.to_string()])
             .arg(&self.program);
-        let flags = format!("--policy round_robin --log-level error {}", self.flags);
-        let proxy = Proxy::spawn(command, Ports::free(), &flags);
+        Proxy::spawn(
+            command,
+            ports,
+            &format!(
+                "--policy round_robin --log-level error {} {flags}",
+                self.flags
+            ),
+        )
+    }
+
+    pub async fn start(&self, mode: Mode, decode_flags: &str) -> Running {
+        let cgroup = Cgroup::new().ok();
+        let proxy = self.spawn(cgroup.as_ref(), Ports::free(), "");
         let (mut workers, decode) = Layout::new(mode, &[""], &[decode_flags])
             .without_records()
             .start(proxy.ports);
@@ -48,7 +58,7 @@ impl Subject {
         Running {
             proxy,
             workers,
-            _cgroup: cgroup,
+            cgroup,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use pdproxy_testkit::{
-    bench::{cpu, scaling, subject::Subject},
+    bench::{cpu, kernel, scaling, subject::Subject, upgrade},
     sim::Mode,
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -30,6 +30,12 @@ enum Suite {
     Cpu,
     /// Time and memory at ten times the size
     Scaling,
+    /// Requests lost to takeovers, and to a restart of vllm-router; needs root
+    Upgrade,
+    /// CPU with eBPF on and off; needs root
+    Ebpf,
+    /// XDP's time per packet; needs root
+    Xdp,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -65,9 +71,23 @@ async fn main() -> Result<()> {
         probe.proxy.metric("pdproxy_ebpf_attached").await
     );
     drop(probe);
+    let rounds = options.rounds.into();
     match options.suite {
-        Suite::Cpu => cpu::compare(&[ours, theirs], options.mode, options.rounds.into()).await,
-        Suite::Scaling => scaling::report(&ours, options.rounds.into()).await,
+        Suite::Cpu => cpu::compare(&[ours, theirs], options.mode, rounds, true).await,
+        Suite::Scaling => scaling::report(&ours, rounds).await,
+        Suite::Upgrade => upgrade::report(&ours, &theirs, options.mode).await,
+        Suite::Ebpf => {
+            let subjects =
+                [("eBPF on", "--ebpf require"), ("eBPF off", "--ebpf off")].map(|(name, flags)| {
+                    Subject {
+                        name,
+                        flags,
+                        ..ours.clone()
+                    }
+                });
+            cpu::compare(&subjects, options.mode, rounds, false).await;
+        }
+        Suite::Xdp => kernel::xdp(&ours, rounds).await,
     }
     Ok(())
 }

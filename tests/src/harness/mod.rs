@@ -4,6 +4,8 @@ mod answer;
 pub mod cgroup;
 mod client;
 mod cluster;
+pub mod netns;
+pub mod packet;
 mod process;
 mod proxy;
 

@@ -1,0 +1,4 @@
+//! What the binary does besides serving.
+
+pub(crate) mod doctor;
+pub(crate) mod probe;

@@ -1,0 +1,49 @@
+//! `pdproxy probe`: asks one process, by name, whether it is ready or alive.
+
+use std::{io::Read, os::unix::net::UnixStream, process::ExitCode, time::Duration};
+
+use clap::{Parser, ValueEnum};
+
+use crate::control::instance;
+
+/// Exit 0 if the pdproxy that was started with this --instance passes the check.
+#[derive(Parser)]
+#[command(name = "pdproxy probe")]
+pub(crate) struct Options {
+    #[arg(default_value = "readiness")]
+    check: Check,
+    #[arg(long, value_name = "NAME", env = "PDPROXY_INSTANCE")]
+    instance: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Check {
+    /// It has taken the ports and has a usable pair
+    Readiness,
+    /// It answers
+    Liveness,
+}
+
+pub(crate) fn run(options: &Options) -> ExitCode {
+    let ask = || {
+        let stream = UnixStream::connect_addr(&instance::address(&options.instance)?)?;
+        stream.set_read_timeout(Some(Duration::from_secs(2)))?;
+        std::io::read_to_string(stream.take(4096))
+    };
+    let (passed, answer) = match ask() {
+        Ok(answer) => (
+            answer == instance::READY || options.check == Check::Liveness,
+            answer,
+        ),
+        Err(error) => (
+            false,
+            format!("no answer from {}: {error}", options.instance),
+        ),
+    };
+    println!("{answer}");
+    if passed {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
+}

@@ -1,0 +1,157 @@
+//! What two processes say to each other in a takeover: lines of JSON, some with descriptors.
+//!
+//! Each release must take over from the one before. So add only members that have a default, and
+//! raise [`VERSION`] for anything else.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::fd::{BorrowedFd, OwnedFd},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
+    net::UnixStream,
+    time::timeout,
+};
+
+use crate::fleet::WorkerRecord;
+
+pub(super) const VERSION: u32 = 1;
+
+/// A fleet of the most workers takes about a megabyte.
+const MAX_MESSAGE: usize = 64 << 20;
+/// Covers a successor's start-up, most of which is the verifier's time.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The first message, to the process that owns the ports.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Request {
+    TakeOver,
+    /// From an earlier owner that is still running: it will take the ports back if this one ends.
+    StandBy,
+}
+
+/// Comes with the takeover socket's listener, and then the XDP link if there is one.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Offer {
+    pub version: u32,
+    pub workers: Vec<WorkerRecord>,
+    /// The addresses that the owner listens on, which a successor may share.
+    pub addresses: Vec<std::net::SocketAddr>,
+    pub xdp_interface: Option<u32>,
+}
+
+/// The successor is serving. It keeps the connection open for as long as it owns the ports.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Switched {
+    /// Its reuseport program sends it every new client connection.
+    pub steers: bool,
+}
+
+/// A connection to another pdproxy of the same user. Each side waits for an answer before it sends
+/// again, so a read never runs into the next message.
+pub(crate) struct Channel(UnixStream);
+
+impl Channel {
+    pub(super) fn new(stream: UnixStream) -> Result<Self> {
+        let (theirs, ours) = (
+            stream.peer_cred()?.uid(),
+            rustix::process::geteuid().as_raw(),
+        );
+        ensure!(
+            theirs == ours,
+            "the other process runs as user {theirs}, and only the same user can take over"
+        );
+        Ok(Self(stream))
+    }
+
+    pub(super) async fn send(
+        &mut self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        ensure!(
+            descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors))
+        );
+        let send = async {
+            let first = || {
+                Ok(sendmsg(
+                    &self.0,
+                    &[IoSlice::new(&line)],
+                    &mut control,
+                    SendFlags::NOSIGNAL,
+                )?)
+            };
+            let sent = self.0.async_io(Interest::WRITABLE, first).await?;
+            self.0.write_all(&line[sent..]).await
+        };
+        Ok(timeout(PATIENCE, send)
+            .await
+            .context("the other process does not read")??)
+    }
+
+    pub(super) async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<OwnedFd>)> {
+        let (mut line, mut descriptors) = (Vec::new(), Vec::new());
+        let receive = async {
+            while !line.ends_with(b"\n") {
+                let read = || read_some(&self.0, &mut line, &mut descriptors);
+                let length = self.0.async_io(Interest::READABLE, read).await?;
+                ensure!(length > 0, "the other process closed the connection");
+                ensure!(line.len() <= MAX_MESSAGE, "the other process sent too much");
+            }
+            Ok(())
+        };
+        timeout(PATIENCE, receive)
+            .await
+            .context("the other process does not answer")??;
+        let message = serde_json::from_slice(&line)
+            .context("the other process speaks another takeover protocol")?;
+        Ok((message, descriptors))
+    }
+
+    pub async fn closed(&mut self) {
+        while let Ok(1..) = self.0.read(&mut [0; 64]).await {}
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        let peeked = rustix::net::recv(&self.0, &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        matches!(peeked, Err(rustix::io::Errno::AGAIN))
+    }
+}
+
+fn read_some(
+    stream: &UnixStream,
+    line: &mut Vec<u8>,
+    descriptors: &mut Vec<OwnedFd>,
+) -> io::Result<usize> {
+    let mut bytes = [0; 16 << 10];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let length = recvmsg(
+        stream,
+        &mut [IoSliceMut::new(&mut bytes)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?
+    .bytes;
+    line.extend_from_slice(&bytes[..length]);
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            descriptors.extend(received);
+        }
+    }
+    Ok(length)
+}

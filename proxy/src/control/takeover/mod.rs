@@ -1,0 +1,209 @@
+//! Passing the ports from one process to the next.
+//!
+//! Whoever listens on the takeover socket owns the ports. It is an abstract Unix socket named after
+//! the client address, so it is shared exactly where the ports are, and a crash leaves nothing.
+
+mod message;
+
+use std::{
+    io,
+    net::SocketAddr,
+    os::{
+        fd::AsFd,
+        linux::net::SocketAddrExt,
+        unix::net::{self, SocketAddr as UnixAddress},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    time::sleep,
+};
+use tracing::warn;
+
+pub(crate) use self::message::Channel;
+use self::message::{Offer, Request, Switched, VERSION};
+use crate::{fleet::WorkerRecord, kernel::XdpLink};
+
+/// Most earlier owners that can wait on this one. The oldest is let go, and asks again.
+const MAX_STANDING_BY: usize = 64;
+const PAUSE: Duration = Duration::from_millis(10);
+
+fn address(clients: SocketAddr) -> io::Result<UnixAddress> {
+    UnixAddress::from_abstract_name(format!("pdproxy/takeover/{clients}"))
+}
+
+/// Fails rather than waits if the listener's queue is full.
+pub(crate) fn connect(address: &UnixAddress) -> io::Result<UnixStream> {
+    let name = rustix::net::SocketAddrUnix::new_abstract_name(
+        address.as_abstract_name().unwrap_or_default(),
+    )?;
+    let socket = socket2::Socket::new(
+        socket2::Domain::UNIX,
+        socket2::Type::STREAM.nonblocking(),
+        None,
+    )?;
+    rustix::net::connect(&socket, &name)?;
+    UnixStream::from_std(std::os::fd::OwnedFd::from(socket).into())
+}
+
+pub(crate) fn listen(listener: net::UnixListener) -> io::Result<UnixListener> {
+    listener.set_nonblocking(true)?;
+    UnixListener::from_std(listener)
+}
+
+/// Whether a pdproxy owns this client address.
+pub(crate) fn has_owner(clients: SocketAddr) -> bool {
+    address(clients).is_ok_and(|address| net::UnixListener::bind_addr(&address).is_err())
+}
+
+/// The right to the ports.
+pub(crate) struct Title {
+    listener: UnixListener,
+    /// Closing these tells earlier owners to take the ports back.
+    standing_by: Vec<Channel>,
+}
+
+/// What an owner gives its successor.
+#[derive(Default)]
+pub(crate) struct Estate {
+    pub workers: Vec<WorkerRecord>,
+    pub addresses: Vec<SocketAddr>,
+    pub xdp: Option<XdpLink>,
+}
+
+pub(crate) struct Successor {
+    pub channel: Channel,
+    pub steers: bool,
+}
+
+impl Title {
+    /// Fails with `AddrInUse` if another process has it.
+    pub fn claim(clients: SocketAddr) -> io::Result<Self> {
+        let listener = listen(net::UnixListener::bind_addr(&address(clients)?)?)?;
+        Ok(Self {
+            listener,
+            standing_by: Vec::new(),
+        })
+    }
+
+    /// Asks the owner for its title, or returns `None` if there is no owner. It goes on serving as
+    /// before until [`Self::announce_switch`].
+    pub async fn inherit(clients: SocketAddr) -> Result<Option<(Self, Estate)>> {
+        let mut channel = match connect(&address(clients)?) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
+            connected => Channel::new(connected?)?,
+        };
+        channel.send(&Request::TakeOver, &[]).await?;
+        let (offer, descriptors): (Offer, _) = channel.receive().await?;
+        ensure!(
+            offer.version <= VERSION,
+            "the running pdproxy is too new (takeover protocol {})",
+            offer.version
+        );
+        let mut descriptors = descriptors.into_iter();
+        let listener = listen(
+            descriptors
+                .next()
+                .context("the takeover socket was not passed")?
+                .into(),
+        )?;
+        let xdp = offer
+            .xdp_interface
+            .zip(descriptors.next())
+            .map(|(interface, descriptor)| XdpLink {
+                interface,
+                descriptor,
+            });
+        let estate = Estate {
+            workers: offer.workers,
+            addresses: offer.addresses,
+            xdp,
+        };
+        Ok(Some((
+            Self {
+                listener,
+                standing_by: vec![channel],
+            },
+            estate,
+        )))
+    }
+
+    /// Tells the predecessor, if there is one and it still lives, to let go.
+    pub async fn announce_switch(&mut self, steers: bool) {
+        for predecessor in &mut self.standing_by {
+            let _ = predecessor.send(&Switched { steers }, &[]).await;
+        }
+    }
+
+    /// Whether an earlier owner would take the ports back.
+    pub fn has_standby(&self) -> bool {
+        self.standing_by.iter().any(Channel::is_open)
+    }
+
+    /// Waits for a process that wants to take over.
+    pub async fn next_suitor(&mut self) -> Channel {
+        loop {
+            match self.next_request().await {
+                Ok((Request::TakeOver, channel)) => return channel,
+                Ok((Request::StandBy, channel)) => {
+                    self.standing_by.retain(Channel::is_open);
+                    if self.standing_by.len() == MAX_STANDING_BY {
+                        self.standing_by.remove(0);
+                    }
+                    self.standing_by.push(channel);
+                }
+                Err(error) => {
+                    warn!("refused a takeover: {error:#}");
+                    sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+
+    async fn next_request(&self) -> Result<(Request, Channel)> {
+        let mut channel = Channel::new(self.listener.accept().await?.0)?;
+        Ok((channel.receive().await?.0, channel))
+    }
+
+    /// Succeeds once the suitor is serving.
+    pub async fn offer(&self, mut channel: Channel, estate: Estate) -> Result<Successor> {
+        let Estate {
+            workers,
+            addresses,
+            xdp,
+        } = estate;
+        let offer = Offer {
+            version: VERSION,
+            workers,
+            addresses,
+            xdp_interface: xdp.as_ref().map(|link| link.interface),
+        };
+        let link = xdp.as_ref().map(|link| link.descriptor.as_fd());
+        let descriptors: Vec<_> = [self.listener.as_fd()].into_iter().chain(link).collect();
+        channel.send(&offer, &descriptors).await?;
+        let (Switched { steers }, _) = channel.receive().await?;
+        Ok(Successor { channel, steers })
+    }
+
+    /// Waits until no process owns the ports, and claims them. A successor that ends may have
+    /// passed them on, and then its own successor is watched.
+    pub async fn reclaim(clients: SocketAddr, mut owner: Channel) -> Self {
+        loop {
+            owner.closed().await;
+            if let Ok(title) = Self::claim(clients) {
+                return title;
+            }
+            sleep(PAUSE).await;
+            let stand_by = async {
+                let mut channel = Channel::new(connect(&address(clients)?)?)?;
+                channel.send(&Request::StandBy, &[]).await.map(|()| channel)
+            };
+            if let Ok(channel) = stand_by.await {
+                owner = channel;
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! What the control thread does by the clock.
+
+use std::{rc::Rc, time::Duration};
+
+use tokio::time::sleep;
+use tracing::warn;
+
+use super::scrape::Exporter;
+use crate::kernel::GuardedPorts;
+
+const TICK: Duration = Duration::from_millis(500);
+/// Listing the addresses of a node with hundreds of pods takes milliseconds.
+const TICKS_PER_ADDRESS_CHECK: u64 = 10;
+
+pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
+    let fleet = &exporter.server.fleet;
+    let mut was_fine = true;
+    for tick in 1.. {
+        sleep(TICK).await;
+        fleet.expire();
+        exporter.upkeep();
+        if let Some(guard) = &mut exporter.kernel.borrow_mut().guard {
+            let snapshot = fleet.snapshot();
+            let mut result = guard.count_from(
+                snapshot
+                    .members
+                    .iter()
+                    .filter_map(|member| member.worker.last_address()),
+            );
+            if tick % TICKS_PER_ADDRESS_CHECK == 0 {
+                result = result.and(guard.follow_addresses(ports));
+            }
+            if let (true, Err(error)) = (std::mem::replace(&mut was_fine, result.is_ok()), result) {
+                warn!("cannot update XDP's tables: {error:#}");
+            }
+        }
+    }
+}

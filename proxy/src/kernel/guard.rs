@@ -1,0 +1,241 @@
+//! User space's half of the XDP program: attaching it, and keeping its tables current.
+
+use std::{
+    collections::{HashMap as Table, HashSet},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::{
+    Ebpf,
+    maps::{
+        Array, HashMap, LpmTrie, MapData, PerCpuArray, PerCpuHashMap, PerCpuValues, lpm_trie::Key,
+    },
+    programs::{ProgramFd, Xdp},
+};
+use ipnet::IpNet;
+use pdproxy_ebpf::{Arrivals, TcpEnd, rule};
+use tracing::info;
+
+use super::{
+    interfaces::Interface,
+    program,
+    syscalls::{self, XdpMode},
+    take_map,
+};
+use crate::config::Config;
+
+/// The program stays on the interface until every process that holds this has closed it.
+pub(crate) struct XdpLink {
+    pub interface: u32,
+    pub descriptor: OwnedFd,
+}
+
+pub(crate) struct Guard {
+    program: ProgramFd,
+    link: XdpLink,
+    arrivals: PerCpuHashMap<MapData, TcpEnd, Arrivals>,
+    counted: HashSet<TcpEnd>,
+    guarded: HashMap<MapData, TcpEnd, u32>,
+    drops: PerCpuArray<MapData, u64>,
+    cpus: usize,
+}
+
+fn words(ip: IpAddr) -> [u32; 4] {
+    let ip: Ipv6Addr = match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    let octets = ip.octets();
+    let (words, _) = octets.as_chunks();
+    std::array::from_fn(|index| u32::from_ne_bytes(words[index]))
+}
+
+fn tcp_end(address: SocketAddr) -> TcpEnd {
+    TcpEnd {
+        address: words(address.ip()),
+        port: address.port().to_be().into(),
+    }
+}
+
+/// The addresses on which the proxy listens, with the rule that guards each.
+#[derive(Clone, Copy)]
+pub(crate) struct GuardedPorts {
+    pub discovery: Option<SocketAddr>,
+    /// Only if there is a rate to enforce.
+    pub clients: Option<SocketAddr>,
+}
+
+impl GuardedPorts {
+    /// A wildcard stands for the host's own addresses only: a node also forwards its pods' packets.
+    fn on_this_host(self) -> std::io::Result<Table<TcpEnd, u32>> {
+        let own: Vec<_> = if_addrs::get_if_addrs()?
+            .iter()
+            .map(if_addrs::Interface::ip)
+            .collect();
+        let mut table = Table::new();
+        for (bound, rule) in [
+            (self.discovery, rule::ALLOW_LIST),
+            (self.clients, rule::RATE),
+        ] {
+            let Some(bound) = bound else { continue };
+            let ips = match bound.ip().is_unspecified() {
+                true => own
+                    .iter()
+                    .copied()
+                    .filter(|ip| bound.is_ipv6() || ip.is_ipv4())
+                    .collect(),
+                false => vec![bound.ip()],
+            };
+            table.extend(
+                ips.into_iter()
+                    .map(|ip| (tcp_end((ip, bound.port()).into()), rule)),
+            );
+        }
+        Ok(table)
+    }
+}
+
+impl Guard {
+    /// With a predecessor's link on the same interface, the program is swapped into that link.
+    pub(super) fn attach(
+        ebpf: &mut Ebpf,
+        config: &Config,
+        interface: &Interface,
+        ports: GuardedPorts,
+        inherited: Option<XdpLink>,
+    ) -> Result<Self> {
+        let name = &interface.name;
+        if let Some(device) = interface.rdma_device().filter(|_| !config.xdp.allow_rdma) {
+            bail!(
+                "{name} carries RDMA ({device}), and attaching can reset its queues: name another interface, or pass --xdp-allow-rdma"
+            );
+        }
+        let inherited = inherited.filter(|link| link.interface == interface.index);
+        ensure!(
+            inherited.is_some() || !interface.has_xdp,
+            "{name} already has an XDP program, which is left in place"
+        );
+
+        let xdp = program::<Xdp>(ebpf, "guard_node")?;
+        xdp.load()?;
+        let program = xdp.fd()?.try_clone()?;
+        let mut allowed: LpmTrie<MapData, [u32; 4], u8> = take_map(ebpf, "ALLOWED")?;
+        for network in &config.workers.discovery_allow {
+            let mapping = if let IpNet::V4(_) = network { 96 } else { 0 };
+            allowed.insert(
+                &Key::new(
+                    mapping + u32::from(network.prefix_len()),
+                    words(network.network()),
+                ),
+                1,
+                0,
+            )?;
+        }
+        let syn_cost = config
+            .xdp
+            .syn_rate
+            .map_or(0, |rate| 1_000_000_000 / u64::from(rate));
+        take_map::<Array<MapData, u64>>(ebpf, "SYN_COST")?.set(0, syn_cost, 0)?;
+        let mut guarded = take_map(ebpf, "GUARDED")?;
+        update_guarded(&mut guarded, ports)?;
+
+        let guard = Self {
+            arrivals: take_map(ebpf, "ARRIVALS")?,
+            counted: HashSet::new(),
+            guarded,
+            drops: take_map(ebpf, "DROPS")?,
+            cpus: aya::util::nr_cpus().map_err(|(_, error)| error)?,
+            link: match inherited {
+                Some(link) => link,
+                None => link(program.as_fd(), interface)?,
+            },
+            program,
+        };
+        guard.assert_program()?;
+        Ok(guard)
+    }
+
+    /// Puts this process's program into the link, in place of a predecessor's or a successor's.
+    pub fn assert_program(&self) -> Result<()> {
+        syscalls::update_link(self.link.descriptor.as_fd(), self.program.as_fd())
+            .context("cannot update the XDP link")
+    }
+
+    pub fn link(&self) -> &XdpLink {
+        &self.link
+    }
+
+    /// The host's addresses come and go.
+    pub fn follow_addresses(&mut self, ports: GuardedPorts) -> Result<()> {
+        update_guarded(&mut self.guarded, ports)
+    }
+
+    /// Counts what arrives from these addresses, and no longer from any other.
+    pub fn count_from(&mut self, workers: impl Iterator<Item = SocketAddr>) -> Result<()> {
+        let wanted: HashSet<_> = workers.map(tcp_end).collect();
+        for gone in self.counted.extract_if(|end| !wanted.contains(end)) {
+            self.arrivals.remove(&gone)?;
+        }
+        for new in wanted {
+            if !self.counted.contains(&new) {
+                self.arrivals.insert(
+                    new,
+                    PerCpuValues::try_from(vec![Arrivals::default(); self.cpus])?,
+                    0,
+                )?;
+                self.counted.insert(new);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn arrivals_from(&self, worker: SocketAddr) -> Option<Arrivals> {
+        let per_cpu = self.arrivals.get(&tcp_end(worker), 0).ok()?;
+        Some(Arrivals {
+            packets: per_cpu.iter().map(|cpu| cpu.packets).sum(),
+            bytes: per_cpu.iter().map(|cpu| cpu.bytes).sum(),
+        })
+    }
+
+    pub fn drops(&self) -> [(&'static str, u64); 2] {
+        let count = |rule| {
+            self.drops
+                .get(&rule, 0)
+                .map_or(0, |per_cpu| per_cpu.iter().sum())
+        };
+        [
+            ("discovery_not_allowed", count(rule::ALLOW_LIST)),
+            ("syn_rate", count(rule::RATE)),
+        ]
+    }
+}
+
+fn update_guarded(map: &mut HashMap<MapData, TcpEnd, u32>, ports: GuardedPorts) -> Result<()> {
+    let wanted = ports.on_this_host()?;
+    let present: Vec<_> = map.keys().collect::<Result<_, _>>()?;
+    for gone in present.iter().filter(|end| !wanted.contains_key(end)) {
+        map.remove(gone)?;
+    }
+    Ok(wanted
+        .into_iter()
+        .try_for_each(|(end, rule)| map.insert(end, rule, 0))?)
+}
+
+/// A driver may lack XDP altogether, or only at the interface's MTU.
+fn link(program: BorrowedFd<'_>, interface: &Interface) -> Result<XdpLink> {
+    let attach = |mode| syscalls::link_xdp(program, interface.index, mode).map(|link| (link, mode));
+    let attached = attach(XdpMode::Native).or_else(|_| attach(XdpMode::Generic));
+    let (descriptor, mode) =
+        attached.with_context(|| format!("cannot attach to {}", interface.name))?;
+    info!(
+        "XDP attached to {} in {} mode",
+        interface.name,
+        format!("{mode:?}").to_lowercase()
+    );
+    Ok(XdpLink {
+        interface: interface.index,
+        descriptor,
+    })
+}

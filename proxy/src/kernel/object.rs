@@ -1,0 +1,106 @@
+//! The compiled programs that the binary embeds.
+
+use std::{io, time::Duration};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Map, MapError},
+    programs::{Program, ProgramError, SkReuseport, SockOps, SocketFilter, Xdp},
+};
+use aya_log::EbpfLogger;
+use tracing::Level;
+
+use super::pinning::PER_SHARD_MAPS;
+
+/// Creates the maps. Each program is loaded by whoever attaches it.
+fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
+    let level = match tracing::enabled!(Level::DEBUG) {
+        true => aya_log::Level::Debug,
+        false => aya_log::Level::Warn,
+    } as u8;
+    let mut loader = EbpfLoader::new();
+    // The programs use no kernel types, and the kernel's BTF takes megabytes to parse.
+    loader
+        .btf(None)
+        .override_global(aya_log::LEVEL, &level, true);
+    for map in PER_SHARD_MAPS {
+        loader.map_max_entries(map, shards);
+    }
+    if !with_xdp {
+        // It is allocated in full, which takes megabytes.
+        loader.map_max_entries("SOURCES", 1);
+    }
+    let object = aya::include_bytes_aligned!(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/src/kernel/programs.bpf.o"
+    ));
+    Ok(loader.load(object)?)
+}
+
+/// Also forwards the programs' log to ours.
+pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
+    let mut ebpf = open(shards, with_xdp)?;
+    // The logger owns its map, so it must be alive before the programs that use the map load.
+    let mut logger = EbpfLogger::init(&mut ebpf)?;
+    tokio::task::spawn_local(async move {
+        loop {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            logger.flush();
+        }
+    });
+    Ok(ebpf)
+}
+
+/// Has the verifier judge each program, and attaches none.
+pub(crate) fn trial_load() -> Result<[(&'static str, Result<()>); 4]> {
+    let ebpf = &mut open(1, false)?;
+    Ok([
+        (
+            super::PINNING,
+            program::<SkReuseport>(ebpf, "pin_connection").and_then(|program| Ok(program.load()?)),
+        ),
+        (
+            super::ARRIVALS,
+            program::<SocketFilter>(ebpf, "count_arrivals").and_then(|program| Ok(program.load()?)),
+        ),
+        (
+            super::SENDER,
+            program::<SockOps>(ebpf, "watch_sender").and_then(|program| Ok(program.load()?)),
+        ),
+        (
+            super::GUARD,
+            program::<Xdp>(ebpf, "guard_node").and_then(|program| Ok(program.load()?)),
+        ),
+    ])
+}
+
+/// A missing capability is EPERM. A program that the verifier rejects is not, and keeps its log.
+pub(crate) fn explain(error: &anyhow::Error) -> String {
+    let cause = error.root_cause();
+    match cause
+        .downcast_ref::<io::Error>()
+        .and_then(io::Error::raw_os_error)
+    {
+        Some(libc::EPERM) => format!("{cause} (eBPF needs CAP_BPF and CAP_NET_ADMIN)"),
+        _ => format!("{error:#}"),
+    }
+}
+
+pub(super) fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
+where
+    &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    let program = ebpf.program_mut(name);
+    Ok(program
+        .with_context(|| format!("no program {name}"))?
+        .try_into()?)
+}
+
+pub(super) fn take_map<M: TryFrom<Map, Error = MapError>>(
+    ebpf: &mut Ebpf,
+    name: &str,
+) -> Result<M> {
+    let map = ebpf.take_map(name);
+    Ok(map.with_context(|| format!("no map {name}"))?.try_into()?)
+}
