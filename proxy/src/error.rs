@@ -16,12 +16,14 @@ pub(crate) enum Error {
     BadRequest(String),
     #[error("missing or wrong API key")]
     Unauthorized,
-    #[error("this route answers only loopback, or a caller with the admin API key")]
+    #[error(
+        "this route answers only loopback (browsers excepted), or a caller with the admin API key"
+    )]
     Forbidden,
     #[error("no such route")]
     NotFound,
     #[error("this route takes only {0}")]
-    WrongMethod(&'static str),
+    WrongMethod(String),
     #[error("the request body stopped arriving")]
     UploadStalled,
     #[error("the request body is over the limit of {0} bytes (--max-payload-size)")]
@@ -56,6 +58,8 @@ pub(crate) enum Fault {
     Vanished,
     #[error("answered {0}")]
     Status(StatusCode),
+    #[error("has restarted since it last answered")]
+    Restarted,
     #[error("sent an error event")]
     ErrorEvent,
     #[error("sent {0}")]
@@ -112,7 +116,9 @@ impl Fault {
         match self {
             Self::Unreachable(_) | Self::Handshake | Self::Vanished => Blame::Worker,
             // A client can make one answer as long as it likes, but cannot make a stream silent.
-            Self::Late(Deadline::Request) | Self::NoSockets | Self::Stale => Blame::Nobody,
+            Self::Late(Deadline::Request) | Self::NoSockets | Self::Stale | Self::Restarted => {
+                Blame::Nobody
+            }
             Self::Late(_) => Blame::Worker,
             Self::Closed | Self::Status(_) | Self::ErrorEvent | Self::Unusable(_) => {
                 Blame::WorkerIfAnotherSucceeds
@@ -128,6 +134,7 @@ impl Fault {
             Self::Closed => "closed",
             Self::Stale => "stale_connection",
             Self::Vanished => "vanished",
+            Self::Restarted => "restarted",
             Self::Status(_) => "status_5xx",
             Self::ErrorEvent => "error_event",
             Self::Unusable(_) => "unusable_answer",

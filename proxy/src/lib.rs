@@ -10,6 +10,7 @@ mod config;
 mod connector;
 mod control;
 mod discovery;
+mod endpoint;
 mod error;
 mod fleet;
 #[cfg(fuzzing)]
@@ -31,30 +32,36 @@ use std::{
 
 use clap::Parser;
 
+use crate::config::Config;
+
 /// The binary's entry point. It is not an API.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     let from_subcommand = || std::env::args_os().skip(1);
-    match from_subcommand()
+    let result = match from_subcommand()
         .next()
         .as_ref()
         .and_then(|word| word.to_str())
     {
-        Some("doctor") => commands::doctor::run(&Parser::parse_from(from_subcommand())),
-        Some("probe") => commands::probe::run(&Parser::parse_from(from_subcommand())),
-        _ => serve(config::Config::parse()),
-    }
-}
-
-fn serve(config: config::Config) -> ExitCode {
-    telemetry::log::init(config.serving.log_level);
-    match startup::run(config) {
-        Ok(code) => code,
-        Err(error) => {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
+        Some("doctor") => Config::load(from_subcommand().collect())
+            .map(|(config, _)| commands::doctor::run(&config)),
+        Some("probe") => Ok(commands::probe::run(&Parser::parse_from(from_subcommand()))),
+        Some("worker-config") => {
+            commands::worker_config::run(&Parser::parse_from(from_subcommand()))
         }
-    }
+        _ => Config::load(std::env::args_os().collect()).and_then(|(config, warnings)| {
+            telemetry::log::init(config.serving.log_level);
+            // Whatever the log level, no flag is ignored in silence.
+            warnings
+                .iter()
+                .for_each(|warning| eprintln!("warning: {warning}"));
+            startup::run(config)
+        }),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
 }
 
 /// No lock guards data that a panic could leave half changed, so one panic need not spread.

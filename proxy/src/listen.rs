@@ -27,20 +27,18 @@ pub(crate) struct Port {
 #[derive(Clone, Copy)]
 pub(crate) struct Ports {
     pub clients: Port,
-    pub discovery: Port,
+    pub discovery: Option<Port>,
     pub metrics: Port,
 }
 
 impl Ports {
     pub fn claim(config: &Config, inherited: &[SocketAddr]) -> Result<Self> {
-        let discovery = config
-            .workers
-            .vllm_discovery_address
-            .as_ref()
-            .context("no discovery address")?;
+        let discovery = config.workers.vllm_discovery_address.as_ref();
         let ports = Self {
             clients: Port::claim("clients", &config.serving.client_address(), inherited)?,
-            discovery: Port::claim("worker registrations", discovery, inherited)?,
+            discovery: discovery
+                .map(|address| Port::claim("worker registrations", address, inherited))
+                .transpose()?,
             metrics: Port::claim("metrics", &config.serving.metrics_address(), inherited)?,
         };
         let addresses = ports.addresses();
@@ -59,8 +57,9 @@ impl Ports {
     }
 
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        [self.clients, self.discovery, self.metrics]
+        [Some(self.clients), self.discovery, Some(self.metrics)]
             .iter()
+            .flatten()
             .map(|port| port.address)
             .collect()
     }

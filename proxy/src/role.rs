@@ -1,4 +1,4 @@
-//! Which half of a request a worker runs.
+//! Which part of a request a worker runs.
 
 use std::fmt;
 
@@ -7,6 +7,8 @@ use std::fmt;
 pub(crate) enum Role {
     Prefill,
     Decode,
+    /// All of it, without disaggregation.
+    Regular,
 }
 
 impl Role {
@@ -14,6 +16,7 @@ impl Role {
         match self {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
+            Self::Regular => "regular",
         }
     }
 }

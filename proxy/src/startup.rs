@@ -21,7 +21,7 @@ use crate::{
         takeover::{Estate, Title},
         upkeep,
     },
-    fleet::Fleet,
+    fleet::{Fleet, WorkerSpec},
     kernel::{GuardedPorts, Kernel},
     listen::Ports,
     server::{Credentials, Server, ShardHandle},
@@ -50,7 +50,6 @@ fn raise_file_limit() {
 
 /// All that can fail comes before the ports are joined, so that a predecessor never notices.
 async fn serve(config: Arc<Config>) -> Result<ExitCode> {
-    config.check()?;
     let signals = Signals::listen()?;
     let recorder = series::install()?;
     let credentials = Credentials::read(&config)?;
@@ -63,12 +62,18 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let (mut title, estate, ports) = obtain_ports(&config).await?;
 
     let guarded = GuardedPorts {
-        discovery: Some(ports.discovery.address),
+        discovery: ports.discovery.map(|port| port.address),
         clients: config.xdp.syn_rate.map(|_| ports.clients.address),
     };
     let kernel = Kernel::attach(&config, guarded, estate.xdp)?;
     let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
-    fleet.inherit(estate.workers);
+    let named = config.workers.named()?.into_iter();
+    fleet.populate(
+        named
+            .map(|worker| WorkerSpec::named(worker, &config.workers))
+            .collect(),
+        estate.fleet,
+    );
     let server = Arc::new(Server::new(config.clone(), fleet.clone(), credentials));
     let start = |index| ShardHandle::start(server.clone(), index, kernel.pinning().cloned());
     let (shards, gaps): (Vec<_>, Vec<_>) = (0..config.serving.shards())
@@ -85,12 +90,15 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let steers = node.take_ports()?;
     title.announce_switch(steers).await;
     info!(
-        "pdproxy {} serves on {} with {} shards; workers register on {}; metrics are on {}",
+        "pdproxy {} serves on {} with {} shards; metrics are on {}{}",
         env!("CARGO_PKG_VERSION"),
         ports.clients.address,
         config.serving.shards(),
-        ports.discovery.address,
         ports.metrics.address,
+        guarded
+            .discovery
+            .map(|address| format!("; workers register on {address}"))
+            .unwrap_or_default(),
     );
     spawn_local(probes::run(config, fleet, server.upstream()));
     spawn_local(upkeep::run(exporter, guarded));
@@ -111,7 +119,7 @@ async fn obtain_ports(config: &Config) -> Result<(Title, Estate, Ports)> {
     {
         info!(
             "taking over {clients} with {} workers",
-            estate.workers.len()
+            estate.fleet.workers.len()
         );
         let ports = Ports::claim(config, &estate.addresses)?;
         return Ok((title, estate, ports));

@@ -44,8 +44,15 @@ pub type Tally = BTreeMap<String, u64>;
 pub async fn run(proxy: Command, mode: Mode, requests: u64, seed: u64) -> Tally {
     let mut rng = Rng::with_seed(seed);
     let mut flags = |sizes| format!("{WORKER_FLAGS} {sizes} --seed {}", rng.u64(..));
-    let prefill = ["", "--dp 2", "--tp 2"].map(&mut flags);
-    let decode = ["", "--dp 3", "--tp 2"].map(&mut flags);
+    // Only workers that register can differ in DP size within a role.
+    let sizes = match mode.is_moriio() {
+        true => [["", "--dp 2", "--tp 2"], ["", "--dp 3", "--tp 2"]],
+        false => [
+            ["--dp 2", "--dp 2", "--dp 2 --tp 2"],
+            ["--dp 3", "--dp 3", "--dp 3 --tp 2"],
+        ],
+    };
+    let [prefill, decode] = sizes.map(|sizes| sizes.map(&mut flags));
     let layout = Layout::new(
         mode,
         &prefill.each_ref().map(String::as_str),

@@ -28,3 +28,18 @@ async fn read_survives_chaos() {
 async fn write_survives_chaos() {
     survive(Mode::Write).await;
 }
+
+#[tokio::test]
+async fn nixl_pull_survives_chaos() {
+    survive(Mode::NixlPull).await;
+}
+
+#[tokio::test]
+async fn nixl_push_survives_chaos() {
+    survive(Mode::NixlPush).await;
+}
+
+#[tokio::test]
+async fn mooncake_survives_chaos() {
+    survive(Mode::Mooncake).await;
+}

@@ -177,37 +177,6 @@ async fn routes_that_change_workers_go_to_all_and_report_any_failure() {
 }
 
 #[tokio::test]
-async fn a_stored_response_is_found_on_the_worker_that_has_it() {
-    let cluster = cluster(Mode::Write, &[""], &["", "", ""], "").await;
-    for _ in 0..3 {
-        let id = cluster
-            .proxy
-            .post("/v1/responses", &json!({"input": "a"}))
-            .await
-            .json()
-            .await["id"]
-            .take();
-        let path = format!("/v1/responses/{}", id.as_str().unwrap());
-        assert_eq!(cluster.proxy.get(&path).await.json().await["id"], id);
-        assert_eq!(
-            cluster
-                .proxy
-                .send(&format!("POST {path}/cancel"), &[], "")
-                .await
-                .json()
-                .await["id"],
-            id
-        );
-    }
-    cluster
-        .proxy
-        .get("/v1/responses/resp_none")
-        .await
-        .error(404)
-        .await;
-}
-
-#[tokio::test]
 async fn unsupported_and_unknown_routes_reach_no_worker() {
     let cluster = pair(Mode::Read, "").await;
     for (line, status) in [

@@ -161,7 +161,7 @@ async fn a_successor_that_dies_before_the_switch_changes_nothing() {
         )
     );
     assert_eq!(
-        offer["workers"][0]["url"],
+        offer["fleet"]["workers"][0]["url"],
         format!("http://{}", worker.address())
     );
     cluster.proxy.process.logs("a takeover failed").await;

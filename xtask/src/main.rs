@@ -31,6 +31,8 @@ enum Task {
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N and --mode read|write
     Chaos(Rest),
+    /// Check the proxy against real vLLM engines on the CPU, which takes 8 GB of disk; takes modes
+    E2e(Rest),
     /// Fuzz the parsers
     Fuzz(fuzz::Options),
     /// Run the kernel tests on Debian's 6.1 kernel under qemu
@@ -50,13 +52,19 @@ fn main() -> Result<()> {
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Bench(rest) => {
-            let router = python::environment("bench")?.join("vllm-router");
+            let router = python::environment()?.join("vllm-router");
             run(release_tool("pdproxy-bench")?
                 .arg("--vllm-router")
                 .arg(router)
                 .args(rest.arguments))
         }
         Task::Chaos(rest) => run(release_tool("pdproxy-chaos")?.args(rest.arguments)),
+        Task::E2e(rest) => {
+            run(&mut cargo("build --locked --package pdproxy"))?;
+            run(command(shell::root().join("tests/e2e/run"))
+                .arg(target_dir().join("debug/pdproxy"))
+                .args(rest.arguments))
+        }
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Vmtest(options) => vmtest::run_tests(&options),
     }
@@ -64,7 +72,7 @@ fn main() -> Result<()> {
 
 fn test(rest: &Rest) -> Result<()> {
     let mut tests = cargo("test --locked --package pdproxy");
-    match python::environment("test") {
+    match python::environment() {
         Ok(programs) => drop(tests.env("TEST_PYTHON", programs.join("python"))),
         Err(error) => eprintln!("the tests that use Python will be skipped: {error:#}"),
     }

@@ -1,4 +1,4 @@
-//! Python environments under `target/`, one for each file in `tests/python/requirements/`.
+//! The Python environment under `target/` that tests, lints and benchmarks use.
 
 use std::{fs, path::PathBuf};
 
@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use crate::shell::{command, root, run, target_dir};
 
 /// Installs the environment unless it is current, and returns the folder of its programs.
-pub fn environment(name: &str) -> Result<PathBuf> {
-    let requirements = root().join(format!("tests/python/requirements/{name}.txt"));
+pub fn environment() -> Result<PathBuf> {
+    let requirements = root().join("tests/python/requirements.txt");
     let wanted = fs::read(&requirements)?;
-    let home = target_dir().join("python").join(name);
+    let home = target_dir().join("python");
     let stamp = home.join("installed.txt");
     if fs::read(&stamp).ok().as_ref() != Some(&wanted) {
         eprintln!("installing Python packages into {}", home.display());
@@ -27,12 +27,8 @@ pub fn environment(name: &str) -> Result<PathBuf> {
 }
 
 pub fn lint() -> Result<()> {
-    let programs = environment("test")?;
-    run(command(programs.join("ruff")).args(["check", "tests/python"]))?;
-    run(command(programs.join("ruff")).args(["format", "--check", "tests/python"]))?;
-    run(command(programs.join("mypy")).args([
-        "--config-file",
-        "tests/python/pyproject.toml",
-        "tests/python",
-    ]))
+    let programs = environment()?;
+    run(command(programs.join("ruff")).args(["check", "tests"]))?;
+    run(command(programs.join("ruff")).args(["format", "--check", "tests"]))?;
+    run(command(programs.join("mypy")).args(["--config-file", "tests/pyproject.toml"]))
 }

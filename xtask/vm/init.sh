@@ -14,7 +14,7 @@ ip link set lo up
 
 # CI makes a skipped test fail.
 export CI=1 TMPDIR=/run/tmp PATH=/usr/sbin:/usr/bin:/sbin:/bin
-exec switch_root /host sh -c '
+exec switch_root /host /bin/sh -c '
     echo "vmtest: Linux $(uname -r)"
     ulimit -Hn 65536
     "$SUITE" --test-threads 1 "$FILTER" && echo "vmtest: passed"

@@ -11,6 +11,7 @@
 
 mod atomic;
 mod guard;
+mod load;
 mod packet;
 mod pinning;
 mod traffic;

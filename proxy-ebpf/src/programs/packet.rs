@@ -3,10 +3,10 @@
 //! Bytes are copied by a helper rather than read in place. That covers frames in several buffers,
 //! and the verifier allows a variable offset into a packet only with CAP_PERFMON.
 
-use core::mem::MaybeUninit;
-
 use aya_ebpf::{helpers::bpf_xdp_load_bytes, programs::XdpContext};
 use pdproxy_ebpf::TcpEnd;
+
+use crate::load;
 
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
@@ -49,14 +49,8 @@ struct Tcp {
 /// `T` must be valid with any bytes in it.
 #[inline(always)]
 fn load<T: Copy>(ctx: &XdpContext, offset: u32) -> Option<T> {
-    // Without CAP_PERFMON the verifier wants even a helper's output initialised.
-    let mut value = MaybeUninit::<T>::zeroed();
-    // SAFETY: the helper writes the whole value or fails, and only plain integers are loaded.
-    unsafe {
-        let size = size_of::<T>() as u32;
-        (bpf_xdp_load_bytes(ctx.ctx, offset, value.as_mut_ptr().cast(), size) == 0)
-            .then(|| value.assume_init())
-    }
+    // SAFETY: the kernel made the context, and only plain integers are loaded.
+    unsafe { load::with(|buffer, size| bpf_xdp_load_bytes(ctx.ctx, offset, buffer, size)) }
 }
 
 #[inline(always)]

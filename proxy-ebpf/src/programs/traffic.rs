@@ -19,7 +19,7 @@ use aya_ebpf::{
 };
 use pdproxy_ebpf::{MAX_SOCKETS, MAX_WORKERS, SocketProgress, WorkerTraffic};
 
-use crate::atomic;
+use crate::{atomic, load};
 
 /// The proxy's upstream sockets by cookie. A socket that is not in here is left alone.
 #[map]
@@ -35,7 +35,7 @@ const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy)]
 struct TcpHeader {
     ports: u32,
     sequence: u32,
@@ -66,18 +66,10 @@ fn count_arrivals(ctx: SkBuffContext) -> i64 {
 fn count_segment(ctx: &SkBuffContext) -> Option<()> {
     let (socket, worker) = find(ctx)?;
     // On a TCP socket the packet starts at the TCP header, for IPv4 and IPv6 alike.
-    // Without CAP_PERFMON the verifier wants even a helper's output initialised, which aya's `load` is not.
-    let mut tcp = TcpHeader::default();
-    // SAFETY: the helper writes the given number of bytes or fails, and any bytes make a header.
-    let loaded = unsafe {
-        bpf_skb_load_bytes(
-            ctx.as_ptr(),
-            0,
-            (&raw mut tcp).cast(),
-            size_of::<TcpHeader>() as u32,
-        )
-    };
-    if loaded != 0 || tcp.flags & (ACK | RST) != ACK {
+    // SAFETY: the kernel made the context, and any bytes make a header.
+    let tcp: TcpHeader =
+        unsafe { load::with(|buffer, size| bpf_skb_load_bytes(ctx.as_ptr(), 0, buffer, size))? };
+    if tcp.flags & (ACK | RST) != ACK {
         return None;
     }
     let sequence = u32::from_be(tcp.sequence);

@@ -11,12 +11,31 @@ pub(crate) enum Api {
     Generate,
 }
 
-/// What the proxy puts into a leg's body.
+impl Api {
+    pub const fn path(self) -> &'static str {
+        match self {
+            Self::Completions => "/v1/completions",
+            Self::Chat => "/v1/chat/completions",
+            Self::Responses => "/v1/responses",
+            Self::Messages => "/v1/messages",
+            Self::Generate => "/inference/v1/generate",
+        }
+    }
+}
+
+/// How much a leg asks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Output {
+    /// Whatever the client did.
+    AsAsked,
+    /// One token, and no stream.
+    OneToken,
+}
+
+/// What the proxy puts into a leg's body, as JSON.
 #[derive(Clone, Copy)]
-pub(crate) struct Transfer<'a> {
-    /// The leg's `X-Request-Id`, which needs no escaping.
-    pub request_id: &'a str,
-    /// `kv_transfer_params`, as JSON.
+pub(crate) struct Additions<'a> {
+    pub request_id: Option<&'a str>,
     pub params: Option<&'a str>,
 }
 
@@ -33,41 +52,29 @@ const ONE_RESPONSE_TOKEN: &[Change<'_>] = &[
 ];
 
 impl JsonBody {
-    /// The client's request as it is, with our id and params.
-    pub fn full_leg(&self, api: Api, transfer: Transfer<'_>) -> Pieces {
-        self.leg(api, transfer, Vec::new(), &[])
-    }
-
-    /// The same prompt, asking for one token and no stream.
-    pub fn one_token_leg(&self, api: Api, transfer: Transfer<'_>) -> Pieces {
-        let mut members = vec![(Key::Stream, Some("false")), (Key::StreamOptions, None)];
-        match api {
-            Api::Generate => return self.leg(api, transfer, members, ONE_TOKEN),
-            Api::Responses => members.extend(ONE_RESPONSE_TOKEN),
-            Api::Completions | Api::Chat | Api::Messages => members.extend(ONE_TOKEN),
+    pub fn leg(&self, api: Api, output: Output, additions: Additions<'_>) -> Pieces {
+        let (mut members, mut sampling_params) = (Vec::new(), &[][..]);
+        if output == Output::OneToken {
+            members.extend([(Key::Stream, Some("false")), (Key::StreamOptions, None)]);
+            match api {
+                Api::Generate => sampling_params = ONE_TOKEN,
+                Api::Responses => members.extend(ONE_RESPONSE_TOKEN),
+                Api::Completions | Api::Chat | Api::Messages => {
+                    members.extend(ONE_TOKEN);
+                    members.extend(
+                        self.root
+                            .last(Key::MaxCompletionTokens)
+                            .map(|member| (member.key, Some("1"))),
+                    );
+                }
+            }
         }
-        if api != Api::Responses && self.root.last(Key::MaxCompletionTokens).is_some() {
-            members.push((Key::MaxCompletionTokens, Some("1")));
-        }
-        self.leg(api, transfer, members, &[])
-    }
-
-    fn leg(
-        &self,
-        api: Api,
-        transfer: Transfer<'_>,
-        members: Vec<Change<'_>>,
-        sampling_params: &[Change<'_>],
-    ) -> Pieces {
-        // Responses ignores the header, and adds `_0` to this id. The connector finds the peer's
-        // address only if a dash comes between.
-        let id = (api == Api::Responses).then(|| format!("\"{}-\"", transfer.request_id));
-        let mut members: Vec<Change<'_>> = members;
-        members.push((Key::RequestId, id.as_deref()));
-        members.push((Key::KvTransferParams, transfer.params));
-        let members = &members;
+        members.extend([
+            (Key::RequestId, additions.request_id),
+            (Key::KvTransferParams, additions.params),
+        ]);
         self.splice(&Edit {
-            members,
+            members: &members,
             sampling_params,
         })
     }

@@ -13,7 +13,7 @@ mod tests;
 use bytes::Bytes;
 
 pub(crate) use self::{
-    api::{Api, Transfer},
+    api::{Additions, Api, Output},
     scan::ScanError,
     shape::AloneReason,
     splice::Pieces,

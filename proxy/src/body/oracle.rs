@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use super::{Api, JsonBody, Pieces, ScanError, Transfer};
+use super::{Additions, Api, JsonBody, Output, Pieces, ScanError};
 
 /// Panics if the scanner refuses what `serde_json` takes, or a leg differs from the same edits
 /// made on a tree.
@@ -20,12 +20,12 @@ pub(crate) fn check(input: &[u8]) {
     strip_params(&mut tree);
     assert_eq!(parse(body.sanitized()), tree);
 
-    let transfer = Transfer {
-        request_id: "id",
+    let additions = Additions {
+        request_id: None,
         params: Some(r#"{"transfer_id":"tx"}"#),
     };
     tree.insert("kv_transfer_params".into(), json!({"transfer_id": "tx"}));
-    assert_eq!(parse(body.full_leg(Api::Chat, transfer)), tree);
+    assert_eq!(parse(body.leg(Api::Chat, Output::AsAsked, additions)), tree);
 
     tree.remove("stream_options");
     tree.insert("stream".into(), false.into());
@@ -33,7 +33,10 @@ pub(crate) fn check(input: &[u8]) {
         sampling.insert("max_tokens".into(), 1.into());
         sampling.insert("min_tokens".into(), 1.into());
     }
-    assert_eq!(parse(body.one_token_leg(Api::Generate, transfer)), tree);
+    assert_eq!(
+        parse(body.leg(Api::Generate, Output::OneToken, additions)),
+        tree
+    );
     body.alone_reason(Api::Completions);
 }
 

@@ -50,6 +50,10 @@ impl JsonBody {
         })
     }
 
+    pub fn previous_response(&self) -> Option<String> {
+        serde_json::from_slice(self.value(Key::PreviousResponseId)?).ok()
+    }
+
     /// One transfer carries one sequence, and decode ignores it when it must score the prompt.
     pub fn alone_reason(&self, api: Api) -> Option<AloneReason> {
         let sampling = match api {

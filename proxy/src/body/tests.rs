@@ -95,13 +95,14 @@ fn a_long_prompt_is_shared_rather_than_copied() {
         r#"{{"prompt":"{}","stream":true}}"#,
         "x".repeat(5000)
     ));
-    let transfer = Transfer {
-        request_id: "id",
+    let additions = Additions {
+        request_id: None,
         params: Some("{}"),
     };
-    let mut leg = JsonBody::scan(source.clone())
-        .unwrap()
-        .one_token_leg(Api::Completions, transfer);
+    let mut leg =
+        JsonBody::scan(source.clone())
+            .unwrap()
+            .leg(Api::Completions, Output::OneToken, additions);
     assert!(leg.any(|piece| piece.len() > 5000 && source.as_ptr_range().contains(&piece.as_ptr())));
 }
 

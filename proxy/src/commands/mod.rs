@@ -2,3 +2,4 @@
 
 pub(crate) mod doctor;
 pub(crate) mod probe;
+pub(crate) mod worker_config;

@@ -13,34 +13,19 @@ use subtle::ConstantTimeEq;
 #[derive(Args)]
 pub(crate) struct Access {
     /// Bearer token sent on every call to a worker, in place of the client's
-    #[arg(
-        long,
-        value_name = "KEY",
-        env = "PDPROXY_API_KEY",
-        hide_env_values = true
-    )]
+    #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
     /// File that holds --api-key
     #[arg(long, value_name = "PATH", conflicts_with = "api_key")]
     api_key_file: Option<PathBuf>,
     /// Token that clients must present, except to the probes
-    #[arg(
-        long,
-        value_name = "KEY",
-        env = "PDPROXY_CLIENT_API_KEY",
-        hide_env_values = true
-    )]
+    #[arg(long, value_name = "KEY")]
     client_api_key: Option<String>,
     /// File that holds --client-api-key
     #[arg(long, value_name = "PATH", conflicts_with = "client_api_key")]
     client_api_key_file: Option<PathBuf>,
     /// Token that opens the routes which change workers to callers beyond loopback
-    #[arg(
-        long,
-        value_name = "KEY",
-        env = "PDPROXY_ADMIN_API_KEY",
-        hide_env_values = true
-    )]
+    #[arg(long, value_name = "KEY")]
     admin_api_key: Option<String>,
     /// File that holds --admin-api-key
     #[arg(long, value_name = "PATH", conflicts_with = "admin_api_key")]

@@ -1,22 +1,29 @@
 //! The command line, parsed once and handed down as typed values.
 
 mod access;
+mod compat;
+mod environment;
 mod failures;
 mod limits;
 mod node;
 mod values;
 mod version;
+mod workers;
 
-use clap::{Args, Parser, ValueEnum};
-use ipnet::IpNet;
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use hyper::header::{HeaderName, HeaderValue};
 
 pub(crate) use self::{
     access::{Access, Key, Keys},
     failures::{Breaker, Deadlines, HealthChecks, Retries},
     limits::Limits,
     node::{Takeover, Xdp},
-    values::ListenAddress,
+    values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size},
     version::VllmVersion,
+    workers::{ConnectorName, NamedWorker, Nodes, Workers, WriteOrder},
 };
 
 /// The node-level data plane for disaggregated vLLM.
@@ -48,19 +55,21 @@ pub(crate) struct Config {
 const OTHER_COMMANDS: &str = "\
 Other commands:
   pdproxy doctor [OPTIONS]  Say what this node can do, and how to fix each miss
-  pdproxy probe             Ask one process whether it is ready or alive";
+  pdproxy probe             Ask one process whether it is ready or alive
+  pdproxy worker-config     Print each MoRI-IO worker's --kv-transfer-config
+
+Every flag can also come from a variable: PDPROXY_KV_HOLD_SECS=90 is --kv-hold-secs 90.";
 
 impl Config {
-    /// What serving needs beyond each flag being valid.
-    pub fn check(&self) -> anyhow::Result<()> {
-        let workers = &self.workers;
-        anyhow::ensure!(
-            workers.vllm_pd_disaggregation
-                && workers.kv_connector.is_some()
-                && workers.vllm_discovery_address.is_some(),
-            "--vllm-pd-disaggregation, --kv-connector moriio and --vllm-discovery-address are required"
-        );
-        Ok(())
+    /// Reads the arguments and the environment, and also returns a warning for each flag that has
+    /// no effect. On a flag that does not parse, it exits.
+    pub fn load(mut arguments: Vec<OsString>) -> Result<(Self, Vec<String>)> {
+        let command = Self::command().args(compat::arguments());
+        environment::add_flags(&command, &mut arguments)?;
+        let matches = command.get_matches_from(arguments);
+        let config = Self::from_arg_matches(&matches)?;
+        let warnings = [compat::check(&matches)?, config.workers.check()?].concat();
+        Ok((config, warnings))
     }
 }
 
@@ -87,6 +96,12 @@ pub(crate) struct Serving {
     /// Least severe level that is logged
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     pub log_level: LogLevel,
+    /// Headers that may hold a client's request id; the first one present is echoed as X-Request-Id
+    #[arg(long, value_name = "HEADER", num_args = 0.., default_values = ["x-request-id", "x-correlation-id", "x-trace-id", "request-id"])]
+    pub request_id_headers: Vec<HeaderName>,
+    /// Origins whose pages may read responses [default: any]
+    #[arg(long, value_name = "ORIGIN", num_args = 0..)]
+    pub cors_allowed_origins: Vec<HeaderValue>,
 }
 
 impl Serving {
@@ -103,50 +118,6 @@ impl Serving {
     pub fn metrics_address(&self) -> ListenAddress {
         ListenAddress::new(&self.prometheus_host, self.prometheus_port)
     }
-}
-
-#[derive(Debug, Args)]
-pub(crate) struct Workers {
-    /// Run each request as a prefill leg and a decode leg
-    #[arg(long)]
-    vllm_pd_disaggregation: bool,
-    /// The KV connector that the workers use
-    #[arg(long, value_name = "CONNECTOR")]
-    kv_connector: Option<Connector>,
-    /// Where workers register over ZMQ, such as 0.0.0.0:36367
-    #[arg(long, value_name = "HOST:PORT")]
-    pub vllm_discovery_address: Option<ListenAddress>,
-    /// Networks that may register workers
-    #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network,
-        default_value = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,::1/128,fc00::/7")]
-    pub discovery_allow: Vec<IpNet>,
-    /// How a slot is chosen for each leg
-    #[arg(long, default_value = "round_robin")]
-    pub policy: PolicyName,
-    /// Order of the legs in MoRI-IO WRITE; `auto` is concurrent where a failure can be cleaned up
-    #[arg(long, value_name = "ORDER", default_value = "auto")]
-    pub write_order: WriteOrder,
-    /// Treat every worker as this vLLM release, whatever its /version says
-    #[arg(long, value_name = "VERSION")]
-    pub assume_vllm_version: Option<VllmVersion>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Connector {
-    Moriio,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[value(rename_all = "snake_case")]
-pub(crate) enum PolicyName {
-    RoundRobin,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum WriteOrder {
-    Auto,
-    Concurrent,
-    Serial,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -166,7 +137,7 @@ pub(crate) enum LogLevel {
     Critical,
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 impl Config {
     pub fn for_test(flags: &str) -> Self {
         let required = "pdproxy --vllm-pd-disaggregation --kv-connector moriio \

@@ -13,7 +13,7 @@ pub(crate) struct Takeover {
     #[arg(id = "linger", long)]
     pub linger: bool,
     /// A name, such as the pod's UID, by which `pdproxy probe` reaches this very process
-    #[arg(long, value_name = "NAME", env = "PDPROXY_INSTANCE")]
+    #[arg(long, value_name = "NAME")]
     pub instance: Option<String>,
 }
 

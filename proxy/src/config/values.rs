@@ -104,3 +104,14 @@ pub(super) fn at_least_one(text: &str) -> Result<u32, &'static str> {
     let count = text.parse().ok().filter(|&count| count > 0);
     count.ok_or("expected a whole number from 1 to 4294967295")
 }
+
+/// Larger than any DP or TP size in use, and small enough to keep a slot for each rank.
+pub(crate) const MAX_PARALLEL_SIZE: u16 = 1024;
+
+pub(crate) fn parallel_size(text: &str) -> Result<u16, &'static str> {
+    let size = text
+        .parse()
+        .ok()
+        .filter(|size| (1..=MAX_PARALLEL_SIZE).contains(size));
+    size.ok_or("is not 1 to 1024")
+}

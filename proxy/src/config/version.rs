@@ -2,7 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub(crate) struct VllmVersion {
     numbers: [u32; 3],
     /// False for the release candidates and development builds that come before these numbers.
@@ -41,6 +44,20 @@ impl fmt::Display for VllmVersion {
         let [major, minor, patch] = self.numbers;
         let suffix = if self.released { "" } else { ".dev" };
         write!(f, "{major}.{minor}.{patch}{suffix}")
+    }
+}
+
+impl From<VllmVersion> for String {
+    fn from(version: VllmVersion) -> Self {
+        version.to_string()
+    }
+}
+
+impl TryFrom<String> for VllmVersion {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
     }
 }
 

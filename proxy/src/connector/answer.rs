@@ -8,12 +8,11 @@ use serde_json::value::RawValue;
 use crate::error::Fault;
 
 /// Values are kept as the worker wrote them.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub(crate) struct PrefillParams(pub(super) BTreeMap<String, Box<RawValue>>);
 
 impl PrefillParams {
-    /// `None` if prefill kept no blocks.
-    pub fn find(answer: &[u8]) -> Result<Option<Self>, Fault> {
+    pub(super) fn find(answer: &[u8]) -> Result<Option<Self>, Fault> {
         #[derive(Deserialize)]
         struct Answer {
             kv_transfer_params: Option<PrefillParams>,
@@ -31,5 +30,12 @@ impl PrefillParams {
             .get(key)
             .map(|value| value.get())
             .filter(|&value| value != "null")
+    }
+
+    /// Given params that name no blocks, decode reads nothing and still counts the prompt as computed.
+    pub(super) fn names_blocks(&self) -> bool {
+        let has_block = |list: &str| list.contains(|c: char| c.is_ascii_digit());
+        self.get("remote_engine_id").is_some()
+            && self.get("remote_block_ids").is_some_and(has_block)
     }
 }

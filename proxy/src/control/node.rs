@@ -49,18 +49,19 @@ impl Node {
         let server = self.server.clone();
         // The client port comes last, as joining it is the switch.
         if self.side_ports.is_none() {
-            let (scrapes, registrations) =
-                (self.ports.metrics.listen()?, self.ports.discovery.listen()?);
+            let scrapes = self.ports.metrics.listen()?;
             let stop = CancellationToken::new();
             spawn_local(
                 self.exporter
                     .clone()
                     .serve(tokio::net::TcpListener::from_std(scrapes)?, stop.clone()),
             );
-            let registrations = tokio::net::TcpListener::from_std(registrations)?;
-            let discovery =
-                discovery::serve(registrations, server.config.clone(), server.fleet.clone());
-            spawn_local(stop.clone().run_until_cancelled_owned(discovery));
+            if let Some(port) = self.ports.discovery {
+                let registrations = tokio::net::TcpListener::from_std(port.listen()?)?;
+                let discovery =
+                    discovery::serve(registrations, server.config.clone(), server.fleet.clone());
+                spawn_local(stop.clone().run_until_cancelled_owned(discovery));
+            }
             self.side_ports = Some(stop.drop_guard());
             server.fleet.hear_heartbeats(true);
         }
@@ -114,7 +115,7 @@ impl Node {
             })
         });
         Ok(Estate {
-            workers: self.server.fleet.records(),
+            fleet: self.server.fleet.record(),
             addresses: self.ports.addresses(),
             xdp: xdp.transpose()?,
         })

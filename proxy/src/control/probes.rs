@@ -13,8 +13,9 @@ use tracing::{info, warn};
 
 use crate::{
     config::Config,
+    connector,
     error::{Deadline, Fault},
-    fleet::{Condition, Fleet, Identity, Worker},
+    fleet::{Condition, Fleet, Worker},
     upstream::Upstream,
 };
 
@@ -39,27 +40,29 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
     loop {
         let snapshot = prober.fleet.snapshot().clone();
         let workers = snapshot.members.iter().map(|member| &member.worker);
-        for worker in workers
-            .clone()
-            .filter(|worker| !watched.contains(&worker.id))
+        for member in snapshot
+            .members
+            .iter()
+            .filter(|member| !watched.contains(&member.worker.id))
         {
-            let (prober, worker) = (prober.clone(), worker.clone());
+            let (prober, worker, needs_engines) =
+                (prober.clone(), member.worker.clone(), member.needs_engines);
             spawn_local(async move {
                 worker
                     .departed
-                    .run_until_cancelled(prober.watch(&worker))
+                    .run_until_cancelled(prober.watch(&worker, needs_engines))
                     .await
             });
         }
         watched = workers.map(|worker| worker.id).collect();
         drop(snapshot);
         prober.upstream.sweep();
-        let _ = timeout(Duration::from_secs(1), prober.fleet.joined.notified()).await;
+        let _ = timeout(Duration::from_secs(1), prober.fleet.changed.notified()).await;
     }
 }
 
 impl Prober {
-    async fn watch(&self, worker: &Arc<Worker>) {
+    async fn watch(&self, worker: &Arc<Worker>, needs_engines: bool) {
         let checks = &self.config.health;
         let (mut knows_version, mut knows_model) = (false, false);
         let mut last_fault = None;
@@ -72,6 +75,9 @@ impl Prober {
             }
             if result.is_ok() && !knows_version {
                 knows_version = self.learn_version(worker).await;
+            }
+            if needs_engines {
+                self.learn_engines(worker, result).await;
             }
             match result {
                 Err(Fault::NoSockets) => {}
@@ -125,15 +131,11 @@ impl Prober {
         let version = answer
             .as_ref()
             .and_then(|answer| answer["version"].as_str()?.parse().ok());
-        self.fleet.identify(
-            worker,
-            Identity {
-                version,
-                ..worker.identity()
-            },
-        );
+        self.fleet
+            .learn(worker, |identity| identity.version = version);
         if answer.is_some()
             && version.is_none()
+            && worker.spec.moriio.is_some()
             && self.config.workers.assume_vllm_version.is_none()
         {
             warn!(
@@ -144,6 +146,29 @@ impl Prober {
         answer.is_some()
     }
 
+    /// A restart gives new engine ids and shows in no other way, so every probe asks again.
+    async fn learn_engines(&self, worker: &Worker, probe: Result<(), Fault>) {
+        let query = self
+            .upstream
+            .query_bootstrap(worker, connector::bootstrap_port(&worker.spec));
+        let answer = match probe {
+            Ok(()) => timeout(self.config.health.timeout, query)
+                .await
+                .unwrap_or(Err(Fault::Late(Deadline::Probe))),
+            Err(fault) => Err(fault),
+        };
+        let engines = match answer {
+            // Slowness is no sign of a restart.
+            Err(Fault::Late(_) | Fault::NoSockets) => return,
+            answer => answer
+                .ok()
+                .and_then(|answer| connector::read_bootstrap(&answer))
+                .unwrap_or_default(),
+        };
+        self.fleet
+            .learn(worker, |identity| identity.engines = engines);
+    }
+
     async fn learn_model(&self, worker: &Arc<Worker>) -> bool {
         let answer = self.ask(worker, "/v1/models").await;
         let name = answer
@@ -152,13 +177,7 @@ impl Prober {
         let model = name
             .filter(|name| name.len() <= MAX_MODEL_NAME)
             .map(str::to_owned);
-        self.fleet.identify(
-            worker,
-            Identity {
-                model,
-                ..worker.identity()
-            },
-        );
+        self.fleet.learn(worker, |identity| identity.model = model);
         answer.is_some()
     }
 }

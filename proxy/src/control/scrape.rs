@@ -26,6 +26,7 @@ use crate::{
     fleet::Member,
     kernel::{Guard, Kernel, WorkerCounter},
     listen,
+    role::Role,
     server::Server,
     telemetry::{GapReader, series},
 };
@@ -116,6 +117,18 @@ fn record_worker(member: &Member, guard: Option<&Guard>) {
     gauge!(series::WORKER_HEALTHY, labels.iter()).set(u8::from(member.serving));
     counter!(series::WORKER_FAILURES, labels.iter()).absolute(worker.failures.load(Relaxed));
     counter!(series::WORKER_EJECTIONS, labels.iter()).absolute(worker.ejections.load(Relaxed));
+    let as_vllm_router = match worker.spec.role {
+        Role::Prefill => Some([series::PD_PREFILL_REQUESTS, series::PD_PREFILL_ERRORS]),
+        Role::Decode => Some([series::PD_DECODE_REQUESTS, series::PD_DECODE_ERRORS]),
+        Role::Regular => None,
+    };
+    for (name, count) in as_vllm_router
+        .into_iter()
+        .flatten()
+        .zip([&worker.legs, &worker.failures])
+    {
+        counter!(name, "worker" => worker.spec.endpoint.url()).absolute(count.load(Relaxed));
+    }
     if let Some(traffic) = &worker.traffic {
         record_traffic(traffic, &labels);
     }

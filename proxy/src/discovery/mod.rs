@@ -2,6 +2,7 @@
 
 pub(crate) mod frames;
 mod gate;
+mod nodes;
 pub(crate) mod registration;
 
 use std::{cell::RefCell, collections::HashSet, net::IpAddr, rc::Rc, sync::Arc};
@@ -90,10 +91,13 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
 
 impl Registrar {
     fn register(&self, payload: &[u8]) -> Result<(), Refusal> {
-        let heard = registration::parse(payload, self.config.access.worker_tls)
+        let flags = &self.config.workers;
+        let heard = registration::parse(payload, flags, self.config.access.worker_tls)
             .map_err(Refusal::Invalid)?;
-        self.fleet
-            .register(heard.spec, heard.lifetime)
+        let servers = nodes::spread(heard.spec, flags).map_err(Refusal::Invalid)?;
+        servers
+            .into_iter()
+            .try_for_each(|spec| self.fleet.register(spec, heard.lifetime))
             .map_err(|_| Refusal::TooManyWorkers)
     }
 

@@ -5,12 +5,11 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::{
-    fleet::{Endpoint, Host, Mode, MoriioSpec, WorkerSpec, parse_port},
+    config::{Workers, parallel_size},
+    endpoint::{Endpoint, Host, parse_port},
+    fleet::{Mode, MoriioSpec, WorkerSpec},
     role::Role,
 };
-
-/// Larger than any DP or TP size in use, and small enough to keep a slot for each rank.
-const MAX_PARALLEL_SIZE: u16 = 1024;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Registration {
@@ -23,11 +22,12 @@ pub(crate) struct Registration {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[error("{field} {problem}")]
 pub(crate) struct Invalid {
-    field: &'static str,
-    problem: &'static str,
+    pub field: &'static str,
+    pub problem: &'static str,
 }
 
-/// Both forms in one. Keys that later releases add are ignored.
+/// All three forms in one: MoRI-IO's today, its form in vLLM 0.19, and P2pNccl's three keys.
+/// Keys that later releases add are ignored.
 #[derive(Deserialize)]
 struct Payload {
     r#type: Option<String>,
@@ -63,35 +63,61 @@ fn field<T, V>(
 }
 
 /// `tls` is for addresses that name no scheme of their own.
-pub(crate) fn parse(bytes: &[u8], tls: bool) -> Result<Registration, Invalid> {
+pub(crate) fn parse(bytes: &[u8], flags: &Workers, tls: bool) -> Result<Registration, Invalid> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
     decoder.set_max_depth(8);
-    let payload = field("the payload", Some(&mut decoder), |decoder| {
+    let mut payload = field("the payload", Some(&mut decoder), |decoder| {
         Payload::deserialize(decoder).map_err(|_| "is not a msgpack map with vLLM's keys and types")
     })?;
 
     let old_form = payload.r#type.as_deref() == Some("register");
-    let (role, endpoint, (host, handshake_port, notify_port)) = if old_form {
-        let endpoint = field("request_address", payload.request_address, |url| {
+    let (role, endpoint) = if old_form {
+        let endpoint = field("request_address", payload.request_address.take(), |url| {
             let path = url
                 .match_indices('/')
                 .nth(2)
                 .map_or(url.len(), |(at, _)| at);
             Endpoint::parse(&url[..path], tls)
         })?;
-        let handshake = field("handshake_port", payload.handshake_port, port)?;
-        let notify = field("notify_port", payload.notify_port, port)?;
-        let address = (endpoint.host.clone(), handshake, notify);
-        (field("role", payload.role, role)?, endpoint, address)
+        (field("role", payload.role.take(), role)?, endpoint)
     } else {
+        let role = field("type", payload.r#type.take(), role)?;
         (
-            field("type", payload.r#type, role)?,
-            field("http_address", payload.http_address, |text| {
+            role,
+            field("http_address", payload.http_address.take(), |text| {
                 Endpoint::parse(&text, tls)
             })?,
-            field("zmq_address", payload.zmq_address, zmq_address)?,
         )
     };
+    let mut spec = WorkerSpec::new(role, endpoint, flags.ranks_per_node(role));
+    if flags.uses_moriio() {
+        let moriio = moriio(payload, old_form.then_some(&spec.endpoint.host))?;
+        (spec.dp_size, spec.moriio) = (moriio.dp_size, Some(moriio));
+    } else {
+        spec.p2p_address = Some(field("zmq_address", payload.zmq_address, |text| {
+            let address = Endpoint::parse(&text, false)
+                .map_err(|_| "is not IP:PORT (does the proxy need --kv-connector moriio?)")?;
+            Ok(format!("{}:{}", address.host, address.port))
+        })?);
+    }
+    let period = Duration::from_secs(if old_form { 5 } else { 3 });
+    Ok(Registration {
+        spec,
+        lifetime: period * 7 / 2,
+    })
+}
+
+/// The old form has no address of its own for transfers, and uses `old_form_host`.
+fn moriio(payload: Payload, old_form_host: Option<&Host>) -> Result<MoriioSpec, Invalid> {
+    let (host, handshake_port, notify_port) = match old_form_host {
+        Some(host) => (
+            host.clone(),
+            field("handshake_port", payload.handshake_port, port)?,
+            field("notify_port", payload.notify_port, port)?,
+        ),
+        None => field("zmq_address", payload.zmq_address, zmq_address)?,
+    };
+    let size = |size: i64| parallel_size(&size.to_string());
     let dp_size = field("dp_size", payload.dp_size, size)?;
     let tp_size = field("tp_size", payload.tp_size, |tp_size| {
         let tp_size = size(tp_size)?;
@@ -109,24 +135,17 @@ pub(crate) fn parse(bytes: &[u8], tls: bool) -> Result<Registration, Invalid> {
             _ => Err("is neither READ nor WRITE"),
         },
     )?;
-
-    let period = Duration::from_secs(if old_form { 5 } else { 3 });
-    let moriio = MoriioSpec {
+    let old_form = old_form_host.is_some();
+    Ok(MoriioSpec {
         mode,
         host,
         handshake_port,
         notify_port,
         tp_size,
+        dp_size,
+        first_rank: 0,
+        span: None,
         old_form,
-    };
-    Ok(Registration {
-        spec: WorkerSpec {
-            role,
-            endpoint,
-            dp_size,
-            moriio,
-        },
-        lifetime: period * 7 / 2,
     })
 }
 
@@ -143,13 +162,6 @@ fn port(port: Port) -> Result<u16, &'static str> {
         Port::Number(number) => parse_port(&number.to_string()),
         Port::Text(text) => parse_port(&text),
     }
-}
-
-fn size(size: i64) -> Result<u16, &'static str> {
-    let size = u16::try_from(size)
-        .ok()
-        .filter(|size| (1..=MAX_PARALLEL_SIZE).contains(size));
-    size.ok_or("is not 1 to 1024")
 }
 
 /// Ids are built from the parsed values, so other pairs in the text go no further.
@@ -173,15 +185,31 @@ fn zmq_address(text: String) -> Result<(Host, u16, u16), &'static str> {
 /// Panics if a payload is taken although it could break a header, an id or JSON.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn check_is_harmless(payload: &[u8]) {
-    if let Ok(Registration { spec, .. }) = parse(payload, false) {
-        let text = format!("{},{}", spec.endpoint, spec.moriio.zmq_address());
+    use std::sync::LazyLock;
+
+    use crate::config::Config;
+
+    static CONFIGS: LazyLock<[Config; 2]> =
+        LazyLock::new(|| ["", "--kv-connector nixl"].map(Config::for_test));
+    for Registration { spec, .. } in CONFIGS
+        .iter()
+        .flat_map(|config| parse(payload, &config.workers, false))
+    {
+        let commas = if spec.moriio.is_some() { 3 } else { 1 };
+        let transfers = spec
+            .moriio
+            .as_ref()
+            .map(MoriioSpec::zmq_address)
+            .or(spec.p2p_address)
+            .unwrap_or_default();
+        let text = format!("{},{transfers}", spec.endpoint);
         assert!(
             text.bytes()
                 .all(|b| b.is_ascii_alphanumeric() || b".-:,[]".contains(&b)),
             "{text}"
         );
-        assert_eq!(text.matches(',').count(), 3, "{text}");
-        assert!(spec.dp_size > 0 && spec.moriio.tp_size > 0 && spec.endpoint.port > 0);
+        assert_eq!(text.matches(',').count(), commas, "{text}");
+        assert!(spec.dp_size > 0 && spec.endpoint.port > 0);
     }
 }
 
@@ -191,6 +219,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+
+    fn parse(payload: &[u8]) -> Result<Registration, Invalid> {
+        super::parse(payload, &crate::config::Config::for_test("").workers, false)
+    }
 
     fn today_with(key: &str, value: Value) -> Vec<u8> {
         let mut payload = json!({
@@ -203,10 +235,10 @@ mod tests {
 
     #[test]
     fn both_forms_describe_the_same_worker() {
-        let today = parse(&today_with("added_later", json!([1, {"a": 2}])), false).unwrap();
+        let today = parse(&today_with("added_later", json!([1, {"a": 2}]))).unwrap();
         assert_eq!(today.spec.endpoint.url(), "http://192.0.2.1:8100");
         assert_eq!(
-            today.spec.moriio.zmq_address(),
+            today.spec.moriio.as_ref().unwrap().zmq_address(),
             "host:192.0.2.1,handshake:6301,notify:61005"
         );
         assert_eq!(today.lifetime, Duration::from_millis(10_500));
@@ -216,9 +248,9 @@ mod tests {
             "request_address": "http://192.0.2.1:8100/v1/completions",
             "dp_size": 2, "tp_size": 8, "transfer_mode": "WRITE",
         });
-        let old = parse(&rmp_serde::to_vec(&old).unwrap(), false).unwrap();
+        let old = parse(&rmp_serde::to_vec(&old).unwrap()).unwrap();
         let mut expected = today.spec;
-        expected.moriio.old_form = true;
+        expected.moriio.as_mut().unwrap().old_form = true;
         assert_eq!(
             old,
             Registration {
@@ -250,9 +282,7 @@ mod tests {
             ("transfer_mode", json!("read")),
         ] {
             assert_eq!(
-                parse(&today_with(key, value.clone()), false)
-                    .unwrap_err()
-                    .field,
+                parse(&today_with(key, value.clone())).unwrap_err().field,
                 key,
                 "{value}"
             );

@@ -1,5 +1,6 @@
 //! What each vLLM release can do. This is the only place that compares versions.
 
+use super::MoriioSpec;
 use crate::config::VllmVersion;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,6 +13,8 @@ pub(crate) struct Abilities {
     pub reads_any_rank: bool,
     /// It spaces DP ranks' ports by the TP size. Older releases give several GPUs the same port.
     pub spaces_ports_by_tp: bool,
+    /// It dials a peer's ranks on the nodes in `remote_hosts`.
+    pub reaches_several_nodes: bool,
     /// It needs `remote_port` in its params, and every port as a number.
     pub needs_numeric_ports: bool,
 }
@@ -21,6 +24,7 @@ const V0_19: Abilities = Abilities {
     takes_notify_messages: false,
     reads_any_rank: false,
     spaces_ports_by_tp: false,
+    reaches_several_nodes: false,
     needs_numeric_ports: true,
 };
 const V0_20: Abilities = Abilities {
@@ -32,6 +36,7 @@ const V0_35: Abilities = Abilities {
     takes_notify_messages: true,
     reads_any_rank: true,
     spaces_ports_by_tp: true,
+    reaches_several_nodes: true,
     needs_numeric_ports: false,
 };
 
@@ -47,11 +52,16 @@ pub(crate) const NEEDS_BASELINE: &str =
 
 impl Abilities {
     /// An unknown version is taken for the oldest that registers in the same form.
-    pub fn of(version: Option<VllmVersion>, old_form: bool) -> Self {
+    pub fn of(version: Option<VllmVersion>, moriio: Option<&MoriioSpec>) -> Self {
         let row = RELEASES.iter().find(|(since, _)| version >= Some(*since));
-        match old_form {
-            true => V0_19,
-            false => row.map_or(V0_20, |&(_, abilities)| abilities),
+        match moriio {
+            // The table is about MoRI-IO. With any other connector, a worker needs no params.
+            None => Self {
+                serves_without_params: true,
+                ..V0_20
+            },
+            Some(moriio) if moriio.old_form => V0_19,
+            Some(_) => row.map_or(V0_20, |&(_, abilities)| abilities),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The workers: who is there, how they are, and which can work together.
 
 mod abilities;
-mod endpoint;
 mod health;
+mod membership;
 mod pairing;
 mod ports;
 mod record;
@@ -11,25 +11,25 @@ mod spec;
 mod worker;
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use arc_swap::{ArcSwap, Guard};
 use tokio::{sync::Notify, time::Instant};
 use tracing::{info, warn};
 
+use self::health::Health;
 pub(crate) use self::{
     abilities::{Abilities, NEEDS_BASELINE},
-    endpoint::{Endpoint, Host, check_worker_ip, parse_port},
     health::Condition,
-    record::WorkerRecord,
+    membership::{Duty, Origin, Refusal},
+    record::FleetRecord,
     snapshot::{Member, Slot, SlotSet, Snapshot},
-    spec::{Mode, MoriioSpec, WorkerSpec},
+    spec::{Mode, MoriioSpec, Span, WorkerSpec},
     worker::{Identity, Reservation, Worker, WorkerId},
 };
 use crate::{config::Config, error::Fault, kernel::Traffic, lock};
@@ -37,107 +37,38 @@ use crate::{config::Config, error::Fault, kernel::Traffic, lock};
 pub(crate) struct Fleet {
     config: Arc<Config>,
     traffic: Option<Arc<Traffic>>,
-    /// By `host:port`: one server has one role at a time.
-    workers: Mutex<BTreeMap<String, Arc<Worker>>>,
+    /// Locked before any worker's state, never after.
+    table: Mutex<Table>,
     snapshot: ArcSwap<Snapshot>,
     /// False while another process gets the heartbeats.
     hears_heartbeats: AtomicBool,
-    /// Rung after a worker joins.
-    pub joined: Notify,
+    /// Rung for each new snapshot.
+    pub changed: Notify,
 }
 
-#[derive(Debug)]
-pub(crate) struct FleetIsFull;
+#[derive(Default)]
+struct Table {
+    /// By `host:port`: one server has one role at a time.
+    workers: BTreeMap<String, Arc<Worker>>,
+    /// Workers from flags that were removed by hand, which a successor's flags must not bring back.
+    removed: BTreeSet<String>,
+}
 
 impl Fleet {
     pub fn new(config: Arc<Config>, traffic: Option<Arc<Traffic>>) -> Self {
         Self {
+            snapshot: ArcSwap::from_pointee(Snapshot::build(&[], &config.workers, None)),
             config,
             traffic,
-            workers: Mutex::default(),
-            snapshot: ArcSwap::default(),
+            table: Mutex::default(),
             hears_heartbeats: AtomicBool::new(true),
-            joined: Notify::new(),
+            changed: Notify::new(),
         }
     }
 
     /// Not to be held across a wait.
     pub fn snapshot(&self) -> Guard<Arc<Snapshot>> {
         self.snapshot.load()
-    }
-
-    /// Adds a worker, or keeps it for another `lifetime`.
-    pub fn register(&self, spec: WorkerSpec, lifetime: Duration) -> Result<(), FleetIsFull> {
-        let name = spec.endpoint.to_string();
-        let mut workers = lock(&self.workers);
-        let event = match workers.get(&name) {
-            Some(known) if known.spec == spec => {
-                known.state().last_heard = Instant::now();
-                return Ok(());
-            }
-            Some(known) => {
-                depart(known);
-                "changed its registration"
-            }
-            None if workers.len() >= self.config.limits.max_workers as usize => {
-                return Err(FleetIsFull);
-            }
-            None => "registered",
-        };
-        let (role, dp, moriio) = (spec.role, spec.dp_size, &spec.moriio);
-        info!(
-            "{role} worker {name} {event}: {}, DP {dp}, TP {}",
-            moriio.mode, moriio.tp_size
-        );
-        workers.insert(name, self.new_worker(spec, lifetime));
-        self.publish(&workers);
-        self.joined.notify_one();
-        Ok(())
-    }
-
-    fn new_worker(&self, spec: WorkerSpec, lifetime: Duration) -> Arc<Worker> {
-        Arc::new(Worker::new(
-            spec,
-            lifetime,
-            self.traffic.as_ref().and_then(Traffic::new_counter),
-        ))
-    }
-
-    pub fn records(&self) -> Vec<WorkerRecord> {
-        lock(&self.workers)
-            .values()
-            .map(|worker| WorkerRecord::of(worker))
-            .collect()
-    }
-
-    /// Takes a predecessor's workers as it found them, so that they serve at once.
-    pub fn inherit(&self, records: Vec<WorkerRecord>) {
-        let mut workers = lock(&self.workers);
-        for record in records.iter().take(self.config.limits.max_workers as usize) {
-            let Ok(spec) = record
-                .spec()
-                .map_err(|problem| warn!("left out an inherited worker that {problem}"))
-            else {
-                continue;
-            };
-            let worker = self.new_worker(spec, record.lifetime());
-            let mut state = worker.state();
-            (state.health, state.identity) = (
-                health::Health::inherited(record.condition),
-                record.identity(),
-            );
-            drop(state);
-            workers.insert(worker.name.clone(), worker);
-        }
-        self.publish(&workers);
-    }
-
-    /// While heartbeats go elsewhere nobody expires, and afterwards everyone gets a whole lifetime.
-    pub fn hear_heartbeats(&self, hears: bool) {
-        self.hears_heartbeats.store(hears, Relaxed);
-        lock(&self.workers)
-            .values()
-            .for_each(|worker| worker.state().last_heard = Instant::now());
     }
 
     /// Whether a notify message would reach this worker, and no other, if sent now.
@@ -154,34 +85,15 @@ impl Fleet {
                 .is_some_and(|member| member.notifiable)
     }
 
-    /// Removes the workers whose heartbeat has stopped. Their open streams go on.
-    pub fn expire(&self) {
-        if !self.hears_heartbeats.load(Relaxed) {
-            return;
-        }
-        let now = Instant::now();
-        let mut workers = lock(&self.workers);
-        let before = workers.len();
-        workers.retain(|name, worker| {
-            let alive = worker.state().last_heard + worker.lifetime > now;
-            if !alive {
-                warn!(
-                    "{} worker {name} expired: its heartbeat stopped",
-                    worker.spec.role
-                );
-                depart(worker);
-            }
-            alive
-        });
-        if workers.len() != before {
-            self.publish(&workers);
-        }
-    }
-
-    pub fn identify(&self, worker: &Worker, identity: Identity) {
-        let previous = std::mem::replace(&mut worker.state().identity, identity.clone());
-        if previous.version != identity.version {
-            self.publish(&lock(&self.workers));
+    /// Records something that a worker has said of itself.
+    pub fn learn(&self, worker: &Worker, change: impl FnOnce(&mut Identity)) {
+        let mut state = worker.state();
+        let before = state.identity.clone();
+        change(&mut state.identity);
+        let has_changed = state.identity != before;
+        drop(state);
+        if has_changed {
+            self.publish(&lock(&self.table));
         }
     }
 
@@ -205,9 +117,8 @@ impl Fleet {
 
     /// Counts a failed leg towards ejection.
     pub fn blame(&self, worker: &Worker, fault: Fault) {
-        let breaker = &self.config.breaker;
         self.update_health(worker, Some(fault), |health| {
-            health.leg_failed(breaker, Instant::now())
+            health.leg_failed(&self.config.breaker, Instant::now())
         });
     }
 
@@ -216,7 +127,7 @@ impl Fleet {
             worker.served.store(true, Relaxed);
         }
         if worker.watched.load(Relaxed) {
-            self.update_health(worker, None, health::Health::leg_succeeded);
+            self.update_health(worker, None, Health::leg_succeeded);
         }
     }
 
@@ -224,7 +135,7 @@ impl Fleet {
         &self,
         worker: &Worker,
         fault: Option<Fault>,
-        change: impl FnOnce(&mut health::Health),
+        change: impl FnOnce(&mut Health),
     ) {
         let mut state = worker.state();
         let before = state.health.condition;
@@ -235,7 +146,10 @@ impl Fleet {
             return;
         }
         match after {
-            Condition::Down => state.last_outage = Some(Instant::now()),
+            Condition::Down => {
+                state.last_outage = Some(Instant::now());
+                state.identity.engines.clear();
+            }
             Condition::Ejected => drop(worker.ejections.fetch_add(1, Relaxed)),
             Condition::Starting | Condition::Healthy => {}
         }
@@ -245,17 +159,20 @@ impl Fleet {
             Some(fault) => warn!("{role} worker {name} is {condition}: it {fault}"),
             None => info!("{role} worker {name} is {condition}"),
         }
-        self.publish(&lock(&self.workers));
+        self.publish(&lock(&self.table));
     }
 
     /// Takes the locked table, so that snapshots are stored in the order that they were built.
-    fn publish(&self, workers: &BTreeMap<String, Arc<Worker>>) {
-        let workers: Vec<_> = workers.values().cloned().collect();
+    fn publish(&self, table: &Table) {
+        let workers: Vec<_> = table.workers.values().cloned().collect();
+        let previous = self.snapshot.load_full();
         let fresh = Arc::new(Snapshot::build(
             &workers,
-            self.config.workers.assume_vllm_version,
+            &self.config.workers,
+            Some(&previous),
         ));
-        let previous = self.snapshot.swap(fresh.clone());
+        self.snapshot.store(fresh.clone());
+        self.changed.notify_one();
 
         let known: HashSet<_> = warnings(&previous).collect();
         for (name, warning) in warnings(&fresh).filter(|warning| !known.contains(warning)) {
@@ -268,11 +185,6 @@ impl Fleet {
             warn!("some prefill slots have no decode partner: {obstacle}");
         }
     }
-}
-
-fn depart(worker: &Worker) {
-    worker.state().last_outage = Some(Instant::now());
-    worker.departed.cancel();
 }
 
 fn warnings(snapshot: &Snapshot) -> impl Iterator<Item = (&String, &String)> {

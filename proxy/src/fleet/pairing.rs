@@ -1,69 +1,77 @@
-//! Which prefill slots and decode workers can transfer KV between them.
+//! Which prefill slots and decode workers can transfer KV between them. Only MoRI-IO's workers say
+//! enough of themselves to tell, so with other connectors any two pair.
 
 use super::{Abilities, Member, Mode, NEEDS_BASELINE};
 
-/// All that decides whom a prefill slot can pair with. Slots that share it share their partners.
+/// All that decides whom a slot can pair with. Prefill slots that share it share their partners.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct PrefillClass {
+pub(super) struct Class {
     mode: Mode,
     tp_size: u16,
     is_first_rank: bool,
     has_dp_and_tp: bool,
+    spans_nodes: bool,
     abilities: Abilities,
 }
 
-fn has_dp_and_tp(member: &Member) -> bool {
-    let spec = &member.worker.spec;
-    spec.dp_size > 1 && spec.moriio.tp_size > 1
-}
-
-/// Why a worker can serve nothing at all.
-pub(super) fn defect(member: &Member) -> Option<String> {
-    (has_dp_and_tp(member) && !member.abilities.spaces_ports_by_tp)
-        .then(|| format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}"))
-}
-
-impl PrefillClass {
-    pub fn of(prefill: &Member, rank: u16) -> Self {
-        let moriio = &prefill.worker.spec.moriio;
-        Self {
+impl Class {
+    pub fn of(member: &Member, rank: u16) -> Option<Self> {
+        let moriio = member.worker.spec.moriio.as_ref()?;
+        Some(Self {
             mode: moriio.mode,
             tp_size: moriio.tp_size,
-            is_first_rank: rank == 0,
-            has_dp_and_tp: has_dp_and_tp(prefill),
-            abilities: prefill.abilities,
-        }
+            is_first_rank: moriio.first_rank + rank == 0,
+            has_dp_and_tp: moriio.dp_size > 1 && moriio.tp_size > 1,
+            spans_nodes: moriio.span.is_some(),
+            abilities: member.abilities,
+        })
     }
 
-    /// Why a transfer to this worker would hang or give wrong text.
-    pub fn obstacle(&self, decode: &Member) -> Option<String> {
-        let (mode, tp) = (self.mode, self.tp_size);
-        let theirs = &decode.worker.spec.moriio;
-        if mode != theirs.mode {
-            Some(format!(
-                "prefill runs {mode} but decode runs {}",
-                theirs.mode
-            ))
-        } else if !tp
-            .max(theirs.tp_size)
-            .is_multiple_of(tp.min(theirs.tp_size))
-        {
-            Some(format!(
-                "neither of the TP sizes {tp} and {} divides the other",
-                theirs.tp_size
-            ))
-        } else if mode == Mode::Read && !self.is_first_rank && !decode.abilities.reads_any_rank {
-            Some(format!(
-                "READ from a DP rank other than 0 needs decode on {NEEDS_BASELINE}"
-            ))
-        } else if (self.has_dp_and_tp && !decode.abilities.spaces_ports_by_tp)
-            || (has_dp_and_tp(decode) && !self.abilities.spaces_ports_by_tp)
-        {
+    /// Why a worker of this kind cannot address the peer's ranks.
+    fn cannot_reach(self, peer: Self) -> Option<String> {
+        if peer.has_dp_and_tp && !self.abilities.spaces_ports_by_tp {
             Some(format!(
                 "the peer of a worker with DP and TP needs {NEEDS_BASELINE}"
             ))
         } else {
-            None
+            (peer.spans_nodes && !self.abilities.reaches_several_nodes)
+                .then(|| format!("the peer of an instance on several nodes needs {NEEDS_BASELINE}"))
         }
+    }
+}
+
+/// Why a worker can serve nothing at all.
+pub(super) fn defect(member: &Member) -> Option<String> {
+    Class::of(member, 0)
+        .filter(|class| class.has_dp_and_tp && !class.abilities.spaces_ports_by_tp)
+        .map(|_| format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}"))
+}
+
+/// Why a transfer to this worker would hang or give wrong text.
+pub(super) fn obstacle(prefill: Option<Class>, decode: &Member) -> Option<String> {
+    let (prefill, decode) = (prefill?, Class::of(decode, 0)?);
+    let (ours, theirs) = (prefill.tp_size, decode.tp_size);
+    if prefill.mode != decode.mode {
+        Some(format!(
+            "prefill runs {} but decode runs {}",
+            prefill.mode, decode.mode
+        ))
+    } else if !ours.max(theirs).is_multiple_of(ours.min(theirs)) {
+        Some(format!(
+            "neither of the TP sizes {ours} and {theirs} divides the other"
+        ))
+    } else if prefill.mode == Mode::Read && prefill.spans_nodes {
+        Some("READ cannot fetch from a prefill instance on several nodes: use WRITE".to_owned())
+    } else if prefill.mode == Mode::Read
+        && !prefill.is_first_rank
+        && !decode.abilities.reads_any_rank
+    {
+        Some(format!(
+            "READ from a DP rank other than 0 needs decode on {NEEDS_BASELINE}"
+        ))
+    } else {
+        decode
+            .cannot_reach(prefill)
+            .or_else(|| prefill.cannot_reach(decode))
     }
 }

@@ -3,7 +3,8 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use super::{Host, WorkerSpec};
+use super::WorkerSpec;
+use crate::endpoint::{Endpoint, Host};
 
 /// Each warning names one other worker, and a host may have hundreds.
 const MAX_WARNINGS: usize = 8;
@@ -12,73 +13,81 @@ const MAX_WARNINGS: usize = 8;
 pub(super) struct PortReport {
     /// Certain collisions, each with its cure.
     pub warnings: Vec<String>,
-    /// A message to its notify ports could reach something else.
-    pub notify_may_be_shared: bool,
+    /// A message for one of its ranks could reach something else, or has nowhere known to go.
+    pub notify_is_unsafe: bool,
 }
 
 struct Claim<'a> {
     index: usize,
-    spec: &'a WorkerSpec,
+    endpoint: &'a Endpoint,
     setting: &'static str,
-    base: u32,
+    certain: Range<u32>,
+    possible: Range<u32>,
 }
 
-impl Claim<'_> {
-    /// A registration does not say how many DP ranks are on this host: at least one.
-    fn certain(&self) -> Range<u32> {
-        self.base..self.base + u32::from(self.spec.moriio.tp_size)
-    }
-
-    /// At most all of them.
-    fn possible(&self) -> Range<u32> {
-        self.base..self.base + u32::from(self.spec.moriio.tp_size) * u32::from(self.spec.dp_size)
-    }
-}
-
-fn overlap(a: Range<u32>, b: Range<u32>) -> bool {
+fn overlap(a: &Range<u32>, b: &Range<u32>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
 /// One report for each worker, in the same order.
 pub(super) fn survey(specs: &[&WorkerSpec]) -> Vec<PortReport> {
+    let mut reports = vec![PortReport::default(); specs.len()];
     let mut hosts: HashMap<&Host, Vec<Claim<'_>>> = HashMap::new();
-    for (index, &spec) in specs.iter().enumerate() {
-        let moriio = &spec.moriio;
-        let bases = [
-            ("handshake_port", moriio.handshake_port),
-            ("notify_port", moriio.notify_port),
-        ];
-        let claims = bases.map(|(setting, base)| Claim {
-            index,
-            spec,
-            setting,
-            base: base.into(),
-        });
-        hosts.entry(&moriio.host).or_default().extend(claims);
+    for (index, spec) in specs.iter().enumerate() {
+        let Some(moriio) = &spec.moriio else { continue };
+        // A registration alone does not say how many ranks are on its host: one, or all.
+        let most = moriio.ranks_per_node();
+        let least = if moriio.span.is_some() { most } else { 1 };
+        for first_on_node in (0..spec.dp_size).step_by(most.into()) {
+            let Some((host, _)) = moriio.locate(first_on_node) else {
+                reports[index].notify_is_unsafe = true;
+                continue;
+            };
+            let bases = [
+                ("handshake_port", moriio.handshake_port),
+                ("notify_port", moriio.notify_port),
+            ];
+            hosts
+                .entry(host)
+                .or_default()
+                .extend(bases.map(|(setting, base)| {
+                    let range = |ranks| {
+                        u32::from(base)
+                            ..u32::from(base) + u32::from(ranks) * u32::from(moriio.tp_size)
+                    };
+                    Claim {
+                        index,
+                        endpoint: &spec.endpoint,
+                        setting,
+                        certain: range(least),
+                        possible: range(most),
+                    }
+                }));
+        }
     }
 
-    let mut reports = vec![PortReport::default(); specs.len()];
     for claims in hosts.values_mut() {
-        claims.sort_by_key(|claim| claim.base);
+        claims.sort_by_key(|claim| claim.possible.start);
         for (position, low) in claims.iter().enumerate() {
             let above = claims[position + 1..].iter();
-            for high in above.take_while(|high| overlap(low.possible(), high.possible())) {
+            for high in above.take_while(|high| overlap(&low.possible, &high.possible)) {
                 report(&mut reports[low.index], low, high);
                 report(&mut reports[high.index], high, low);
             }
         }
     }
+    reports.iter_mut().for_each(|report| report.warnings.sort());
     reports
 }
 
 fn report(report: &mut PortReport, own: &Claim<'_>, other: &Claim<'_>) {
-    report.notify_may_be_shared |= own.setting == "notify_port";
-    if overlap(own.certain(), other.certain()) && report.warnings.len() < MAX_WARNINGS {
-        let width = own.possible().len().max(other.possible().len());
+    report.notify_is_unsafe |= own.setting == "notify_port";
+    if overlap(&own.certain, &other.certain) && report.warnings.len() < MAX_WARNINGS {
+        let width = own.possible.len().max(other.possible.len());
         report.warnings.push(format!(
-            "its {} {} overlaps the {} {} of {} on the same host: in kv_connector_extra_config, \
+            "its {} {} overlaps the {} {} of {} on the same host: use `pdproxy worker-config`, or \
              set every handshake_port and notify_port on a host at least {width} apart",
-            own.setting, own.base, other.setting, other.base, other.spec.endpoint,
+            own.setting, own.certain.start, other.setting, other.certain.start, other.endpoint,
         ));
     }
 }
@@ -86,35 +95,51 @@ fn report(report: &mut PortReport, own: &Claim<'_>, other: &Claim<'_>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::role::Role;
+    use crate::fleet::Span;
 
     /// The first worker's report, beside a second one with its bases `distance` higher.
-    fn beside(host: &str, dp: u16, tp: u16, distance: u16) -> (usize, bool) {
-        let mut first = WorkerSpec::for_test(Role::Prefill, "10.0.0.1:8100");
-        (first.dp_size, first.moriio.tp_size) = (dp, tp);
-        let mut second = WorkerSpec::for_test(Role::Decode, &format!("{host}:8200"));
-        second.moriio.handshake_port += distance;
-        second.moriio.notify_port += distance;
-        let report = &survey(&[&first, &second])[0];
-        (report.warnings.len(), report.notify_may_be_shared)
+    fn beside(first: &WorkerSpec, host: &str, distance: u16) -> (usize, bool) {
+        let report = &survey(&[
+            first,
+            &WorkerSpec::for_test(&format!("{host}:8200"), 1, 1, distance),
+        ])[0];
+        (report.warnings.len(), report.notify_is_unsafe)
+    }
+
+    fn sized(dp: u16, tp: u16) -> WorkerSpec {
+        WorkerSpec::for_test("10.0.0.1:8100", dp, tp, 0)
     }
 
     #[test]
     fn only_certain_overlaps_warn_but_possible_ones_forbid_notify_messages() {
-        assert_eq!(beside("10.0.0.1", 1, 1, 0), (2, true));
-        assert_eq!(beside("10.0.0.2", 1, 1, 0), (0, false));
-        assert_eq!(beside("10.0.0.1", 1, 4, 3), (2, true));
-        assert_eq!(beside("10.0.0.1", 1, 4, 4), (0, false));
-        assert_eq!(beside("10.0.0.1", 2, 4, 7), (0, true));
-        assert_eq!(beside("10.0.0.1", 2, 4, 8), (0, false));
+        assert_eq!(beside(&sized(1, 1), "10.0.0.1", 0), (2, true));
+        assert_eq!(beside(&sized(1, 1), "10.0.0.2", 0), (0, false));
+        assert_eq!(beside(&sized(1, 4), "10.0.0.1", 3), (2, true));
+        assert_eq!(beside(&sized(1, 4), "10.0.0.1", 4), (0, false));
+        assert_eq!(beside(&sized(2, 4), "10.0.0.1", 7), (0, true));
+        assert_eq!(beside(&sized(2, 4), "10.0.0.1", 8), (0, false));
+    }
+
+    #[test]
+    fn an_instance_on_named_nodes_claims_its_share_on_each() {
+        let mut spec = sized(16, 1);
+        let hosts = ["10.0.0.1", "10.0.0.2"]
+            .map(|host| host.parse().unwrap())
+            .into();
+        spec.moriio.as_mut().unwrap().span = Some(Span {
+            ranks_per_node: 8,
+            hosts,
+        });
+        assert_eq!(beside(&spec, "10.0.0.2", 7), (2, true));
+        assert_eq!(beside(&spec, "10.0.0.1", 8), (0, false));
     }
 
     #[test]
     fn a_handshake_range_can_collide_with_a_notify_range() {
-        let mut spec = WorkerSpec::for_test(Role::Prefill, "10.0.0.1:8100");
-        (spec.moriio.tp_size, spec.moriio.notify_port) = (8, 6305);
+        let mut spec = sized(1, 8);
+        spec.moriio.as_mut().unwrap().notify_port = 6305;
         let report = &survey(&[&spec])[0];
         assert!(report.warnings[0].contains("handshake_port 6301 overlaps the notify_port 6305"));
-        assert!(report.notify_may_be_shared);
+        assert!(report.notify_is_unsafe);
     }
 }

@@ -1,100 +1,114 @@
-//! A worker as one process describes it to its successor. See `control::takeover` for how this may
+//! The fleet as one process describes it to its successor. See `control::takeover` for how this may
 //! change.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
-use super::{Condition, Endpoint, Identity, Mode, MoriioSpec, Worker, WorkerSpec};
-use crate::role::Role;
+use super::{Condition, Duty, Fleet, Identity, Origin, WorkerSpec, health::Health};
+use crate::lock;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct FleetRecord {
+    pub workers: Vec<WorkerRecord>,
+    /// Workers from flags that were removed by hand, as `host:port`.
+    removed: Vec<String>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct WorkerRecord {
-    role: Role,
-    url: String,
-    dp_size: u16,
-    moriio: MoriioRecord,
-    lifetime_ms: u64,
-    pub(super) condition: Condition,
-    version: Option<String>,
-    model: Option<String>,
+    #[serde(flatten)]
+    spec: WorkerSpec,
+    origin: Origin,
+    duty: Duty,
+    condition: Condition,
+    #[serde(flatten)]
+    identity: Identity,
 }
 
-#[derive(Serialize, Deserialize)]
-struct MoriioRecord {
-    mode: Mode,
-    host: String,
-    handshake_port: u16,
-    notify_port: u16,
-    tp_size: u16,
-    old_form: bool,
+impl Fleet {
+    pub fn record(&self) -> FleetRecord {
+        let table = lock(&self.table);
+        let workers = table.workers.values().map(|worker| {
+            let state = worker.state();
+            let (duty, condition, identity) =
+                (state.duty, state.health.condition, state.identity.clone());
+            WorkerRecord {
+                spec: worker.spec.clone(),
+                origin: worker.origin,
+                duty,
+                condition,
+                identity,
+            }
+        });
+        FleetRecord {
+            workers: workers.collect(),
+            removed: table.removed.iter().cloned().collect(),
+        }
+    }
+
+    /// Starts with the workers that our flags name and a predecessor's others, each as the
+    /// predecessor found it, so that they serve at once.
+    pub fn populate(&self, mut flagged: Vec<WorkerSpec>, inherited: FleetRecord) {
+        let mut table = lock(&self.table);
+        for gone in flagged.extract_if(.., |spec| {
+            inherited.removed.contains(&spec.endpoint.to_string())
+        }) {
+            table.removed.insert(gone.endpoint.to_string());
+        }
+        let others = inherited
+            .workers
+            .iter()
+            .filter(|record| record.origin != Origin::Flag && record.duty != Duty::Leaving);
+        let others = others.map(|record| (record.spec.clone(), record.origin));
+        for (spec, origin) in others.chain(flagged.into_iter().map(|spec| (spec, Origin::Flag))) {
+            let name = spec.endpoint.to_string();
+            if let Err(refusal) = self.insert(&mut table, spec, origin) {
+                warn!("worker {name} is left out: {refusal}");
+            }
+        }
+        for record in inherited
+            .workers
+            .into_iter()
+            .filter(|record| record.duty != Duty::Leaving)
+        {
+            if let Some(worker) = table.workers.get(&record.spec.endpoint.to_string()) {
+                let mut state = worker.state();
+                (state.health, state.identity, state.duty) = (
+                    Health::inherited(record.condition),
+                    record.identity,
+                    record.duty,
+                );
+            }
+        }
+        self.publish(&table);
+    }
 }
 
-impl WorkerRecord {
-    pub(super) fn of(worker: &Worker) -> Self {
-        let (spec, state) = (&worker.spec, worker.state());
-        let MoriioSpec {
-            mode,
-            ref host,
-            handshake_port,
-            notify_port,
-            tp_size,
-            old_form,
-        } = spec.moriio;
-        Self {
-            role: spec.role,
-            url: spec.endpoint.url(),
-            dp_size: spec.dp_size,
-            moriio: MoriioRecord {
-                mode,
-                host: host.to_string(),
-                handshake_port,
-                notify_port,
-                tp_size,
-                old_form,
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What version 1 of the takeover protocol holds. Every later release must read this.
+    #[test]
+    fn a_version_1_record_is_read_whole() {
+        let stored = serde_json::json!({"removed": ["10.0.0.9:8000"], "workers": [
+            {
+                "role": "decode", "url": "http://10.0.0.2:8200", "dp_size": 8, "bootstrap_port": null, "p2p_address": null,
+                "moriio": {
+                    "mode": "write", "host": "10.0.0.1", "handshake_port": 6301, "notify_port": 61005, "tp_size": 1,
+                    "dp_size": 16, "first_rank": 8, "span": {"ranks_per_node": 8, "hosts": ["10.0.0.1", "10.0.0.2"]},
+                    "old_form": false,
+                },
+                "origin": {"heartbeat": {"lifetime_ms": 10500}}, "duty": "drained", "condition": "ejected",
+                "version": "0.35.0", "model": "m", "engines": [],
             },
-            lifetime_ms: worker.lifetime.as_millis() as u64,
-            condition: state.health.condition,
-            version: state.identity.version.map(|version| version.to_string()),
-            model: state.identity.model.clone(),
-        }
-    }
-
-    pub(super) fn spec(&self) -> Result<WorkerSpec, &'static str> {
-        let MoriioRecord {
-            mode,
-            ref host,
-            handshake_port,
-            notify_port,
-            tp_size,
-            old_form,
-        } = self.moriio;
-        if self.dp_size == 0 || tp_size == 0 {
-            return Err("has no ranks");
-        }
-        Ok(WorkerSpec {
-            role: self.role,
-            endpoint: Endpoint::parse(&self.url, false)?,
-            dp_size: self.dp_size,
-            moriio: MoriioSpec {
-                mode,
-                host: host.parse()?,
-                handshake_port,
-                notify_port,
-                tp_size,
-                old_form,
+            {
+                "role": "prefill", "url": "https://vllm_p:443", "dp_size": 2, "bootstrap_port": 8998,
+                "p2p_address": "10.0.0.3:14579", "moriio": null, "origin": "api", "duty": "active",
+                "condition": "healthy", "version": "0.36.0.dev", "model": null, "engines": ["e0", null],
             },
-        })
-    }
-
-    pub(super) fn lifetime(&self) -> Duration {
-        Duration::from_millis(self.lifetime_ms)
-    }
-
-    pub(super) fn identity(&self) -> Identity {
-        Identity {
-            version: self.version.as_ref().and_then(|text| text.parse().ok()),
-            model: self.model.clone(),
-        }
+        ]});
+        let record: FleetRecord = serde_json::from_value(stored.clone()).unwrap();
+        assert_eq!(serde_json::to_value(record).unwrap(), stored);
     }
 }

@@ -1,31 +1,59 @@
-//! What a worker says of itself.
+//! What a worker is. These types are also what a takeover passes on: see `control::takeover`.
 
 use std::fmt;
 
-use super::{Endpoint, Host};
-use crate::role::Role;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+use crate::{
+    config::{NamedWorker, Workers},
+    endpoint::{Endpoint, Host},
+    role::Role,
+};
+
+/// One API server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct WorkerSpec {
     pub role: Role,
+    #[serde(rename = "url")]
     pub endpoint: Endpoint,
+    /// The ranks that its rank header can name.
     pub dp_size: u16,
-    pub moriio: MoriioSpec,
+    /// Present exactly in a MoRI-IO fleet.
+    pub moriio: Option<MoriioSpec>,
+    /// Mooncake's, on a prefill worker.
+    pub bootstrap_port: Option<u16>,
+    /// From a three-key registration: where P2pNccl listens, as `host:port`.
+    pub p2p_address: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The instance that an API server belongs to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct MoriioSpec {
     pub mode: Mode,
+    /// The node of rank 0.
     pub host: Host,
-    /// Each GPU listens at an offset from these two bases.
+    /// On every node, each GPU listens at an offset from these two bases.
     pub handshake_port: u16,
     pub notify_port: u16,
     pub tp_size: u16,
+    /// Of the whole instance.
+    pub dp_size: u16,
+    /// The instance's rank that this API server calls 0.
+    pub first_rank: u16,
+    pub span: Option<Span>,
     /// It registered in the form of vLLM 0.19.
     pub old_form: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+/// How an instance is spread over several nodes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub ranks_per_node: u16,
+    /// In rank order. Empty if the operator has not named them.
+    pub hosts: Vec<Host>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Mode {
     Read,
@@ -41,31 +69,104 @@ impl fmt::Display for Mode {
     }
 }
 
+impl WorkerSpec {
+    pub fn new(role: Role, endpoint: Endpoint, dp_size: u16) -> Self {
+        Self {
+            role,
+            endpoint,
+            dp_size,
+            moriio: None,
+            bootstrap_port: None,
+            p2p_address: None,
+        }
+    }
+
+    pub fn named(worker: NamedWorker, flags: &Workers) -> Self {
+        let NamedWorker {
+            role,
+            endpoint,
+            bootstrap_port,
+        } = worker;
+        Self {
+            bootstrap_port,
+            ..Self::new(role, endpoint, flags.ranks_per_node(role))
+        }
+    }
+
+    pub fn mode(&self) -> Option<Mode> {
+        self.moriio.as_ref().map(|moriio| moriio.mode)
+    }
+
+    /// Why it cannot be part of a fleet with these flags.
+    pub(super) fn misfit(&self, flags: &Workers) -> Option<&'static str> {
+        let sizes = self
+            .moriio
+            .iter()
+            .flat_map(|moriio| [moriio.tp_size, moriio.ranks_per_node()]);
+        match (flags.disaggregated, self.role) {
+            (true, Role::Regular) => Some("worker_type must be prefill or decode"),
+            (false, Role::Prefill | Role::Decode) => {
+                Some("prefill and decode workers need --vllm-pd-disaggregation")
+            }
+            _ if flags.uses_moriio() && self.moriio.is_none() => {
+                Some("MoRI-IO workers must register themselves")
+            }
+            _ if !flags.uses_moriio() && self.moriio.is_some() => {
+                Some("it needs --kv-connector moriio")
+            }
+            _ => sizes
+                .chain([self.dp_size])
+                .any(|size| size == 0)
+                .then_some("it has no ranks"),
+        }
+    }
+}
+
 impl MoriioSpec {
     pub fn zmq_address(&self) -> String {
         let (host, handshake, notify) = (&self.host, self.handshake_port, self.notify_port);
         format!("host:{host},handshake:{handshake},notify:{notify}")
     }
+
+    pub fn ranks_per_node(&self) -> u16 {
+        self.span
+            .as_ref()
+            .map_or(self.dp_size, |span| span.ranks_per_node)
+    }
+
+    /// The node that runs one of this API server's ranks, if it is known, and the rank's place there.
+    pub fn locate(&self, rank: u16) -> Option<(&Host, u16)> {
+        let (rank, per_node) = (self.first_rank + rank, self.ranks_per_node());
+        let named = self
+            .span
+            .as_ref()
+            .and_then(|span| span.hosts.get(usize::from(rank / per_node)));
+        Some((
+            named.or((rank < per_node).then_some(&self.host))?,
+            rank % per_node,
+        ))
+    }
 }
 
 #[cfg(test)]
 impl WorkerSpec {
-    /// A READ worker with default ports and one GPU.
-    pub fn for_test(role: Role, address: &str) -> Self {
+    /// A MoRI-IO worker whose bases lie `offset` above the defaults.
+    pub fn for_test(address: &str, dp_size: u16, tp_size: u16, offset: u16) -> Self {
         let endpoint = Endpoint::parse(address, false).unwrap();
         let moriio = MoriioSpec {
             mode: Mode::Read,
             host: endpoint.host.clone(),
-            handshake_port: 6301,
-            notify_port: 61005,
-            tp_size: 1,
+            handshake_port: 6301 + offset,
+            notify_port: 61005 + offset,
+            tp_size,
+            dp_size,
+            first_rank: 0,
+            span: None,
             old_form: false,
         };
         Self {
-            role,
-            endpoint,
-            dp_size: 1,
-            moriio,
+            moriio: Some(moriio),
+            ..Self::new(Role::Prefill, endpoint, dp_size)
         }
     }
 }

@@ -6,14 +6,14 @@ use std::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use hyper::header::HeaderValue;
+use serde::{Deserialize, Serialize};
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{Condition, WorkerSpec, health::Health};
+use super::{Condition, Duty, Origin, WorkerSpec, health::Health};
 use crate::{config::VllmVersion, kernel::WorkerCounter, lock};
 
 /// Never reused within a process.
@@ -27,8 +27,8 @@ pub(crate) struct Worker {
     pub name: String,
     pub host_header: HeaderValue,
     pub traffic: Option<Arc<WorkerCounter>>,
-    /// How long it stays without a heartbeat.
-    pub(super) lifetime: Duration,
+    pub(super) origin: Origin,
+    pub legs: AtomicU64,
     pub failures: AtomicU64,
     pub ejections: AtomicU64,
     /// Asks for a probe ahead of its time.
@@ -45,6 +45,7 @@ pub(crate) struct Worker {
 
 pub(super) struct State {
     pub health: Health,
+    pub duty: Duty,
     pub identity: Identity,
     pub last_heard: Instant,
     /// Where its name last led.
@@ -53,16 +54,18 @@ pub(super) struct State {
 }
 
 /// What a worker answers when asked.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub version: Option<VllmVersion>,
     pub model: Option<String>,
+    /// By rank, what a concurrent decode leg is told of the engine that runs its prefill.
+    pub engines: Vec<Option<Arc<str>>>,
 }
 
 impl Worker {
     pub(super) fn new(
         spec: WorkerSpec,
-        lifetime: Duration,
+        origin: Origin,
         traffic: Option<Arc<WorkerCounter>>,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
@@ -72,7 +75,8 @@ impl Worker {
             host_header: HeaderValue::from_str(&name).expect("an endpoint is plain ASCII"),
             name,
             traffic,
-            lifetime,
+            origin,
+            legs: AtomicU64::new(0),
             failures: AtomicU64::new(0),
             ejections: AtomicU64::new(0),
             suspected: Notify::new(),
@@ -82,6 +86,7 @@ impl Worker {
             served: AtomicBool::new(false),
             state: Mutex::new(State {
                 health: Health::new(),
+                duty: Duty::Active,
                 identity: Identity::default(),
                 last_heard: Instant::now(),
                 last_address: None,
@@ -97,10 +102,6 @@ impl Worker {
 
     pub fn condition(&self) -> Condition {
         self.state().health.condition
-    }
-
-    pub fn identity(&self) -> Identity {
-        self.state().identity.clone()
     }
 
     /// When its probes last began to fail, or it left the fleet.

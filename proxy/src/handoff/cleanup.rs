@@ -19,11 +19,9 @@ use super::{
     legs::{Decode, Legs, Prefill},
 };
 use crate::{
-    connector::{
-        Order, Pair,
-        moriio::{self, Notice},
-    },
-    fleet::{Mode, Slot},
+    body::Output,
+    connector::{Delivery, Notice, Order, Pair},
+    fleet::Slot,
     telemetry::series,
     upstream::{Reuse, notify},
 };
@@ -69,11 +67,15 @@ async fn settle(mut legs: Legs, job: Rc<Generation>) {
     if let (Prefill::Holding(_), Decode::Unsent) = (&legs.prefill, &legs.decode) {
         fetch_with_one_token(&mut legs, &job).await;
     }
-    // The prompt is not needed for the waits that follow.
-    drop(job);
-    free_prefill(&legs).await;
-    if moriio::mode(&legs.pair) == Mode::Write {
-        free_decode(&legs).await;
+    match legs.delivery {
+        Delivery::MoriioRead | Delivery::MoriioWrite => {
+            // The prompt is not needed for the waits that follow.
+            drop(job);
+            free_prefill(&legs).await;
+            free_decode(&legs).await;
+        }
+        Delivery::NixlPush | Delivery::Mooncake => prefill_again(&mut legs, &job).await,
+        Delivery::Fetched => {}
     }
 }
 
@@ -116,10 +118,7 @@ async fn fetch_with_one_token(legs: &mut Legs, job: &Generation) {
         };
         let load = decode.worker().reserve(decode.rank);
         legs.pair.decode = decode;
-        let request_id = moriio::request_id(&legs.pair);
-        legs.send_decode(connection, load, job, &request_id, |transfer| {
-            job.body.one_token_leg(job.api, transfer)
-        });
+        legs.send_decode(connection, load, job, Output::OneToken);
         if timeout(handoff.config.deadlines.kv_hold, legs.decode.end())
             .await
             .is_err()
@@ -138,13 +137,15 @@ async fn fetch_with_one_token(legs: &mut Legs, job: &Generation) {
     );
 }
 
-/// In READ any partner can fetch. In WRITE, prefill writes only to the worker that it was told of.
+/// Any partner can take the blocks, unless prefill sends them to the worker that it was told of.
 fn decode_candidates(legs: &Legs) -> Vec<Slot> {
     let named = &legs.pair.decode;
+    let is_bound =
+        legs.delivery == Delivery::MoriioWrite || named.worker().spec.p2p_address.is_some();
     let snapshot = legs.handoff.fleet.snapshot();
     let partners = snapshot
         .partners_of(&legs.pair.prefill)
-        .filter(|_| moriio::mode(&legs.pair) == Mode::Read);
+        .filter(|_| !is_bound);
     let other = partners.and_then(|set| {
         set.slots
             .iter()
@@ -169,8 +170,10 @@ async fn free_prefill(legs: &Legs) {
 
 async fn free_decode(legs: &Legs) {
     let is_certain = match (&legs.prefill, &legs.decode) {
+        _ if legs.delivery == Delivery::MoriioRead => return,
         (_, Decode::Unsent | Decode::Loaded | Decode::Refused) => return,
         (Prefill::Unsent | Prefill::Refused, _) => true,
+        // A prefill worker that has answered and lives on will either write or say that it cannot.
         (Prefill::Holding(_), Decode::Abandoned)
             if !legs.timed_out && prefill_lives(legs).await =>
         {
@@ -185,15 +188,46 @@ async fn free_decode(legs: &Legs) {
     send_notice(&legs.handoff, &legs.pair, Notice::WriteFailed).await;
 }
 
-/// A prefill worker that has answered and lives on will either write or say that it cannot.
-async fn prefill_lives(legs: &Legs) -> bool {
-    let (worker, checks) = (legs.pair.prefill.worker(), &legs.handoff.config.health);
-    let probe = timeout(
-        checks.timeout,
-        legs.handoff.upstream.get(worker, &checks.endpoint),
+/// NIXL push and Mooncake have no message for a decode leg whose prefill never ran. It lets go of its
+/// blocks once they are filled, so prefill is sent its leg again.
+async fn prefill_again(legs: &mut Legs, job: &Generation) {
+    let handoff = legs.handoff.clone();
+    match (&legs.prefill, &legs.decode, legs.delivery) {
+        (Prefill::Refused, Decode::Lost | Decode::Abandoned, _) => {}
+        // Mooncake gives up by itself in time, and must not see one transfer twice.
+        (Prefill::Unknown, Decode::Lost | Decode::Abandoned, Delivery::NixlPush) => {
+            sleep(handoff.config.deadlines.kv_hold).await
+        }
+        _ => return,
+    }
+    // If prefill has been down, it is another engine now, and this request may be why.
+    let Pair { prefill, .. } = legs.pair.clone();
+    if prefill_lives(legs).await
+        && let Ok(connection) = handoff
+            .upstream
+            .connect(prefill.worker(), Reuse::Never)
+            .await
+    {
+        legs.send_prefill(connection, prefill.worker().reserve(prefill.rank), job);
+        let _ = timeout(handoff.config.deadlines.kv_hold, legs.prefill.end()).await;
+    }
+    count(
+        "prefill_leg",
+        if matches!(legs.prefill, Prefill::Holding(_)) {
+            "ok"
+        } else {
+            "failed"
+        },
     );
-    let answers = matches!(probe.await, Ok(Ok((hyper::StatusCode::OK, _))));
-    answers && worker.last_outage() < Some(legs.began)
+}
+
+async fn prefill_lives(legs: &Legs) -> bool {
+    let worker = legs.pair.prefill.worker();
+    legs.handoff
+        .upstream
+        .is_healthy(worker, &legs.handoff.config.health)
+        .await
+        && worker.last_outage() < Some(legs.began)
 }
 
 /// Decode waits without limit for the write of a prefill worker that died after answering. This
@@ -218,7 +252,10 @@ pub(super) async fn rescue_if_prefill_dies(handoff: &Handoff, pair: &Pair, began
 async fn send_notice(handoff: &Handoff, pair: &Pair, notice: Notice) {
     let worker = notice.recipient(pair).worker();
     // Asked now, as the ports may have passed to another worker during a wait.
-    if !handoff.fleet.can_notify(worker) {
+    let Some((host, ports)) = notice
+        .destination(pair)
+        .filter(|_| handoff.fleet.can_notify(worker))
+    else {
         debug!(
             "request {}: {} cannot be sent to {}",
             pair.id,
@@ -226,12 +263,10 @@ async fn send_notice(handoff: &Handoff, pair: &Pair, notice: Notice) {
             worker.name
         );
         return count(notice.name(), "skipped");
-    }
+    };
     let message = notice.encode(pair);
-    let ports = notice
-        .ports(pair)
-        .filter_map(|port| u16::try_from(port).ok());
-    let sends = ports.map(|port| notify::send(&worker.spec.moriio.host, port, &message));
+    let ports = ports.filter_map(|port| u16::try_from(port).ok());
+    let sends = ports.map(|port| notify::send(host, port, &message));
     match join_all(sends).await.into_iter().find_map(Result::err) {
         None => count(notice.name(), "ok"),
         Some(error) => {

@@ -1,11 +1,14 @@
 //! A client's request, ready to be sent any number of times.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use hyper::{HeaderMap, Method, Response, header::HeaderValue, http::uri::PathAndQuery};
 use tokio::time::Instant;
 
 use super::{Handoff, headers};
 use crate::{
-    body::{Api, JsonBody, Pieces},
+    body::{Additions, Api, JsonBody, Output, Pieces},
+    connector::Home,
     error::{Deadline, Fault},
     fleet::{Slot, Worker},
     upstream::{Connection, Reply},
@@ -26,6 +29,27 @@ pub(super) struct Generation {
     pub body: JsonBody,
     pub streams: bool,
     pub limit: TimeLimit,
+}
+
+impl Generation {
+    pub fn leg(
+        &self,
+        output: Output,
+        request_id: &str,
+        home: Home,
+        params: Option<&str>,
+    ) -> Pieces {
+        let in_body =
+            (self.api == Api::Responses).then(|| format!("\"{}\"", home.response_id(request_id)));
+        self.body.leg(
+            self.api,
+            output,
+            Additions {
+                request_id: in_body.as_deref(),
+                params,
+            },
+        )
+    }
 }
 
 /// When to give up, and what to call that.
@@ -56,7 +80,8 @@ pub(super) struct Destination<'a> {
 impl<'a> From<&'a Slot> for Destination<'a> {
     fn from(slot: &'a Slot) -> Self {
         let worker = slot.worker();
-        let rank = (worker.spec.dp_size > 1).then_some(slot.rank);
+        let has_ranks = worker.spec.dp_size > 1 || slot.member.identity.engines.len() > 1;
+        let rank = has_ranks.then_some(slot.rank);
         Self { worker, rank }
     }
 }
@@ -71,6 +96,7 @@ impl Handoff {
         request_id: &str,
         body: Pieces,
     ) -> impl Future<Output = Result<Response<Reply>, Fault>> + use<> {
+        to.worker.legs.fetch_add(1, Relaxed);
         let mut headers = head.headers.clone();
         let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
         headers.insert(headers::REQUEST_ID, request_id);

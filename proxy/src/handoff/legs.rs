@@ -7,6 +7,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use hyper::StatusCode;
 use tokio::time::Instant;
 
 use super::{
@@ -15,8 +16,8 @@ use super::{
     job::Generation,
 };
 use crate::{
-    body::{Pieces, Transfer},
-    connector::{Order, Pair, PrefillParams, moriio},
+    body::Output,
+    connector::{Delivery, Home, Order, Pair, PrefillParams},
     error::{Fault, Outcome},
     fleet::Reservation,
     upstream::Connection,
@@ -64,38 +65,47 @@ pub(super) enum Decode {
 pub(super) struct Legs {
     pub handoff: Rc<Handoff>,
     pub pair: Pair,
+    pub delivery: Delivery,
     pub order: Order,
     pub began: Instant,
     pub prefill: Prefill,
     pub decode: Decode,
     /// Decode was given up on while still waiting, rather than left by its client.
     pub timed_out: bool,
+    /// Stays the same if a clean-up turns to another decode worker, as NIXL push pairs legs by id.
+    home: Home,
 }
 
 impl Legs {
-    pub fn send_prefill(
-        &mut self,
-        connection: Connection,
-        load: Reservation,
-        job: &Generation,
-        request_id: &str,
-    ) {
-        let params = moriio::prefill_params(&self.pair);
-        let body = job.body.one_token_leg(
-            job.api,
-            Transfer {
-                request_id,
-                params: Some(&params),
-            },
+    pub fn new(handoff: Rc<Handoff>, pair: Pair) -> Self {
+        let delivery = handoff.connector.delivery(&pair);
+        Self {
+            delivery,
+            order: delivery.order(&pair, handoff.config.workers.write_order),
+            began: Instant::now(),
+            prefill: Prefill::Unsent,
+            decode: Decode::Unsent,
+            timed_out: false,
+            home: Home::of(pair.decode.worker()),
+            handoff,
+            pair,
+        }
+    }
+
+    pub fn send_prefill(&mut self, connection: Connection, load: Reservation, job: &Generation) {
+        let (handoff, pair) = (self.handoff.clone(), self.pair.clone());
+        let (request_id, params) = (
+            handoff.connector.request_id(&pair),
+            handoff.connector.prefill_params(&pair),
         );
-        let response = self.handoff.send(
+        let body = job.leg(Output::OneToken, &request_id, self.home, Some(&params));
+        let response = handoff.send(
             connection,
-            (&self.pair.prefill).into(),
+            (&pair.prefill).into(),
             &job.head,
-            request_id,
+            &request_id,
             body,
         );
-        let (handoff, pair) = (self.handoff.clone(), self.pair.clone());
         self.prefill = Prefill::Running(Box::pin(async move {
             let sent = Instant::now();
             let mut response = response.await?;
@@ -108,44 +118,55 @@ impl Legs {
                 return Err(Fault::Unusable("an answer of more than 32 MiB"));
             }
             handoff.prefill_duration.record(sent.elapsed());
-            let params =
-                PrefillParams::find(&body)?.filter(|params| moriio::names_blocks(&pair, params));
+            let params = handoff.connector.read_answer(&pair, &body)?;
             Ok(params.map_or(PrefillAnswer::KeptNothing, PrefillAnswer::Holding))
         }));
     }
 
-    /// `splice` makes the body, given decode's params.
     pub fn send_decode(
         &mut self,
         connection: Connection,
         load: Reservation,
         job: &Generation,
-        request_id: &str,
-        splice: impl FnOnce(Transfer<'_>) -> Pieces,
+        output: Output,
     ) {
-        let answer = match &self.prefill {
-            Prefill::Holding(params) => Some(params),
-            _ => None,
-        };
-        let params = moriio::decode_params(&self.pair, answer);
-        let body = splice(Transfer {
-            request_id,
-            params: Some(&params),
-        });
-        let response = self.handoff.send(
+        let (handoff, pair) = (self.handoff.clone(), &self.pair);
+        let request_id = handoff.connector.request_id(pair);
+        let params = handoff.connector.decode_params(pair, self.prefill.params());
+        let body = job.leg(output, &request_id, self.home, params.as_deref());
+        let response = handoff.send(
             connection,
-            (&self.pair.decode).into(),
+            (&pair.decode).into(),
             &job.head,
-            request_id,
+            &request_id,
             body,
         );
-        let (handoff, api, id) = (self.handoff.clone(), job.api, self.pair.id);
+        let (api, id) = (job.api, pair.id);
         self.decode = Decode::Running {
             leg: Box::pin(async move {
                 answer::open(handoff, response.await?, load, Some(api), id).await
             }),
             sent: Instant::now(),
         };
+    }
+
+    /// Notes which engine prefill's answer came from, and says whether it is the one that was known.
+    pub fn confirm_engine(&self) -> bool {
+        let Pair { prefill, .. } = &self.pair;
+        let engine = self
+            .prefill
+            .params()
+            .and_then(|params| self.handoff.connector.engine_in(&self.pair, params));
+        if self.delivery == Delivery::Mooncake || engine.as_deref() == prefill.engine() {
+            return true;
+        }
+        self.handoff.fleet.learn(prefill.worker(), |identity| {
+            identity
+                .engines
+                .resize(prefill.worker().spec.dp_size.into(), None);
+            identity.engines[usize::from(prefill.rank)] = engine.map(Into::into);
+        });
+        false
     }
 }
 
@@ -162,6 +183,13 @@ impl Prefill {
         matches!(self, Self::Running(_))
     }
 
+    fn params(&self) -> Option<&PrefillParams> {
+        match self {
+            Self::Holding(params) => Some(params),
+            _ => None,
+        }
+    }
+
     /// Waits for a running leg and records its end. Any other never ends.
     pub async fn end(&mut self) -> PrefillEnd {
         let Self::Running(leg) = self else {
@@ -173,7 +201,7 @@ impl Prefill {
             Ok(PrefillAnswer::KeptNothing) => (Self::Unknown, PrefillEnd::KeptNothing),
             Ok(PrefillAnswer::Refused(answer)) => (Self::Refused, PrefillEnd::Refused(answer)),
             // A 503 comes before the engine. A 500 can come from an engine that has begun to write.
-            Err(fault @ Fault::Status(hyper::StatusCode::SERVICE_UNAVAILABLE)) => {
+            Err(fault @ Fault::Status(StatusCode::SERVICE_UNAVAILABLE)) => {
                 (Self::Refused, PrefillEnd::Failed(fault))
             }
             Err(fault) => (Self::Unknown, PrefillEnd::Failed(fault)),

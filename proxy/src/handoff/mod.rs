@@ -8,6 +8,7 @@ mod job;
 mod legs;
 mod retry;
 mod single;
+mod stored;
 mod stream;
 mod transfer;
 
@@ -30,9 +31,9 @@ use self::{
     transfer::Handed,
 };
 use crate::{
-    body::{AloneReason, Api, JsonBody, Transfer},
+    body::{AloneReason, Api, JsonBody, Output},
     config::Config,
-    connector::{AttemptId, Pair},
+    connector::{self, AttemptId, Connector, Home, Pair},
     error::{Deadline, Error},
     fleet::Fleet,
     policy,
@@ -53,6 +54,7 @@ pub(crate) struct Handoff {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
     shared: Arc<Shared>,
+    connector: &'static dyn Connector,
     pub upstream: Upstream,
     retry_budget: RetryBudget,
     gaps: Arc<GapRecorder>,
@@ -69,6 +71,7 @@ impl Handoff {
         gaps: Arc<GapRecorder>,
     ) -> Self {
         Self {
+            connector: connector::named(config.workers.kv_connector),
             config,
             fleet,
             shared,
@@ -103,14 +106,23 @@ impl Handoff {
             limit,
         });
         let mut attempts = Attempts::new(self, id, limit);
-        let answer = match job.body.alone_reason(api) {
-            Some(reason) => Box::pin(self.serve_alone(&job, reason, &mut attempts)).await?,
-            None => self.hand_off(&job, &mut attempts).await?,
+        let is_disaggregated = self.config.workers.disaggregated;
+        let result = match job.body.alone_reason(api) {
+            None if is_disaggregated => self.hand_off(&job, &mut attempts).await,
+            reason => {
+                Box::pin(self.serve_alone(&job, reason.filter(|_| is_disaggregated), &mut attempts))
+                    .await
+            }
         };
-        if answer.body().is_stream() {
-            self.first_token.record(job.head.arrived.elapsed());
+        let waited = job.head.arrived.elapsed();
+        if is_disaggregated {
+            series::record_as_vllm_router(api.path(), waited, result.as_ref().err());
         }
-        Ok(answer)
+        result.inspect(|answer| {
+            if answer.body().is_stream() {
+                self.first_token.record(waited);
+            }
+        })
     }
 
     async fn hand_off(
@@ -128,7 +140,7 @@ impl Handoff {
                     return Ok(answer);
                 }
                 Ok(Handed::Nothing) => {
-                    let reason = AloneReason::PrefillKeptNothing;
+                    let reason = Some(AloneReason::PrefillKeptNothing);
                     return Box::pin(self.serve_alone(job, reason, attempts)).await;
                 }
                 Err(failure) => attempts.failed(failure).await?,
@@ -143,8 +155,7 @@ impl Handoff {
             ));
         }
         let snapshot = self.fleet.snapshot();
-        let choose =
-            |set| policy::choose(self.config.workers.policy, set, attempts.avoid()).cloned();
+        let choose = |set| policy::choose(set, attempts.avoid()).cloned();
         let slots = choose(&snapshot.prefill)
             .and_then(|prefill| Some((choose(snapshot.partners_of(&prefill)?)?, prefill)));
         let Some((decode, prefill)) = slots else {
@@ -159,29 +170,37 @@ impl Handoff {
         })
     }
 
+    /// With no `reason`, the fleet is not disaggregated.
     async fn serve_alone(
         self: &Rc<Self>,
         job: &Generation,
-        reason: AloneReason,
+        reason: Option<AloneReason>,
         attempts: &mut Attempts<'_>,
     ) -> Result<Answer, Error> {
-        metrics::counter!(series::DECODE_ONLY, "reason" => reason.label()).increment(1);
+        if let Some(reason) = reason {
+            metrics::counter!(series::DECODE_ONLY, "reason" => reason.label()).increment(1);
+        }
         let single = Single {
             head: &job.head,
             api: Some(job.api),
             limit: job.limit,
-            body: &|request_id| {
-                job.body.full_leg(
-                    job.api,
-                    Transfer {
-                        request_id,
-                        params: None,
-                    },
-                )
+            body: &|request_id, worker| {
+                job.leg(Output::AsAsked, request_id, Home::of(worker), None)
             },
         };
-        self.serve_single(Audience::DecodeAlone(reason.describe()), single, attempts)
-            .await
+        let audience = Audience::OneEngine(reason.map_or("a request", AloneReason::describe));
+
+        match job
+            .body
+            .previous_response()
+            .filter(|_| job.api == Api::Responses)
+        {
+            Some(response) => {
+                self.send_home(&response, audience, single, attempts.begin())
+                    .await
+            }
+            None => self.serve_single(audience, single, attempts).await,
+        }
     }
 
     /// The time that all of a request's attempts share, until its first output.

@@ -1,9 +1,8 @@
-//! Requests with no transfer: to one worker, to whichever has their state, or to all.
+//! Requests with no transfer: to one worker, or to all.
 
 use std::{cell::Cell, rc::Rc, sync::Arc};
 
 use futures_util::{StreamExt, stream};
-use hyper::StatusCode;
 
 use super::{
     Handoff,
@@ -15,7 +14,7 @@ use crate::{
     body::{Api, Pieces},
     connector::AttemptId,
     error::Error,
-    fleet::{NEEDS_BASELINE, Slot, Snapshot},
+    fleet::{Member, NEEDS_BASELINE, Slot, Snapshot, Worker},
     policy,
     role::Role,
     upstream::Reuse,
@@ -29,8 +28,8 @@ const MAX_FAN_OUT: usize = 64;
 pub(crate) enum Audience {
     /// Any API server: the request never reaches an engine.
     AnyWorker,
-    /// A decode engine that can prefill for itself. The text says what is asked of it.
-    DecodeAlone(&'static str),
+    /// An engine that can serve a whole request. The text says what is asked of it.
+    OneEngine(&'static str),
 }
 
 /// One leg, to be sent wherever it is decided.
@@ -40,8 +39,8 @@ pub(super) struct Single<'a> {
     /// The API whose events a streamed answer consists of.
     pub api: Option<Api>,
     pub limit: TimeLimit,
-    /// Makes the body, given the leg's request id.
-    pub body: &'a dyn Fn(&str) -> Pieces,
+    /// Makes the body, given the leg's request id and its worker.
+    pub body: &'a dyn Fn(&str, &Worker) -> Pieces,
 }
 
 impl Handoff {
@@ -57,7 +56,7 @@ impl Handoff {
             head: &head,
             api: None,
             limit,
-            body: &|_| body.clone(),
+            body: &|_, _| body.clone(),
         };
         self.serve_single(audience, single, &mut Attempts::new(self, id, limit))
             .await
@@ -91,14 +90,14 @@ impl Handoff {
         let snapshot = self.fleet.snapshot();
         let set = match audience {
             Audience::AnyWorker => &snapshot.any,
-            Audience::DecodeAlone(_) => &snapshot.alone,
+            Audience::OneEngine(_) => &snapshot.alone,
         };
-        let slot = policy::choose(self.config.workers.policy, set, attempts.avoid());
+        let slot = policy::choose(set, attempts.avoid());
         slot.cloned()
             .ok_or_else(|| attempts.or_last_failure(nobody_for(audience, &snapshot)))
     }
 
-    async fn send_single(
+    pub(super) async fn send_single(
         self: &Rc<Self>,
         slot: &Slot,
         to: Destination<'_>,
@@ -115,7 +114,7 @@ impl Handoff {
                 to,
                 single.head,
                 &request_id,
-                (single.body)(&request_id),
+                (single.body)(&request_id, to.worker),
             );
             answer::open(self.clone(), response.await?, load, single.api, id).await
         };
@@ -131,7 +130,21 @@ impl Handoff {
         body: Pieces,
         id: AttemptId,
     ) -> Result<Answer, Error> {
-        let results = self.ask_each(None, None, &head, &body, id).await;
+        let members: Vec<_> = self
+            .fleet
+            .snapshot()
+            .members
+            .iter()
+            .filter(|member| member.condition.answers())
+            .cloned()
+            .collect();
+        let single = Single {
+            head: &head,
+            api: None,
+            limit: self.time_limit(false),
+            body: &|_, _| body.clone(),
+        };
+        let results = self.ask_each(&members, single, id).await;
         let is_success = |result: &Result<Answer, _>| {
             result
                 .as_ref()
@@ -143,55 +156,15 @@ impl Handoff {
             .unwrap_or_else(|| Err(no_workers()))
     }
 
-    /// Asks every decode worker about a stored response, and answers for the one that knows it.
-    pub async fn find_stored(
+    /// Such requests may change workers, so none is retried, and none risks a stale connection.
+    pub(super) async fn ask_each(
         self: &Rc<Self>,
-        head: Head,
-        body: Pieces,
-        id: AttemptId,
-    ) -> Result<Answer, Error> {
-        let results = self
-            .ask_each(Some(Role::Decode), Some(Api::Responses), &head, &body, id)
-            .await;
-        let doubt = |result: &Result<Answer, _>| match result {
-            Ok(answer) if answer.status() != StatusCode::NOT_FOUND => 0,
-            Err(_) => 1,
-            Ok(_) => 2,
-        };
-        results
-            .into_iter()
-            .min_by_key(doubt)
-            .unwrap_or_else(|| Err(no_workers()))
-    }
-
-    /// These requests change workers, so none is retried, and none risks a stale connection.
-    async fn ask_each(
-        self: &Rc<Self>,
-        role: Option<Role>,
-        api: Option<Api>,
-        head: &Head,
-        body: &Pieces,
+        members: &[Arc<Member>],
+        single: Single<'_>,
         id: AttemptId,
     ) -> Vec<Result<Answer, Error>> {
-        let single = Single {
-            head,
-            api,
-            limit: self.time_limit(false),
-            body: &|_| body.clone(),
-        };
-        let snapshot = Arc::clone(&self.fleet.snapshot());
-        let members = snapshot.members.iter().filter(|member| {
-            member.condition.answers() && role.is_none_or(|role| role == member.worker.spec.role)
-        });
         let asks = stream::iter(members).map(async |member| {
-            let slot = Slot {
-                member: member.clone(),
-                rank: 0,
-            };
-            let to = Destination {
-                worker: &member.worker,
-                rank: None,
-            };
+            let (slot, to) = unpinned(member);
             let answer = self.send_single(&slot, to, single, id, Reuse::Never).await;
             answer.map_err(|failure| failure.report(id))
         });
@@ -199,18 +172,36 @@ impl Handoff {
     }
 }
 
-fn no_workers() -> Error {
+/// For a request to the API server rather than to one rank. Its load is counted on rank 0.
+pub(super) fn unpinned(member: &Arc<Member>) -> (Slot, Destination<'_>) {
+    (
+        Slot {
+            member: member.clone(),
+            rank: 0,
+        },
+        Destination {
+            worker: &member.worker,
+            rank: None,
+        },
+    )
+}
+
+pub(super) fn no_workers() -> Error {
     Error::Unavailable("no healthy workers".into())
 }
 
 fn nobody_for(audience: Audience, snapshot: &Snapshot) -> Error {
     match audience {
         Audience::AnyWorker => no_workers(),
-        Audience::DecodeAlone(_) if snapshot.serving_count(Role::Decode) == 0 => {
-            Error::Unavailable("no healthy decode workers".into())
+        Audience::OneEngine(_) if snapshot.serving_count(Role::Decode) == 0 => {
+            Error::Unavailable(snapshot.unready_reason().unwrap_or_default())
         }
-        Audience::DecodeAlone(what) => Error::BadRequest(format!(
-            "{what} must run on a decode worker without a KV transfer, which needs {NEEDS_BASELINE}"
-        )),
+        Audience::OneEngine(what) => too_old_for(what),
     }
+}
+
+pub(super) fn too_old_for(what: &str) -> Error {
+    Error::BadRequest(format!(
+        "{what} must run on a decode worker without a KV transfer, which needs {NEEDS_BASELINE}"
+    ))
 }

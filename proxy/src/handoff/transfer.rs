@@ -9,13 +9,14 @@ use super::{
     answer::Answer,
     cleanup,
     job::{Generation, TimeLimit},
-    legs::{Decode, Legs, Prefill, PrefillEnd},
+    legs::{Legs, PrefillEnd},
     retry::LegFailure,
 };
 use crate::{
-    connector::{Order, Pair, moriio},
-    error::Deadline,
-    fleet::{Mode, Slot, Worker},
+    body::Output,
+    connector::{Delivery, Order, Pair},
+    error::{Deadline, Fault},
+    fleet::{Slot, Worker},
     upstream::Reuse,
 };
 
@@ -47,15 +48,9 @@ pub(super) async fn attempt(
     reuse: Reuse,
 ) -> Result<Handed, LegFailure> {
     let mut attempt = Attempt { legs: None, job };
-    let legs = attempt.legs.insert(Legs {
-        handoff: handoff.clone(),
-        pair: pair.clone(),
-        order: moriio::order(pair, handoff.config.workers.write_order),
-        began: Instant::now(),
-        prefill: Prefill::Unsent,
-        decode: Decode::Unsent,
-        timed_out: false,
-    });
+    let legs = attempt
+        .legs
+        .insert(Legs::new(handoff.clone(), pair.clone()));
     let (prefill, decode) = (pair.prefill.worker(), pair.decode.worker());
     let connect = async |worker: &Arc<Worker>| {
         let connection = handoff.upstream.connect(worker, reuse).await;
@@ -63,7 +58,6 @@ pub(super) async fn attempt(
     };
     let reserve = |slot: &Slot| slot.worker().reserve(slot.rank);
     let (prefill_load, mut decode_load) = (reserve(&pair.prefill), Some(reserve(&pair.decode)));
-    let request_id = moriio::request_id(pair);
 
     // A decode leg whose prefill never runs strands blocks, so it leaves only once prefill is
     // connected. A serial one connects when it is due, as workers close idle connections.
@@ -72,17 +66,16 @@ pub(super) async fn attempt(
         Order::Concurrent => Some(connect(decode).await?),
         Order::Serial => None,
     };
-    legs.send_prefill(prefill_connection, prefill_load, job, &request_id);
+    legs.send_prefill(prefill_connection, prefill_load, job);
 
     let mut limit = job.limit;
     loop {
         if let Some(connection) = decode_connection.take()
             && let Some(load) = decode_load.take()
         {
-            let splice = |transfer: crate::body::Transfer<'_>| job.body.full_leg(job.api, transfer);
-            legs.send_decode(connection, load, job, &request_id, splice);
+            legs.send_decode(connection, load, job, Output::AsAsked);
         }
-        let awaits_write = moriio::mode(pair) == Mode::Write && !legs.prefill.is_running();
+        let awaits_write = legs.delivery == Delivery::MoriioWrite && !legs.prefill.is_running();
         let began = legs.began;
         let rescue = async {
             if awaits_write {
@@ -93,11 +86,16 @@ pub(super) async fn attempt(
         tokio::select! {
             biased;
             end = legs.prefill.end() => match end {
-                PrefillEnd::Holding if legs.order == Order::Concurrent => {}
-                PrefillEnd::Holding => {
-                    limit = limit_after_prefill(handoff, job, pair);
-                    decode_connection = Some(connect(decode).await?);
-                }
+                PrefillEnd::Holding => match (legs.confirm_engine(), legs.order) {
+                    (true, Order::Concurrent) => {}
+                    (false, Order::Concurrent) => {
+                        return Err(LegFailure::on(prefill, Fault::Restarted));
+                    }
+                    (_, Order::Serial) => {
+                        limit = limit_after_prefill(legs, job);
+                        decode_connection = Some(connect(decode).await?);
+                    }
+                },
                 PrefillEnd::KeptNothing => return Ok(Handed::Nothing),
                 PrefillEnd::Refused(answer) => return Ok(Handed::Answer(*answer)),
                 PrefillEnd::Failed(fault) => return Err(LegFailure::on(prefill, fault)),
@@ -117,9 +115,9 @@ pub(super) async fn attempt(
 
 /// A READ that decode schedules after prefill's hold has run out reads reused blocks, and answers
 /// 200 with wrong text. Only a stream shows that it has not begun.
-fn limit_after_prefill(handoff: &Handoff, job: &Generation, pair: &Pair) -> TimeLimit {
-    let at = Instant::now() + handoff.config.deadlines.kv_hold;
-    match moriio::mode(pair) == Mode::Read && job.streams && at < job.limit.at {
+fn limit_after_prefill(legs: &Legs, job: &Generation) -> TimeLimit {
+    let at = Instant::now() + legs.handoff.config.deadlines.kv_hold;
+    match legs.delivery == Delivery::MoriioRead && job.streams && at < job.limit.at {
         true => TimeLimit {
             at,
             kind: Deadline::KvHold,

@@ -2,21 +2,12 @@
 
 mod round_robin;
 
-use crate::{
-    config::PolicyName,
-    fleet::{Slot, SlotSet, WorkerId},
-};
+use crate::fleet::{Slot, SlotSet, WorkerId};
 
 /// Chooses among the slots, keeping off the workers in `avoid` unless there is no other.
-pub(crate) fn choose<'a>(
-    policy: PolicyName,
-    set: &'a SlotSet,
-    avoid: &[WorkerId],
-) -> Option<&'a Slot> {
+pub(crate) fn choose<'a>(set: &'a SlotSet, avoid: &[WorkerId]) -> Option<&'a Slot> {
     let is_wanted = |slot: &Slot| !avoid.contains(&slot.worker().id);
     let settle_for_any = !set.slots.iter().any(is_wanted);
     let allowed = |slot: &Slot| settle_for_any || is_wanted(slot);
-    match policy {
-        PolicyName::RoundRobin => round_robin::choose(set, allowed),
-    }
+    round_robin::choose(set, allowed)
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use hyper::{
     HeaderMap,
-    header::{AUTHORIZATION, HeaderName},
+    header::{AUTHORIZATION, HeaderName, ORIGIN},
 };
 
 use crate::{
@@ -34,7 +34,10 @@ pub(super) fn check(
         _ if is_admin => Ok(()),
         Clearance::Client if is_client => Ok(()),
         Clearance::Client => Err(Error::Unauthorized),
-        Clearance::Admin if peer.to_canonical().is_loopback() => Ok(()),
+        // Any web page can make a browser on this host call loopback.
+        Clearance::Admin if peer.to_canonical().is_loopback() && !headers.contains_key(ORIGIN) => {
+            Ok(())
+        }
         Clearance::Admin => Err(Error::Forbidden),
     }
 }

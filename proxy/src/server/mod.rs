@@ -3,14 +3,18 @@
 mod admission;
 mod auth;
 mod connection;
+mod cors;
 mod intake;
+mod probes;
 mod respond;
 mod routes;
 mod service;
 mod shard;
-mod status;
+
 mod tls;
 mod watched;
+mod worker_edits;
+mod worker_views;
 
 use std::sync::{
     Arc,

@@ -50,13 +50,13 @@ pub(super) fn json(status: StatusCode, value: &serde_json::Value) -> Answer {
 pub(super) fn error(error: &Error, id: AttemptId) -> Answer {
     let mut response = json(error.status(), &error.to_json(id));
     let extra = match error {
-        Error::WrongMethod(allowed) => Some((ALLOW, *allowed)),
+        Error::WrongMethod(allowed) => Some((ALLOW, allowed.as_str())),
         Error::Unauthorized => Some((WWW_AUTHENTICATE, "Bearer")),
         _ => None,
     };
     response
         .headers_mut()
-        .extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        .extend(extra.and_then(|(name, value)| Some((name, HeaderValue::from_str(value).ok()?))));
     response
 }
 

@@ -1,22 +1,24 @@
 //! What is done with each route.
 
 use hyper::Method;
+use percent_encoding::percent_decode_str;
 
-use crate::{body::Api, error::Error, handoff::Audience};
+use super::auth::Clearance;
+use crate::{body::Api, error::Error};
 
 #[derive(Clone, Copy)]
 pub(super) struct Route {
-    /// The path, with any part that a client chooses left out. It labels metrics.
+    /// The path, with `{id}` or `{url}` for the part that a client chooses. It labels metrics.
     pub name: &'static str,
-    pub method: &'static str,
+    method: &'static str,
     pub treatment: Treatment,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Treatment {
-    /// Answered here, with no key needed.
     Probe(Probe),
-    ListWorkers,
+    View(View),
+    Edit(Edit),
     Forward(Forward),
     Refuse(&'static str),
 }
@@ -30,24 +32,53 @@ pub(super) enum Probe {
 }
 
 #[derive(Clone, Copy)]
+pub(super) enum View {
+    All,
+    One,
+    Urls,
+    Loads,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Edit {
+    Add,
+    AddByQuery,
+    Remove,
+    RemoveByQuery,
+    Drain,
+    Undrain,
+}
+
+#[derive(Clone, Copy)]
 pub(super) enum Forward {
     Generate(Api),
-    One(Audience),
-    /// To one worker, with a multipart body that is not read.
+    AnyWorker,
+    OneEngine,
+    /// To one engine, with a multipart body that is not read.
     Upload,
     /// To the worker that stores the response.
     Stored,
-    /// To every worker. These change workers, so they are for administrators.
     All,
+    /// To all, under vLLM's name for it.
+    FlushCache,
 }
 
-const ANY_WORKER: Treatment = Treatment::Forward(Forward::One(Audience::AnyWorker));
-const ONE_ENGINE: Treatment = Treatment::Forward(Forward::One(Audience::DecodeAlone("this route")));
+impl Treatment {
+    /// Whatever changes workers or the fleet is for administrators.
+    pub fn clearance(self) -> Option<Clearance> {
+        match self {
+            Self::Probe(_) | Self::Refuse(_) => None,
+            Self::Edit(_) | Self::Forward(Forward::All | Forward::FlushCache) => {
+                Some(Clearance::Admin)
+            }
+            Self::View(_) | Self::Forward(_) => Some(Clearance::Client),
+        }
+    }
+}
+
+const ANY_WORKER: Treatment = Treatment::Forward(Forward::AnyWorker);
+const ONE_ENGINE: Treatment = Treatment::Forward(Forward::OneEngine);
 const ALL: Treatment = Treatment::Forward(Forward::All);
-
-const fn generate(api: Api) -> Treatment {
-    Treatment::Forward(Forward::Generate(api))
-}
 
 const fn get(name: &'static str, treatment: Treatment) -> Route {
     Route {
@@ -65,24 +96,21 @@ const fn post(name: &'static str, treatment: Treatment) -> Route {
     }
 }
 
-const STORED: Route = get("/v1/responses/{id}", Treatment::Forward(Forward::Stored));
-const CANCEL: Route = post(
-    "/v1/responses/{id}/cancel",
-    Treatment::Forward(Forward::Stored),
-);
+const fn generate(api: Api) -> Route {
+    post(api.path(), Treatment::Forward(Forward::Generate(api)))
+}
 
-/// The busiest come first.
+/// The first that fits is taken. The busiest come first.
 const ROUTES: &[Route] = &[
-    post("/v1/chat/completions", generate(Api::Chat)),
-    post("/v1/completions", generate(Api::Completions)),
-    post("/v1/responses", generate(Api::Responses)),
-    post("/v1/messages", generate(Api::Messages)),
-    post("/inference/v1/generate", generate(Api::Generate)),
+    generate(Api::Chat),
+    generate(Api::Completions),
+    generate(Api::Responses),
+    generate(Api::Messages),
+    generate(Api::Generate),
     get("/health", Treatment::Probe(Probe::Health)),
     get("/liveness", Treatment::Probe(Probe::Liveness)),
     get("/readiness", Treatment::Probe(Probe::Readiness)),
     get("/health_generate", Treatment::Probe(Probe::HealthGenerate)),
-    get("/workers", Treatment::ListWorkers),
     get("/v1/models", ANY_WORKER),
     get("/version", ANY_WORKER),
     get("/tokenizer_info", ANY_WORKER),
@@ -126,29 +154,70 @@ const ROUTES: &[Route] = &[
         "/invocations",
         Treatment::Refuse("/invocations is not supported: call the API's own route"),
     ),
+    post("/flush_cache", Treatment::Forward(Forward::FlushCache)),
+    get("/v1/responses/{id}", Treatment::Forward(Forward::Stored)),
+    post(
+        "/v1/responses/{id}/cancel",
+        Treatment::Forward(Forward::Stored),
+    ),
+    get("/workers", Treatment::View(View::All)),
+    get("/workers/{url}", Treatment::View(View::One)),
+    get("/list_workers", Treatment::View(View::Urls)),
+    get("/get_loads", Treatment::View(View::Loads)),
+    post("/workers", Treatment::Edit(Edit::Add)),
+    post("/add_worker", Treatment::Edit(Edit::AddByQuery)),
+    post("/remove_worker", Treatment::Edit(Edit::RemoveByQuery)),
+    post("/workers/{url}/drain", Treatment::Edit(Edit::Drain)),
+    post("/workers/{url}/undrain", Treatment::Edit(Edit::Undrain)),
+    Route {
+        name: "/workers/{url}",
+        method: "DELETE",
+        treatment: Treatment::Edit(Edit::Remove),
+    },
 ];
 
-pub(super) fn find(path: &str) -> Option<Route> {
-    if let Some(route) = ROUTES.iter().find(|route| route.name == path) {
-        return Some(*route);
-    }
-    let rest = path.strip_prefix("/v1/responses/")?;
-    let (id, route) = rest
-        .strip_suffix("/cancel")
-        .map_or((rest, STORED), |id| (id, CANCEL));
-    // An escaped slash becomes a real one on the worker, and would reach another of its routes.
-    let is_one_segment =
-        !id.is_empty() && !id.contains('/') && !id.to_ascii_lowercase().contains("%2f");
-    is_one_segment.then_some(route)
+pub(super) struct Match {
+    pub route: Route,
+    /// The part of the path that the client chose, decoded.
+    pub variable: String,
 }
 
 impl Route {
-    pub fn check_method(&self, method: &Method) -> Result<(), Error> {
-        let head_of_a_probe =
-            method == Method::HEAD && matches!(self.treatment, Treatment::Probe(_));
-        match method.as_str() == self.method || head_of_a_probe {
-            true => Ok(()),
-            false => Err(Error::WrongMethod(self.method)),
-        }
+    fn fit(&self, path: &str) -> Option<Match> {
+        let variable = match self.name.split_once('{') {
+            None => (self.name == path).then(String::new)?,
+            Some((before, rest)) => {
+                let (kind, after) = rest.split_once('}')?;
+                let text = percent_decode_str(path.strip_prefix(before)?.strip_suffix(after)?)
+                    .decode_utf8()
+                    .ok()?;
+                // An id is forwarded, and a slash in it would reach another of the worker's routes.
+                (!text.is_empty() && (kind == "url" || !text.contains('/')))
+                    .then(|| text.into_owned())?
+            }
+        };
+        Some(Match {
+            route: *self,
+            variable,
+        })
     }
+
+    fn takes(&self, method: &Method) -> bool {
+        method.as_str() == self.method
+            || (method == Method::HEAD && matches!(self.treatment, Treatment::Probe(_)))
+    }
+}
+
+pub(super) fn find(method: &Method, path: &str) -> Result<Match, Error> {
+    let fitting = || ROUTES.iter().filter_map(|route| route.fit(path));
+    fitting()
+        .find(|found| found.route.takes(method))
+        .ok_or_else(|| {
+            let methods: Vec<_> = fitting().map(|found| found.route.method).collect();
+            if methods.is_empty() {
+                Error::NotFound
+            } else {
+                Error::WrongMethod(methods.join(", "))
+            }
+        })
 }

@@ -4,20 +4,19 @@ use std::{cell::Cell, net::IpAddr, rc::Rc};
 
 use bytes::Bytes;
 use hyper::{
-    HeaderMap, Request, Response,
+    HeaderMap, Request, Response, StatusCode,
     body::{Body, Incoming},
-    header::{CONNECTION, CONTENT_TYPE, HeaderValue},
+    header::{CONNECTION, CONTENT_TYPE, HeaderValue, ORIGIN},
     http::{request::Parts, uri::PathAndQuery},
 };
 
 use super::{
-    auth::{self, Clearance},
-    intake,
+    auth, cors, intake, probes,
     respond::{self, Record, Recorded},
-    routes::{self, Forward, Route, Treatment},
+    routes::{self, Forward, Match, Treatment},
     shard::Shard,
-    status,
     watched::Activity,
+    worker_edits, worker_views,
 };
 use crate::{
     body::{JsonBody, Pieces},
@@ -42,58 +41,80 @@ pub(super) async fn serve(
     request: Request<Incoming>,
 ) -> Response<Recorded> {
     let (head, body) = request.into_parts();
-    let route = routes::find(head.uri.path());
-    // Copied, so that a stream does not keep hyper's read buffer alive through it.
-    let client_id = head
-        .headers
-        .get(headers::REQUEST_ID)
-        .map(|id| HeaderValue::from_bytes(id.as_bytes()));
+    let (server, serving) = (&shard.server, &shard.server.config.serving);
+    let found = routes::find(&head.method, head.uri.path());
+    // Copied, so that a stream does not keep hyper's read buffer alive through them.
+    let copy = |name| HeaderValue::from_bytes(head.headers.get(name)?.as_bytes()).ok();
+    let (client_id, origin) = (
+        serving.request_id_headers.iter().find_map(copy),
+        copy(&ORIGIN),
+    );
     let mut call = Call {
         shard,
         peer,
         id: Cell::new(AttemptId::mint()),
-        record: Record::new(route.map_or("unknown", |route| route.name), activity),
+        record: Record::new(
+            found.as_ref().map_or("unknown", |found| found.route.name),
+            activity,
+        ),
         body: Some(body),
     };
-    let result = call.dispatch(route, head).await;
+    let result = match cors::preflight(&head) {
+        Some(answer) => Ok(answer),
+        None => call.dispatch(found, head).await,
+    };
 
     let id = call.id.get();
     let mut answer = result.unwrap_or_else(|error| respond::error(&error, id));
-    if let Ok(id) = client_id.unwrap_or_else(|| id.to_string().try_into()) {
-        answer.headers_mut().insert(headers::REQUEST_ID, id);
+    let added = answer.headers_mut();
+    added.extend(
+        client_id
+            .or_else(|| id.to_string().try_into().ok())
+            .map(|id| (Some(headers::REQUEST_ID), id)),
+    );
+    if let Some(origin) = origin {
+        cors::mark(&serving.cors_allowed_origins, &origin, added);
     }
     let has_unread_body = call.body.is_some_and(|body| !body.is_end_stream());
-    if has_unread_body || shard.server.is_terminating() || shard.server.replaced_at().is_some() {
-        answer
-            .headers_mut()
-            .insert(CONNECTION, HeaderValue::from_static("close"));
+    if has_unread_body || server.is_terminating() || server.replaced_at().is_some() {
+        added.insert(CONNECTION, HeaderValue::from_static("close"));
     }
     call.record.attach(answer)
 }
 
 impl Call<'_> {
-    async fn dispatch(&mut self, route: Option<Route>, mut head: Parts) -> Result<Answer, Error> {
-        let route = route.ok_or(Error::NotFound)?;
-        route.check_method(&head.method)?;
+    async fn dispatch(
+        &mut self,
+        found: Result<Match, Error>,
+        mut head: Parts,
+    ) -> Result<Answer, Error> {
+        let Match { route, variable } = found?;
         let server = &self.shard.server;
-        let mut require =
-            |clearance| auth::check(&server.keys, clearance, self.peer, &mut head.headers);
+        if let Some(clearance) = route.treatment.clearance() {
+            auth::check(&server.keys, clearance, self.peer, &mut head.headers)?;
+        }
         match route.treatment {
-            Treatment::Probe(probe) => Ok(status::probe(self.shard, probe).await),
+            Treatment::Probe(probe) => Ok(probes::answer(self.shard, probe).await),
             Treatment::Refuse(reason) => Err(Error::NotImplemented(reason)),
-            Treatment::ListWorkers => require(Clearance::Client).map(|()| status::workers(server)),
-            Treatment::Forward(how) => {
-                require(if matches!(how, Forward::All) {
-                    Clearance::Admin
-                } else {
-                    Clearance::Client
-                })?;
-                self.forward(how, head).await
+            Treatment::View(view) => Ok(worker_views::show(server, view, &variable)),
+            // These take no place in the queue, so that a full proxy can still be given workers.
+            Treatment::Edit(edit) => {
+                let (body, query) = (
+                    self.read_body(&head.headers).await?,
+                    head.uri.query().unwrap_or_default(),
+                );
+                Ok(Box::pin(worker_edits::apply(server, edit, &variable, query, &body)).await)
             }
+            Treatment::Forward(how) => self.forward(how, &variable, head).await,
         }
     }
 
-    async fn forward(&mut self, how: Forward, head: Parts) -> Result<Answer, Error> {
+    async fn forward(
+        &mut self,
+        how: Forward,
+        variable: &str,
+        head: Parts,
+    ) -> Result<Answer, Error> {
         let bytes = self.admit(&head.headers).await?;
         let mut head = Head {
             method: head.method,
@@ -106,10 +127,9 @@ impl Call<'_> {
             arrived: self.record.arrived,
         };
         headers::keep_forwardable(&mut head.headers);
-        let (handoff, id) = (&self.shard.handoff, &self.id);
         if let Forward::Generate(api) = how {
             let body = scan(bytes, &mut head.headers)?;
-            return handoff.generate(api, head, body, id).await;
+            return self.shard.handoff.generate(api, head, body, &self.id).await;
         }
 
         let content_type = head.headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
@@ -119,19 +139,37 @@ impl Call<'_> {
             false => scan(bytes, &mut head.headers)?.sanitized(),
         };
         // Boxed, so that requests for generated text need not have room for these.
-        Box::pin(async {
-            match how {
-                Forward::All => handoff.broadcast(head, body, id.get()).await,
-                Forward::Stored => handoff.find_stored(head, body, id.get()).await,
-                Forward::One(audience) => handoff.forward(audience, head, body, id).await,
-                _ => {
-                    handoff
-                        .forward(Audience::DecodeAlone("this route"), head, body, id)
-                        .await
-                }
+        Box::pin(self.forward_without_transfer(how, variable, head, body)).await
+    }
+
+    async fn forward_without_transfer(
+        &self,
+        how: Forward,
+        variable: &str,
+        mut head: Head,
+        body: Pieces,
+    ) -> Result<Answer, Error> {
+        let (handoff, id) = (&self.shard.handoff, &self.id);
+        match how {
+            Forward::All => handoff.broadcast(head, body, id.get()).await,
+            Forward::FlushCache => {
+                head.target = PathAndQuery::from_static("/reset_prefix_cache");
+                let answer = handoff.broadcast(head, body, id.get()).await?;
+                let is_done = answer.status().is_success();
+                Ok(if is_done {
+                    respond::text(StatusCode::OK, "Cache flushed on all servers")
+                } else {
+                    answer
+                })
             }
-        })
-        .await
+            Forward::Stored => handoff.serve_stored(variable, head, body, id.get()).await,
+            Forward::AnyWorker => handoff.forward(Audience::AnyWorker, head, body, id).await,
+            Forward::OneEngine | Forward::Upload | Forward::Generate(_) => {
+                handoff
+                    .forward(Audience::OneEngine("this route"), head, body, id)
+                    .await
+            }
+        }
     }
 
     /// The body is read before any wait in the queue, as only then can hyper see the client leave.
@@ -141,12 +179,17 @@ impl Call<'_> {
             return Err(Error::Unavailable("the proxy is shutting down".into()));
         }
         let place = server.admission.enter()?;
+        let bytes = self.read_body(headers).await?;
+        self.record.permit = Some(server.admission.take_turn(place).await?);
+        Ok(bytes)
+    }
+
+    async fn read_body(&mut self, headers: &HeaderMap) -> Result<Bytes, Error> {
         let bytes = match &mut self.body {
-            Some(body) => intake::read(server, headers, body).await?,
+            Some(body) => intake::read(&self.shard.server, headers, body).await?,
             None => Bytes::new(),
         };
         self.body = None;
-        self.record.permit = Some(server.admission.take_turn(place).await?);
         Ok(bytes)
     }
 }

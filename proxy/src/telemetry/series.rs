@@ -1,9 +1,12 @@
 //! Every Prometheus series, with its help text. No label takes its value from client text.
 
+use std::time::Duration;
+
 use metrics::{describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
 use super::gaps::GAP_BOUNDS_MICROS;
+use crate::error::Error;
 
 macro_rules! series {
     ($($describe:ident $constant:ident = $name:literal, $help:literal;)*) => {
@@ -71,6 +74,20 @@ series! {
         "Bytes of those packets, headers included.";
     describe_counter XDP_DROPPED = "pdproxy_ebpf_xdp_dropped_total",
         "SYNs that XDP dropped, by reason.";
+    describe_counter PD_REQUESTS = "vllm_router_pd_requests_total",
+        "Requests for generated text that got an answer or an error, by route.";
+    describe_histogram PD_DURATION = "vllm_router_pd_request_duration_seconds",
+        "Time from a request's head to the head of its response.";
+    describe_counter PD_ERRORS = "vllm_router_pd_errors_total",
+        "Those of the requests that the proxy answered with an error.";
+    describe_counter PD_PREFILL_REQUESTS = "vllm_router_pd_prefill_requests_total",
+        "Legs sent to a prefill worker.";
+    describe_counter PD_DECODE_REQUESTS = "vllm_router_pd_decode_requests_total",
+        "Legs sent to a decode worker.";
+    describe_counter PD_PREFILL_ERRORS = "vllm_router_pd_prefill_errors_total",
+        "Legs that failed on a prefill worker.";
+    describe_counter PD_DECODE_ERRORS = "vllm_router_pd_decode_errors_total",
+        "Legs that failed on a decode worker.";
 }
 
 const DURATION_BOUNDS: [f64; 20] = [
@@ -78,12 +95,30 @@ const DURATION_BOUNDS: [f64; 20] = [
     240.0, 600.0, 1200.0, 1800.0,
 ];
 
+/// vllm-router's, so that queries which name a bucket go on working.
+const PD_DURATION_BOUNDS: [f64; 20] = [
+    0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 30.0, 45.0, 60.0,
+    90.0, 120.0, 180.0, 240.0,
+];
+
+pub(crate) fn record_as_vllm_router(route: &'static str, waited: Duration, error: Option<&Error>) {
+    metrics::counter!(PD_REQUESTS, "route" => route).increment(1);
+    metrics::histogram!(PD_DURATION, "route" => route).record(waited);
+    let error_type = match error {
+        None => return,
+        Some(Error::Leg { fault, .. }) => fault.label(),
+        Some(_) => "server_selection",
+    };
+    metrics::counter!(PD_ERRORS, "error_type" => error_type).increment(1);
+}
+
 /// Installs the process's recorder.
 pub(crate) fn install() -> Result<PrometheusHandle, BuildError> {
     let gap_bounds = GAP_BOUNDS_MICROS.map(|micros| micros as f64 / 1e6);
     let handle = PrometheusBuilder::new()
         .set_buckets(&DURATION_BOUNDS)?
         .set_buckets_for_metric(Matcher::Full(EVENT_GAP.into()), &gap_bounds)?
+        .set_buckets_for_metric(Matcher::Full(PD_DURATION.into()), &PD_DURATION_BOUNDS)?
         .install_recorder()?;
     describe();
     Ok(handle)

@@ -24,8 +24,9 @@ use tracing::debug;
 
 use super::connection::Wire;
 use crate::{
+    endpoint::{Host, check_worker_ip},
     error::Fault,
-    fleet::{Host, Worker, check_worker_ip},
+    fleet::Worker,
     kernel::{CountedSocket, WorkerCounter},
 };
 

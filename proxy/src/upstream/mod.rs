@@ -14,9 +14,22 @@ use hyper::{
     http::uri::PathAndQuery,
 };
 
+use tokio_util::either::Either;
+
 pub(crate) use self::{connection::Connection, dial::Tls, reply::Reply};
-use self::{connection::LegBody, pool::Pool};
-use crate::{body::Pieces, config::Key, error::Fault, fleet::Worker};
+use self::{
+    connection::{LegBody, Wire},
+    pool::Pool,
+};
+use crate::{
+    body::Pieces,
+    config::{HealthChecks, Key},
+    error::Fault,
+    fleet::Worker,
+};
+
+/// Of the proxy's own questions to a worker.
+const MAX_ANSWER: usize = 1 << 20;
 
 pub(crate) struct Upstream {
     pool: Rc<Pool>,
@@ -73,7 +86,6 @@ impl Upstream {
         worker: &Arc<Worker>,
         target: &PathAndQuery,
     ) -> Result<(StatusCode, bytes::Bytes), Fault> {
-        const MAX_ANSWER: usize = 1 << 20;
         let mut reuse = Reuse::Allowed;
         loop {
             let request = self.request(
@@ -92,6 +104,29 @@ impl Upstream {
                 }
             }
         }
+    }
+
+    pub async fn is_healthy(&self, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
+        let probe = tokio::time::timeout(checks.timeout, self.get(worker, &checks.endpoint));
+        matches!(probe.await, Ok(Ok((StatusCode::OK, _))))
+    }
+
+    /// Asks a worker's Mooncake bootstrap server, which has a port of its own and neither TLS nor a
+    /// key. The caller bounds the wait.
+    pub async fn query_bootstrap(&self, worker: &Worker, port: u16) -> Result<bytes::Bytes, Fault> {
+        let connected = dial::tcp(&worker.spec.endpoint.host, port, None).await;
+        let (stream, _) = connected.map_err(|error| Fault::connecting(&error))?;
+        let wire = Wire::over(Either::Left(stream), None).await?;
+        let mut request = Request::new(LegBody(Pieces::default()));
+        *request.uri_mut() = PathAndQuery::from_static("/query").into();
+        request
+            .headers_mut()
+            .insert(HOST, worker.host_header.clone());
+        // A pool of its own, so that no leg is ever sent to this port.
+        let mut response = Connection::new(wire, worker.id, Rc::default())
+            .send(request)
+            .await?;
+        response.body_mut().read_up_to(MAX_ANSWER).await
     }
 
     /// Closes the connections that have been idle too long. Call it about once a second.

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::dial::{self, CONNECT_TIMEOUT};
-use crate::fleet::Host;
+use crate::endpoint::Host;
 
 const COMMAND_FRAME: u8 = 0x04;
 const READY: &[u8] = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER";

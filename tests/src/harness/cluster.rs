@@ -46,6 +46,34 @@ impl Layout {
         self
     }
 
+    /// Names the workers that do not register themselves. Those of one role must have one DP size.
+    pub fn flags(&self) -> String {
+        let connector = match self.0.first() {
+            Some(first) if first.role == Role::Regular => "",
+            Some(first) if first.mode == Mode::Mooncake => {
+                "--vllm-pd-disaggregation --kv-connector mooncake"
+            }
+            Some(first) if !first.mode.is_moriio() => {
+                "--vllm-pd-disaggregation --kv-connector nixl"
+            }
+            _ => return String::new(),
+        };
+        let workers = self.0.iter().map(|config| {
+            let (address, dp) = (config.address(), config.dp);
+            match config.role {
+                Role::Prefill => format!(
+                    " --prefill http://{address} {} --prefill-dp-size {dp}",
+                    config.handshake_port
+                ),
+                Role::Decode => format!(" --decode http://{address} --decode-dp-size {dp}"),
+                Role::Regular => {
+                    format!(" --worker-urls http://{address} --intra-node-data-parallel-size {dp}")
+                }
+            }
+        });
+        connector.to_owned() + &workers.collect::<String>()
+    }
+
     /// Starts the workers, to register with a proxy on these ports.
     pub fn start(self, ports: Ports) -> (Vec<Sim>, Vec<Sim>) {
         raise_file_limit();
@@ -73,7 +101,13 @@ pub struct Cluster {
 impl Cluster {
     /// Does not wait for the workers to be admitted.
     pub async fn launch(command: Command, layout: Layout, flags: &str) -> Self {
-        let proxy = Proxy::spawn(command, Ports::free(), flags).started().await;
+        let proxy = Proxy::spawn(
+            command,
+            Ports::free(),
+            &format!("{} {flags}", layout.flags()),
+        )
+        .started()
+        .await;
         let (prefill, decode) = layout.start(proxy.ports);
         Self {
             proxy,

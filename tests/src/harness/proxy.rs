@@ -29,7 +29,7 @@ impl Ports {
         }
     }
 
-    /// The flags for these ports, which vllm-router takes too.
+    /// The flags for a MoRI-IO fleet on these ports, which vllm-router takes too.
     pub fn flags(&self) -> Vec<String> {
         let Self {
             clients,
@@ -54,9 +54,15 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// `command` runs the binary. `flags` come last, so they win.
+    /// `command` runs the binary. `flags` come last, so they win, and unless they name a connector
+    /// or plain workers, the fleet is a MoRI-IO one.
     pub fn spawn(mut command: Command, ports: Ports, flags: &str) -> Self {
-        command.args(ports.flags()).args(flags.split_whitespace());
+        let has_own_fleet = flags.contains("--kv-connector") || flags.contains("--worker-urls");
+        let defaults = ports
+            .flags()
+            .into_iter()
+            .skip_while(|flag| has_own_fleet && flag != "--host");
+        command.args(defaults).args(flags.split_whitespace());
         Self {
             process: Process::start(command),
             ports,

@@ -14,12 +14,25 @@ use super::Fault;
 pub enum Role {
     Prefill,
     Decode,
+    /// With no connector
+    Regular,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Mode {
+    /// MoRI-IO READ
     Read,
+    /// MoRI-IO WRITE
     Write,
+    NixlPull,
+    NixlPush,
+    Mooncake,
+}
+
+impl Mode {
+    pub fn is_moriio(self) -> bool {
+        matches!(self, Self::Read | Self::Write)
+    }
 }
 
 /// A simulated vLLM worker that is stricter than the real one.
@@ -36,9 +49,10 @@ pub struct SimConfig {
     /// HTTP port
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
+    /// MoRI-IO's handshake base, or Mooncake's bootstrap port
     #[arg(long, default_value_t = 6301)]
     pub handshake_port: u16,
-    /// First of dp x tp notify ports
+    /// First of the dp x tp ports on which workers tell each other of transfers
     #[arg(long, default_value_t = 61005)]
     pub notify_port: u16,
     /// The proxy's discovery address
@@ -48,6 +62,12 @@ pub struct SimConfig {
     pub dp: u16,
     #[arg(long, default_value_t = 1)]
     pub tp: u16,
+    /// The hosts over which the DP ranks are spread, in rank order [default: --host alone]
+    #[arg(long, value_delimiter = ',')]
+    pub nodes: Vec<IpAddr>,
+    /// Run only the ranks on --host, where each node has its own API server
+    #[arg(long)]
+    pub own_node_only: bool,
     #[arg(long, default_value = "sim")]
     pub model: String,
     /// What /version says; 0.19, 0.20 and 0.26 also behave as those releases do
@@ -110,8 +130,32 @@ impl SimConfig {
     pub fn zmq_address(&self) -> String {
         format!(
             "host:{},handshake:{},notify:{}",
-            self.host, self.handshake_port, self.notify_port
+            self.hosts()[0],
+            self.handshake_port,
+            self.notify_port
         )
+    }
+
+    pub(super) fn hosts(&self) -> &[IpAddr] {
+        if self.nodes.is_empty() {
+            std::slice::from_ref(&self.host)
+        } else {
+            &self.nodes
+        }
+    }
+
+    /// The instance's ranks that this API server's rank header counts through.
+    pub(super) fn ranks(&self) -> std::ops::Range<u16> {
+        let per_node = self.dp / self.hosts().len() as u16;
+        match self
+            .hosts()
+            .iter()
+            .position(|&host| host == self.host)
+            .filter(|_| self.own_node_only)
+        {
+            Some(node) => node as u16 * per_node..(node as u16 + 1) * per_node,
+            None => 0..self.dp,
+        }
     }
 
     pub(super) fn is_0_19(&self) -> bool {

@@ -1,14 +1,19 @@
-//! The decode side of a MoRI-IO transfer.
+//! The decode side of a transfer.
 
-use std::{cell::RefCell, collections::HashMap};
+use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::oneshot,
+    task::spawn_local,
+    time::{sleep, timeout},
+};
 
 use super::{
     Mode,
     engine::{Blocks, Engine, RecentIds, take},
     peer::number,
     post::Message,
+    producer::LEASE_EXPIRY,
     request::{Digest, Request},
     transfer::Transfer,
 };
@@ -38,7 +43,9 @@ impl Transfer {
     }
 
     fn tell_prefill(&self, engine: &Engine, message: Message) {
-        engine.tell(self.rank, self.peer, self.prefill_rank(engine), message);
+        if let Some(prefill) = &self.peer {
+            engine.tell(self.rank, prefill, self.prefill_rank(engine), message);
+        }
     }
 
     /// What decode does for a leg that it rejects, or that is closed before it has blocks.
@@ -66,7 +73,7 @@ impl Drop for ForgetRead<'_> {
 
 /// Waits for the prompt's KV. `None` is a failed load.
 pub(super) async fn load(
-    engine: &Engine,
+    engine: &Rc<Engine>,
     request: &Request,
     transfer: &Transfer,
 ) -> Option<(Digest, Blocks)> {
@@ -76,7 +83,7 @@ pub(super) async fn load(
         "wrong flags on a decode leg",
     );
     engine.expect(
-        params["remote_dp_rank"].is_u64(),
+        !config.mode.is_moriio() || params["remote_dp_rank"].is_u64(),
         "a decode leg must name prefill's rank",
     );
     engine.expect(
@@ -104,7 +111,11 @@ pub(super) async fn load(
     );
 
     let (kv, blocks) = match config.mode {
-        Mode::Read => {
+        Mode::Read | Mode::NixlPull => {
+            engine.expect(
+                config.mode == Mode::Read || params["remote_blocks_expiry_time"] == LEASE_EXPIRY,
+                "prefill's params were changed",
+            );
             let _forget = ForgetRead(engine, id);
             let blocks =
                 serde_json::from_value(params["remote_block_ids"][0].clone()).unwrap_or_default();
@@ -123,6 +134,18 @@ pub(super) async fn load(
                 .await
                 .ok()?
                 .ok()?
+        }
+        Mode::NixlPush | Mode::Mooncake => {
+            let wanted = params["remote_engine_id"].as_str().map(str::to_owned);
+            transfer.tell_prefill(
+                engine,
+                Message {
+                    engine: wanted,
+                    ..Message::new("remote_blocks", id)
+                },
+            );
+            spawn_local(give_up_later(engine.clone(), id.clone()));
+            arrival.await.ok()?
         }
         Mode::Write => {
             let tied_elsewhere = params["remote_dp_rank_override"] == true
@@ -143,6 +166,15 @@ pub(super) async fn load(
     );
     engine.shared.observed.transfers.add(1);
     Some((kv, blocks))
+}
+
+/// Mooncake gives up like this after 480 s. Real NIXL push never does, and no proxy can free its
+/// blocks once prefill has died, so a chaos run could not end with none held.
+async fn give_up_later(engine: Rc<Engine>, id: String) {
+    sleep(engine.config.defer_timeout * 2).await;
+    if engine.consumer.waiting.borrow_mut().remove(&id).is_some() {
+        engine.shared.observed.expired_holds.add(1);
+    }
 }
 
 pub(super) fn receive(engine: &Engine, rank: u16, message: Message) {

@@ -71,7 +71,15 @@ impl Engine {
 
     pub fn choose_rank(&self) -> u16 {
         self.next_rank
-            .replace((self.next_rank.get() + 1) % self.config.dp)
+            .replace((self.next_rank.get() + 1) % self.config.ranks().len() as u16)
+    }
+
+    /// A rank's engine id, for NIXL and Mooncake.
+    pub fn id_of(&self, rank: u16) -> String {
+        match self.config.dp {
+            1 => format!("engine-{}", self.boot),
+            _ => format!("engine-{}_dp{rank}", self.boot),
+        }
     }
 
     /// Waits until the rank has room.

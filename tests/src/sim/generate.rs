@@ -54,7 +54,7 @@ pub(super) async fn serve(
         }
         _ => {}
     }
-    let run = match Run::admit(engine, api, headers, body, fault) {
+    let run = match Run::admit(engine, api, headers, body, fault).await {
         Ok(run) => run,
         Err(Rejection { status, message }) => return Ok(reply::error(status, &message)),
     };
@@ -72,7 +72,7 @@ pub(super) async fn serve(
 }
 
 impl Run {
-    fn admit(
+    async fn admit(
         engine: Rc<Engine>,
         api: Api,
         headers: &HeaderMap,
@@ -83,15 +83,20 @@ impl Run {
             engine.violation(format!("it was sent {what}"));
         }
         let mut request = Request::parse(api, headers, &body)?;
-        let rank = request.rank.unwrap_or_else(|| engine.choose_rank());
+        let rank =
+            engine.config.ranks().start + request.rank.unwrap_or_else(|| engine.choose_rank());
         let unpairable = || Rejection {
             status: StatusCode::INTERNAL_SERVER_ERROR,
             message: "the leg cannot pair".into(),
         };
-        let params = request.params.take();
-        let transfer = params
-            .map(|params| Transfer::read(&engine, &request, rank, params).ok_or_else(unpairable))
-            .transpose()?;
+        let transfer = match request.params.take() {
+            Some(params) => Some(
+                Transfer::read(&engine, &request, rank, params)
+                    .await
+                    .ok_or_else(unpairable)?,
+            ),
+            None => None,
+        };
 
         let is_decode = engine.config.role == Role::Decode;
         request.check(&engine.config, &body).inspect_err(|_| {
@@ -110,12 +115,13 @@ impl Run {
                 message: "no such response".into(),
             });
         }
-        let assumes_remote_kv = is_decode && engine.config.is_before_0_35();
+        let assumes_remote_kv =
+            is_decode && engine.config.mode.is_moriio() && engine.config.is_before_0_35();
         engine.expect(
             transfer.is_some() || !assumes_remote_kv,
             "this release decodes garbage without params",
         );
-        if api == Api::Responses && is_decode {
+        if api == Api::Responses && engine.config.role != Role::Prefill {
             engine.stored_responses.insert(&request.id);
         }
         engine.shared.observed.running.add(1);

@@ -51,6 +51,13 @@ pub(super) async fn serve(engine: Rc<Engine>, first: TcpListener) -> io::Result<
     }
 }
 
+/// Mooncake's bootstrap server, which stays up when the API server refuses connections.
+pub(super) async fn serve_bootstrap(engine: Rc<Engine>, listener: TcpListener) {
+    while let Ok((stream, _)) = listener.accept().await {
+        tokio::task::spawn_local(connection(engine.clone(), stream));
+    }
+}
+
 async fn connection(engine: Rc<Engine>, stream: TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     engine.shared.observed.connections.add(1);

@@ -1,4 +1,4 @@
-//! A simulated vLLM worker. It pairs legs as MoRI-IO does, and records as a violation whatever would
+//! A simulated vLLM worker. It pairs legs as each connector does, and records as a violation whatever would
 //! hang, kill or corrupt a real engine.
 
 mod config;
@@ -173,12 +173,21 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 async fn live(config: SimConfig, shared: Arc<Shared>, started: impl FnOnce()) -> io::Result<()> {
     let engine = Rc::new(Engine::new(config, shared));
     let config = &engine.config;
-    for rank in 0..config.dp {
+    for rank in config.ranks() {
         let listeners = Peer::of(config).notify_addresses(rank).map(bind);
         post::listen(&engine, rank, listeners.collect::<io::Result<_>>()?);
     }
     let listener = bind(config.address())?;
-    if let Some(proxy) = config.register {
+    if (config.mode, config.role) == (Mode::Mooncake, Role::Prefill) {
+        spawn_local(http::serve_bootstrap(
+            engine.clone(),
+            bind((config.host, config.handshake_port).into())?,
+        ));
+    }
+    if let Some(proxy) = config
+        .register
+        .filter(|_| config.mode.is_moriio() && config.ranks().start == 0)
+    {
         spawn_local(heartbeat::beat(engine.clone(), proxy));
     }
     started();

@@ -58,7 +58,7 @@ impl Counter {
 pub struct Observed {
     pub blocks_used: Counter,
     pub running: Counter,
-    /// Holds that only prefill's own timeout freed.
+    /// Blocks that only the worker's own timeout freed, counted by request.
     pub expired_holds: Counter,
     pub transfers: Counter,
     pub tokens_generated: Counter,

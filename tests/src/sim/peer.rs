@@ -8,9 +8,10 @@ use serde_json::Value;
 use super::{Role, SimConfig, engine::Engine, request::Request};
 
 /// Messages carry this, so that the worker it describes can check it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Peer {
-    pub host: IpAddr,
+    pub hosts: Vec<IpAddr>,
+    pub ranks_per_node: u16,
     pub handshake_port: u16,
     pub notify_port: u16,
     pub tp: u16,
@@ -20,15 +21,16 @@ pub(super) struct Peer {
 impl Peer {
     pub fn of(config: &SimConfig) -> Self {
         let SimConfig {
-            host,
             handshake_port,
             notify_port,
             tp,
             dp,
             ..
         } = *config;
+        let hosts = config.hosts().to_vec();
         Self {
-            host,
+            ranks_per_node: dp / hosts.len() as u16,
+            hosts,
             handshake_port,
             notify_port,
             tp,
@@ -36,9 +38,28 @@ impl Peer {
         }
     }
 
-    pub fn notify_addresses(self, rank: u16) -> impl Iterator<Item = SocketAddr> {
-        let first = self.notify_port.wrapping_add(rank.wrapping_mul(self.tp));
-        (0..self.tp).map(move |tp| SocketAddr::new(self.host, first.wrapping_add(tp)))
+    /// NIXL and Mooncake address one rank, and know nothing of the others.
+    pub fn one_rank(address: SocketAddr, tp: u16) -> Self {
+        Self {
+            hosts: vec![address.ip()],
+            ranks_per_node: 1,
+            handshake_port: 0,
+            notify_port: address.port(),
+            tp,
+            dp: 1,
+        }
+    }
+
+    pub fn notify_addresses(&self, rank: u16) -> impl Iterator<Item = SocketAddr> + use<> {
+        let per_node = self.ranks_per_node.max(1);
+        let host = *self
+            .hosts
+            .get(usize::from(rank / per_node))
+            .unwrap_or(&self.hosts[0]);
+        let first = self
+            .notify_port
+            .wrapping_add((rank % per_node).wrapping_mul(self.tp));
+        (0..self.tp).map(move |tp| SocketAddr::new(host, first.wrapping_add(tp)))
     }
 }
 
@@ -96,7 +117,7 @@ pub(super) fn read(engine: &Engine, request: &Request, params: &Value) -> Option
             (decode, prefill)
         };
         engine.expect(
-            own == (config.host, config.handshake_port, config.notify_port),
+            own == (config.hosts()[0], config.handshake_port, config.notify_port),
             "the id names another worker as this one",
         );
         peer
@@ -120,8 +141,13 @@ pub(super) fn read(engine: &Engine, request: &Request, params: &Value) -> Option
         .or(number(&params["tp_size"]))
         .unwrap_or(config.tp);
     let dp = number(&params["remote_dp_size"]).unwrap_or(1);
+    let hosts = serde_json::from_value(params["remote_hosts"].clone())
+        .ok()
+        .filter(|hosts: &Vec<_>| !hosts.is_empty());
+    let ranks_per_node = number(&params["remote_dp_size_local"]).unwrap_or(dp);
     Some(Peer {
-        host,
+        hosts: hosts.unwrap_or(vec![host]),
+        ranks_per_node,
         handshake_port,
         notify_port,
         tp,

@@ -22,6 +22,8 @@ pub(super) struct Message {
     pub from: Option<(Peer, u16)>,
     /// What the sender was told about the recipient.
     pub to: Option<Peer>,
+    /// The engine that the sender expects to find, with NIXL push and Mooncake.
+    pub engine: Option<String>,
     pub blocks: Vec<u64>,
     pub kv: Option<Digest>,
 }
@@ -80,8 +82,8 @@ async fn deliver(address: SocketAddr, mut queue: UnboundedReceiver<Vec<u8>>) {
 
 impl Engine {
     /// Sends from one of our DP ranks to every TP rank of one of the peer's.
-    pub fn tell(&self, own_rank: u16, peer: Peer, peer_rank: u16, mut message: Message) {
-        (message.from, message.to) = (Some((Peer::of(&self.config), own_rank)), Some(peer));
+    pub fn tell(&self, own_rank: u16, peer: &Peer, peer_rank: u16, mut message: Message) {
+        (message.from, message.to) = (Some((Peer::of(&self.config), own_rank)), Some(peer.clone()));
         let payload = rmp_serde::to_vec_named(&message).expect("a message fits msgpack");
         for address in peer.notify_addresses(peer_rank) {
             let _ = self.post.0.send((address, payload.clone()));
@@ -123,14 +125,14 @@ pub(super) fn listen(engine: &Rc<Engine>, rank: u16, listeners: Vec<TcpListener>
 
 fn handle(engine: &Rc<Engine>, rank: u16, message: Message) {
     let config = &engine.config;
-    match message.to {
-        Some(told) if told != Peer::of(config) => {
+    match &message.to {
+        Some(told) if config.mode.is_moriio() && *told != Peer::of(config) => {
             engine.violation(format!("its peer was told that it is {told:?}"))
         }
         Some(_) => {}
         None => {
             engine.expect(
-                !config.is_before_0_35(),
+                config.mode.is_moriio() && !config.is_before_0_35(),
                 "this release's listener dies of the proxy's message",
             );
             if config.record {

@@ -1,4 +1,4 @@
-//! The prefill side of a MoRI-IO transfer.
+//! The prefill side of a transfer.
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
@@ -20,14 +20,21 @@ use super::{
 #[derive(Default)]
 pub(super) struct Producer {
     held: RefCell<HashMap<String, Held>>,
-    /// Transfers for which decode has allocated before prefill finished, with both ranks.
-    allocated: RefCell<HashMap<String, (u16, u16)>>,
+    /// Transfers for which decode has allocated before prefill finished.
+    allocated: RefCell<HashMap<String, Allocation>>,
     over: RecentIds,
+}
+
+struct Allocation {
+    /// Ours, as decode addressed it.
+    rank: u16,
+    decode: Peer,
+    decode_rank: u16,
 }
 
 struct Held {
     rank: u16,
-    decode: Peer,
+    decode: Option<Peer>,
     kv: Digest,
     block_ids: Vec<u64>,
     expiry: AbortHandle,
@@ -40,21 +47,29 @@ impl Drop for Held {
     }
 }
 
-/// An engine that is aborted tells decode only if their TP sizes are equal.
+/// An engine that is aborted tells decode only over MoRI-IO, and only if their TP sizes are equal.
 struct AbortNotice<'a>(&'a Engine, Option<&'a Transfer>);
 
 impl Drop for AbortNotice<'_> {
     fn drop(&mut self) {
-        if let Self(engine, Some(transfer)) = self
-            && engine.producer.over.insert(&transfer.id)
-            && transfer.peer.tp == engine.config.tp
+        if let Self(
+            engine,
+            Some(Transfer {
+                id,
+                rank,
+                peer: Some(decode),
+                ..
+            }),
+        ) = self
+            && engine.producer.over.insert(id)
+            && decode.tp == engine.config.tp
         {
-            give_up_write(engine, &transfer.id, transfer.rank, transfer.peer);
+            give_up_write(engine, id, *rank, decode);
         }
     }
 }
 
-fn give_up_write(engine: &Engine, id: &str, rank: u16, decode: Peer) {
+fn give_up_write(engine: &Engine, id: &str, rank: u16, decode: &Peer) {
     engine.producer.allocated.borrow_mut().remove(id);
     if engine.config.mode == Mode::Write {
         (0..decode.dp)
@@ -86,9 +101,11 @@ pub(super) async fn prefill(engine: &Rc<Engine>, request: &Request, transfer: &T
             has_keys,
             "the scheduler raises without remote_engine_id and remote_block_ids",
         );
+    }
+    if matches!(config.mode, Mode::Write | Mode::Mooncake) {
         engine.expect(
             config.dp == 1 || request.rank.is_some(),
-            "WRITE needs prefill's rank pinned",
+            "decode is told prefill's rank, so it must be pinned",
         );
     }
 
@@ -98,10 +115,14 @@ pub(super) async fn prefill(engine: &Rc<Engine>, request: &Request, transfer: &T
     on_abort.1 = None;
 
     let block_ids = vec![engine.boot, fastrand::u64(..1 << 31)];
-    let answer = answer_params(engine, transfer, &block_ids);
+    let answer = match config.mode {
+        Mode::Read | Mode::Write => moriio_params(engine, transfer, &block_ids),
+        Mode::NixlPull | Mode::NixlPush => nixl_params(engine, request, transfer.rank, &block_ids),
+        Mode::Mooncake => Value::Null,
+    };
     if !engine.producer.over.contains(&transfer.id) {
         let expiry = spawn_local(expire(engine.clone(), transfer.id.clone())).abort_handle();
-        let (rank, decode, kv) = (transfer.rank, transfer.peer, request.sequences[0]);
+        let (rank, decode, kv) = (transfer.rank, transfer.peer.clone(), request.sequences[0]);
         let held = Held {
             rank,
             decode,
@@ -120,7 +141,7 @@ pub(super) async fn prefill(engine: &Rc<Engine>, request: &Request, transfer: &T
     answer
 }
 
-fn answer_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64]) -> Value {
+fn moriio_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64]) -> Value {
     let config = &engine.config;
     let mut params = json!({
         "do_remote_prefill": true, "do_remote_decode": false, "transfer_id": transfer.id,
@@ -128,7 +149,7 @@ fn answer_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64]) -> Val
         "remote_host": config.host, "tp_size": config.tp,
         "remote_handshake_port": config.handshake_port.to_string(), "remote_notify_port": config.notify_port.to_string(),
         "remote_dp_rank": transfer.rank, "remote_dp_rank_override": true,
-        "remote_dp_size": config.dp, "remote_dp_size_local": config.dp,
+        "remote_dp_size": config.dp, "remote_dp_size_local": Peer::of(config).ranks_per_node,
         "remote_prefill_cached_tokens": config.cached_tokens,
     });
     if let Some(params) = params.as_object_mut().filter(|_| config.is_before_0_35()) {
@@ -146,11 +167,28 @@ fn answer_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64]) -> Val
     params
 }
 
+/// A float that no decode leg may round.
+pub(super) const LEASE_EXPIRY: f64 = 1_234_567.123_456_789;
+
+fn nixl_params(engine: &Engine, request: &Request, rank: u16, block_ids: &[u64]) -> Value {
+    let config = &engine.config;
+    json!({
+        "do_remote_prefill": true, "do_remote_decode": false, "remote_block_ids": [block_ids],
+        "remote_engine_id": engine.id_of(rank), "remote_request_id": request.engine_id(),
+        "remote_host": config.host, "remote_port": config.notify_port + rank * config.tp,
+        "tp_size": config.tp, "pp_size": 1, "dcp_size": 1, "remote_num_tokens": request.prompt_tokens,
+        "remote_blocks_expiry_time": LEASE_EXPIRY, "remote_prefill_cached_tokens": config.cached_tokens,
+        "transfer_mode": if config.mode == Mode::NixlPush { "push" } else { "pull" },
+    })
+}
+
 async fn expire(engine: Rc<Engine>, id: String) {
     sleep(engine.config.defer_timeout).await;
     if let Some(held) = finish(&engine, &id) {
         engine.shared.observed.expired_holds.add(1);
-        give_up_write(&engine, &id, held.rank, held.decode);
+        held.decode
+            .iter()
+            .for_each(|decode| give_up_write(&engine, &id, held.rank, decode));
     }
 }
 
@@ -164,45 +202,55 @@ fn write_if_ready(engine: &Engine, id: &str) {
     if !producer.held.borrow().contains_key(id) {
         return;
     }
-    let Some((rank, decode_rank)) = producer.allocated.borrow_mut().remove(id) else {
+    let Some(allocation) = producer.allocated.borrow_mut().remove(id) else {
         return;
     };
     if let Some(held) = finish(engine, id) {
         engine.expect(
-            rank == held.rank,
+            allocation.rank == held.rank,
             "decode notified a rank that did not run the prefill",
         );
-        // The write goes to the worker that the prefill leg named, whoever asked for it.
+        // MoRI-IO writes to the worker that the prefill leg named, whoever asked for it.
+        let decode = held.decode.as_ref().unwrap_or(&allocation.decode);
         let done = Message {
             kv: Some(held.kv),
             ..Message::new("write_done", id)
         };
-        engine.tell(rank, held.decode, decode_rank, done);
+        engine.tell(held.rank, decode, allocation.decode_rank, done);
     }
 }
 
 pub(super) fn receive(engine: &Engine, rank: u16, message: Message) {
     let id = &message.transfer_id;
     match (&*message.r#type, message.from) {
-        ("remote_blocks", Some((_, decode_rank))) => {
-            if !engine.producer.over.contains(id) {
-                engine
-                    .producer
-                    .allocated
-                    .borrow_mut()
-                    .insert(id.clone(), (rank, decode_rank));
+        ("remote_blocks", Some((decode, decode_rank))) => {
+            if message
+                .engine
+                .is_some_and(|wanted| wanted != engine.id_of(rank))
+            {
+                engine.tell(rank, &decode, decode_rank, Message::new("write_failed", id));
+            } else if !engine.producer.over.contains(id) {
+                engine.producer.allocated.borrow_mut().insert(
+                    id.clone(),
+                    Allocation {
+                        rank,
+                        decode,
+                        decode_rank,
+                    },
+                );
                 write_if_ready(engine, id);
             }
         }
         ("read", Some((decode, decode_rank))) => {
-            // RDMA reads whatever the blocks hold by now. Only a restart makes it fail.
+            // MoRI-IO reads whatever the blocks hold by now, and only a restart makes that fail.
             let held = finish(engine, id)
                 .filter(|held| held.rank == rank && held.block_ids == message.blocks);
-            let kv = (message.blocks.first() == Some(&engine.boot))
-                .then(|| held.map_or(0, |held| held.kv));
+            let reads_anyway =
+                engine.config.mode == Mode::Read && message.blocks.first() == Some(&engine.boot);
+            let kv = held.map(|held| held.kv).or(reads_anyway.then_some(0));
             engine.tell(
                 rank,
-                decode,
+                &decode,
                 decode_rank,
                 Message {
                     kv,

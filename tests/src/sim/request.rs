@@ -205,7 +205,7 @@ impl Request {
                 "the prompt and max_tokens exceed max_model_len={}",
                 config.max_model_len
             )))
-        } else if self.rank >= Some(config.dp) {
+        } else if self.rank >= Some(config.ranks().len() as u16) {
             Err(bad_request("the data parallel rank is out of range"))
         } else if self.sequences.is_empty() {
             Err(bad_request("there is nothing to generate"))

@@ -10,6 +10,7 @@ use super::{
     Fault, Leg,
     engine::Engine,
     generate,
+    peer::Peer,
     reply::{self, Reply},
     request::{self, Api, BYTES_PER_TOKEN},
 };
@@ -26,7 +27,7 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
         };
         engine.shared.observed.legs.lock().unwrap().push(leg);
     }
-    if let Some(key) = &config.api_key
+    if let Some(key) = config.api_key.as_ref().filter(|_| path != "/query")
         && head
             .headers
             .get("authorization")
@@ -81,15 +82,31 @@ async fn get(engine: &Engine, path: &str) -> Reply {
             "id": config.model, "object": "model", "created": 1, "owned_by": "vllm", "root": config.model,
             "max_model_len": config.max_model_len,
         }]})),
+        "/query" => reply::json(&bootstrap(engine)),
         "/metrics" => reply::text(StatusCode::OK, metrics(engine)),
         _ => stored_response(engine, path),
     }
 }
 
+/// Mooncake's list of a prefill worker's engines.
+fn bootstrap(engine: &Engine) -> Value {
+    let rank = |rank: u16| {
+        let workers = Peer::of(&engine.config).notify_addresses(rank).enumerate();
+        let addresses: Value = workers
+            .map(|(tp, address)| (tp.to_string(), json!({"0": address})))
+            .collect();
+        (
+            rank.to_string(),
+            json!({"engine_id": engine.id_of(rank), "worker_addr": addresses}),
+        )
+    };
+    engine.config.ranks().map(rank).collect()
+}
+
 fn stored_response(engine: &Engine, path: &str) -> Reply {
     let id = path
         .strip_prefix("/v1/responses/")
-        .map(|id| id.replace("%3A", ":").replace("%2C", ","));
+        .map(|id| percent_encoding::percent_decode_str(id).decode_utf8_lossy());
     match id.filter(|id| engine.stored_responses.contains(id)) {
         Some(id) => reply::json(&json!({"id": id, "object": "response"})),
         None => reply::error(StatusCode::NOT_FOUND, "Not Found"),

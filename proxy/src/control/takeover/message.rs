@@ -22,7 +22,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::fleet::WorkerRecord;
+use crate::fleet::FleetRecord;
 
 pub(super) const VERSION: u32 = 1;
 
@@ -44,7 +44,7 @@ pub(super) enum Request {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub version: u32,
-    pub workers: Vec<WorkerRecord>,
+    pub fleet: FleetRecord,
     /// The addresses that the owner listens on, which a successor may share.
     pub addresses: Vec<std::net::SocketAddr>,
     pub xdp_interface: Option<u32>,

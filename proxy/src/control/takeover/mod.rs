@@ -25,7 +25,7 @@ use tracing::warn;
 
 pub(crate) use self::message::Channel;
 use self::message::{Offer, Request, Switched, VERSION};
-use crate::{fleet::WorkerRecord, kernel::XdpLink};
+use crate::{fleet::FleetRecord, kernel::XdpLink};
 
 /// Most earlier owners that can wait on this one. The oldest is let go, and asks again.
 const MAX_STANDING_BY: usize = 64;
@@ -69,7 +69,7 @@ pub(crate) struct Title {
 /// What an owner gives its successor.
 #[derive(Default)]
 pub(crate) struct Estate {
-    pub workers: Vec<WorkerRecord>,
+    pub fleet: FleetRecord,
     pub addresses: Vec<SocketAddr>,
     pub xdp: Option<XdpLink>,
 }
@@ -118,7 +118,7 @@ impl Title {
                 descriptor,
             });
         let estate = Estate {
-            workers: offer.workers,
+            fleet: offer.fleet,
             addresses: offer.addresses,
             xdp,
         };
@@ -171,13 +171,13 @@ impl Title {
     /// Succeeds once the suitor is serving.
     pub async fn offer(&self, mut channel: Channel, estate: Estate) -> Result<Successor> {
         let Estate {
-            workers,
+            fleet,
             addresses,
             xdp,
         } = estate;
         let offer = Offer {
             version: VERSION,
-            workers,
+            fleet,
             addresses,
             xdp_interface: xdp.as_ref().map(|link| link.interface),
         };

@@ -6,10 +6,14 @@ use std::{
     str::FromStr,
 };
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub(crate) enum Host {
     Ip(IpAddr),
-    /// Letters, digits, dots and dashes. With no underscore, it cannot spell an id's markers.
+    /// Letters, digits, dots and dashes. Only a URL that an operator gives may have underscores,
+    /// which could spell an id's markers.
     Name(Box<str>),
 }
 
@@ -32,6 +36,12 @@ impl FromStr for Host {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::parse(text, b"-")
+    }
+}
+
+impl Host {
+    fn parse(text: &str, punctuation: &[u8]) -> Result<Self, &'static str> {
         let bare = text
             .strip_prefix('[')
             .and_then(|rest| rest.strip_suffix(']'));
@@ -42,7 +52,7 @@ impl FromStr for Host {
             (1..=63).contains(&label.len())
                 && label
                     .bytes()
-                    .all(|b| b.is_ascii_alphanumeric() || b == b'-')
+                    .all(|b| b.is_ascii_alphanumeric() || punctuation.contains(&b))
         };
         // Resolvers read `2852039166` and `0xa9.1` as addresses.
         let last = text.rsplit('.').next().unwrap_or(text).to_ascii_lowercase();
@@ -71,7 +81,8 @@ pub(crate) fn parse_port(text: &str) -> Result<u16, &'static str> {
 }
 
 /// A worker's HTTP server.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub(crate) struct Endpoint {
     pub host: Host,
     pub port: u16,
@@ -92,6 +103,32 @@ impl Endpoint {
         Ok(Self { host, port, tls })
     }
 
+    /// Reads a URL as an operator writes it: the port may be left out, and container names have
+    /// underscores.
+    pub fn from_url(url: &str) -> Result<Self, &'static str> {
+        let (tls, rest) = match url.split_once("://") {
+            Some(("http", rest)) => (false, rest),
+            Some(("https", rest)) => (true, rest),
+            _ => return Err("does not start with http:// or https://"),
+        };
+        let authority = rest.strip_suffix('/').unwrap_or(rest);
+        if authority.contains(['/', '?', '@']) {
+            return Err("has more than a host and a port");
+        }
+        let (host, port) = match authority
+            .rsplit_once(':')
+            .filter(|_| !authority.ends_with(']'))
+        {
+            Some((host, port)) => (host, parse_port(port)?),
+            None => (authority, if tls { 443 } else { 80 }),
+        };
+        Ok(Self {
+            host: Host::parse(host, b"-_")?,
+            port,
+            tls,
+        })
+    }
+
     pub fn url(&self) -> String {
         format!("{}://{self}", if self.tls { "https" } else { "http" })
     }
@@ -104,6 +141,34 @@ impl fmt::Display for Endpoint {
             Host::Ip(IpAddr::V6(ip)) => write!(f, "[{ip}]:{}", self.port),
             host => write!(f, "{host}:{}", self.port),
         }
+    }
+}
+
+impl From<Host> for String {
+    fn from(host: Host) -> Self {
+        host.to_string()
+    }
+}
+
+impl TryFrom<String> for Host {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Endpoint> for String {
+    fn from(endpoint: Endpoint) -> Self {
+        endpoint.url()
+    }
+}
+
+impl TryFrom<String> for Endpoint {
+    type Error = &'static str;
+
+    fn try_from(url: String) -> Result<Self, Self::Error> {
+        Self::from_url(&url)
     }
 }
 
@@ -143,6 +208,22 @@ mod tests {
             "node-7.pods.example",
         ] {
             assert_eq!(host.parse::<Host>().unwrap().to_string(), host);
+        }
+    }
+
+    #[test]
+    fn a_url_may_leave_out_its_port_but_has_no_path() {
+        let read = |url| Endpoint::from_url(url).map(|endpoint| endpoint.url());
+        assert_eq!(read("https://Vllm_P/").unwrap(), "https://vllm_p:443");
+        assert_eq!(read("http://[::1]").unwrap(), "http://[::1]:80");
+        for url in [
+            "a:80",
+            "http://a/v1",
+            "http://user@a",
+            "grpc://a:1",
+            "http://169.254.169.254",
+        ] {
+            assert!(read(url).is_err(), "{url}");
         }
     }
 

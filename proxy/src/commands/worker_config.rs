@@ -1,0 +1,201 @@
+//! `pdproxy worker-config`: each MoRI-IO worker's `--kv-transfer-config`, with ports that cannot
+//! collide.
+
+use std::{collections::HashMap, ops::Range, process::ExitCode, str::FromStr};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+use serde_json::{Value, json};
+
+use crate::{
+    config::parallel_size,
+    endpoint::{Endpoint, Host},
+};
+
+const WORKER: &str = "HOST:PORT[,tp=N][,dp=N][,pp=N][,node=HOST]...";
+
+/// Print one line of JSON for each node of each worker: prefill first, in the order given.
+#[derive(Parser)]
+#[command(name = "pdproxy worker-config")]
+pub(crate) struct Options {
+    #[arg(long, ignore_case = true)]
+    mode: Mode,
+    /// The proxy's --vllm-discovery-address, as workers reach it
+    #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| Endpoint::parse(text, false))]
+    proxy: Endpoint,
+    /// A prefill worker's HTTP address and sizes; `dp` counts all nodes, and `node` names each further one
+    #[arg(long, value_name = WORKER)]
+    prefill: Vec<Instance>,
+    /// The same for a decode worker
+    #[arg(long, value_name = WORKER)]
+    decode: Vec<Instance>,
+    /// Where each host's ranges start; the default lies below the ports that Linux hands out itself
+    #[arg(long, value_name = "PORT", default_value_t = 26000, value_parser = clap::value_parser!(u16).range(1..))]
+    first_port: u16,
+    /// The workers' defer_timeout, which must equal the proxy's flag of this name
+    #[arg(long, value_name = "SECS")]
+    kv_hold_secs: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Mode {
+    Read,
+    Write,
+}
+
+#[derive(Clone)]
+struct Instance {
+    http: Endpoint,
+    nodes: Vec<Host>,
+    tp: u16,
+    dp: u16,
+    pp: u16,
+}
+
+impl FromStr for Instance {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut parts = text.split(',');
+        let http = Endpoint::parse(parts.next().unwrap_or_default(), false)
+            .map_err(|problem| format!("the address {problem}"))?;
+        let mut instance = Self {
+            nodes: vec![http.host.clone()],
+            http,
+            tp: 1,
+            dp: 1,
+            pp: 1,
+        };
+        for part in parts {
+            match part.split_once('=') {
+                Some(("tp", size)) => instance.tp = parallel_size(size)?,
+                Some(("dp", size)) => instance.dp = parallel_size(size)?,
+                Some(("pp", size)) => instance.pp = parallel_size(size)?,
+                Some(("node", host)) => instance.nodes.push(
+                    host.parse()
+                        .map_err(|problem| format!("a node {problem}"))?,
+                ),
+                _ => return Err(format!("expected {WORKER}")),
+            }
+        }
+        match usize::from(instance.dp).is_multiple_of(instance.nodes.len()) {
+            true => Ok(instance),
+            false => Err("dp is not a multiple of the number of nodes".into()),
+        }
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    configure(options)?
+        .iter()
+        .for_each(|config| println!("{config}"));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn check(options: &Options) -> Result<()> {
+    ensure!(
+        options.prefill.len() + options.decode.len() > 0,
+        "name workers with --prefill and --decode"
+    );
+    for prefill in &options.prefill {
+        let (name, is_one_node) = (&prefill.http, prefill.nodes.len() == 1);
+        ensure!(
+            is_one_node || options.mode == Mode::Write,
+            "{name}: READ cannot fetch from several nodes: use --mode write"
+        );
+        ensure!(
+            prefill.pp == 1 || (is_one_node && options.mode == Mode::Write),
+            "{name}: PP works only on one node, in WRITE"
+        );
+        for decode in &options.decode {
+            let divides = prefill
+                .tp
+                .max(decode.tp)
+                .is_multiple_of(prefill.tp.min(decode.tp));
+            ensure!(
+                divides,
+                "{name} and {}: neither TP size divides the other",
+                decode.http
+            );
+        }
+    }
+    let pipelined = options.decode.iter().find(|decode| decode.pp > 1);
+    pipelined.map_or(Ok(()), |decode| {
+        Err(anyhow::anyhow!("{}: decode cannot use PP", decode.http))
+    })
+}
+
+/// The ports in use on each host.
+#[derive(Default)]
+struct Taken<'a>(HashMap<&'a Host, Vec<Range<u32>>>);
+
+impl<'a> Taken<'a> {
+    /// The lowest range from `first` that is free on all of the hosts.
+    fn take(&mut self, hosts: &'a [Host], first: u16, width: u32) -> Option<u16> {
+        let mut start = u32::from(first);
+        let in_use = || hosts.iter().filter_map(|host| self.0.get(host)).flatten();
+        while let Some(blocker) =
+            in_use().find(|range| range.start < start + width && start < range.end)
+        {
+            start = blocker.end;
+        }
+        hosts
+            .iter()
+            .for_each(|host| self.0.entry(host).or_default().push(start..start + width));
+        u16::try_from(start + width - 1)
+            .and(u16::try_from(start))
+            .ok()
+    }
+}
+
+fn configure(options: &Options) -> Result<Vec<Value>> {
+    check(options)?;
+    let prefill = options
+        .prefill
+        .iter()
+        .map(|instance| ("kv_producer", instance));
+    let workers: Vec<_> = prefill
+        .chain(
+            options
+                .decode
+                .iter()
+                .map(|instance| ("kv_consumer", instance)),
+        )
+        .collect();
+    let mut taken = Taken::default();
+    taken.take(
+        std::slice::from_ref(&options.proxy.host),
+        options.proxy.port,
+        1,
+    );
+    for (_, Instance { http, nodes, .. }) in &workers {
+        ensure!(
+            taken.take(nodes, http.port, 1) == Some(http.port),
+            "port {} is used twice on one of {http}'s nodes",
+            http.port
+        );
+    }
+
+    let mut configs = Vec::new();
+    for (role, instance) in workers {
+        let ranks_per_node = u32::from(instance.dp) / instance.nodes.len() as u32;
+        let width = ranks_per_node * u32::from(instance.tp) * u32::from(instance.pp);
+        let mut base = || {
+            taken
+                .take(&instance.nodes, options.first_port, width)
+                .context("the ports run past 65535: lower --first-port")
+        };
+        let mut extra = json!({
+            "read_mode": options.mode == Mode::Read, "proxy_ip": options.proxy.host, "proxy_ping_port": options.proxy.port,
+            "http_port": instance.http.port, "handshake_port": base()?, "notify_port": base()?,
+        });
+        if let Some(seconds) = options.kv_hold_secs {
+            extra["defer_timeout"] = seconds.into();
+        }
+        for node in &instance.nodes {
+            extra["host_ip"] = json!(node);
+            configs.push(json!({"kv_connector": "MoRIIOConnector", "kv_role": role, "kv_connector_extra_config": extra}));
+        }
+    }
+    Ok(configs)
+}

@@ -1,0 +1,234 @@
+//! Flags that say which workers there are and how they are paired.
+
+use std::str::FromStr;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::{Args, ValueEnum};
+use ipnet::IpNet;
+
+use super::{ListenAddress, VllmVersion, values};
+use crate::{
+    endpoint::{Endpoint, Host, parse_port},
+    role::Role,
+};
+
+#[derive(Debug, Args)]
+pub(crate) struct Workers {
+    /// Run each request as a prefill leg and a decode leg
+    #[arg(id = "vllm-pd-disaggregation", long)]
+    pub disaggregated: bool,
+    /// The KV connector that the workers use
+    #[arg(long, value_name = "CONNECTOR", default_value = "nixl")]
+    pub kv_connector: ConnectorName,
+    /// Where workers register over ZMQ, such as 0.0.0.0:36367
+    #[arg(long, value_name = "HOST:PORT")]
+    pub vllm_discovery_address: Option<ListenAddress>,
+    /// Networks that may register workers
+    #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network,
+        default_value = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,::1/128,fc00::/7")]
+    pub discovery_allow: Vec<IpNet>,
+    /// A prefill worker, with the port of Mooncake's bootstrap server or `none`; repeat for more
+    #[arg(long, value_name = "URL [PORT]", num_args = 1..)]
+    prefill: Vec<String>,
+    /// A decode worker; repeat for more
+    #[arg(long, value_name = "URL", num_args = 1..)]
+    decode: Vec<String>,
+    /// Workers that serve whole requests, without --vllm-pd-disaggregation
+    #[arg(long, value_name = "URL", num_args = 0..)]
+    worker_urls: Vec<String>,
+    /// DP ranks behind each worker's URL; with MoRI-IO, the ranks on each node
+    #[arg(long, value_name = "N", default_value = "1", value_parser = values::parallel_size)]
+    pub intra_node_data_parallel_size: u16,
+    /// The same for prefill workers only
+    #[arg(long, value_name = "N", value_parser = values::parallel_size)]
+    prefill_dp_size: Option<u16>,
+    /// The same for decode workers only
+    #[arg(long, value_name = "N", value_parser = values::parallel_size)]
+    decode_dp_size: Option<u16>,
+    /// The nodes of one MoRI-IO instance in rank order, each with the port of its API server if it
+    /// has one; repeat for each instance
+    #[arg(long, value_name = "HOST[:PORT],...", num_args = 1..)]
+    pub moriio_nodes: Vec<Nodes>,
+    /// The DP size that MoRI-IO instances are expected to register; another draws a warning
+    #[arg(long, value_name = "N", value_parser = values::parallel_size)]
+    pub moriio_dp_size: Option<u16>,
+    /// How a slot is chosen for each leg; only round_robin is implemented, and stands in for the rest
+    #[arg(long, default_value = "round_robin")]
+    policy: PolicyName,
+    /// The same for prefill legs only
+    #[arg(long, value_name = "POLICY")]
+    prefill_policy: Option<PolicyName>,
+    /// The same for decode legs only
+    #[arg(long, value_name = "POLICY")]
+    decode_policy: Option<PolicyName>,
+    /// Order of the legs in MoRI-IO WRITE, NIXL push and Mooncake; `auto` is concurrent where that is safe
+    #[arg(long, value_name = "ORDER", default_value = "auto")]
+    pub write_order: WriteOrder,
+    /// Treat every worker as this vLLM release, whatever its /version says
+    #[arg(long, value_name = "VERSION")]
+    pub assume_vllm_version: Option<VllmVersion>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum ConnectorName {
+    Nixl,
+    Mooncake,
+    Moriio,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum PolicyName {
+    RoundRobin,
+    Random,
+    CacheAware,
+    PowerOfTwo,
+    ConsistentHash,
+    StickyLeastLoaded,
+    #[value(hide = true)]
+    KvAware,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum WriteOrder {
+    Auto,
+    Concurrent,
+    Serial,
+}
+
+/// The first node is the one that registers.
+#[derive(Clone, Debug)]
+pub(crate) struct Nodes(pub Vec<(Host, Option<u16>)>);
+
+impl FromStr for Nodes {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // MoRI-IO is IPv4 only, so a colon always starts a port.
+        let node = |text: &str| match text.split_once(':') {
+            Some((host, port)) => Ok((host.parse()?, Some(parse_port(port)?))),
+            None => Ok((text.parse()?, None)),
+        };
+        let nodes: Vec<_> = text
+            .split(',')
+            .map(node)
+            .collect::<Result<_, &str>>()
+            .map_err(|problem| format!("a node {problem}"))?;
+        match &nodes[..] {
+            [_, second, rest @ ..]
+                if rest
+                    .iter()
+                    .all(|node| node.1.is_some() == second.1.is_some()) =>
+            {
+                Ok(Self(nodes))
+            }
+            [_] => Err("name at least two nodes, with commas between".into()),
+            _ => Err(
+                "after the first, give every node a port, or none of them if they are headless"
+                    .into(),
+            ),
+        }
+    }
+}
+
+/// A worker that the operator names, in a flag or through the API.
+pub(crate) struct NamedWorker {
+    pub role: Role,
+    pub endpoint: Endpoint,
+    pub bootstrap_port: Option<u16>,
+}
+
+impl Workers {
+    pub fn uses_moriio(&self) -> bool {
+        self.disaggregated && self.kv_connector == ConnectorName::Moriio
+    }
+
+    pub fn ranks_per_node(&self, role: Role) -> u16 {
+        let own = match role {
+            Role::Prefill => self.prefill_dp_size,
+            Role::Decode => self.decode_dp_size,
+            Role::Regular => None,
+        };
+        own.unwrap_or(self.intra_node_data_parallel_size)
+    }
+
+    pub fn named(&self) -> Result<Vec<NamedWorker>> {
+        let mut named: Vec<NamedWorker> = Vec::new();
+        let lists = [
+            ("--prefill", Role::Prefill, &self.prefill),
+            ("--decode", Role::Decode, &self.decode),
+            ("--worker-urls", Role::Regular, &self.worker_urls),
+        ];
+        for (flag, role, words) in lists.into_iter().filter(|_| !self.uses_moriio()) {
+            let mut words = words.iter().peekable();
+            while let Some(url) = words.next() {
+                let endpoint = Endpoint::from_url(url)
+                    .map_err(|problem| anyhow!("{flag}: {url} {problem}"))?;
+                ensure!(
+                    named.iter().all(|other| other.endpoint != endpoint),
+                    "{flag}: {url} is named twice"
+                );
+                let port = words.next_if(|word| role == Role::Prefill && !word.contains("://"));
+                let port = port
+                    .filter(|port| !port.eq_ignore_ascii_case("none"))
+                    .map(|port| parse_port(port));
+                let bootstrap_port = port
+                    .transpose()
+                    .map_err(|problem| anyhow!("{flag}: {url} {problem}"))?;
+                named.push(NamedWorker {
+                    role,
+                    endpoint,
+                    bootstrap_port,
+                });
+            }
+        }
+        Ok(named)
+    }
+
+    /// Refuses what contradicts itself, and returns a warning for each flag that has no effect.
+    pub(super) fn check(&self) -> Result<Vec<String>> {
+        let names_pairs = !self.prefill.is_empty() || !self.decode.is_empty();
+        let discovers = self.vllm_discovery_address.is_some();
+        if self.disaggregated {
+            ensure!(
+                self.worker_urls.is_empty(),
+                "--worker-urls is for plain balancing: with --vllm-pd-disaggregation, use --prefill and --decode"
+            );
+        } else {
+            ensure!(
+                !names_pairs && !discovers,
+                "--prefill, --decode and --vllm-discovery-address need --vllm-pd-disaggregation"
+            );
+        }
+        ensure!(
+            discovers || !self.uses_moriio(),
+            "--kv-connector moriio needs --vllm-discovery-address, as only a registration gives a worker's transfer ports"
+        );
+        ensure!(
+            self.uses_moriio() || (self.moriio_nodes.is_empty() && self.moriio_dp_size.is_none()),
+            "--moriio-nodes and --moriio-dp-size need --kv-connector moriio"
+        );
+        self.named()?;
+
+        let mut warnings = Vec::new();
+        if names_pairs && self.uses_moriio() {
+            warnings.push("--prefill and --decode have no effect with MoRI-IO, whose workers register themselves".to_owned());
+        }
+        for (flag, policy) in [
+            ("--policy", Some(self.policy)),
+            ("--prefill-policy", self.prefill_policy),
+            ("--decode-policy", self.decode_policy),
+        ] {
+            match policy {
+                None | Some(PolicyName::RoundRobin) => {}
+                Some(PolicyName::KvAware) => {
+                    bail!("{flag} kv_aware is not supported: use round_robin")
+                }
+                Some(_) => warnings.push(format!(
+                    "{flag} has no effect: only round_robin is implemented, and it is used instead"
+                )),
+            }
+        }
+        Ok(warnings)
+    }
+}

@@ -1,0 +1,78 @@
+//! The ids that the proxy makes. None holds anything that a client chose.
+
+use std::fmt;
+
+use crate::fleet::Worker;
+
+/// Names one attempt, in 32 lower-case hex digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct AttemptId(u128);
+
+impl AttemptId {
+    /// Unpredictable, since whoever knows a transfer's id can release its blocks.
+    pub fn mint() -> Self {
+        Self(rand::random())
+    }
+
+    /// The form that MoRI-IO and P2pNccl parse their peer's address out of.
+    pub(super) fn with_addresses(self, prefill: &str, decode: &str) -> String {
+        format!("___prefill_addr_{prefill}___decode_addr_{decode}_{self}")
+    }
+
+    pub(super) fn transfer_id(self) -> String {
+        format!("tx-{self}")
+    }
+}
+
+impl fmt::Display for AttemptId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+/// Marks a response's id with the worker that stores it. Clients keep these ids, and any daemon
+/// must be able to read them, so neither the hash nor the form may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Home(u64);
+
+impl Home {
+    pub fn of(worker: &Worker) -> Self {
+        Self::named(&worker.name)
+    }
+
+    /// FNV-1a.
+    fn named(name: &str) -> Self {
+        Self(name.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        }))
+    }
+
+    /// The body's `request_id` on the Responses API, which ignores the header. vLLM adds `_0` to
+    /// it, and MoRI-IO finds its peer's address only if a dash follows the 32 digits.
+    pub fn response_id(self, request_id: &str) -> String {
+        format!("{request_id}-w{:016x}-", self.0)
+    }
+
+    pub fn in_response_id(id: &str) -> Option<Self> {
+        let (_, digits) = id.strip_suffix('-')?.rsplit_once("-w")?;
+        u64::from_str_radix(digits, 16).ok().map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_response_id_that_a_client_has_kept_still_leads_home() {
+        assert_eq!(
+            Home::named("foobar").response_id("id"),
+            "id-w85944171f73967e8-"
+        );
+        assert_eq!(
+            Home::in_response_id("a-w1_b-w85944171f73967e8-"),
+            Some(Home::named("foobar"))
+        );
+        assert_eq!(Home::in_response_id("resp_85944171f73967e8"), None);
+    }
+}

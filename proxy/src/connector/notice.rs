@@ -1,0 +1,59 @@
+//! MoRI-IO's messages that free a transfer's blocks.
+
+use std::ops::Range;
+
+use serde::Serialize;
+
+use super::Pair;
+use crate::{endpoint::Host, fleet::Slot};
+
+/// Sent to the wrong role, it ends the listener for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notice {
+    /// To prefill: nobody will fetch these blocks.
+    Release,
+    /// To decode: nobody will write to these blocks.
+    WriteFailed,
+}
+
+impl Notice {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Release => "release",
+            Self::WriteFailed => "write_failed",
+        }
+    }
+
+    pub fn recipient(self, pair: &Pair) -> &Slot {
+        match self {
+            Self::Release => &pair.prefill,
+            Self::WriteFailed => &pair.decode,
+        }
+    }
+
+    /// The notify port of every TP rank of the recipient's DP rank.
+    pub fn destination(self, pair: &Pair) -> Option<(&Host, Range<u32>)> {
+        let slot = self.recipient(pair);
+        let moriio = slot.worker().spec.moriio.as_ref()?;
+        let (host, rank_on_node) = moriio.locate(slot.rank)?;
+        let first =
+            u32::from(moriio.notify_port) + u32::from(rank_on_node) * u32::from(moriio.tp_size);
+        Some((host, first..first + u32::from(moriio.tp_size)))
+    }
+
+    pub fn encode(self, pair: &Pair) -> Vec<u8> {
+        #[derive(Serialize)]
+        struct Message {
+            r#type: &'static str,
+            transfer_id: String,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            consumer_tp_size: Option<u8>,
+        }
+        let message = Message {
+            r#type: self.name(),
+            transfer_id: pair.id.transfer_id(),
+            consumer_tp_size: (self == Self::Release).then_some(1),
+        };
+        rmp_serde::to_vec_named(&message).expect("a vector takes any message")
+    }
+}

@@ -1,0 +1,69 @@
+//! A MoRI-IO instance registers once, from its first node. This adds what flags say of the others.
+
+use super::registration::Invalid;
+use crate::{
+    config::{Nodes, Workers},
+    endpoint::Endpoint,
+    fleet::{MoriioSpec, Span, WorkerSpec},
+};
+
+/// One spec for each of the instance's API servers.
+pub(super) fn spread(mut spec: WorkerSpec, flags: &Workers) -> Result<Vec<WorkerSpec>, Invalid> {
+    let Some(mut moriio) = spec.moriio.take() else {
+        return Ok(vec![spec]);
+    };
+    let is_its_list = |Nodes(nodes): &&Nodes| {
+        let (host, port) = &nodes[0];
+        (*host == spec.endpoint.host || *host == moriio.host)
+            && port.is_none_or(|port| port == spec.endpoint.port)
+    };
+    let nodes = flags
+        .moriio_nodes
+        .iter()
+        .find(is_its_list)
+        .map_or(&[][..], |Nodes(nodes)| nodes);
+    let ranks_per_node = match (flags.ranks_per_node(spec.role), nodes.len()) {
+        (1, 0) => moriio.dp_size,
+        (1, count) => (usize::from(moriio.dp_size) / count) as u16,
+        (stated, _) => stated,
+    };
+    if !nodes.is_empty() && usize::from(ranks_per_node) * nodes.len() != usize::from(moriio.dp_size)
+    {
+        return Err(Invalid {
+            field: "dp_size",
+            problem: "is not the nodes in --moriio-nodes times the ranks on each",
+        });
+    }
+    if ranks_per_node < moriio.dp_size {
+        moriio.span = Some(Span {
+            ranks_per_node,
+            hosts: nodes.iter().map(|(host, _)| host.clone()).collect(),
+        });
+    }
+
+    let server = |endpoint, dp_size, first_rank| WorkerSpec {
+        moriio: Some(MoriioSpec {
+            first_rank,
+            ..moriio.clone()
+        }),
+        ..WorkerSpec::new(spec.role, endpoint, dp_size)
+    };
+    let others = nodes.iter().skip(1).filter_map(|(host, port)| {
+        Some(Endpoint {
+            host: host.clone(),
+            port: (*port)?,
+            ..spec.endpoint
+        })
+    });
+    let endpoints: Vec<_> = [spec.endpoint.clone()].into_iter().chain(others).collect();
+    // With headless nodes, the one API server takes the instance's own ranks in its header.
+    let ranks_each = if endpoints.len() == 1 {
+        moriio.dp_size
+    } else {
+        ranks_per_node
+    };
+    Ok((0..)
+        .zip(endpoints)
+        .map(|(index, endpoint)| server(endpoint, ranks_each, index * ranks_each))
+        .collect())
+}

@@ -1,0 +1,198 @@
+//! Workers joining and leaving: by heartbeat, by flag or by hand.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::{Fleet, Table, Worker, WorkerSpec};
+use crate::{kernel::Traffic, lock};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Origin {
+    /// It expires after this long without one.
+    Heartbeat {
+        lifetime_ms: u32,
+    },
+    Flag,
+    Api,
+}
+
+/// What the operator wants of a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Duty {
+    Active,
+    /// It gets no new requests.
+    Drained,
+    /// The same, and it goes once its last leg has ended.
+    Leaving,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("there are --max-workers already")]
+    Full,
+    #[error("it exists already")]
+    Exists,
+    #[error("there is no such worker")]
+    Unknown,
+    #[error("its next heartbeat would bring it back: drain it, or stop it")]
+    Registers,
+    #[error("{0}")]
+    Misfit(&'static str),
+}
+
+impl Fleet {
+    /// Adds a worker, or keeps it for another `lifetime`.
+    pub fn register(&self, spec: WorkerSpec, lifetime: Duration) -> Result<(), Refusal> {
+        let mut table = lock(&self.table);
+        let event = match table.workers.get(&spec.endpoint.to_string()) {
+            Some(known) if known.spec == spec => {
+                known.state().last_heard = Instant::now();
+                return Ok(());
+            }
+            Some(_) => "changed its registration",
+            None => "registered",
+        };
+        let worker = self.insert(
+            &mut table,
+            spec,
+            Origin::Heartbeat {
+                lifetime_ms: lifetime.as_millis() as u32,
+            },
+        )?;
+        let spec = &worker.spec;
+        let moriio = spec
+            .moriio
+            .as_ref()
+            .map(|moriio| format!(", TP {}, {}", moriio.tp_size, moriio.mode));
+        info!(
+            "{} worker {} {event}: DP {}{}",
+            spec.role,
+            worker.name,
+            spec.dp_size,
+            moriio.unwrap_or_default()
+        );
+        self.publish(&table);
+        Ok(())
+    }
+
+    pub fn add(&self, spec: WorkerSpec) -> Result<Arc<Worker>, Refusal> {
+        let mut table = lock(&self.table);
+        let known = table.workers.get(&spec.endpoint.to_string());
+        if known.is_some_and(|known| known.state().duty != Duty::Leaving) {
+            return Err(Refusal::Exists);
+        }
+        let worker = self.insert(&mut table, spec, Origin::Api)?;
+        info!("{} worker {} was added", worker.spec.role, worker.name);
+        self.publish(&table);
+        Ok(worker)
+    }
+
+    /// Replaces any worker at the same address, whose drain carries over.
+    pub(super) fn insert(
+        &self,
+        table: &mut Table,
+        spec: WorkerSpec,
+        origin: Origin,
+    ) -> Result<Arc<Worker>, Refusal> {
+        if let Some(misfit) = spec.misfit(&self.config.workers) {
+            return Err(Refusal::Misfit(misfit));
+        }
+        let name = spec.endpoint.to_string();
+        if table.workers.len() >= self.config.limits.max_workers as usize
+            && !table.workers.contains_key(&name)
+        {
+            return Err(Refusal::Full);
+        }
+        let worker = Arc::new(Worker::new(
+            spec,
+            origin,
+            self.traffic.as_ref().and_then(Traffic::new_counter),
+        ));
+        if let Some(replaced) = table.workers.insert(name, worker.clone()) {
+            depart(&replaced);
+            if replaced.state().duty == Duty::Drained {
+                worker.state().duty = Duty::Drained;
+            }
+        }
+        Ok(worker)
+    }
+
+    /// `name` is `host:port`.
+    pub fn assign(&self, name: &str, duty: Duty) -> Result<(), Refusal> {
+        let mut table = lock(&self.table);
+        let worker = table
+            .workers
+            .get(name)
+            .filter(|worker| worker.state().duty != Duty::Leaving);
+        let worker = worker.ok_or(Refusal::Unknown)?.clone();
+        match (duty, worker.origin) {
+            (Duty::Leaving, Origin::Heartbeat { .. }) => return Err(Refusal::Registers),
+            (Duty::Leaving, Origin::Flag) => drop(table.removed.insert(name.to_owned())),
+            _ => {}
+        }
+        worker.state().duty = duty;
+        let change = match duty {
+            Duty::Active => "undrained",
+            Duty::Drained => "drained",
+            Duty::Leaving => "removed",
+        };
+        info!("{} worker {name} was {change}", worker.spec.role);
+        self.publish(&table);
+        drop(table);
+        self.expire();
+        Ok(())
+    }
+
+    /// While heartbeats go elsewhere nobody expires, and afterwards everyone gets a whole lifetime.
+    pub fn hear_heartbeats(&self, hears: bool) {
+        self.hears_heartbeats.store(hears, Relaxed);
+        lock(&self.table)
+            .workers
+            .values()
+            .for_each(|worker| worker.state().last_heard = Instant::now());
+    }
+
+    /// Lets go of removed workers that are idle, and of those whose heartbeat has stopped. The open
+    /// streams of the latter go on.
+    pub fn expire(&self) {
+        let hears_heartbeats = self.hears_heartbeats.load(Relaxed);
+        let is_gone = |worker: &Worker| {
+            let state = worker.state();
+            match worker.origin {
+                Origin::Heartbeat { lifetime_ms } => {
+                    hears_heartbeats && state.last_heard.elapsed().as_millis() > lifetime_ms.into()
+                }
+                Origin::Flag | Origin::Api => {
+                    state.duty == Duty::Leaving && worker.loads().all(|load| load == 0)
+                }
+            }
+        };
+        let mut table = lock(&self.table);
+        let before = table.workers.len();
+        for (name, worker) in table.workers.extract_if(.., |_, worker| is_gone(worker)) {
+            if let Origin::Heartbeat { .. } = worker.origin {
+                warn!(
+                    "{} worker {name} expired: its heartbeat stopped",
+                    worker.spec.role
+                );
+            }
+            depart(&worker);
+        }
+        if table.workers.len() != before {
+            self.publish(&table);
+        }
+    }
+}
+
+fn depart(worker: &Worker) {
+    worker.state().last_outage = Some(Instant::now());
+    worker.departed.cancel();
+}

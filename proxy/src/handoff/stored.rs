@@ -1,0 +1,125 @@
+//! Requests about a response that one worker has stored.
+
+use std::{rc::Rc, sync::Arc};
+
+use hyper::{Method, StatusCode, http::uri::PathAndQuery};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::{
+    Handoff,
+    answer::Answer,
+    job::Head,
+    single::{Audience, Single, no_workers, too_old_for, unpinned},
+};
+use crate::{
+    body::{Api, Pieces},
+    connector::{AttemptId, Home},
+    error::Error,
+    fleet::Member,
+    role::Role,
+    upstream::Reuse,
+};
+
+/// Longer than any id of ours or of vLLM's.
+const MAX_ID: usize = 1024;
+
+impl Handoff {
+    /// Gets or cancels a response.
+    pub async fn serve_stored(
+        self: &Rc<Self>,
+        response: &str,
+        head: Head,
+        body: Pieces,
+        id: AttemptId,
+    ) -> Result<Answer, Error> {
+        let single = Single {
+            head: &head,
+            api: Some(Api::Responses),
+            limit: self.time_limit(false),
+            body: &|_, _| body.clone(),
+        };
+        self.send_home(response, Audience::AnyWorker, single, id)
+            .await
+    }
+
+    /// The state is in one API server's memory, so no other worker is tried, and that one is used
+    /// even while it is drained.
+    pub(super) async fn send_home(
+        self: &Rc<Self>,
+        response: &str,
+        audience: Audience,
+        single: Single<'_>,
+        id: AttemptId,
+    ) -> Result<Answer, Error> {
+        let member = self.find_home(response, single, id).await?;
+        if let Audience::OneEngine(what) = audience
+            && !member.abilities.serves_without_params
+        {
+            return Err(too_old_for(what));
+        }
+        let (slot, to) = unpinned(&member);
+        let answer = self.send_single(&slot, to, single, id, Reuse::Never).await;
+        answer.map_err(|failure| failure.report(id))
+    }
+
+    /// An id that the proxy made names its worker. For any other, every worker is asked. If none
+    /// has it, the first is returned, to refuse the request in its own words.
+    async fn find_home(
+        self: &Rc<Self>,
+        response: &str,
+        single: Single<'_>,
+        id: AttemptId,
+    ) -> Result<Arc<Member>, Error> {
+        let snapshot = Arc::clone(&self.fleet.snapshot());
+        let stores = snapshot
+            .members
+            .iter()
+            .filter(|member| member.worker.spec.role != Role::Prefill);
+        let home = Home::in_response_id(response);
+        if let Some(member) = stores
+            .clone()
+            .find(|member| Some(Home::of(&member.worker)) == home)
+        {
+            return Ok(member.clone());
+        }
+
+        let path = format!(
+            "/v1/responses/{}",
+            utf8_percent_encode(response, NON_ALPHANUMERIC)
+        );
+        let target = PathAndQuery::try_from(path)
+            .ok()
+            .filter(|_| response.len() <= MAX_ID);
+        let target =
+            target.ok_or_else(|| Error::BadRequest("the response's id is too long".into()))?;
+        let head = Head {
+            method: Method::GET,
+            target,
+            headers: single.head.headers.clone(),
+            arrived: single.head.arrived,
+        };
+        let lookup = Single {
+            head: &head,
+            api: None,
+            body: &|_, _| Pieces::default(),
+            ..single
+        };
+        let candidates: Vec<_> = stores
+            .filter(|member| member.condition.answers())
+            .cloned()
+            .collect();
+        let answers = self.ask_each(&candidates, lookup, id).await;
+        let has_it = answers.iter().position(|answer| {
+            answer
+                .as_ref()
+                .is_ok_and(|answer| answer.status() == StatusCode::OK)
+        });
+        match (has_it, answers.into_iter().find_map(Result::err)) {
+            (None, Some(error)) => Err(error),
+            (found, _) => candidates
+                .get(found.unwrap_or(0))
+                .cloned()
+                .ok_or_else(no_workers),
+        }
+    }
+}

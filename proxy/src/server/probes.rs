@@ -1,0 +1,101 @@
+//! The routes that say whether the proxy can serve, in vllm-router's shapes.
+
+use futures_util::future::join_all;
+use hyper::StatusCode;
+use serde_json::json;
+
+use super::{Server, respond, routes::Probe, shard::Shard};
+use crate::{fleet::Snapshot, handoff::Answer, role::Role};
+
+const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
+
+pub(super) async fn answer(shard: &Shard, probe: Probe) -> Answer {
+    let server = &shard.server;
+    let snapshot = server.fleet.snapshot().clone();
+    let discovers = server.config.workers.vllm_discovery_address.is_some();
+    match (probe, server.unready_reason()) {
+        (Probe::Health, None)
+            if !discovers && snapshot.members.iter().all(|member| member.serving) =>
+        {
+            respond::text(StatusCode::OK, "All servers healthy")
+        }
+        (Probe::Liveness, _) | (Probe::Health, None) => respond::text(StatusCode::OK, "OK"),
+        (Probe::Readiness, unready) => readiness(server, &snapshot, unready),
+        (Probe::HealthGenerate, None) => Box::pin(probe_a_pair(shard, &snapshot)).await,
+        (_, Some(reason)) if server.is_terminating() || !discovers => {
+            respond::text(UNAVAILABLE, reason)
+        }
+        (_, Some(_)) => {
+            let [prefill, decode] =
+                [Role::Prefill, Role::Decode].map(|role| snapshot.serving_count(role));
+            let obstacle = snapshot
+                .obstacle()
+                .map(|text| format!(" ({text})"))
+                .unwrap_or_default();
+            let text = format!(
+                "Waiting for discovered workers: {prefill} prefill, {decode} decode{obstacle}"
+            );
+            respond::text(UNAVAILABLE, text)
+        }
+    }
+}
+
+impl Server {
+    pub fn unready_reason(&self) -> Option<String> {
+        match self.is_terminating() {
+            true => Some("shutting down".to_owned()),
+            false => self.fleet.snapshot().unready_reason(),
+        }
+    }
+}
+
+fn readiness(server: &Server, snapshot: &Snapshot, unready: Option<String>) -> Answer {
+    let counts = |role| json!({"healthy": snapshot.serving_count(role), "total": snapshot.with_role(role).count()});
+    let mut body = match server.config.workers.disaggregated {
+        true => {
+            json!({"status": "ready", "prefill": counts(Role::Prefill), "decode": counts(Role::Decode)})
+        }
+        false => {
+            json!({"status": "ready", "healthy_workers": snapshot.serving_count(Role::Regular), "total_workers": snapshot.members.len()})
+        }
+    };
+    let Some(reason) = unready else {
+        return respond::json(StatusCode::OK, &body);
+    };
+    (body["status"], body["reason"]) = ("not_ready".into(), reason.into());
+    respond::json(UNAVAILABLE, &body)
+}
+
+/// Without disaggregation, the pair is one worker.
+async fn probe_a_pair(shard: &Shard, snapshot: &Snapshot) -> Answer {
+    let prefill = snapshot.prefill.slots.first();
+    let last = prefill.map_or(Some(&snapshot.alone), |prefill| {
+        snapshot.partners_of(prefill)
+    });
+    let workers: Vec<_> = prefill
+        .into_iter()
+        .chain(last.and_then(|set| set.slots.first()))
+        .map(|slot| slot.worker())
+        .collect();
+    let probes = workers.iter().map(|worker| {
+        shard
+            .handoff
+            .upstream
+            .is_healthy(worker, &shard.server.config.health)
+    });
+    let (status, verdict) = match !workers.is_empty() && !join_all(probes).await.contains(&false) {
+        true => (StatusCode::OK, "passed"),
+        false => (UNAVAILABLE, "failed"),
+    };
+    let names: Vec<_> = workers
+        .iter()
+        .map(|worker| format!("{}={}", worker.spec.role, worker.spec.endpoint.url()))
+        .collect();
+    respond::text(
+        status,
+        format!(
+            "Health generate {verdict} on selected pair: {}",
+            names.join(", ")
+        ),
+    )
+}

@@ -1,0 +1,160 @@
+//! The routes that add, remove and drain workers, in vllm-router's shapes.
+
+use std::time::Duration;
+
+use hyper::StatusCode;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::{Server, respond, routes::Edit};
+use crate::{
+    config::{MAX_PARALLEL_SIZE, NamedWorker},
+    endpoint::Endpoint,
+    fleet::{Duty, Refusal, WorkerSpec},
+    handoff::Answer,
+    role::Role,
+};
+
+/// vllm-router's other members (`model_id`, `priority`, `cost`, `labels`) steer nothing here.
+#[derive(Default, Deserialize)]
+struct NewWorker {
+    url: String,
+    worker_type: Option<Role>,
+    bootstrap_port: Option<u16>,
+    dp_size: Option<u16>,
+}
+
+/// `url` is the part of the path that names a worker, decoded.
+pub(super) async fn apply(
+    server: &Server,
+    edit: Edit,
+    url: &str,
+    query: &str,
+    body: &[u8],
+) -> Answer {
+    match edit {
+        Edit::Add => {
+            let worker = serde_json::from_slice(body)
+                .map_err(|error| format!("The body does not describe a worker: {error}"));
+            as_json(add(server, worker).await, "ADD_WORKER_FAILED")
+        }
+        Edit::AddByQuery => as_text(add(server, from_query(query)).await),
+        Edit::Remove => as_json(
+            remove(server, url).map(|()| format!("Worker {url} removed successfully")),
+            "REMOVE_WORKER_FAILED",
+        ),
+        Edit::RemoveByQuery => {
+            let removed = from_query(query)
+                .and_then(|NewWorker { url, .. }| remove(server, &url).map(|()| url));
+            as_text(removed.map(|url| format!("Successfully removed worker: {url}")))
+        }
+        Edit::Drain => assign(server, url, Duty::Drained, "drained"),
+        Edit::Undrain => assign(server, url, Duty::Active, "undrained"),
+    }
+}
+
+fn as_json(result: Result<String, String>, code: &str) -> Answer {
+    match result {
+        Ok(message) => respond::json(
+            StatusCode::OK,
+            &json!({"success": true, "message": message}),
+        ),
+        Err(error) => respond::json(
+            StatusCode::BAD_REQUEST,
+            &json!({"error": error, "code": code}),
+        ),
+    }
+}
+
+fn as_text(result: Result<String, String>) -> Answer {
+    match result {
+        Ok(message) => respond::text(StatusCode::OK, message),
+        Err(error) => respond::text(StatusCode::BAD_REQUEST, error),
+    }
+}
+
+pub(super) fn not_found(url: &str) -> Answer {
+    respond::json(
+        StatusCode::NOT_FOUND,
+        &json!({"error": format!("Worker {url} not found"), "code": "WORKER_NOT_FOUND"}),
+    )
+}
+
+fn from_query(query: &str) -> Result<NewWorker, String> {
+    let members = form_urlencoded::parse(query.as_bytes()).map(|(key, value)| {
+        let value = value
+            .parse::<u64>()
+            .map_or_else(|_| json!(value), |number| json!(number));
+        (key.into_owned(), value)
+    });
+    serde_json::from_value(members.collect())
+        .map_err(|error| format!("The query does not describe a worker: {error}"))
+}
+
+/// The fleet's name for a URL. One of a worker's ranks, as `/workers` lists them, means the worker.
+pub(super) fn name_of(url: &str) -> Result<String, String> {
+    let without_rank = url
+        .rsplit_once('@')
+        .filter(|(_, rank)| rank.parse::<u16>().is_ok())
+        .map_or(url, |(url, _)| url);
+    parse(without_rank).map(|endpoint| endpoint.to_string())
+}
+
+fn parse(url: &str) -> Result<Endpoint, String> {
+    Endpoint::from_url(url).map_err(|problem| format!("The URL {problem}"))
+}
+
+/// Scripts send requests next, so this gives a running worker the time to be admitted.
+async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<String, String> {
+    let NewWorker {
+        url,
+        worker_type,
+        bootstrap_port,
+        dp_size,
+    } = worker?;
+    let named = NamedWorker {
+        role: worker_type.unwrap_or(Role::Regular),
+        endpoint: parse(&url)?,
+        bootstrap_port,
+    };
+    let mut spec = WorkerSpec::named(named, &server.config.workers);
+    spec.dp_size = dp_size.unwrap_or(spec.dp_size);
+    if spec.dp_size > MAX_PARALLEL_SIZE {
+        return Err(format!("dp_size is over {MAX_PARALLEL_SIZE}"));
+    }
+    let worker = server.fleet.add(spec).map_err(|refusal| match refusal {
+        Refusal::Exists => format!("Worker {url} already exists"),
+        refusal => format!("Worker {url} cannot be added: {refusal}"),
+    })?;
+    let admitted = async {
+        while server
+            .fleet
+            .snapshot()
+            .member(worker.id)
+            .is_some_and(|member| !member.serving)
+        {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let _ = timeout(server.config.health.timeout, admitted).await;
+    Ok(format!("Successfully added worker: {url}"))
+}
+
+/// Removing what is not there succeeds, so that a script can repeat itself.
+fn remove(server: &Server, url: &str) -> Result<(), String> {
+    match server.fleet.assign(&name_of(url)?, Duty::Leaving) {
+        Ok(()) | Err(Refusal::Unknown) => Ok(()),
+        Err(refusal) => Err(format!("Worker {url} cannot be removed: {refusal}")),
+    }
+}
+
+fn assign(server: &Server, url: &str, duty: Duty, done: &str) -> Answer {
+    match name_of(url)
+        .ok()
+        .and_then(|name| server.fleet.assign(&name, duty).ok())
+    {
+        Some(()) => as_json(Ok(format!("Worker {url} {done}")), ""),
+        None => not_found(url),
+    }
+}

@@ -1,0 +1,115 @@
+//! The routes that list workers, in vllm-router's shapes.
+
+use hyper::StatusCode;
+use serde_json::{Map, Value, json};
+
+use super::{Server, respond, routes::View, worker_edits};
+use crate::{
+    fleet::{Duty, Member, Snapshot},
+    handoff::Answer,
+    role::Role,
+};
+
+/// `url` is the part of the path that names a worker, decoded.
+pub(super) fn show(server: &Server, view: View, url: &str) -> Answer {
+    let snapshot = server.fleet.snapshot();
+    let staying = snapshot
+        .members
+        .iter()
+        .filter(|member| member.duty != Duty::Leaving);
+    let all_ranks = staying.flat_map(|member| {
+        ranks(member).map(move |(url, load)| (member.worker.spec.role, url, load))
+    });
+    let body = match view {
+        View::All => all(&snapshot),
+        View::One => match one(&snapshot, url) {
+            Some(entry) => entry,
+            None => return worker_edits::not_found(url),
+        },
+        View::Urls => json!({"urls": all_ranks.map(|(_, url, _)| url).collect::<Value>()}),
+        View::Loads if server.config.workers.disaggregated => {
+            let loads: Map<_, _> = all_ranks
+                .map(|(role, url, load)| (format!("{role}_{url}"), load.into()))
+                .collect();
+            json!({"loads": loads, "errors": []})
+        }
+        View::Loads => {
+            json!({"workers": all_ranks.map(|(_, url, load)| json!({"worker": url, "load": load})).collect::<Value>()})
+        }
+    };
+    respond::json(StatusCode::OK, &body)
+}
+
+/// Each DP rank's URL and load.
+fn ranks(member: &Member) -> impl Iterator<Item = (String, u32)> {
+    let spec = &member.worker.spec;
+    member
+        .worker
+        .loads()
+        .enumerate()
+        .map(|(rank, load)| match spec.dp_size {
+            1 => (spec.endpoint.url(), load),
+            _ => (format!("{}@{rank}", spec.endpoint.url()), load),
+        })
+}
+
+/// Launchers wait on `stats`, so it counts only ranks that serve.
+fn all(snapshot: &Snapshot) -> Value {
+    let members = snapshot.members.iter();
+    let workers: Vec<_> = members
+        .flat_map(|member| ranks(member).map(|(url, load)| entry(member, &url, load)))
+        .collect();
+    let count = |role| {
+        snapshot
+            .any
+            .slots
+            .iter()
+            .filter(|slot| slot.worker().spec.role == role)
+            .count()
+    };
+    let stats = json!({"prefill_count": count(Role::Prefill), "decode_count": count(Role::Decode), "regular_count": count(Role::Regular)});
+    json!({"total": workers.len(), "workers": workers, "stats": stats})
+}
+
+/// A URL without a rank gets the load of all the worker's ranks.
+fn one(snapshot: &Snapshot, url: &str) -> Option<Value> {
+    let name = worker_edits::name_of(url).ok()?;
+    let member = snapshot
+        .members
+        .iter()
+        .find(|member| member.worker.name == name)?;
+    let rank = ranks(member).find(|(rank, _)| rank == url);
+    Some(entry(
+        member,
+        url,
+        rank.map_or_else(|| member.worker.loads().sum(), |(_, load)| load),
+    ))
+}
+
+fn entry(member: &Member, url: &str, load: u32) -> Value {
+    let spec = &member.worker.spec;
+    let mut entry = json!({
+        "url": url,
+        "model_id": member.identity.model.as_deref().unwrap_or("unknown"),
+        "worker_type": spec.role.name(),
+        "is_healthy": member.serving,
+        "load": load,
+        "connection_mode": "Http",
+        "priority": 50,
+        "cost": 1.0,
+        "state": match member.duty {
+            Duty::Active => member.condition.name(),
+            Duty::Drained => "drained",
+            Duty::Leaving => "leaving",
+        },
+        "vllm_version": member.identity.version,
+        "transfer_mode": spec.mode().map(|mode| mode.to_string()),
+        "dp_size": spec.dp_size,
+        "tp_size": spec.moriio.as_ref().map(|moriio| moriio.tp_size),
+        "warnings": member.warnings,
+    });
+    if spec.role == Role::Prefill {
+        entry["bootstrap_port"] = spec.bootstrap_port.into();
+    }
+    entry
+}

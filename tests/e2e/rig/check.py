@@ -1,0 +1,242 @@
+"""Checks that a proxy in front of real vLLM engines answers as one server does."""
+
+import argparse
+import hashlib
+import http.client
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypedDict
+
+import abuse
+import anthropic
+import clients
+import engines
+import openai
+from engines import Failure, Server
+
+Request = tuple[str, dict[str, Any]]  # path and body
+
+GREEDY = {"model": engines.MODEL, "max_tokens": 24, "temperature": 0}
+STORY = "Once upon a time, in a village by the sea, there lived an old fisherman. " * 8 + "One day"
+PRICES = " ".join(f"Item {i} costs {i * 7} coins." for i in range(40)) + " The cost of item 3 is"
+QUESTION = [{"role": "user", "content": "Name three colours."}]
+# From under one KV block to thirteen. No two share a block, so the prefix cache stays out of it.
+REQUESTS: list[Request] = [
+    ("/v1/completions", {**GREEDY, "prompt": "The capital of France is"}),
+    ("/v1/completions", {**GREEDY, "prompt": "def fibonacci(n):", "stream": True}),
+    ("/v1/completions", {**GREEDY, "prompt": STORY}),
+    ("/v1/completions", {**GREEDY, "prompt": PRICES}),
+    ("/v1/chat/completions", {**GREEDY, "messages": QUESTION, "stream": True}),
+]
+
+LOAD_TESTERS = {
+    "vllm-rs": str(Path(sysconfig.get_path("purelib"), "vllm/vllm-rs")),
+    "vllm": engines.VLLM,
+}
+BENCH_REQUESTS, BENCH_OUTPUT_TOKENS = 16, 16
+ABORTS, REFUSALS = 50, 20
+RELEASE_SECONDS = 10  # well under the 30 s and 60 s after which engines free blocks unasked
+
+# What a faulty proxy can cause. A malformed answer raises one of the last two.
+EXPECTED_ERRORS = (
+    Failure,
+    OSError,
+    http.client.HTTPException,
+    subprocess.TimeoutExpired,
+    subprocess.CalledProcessError,
+    openai.APIError,
+    anthropic.APIError,
+    LookupError,
+    ValueError,
+)
+
+
+class Baseline(TypedDict):
+    answers: list[str]
+    prompt_tokens: float
+    clients: dict[str, Any]
+
+
+def answer(server: Server, request: Request) -> str:
+    path, body = request
+    response = server.request(path, body)
+    if not body.get("stream"):
+        return str(json.loads(response)["choices"][0]["text"])
+    events = re.findall(r"^data: (.*)$", response, re.MULTILINE)
+    if events[-1:] != ["[DONE]"]:
+        raise Failure(f"a stream from {path} does not end with [DONE]")
+    choices = [choice for event in events[:-1] for choice in json.loads(event)["choices"]]
+    return "".join(c.get("text") or c.get("delta", {}).get("content") or "" for c in choices)
+
+
+def answers(server: Server) -> list[str]:
+    with ThreadPoolExecutor(len(REQUESTS)) as pool:
+        return list(pool.map(lambda request: answer(server, request), REQUESTS))
+
+
+def prompt_tokens(engine: Server, source: str) -> float:
+    return engine.metric("prompt_tokens_by_source_total", f'source="{source}"')
+
+
+def load_baseline() -> Baseline:
+    """What one server without a connector answers. Computed once per set of inputs."""
+    key = hashlib.sha256(json.dumps([REQUESTS, engines.SERVE_FLAGS, clients.SOURCE]).encode()).hexdigest()
+    path = engines.HOME / "baselines" / f"{key[:16]}.json"
+    if not path.exists():
+        print("baseline: starting one server")
+        with engines.run_engine("baseline", engines.PREFILL_PORT, [], {}) as server:
+            server.wait_healthy(300)
+            texts = answers(server)
+            tokens = server.metric("prompt_tokens_total")
+            baseline = Baseline(answers=texts, prompt_tokens=tokens, clients=clients.ask(server))
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(baseline, indent=1))
+    stored: Baseline = json.loads(path.read_text())
+    return stored
+
+
+def check_output(proxy: Server, baseline: Baseline) -> str:
+    for index, (got, expected) in enumerate(zip(answers(proxy), baseline["answers"], strict=True)):
+        if got != expected:
+            raise Failure(f"request {index} answered {got!r}, but one server says {expected!r}")
+    return f"{len(REQUESTS)} greedy answers equal one server's"
+
+
+def check_transfer(mode: str, decode: Server, baseline: Baseline) -> str:
+    """Equal output proves little alone: a decode engine given no KV prefills for itself."""
+    # In READ the decode engine computes each prompt's last token.
+    may_compute = len(REQUESTS) if mode == "moriio-read" else 0
+    transferred = prompt_tokens(decode, "external_kv_transfer")
+    computed = prompt_tokens(decode, "local_compute")
+    total = baseline["prompt_tokens"]
+    report = f"of {total:.0f} prompt tokens, {transferred:.0f} transferred, {computed:.0f} computed"
+    if computed > may_compute or transferred < total - may_compute:
+        raise Failure(report)
+    return report
+
+
+def check_clients(proxy: Server, decode: Server, baseline: Baseline) -> str:
+    before = prompt_tokens(decode, "external_kv_transfer")
+    got = clients.ask(proxy)
+    for name, expected in baseline["clients"].items():
+        if not clients.agree(got[name], expected):
+            raise Failure(f"{name} gave {got[name]!r}, but one server gives {expected!r}")
+    transferred = prompt_tokens(decode, "external_kv_transfer") - before
+    if not transferred:
+        raise Failure("no client's prompt was transferred")
+    return f"{', '.join(got)} equal one server's ({transferred:.0f} tokens transferred)"
+
+
+def check_clean_up(proxy: Server, prefill: Server, decode: Server, mode: str) -> str:
+    abuse.abort(proxy, ABORTS)
+    abuse.be_refused(proxy, REFUSALS, schema_errors=mode.startswith("moriio"))
+
+    # Abandoned prompts are still being computed for a while.
+    def is_busy() -> bool:
+        return bool(prefill.metric("num_requests_running") + prefill.metric("num_requests_waiting"))
+
+    engines.wait_until(lambda: not is_busy(), 120)
+    return f"after {ABORTS} aborts and {REFUSALS} refusals, {check_released(prefill, decode)}"
+
+
+def check_released(prefill: Server, decode: Server) -> str:
+    def holders() -> list[str]:
+        pair = {"prefill": prefill, "decode": decode}
+        return [name for name, engine in pair.items() if engine.metric("kv_cache_usage_perc")]
+
+    if not engines.wait_until(lambda: not holders(), RELEASE_SECONDS):
+        raise Failure(f"KV blocks are still held after {RELEASE_SECONDS} s by {holders()}")
+    return "KV usage is 0 on both engines"
+
+
+def check_bench(mode: str, tester: str, proxy: Server) -> str:
+    log = engines.LOGS / f"{mode}-bench-{tester}.log"
+    flags = (
+        f"bench serve --base-url {proxy.url} --model {engines.MODEL} --dataset-name random"
+        f" --random-input-len 64 --random-output-len {BENCH_OUTPUT_TOKENS} --ignore-eos"
+        f" --num-prompts {BENCH_REQUESTS} --max-concurrency 4 --disable-tqdm"
+    )
+    with log.open("wb") as output:
+        command = [LOAD_TESTERS[tester], *flags.split()]
+        subprocess.run(command, stdout=output, stderr=output, timeout=300, check=False)
+    figures = dict(re.findall(r"^(\w[^:\n]*): +([\d.]+) *$", log.read_text(), re.MULTILINE))
+    requests = int(figures.get("Successful requests", 0))
+    tokens = int(figures.get("Total generated tokens", 0))
+    report = (
+        f"{tester} bench serve: {requests}/{BENCH_REQUESTS} requests, "
+        f"{tokens}/{BENCH_REQUESTS * BENCH_OUTPUT_TOKENS} tokens"
+    )
+    if (requests, tokens) != (BENCH_REQUESTS, BENCH_REQUESTS * BENCH_OUTPUT_TOKENS):
+        raise Failure(f"{report}; see {log}")
+    return report
+
+
+def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Baseline) -> None:
+    print(f"{mode}: starting two engines")
+    command = [proxy_binary, *engines.proxy_flags(mode), *more_flags]
+    with (
+        engines.run_pair(mode, proxy_binary) as (prefill, decode),
+        engines.run_server(f"{mode}-proxy", engines.PROXY_PORT, command, {}) as proxy,
+    ):
+        proxy.wait_healthy(60)
+        print(f"{mode}:", check_output(proxy, baseline))
+        print(f"{mode}:", check_released(prefill, decode))
+        print(f"{mode}:", check_transfer(mode, decode, baseline))
+        print(f"{mode}:", check_clients(proxy, decode, baseline))
+        for tester in LOAD_TESTERS:
+            print(f"{mode}:", check_bench(mode, tester, proxy))
+        print(f"{mode}:", check_released(prefill, decode))
+        print(f"{mode}:", check_clean_up(proxy, prefill, decode, mode))
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="cargo xtask e2e", description=__doc__)
+    parser.add_argument("proxy", metavar="PROXY_BINARY")
+    parser.add_argument(
+        "modes", metavar="MODE", nargs="*", help=f"default: {' '.join(engines.MODES)}"
+    )
+    parser.add_argument(
+        "--proxy-flags", type=shlex.split, default=[], help="more flags for the proxy"
+    )
+    args = parser.parse_intermixed_args()
+    if not shutil.which(args.proxy):
+        parser.error(f"{args.proxy} is not an executable")
+    if unknown := set(args.modes) - set(engines.MODES):
+        parser.error(f"unknown mode: {', '.join(sorted(unknown))}")
+    return args
+
+
+def main() -> int:
+    args = parse_args()
+    engines.prepare_namespace()
+    started = time.monotonic()
+    try:
+        baseline = load_baseline()
+    except EXPECTED_ERRORS as error:
+        print(f"FAIL: baseline: {error}")
+        return 1
+
+    results, failed = [], False
+    for mode in args.modes or engines.MODES:
+        try:
+            check_mode(mode, args.proxy, args.proxy_flags, baseline)
+            results.append(f"{mode} ok")
+        except EXPECTED_ERRORS as error:
+            print(f"{mode}: {type(error).__name__}: {error} (logs are in {engines.LOGS})")
+            results.append(f"{mode} FAILED")
+            failed = True
+    seconds = time.monotonic() - started
+    print(f"{'FAIL' if failed else 'PASS'}: {', '.join(results)} ({seconds:.0f} s)")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
