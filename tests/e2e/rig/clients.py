@@ -33,11 +33,18 @@ def ask_openai(server: Server) -> dict[str, Any]:
     chat = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     first = client.responses.create(input="Name a fruit.", max_output_tokens=8, **greedy)
     events = client.responses.create(
-        input="And another?", previous_response_id=first.id, max_output_tokens=8, stream=True, **greedy
+        input="And another?",
+        previous_response_id=first.id,
+        max_output_tokens=8,
+        stream=True,
+        **greedy,
     )
     follow_up = "".join(e.delta for e in events if e.type == "response.output_text.delta")
     return {
-        "completion": [completion.choices[0].text, completion.usage and completion.usage.model_dump()],
+        "completion": [
+            completion.choices[0].text,
+            completion.usage and completion.usage.model_dump(),
+        ],
         "several": [choice.text for choice in several.choices],
         "chat": chat,
         "response": [first.output_text, client.responses.retrieve(first.id).output_text, follow_up],
@@ -46,23 +53,33 @@ def ask_openai(server: Server) -> dict[str, Any]:
 
 def ask_anthropic(server: Server) -> dict[str, Any]:
     client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
-    # A salt of its own keeps each request's usage free of cache hits.
+    # With a salt of its own, the first request can have no cache hit.
     greedy = {"temperature": 0, "cache_salt": "anthropic"}
     message = client.messages.create(
-        model=MODEL, max_tokens=8, messages=[{"role": "user", "content": "Name a bird."}], extra_body=greedy
+        model=MODEL,
+        max_tokens=8,
+        messages=[{"role": "user", "content": "Name a bird."}],
+        extra_body=greedy,
     )
     with client.messages.stream(
-        model=MODEL, max_tokens=8, messages=[{"role": "user", "content": "Name a tree."}], extra_body=greedy
+        model=MODEL,
+        max_tokens=8,
+        messages=[{"role": "user", "content": "Name a tree."}],
+        extra_body=greedy,
     ) as stream:
         streamed = stream.get_final_text()
     texts = [block.text for block in message.content if block.type == "text"]
-    return {"message": texts, "input_tokens": message.usage.input_tokens, "stream": streamed}
+    # One server reports what it has newly cached apart from the rest of the input.
+    uncached = message.usage.input_tokens + (message.usage.cache_creation_input_tokens or 0)
+    return {"message": texts, "uncached_tokens": uncached, "stream": streamed}
 
 
 def ask_token_api(server: Server) -> list[int]:
     sampling = {"max_tokens": 8, "temperature": 0}
     body = {"model": MODEL, "token_ids": list(range(100, 140)), "sampling_params": sampling}
-    return list(json.loads(server.request("/inference/v1/generate", body))["choices"][0]["token_ids"])
+    return list(
+        json.loads(server.request("/inference/v1/generate", body))["choices"][0]["token_ids"]
+    )
 
 
 def write_tasks(folder: Path) -> None:

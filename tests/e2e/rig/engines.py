@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import struct
@@ -29,11 +30,11 @@ PROXY_PORT, DISCOVERY_PORT, PROXY_METRICS_PORT = 22000, 22001, 22002
 PREFILL_PORT, DECODE_PORT = 22010, 22050
 SIDE_CHANNEL_OFFSET = 10  # NIXL's side channel, Mooncake's bootstrap
 
-SERVE_FLAGS = (
+SERVE_FLAGS = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --block-size 32"
     " --kv-cache-memory-bytes 400000000 --enable-scale-out --enable-tokenizer-info-endpoint"
     " --enable-prompt-tokens-details"
-).split()
+)
 SERVE_ENV = {
     "VLLM_ENABLE_RESPONSES_API_STORE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
