@@ -13,6 +13,7 @@ mod limits;
 mod migrating;
 mod network;
 mod process;
+mod prometheus;
 mod python;
 mod retries;
 mod routes;

@@ -73,6 +73,19 @@ async fn a_request_that_reached_an_engine_gets_one_more_try_with_fresh_ids() {
 }
 
 #[tokio::test]
+async fn unreachable_decode_workers_cost_one_prefill_more_at_most() {
+    let cluster = cluster(Mode::Read, &[""], &[""; 4], NO_PROBES).await;
+    for sim in &cluster.decode[1..] {
+        sim.fail(Fault::Refuse).await;
+    }
+    for _ in 0..8 {
+        let before = leg_count(&cluster.prefill);
+        cluster.assert_serves(Api::Completions, true).await;
+        assert!(leg_count(&cluster.prefill) <= before + 2);
+    }
+}
+
+#[tokio::test]
 async fn refused_connections_use_the_attempts_that_the_flags_allow() {
     for (flags, retries) in [
         ("", 4.0),

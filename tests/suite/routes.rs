@@ -22,6 +22,7 @@ async fn probes_are_ready_only_with_a_usable_pair() {
             )
         );
     }
+    cluster.proxy.get("/v1/models").await.error(503).await;
     let readiness = cluster.proxy.get("/readiness").await;
     assert_eq!(
         (readiness.status, readiness.json().await),

@@ -49,17 +49,23 @@ impl RetryBudget {
 pub(super) struct LegFailure {
     pub worker: Arc<Worker>,
     pub fault: Fault,
+    /// Some leg of the attempt may have reached an engine.
+    pub arrived: bool,
 }
 
 impl LegFailure {
     pub fn on(worker: &Arc<Worker>, fault: Fault) -> Self {
         let worker = worker.clone();
-        Self { worker, fault }
+        Self {
+            worker,
+            fault,
+            arrived: fault.may_have_arrived(),
+        }
     }
 
     /// Logs the failure, with the address that the client's error leaves out.
     pub fn report(&self, id: AttemptId) -> Error {
-        let Self { worker, fault } = self;
+        let Self { worker, fault, .. } = self;
         warn!(
             "request {id}: {} worker {} {fault}",
             worker.spec.role, worker.name
@@ -123,7 +129,11 @@ impl<'a> Attempts<'a> {
 
     /// Waits out the pause before another attempt, or returns the error for the client.
     pub async fn failed(&mut self, failure: LegFailure) -> Result<(), Error> {
-        let LegFailure { worker, fault } = &failure;
+        let LegFailure {
+            worker,
+            fault,
+            arrived,
+        } = &failure;
         let (fault, fleet) = (*fault, &self.handoff.fleet);
         let error = failure.report(self.id.get());
         if fault != Fault::NoSockets {
@@ -132,7 +142,7 @@ impl<'a> Attempts<'a> {
         if fault.blame() == Blame::Worker {
             fleet.blame(worker, fault);
         }
-        self.arrivals += u32::from(fault.may_have_arrived());
+        self.arrivals += u32::from(*arrived);
         self.avoid.push(worker.id);
 
         // A stale connection is the price of pooling, not a failure to be rationed.
@@ -179,6 +189,7 @@ impl<'a> Attempts<'a> {
         for LegFailure {
             worker: failed,
             fault,
+            ..
         } in &self.failures
         {
             let stood_in = |worker: &&Arc<Worker>| {

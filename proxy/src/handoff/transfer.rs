@@ -64,6 +64,8 @@ pub(super) async fn attempt(
     let prefill_connection = connect(prefill).await?;
     let mut decode_connection = match legs.order {
         Order::Concurrent => Some(connect(decode).await?),
+        // On a retry, finding that decode is unreachable must not use up the last prefill.
+        Order::Serial if reuse == Reuse::Never => connect(decode).await.map(|_| None)?,
         Order::Serial => None,
     };
     legs.send_prefill(prefill_connection, prefill_load, job);
@@ -93,7 +95,8 @@ pub(super) async fn attempt(
                     }
                     (_, Order::Serial) => {
                         limit = limit_after_prefill(legs, job);
-                        decode_connection = Some(connect(decode).await?);
+                        let after_prefill = |failure| LegFailure { arrived: true, ..failure };
+                        decode_connection = Some(connect(decode).await.map_err(after_prefill)?);
                     }
                 },
                 PrefillEnd::KeptNothing => return Ok(Handed::Nothing),

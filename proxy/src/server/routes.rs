@@ -53,6 +53,8 @@ pub(super) enum Edit {
 pub(super) enum Forward {
     Generate(Api),
     AnyWorker,
+    /// To any worker, but only once requests can be served, as launchers poll it for that.
+    Models,
     OneEngine,
     /// To one engine, with a multipart body that is not read.
     Upload,
@@ -111,7 +113,7 @@ const ROUTES: &[Route] = &[
     get("/liveness", Treatment::Probe(Probe::Liveness)),
     get("/readiness", Treatment::Probe(Probe::Readiness)),
     get("/health_generate", Treatment::Probe(Probe::HealthGenerate)),
-    get("/v1/models", ANY_WORKER),
+    get("/v1/models", Treatment::Forward(Forward::Models)),
     get("/version", ANY_WORKER),
     get("/tokenizer_info", ANY_WORKER),
     post("/tokenize", ANY_WORKER),

@@ -163,7 +163,12 @@ impl Call<'_> {
                 })
             }
             Forward::Stored => handoff.serve_stored(variable, head, body, id.get()).await,
-            Forward::AnyWorker => handoff.forward(Audience::AnyWorker, head, body, id).await,
+            Forward::Models if let Some(reason) = self.shard.server.unready_reason() => {
+                Err(Error::Unavailable(reason))
+            }
+            Forward::AnyWorker | Forward::Models => {
+                handoff.forward(Audience::AnyWorker, head, body, id).await
+            }
             Forward::OneEngine | Forward::Upload | Forward::Generate(_) => {
                 handoff
                     .forward(Audience::OneEngine("this route"), head, body, id)
