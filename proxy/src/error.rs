@@ -115,7 +115,8 @@ impl Fault {
     pub fn blame(self) -> Blame {
         match self {
             Self::Unreachable(_) | Self::Handshake | Self::Vanished => Blame::Worker,
-            // A client can make one answer as long as it likes, but cannot make a stream silent.
+            // A client can make one answer as long as it likes. A silent stream is how a hung engine
+            // shows, and any good leg in between clears it.
             Self::Late(Deadline::Request) | Self::NoSockets | Self::Stale | Self::Restarted => {
                 Blame::Nobody
             }

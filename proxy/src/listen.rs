@@ -17,6 +17,8 @@ use crate::config::{Config, ListenAddress};
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 
+pub(crate) const PORT_IN_USE: &str = "port in use";
+
 /// An address that was free when it was claimed.
 #[derive(Clone, Copy)]
 pub(crate) struct Port {
@@ -101,7 +103,7 @@ impl Port {
 
     fn explain(&self, error: &io::Error) -> anyhow::Error {
         let cause = match error.kind() {
-            io::ErrorKind::AddrInUse => "port in use".to_owned(),
+            io::ErrorKind::AddrInUse => PORT_IN_USE.to_owned(),
             _ => error.to_string(),
         };
         anyhow!(

@@ -11,7 +11,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    config::Config,
+    config::{Config, EbpfMode},
     control::{
         instance, lifecycle,
         node::Node,
@@ -59,7 +59,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         .as_deref()
         .map(instance::bind)
         .transpose()?;
-    let (mut title, estate, ports) = obtain_ports(&config).await?;
+    let (title, estate, ports) = obtain_ports(&config).await?;
 
     let guarded = GuardedPorts {
         discovery: ports.discovery.map(|port| port.address),
@@ -87,7 +87,8 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     });
 
     let mut node = Node::new(exporter.clone(), ports, shards);
-    let steers = node.take_ports()?;
+    let mut title = title.confirm(ports.clients.address)?;
+    let steers = node.take_ports(config.serving.ebpf == EbpfMode::Require)?;
     title.announce_switch(steers).await;
     info!(
         "pdproxy {} serves on {} with {} shards; metrics are on {}{}",

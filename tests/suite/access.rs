@@ -75,7 +75,8 @@ async fn the_client_key_guards_all_but_the_probes_and_never_reaches_a_worker() {
         }
     }
     for path in ["/health", "/liveness", "/readiness", "/health_generate"] {
-        assert_eq!(cluster.proxy.get(path).await.status, 200);
+        let reply = cluster.proxy.get(path).await;
+        assert!(reply.status == 200 && !reply.text().await.contains("127.0.0.1"));
     }
     for leg in cluster.workers().flat_map(legs) {
         assert!(!format!("{leg:?}").contains("sesame"));

@@ -228,3 +228,31 @@ async fn no_message_is_sent_to_ports_that_may_be_another_workers() {
         assert_eq!(cluster.decode[0].observed().notices(), [""; 0]);
     }
 }
+
+#[tokio::test]
+async fn decode_is_freed_when_prefill_dies_after_the_client_has_left() {
+    let mut cluster = cluster(
+        Mode::Write,
+        &[HOLDS],
+        &[""],
+        "--kv-hold-secs 3 --write-order serial",
+    )
+    .await;
+    cluster.decode[0].fail_once(Fault::StallBeforeHeaders);
+    let client = begin(&cluster.proxy, 5, false).await;
+    until_legs(&cluster.decode[0], 1).await;
+    drop(client);
+    cluster
+        .proxy
+        .until_metric("pdproxy_requests_total outcome=aborted", 1.0)
+        .await;
+    cluster
+        .proxy
+        .until_metric("pdproxy_cleanups_pending", 0.0)
+        .await;
+    cluster.prefill[0].kill();
+    eventually("decode is told", async || {
+        cluster.decode[0].observed().notices() == ["write_failed"]
+    })
+    .await;
+}

@@ -124,3 +124,14 @@ async fn a_request_that_kills_engines_kills_two_at_most() {
     cluster.complete(false).await.error(502).await;
     assert_eq!(leg_count(&cluster.prefill), 2);
 }
+
+#[tokio::test]
+async fn an_ejected_worker_serves_if_the_healthy_one_cannot_pair() {
+    let flags =
+        "--cb-failure-threshold 1 --cb-timeout-duration-secs 3600 --first-token-timeout-secs 0.5";
+    let cluster = cluster(Mode::Read, &["--tp 2"], &["", "--tp 3"], flags).await;
+    cluster.decode[0].fail_once(Fault::StallAfterHeaders);
+    cluster.complete(true).await.error(504).await;
+    until_state(&cluster.proxy, &cluster.decode[0], "ejected").await;
+    cluster.assert_serves(Api::Completions, false).await;
+}

@@ -235,3 +235,30 @@ async fn a_large_plain_answer_is_relayed_whole() {
         .until_metric("pdproxy_requests_total outcome=ok", 1.0)
         .await;
 }
+
+#[tokio::test]
+async fn a_chat_that_hides_its_reasoning_has_begun_with_its_role_chunk() {
+    let cluster = cluster(
+        Mode::Read,
+        &[""],
+        &["--fault stall-after-headers"],
+        "--kv-hold-secs 1",
+    )
+    .await;
+    let mut body = request_body(Api::Chat, "a", 5, true);
+    cluster
+        .proxy
+        .post("/v1/chat/completions", &body)
+        .await
+        .error(504)
+        .await;
+    body["include_reasoning"] = false.into();
+    assert_eq!(
+        cluster
+            .proxy
+            .post("/v1/chat/completions", &body)
+            .await
+            .status,
+        200
+    );
+}

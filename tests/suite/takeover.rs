@@ -101,13 +101,15 @@ async fn the_successor_serves_the_fleet_at_once_and_the_predecessor_finishes_its
 #[tokio::test]
 async fn keep_alive_clients_are_told_to_reconnect_and_idle_ones_get_a_grace() {
     let mut cluster = pair(Mode::Read, "").await;
-    let mut active = cluster.proxy.connect().await;
-    active
-        .send("GET /health", &[], "")
-        .await
-        .unwrap()
-        .text()
-        .await;
+    let (mut active, mut editor) = (cluster.proxy.connect().await, cluster.proxy.connect().await);
+    for client in [&mut active, &mut editor] {
+        client
+            .send("GET /health", &[], "")
+            .await
+            .unwrap()
+            .text()
+            .await;
+    }
     let mut idle = raw(
         cluster.proxy.ports.clients,
         "GET /liveness HTTP/1.1\r\n\r\n",
@@ -118,6 +120,12 @@ async fn keep_alive_clients_are_told_to_reconnect_and_idle_ones_get_a_grace() {
     let before = Instant::now();
     let _new = successor(binary(), cluster.proxy.ports, "").await;
     cluster.proxy.process.logs("draining").await;
+    editor
+        .send("POST /workers/http://a:1/drain", &[], "")
+        .await
+        .unwrap()
+        .error(503)
+        .await;
     let reply = active
         .send(COMPLETIONS, &[], r#"{"prompt":"a"}"#)
         .await
@@ -181,6 +189,22 @@ async fn a_successor_that_dies_before_the_switch_changes_nothing() {
     let reply = cluster.proxy.get("/liveness").await;
     assert_eq!((reply.status, reply.header("connection")), (200, None));
     assert!(!cluster.proxy.process.log().contains("draining"));
+}
+
+#[tokio::test]
+async fn a_signal_in_mid_takeover_does_not_leave_two_owners() {
+    let cluster = cluster(Mode::Read, &[""], &["--step-ms 20"], "").await;
+    let _stream = endless_stream(&cluster.proxy).await;
+    let mut suitor = net::UnixStream::connect_addr(&takeover_socket(&cluster.proxy)).unwrap();
+    suitor.write_all(b"\"take_over\"\n").unwrap();
+    BufReader::new(&suitor).lines().next().unwrap().unwrap();
+    cluster.proxy.process.signal(Signal::TERM);
+    cluster.proxy.metrics().await;
+    suitor.write_all(b"{\"steers\":false}\n").unwrap();
+    eventually("it lets go of the heartbeats", async || {
+        Zmtp::dealer(cluster.proxy.ports.discovery).await.is_err()
+    })
+    .await;
 }
 
 #[tokio::test]

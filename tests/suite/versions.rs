@@ -62,6 +62,16 @@ async fn such_requests_go_to_the_decode_workers_that_can_serve_them() {
             .await;
     }
     assert_eq!(legs(&cluster.decode[1]).len(), 4);
+
+    // With that one down, the request is not at fault.
+    cluster.decode[1].fail(Fault::Unhealthy).await;
+    until_state(&cluster.proxy, &cluster.decode[1], "down").await;
+    cluster
+        .proxy
+        .post("/v1/completions", &json!({"prompt": "a", "n": 2}))
+        .await
+        .error(503)
+        .await;
 }
 
 #[tokio::test]

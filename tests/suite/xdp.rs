@@ -192,7 +192,14 @@ async fn kernel_keeps_it_attached_across_takeovers_and_not_after_a_kill() {
     let Some(cgroup) = privileged() else { return };
     let (host, _far) = host();
     let _inside = host.enter();
-    let first = guarded(&cgroup, Ports::free(), "--linger").started().await;
+    let first = guarded(&cgroup, Ports::free(), "--linger --client-timeout-secs 600")
+        .started()
+        .await;
+    let _upload = raw(
+        first.ports.clients,
+        format!("{COMPLETIONS} HTTP/1.1\r\ncontent-length: 9\r\n\r\n"),
+    )
+    .await;
     let (first_id, mode) = host.xdp_on("eth").unwrap();
     assert_eq!(mode, 1, "veth has native XDP");
 
@@ -207,7 +214,9 @@ async fn kernel_keeps_it_attached_across_takeovers_and_not_after_a_kill() {
 
     let third = guarded(&cgroup, first.ports, "--takeover");
     third.process.logs("serves on").await;
-    drop(first);
+    // The upload keeps the first one draining, though it will never serve again.
+    first.process.signal(Signal::TERM);
+    first.process.logs("shutting down").await;
     assert_ne!(host.xdp_on("eth").unwrap().0, first_id);
     drop(third);
     eventually("it is gone", async || host.xdp_on("eth").is_none()).await;

@@ -32,6 +32,7 @@ keys! {
     Echo = "echo",
     ExtraArgs = "extra_args",
     IgnoreEos = "ignore_eos",
+    IncludeReasoning = "include_reasoning",
     KvTransferParams = "kv_transfer_params",
     Logprobs = "logprobs",
     MaxCompletionTokens = "max_completion_tokens",
@@ -49,6 +50,7 @@ keys! {
     StopTokenIds = "stop_token_ids",
     Stream = "stream",
     StreamOptions = "stream_options",
+    Tools = "tools",
     UseBeamSearch = "use_beam_search",
     VllmXargs = "vllm_xargs",
 }

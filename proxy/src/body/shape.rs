@@ -13,6 +13,7 @@ pub(crate) enum AloneReason {
     BeamSearch,
     PromptLogprobs,
     StoredState,
+    ServerTools,
     PrefillKeptNothing,
 }
 
@@ -24,6 +25,7 @@ impl AloneReason {
             Self::BeamSearch => "beam_search",
             Self::PromptLogprobs => "prompt_logprobs",
             Self::StoredState => "stored_state",
+            Self::ServerTools => "server_tools",
             Self::PrefillKeptNothing => "no_params",
         }
     }
@@ -35,6 +37,7 @@ impl AloneReason {
             Self::BeamSearch => "beam search",
             Self::PromptLogprobs => "a request for prompt logprobs",
             Self::StoredState => "a background or follow-up response",
+            Self::ServerTools => "a response with tools that the worker runs",
             Self::PrefillKeptNothing => "a request whose prefill returned no transfer params",
         }
     }
@@ -48,6 +51,11 @@ impl JsonBody {
             let spellings = ["true", "1", "1.0", "t", "y", "yes", "on"];
             spellings.iter().any(|yes| word.eq_ignore_ascii_case(yes))
         })
+    }
+
+    /// Such a stream can be silent for as long as the model reasons.
+    pub fn hides_reasoning(&self) -> bool {
+        self.value(Key::IncludeReasoning) == Some(b"false")
     }
 
     pub fn previous_response(&self) -> Option<String> {
@@ -84,8 +92,26 @@ impl JsonBody {
             && (is_on(Key::Background) || value(Key::PreviousResponseId).is_some())
         {
             Some(AloneReason::StoredState)
+        } else if api == Api::Responses && value(Key::Tools).is_some_and(has_server_tool) {
+            Some(AloneReason::ServerTools)
         } else {
             None
         }
     }
+}
+
+/// After running such a tool, vLLM starts another engine request with the same transfer params.
+fn has_server_tool(tools: &[u8]) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Tool {
+        #[serde(default)]
+        r#type: String,
+    }
+    let runs_on_worker = |tool: &Tool| {
+        ["mcp", "web_search", "code_interpreter", "container"]
+            .iter()
+            .any(|kind| tool.r#type.starts_with(kind))
+    };
+    serde_json::from_slice::<Vec<Tool>>(tools)
+        .map_or(true, |tools| tools.iter().any(runs_on_worker))
 }

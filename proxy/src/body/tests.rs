@@ -119,6 +119,16 @@ fn nesting_and_repeats_are_bounded() {
 fn only_single_sequences_without_prompt_logprobs_get_a_transfer() {
     let cases = [
         (
+            Api::Responses,
+            r#"{"tools":[{"type":"function"},{"type":"mcp"}]}"#,
+            Some(ServerTools),
+        ),
+        (
+            Api::Responses,
+            r#"{"tools":[{"type":"function","name":"mcp"}]}"#,
+            None,
+        ),
+        (
             Api::Completions,
             r#"{"prompt":"a,b","n":1,"echo":true,"logprobs":null}"#,
             None,

@@ -12,7 +12,7 @@ use crate::{
     config::Config,
     control::takeover,
     kernel::{self, cgroup, interfaces},
-    listen::Port,
+    listen::{PORT_IN_USE, Port},
 };
 
 /// Two descriptors for each of the default 32,768 concurrent requests.
@@ -146,8 +146,8 @@ fn check_ports(report: &mut Report, config: &Config) {
         let Some(address) = address else { continue };
         let result = match Port::claim(subject, &address, &[]) {
             Ok(_) => Ok(format!("{address} is free")),
-            Err(_) if is_ours => Ok(format!(
-                "{address} is in use, and a pdproxy runs here: replace it with --takeover"
+            Err(error) if is_ours && error.to_string().ends_with(PORT_IN_USE) => Ok(format!(
+                "{address} is in use, perhaps by the pdproxy that runs here: replace it with --takeover"
             )),
             Err(error) => Err(format!("{error:#}")),
         };
@@ -181,10 +181,10 @@ fn check_interfaces(report: &mut Report, config: &Config) {
         let is_refused =
             (rdma.is_some() && !config.xdp.allow_rdma) || (interface.has_xdp && !is_ours);
         let rdma = rdma.map_or("no RDMA".to_owned(), |device| format!("RDMA ({device})"));
-        let xdp = if interface.has_xdp {
-            "has an XDP program"
-        } else {
-            "no XDP program"
+        let xdp = match (interface.has_xdp, is_ours) {
+            (true, true) => "has an XDP program, which only a takeover of its owner can replace",
+            (true, false) => "has an XDP program",
+            (false, _) => "no XDP program",
         };
         let fix = "name an interface with neither in --xdp-interface";
         report.line(

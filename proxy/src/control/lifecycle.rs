@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::{
     node::Node,
     signals::Signals,
-    takeover::{Successor, Title},
+    takeover::{Channel, Succession, Successor, Title},
 };
 use crate::alarm::NEVER;
 
@@ -53,20 +53,13 @@ impl Lifecycle {
     async fn own(&mut self, mut title: Title) -> Result<Next> {
         let server = self.node.server.clone();
         loop {
-            let node = &self.node;
-            let takeover = async {
-                let suitor = title.next_suitor().await;
-                title.offer(suitor, node.estate()?).await
-            };
             tokio::select! {
-                result = takeover => match result {
-                    Ok(successor) => return Ok(Next::StepDown(Some(successor))),
-                    Err(error) => {
-                        warn!("a takeover failed, so this process goes on serving: {error:#}");
-                        // It may have got as far as attaching its own programs.
-                        self.node.take_ports()?;
+                // An offer is seen through, as the suitor goes ahead even if a signal comes meanwhile.
+                suitor = title.next_suitor() => {
+                    if let Some(successor) = self.offer(&title, suitor).await? {
+                        return Ok(Next::StepDown(Some(successor)));
                     }
-                },
+                }
                 () = self.signals.next() => {
                     if let Some(exit) = self.signalled() {
                         return Ok(exit);
@@ -82,6 +75,27 @@ impl Lifecycle {
         }
     }
 
+    async fn offer(&mut self, title: &Title, suitor: Channel) -> Result<Option<Successor>> {
+        self.node.server.set_fleet_offered(true);
+        let offer = async { title.offer(suitor, self.node.estate()?).await };
+        match offer.await {
+            Ok(successor) => Ok(Some(successor)),
+            Err(error) => {
+                warn!("a takeover failed, so this process goes on serving: {error:#}");
+                // It may have got as far as attaching its own programs.
+                self.resume().map(|()| None)
+            }
+        }
+    }
+
+    /// `--ebpf require` is for starting. It is not worth the streams that are open now.
+    fn resume(&mut self) -> Result<()> {
+        self.node.take_ports(false)?;
+        self.node.server.set_replaced(false);
+        self.node.server.set_fleet_offered(false);
+        Ok(())
+    }
+
     /// Serves what is open while another process takes what is new.
     async fn step_down(&mut self, successor: Option<Successor>) -> Result<Next> {
         let (server, clients) = (self.node.server.clone(), self.node.ports.clients.address);
@@ -90,6 +104,7 @@ impl Lifecycle {
             server.handoffs.work.len()
         );
         server.set_replaced(true);
+        server.set_fleet_offered(true);
         self.node.leave_side_ports();
         let began = Instant::now();
         let mut leave_by = self
@@ -106,8 +121,11 @@ impl Lifecycle {
         let successor = successor.filter(|_| self.stop_by.is_none());
         let mut steers = successor.as_ref().is_some_and(|successor| successor.steers);
         let mut reclaim =
-            successor.map(|successor| Box::pin(Title::reclaim(clients, successor.channel)));
+            successor.map(|successor| Box::pin(Title::outlast(clients, successor.channel)));
         loop {
+            if reclaim.is_none() {
+                self.node.leave_xdp();
+            }
             let lingers = server.config.takeover.linger && self.stop_by.is_none();
             let node = &mut self.node;
             let drain = async {
@@ -131,12 +149,16 @@ impl Lifecycle {
             };
             tokio::select! {
                 biased;
-                title = reclaimed => {
-                    warn!("the process that took over has ended, so this one serves again");
-                    self.node.take_ports()?;
-                    server.set_replaced(false);
-                    return Ok(Next::Own(title));
-                }
+                succession = reclaimed => match succession {
+                    Succession::Ours(title) => {
+                        warn!("the process that took over has ended, so this one serves again");
+                        return self.resume().map(|()| Next::Own(title));
+                    }
+                    // The new owner may have no program to keep connections off our listeners.
+                    Succession::Anothers(owner) => {
+                        (reclaim, steers) = (Some(Box::pin(Title::outlast(clients, owner))), false);
+                    }
+                },
                 () = drain => return Ok(Next::Exit(ExitCode::SUCCESS)),
                 () = sleep_until(leave_by), if !lingers => return Ok(self.out_of_time()),
                 () = self.signals.next() => {

@@ -10,7 +10,6 @@ use tracing::warn;
 
 use super::{scrape::Exporter, takeover::Estate};
 use crate::{
-    config::EbpfMode,
     discovery,
     kernel::{Kernel, XdpLink},
     listen::Ports,
@@ -45,7 +44,7 @@ impl Node {
 
     /// Joins whichever ports it is not on, and draws new connections to itself. Returns whether the
     /// kernel sends it all of them.
-    pub fn take_ports(&mut self) -> Result<bool> {
+    pub fn take_ports(&mut self, needs_ebpf: bool) -> Result<bool> {
         let server = self.server.clone();
         // The client port comes last, as joining it is the switch.
         if self.side_ports.is_none() {
@@ -81,13 +80,19 @@ impl Node {
         let steered = kernel
             .steer_to(&self.client_listeners)
             .and_then(|steered| guarded.map(|()| steered));
-        steered.or_else(|error| match server.config.serving.ebpf {
-            EbpfMode::Require => Err(error),
-            _ => {
+        match steered {
+            Err(error) if !needs_ebpf => {
                 warn!("serving without some of eBPF: {error:#}");
                 Ok(false)
             }
-        })
+            steered => steered,
+        }
+    }
+
+    /// For a process that will not serve again. Its hold on the link would keep a dead successor's
+    /// program on the interface, and the next one's off it.
+    pub fn leave_xdp(&self) {
+        self.kernel.borrow_mut().guard = None;
     }
 
     /// Workers then reconnect to the successor. None expires here meanwhile.

@@ -127,14 +127,15 @@ impl Prober {
     }
 
     async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
-        let answer = self.ask(worker, "/version").await;
-        let version = answer
-            .as_ref()
-            .and_then(|answer| answer["version"].as_str()?.parse().ok());
+        let Some(answer) = self.ask(worker, "/version").await else {
+            return false;
+        };
+        let version = answer["version"]
+            .as_str()
+            .and_then(|text| text.parse().ok());
         self.fleet
             .learn(worker, |identity| identity.version = version);
-        if answer.is_some()
-            && version.is_none()
+        if version.is_none()
             && worker.spec.moriio.is_some()
             && self.config.workers.assume_vllm_version.is_none()
         {
@@ -143,7 +144,7 @@ impl Prober {
                 worker.name
             );
         }
-        answer.is_some()
+        true
     }
 
     /// A restart gives new engine ids and shows in no other way, so every probe asks again.
@@ -170,14 +171,14 @@ impl Prober {
     }
 
     async fn learn_model(&self, worker: &Arc<Worker>) -> bool {
-        let answer = self.ask(worker, "/v1/models").await;
-        let name = answer
-            .as_ref()
-            .and_then(|answer| answer["data"][0]["id"].as_str());
+        let Some(answer) = self.ask(worker, "/v1/models").await else {
+            return false;
+        };
+        let name = answer["data"][0]["id"].as_str();
         let model = name
             .filter(|name| name.len() <= MAX_MODEL_NAME)
             .map(str::to_owned);
         self.fleet.learn(worker, |identity| identity.model = model);
-        answer.is_some()
+        true
     }
 }

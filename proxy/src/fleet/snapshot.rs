@@ -92,7 +92,17 @@ pub(crate) struct Snapshot {
 
 impl Snapshot {
     pub(super) fn build(workers: &[Arc<Worker>], flags: &Workers, previous: Option<&Self>) -> Self {
-        let members = describe_all(workers, flags);
+        let snapshot = Self::arrange(describe_all(workers, flags, true), flags, previous);
+        // The workers that stand in for an ejected one may be unable to pair.
+        let is_left_out =
+            |member: &Arc<Member>| member.condition == Condition::Ejected && !member.serving;
+        match snapshot.unready_reason().is_some() && snapshot.members.iter().any(is_left_out) {
+            true => Self::arrange(describe_all(workers, flags, false), flags, previous),
+            false => snapshot,
+        }
+    }
+
+    fn arrange(members: Vec<Arc<Member>>, flags: &Workers, previous: Option<&Self>) -> Self {
         let serving = || members.iter().filter(|member| member.serving);
         let serving_as = |role| serving().filter(move |member| member.worker.spec.role == role);
 
@@ -195,7 +205,11 @@ impl Snapshot {
     }
 }
 
-fn describe_all(workers: &[Arc<Worker>], flags: &Workers) -> Vec<Arc<Member>> {
+fn describe_all(
+    workers: &[Arc<Worker>],
+    flags: &Workers,
+    heed_ejections: bool,
+) -> Vec<Arc<Member>> {
     let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
     let reports = workers.iter().zip(ports::survey(&specs));
     let mut members: Vec<_> = reports
@@ -208,7 +222,7 @@ fn describe_all(workers: &[Arc<Worker>], flags: &Workers) -> Vec<Arc<Member>> {
         .iter()
         .filter(|member| member.serving && member.condition == Condition::Healthy);
     let covered: HashSet<_> = healthy.map(job).collect();
-    for member in &mut members {
+    for member in members.iter_mut().filter(|_| heed_ejections) {
         member.serving &= member.condition == Condition::Healthy || !covered.contains(&job(member));
     }
     members.into_iter().map(Arc::new).collect()

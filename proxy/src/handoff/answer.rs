@@ -15,10 +15,12 @@ use hyper::{
 };
 use tokio::time::Instant;
 
-use super::{Handoff, headers, stream::EventStream};
+use super::{
+    Handoff, headers,
+    stream::{EventStream, Events},
+};
 use crate::{
     alarm::Alarm,
-    body::Api,
     connector::AttemptId,
     error::{Deadline, Fault, Outcome},
     fleet::Reservation,
@@ -62,7 +64,7 @@ pub(super) async fn open(
     handoff: Rc<Handoff>,
     response: Response<Reply>,
     load: Reservation,
-    api: Option<Api>,
+    events: Option<Events>,
     id: AttemptId,
 ) -> Result<Answer, Fault> {
     let (mut head, mut reply) = response.into_parts();
@@ -73,10 +75,10 @@ pub(super) async fn open(
     let is_stream =
         content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream"));
 
-    let (held, rest) = match api {
-        Some(api) if is_stream && head.status.is_success() => {
+    let (held, rest) = match events {
+        Some(events) if is_stream && head.status.is_success() => {
             head.headers.remove(CONTENT_LENGTH);
-            let (held, stream) = EventStream::open(handoff, reply, load, api, id).await?;
+            let (held, stream) = EventStream::open(handoff, reply, load, events, id).await?;
             (held, Rest::Events(Box::new(stream)))
         }
         _ => {

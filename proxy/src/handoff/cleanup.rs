@@ -10,7 +10,11 @@ use std::{
 };
 
 use futures_util::future::{join, join_all};
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::{
+    sync::Semaphore,
+    task::spawn_local,
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
+};
 use tracing::{debug, warn};
 
 use super::{
@@ -33,6 +37,9 @@ const SETTLE: Duration = Duration::from_secs(1);
 /// No clean-up is ever dropped. Past this many, new hand-offs are refused instead.
 const MAX_PENDING: usize = 16_384;
 
+/// Bounds [`keep_watch`].
+static WATCHES: Semaphore = Semaphore::const_new(MAX_PENDING);
+
 /// The process's clean-ups that have not finished.
 #[derive(Default)]
 pub(crate) struct Backlog(AtomicUsize);
@@ -49,7 +56,7 @@ impl Backlog {
 
 pub(super) fn start(legs: Legs, job: &Rc<Generation>) {
     if let (Prefill::Unsent | Prefill::Refused, Decode::Unsent)
-    | (Prefill::Holding(_), Decode::Loaded) = (&legs.prefill, &legs.decode)
+    | (Prefill::Holding { .. }, Decode::Loaded) = (&legs.prefill, &legs.decode)
     {
         return;
     }
@@ -64,8 +71,10 @@ pub(super) fn start(legs: Legs, job: &Rc<Generation>) {
 
 async fn settle(mut legs: Legs, job: Rc<Generation>) {
     close_legs(&mut legs, job.limit.at).await;
-    if let (Prefill::Holding(_), Decode::Unsent) = (&legs.prefill, &legs.decode) {
-        fetch_with_one_token(&mut legs, &job).await;
+    if let (Prefill::Holding { since, .. }, Decode::Unsent) = (&legs.prefill, &legs.decode) {
+        // Read any later, the blocks may be another prompt's, and decode would cache them as this one's.
+        let deadline = *since + legs.handoff.config.deadlines.kv_hold.mul_f64(0.9);
+        fetch_with_one_token(&mut legs, &job, deadline).await;
     }
     match legs.delivery {
         Delivery::MoriioRead | Delivery::MoriioWrite => {
@@ -106,23 +115,20 @@ async fn close_legs(legs: &mut Legs, deadline: Instant) {
 
 /// Has decode take the blocks for one token. The prompt is the real one, as decode caches the KV
 /// under whatever prompt it is given.
-async fn fetch_with_one_token(legs: &mut Legs, job: &Generation) {
+async fn fetch_with_one_token(legs: &mut Legs, job: &Generation, deadline: Instant) {
     let handoff = legs.handoff.clone();
     for decode in decode_candidates(legs) {
-        let Ok(connection) = handoff
-            .upstream
-            .connect(decode.worker(), Reuse::Never)
-            .await
-        else {
+        let connect = timeout_at(
+            deadline,
+            handoff.upstream.connect(decode.worker(), Reuse::Never),
+        );
+        let Ok(Ok(connection)) = connect.await else {
             continue;
         };
         let load = decode.worker().reserve(decode.rank);
         legs.pair.decode = decode;
         legs.send_decode(connection, load, job, Output::OneToken);
-        if timeout(handoff.config.deadlines.kv_hold, legs.decode.end())
-            .await
-            .is_err()
-        {
+        if timeout_at(deadline, legs.decode.end()).await.is_err() {
             (legs.decode, legs.timed_out) = (Decode::Abandoned, true);
         }
         break;
@@ -155,7 +161,7 @@ fn decode_candidates(legs: &Legs) -> Vec<Slot> {
 }
 
 async fn free_prefill(legs: &Legs) {
-    if !matches!(legs.prefill, Prefill::Holding(_)) {
+    if !matches!(legs.prefill, Prefill::Holding { .. }) {
         return;
     }
     match legs.decode {
@@ -173,19 +179,35 @@ async fn free_decode(legs: &Legs) {
         _ if legs.delivery == Delivery::MoriioRead => return,
         (_, Decode::Unsent | Decode::Loaded | Decode::Refused) => return,
         (Prefill::Unsent | Prefill::Refused, _) => true,
-        // A prefill worker that has answered and lives on will either write or say that it cannot.
-        (Prefill::Holding(_), Decode::Abandoned)
+        (Prefill::Holding { .. }, Decode::Abandoned)
             if !legs.timed_out && prefill_lives(legs).await =>
         {
-            return;
+            return keep_watch(legs);
         }
         _ => false,
     };
+    if !legs.pair.decode.member.notifiable {
+        return count(Notice::WriteFailed.name(), "skipped");
+    }
     // Blocks that are freed while prefill can still write are written to after their reuse.
-    if !is_certain && legs.pair.decode.member.notifiable {
+    if !is_certain {
         sleep(legs.handoff.config.deadlines.kv_hold).await;
     }
     send_notice(&legs.handoff, &legs.pair, Notice::WriteFailed).await;
+}
+
+/// A prefill worker that has answered will write or say that it cannot, unless it dies first. That
+/// is too rare to hold up every drain for, so this is no part of the backlog.
+fn keep_watch(legs: &Legs) {
+    let (handoff, pair, began) = (legs.handoff.clone(), legs.pair.clone(), legs.began);
+    if let Ok(seat) = WATCHES.try_acquire() {
+        spawn_local(async move {
+            // Time for it to die within its hold, and for the hold after that.
+            let long_enough = handoff.config.deadlines.kv_hold * 3;
+            let _ = timeout(long_enough, rescue_if_prefill_dies(&handoff, &pair, began)).await;
+            drop(seat);
+        });
+    }
 }
 
 /// NIXL push and Mooncake have no message for a decode leg whose prefill never ran. It lets go of its
@@ -213,7 +235,7 @@ async fn prefill_again(legs: &mut Legs, job: &Generation) {
     }
     count(
         "prefill_leg",
-        if matches!(legs.prefill, Prefill::Holding(_)) {
+        if matches!(legs.prefill, Prefill::Holding { .. }) {
             "ok"
         } else {
             "failed"

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use hyper::{HeaderMap, Method, Response, header::HeaderValue, http::uri::PathAndQuery};
 use tokio::time::Instant;
 
-use super::{Handoff, headers};
+use super::{Handoff, headers, stream::Events};
 use crate::{
     body::{Additions, Api, JsonBody, Output, Pieces},
     connector::Home,
@@ -32,6 +32,13 @@ pub(super) struct Generation {
 }
 
 impl Generation {
+    pub fn events(&self) -> Events {
+        Events {
+            api: self.api,
+            hides_reasoning: self.body.hides_reasoning(),
+        }
+    }
+
     pub fn leg(
         &self,
         output: Output,

@@ -39,7 +39,10 @@ pub(super) enum Prefill {
     Unsent,
     Running(Running<PrefillAnswer>),
     /// It has the prompt's blocks, until decode takes them or they are released.
-    Holding(PrefillParams),
+    Holding {
+        params: PrefillParams,
+        since: Instant,
+    },
     /// The engine never had the request, so it certainly will not write.
     Refused,
     /// It may yet write, for as long as its hold lasts.
@@ -141,10 +144,10 @@ impl Legs {
             &request_id,
             body,
         );
-        let (api, id) = (job.api, pair.id);
+        let (events, id) = (job.events(), pair.id);
         self.decode = Decode::Running {
             leg: Box::pin(async move {
-                answer::open(handoff, response.await?, load, Some(api), id).await
+                answer::open(handoff, response.await?, load, Some(events), id).await
             }),
             sent: Instant::now(),
         };
@@ -185,7 +188,7 @@ impl Prefill {
 
     fn params(&self) -> Option<&PrefillParams> {
         match self {
-            Self::Holding(params) => Some(params),
+            Self::Holding { params, .. } => Some(params),
             _ => None,
         }
     }
@@ -196,7 +199,13 @@ impl Prefill {
             return pending().await;
         };
         let (state, end) = match leg.await {
-            Ok(PrefillAnswer::Holding(params)) => (Self::Holding(params), PrefillEnd::Holding),
+            Ok(PrefillAnswer::Holding(params)) => (
+                Self::Holding {
+                    params,
+                    since: Instant::now(),
+                },
+                PrefillEnd::Holding,
+            ),
             // Its write may have been scheduled before it stopped.
             Ok(PrefillAnswer::KeptNothing) => (Self::Unknown, PrefillEnd::KeptNothing),
             Ok(PrefillAnswer::Refused(answer)) => (Self::Refused, PrefillEnd::Refused(answer)),

@@ -140,6 +140,7 @@ impl Handoff {
                     return Ok(answer);
                 }
                 Ok(Handed::Nothing) => {
+                    attempts.count_arrival();
                     let reason = Some(AloneReason::PrefillKeptNothing);
                     return Box::pin(self.serve_alone(job, reason, attempts)).await;
                 }
@@ -182,7 +183,7 @@ impl Handoff {
         }
         let single = Single {
             head: &job.head,
-            api: Some(job.api),
+            events: Some(job.events()),
             limit: job.limit,
             body: &|request_id, worker| {
                 job.leg(Output::AsAsked, request_id, Home::of(worker), None)

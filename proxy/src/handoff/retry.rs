@@ -114,6 +114,11 @@ impl<'a> Attempts<'a> {
         self.id.get()
     }
 
+    /// For an attempt that reached an engine, and neither failed nor served the request.
+    pub fn count_arrival(&mut self) {
+        self.arrivals += 1;
+    }
+
     pub fn avoid(&self) -> &[WorkerId] {
         &self.avoid
     }

@@ -9,9 +9,10 @@ use super::{
     answer::{self, Answer},
     job::{Destination, Head, TimeLimit},
     retry::{Attempts, LegFailure},
+    stream::Events,
 };
 use crate::{
-    body::{Api, Pieces},
+    body::Pieces,
     connector::AttemptId,
     error::Error,
     fleet::{Member, NEEDS_BASELINE, Slot, Snapshot, Worker},
@@ -36,8 +37,8 @@ pub(crate) enum Audience {
 #[derive(Clone, Copy)]
 pub(super) struct Single<'a> {
     pub head: &'a Head,
-    /// The API whose events a streamed answer consists of.
-    pub api: Option<Api>,
+    /// `None` unless it asks for generated text.
+    pub events: Option<Events>,
     pub limit: TimeLimit,
     /// Makes the body, given the leg's request id and its worker.
     pub body: &'a dyn Fn(&str, &Worker) -> Pieces,
@@ -54,7 +55,7 @@ impl Handoff {
         let limit = self.time_limit(false);
         let single = Single {
             head: &head,
-            api: None,
+            events: None,
             limit,
             body: &|_, _| body.clone(),
         };
@@ -116,7 +117,7 @@ impl Handoff {
                 &request_id,
                 (single.body)(&request_id, to.worker),
             );
-            answer::open(self.clone(), response.await?, load, single.api, id).await
+            answer::open(self.clone(), response.await?, load, single.events, id).await
         };
         let answer = single.limit.bound(leg).await;
         answer.map_err(|fault| LegFailure::on(slot.worker(), fault))
@@ -140,7 +141,7 @@ impl Handoff {
             .collect();
         let single = Single {
             head: &head,
-            api: None,
+            events: None,
             limit: self.time_limit(false),
             body: &|_, _| body.clone(),
         };
@@ -195,6 +196,13 @@ fn nobody_for(audience: Audience, snapshot: &Snapshot) -> Error {
         Audience::AnyWorker => no_workers(),
         Audience::OneEngine(_) if snapshot.serving_count(Role::Decode) == 0 => {
             Error::Unavailable(snapshot.unready_reason().unwrap_or_default())
+        }
+        Audience::OneEngine(what)
+            if snapshot
+                .with_role(Role::Decode)
+                .any(|member| member.abilities.serves_without_params) =>
+        {
+            Error::Unavailable(format!("no decode worker that can serve {what} is healthy"))
         }
         Audience::OneEngine(what) => too_old_for(what),
     }

@@ -10,6 +10,7 @@ use super::{
     answer::Answer,
     job::Head,
     single::{Audience, Single, no_workers, too_old_for, unpinned},
+    stream::Events,
 };
 use crate::{
     body::{Api, Pieces},
@@ -34,7 +35,10 @@ impl Handoff {
     ) -> Result<Answer, Error> {
         let single = Single {
             head: &head,
-            api: Some(Api::Responses),
+            events: Some(Events {
+                api: Api::Responses,
+                hides_reasoning: false,
+            }),
             limit: self.time_limit(false),
             body: &|_, _| body.clone(),
         };
@@ -100,7 +104,7 @@ impl Handoff {
         };
         let lookup = Single {
             head: &head,
-            api: None,
+            events: None,
             body: &|_, _| Pieces::default(),
             ..single
         };

@@ -22,6 +22,14 @@ use crate::{
     upstream::Reply,
 };
 
+/// What a streamed answer consists of.
+#[derive(Clone, Copy)]
+pub(super) struct Events {
+    pub api: Api,
+    /// Chat's role chunk shows that the engine has begun, and may be all that comes for minutes.
+    pub hides_reasoning: bool,
+}
+
 pub(crate) struct EventStream {
     handoff: Rc<Handoff>,
     reply: Reply,
@@ -44,7 +52,10 @@ impl EventStream {
         handoff: Rc<Handoff>,
         reply: Reply,
         load: Reservation,
-        api: Api,
+        Events {
+            api,
+            hides_reasoning,
+        }: Events,
         id: AttemptId,
     ) -> Result<(Bytes, Self), Fault> {
         let mut stream = Self {
@@ -68,7 +79,11 @@ impl EventStream {
                 let kind = note(event, &mut stream.events, &mut stream.outcome);
                 verdict = verdict.or_else(|| match kind {
                     Kind::Filler | Kind::Opening => None,
-                    Kind::Output if api == Api::Chat && events::is_role_chunk(event) => None,
+                    Kind::Output
+                        if api == Api::Chat && !hides_reasoning && events::is_role_chunk(event) =>
+                    {
+                        None
+                    }
                     Kind::Error if !events::blames_request(event) => Some(Err(Fault::ErrorEvent)),
                     Kind::Output | Kind::Error | Kind::End => Some(Ok(())),
                 });

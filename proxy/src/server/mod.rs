@@ -18,7 +18,10 @@ mod worker_views;
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+    atomic::{
+        AtomicBool,
+        Ordering::{Relaxed, SeqCst},
+    },
 };
 
 use anyhow::Result;
@@ -47,6 +50,8 @@ pub(crate) struct Server {
     client_tls: Option<TlsAcceptor>,
     worker_tls: Arc<Tls>,
     terminating: AtomicBool,
+    /// A successor has its copy of the fleet, so an edit made here would be lost.
+    fleet_offered: AtomicBool,
     /// Since when another process has had the ports.
     replaced: ArcSwapOption<Instant>,
     connections: TaskTracker,
@@ -81,6 +86,7 @@ impl Server {
             client_tls: credentials.client_tls,
             worker_tls: Arc::new(credentials.worker_tls),
             terminating: AtomicBool::new(false),
+            fleet_offered: AtomicBool::new(false),
             replaced: ArcSwapOption::empty(),
             connections: TaskTracker::new(),
         }
@@ -99,6 +105,14 @@ impl Server {
     /// While replaced, every response asks its client to reconnect.
     pub fn set_replaced(&self, replaced: bool) {
         self.replaced.store(replaced.then(|| Instant::now().into()));
+    }
+
+    pub fn set_fleet_offered(&self, offered: bool) {
+        self.fleet_offered.store(offered, SeqCst);
+    }
+
+    fn is_fleet_offered(&self) -> bool {
+        self.fleet_offered.load(SeqCst)
     }
 
     fn replaced_at(&self) -> Option<Instant> {
@@ -120,7 +134,8 @@ impl Server {
         }
     }
 
+    /// Once another process has the ports, there is no reason to refuse what still comes here.
     fn is_terminating(&self) -> bool {
-        self.terminating.load(Relaxed)
+        self.terminating.load(Relaxed) && self.replaced_at().is_none()
     }
 }

@@ -87,6 +87,10 @@ async fn probe_a_pair(shard: &Shard, snapshot: &Snapshot) -> Answer {
         true => (StatusCode::OK, "passed"),
         false => (UNAVAILABLE, "failed"),
     };
+    // Probes need no key, so they name workers only where anyone may list them.
+    if status != StatusCode::OK || shard.server.keys.client.is_some() {
+        return respond::text(status, format!("Health generate {verdict}"));
+    }
     let names: Vec<_> = workers
         .iter()
         .map(|worker| format!("{}={}", worker.spec.role, worker.spec.endpoint.url()))

@@ -103,6 +103,11 @@ impl Call<'_> {
                     self.read_body(&head.headers).await?,
                     head.uri.query().unwrap_or_default(),
                 );
+                if server.is_fleet_offered() {
+                    return Err(Error::Unavailable(
+                        "another process is taking over: ask again".into(),
+                    ));
+                }
                 Ok(Box::pin(worker_edits::apply(server, edit, &variable, query, &body)).await)
             }
             Treatment::Forward(how) => self.forward(how, &variable, head).await,

@@ -9,6 +9,7 @@ use std::{
     pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, Waker},
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -24,6 +25,9 @@ use tokio_util::either::Either;
 
 use super::{Reply, pool::Pool};
 use crate::{body::Pieces, error::Fault, fleet::WorkerId, kernel::CountedSocket};
+
+/// A close that comes later than this after a request did not cross it on the way.
+const CROSSING: Duration = Duration::from_secs(1);
 
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
@@ -98,6 +102,7 @@ impl Connection {
     }
 
     pub async fn send(mut self, request: Request<LegBody>) -> Result<Response<Reply>, Fault> {
+        let sent = Instant::now();
         let was_pooled = std::mem::replace(&mut self.wire.used, true);
         let mut response = pin!(self.wire.sender.send_request(request));
         let response = poll_fn(|cx| {
@@ -109,7 +114,7 @@ impl Connection {
         });
         match response.await.map_err(|error| classify(&error)) {
             Ok(response) => Ok(response.map(|body| Reply::new(body, self))),
-            Err(Fault::Closed) if was_pooled => Err(Fault::Stale),
+            Err(Fault::Closed) if was_pooled && sent.elapsed() < CROSSING => Err(Fault::Stale),
             Err(fault) => Err(fault),
         }
     }

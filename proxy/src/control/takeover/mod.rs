@@ -131,6 +131,16 @@ impl Title {
         )))
     }
 
+    /// A predecessor that has hung up has either died, or given up on us and kept the ports.
+    pub fn confirm(self, clients: SocketAddr) -> Result<Self> {
+        if self.standing_by.iter().all(Channel::is_open) {
+            return Ok(self);
+        }
+        drop(self);
+        Self::claim(clients)
+            .context("the running pdproxy gave up waiting for this one, and keeps the ports")
+    }
+
     /// Tells the predecessor, if there is one and it still lives, to let go.
     pub async fn announce_switch(&mut self, steers: bool) {
         for predecessor in &mut self.standing_by {
@@ -188,13 +198,12 @@ impl Title {
         Ok(Successor { channel, steers })
     }
 
-    /// Waits until no process owns the ports, and claims them. A successor that ends may have
-    /// passed them on, and then its own successor is watched.
-    pub async fn reclaim(clients: SocketAddr, mut owner: Channel) -> Self {
+    /// Waits until the owner lets go of the ports, and finds out what has become of them.
+    pub async fn outlast(clients: SocketAddr, mut owner: Channel) -> Succession {
+        owner.closed().await;
         loop {
-            owner.closed().await;
             if let Ok(title) = Self::claim(clients) {
-                return title;
+                return Succession::Ours(title);
             }
             sleep(PAUSE).await;
             let stand_by = async {
@@ -202,8 +211,14 @@ impl Title {
                 channel.send(&Request::StandBy, &[]).await.map(|()| channel)
             };
             if let Ok(channel) = stand_by.await {
-                owner = channel;
+                return Succession::Anothers(channel);
             }
         }
     }
+}
+
+pub(crate) enum Succession {
+    Ours(Title),
+    /// They were passed on, to the process at the other end.
+    Anothers(Channel),
 }
