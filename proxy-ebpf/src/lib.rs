@@ -51,12 +51,19 @@ pub const MAX_SOURCES: u32 = 65_536;
 pub const MAX_ALLOWED: u32 = 1024;
 
 /// One end of a TCP connection, in network byte order. IPv4 is mapped into IPv6.
+///
+/// The fields are whole words because, without CAP_PERFMON, older verifiers refuse to have the two
+/// halves of a word on the stack written in ascending order.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TcpEnd {
-    pub address: [u32; 4],
-    pub port: u32,
+    pub address: [u64; 2],
+    pub port: u64,
 }
+
+/// An address after four zero bytes, which make whole words of it and its prefix length.
+pub type PaddedAddress = [u32; 5];
+pub const PADDING_BITS: u32 = 32;
 
 /// What has arrived on the XDP interface from one worker's HTTP port.
 #[repr(C)]

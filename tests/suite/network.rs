@@ -114,7 +114,7 @@ async fn kernel_counts_each_worker_and_shows_loss_on_that_worker_alone() {
             Ending::Finished
         );
     }
-    proxy.process.logs("pinned a connection to shard").await;
+    assert!(proxy.metric("pdproxy_ebpf_pinned_connections_total").await >= 4.0);
     let retransmits = site
         .each_worker("pdproxy_ebpf_worker_retransmits_total")
         .await;

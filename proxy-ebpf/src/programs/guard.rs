@@ -11,7 +11,10 @@ use aya_ebpf::{
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, lpm_trie::Key},
     programs::XdpContext,
 };
-use pdproxy_ebpf::{Arrivals, MAX_ALLOWED, MAX_GUARDED, MAX_SOURCES, MAX_WORKERS, TcpEnd, rule};
+use pdproxy_ebpf::{
+    Arrivals, MAX_ALLOWED, MAX_GUARDED, MAX_SOURCES, MAX_WORKERS, PADDING_BITS, PaddedAddress,
+    TcpEnd, rule,
+};
 
 use crate::packet::{Segment, tcp_segment};
 
@@ -25,7 +28,8 @@ static ARRIVALS: PerCpuHashMap<TcpEnd, Arrivals> =
 static GUARDED: HashMap<TcpEnd, u32> = HashMap::with_max_entries(MAX_GUARDED, BPF_F_NO_PREALLOC);
 
 #[map]
-static ALLOWED: LpmTrie<[u32; 4], u8> = LpmTrie::with_max_entries(MAX_ALLOWED, BPF_F_NO_PREALLOC);
+static ALLOWED: LpmTrie<PaddedAddress, u8> =
+    LpmTrie::with_max_entries(MAX_ALLOWED, BPF_F_NO_PREALLOC);
 
 /// Nanoseconds that one SYN costs its source.
 #[map]
@@ -33,7 +37,7 @@ static SYN_COST: Array<u64> = Array::with_max_entries(1, 0);
 
 /// For each source, when its bucket of SYNs will be full again.
 #[map]
-static SOURCES: LruHashMap<[u32; 4], u64> = LruHashMap::with_max_entries(MAX_SOURCES, 0);
+static SOURCES: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(MAX_SOURCES, 0);
 
 #[map]
 static DROPS: PerCpuArray<u64> = PerCpuArray::with_max_entries(rule::COUNT, 0);
@@ -67,7 +71,7 @@ fn judge_syn(segment: &Segment) -> Option<u32> {
     let rule = unsafe { *GUARDED.get_ptr(segment.destination)? };
     let source = segment.source.address;
     let is_welcome = match rule {
-        rule::ALLOW_LIST => ALLOWED.get(Key::new(128, source)).is_some(),
+        rule::ALLOW_LIST => is_allowed(source),
         _ => is_within_rate(source)?,
     };
     if is_welcome {
@@ -78,9 +82,18 @@ fn judge_syn(segment: &Segment) -> Option<u32> {
     Some(XDP_DROP)
 }
 
+#[inline(always)]
+fn is_allowed([high, low]: [u64; 2]) -> bool {
+    let words = [u64::from(PADDING_BITS + 128), high, low];
+    // SAFETY: on this little-endian target the words are a prefix length, the padding and the address.
+    ALLOWED
+        .get(unsafe { &*words.as_ptr().cast::<Key<PaddedAddress>>() })
+        .is_some()
+}
+
 /// CPUs that race on one source can each let a SYN through, which errs towards passing.
 #[inline(always)]
-fn is_within_rate(source: [u32; 4]) -> Option<bool> {
+fn is_within_rate(source: [u64; 2]) -> Option<bool> {
     let cost = *SYN_COST.get(0)?;
     // SAFETY: the helper takes no arguments.
     let now = unsafe { bpf_ktime_get_ns() };

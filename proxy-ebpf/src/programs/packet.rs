@@ -72,14 +72,15 @@ pub fn tcp_segment(ctx: &XdpContext) -> Option<Segment> {
                 if network.protocol == TCP
                     && u16::from_be_bytes(network.fragment) & 0x3fff == 0 =>
             {
-                let mapped = |address| [0, 0, 0xffff_u32.to_be(), address];
+                let mapped =
+                    |address| [0, u64::from(address) << 32 | u64::from(0xffff_u32.to_be())];
                 (
                     [mapped(network.source), mapped(network.destination)],
                     u32::from(network.version_and_length & 0xf) * 4,
                 )
             }
             (IPV6, 0x60..=0x6f) if network.fragment[0] == TCP => {
-                (load::<[[u32; 4]; 2]>(ctx, at + 8)?, 40)
+                (load::<[[u64; 2]; 2]>(ctx, at + 8)?, 40)
             }
             _ => return None,
         };

@@ -90,10 +90,10 @@ fn count_segment(ctx: &SkBuffContext) -> Option<()> {
             let end = sequence.wrapping_add(payload);
             let fresh = atomic::advance(&raw mut (*socket).received_to, end);
             atomic::add(&raw mut (*worker).rx_bytes, fresh.into());
-        }
-        if payload > 0 {
-            // One packet may hold several segments that the kernel or the NIC has merged.
-            let segments = (*ctx.skb.skb).gso_segs.max(1);
+            // One packet may hold several segments that the kernel or the NIC has merged. In a
+            // branch of its own, LLVM would fold the two additions into one at a variable offset,
+            // which old verifiers refuse without CAP_PERFMON.
+            let segments = (*ctx.skb.skb).gso_segs.max(1).min(payload);
             atomic::add(&raw mut (*worker).rx_segments, segments.into());
         }
         let acknowledged = acknowledged.wrapping_sub((*socket).closing);

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap as Table, HashSet},
-    net::{IpAddr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
@@ -15,7 +15,7 @@ use aya::{
     programs::{ProgramFd, Xdp},
 };
 use ipnet::IpNet;
-use pdproxy_ebpf::{Arrivals, TcpEnd, rule};
+use pdproxy_ebpf::{Arrivals, PADDING_BITS, PaddedAddress, TcpEnd, rule};
 use tracing::info;
 
 use super::{
@@ -42,19 +42,26 @@ pub(crate) struct Guard {
     cpus: usize,
 }
 
-fn words(ip: IpAddr) -> [u32; 4] {
-    let ip: Ipv6Addr = match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-        IpAddr::V6(ip) => ip,
-    };
-    let octets = ip.octets();
-    let (words, _) = octets.as_chunks();
-    std::array::from_fn(|index| u32::from_ne_bytes(words[index]))
+fn octets(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+fn padded(ip: IpAddr) -> PaddedAddress {
+    let octets = octets(ip);
+    std::array::from_fn(|index| {
+        index
+            .checked_sub(1)
+            .map_or(0, |index| u32::from_ne_bytes(octets.as_chunks().0[index]))
+    })
 }
 
 fn tcp_end(address: SocketAddr) -> TcpEnd {
+    let octets = octets(address.ip());
     TcpEnd {
-        address: words(address.ip()),
+        address: std::array::from_fn(|index| u64::from_ne_bytes(octets.as_chunks().0[index])),
         port: address.port().to_be().into(),
     }
 }
@@ -121,13 +128,13 @@ impl Guard {
         let xdp = program::<Xdp>(ebpf, "guard_node")?;
         xdp.load()?;
         let program = xdp.fd()?.try_clone()?;
-        let mut allowed: LpmTrie<MapData, [u32; 4], u8> = take_map(ebpf, "ALLOWED")?;
+        let mut allowed: LpmTrie<MapData, PaddedAddress, u8> = take_map(ebpf, "ALLOWED")?;
         for network in &config.workers.discovery_allow {
             let mapping = if let IpNet::V4(_) = network { 96 } else { 0 };
             allowed.insert(
                 &Key::new(
-                    mapping + u32::from(network.prefix_len()),
-                    words(network.network()),
+                    PADDING_BITS + mapping + u32::from(network.prefix_len()),
+                    padded(network.network()),
                 ),
                 1,
                 0,

@@ -8,17 +8,14 @@ use aya::{
     maps::{Map, MapError},
     programs::{Program, ProgramError, SkReuseport, SockOps, SocketFilter, Xdp},
 };
-use aya_log::EbpfLogger;
-use tracing::Level;
+use aya_log::{EbpfLogger, Level};
+use tracing::debug;
 
 use super::pinning::PER_SHARD_MAPS;
 
 /// Creates the maps. Each program is loaded by whoever attaches it.
-fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
-    let level = match tracing::enabled!(Level::DEBUG) {
-        true => aya_log::Level::Debug,
-        false => aya_log::Level::Warn,
-    } as u8;
+fn open(shards: u32, with_xdp: bool, log_level: Level) -> Result<Ebpf> {
+    let level = log_level as u8;
     let mut loader = EbpfLoader::new();
     // The programs use no kernel types, and the kernel's BTF takes megabytes to parse.
     loader
@@ -38,9 +35,23 @@ fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
     Ok(loader.load(object)?)
 }
 
+/// Without CAP_PERFMON, old verifiers refuse the code that writes a log line. The programs matter
+/// more than their log.
+fn log_level() -> Level {
+    if !tracing::enabled!(tracing::Level::DEBUG) {
+        return Level::Warn;
+    }
+    let trial = open(1, false, Level::Debug)
+        .and_then(|mut ebpf| Ok(program::<SkReuseport>(&mut ebpf, "pin_connection")?.load()?));
+    if trial.is_err() {
+        debug!("this kernel does not let the eBPF programs log");
+    }
+    trial.map_or(Level::Warn, |()| Level::Debug)
+}
+
 /// Also forwards the programs' log to ours.
 pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
-    let mut ebpf = open(shards, with_xdp)?;
+    let mut ebpf = open(shards, with_xdp, log_level())?;
     // The logger owns its map, so it must be alive before the programs that use the map load.
     let mut logger = EbpfLogger::init(&mut ebpf)?;
     tokio::task::spawn_local(async move {
@@ -54,7 +65,7 @@ pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
 
 /// Has the verifier judge each program, and attaches none.
 pub(crate) fn trial_load() -> Result<[(&'static str, Result<()>); 4]> {
-    let ebpf = &mut open(1, false)?;
+    let ebpf = &mut open(1, false, Level::Warn)?;
     Ok([
         (
             super::PINNING,
