@@ -4,6 +4,9 @@
 #![cfg_attr(not(any(test, fuzzing)), deny(clippy::unwrap_used, clippy::panic))]
 
 mod alarm;
+#[cfg(feature = "benchmarks")]
+#[doc(hidden)]
+pub mod benchmarks;
 mod body;
 mod commands;
 mod config;
@@ -16,6 +19,7 @@ mod fleet;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod handoff;
+mod hash;
 mod kernel;
 mod listen;
 mod policy;

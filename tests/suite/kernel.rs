@@ -12,7 +12,7 @@ async fn with_ebpf(cgroup: &Cgroup, layout: Layout, flags: &str) -> Cluster {
     let cluster = Cluster::launch(
         cgroup.command(BINARY),
         layout,
-        &format!("--ebpf require {flags}"),
+        &format!("--ebpf require --policy round_robin {flags}"),
     )
     .await;
     assert_eq!(

@@ -35,8 +35,9 @@ impl Site {
         };
         let binary = Nobody::new();
         let command = binary.command(cgroup.command("setpriv"), "-all,+bpf,+net_admin");
-        let flags =
-            format!("--ebpf require --xdp-interface back --discovery-allow 10.77.2.0/25 {flags}");
+        let flags = format!(
+            "--ebpf require --policy round_robin --xdp-interface back --discovery-allow 10.77.2.0/25 {flags}"
+        );
         let running = proxy.inside(|| Proxy::spawn(command, ports, &flags));
         let decode = ["10.77.2.3", "10.77.2.4"].map(|host| format!("--host {host} {decode_flags}"));
         let (prefill, decode) = workers.inside(|| {

@@ -87,7 +87,7 @@ async fn workers_lists_each_rank_with_its_load() {
         json!({
             "url": url, "model_id": "sim", "worker_type": "decode", "is_healthy": true, "load": 1,
             "connection_mode": "Http", "priority": 50, "cost": 1.0, "state": "healthy", "vllm_version": "0.35.0",
-            "transfer_mode": "READ", "dp_size": 2, "tp_size": 1, "warnings": [],
+            "transfer_mode": "READ", "dp_size": 2, "tp_size": 1, "warnings": [], "models": ["sim"],
         })
     );
 }

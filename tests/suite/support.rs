@@ -14,9 +14,16 @@ pub const MODES: [Mode; 2] = [Mode::Read, Mode::Write];
 pub const COMPLETIONS: &str = "POST /v1/completions";
 
 /// Only the kernel tests load eBPF, each in a cgroup of its own.
-pub fn binary() -> Command {
+pub fn binary_with_default_policies() -> Command {
     let mut command = Command::new(BINARY);
     command.args(["--ebpf", "off", "--shards", "2"]);
+    command
+}
+
+/// With round robin, a test knows which worker is next.
+pub fn binary() -> Command {
+    let mut command = binary_with_default_policies();
+    command.args(["--policy", "round_robin"]);
     command
 }
 

@@ -27,7 +27,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Measure the proxy: `cpu` (the default), `scaling`, `upgrade`, `ebpf` or `xdp`, with --rounds N and --mode read|write
+    /// Measure the proxy: `cpu` (the default), `routing`, `micro`, `scaling`, `upgrade`, `ebpf` or `xdp`, with --rounds N and --mode read|write
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N and --mode read|write
     Chaos(Rest),
@@ -51,6 +51,9 @@ fn main() -> Result<()> {
         Task::Test(rest) => test(&rest),
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
+        Task::Bench(rest) if rest.arguments.first().is_some_and(|suite| suite == "micro") => {
+            run(cargo("bench --locked --profile tools --package pdproxy --features benchmarks --bench micro --").args(&rest.arguments[1..]))
+        }
         Task::Bench(rest) => {
             let router = python::environment()?.join("vllm-router");
             run(release_tool("pdproxy-bench")?
@@ -86,7 +89,7 @@ fn test(rest: &Rest) -> Result<()> {
 fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo(
-        "clippy --locked --workspace --all-targets -- -D warnings",
+        "clippy --locked --workspace --all-targets --features pdproxy/benchmarks -- -D warnings",
     ))?;
     ebpf::clippy()?;
     fuzz::lint()?;

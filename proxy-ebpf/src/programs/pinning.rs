@@ -25,19 +25,30 @@ static RELEASED: Array<u64> = Array::with_max_entries(MAX_SHARDS, 0);
 
 #[sk_reuseport(migrate)]
 fn pin_connection(ctx: SkReuseportContext) -> u32 {
-    let shard = least_loaded();
-    match LISTENERS.select_reuseport(&ctx, shard) {
-        Ok(()) => {
-            if let Some(pinned) = PINNED.get_ptr_mut(shard) {
-                // SAFETY: the pointer comes from a map lookup.
-                unsafe { atomic::add(pinned, 1) };
-            }
-            debug!(&ctx, "pinned a connection to shard {}", shard);
-        }
-        Err(errno) => debug!(&ctx, "shard {} is not listening ({})", shard, errno),
-    }
+    pin(&ctx);
     // Passing with nothing selected leaves the choice to the kernel's hash.
     SK_PASS
+}
+
+/// A program of its own, as without CAP_PERFMON old verifiers refuse the code for a log line even
+/// where it can never run.
+#[sk_reuseport(migrate)]
+fn pin_and_log(ctx: SkReuseportContext) -> u32 {
+    match pin(&ctx) {
+        Some(shard) => debug!(&ctx, "pinned a connection to shard {}", shard),
+        None => debug!(&ctx, "the least loaded shard is not listening"),
+    }
+    SK_PASS
+}
+
+#[inline(always)]
+fn pin(ctx: &SkReuseportContext) -> Option<u32> {
+    let shard = least_loaded();
+    LISTENERS.select_reuseport(ctx, shard).ok()?;
+    let pinned = PINNED.get_ptr_mut(shard)?;
+    // SAFETY: the pointer comes from a map lookup.
+    unsafe { atomic::add(pinned, 1) };
+    Some(shard)
 }
 
 #[inline(always)]

@@ -2,8 +2,10 @@
 
 mod api;
 mod member;
+mod names;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod oracle;
+mod prompt;
 mod scan;
 mod shape;
 mod splice;
@@ -14,6 +16,8 @@ use bytes::Bytes;
 
 pub(crate) use self::{
     api::{Additions, Api, Output},
+    names::model_in_form,
+    prompt::{BYTES_PER_TOKEN, Prompt},
     scan::ScanError,
     shape::AloneReason,
     splice::Pieces,

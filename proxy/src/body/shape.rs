@@ -15,6 +15,8 @@ pub(crate) enum AloneReason {
     StoredState,
     ServerTools,
     PrefillKeptNothing,
+    ShortPrompt,
+    NoPrefill,
 }
 
 impl AloneReason {
@@ -27,6 +29,8 @@ impl AloneReason {
             Self::StoredState => "stored_state",
             Self::ServerTools => "server_tools",
             Self::PrefillKeptNothing => "no_params",
+            Self::ShortPrompt => "short_prompt",
+            Self::NoPrefill => "no_prefill",
         }
     }
 
@@ -39,6 +43,8 @@ impl AloneReason {
             Self::StoredState => "a background or follow-up response",
             Self::ServerTools => "a response with tools that the worker runs",
             Self::PrefillKeptNothing => "a request whose prefill returned no transfer params",
+            Self::ShortPrompt => "a short prompt",
+            Self::NoPrefill => "a request with no prefill worker",
         }
     }
 }

@@ -12,14 +12,8 @@ enum Verdict {
 
 const FLAGS: &[(Verdict, &[&str])] = &[
     (
-        Verdict::Warn("it tunes cache_aware, which is not implemented"),
-        &[
-            "cache-threshold",
-            "balance-abs-threshold",
-            "balance-rel-threshold",
-            "eviction-interval-secs",
-            "max-tree-size",
-        ],
+        Verdict::Warn("the index of prefixes has a fixed size (--prefix-index-bytes)"),
+        &["eviction-interval-secs"],
     ),
     (
         Verdict::Warn("it tunes kv_aware, which is not supported"),
@@ -77,7 +71,7 @@ const FLAGS: &[(Verdict, &[&str])] = &[
         ],
     ),
     (
-        Verdict::Refuse("run one pdproxy for each model"),
+        Verdict::Warn("requests are always routed by their model"),
         &["enable-igw"],
     ),
     (

@@ -6,6 +6,7 @@ mod environment;
 mod failures;
 mod limits;
 mod node;
+mod routing;
 mod values;
 mod version;
 mod workers;
@@ -21,6 +22,7 @@ pub(crate) use self::{
     failures::{Breaker, Deadlines, HealthChecks, Retries},
     limits::Limits,
     node::{Takeover, Xdp},
+    routing::{PolicyName, Routing},
     values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size},
     version::VllmVersion,
     workers::{ConnectorName, NamedWorker, Nodes, Workers, WriteOrder},
@@ -34,6 +36,8 @@ pub(crate) struct Config {
     pub serving: Serving,
     #[command(flatten, next_help_heading = "Workers")]
     pub workers: Workers,
+    #[command(flatten, next_help_heading = "Routing")]
+    pub routing: Routing,
     #[command(flatten, next_help_heading = "Deadlines")]
     pub deadlines: Deadlines,
     #[command(flatten, next_help_heading = "Retries")]
@@ -68,7 +72,12 @@ impl Config {
         environment::add_flags(&command, &mut arguments)?;
         let matches = command.get_matches_from(arguments);
         let config = Self::from_arg_matches(&matches)?;
-        let warnings = [compat::check(&matches)?, config.workers.check()?].concat();
+        let warnings = [
+            compat::check(&matches)?,
+            config.workers.check()?,
+            config.routing.check(config.workers.disaggregated)?,
+        ]
+        .concat();
         Ok((config, warnings))
     }
 }
@@ -96,6 +105,9 @@ pub(crate) struct Serving {
     /// Least severe level that is logged
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     pub log_level: LogLevel,
+    /// Log one line for each request, whatever the level
+    #[arg(long)]
+    pub access_log: bool,
     /// Headers that may hold a client's request id; the first one present is echoed as X-Request-Id
     #[arg(long, value_name = "HEADER", num_args = 0.., default_values = ["x-request-id", "x-correlation-id", "x-trace-id", "request-id"])]
     pub request_id_headers: Vec<HeaderName>,
@@ -137,7 +149,7 @@ pub(crate) enum LogLevel {
     Critical,
 }
 
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, fuzzing, feature = "benchmarks"))]
 impl Config {
     pub fn for_test(flags: &str) -> Self {
         let required = "pdproxy --vllm-pd-disaggregation --kv-connector moriio \

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 
@@ -52,15 +52,6 @@ pub(crate) struct Workers {
     /// The DP size that MoRI-IO instances are expected to register; another draws a warning
     #[arg(long, value_name = "N", value_parser = values::parallel_size)]
     pub moriio_dp_size: Option<u16>,
-    /// How a slot is chosen for each leg; only round_robin is implemented, and stands in for the rest
-    #[arg(long, default_value = "round_robin")]
-    policy: PolicyName,
-    /// The same for prefill legs only
-    #[arg(long, value_name = "POLICY")]
-    prefill_policy: Option<PolicyName>,
-    /// The same for decode legs only
-    #[arg(long, value_name = "POLICY")]
-    decode_policy: Option<PolicyName>,
     /// Order of the legs in MoRI-IO WRITE, NIXL push and Mooncake; `auto` is concurrent where that is safe
     #[arg(long, value_name = "ORDER", default_value = "auto")]
     pub write_order: WriteOrder,
@@ -74,19 +65,6 @@ pub(crate) enum ConnectorName {
     Nixl,
     Mooncake,
     Moriio,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[value(rename_all = "snake_case")]
-enum PolicyName {
-    RoundRobin,
-    Random,
-    CacheAware,
-    PowerOfTwo,
-    ConsistentHash,
-    StickyLeastLoaded,
-    #[value(hide = true)]
-    KvAware,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -213,21 +191,6 @@ impl Workers {
         let mut warnings = Vec::new();
         if names_pairs && self.uses_moriio() {
             warnings.push("--prefill and --decode have no effect with MoRI-IO, whose workers register themselves".to_owned());
-        }
-        for (flag, policy) in [
-            ("--policy", Some(self.policy)),
-            ("--prefill-policy", self.prefill_policy),
-            ("--decode-policy", self.decode_policy),
-        ] {
-            match policy {
-                None | Some(PolicyName::RoundRobin) => {}
-                Some(PolicyName::KvAware) => {
-                    bail!("{flag} kv_aware is not supported: use round_robin")
-                }
-                Some(_) => warnings.push(format!(
-                    "{flag} has no effect: only round_robin is implemented, and it is used instead"
-                )),
-            }
         }
         Ok(warnings)
     }

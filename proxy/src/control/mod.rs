@@ -4,6 +4,7 @@ pub(crate) mod instance;
 pub(crate) mod lifecycle;
 pub(crate) mod node;
 pub(crate) mod probes;
+mod reports;
 pub(crate) mod scrape;
 pub(crate) mod signals;
 pub(crate) mod takeover;

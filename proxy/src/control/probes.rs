@@ -2,26 +2,27 @@
 
 use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use hyper::{StatusCode, http::uri::PathAndQuery};
-use serde_json::Value;
+use futures_util::future::join;
 use tokio::{
     task::spawn_local,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::{info, warn};
 
+use super::reports;
 use crate::{
     config::Config,
     connector,
     error::{Deadline, Fault},
     fleet::{Condition, Fleet, Worker},
+    handoff::learn_models,
     upstream::Upstream,
 };
 
 /// The pause while a worker's state is in doubt, and the least between any two probes.
 const SOON: Duration = Duration::from_millis(250);
-const MAX_MODEL_NAME: usize = 256;
+/// LoRA adapters come and go while a worker runs.
+const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
 
 struct Prober {
     config: Arc<Config>,
@@ -39,19 +40,25 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
     let mut watched = HashSet::new();
     loop {
         let snapshot = prober.fleet.snapshot().clone();
-        let workers = snapshot.members.iter().map(|member| &member.worker);
+        let workers = snapshot.members().iter().map(|member| &member.worker);
         for member in snapshot
-            .members
+            .members()
             .iter()
             .filter(|member| !watched.contains(&member.worker.id))
         {
             let (prober, worker, needs_engines) =
                 (prober.clone(), member.worker.clone(), member.needs_engines);
             spawn_local(async move {
-                worker
-                    .departed
-                    .run_until_cancelled(prober.watch(&worker, needs_engines))
-                    .await
+                let Prober {
+                    config,
+                    fleet,
+                    upstream,
+                } = &*prober;
+                let checks = join(
+                    prober.watch(&worker, needs_engines),
+                    reports::follow(config, fleet, upstream, &worker),
+                );
+                worker.departed.run_until_cancelled(checks).await
             });
         }
         watched = workers.map(|worker| worker.id).collect();
@@ -64,17 +71,27 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
 impl Prober {
     async fn watch(&self, worker: &Arc<Worker>, needs_engines: bool) {
         let checks = &self.config.health;
-        let (mut knows_version, mut knows_model) = (false, false);
+        let (mut knows_version, mut listed_models) = (false, None::<Instant>);
         let mut last_fault = None;
         loop {
             worker.take_served();
-            let result = self.get(worker, &checks.endpoint).await.map(drop);
+            let result = self
+                .upstream
+                .get(worker, &checks.endpoint, checks)
+                .await
+                .map(drop);
             // A worker that was down may have come back as another release.
             if !worker.condition().answers() {
-                (knows_version, knows_model) = (false, false);
+                (knows_version, listed_models) = (false, None);
             }
             if result.is_ok() && !knows_version {
                 knows_version = self.learn_version(worker).await;
+            }
+            if result.is_ok()
+                && listed_models.is_none_or(|at| at.elapsed() > RELIST_MODELS_AFTER)
+                && learn_models(&self.fleet, &self.upstream, worker, checks).await
+            {
+                listed_models = Some(Instant::now());
             }
             if needs_engines {
                 self.learn_engines(worker, result).await;
@@ -93,9 +110,6 @@ impl Prober {
             {
                 info!("worker {} is not ready yet: it {fault}", worker.name);
             }
-            if result.is_ok() && !knows_model {
-                knows_model = self.learn_model(worker).await;
-            }
 
             sleep(SOON.min(checks.interval)).await;
             if result.is_ok() && worker.condition() == Condition::Healthy {
@@ -108,26 +122,12 @@ impl Prober {
         }
     }
 
-    async fn get(&self, worker: &Arc<Worker>, path: &PathAndQuery) -> Result<Bytes, Fault> {
-        match timeout(self.config.health.timeout, self.upstream.get(worker, path)).await {
-            Ok(Ok((StatusCode::OK, body))) => Ok(body),
-            Ok(Ok((status, _))) => Err(Fault::Status(status)),
-            Ok(Err(fault)) => Err(fault),
-            Err(_) => Err(Fault::Late(Deadline::Probe)),
-        }
-    }
-
-    /// `None` if asking again might get an answer. A refusal reads as null.
-    async fn ask(&self, worker: &Arc<Worker>, path: &'static str) -> Option<Value> {
-        match self.get(worker, &PathAndQuery::from_static(path)).await {
-            Ok(body) => Some(serde_json::from_slice(&body).unwrap_or_default()),
-            Err(Fault::Status(status)) if !status.is_server_error() => Some(Value::Null),
-            Err(_) => None,
-        }
-    }
-
     async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
-        let Some(answer) = self.ask(worker, "/version").await else {
+        let Some(answer) = self
+            .upstream
+            .ask(worker, "/version", &self.config.health)
+            .await
+        else {
             return false;
         };
         let version = answer["version"]
@@ -168,17 +168,5 @@ impl Prober {
         };
         self.fleet
             .learn(worker, |identity| identity.engines = engines);
-    }
-
-    async fn learn_model(&self, worker: &Arc<Worker>) -> bool {
-        let Some(answer) = self.ask(worker, "/v1/models").await else {
-            return false;
-        };
-        let name = answer["data"][0]["id"].as_str();
-        let model = name
-            .filter(|name| name.len() <= MAX_MODEL_NAME)
-            .map(str::to_owned);
-        self.fleet.learn(worker, |identity| identity.model = model);
-        true
     }
 }

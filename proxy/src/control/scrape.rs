@@ -101,7 +101,7 @@ impl Exporter {
         for (reason, dropped) in kernel.guard.iter().flat_map(Guard::drops) {
             counter!(series::XDP_DROPPED, "reason" => reason).absolute(dropped);
         }
-        for member in &server.fleet.snapshot().members {
+        for member in server.fleet.snapshot().members() {
             record_worker(member, kernel.guard.as_ref());
         }
     }
@@ -113,7 +113,7 @@ fn record_worker(member: &Member, guard: Option<&Guard>) {
         Label::new("worker", worker.name.clone()),
         Label::new("role", worker.spec.role.name()),
     ];
-    gauge!(series::INFLIGHT, labels.iter()).set(worker.loads().sum::<u32>());
+    gauge!(series::INFLIGHT, labels.iter()).set(worker.open_legs());
     gauge!(series::WORKER_HEALTHY, labels.iter()).set(u8::from(member.serving));
     counter!(series::WORKER_FAILURES, labels.iter()).absolute(worker.failures.load(Relaxed));
     counter!(series::WORKER_EJECTIONS, labels.iter()).absolute(worker.ejections.load(Relaxed));

@@ -18,12 +18,13 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
     for tick in 1.. {
         sleep(TICK).await;
         fleet.expire();
+        fleet.continue_warm_ups();
         exporter.upkeep();
         if let Some(guard) = &mut exporter.kernel.borrow_mut().guard {
             let snapshot = fleet.snapshot();
             let mut result = guard.count_from(
                 snapshot
-                    .members
+                    .members()
                     .iter()
                     .filter_map(|member| member.worker.last_address()),
             );

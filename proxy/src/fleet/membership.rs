@@ -171,7 +171,7 @@ impl Fleet {
                     hears_heartbeats && state.last_heard.elapsed().as_millis() > lifetime_ms.into()
                 }
                 Origin::Flag | Origin::Api => {
-                    state.duty == Duty::Leaving && worker.loads().all(|load| load == 0)
+                    state.duty == Duty::Leaving && worker.open_legs() == 0
                 }
             }
         };

@@ -1,13 +1,22 @@
 //! The workers: who is there, how they are, and which can work together.
 
 mod abilities;
+#[cfg(any(test, feature = "benchmarks"))]
+mod example;
 mod health;
+mod lineup;
+mod load;
+mod member;
 mod membership;
+mod models;
 mod pairing;
 mod ports;
+mod prefix_cache;
 mod record;
+mod slot;
 mod snapshot;
 mod spec;
+mod warm_up;
 mod worker;
 
 use std::{
@@ -26,13 +35,19 @@ use self::health::Health;
 pub(crate) use self::{
     abilities::{Abilities, NEEDS_BASELINE},
     health::Condition,
+    lineup::Lineup,
+    load::{Cost, Load, Mark, Report, Reservation},
+    member::Member,
     membership::{Duty, Origin, Refusal},
+    models::Models,
+    prefix_cache::PrefixCache,
     record::FleetRecord,
-    snapshot::{Member, Slot, SlotSet, Snapshot},
+    slot::{Slot, SlotSet},
+    snapshot::Snapshot,
     spec::{Mode, MoriioSpec, Span, WorkerSpec},
-    worker::{Identity, Reservation, Worker, WorkerId},
+    worker::{Identity, Worker, WorkerId},
 };
-use crate::{config::Config, error::Fault, kernel::Traffic, lock};
+use crate::{config::Config, error::Fault, kernel::Traffic, lock, role::Role};
 
 pub(crate) struct Fleet {
     config: Arc<Config>,
@@ -57,7 +72,7 @@ struct Table {
 impl Fleet {
     pub fn new(config: Arc<Config>, traffic: Option<Arc<Traffic>>) -> Self {
         Self {
-            snapshot: ArcSwap::from_pointee(Snapshot::build(&[], &config.workers, None)),
+            snapshot: ArcSwap::from_pointee(Snapshot::build(&[], &config, None)),
             config,
             traffic,
             table: Mutex::default(),
@@ -94,6 +109,19 @@ impl Fleet {
         drop(state);
         if has_changed {
             self.publish(&lock(&self.table));
+        }
+    }
+
+    /// Takes in what a worker's ranks report, with the marks made when it was asked. With no
+    /// reports, the last ones are forgotten.
+    pub fn reported(&self, worker: &Worker, reports: &[Report], asked: &[Mark]) {
+        for (rank, load) in worker.loads.iter().enumerate() {
+            match reports.get(rank).zip(asked.get(rank)) {
+                Some((report, &asked)) => {
+                    load.absorb(report, asked, worker.spec.role != Role::Prefill)
+                }
+                None => load.forget_report(),
+            }
         }
     }
 
@@ -149,6 +177,7 @@ impl Fleet {
             Condition::Down => {
                 state.last_outage = Some(Instant::now());
                 state.identity.engines.clear();
+                worker.forget_prefixes();
             }
             Condition::Ejected => drop(worker.ejections.fetch_add(1, Relaxed)),
             Condition::Starting | Condition::Healthy => {}
@@ -166,11 +195,8 @@ impl Fleet {
     fn publish(&self, table: &Table) {
         let workers: Vec<_> = table.workers.values().cloned().collect();
         let previous = self.snapshot.load_full();
-        let fresh = Arc::new(Snapshot::build(
-            &workers,
-            &self.config.workers,
-            Some(&previous),
-        ));
+        let fresh = Arc::new(Snapshot::build(&workers, &self.config, Some(&previous)));
+        self.begin_warm_ups(&previous, &fresh);
         self.snapshot.store(fresh.clone());
         self.changed.notify_one();
 
@@ -178,9 +204,8 @@ impl Fleet {
         for (name, warning) in warnings(&fresh).filter(|warning| !known.contains(warning)) {
             warn!("worker {name}: {warning}");
         }
-        if let Some(obstacle) = fresh
-            .obstacle()
-            .filter(|&now| Some(now) != previous.obstacle())
+        if let Some(obstacle) = &fresh.whole.obstacle
+            && fresh.whole.obstacle != previous.whole.obstacle
         {
             warn!("some prefill slots have no decode partner: {obstacle}");
         }
@@ -188,7 +213,7 @@ impl Fleet {
 }
 
 fn warnings(snapshot: &Snapshot) -> impl Iterator<Item = (&String, &String)> {
-    let members = snapshot.members.iter();
+    let members = snapshot.members().iter();
     members.flat_map(|member| {
         member
             .warnings

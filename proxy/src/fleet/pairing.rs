@@ -1,7 +1,7 @@
 //! Which prefill slots and decode workers can transfer KV between them. Only MoRI-IO's workers say
-//! enough of themselves to tell, so with other connectors any two pair.
+//! more of themselves than their model, so with other connectors nothing else is checked.
 
-use super::{Abilities, Member, Mode, NEEDS_BASELINE};
+use super::{Abilities, Member, Mode, NEEDS_BASELINE, Slot};
 
 /// All that decides whom a slot can pair with. Prefill slots that share it share their partners.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -48,8 +48,19 @@ pub(super) fn defect(member: &Member) -> Option<String> {
 }
 
 /// Why a transfer to this worker would hang or give wrong text.
-pub(super) fn obstacle(prefill: Option<Class>, decode: &Member) -> Option<String> {
-    let (prefill, decode) = (prefill?, Class::of(decode, 0)?);
+pub(super) fn obstacle(prefill: &Slot, decode: &Member) -> Option<String> {
+    if !prefill
+        .member
+        .identity
+        .models
+        .shares_weights_with(&decode.identity.models)
+    {
+        return Some("prefill and decode serve different models".to_owned());
+    }
+    let (prefill, decode) = (
+        Class::of(&prefill.member, prefill.rank)?,
+        Class::of(decode, 0)?,
+    );
     let (ours, theirs) = (prefill.tp_size, decode.tp_size);
     if prefill.mode != decode.mode {
         Some(format!(

@@ -1,304 +1,170 @@
 //! The fleet at one moment, arranged for choosing slots. Shards read it without a lock.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::{Arc, atomic::AtomicUsize},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use super::{
-    Abilities, Condition, Duty, Identity, Worker, WorkerId,
-    pairing::{self, Class},
-    ports::{self, PortReport},
-};
-use crate::{
-    config::{ConnectorName, Workers},
-    role::Role,
-};
+use tokio::time::Instant;
 
-pub(crate) struct Member {
-    pub worker: Arc<Worker>,
-    pub condition: Condition,
-    pub duty: Duty,
-    pub identity: Identity,
-    pub abilities: Abilities,
-    /// It gets traffic.
-    pub serving: bool,
-    /// It takes notify messages, and they can reach no other worker.
-    pub notifiable: bool,
-    /// Decode must be told which engine runs its prefill, so a rank serves only once that is known.
-    pub needs_engines: bool,
-    pub warnings: Vec<String>,
-}
+use super::{Condition, Lineup, Member, Worker, WorkerId, member::describe_all};
+use crate::config::Config;
 
-/// One DP rank of one worker.
-#[derive(Clone)]
-pub(crate) struct Slot {
-    pub member: Arc<Member>,
-    pub rank: u16,
-}
-
-impl Slot {
-    pub fn worker(&self) -> &Arc<Worker> {
-        &self.member.worker
-    }
-
-    pub fn engine(&self) -> Option<&str> {
-        self.member
-            .identity
-            .engines
-            .get(usize::from(self.rank))?
-            .as_deref()
-    }
-}
-
-/// Slots to choose among, with neighbours on different workers where possible.
-pub(crate) struct SlotSet {
-    pub slots: Vec<Slot>,
-    /// Choices made so far, by all shards. The next snapshot goes on with the same count.
-    pub turn: Arc<AtomicUsize>,
-}
-
-impl SlotSet {
-    fn of<'a>(members: impl Iterator<Item = &'a Arc<Member>>, previous: Option<&Self>) -> Self {
-        let mut slots = Vec::new();
-        for member in members {
-            let ranks = (0..member.worker.spec.dp_size).map(|rank| Slot {
-                member: member.clone(),
-                rank,
-            });
-            slots.extend(ranks.filter(|slot| !member.needs_engines || slot.engine().is_some()));
-        }
-        slots.sort_by_key(|slot| slot.rank);
-        Self {
-            slots,
-            turn: previous.map(|set| set.turn.clone()).unwrap_or_default(),
-        }
-    }
-}
+/// While a model's workers restart, its clients should hear 503 and try again, rather than 404.
+const MISS_A_MODEL_FOR: Duration = Duration::from_secs(30 * 60);
+const MAX_MISSED_MODELS: usize = 1024;
 
 pub(crate) struct Snapshot {
-    pub members: Vec<Arc<Member>>,
-    /// Prefill slots that have a partner.
-    pub prefill: SlotSet,
-    /// Slots that can serve a whole request with no transfer.
-    pub alone: SlotSet,
-    /// Every serving slot.
-    pub any: SlotSet,
-    partners: HashMap<Option<Class>, Arc<SlotSet>>,
-    /// Why some prefill slot has no partner.
-    obstacle: Option<String>,
+    /// All workers, whatever they serve.
+    pub whole: Arc<Lineup>,
+    by_model: HashMap<String, Arc<Lineup>>,
+    /// Models whose last worker has left, and until when they are expected back.
+    missed: HashMap<String, Instant>,
+    /// The workers whose models are unknown.
+    unlisted: Arc<Lineup>,
     disaggregated: bool,
+    decode_fallback: bool,
 }
 
 impl Snapshot {
-    pub(super) fn build(workers: &[Arc<Worker>], flags: &Workers, previous: Option<&Self>) -> Self {
-        let snapshot = Self::arrange(describe_all(workers, flags, true), flags, previous);
+    pub(super) fn build(workers: &[Arc<Worker>], config: &Config, previous: Option<&Self>) -> Self {
+        let line_up = |heed_ejections| {
+            Lineup::of(
+                describe_all(workers, &config.workers, heed_ejections),
+                previous.map(|old| &*old.whole),
+            )
+        };
+        let mut whole = line_up(true);
         // The workers that stand in for an ejected one may be unable to pair.
         let is_left_out =
             |member: &Arc<Member>| member.condition == Condition::Ejected && !member.serving;
-        match snapshot.unready_reason().is_some() && snapshot.members.iter().any(is_left_out) {
-            true => Self::arrange(describe_all(workers, flags, false), flags, previous),
-            false => snapshot,
+        if config.workers.disaggregated
+            && whole.prefill.slots.is_empty()
+            && whole.members.iter().any(is_left_out)
+        {
+            whole = line_up(false);
         }
-    }
-
-    fn arrange(members: Vec<Arc<Member>>, flags: &Workers, previous: Option<&Self>) -> Self {
-        let serving = || members.iter().filter(|member| member.serving);
-        let serving_as = |role| serving().filter(move |member| member.worker.spec.role == role);
-
-        let mut partners = HashMap::new();
-        // Classes with the same partners share one set, so that they share its turns.
-        let mut sets: HashMap<Vec<WorkerId>, Arc<SlotSet>> = HashMap::new();
-        let mut obstacle = None;
-        let mut prefill = SlotSet::of(serving_as(Role::Prefill), previous.map(|old| &old.prefill));
-        prefill.slots.retain(|slot| {
-            let class = Class::of(&slot.member, slot.rank);
-            let set = partners.entry(class).or_insert_with(|| {
-                let (fit, unfit): (Vec<_>, Vec<_>) = serving_as(Role::Decode)
-                    .partition(|decode| pairing::obstacle(class, decode).is_none());
-                if let ([], [decode, ..]) = (&fit[..], &unfit[..]) {
-                    obstacle = obstacle.take().or(pairing::obstacle(class, decode));
-                }
-                let ids = fit.iter().map(|member| member.worker.id).collect();
-                // Where one set has become two, only one of them keeps its count.
-                let is_free =
-                    |old: &&SlotSet| sets.values().all(|set| !Arc::ptr_eq(&set.turn, &old.turn));
-                let old = previous
-                    .and_then(|old| old.partners_of(slot))
-                    .filter(is_free);
-                sets.entry(ids)
-                    .or_insert_with(|| Arc::new(SlotSet::of(fit.into_iter(), old)))
-                    .clone()
-            });
-            !set.slots.is_empty()
-        });
-
-        let serves_alone = |member: &&Arc<Member>| {
-            member.worker.spec.role != Role::Prefill && member.abilities.serves_without_params
-        };
+        let whole = Arc::new(whole);
+        let by_model = lineups_by_model(&whole, previous);
+        let unlisted = whole
+            .members
+            .iter()
+            .filter(|member| member.identity.models.is_unknown());
         Self {
-            prefill,
-            alone: SlotSet::of(
-                serving().filter(serves_alone),
-                previous.map(|old| &old.alone),
-            ),
-            any: SlotSet::of(serving(), previous.map(|old| &old.any)),
-            members,
-            partners,
-            obstacle,
-            disaggregated: flags.disaggregated,
+            missed: previous
+                .map(|old| old.missed_among(&by_model))
+                .unwrap_or_default(),
+            unlisted: Arc::new(Lineup::of(
+                unlisted.cloned().collect(),
+                previous.map(|old| &*old.unlisted),
+            )),
+            by_model,
+            whole,
+            disaggregated: config.workers.disaggregated,
+            decode_fallback: config.routing.decode_fallback,
         }
     }
 
-    /// The decode slots that can take a transfer from a prefill slot.
-    pub fn partners_of(&self, prefill: &Slot) -> Option<&SlotSet> {
-        self.partners
-            .get(&Class::of(&prefill.member, prefill.rank))
-            .map(|set| &**set)
+    fn missed_among(&self, present: &HashMap<String, Arc<Lineup>>) -> HashMap<String, Instant> {
+        let now = Instant::now();
+        let served = self
+            .members()
+            .iter()
+            .flat_map(|member| member.identity.models.aliases());
+        let still_missed = self.missed.iter().map(|(name, &until)| (name, until));
+        served
+            .map(|name| (name, now + MISS_A_MODEL_FOR))
+            .chain(still_missed)
+            .filter(|&(name, until)| until > now && !present.contains_key(name))
+            .map(|(name, until)| (name.clone(), until))
+            .take(MAX_MISSED_MODELS)
+            .collect()
+    }
+
+    /// A name that no worker lists may be an adapter that was just loaded, or one that a worker
+    /// loads on demand. So it goes to a worker all the same, which serves it or gives its own 404.
+    pub fn lineup(&self, model: Option<&str>) -> &Lineup {
+        let Some(model) = model else {
+            return &self.whole;
+        };
+        let is_missed = || {
+            self.missed
+                .get(model)
+                .is_some_and(|&until| until > Instant::now())
+        };
+        match self.by_model.get(model) {
+            Some(lineup) => lineup,
+            None if is_missed() || self.why_unready(&self.unlisted).is_none() => &self.unlisted,
+            None => &self.whole,
+        }
+    }
+
+    pub fn members(&self) -> &[Arc<Member>] {
+        &self.whole.members
     }
 
     pub fn member(&self, id: WorkerId) -> Option<&Arc<Member>> {
-        self.members.iter().find(|member| member.worker.id == id)
-    }
-
-    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Arc<Member>> {
-        self.members
-            .iter()
-            .filter(move |member| member.worker.spec.role == role)
-    }
-
-    pub fn serving_count(&self, role: Role) -> usize {
-        self.with_role(role).filter(|member| member.serving).count()
-    }
-
-    pub fn obstacle(&self) -> Option<&str> {
-        self.obstacle.as_deref()
+        self.members().iter().find(|member| member.worker.id == id)
     }
 
     /// Why no request can be served, or `None` if one can. It names no address.
     pub fn unready_reason(&self) -> Option<String> {
+        self.why_unready(&self.whole)
+    }
+
+    pub fn why_unready(&self, lineup: &Lineup) -> Option<String> {
+        let can_serve_alone = !lineup.alone.slots.is_empty();
         if !self.disaggregated {
-            return self
-                .alone
-                .slots
-                .is_empty()
-                .then(|| "no healthy workers".to_owned());
+            return (!can_serve_alone).then(|| "no healthy workers".to_owned());
         }
-        if !self.prefill.slots.is_empty() {
-            return None;
-        }
-        let missing = [Role::Prefill, Role::Decode]
-            .into_iter()
-            .filter_map(|role| {
-                let defect = self.with_role(role).find_map(|member| member.defect());
-                let detail = defect
-                    .map(|defect| format!(" ({defect})"))
-                    .unwrap_or_default();
-                (self.serving_count(role) == 0)
-                    .then(|| format!("no healthy {role} workers{detail}"))
-            });
-        Some(
-            self.obstacle
-                .clone()
-                .unwrap_or_else(|| missing.collect::<Vec<_>>().join(", ")),
-        )
+        let is_ready =
+            !lineup.prefill.slots.is_empty() || (self.decode_fallback && can_serve_alone);
+        (!is_ready).then(|| lineup.why_no_pair())
     }
 }
 
-fn describe_all(
-    workers: &[Arc<Worker>],
-    flags: &Workers,
-    heed_ejections: bool,
-) -> Vec<Arc<Member>> {
-    let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
-    let reports = workers.iter().zip(ports::survey(&specs));
-    let mut members: Vec<_> = reports
-        .map(|(worker, ports)| Member::describe(worker, ports, flags))
-        .collect();
-
-    // An ejected worker is left out only while another can do its job.
-    let job = |member: &Member| (member.worker.spec.role, member.worker.spec.mode());
-    let healthy = members
-        .iter()
-        .filter(|member| member.serving && member.condition == Condition::Healthy);
-    let covered: HashSet<_> = healthy.map(job).collect();
-    for member in members.iter_mut().filter(|_| heed_ejections) {
-        member.serving &= member.condition == Condition::Healthy || !covered.contains(&job(member));
-    }
-    members.into_iter().map(Arc::new).collect()
-}
-
-impl Member {
-    fn describe(worker: &Arc<Worker>, ports: PortReport, flags: &Workers) -> Self {
-        let (spec, state) = (&worker.spec, worker.state());
-        let abilities = Abilities::of(
-            flags.assume_vllm_version.or(state.identity.version),
-            spec.moriio.as_ref(),
-        );
-        let mut member = Self {
-            worker: worker.clone(),
-            condition: state.health.condition,
-            duty: state.duty,
-            identity: state.identity.clone(),
-            abilities,
-            serving: false,
-            notifiable: abilities.takes_notify_messages && !ports.notify_is_unsafe,
-            needs_engines: flags.kv_connector == ConnectorName::Mooncake
-                && spec.role == Role::Prefill,
-            warnings: ports.warnings,
-        };
-        let defect = member.defect();
-        member.serving =
-            member.condition.answers() && member.duty == Duty::Active && defect.is_none();
-        member
-            .warnings
-            .extend(defect.into_iter().chain(member.doubts(flags)));
-        member
-    }
-
-    /// Why it can serve nothing although it answers.
-    fn defect(&self) -> Option<String> {
-        if !self.condition.answers() {
-            return None;
-        }
-        let mut engines = self
-            .identity
-            .engines
+/// Models with the same workers share one lineup, and a fleet with one model needs no other.
+fn lineups_by_model(
+    whole: &Arc<Lineup>,
+    previous: Option<&Snapshot>,
+) -> HashMap<String, Arc<Lineup>> {
+    let (mut listing, mut unlisted) = (HashMap::<&String, Vec<usize>>::new(), Vec::new());
+    for (index, member) in whole.members.iter().enumerate() {
+        let models = &member.identity.models;
+        unlisted.extend(models.is_unknown().then_some(index));
+        models
+            .names
             .iter()
-            .take(self.worker.spec.dp_size.into());
-        match self.needs_engines && !engines.any(Option::is_some) {
-            true => Some(
-                "its Mooncake bootstrap server names no engine: check the port after its URL"
-                    .to_owned(),
-            ),
-            false => pairing::defect(self),
-        }
+            .for_each(|name| listing.entry(name).or_default().push(index));
     }
 
-    /// Flags that seem not to fit it.
-    fn doubts(&self, flags: &Workers) -> impl Iterator<Item = String> + use<> {
-        let (spec, engines) = (&self.worker.spec, self.identity.engines.len());
-        let unused_ranks = (engines > spec.dp_size.into()).then(|| {
-            format!(
-                "it has {engines} DP ranks, of which {} get traffic: set --prefill-dp-size",
-                spec.dp_size
-            )
-        });
-        let moriio = spec.moriio.as_ref();
-        let unnamed_nodes = moriio.and_then(|moriio| moriio.span.as_ref()).filter(|span| span.hosts.is_empty()).map(|_| {
-            "its ranks span nodes that no --moriio-nodes names, so its peers' own remote_hosts setting must".to_owned()
-        });
-        let other_size = moriio
-            .zip(flags.moriio_dp_size)
-            .filter(|(moriio, expected)| moriio.dp_size != *expected)
-            .map(|(moriio, expected)| {
-                format!(
-                    "it registered DP {}, which is used although --moriio-dp-size says {expected}",
-                    moriio.dp_size
-                )
+    let mut lineups =
+        HashMap::from([((0..whole.members.len()).collect::<Vec<_>>(), whole.clone())]);
+    let mut lineup_of = |name: &String, mut indices: Vec<usize>| {
+        indices.extend(&unlisted);
+        indices.sort_unstable();
+        indices.dedup();
+        let lineup = lineups.entry(indices).or_insert_with_key(|indices| {
+            let members: Vec<_> = indices
+                .iter()
+                .map(|&index| whole.members[index].clone())
+                .collect();
+            let ids = |members: &[Arc<Member>]| {
+                members
+                    .iter()
+                    .map(|member| member.worker.id)
+                    .collect::<Vec<_>>()
+            };
+            // Two lineups that shared their turns could each see only every other one.
+            let old = previous.and_then(|old| {
+                old.by_model
+                    .get(name)
+                    .filter(|lineup| !Arc::ptr_eq(lineup, &old.whole))
             });
-        [unused_ranks, unnamed_nodes, other_size]
-            .into_iter()
-            .flatten()
-    }
+            let old = old.filter(|old| ids(&old.members) == ids(&members));
+            Arc::new(Lineup::of(members, old.map(|old| &**old)))
+        });
+        lineup.clone()
+    };
+    listing
+        .into_iter()
+        .map(|(name, indices)| (name.clone(), lineup_of(name, indices)))
+        .collect()
 }

@@ -4,7 +4,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc, Mutex, MutexGuard,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{Condition, Duty, Origin, WorkerSpec, health::Health};
-use crate::{config::VllmVersion, kernel::WorkerCounter, lock};
+use super::{Condition, Duty, Load, Models, Origin, WorkerSpec, health::Health, warm_up::WarmUp};
+use crate::{config::VllmVersion, hash, kernel::WorkerCounter, lock};
 
 /// Never reused within a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,8 +35,8 @@ pub(crate) struct Worker {
     pub suspected: Notify,
     /// Cancelled when the worker leaves the fleet.
     pub departed: CancellationToken,
-    /// Legs on each DP rank.
-    loads: Box<[AtomicU32]>,
+    /// By DP rank.
+    pub loads: Box<[Arc<Load>]>,
     /// Mirrors `Health::is_watched`, so that a good leg usually takes no lock.
     pub(super) watched: AtomicBool,
     pub(super) served: AtomicBool,
@@ -51,6 +51,7 @@ pub(super) struct State {
     /// Where its name last led.
     last_address: Option<SocketAddr>,
     pub last_outage: Option<Instant>,
+    pub warm_up: Option<WarmUp>,
 }
 
 /// What a worker answers when asked.
@@ -58,6 +59,8 @@ pub(super) struct State {
 pub(crate) struct Identity {
     pub version: Option<VllmVersion>,
     pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Models::is_unknown")]
+    pub models: Models,
     /// By rank, what a concurrent decode leg is told of the engine that runs its prefill.
     pub engines: Vec<Option<Arc<str>>>,
 }
@@ -70,9 +73,11 @@ impl Worker {
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let name = spec.endpoint.to_string();
+        let load = |rank| Arc::new(Load::new(hash::of(format!("{name}@{rank}").as_bytes())));
         Self {
             id: WorkerId(NEXT_ID.fetch_add(1, Relaxed)),
             host_header: HeaderValue::from_str(&name).expect("an endpoint is plain ASCII"),
+            loads: (0..spec.dp_size).map(load).collect(),
             name,
             traffic,
             origin,
@@ -81,7 +86,6 @@ impl Worker {
             ejections: AtomicU64::new(0),
             suspected: Notify::new(),
             departed: CancellationToken::new(),
-            loads: (0..spec.dp_size).map(|_| AtomicU32::new(0)).collect(),
             watched: AtomicBool::new(false),
             served: AtomicBool::new(false),
             state: Mutex::new(State {
@@ -91,6 +95,7 @@ impl Worker {
                 last_heard: Instant::now(),
                 last_address: None,
                 last_outage: None,
+                warm_up: None,
             }),
             spec,
         }
@@ -122,25 +127,13 @@ impl Worker {
         self.served.swap(false, Relaxed)
     }
 
-    pub fn loads(&self) -> impl Iterator<Item = u32> {
-        self.loads.iter().map(|load| load.load(Relaxed))
+    /// This process's, on all ranks.
+    pub fn open_legs(&self) -> u32 {
+        self.loads.iter().map(|load| load.legs()).sum()
     }
 
-    pub fn reserve(self: &Arc<Self>, rank: u16) -> Reservation {
-        self.loads[usize::from(rank)].fetch_add(1, Relaxed);
-        let worker = self.clone();
-        Reservation { worker, rank }
-    }
-}
-
-/// One unit of a slot's load, until dropped.
-pub(crate) struct Reservation {
-    pub worker: Arc<Worker>,
-    rank: u16,
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.worker.loads[usize::from(self.rank)].fetch_sub(1, Relaxed);
+    /// For when it has restarted, or was told to empty its caches.
+    pub fn forget_prefixes(&self) {
+        self.loads.iter().for_each(|load| load.cache.forget());
     }
 }

@@ -113,8 +113,17 @@ impl From<Bytes> for AnswerBody {
 }
 
 impl AnswerBody {
-    pub fn is_stream(&self) -> bool {
-        matches!(self.rest, Rest::Events(_))
+    /// For a stream that has just opened: when its head came, and its first output.
+    pub(super) fn opened(&self) -> Option<(Instant, Instant)> {
+        match &self.rest {
+            Rest::Events(stream) => Some(stream.times()),
+            Rest::Nothing | Rest::Bytes(_) => None,
+        }
+    }
+
+    /// The body, if all of it has arrived.
+    pub(super) fn whole(&self) -> Option<&[u8]> {
+        matches!(self.rest, Rest::Nothing).then_some(&self.held)
     }
 
     /// How the request has ended if the body is dropped now.

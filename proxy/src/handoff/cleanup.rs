@@ -25,7 +25,7 @@ use super::{
 use crate::{
     body::Output,
     connector::{Delivery, Notice, Order, Pair},
-    fleet::Slot,
+    fleet::{Cost, Slot},
     telemetry::series,
     upstream::{Reuse, notify},
 };
@@ -117,7 +117,7 @@ async fn close_legs(legs: &mut Legs, deadline: Instant) {
 /// under whatever prompt it is given.
 async fn fetch_with_one_token(legs: &mut Legs, job: &Generation, deadline: Instant) {
     let handoff = legs.handoff.clone();
-    for decode in decode_candidates(legs) {
+    for decode in decode_candidates(legs, job) {
         let connect = timeout_at(
             deadline,
             handoff.upstream.connect(decode.worker(), Reuse::Never),
@@ -125,7 +125,7 @@ async fn fetch_with_one_token(legs: &mut Legs, job: &Generation, deadline: Insta
         let Ok(Ok(connection)) = connect.await else {
             continue;
         };
-        let load = decode.worker().reserve(decode.rank);
+        let load = decode.reserve(Cost::default());
         legs.pair.decode = decode;
         legs.send_decode(connection, load, job, Output::OneToken);
         if timeout_at(deadline, legs.decode.end()).await.is_err() {
@@ -144,12 +144,13 @@ async fn fetch_with_one_token(legs: &mut Legs, job: &Generation, deadline: Insta
 }
 
 /// Any partner can take the blocks, unless prefill sends them to the worker that it was told of.
-fn decode_candidates(legs: &Legs) -> Vec<Slot> {
+fn decode_candidates(legs: &Legs, job: &Generation) -> Vec<Slot> {
     let named = &legs.pair.decode;
     let is_bound =
         legs.delivery == Delivery::MoriioWrite || named.worker().spec.p2p_address.is_some();
     let snapshot = legs.handoff.fleet.snapshot();
     let partners = snapshot
+        .lineup(job.body.model().as_deref())
         .partners_of(&legs.pair.prefill)
         .filter(|_| !is_bound);
     let other = partners.and_then(|set| {
@@ -230,7 +231,7 @@ async fn prefill_again(legs: &mut Legs, job: &Generation) {
             .connect(prefill.worker(), Reuse::Never)
             .await
     {
-        legs.send_prefill(connection, prefill.worker().reserve(prefill.rank), job);
+        legs.send_prefill(connection, prefill.reserve(Cost::default()), job);
         let _ = timeout(handoff.config.deadlines.kv_hold, legs.prefill.end()).await;
     }
     count(

@@ -1,11 +1,11 @@
 //! A client's request, ready to be sent any number of times.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{rc::Rc, sync::atomic::Ordering::Relaxed};
 
 use hyper::{HeaderMap, Method, Response, header::HeaderValue, http::uri::PathAndQuery};
 use tokio::time::Instant;
 
-use super::{Handoff, headers, stream::Events};
+use super::{Handoff, Trail, headers, stream::Events};
 use crate::{
     body::{Additions, Api, JsonBody, Output, Pieces},
     connector::Home,
@@ -19,7 +19,9 @@ pub(crate) struct Head {
     pub target: PathAndQuery,
     /// Only those that may be forwarded.
     pub headers: HeaderMap,
-    pub arrived: Instant,
+    /// A hash of the session that its headers name.
+    pub session: Option<u64>,
+    pub trail: Rc<Trail>,
 }
 
 /// A request for generated text.

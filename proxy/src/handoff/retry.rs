@@ -5,11 +5,12 @@ use std::{cell::Cell, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::{Handoff, job::TimeLimit};
+use super::{Handoff, Trail, job::TimeLimit, trail::Steps};
 use crate::{
     connector::AttemptId,
     error::{Blame, Error, Fault},
     fleet::{Worker, WorkerId},
+    policy::Placement,
     telemetry::series,
     upstream::Reuse,
 };
@@ -82,23 +83,20 @@ impl LegFailure {
 /// The attempts of one request.
 pub(super) struct Attempts<'a> {
     handoff: &'a Handoff,
-    /// The caller's, so that it can name the last attempt however the request ends.
-    id: &'a Cell<AttemptId>,
+    trail: &'a Trail,
     limit: TimeLimit,
-    made: u32,
     arrivals: u32,
     failures: Vec<LegFailure>,
     avoid: Vec<WorkerId>,
 }
 
 impl<'a> Attempts<'a> {
-    pub fn new(handoff: &'a Handoff, id: &'a Cell<AttemptId>, limit: TimeLimit) -> Self {
+    pub fn new(handoff: &'a Handoff, trail: &'a Trail, limit: TimeLimit) -> Self {
         handoff.retry_budget.deposit(RetryBudget::PER_REQUEST);
         Self {
             handoff,
-            id,
+            trail,
             limit,
-            made: 0,
             arrivals: 0,
             failures: Vec::new(),
             avoid: Vec::new(),
@@ -106,12 +104,25 @@ impl<'a> Attempts<'a> {
     }
 
     /// Starts an attempt. Workers remember finished ids, so each gets its own.
-    pub fn begin(&mut self) -> AttemptId {
-        if self.made > 0 {
-            self.id.set(AttemptId::mint());
+    pub fn begin(&mut self, prefill: Option<Placement>, decode: Placement) -> AttemptId {
+        let (mut steps, now) = (self.trail.steps.borrow_mut(), Instant::now());
+        if steps.attempts > 0 {
+            self.trail.id.set(AttemptId::mint());
         }
-        self.made += 1;
-        self.id.get()
+        for placement in prefill.iter().chain([&decode]) {
+            let (role, reason) = (placement.slot.worker().spec.role, placement.reason);
+            metrics::counter!(series::PLACEMENTS, "role" => role.name(), "reason" => reason.label()).increment(1);
+        }
+        *steps = Steps {
+            attempts: steps.attempts + 1,
+            first_attempt: steps.first_attempt.or(Some(now)),
+            began: Some(now),
+            alone: steps.alone,
+            prefill,
+            decode: Some(decode),
+            ..Steps::default()
+        };
+        self.trail.id.get()
     }
 
     /// For an attempt that reached an engine, and neither failed nor served the request.
@@ -140,7 +151,7 @@ impl<'a> Attempts<'a> {
             arrived,
         } = &failure;
         let (fault, fleet) = (*fault, &self.handoff.fleet);
-        let error = failure.report(self.id.get());
+        let error = failure.report(self.trail.id.get());
         if fault != Fault::NoSockets {
             fleet.suspect(worker);
         }
@@ -170,7 +181,7 @@ impl<'a> Attempts<'a> {
     }
 
     fn may_spend_a_retry(&self) -> bool {
-        if self.made >= self.handoff.config.retries.max_attempts() {
+        if self.trail.steps.borrow().attempts >= self.handoff.config.retries.max_attempts() {
             return false;
         }
         let covered = self.handoff.retry_budget.withdraw();

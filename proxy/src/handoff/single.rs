@@ -1,6 +1,6 @@
 //! Requests with no transfer: to one worker, or to all.
 
-use std::{cell::Cell, rc::Rc, sync::Arc};
+use std::{rc::Rc, sync::Arc};
 
 use futures_util::{StreamExt, stream};
 
@@ -12,17 +12,17 @@ use super::{
     stream::Events,
 };
 use crate::{
-    body::Pieces,
+    body::{BYTES_PER_TOKEN, Pieces, Prompt},
     connector::AttemptId,
     error::Error,
-    fleet::{Member, NEEDS_BASELINE, Slot, Snapshot, Worker},
-    policy,
+    fleet::{Cost, Lineup, Member, NEEDS_BASELINE, Slot, Snapshot, Worker},
+    policy::{self, Ask, Placement},
     role::Role,
     upstream::Reuse,
 };
 
 /// Most workers that one request is being sent to at once.
-const MAX_FAN_OUT: usize = 64;
+pub(super) const MAX_FAN_OUT: usize = 64;
 
 /// Who can serve a request.
 #[derive(Clone, Copy)]
@@ -42,36 +42,60 @@ pub(super) struct Single<'a> {
     pub limit: TimeLimit,
     /// Makes the body, given the leg's request id and its worker.
     pub body: &'a dyn Fn(&str, &Worker) -> Pieces,
+    pub cost: Cost,
 }
 
 impl Handoff {
+    /// A leg whose body is the same on any worker, and whose answer is not generated text.
+    pub(super) fn plain<'a>(
+        &self,
+        head: &'a Head,
+        body: &'a dyn Fn(&str, &Worker) -> Pieces,
+    ) -> Single<'a> {
+        Single {
+            head,
+            events: None,
+            limit: self.time_limit(false),
+            body,
+            cost: Cost::default(),
+        }
+    }
+
     pub async fn forward(
         self: &Rc<Self>,
         audience: Audience,
+        model: Option<&str>,
         head: Head,
         body: Pieces,
-        id: &Cell<AttemptId>,
     ) -> Result<Answer, Error> {
-        let limit = self.time_limit(false);
-        let single = Single {
-            head: &head,
-            events: None,
-            limit,
-            body: &|_, _| body.clone(),
-        };
-        self.serve_single(audience, single, &mut Attempts::new(self, id, limit))
-            .await
+        let same_body = |_: &str, _: &Worker| body.clone();
+        let mut single = self.plain(&head, &same_body);
+        if let Audience::OneEngine(_) = audience {
+            single.cost.context = body.len() as u64 / BYTES_PER_TOKEN;
+        }
+        let ask = Ask::new(model.map(Into::into), head.session, Prompt::default());
+        self.serve_single(
+            audience,
+            &ask,
+            single,
+            &mut Attempts::new(self, &head.trail, single.limit),
+        )
+        .await
     }
 
     pub(super) async fn serve_single(
         self: &Rc<Self>,
         audience: Audience,
+        ask: &Ask<'_>,
         single: Single<'_>,
         attempts: &mut Attempts<'_>,
     ) -> Result<Answer, Error> {
         loop {
-            let slot = self.choose_single(audience, attempts)?;
-            let id = attempts.begin();
+            let placement = self.place_single(audience, ask, attempts)?;
+            let mut single = single;
+            single.cost.uncached = single.cost.uncached.saturating_sub(placement.cached);
+            let slot = placement.slot.clone();
+            let id = attempts.begin(None, placement);
             match self
                 .send_single(&slot, (&slot).into(), single, id, attempts.reuse())
                 .await
@@ -87,15 +111,19 @@ impl Handoff {
         }
     }
 
-    fn choose_single(&self, audience: Audience, attempts: &Attempts<'_>) -> Result<Slot, Error> {
+    fn place_single(
+        &self,
+        audience: Audience,
+        ask: &Ask<'_>,
+        attempts: &Attempts<'_>,
+    ) -> Result<Placement, Error> {
         let snapshot = self.fleet.snapshot();
-        let set = match audience {
-            Audience::AnyWorker => &snapshot.any,
-            Audience::OneEngine(_) => &snapshot.alone,
+        let lineup = snapshot.lineup(ask.model.as_deref());
+        let placement = match audience {
+            Audience::AnyWorker => policy::in_turn(&lineup.any, attempts.avoid()),
+            Audience::OneEngine(_) => self.router().place(&lineup.alone, ask, attempts.avoid()),
         };
-        let slot = policy::choose(set, attempts.avoid());
-        slot.cloned()
-            .ok_or_else(|| attempts.or_last_failure(nobody_for(audience, &snapshot)))
+        placement.ok_or_else(|| attempts.or_last_failure(nobody_for(audience, &snapshot, lineup)))
     }
 
     pub(super) async fn send_single(
@@ -107,7 +135,7 @@ impl Handoff {
         reuse: Reuse,
     ) -> Result<Answer, LegFailure> {
         let leg = async {
-            let load = slot.worker().reserve(slot.rank);
+            let load = slot.reserve(single.cost);
             let connection = self.upstream.connect(slot.worker(), reuse).await?;
             let request_id = id.to_string();
             let response = self.send(
@@ -125,27 +153,11 @@ impl Handoff {
 
     /// Sends the request to every healthy worker. The answer is the first refusal or failure if
     /// there is any, so that success means all of them.
-    pub async fn broadcast(
-        self: &Rc<Self>,
-        head: Head,
-        body: Pieces,
-        id: AttemptId,
-    ) -> Result<Answer, Error> {
-        let members: Vec<_> = self
-            .fleet
-            .snapshot()
-            .members
-            .iter()
-            .filter(|member| member.condition.answers())
-            .cloned()
-            .collect();
-        let single = Single {
-            head: &head,
-            events: None,
-            limit: self.time_limit(false),
-            body: &|_, _| body.clone(),
-        };
-        let results = self.ask_each(&members, single, id).await;
+    pub async fn broadcast(self: &Rc<Self>, head: Head, body: Pieces) -> Result<Answer, Error> {
+        let members = self.answering_members();
+        let results = self
+            .ask_each(&members, self.plain(&head, &|_, _| body.clone()))
+            .await;
         let is_success = |result: &Result<Answer, _>| {
             result
                 .as_ref()
@@ -157,13 +169,23 @@ impl Handoff {
             .unwrap_or_else(|| Err(no_workers()))
     }
 
+    pub(super) fn answering_members(&self) -> Vec<Arc<Member>> {
+        let snapshot = self.fleet.snapshot();
+        snapshot
+            .members()
+            .iter()
+            .filter(|member| member.condition.answers())
+            .cloned()
+            .collect()
+    }
+
     /// Such requests may change workers, so none is retried, and none risks a stale connection.
     pub(super) async fn ask_each(
         self: &Rc<Self>,
         members: &[Arc<Member>],
         single: Single<'_>,
-        id: AttemptId,
     ) -> Vec<Result<Answer, Error>> {
+        let id = single.head.trail.id.get();
         let asks = stream::iter(members).map(async |member| {
             let (slot, to) = unpinned(member);
             let answer = self.send_single(&slot, to, single, id, Reuse::Never).await;
@@ -176,10 +198,7 @@ impl Handoff {
 /// For a request to the API server rather than to one rank. Its load is counted on rank 0.
 pub(super) fn unpinned(member: &Arc<Member>) -> (Slot, Destination<'_>) {
     (
-        Slot {
-            member: member.clone(),
-            rank: 0,
-        },
+        Slot::new(member, 0),
         Destination {
             worker: &member.worker,
             rank: None,
@@ -191,14 +210,14 @@ pub(super) fn no_workers() -> Error {
     Error::Unavailable("no healthy workers".into())
 }
 
-fn nobody_for(audience: Audience, snapshot: &Snapshot) -> Error {
+fn nobody_for(audience: Audience, snapshot: &Snapshot, lineup: &Lineup) -> Error {
     match audience {
         Audience::AnyWorker => no_workers(),
-        Audience::OneEngine(_) if snapshot.serving_count(Role::Decode) == 0 => {
-            Error::Unavailable(snapshot.unready_reason().unwrap_or_default())
+        Audience::OneEngine(_) if lineup.serving_count(Role::Decode) == 0 => {
+            Error::Unavailable(snapshot.why_unready(lineup).unwrap_or_default())
         }
         Audience::OneEngine(what)
-            if snapshot
+            if lineup
                 .with_role(Role::Decode)
                 .any(|member| member.abilities.serves_without_params) =>
         {

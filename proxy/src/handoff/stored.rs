@@ -9,14 +9,16 @@ use super::{
     Handoff,
     answer::Answer,
     job::Head,
+    retry::Attempts,
     single::{Audience, Single, no_workers, too_old_for, unpinned},
     stream::Events,
 };
 use crate::{
     body::{Api, Pieces},
-    connector::{AttemptId, Home},
+    connector::Home,
     error::Error,
-    fleet::Member,
+    fleet::{Member, Worker},
+    policy::{Placement, Reason},
     role::Role,
     upstream::Reuse,
 };
@@ -31,18 +33,17 @@ impl Handoff {
         response: &str,
         head: Head,
         body: Pieces,
-        id: AttemptId,
     ) -> Result<Answer, Error> {
+        let same_body = |_: &str, _: &Worker| body.clone();
         let single = Single {
-            head: &head,
             events: Some(Events {
                 api: Api::Responses,
                 hides_reasoning: false,
             }),
-            limit: self.time_limit(false),
-            body: &|_, _| body.clone(),
+            ..self.plain(&head, &same_body)
         };
-        self.send_home(response, Audience::AnyWorker, single, id)
+        let mut attempts = Attempts::new(self, &head.trail, single.limit);
+        self.send_home(response, Audience::AnyWorker, single, &mut attempts)
             .await
     }
 
@@ -53,15 +54,16 @@ impl Handoff {
         response: &str,
         audience: Audience,
         single: Single<'_>,
-        id: AttemptId,
+        attempts: &mut Attempts<'_>,
     ) -> Result<Answer, Error> {
-        let member = self.find_home(response, single, id).await?;
+        let member = self.find_home(response, single).await?;
         if let Audience::OneEngine(what) = audience
             && !member.abilities.serves_without_params
         {
             return Err(too_old_for(what));
         }
         let (slot, to) = unpinned(&member);
+        let id = attempts.begin(None, Placement::new(&slot, Reason::StoredState));
         let answer = self.send_single(&slot, to, single, id, Reuse::Never).await;
         answer.map_err(|failure| failure.report(id))
     }
@@ -72,11 +74,10 @@ impl Handoff {
         self: &Rc<Self>,
         response: &str,
         single: Single<'_>,
-        id: AttemptId,
     ) -> Result<Arc<Member>, Error> {
         let snapshot = Arc::clone(&self.fleet.snapshot());
         let stores = snapshot
-            .members
+            .members()
             .iter()
             .filter(|member| member.worker.spec.role != Role::Prefill);
         let home = Home::in_response_id(response);
@@ -100,19 +101,18 @@ impl Handoff {
             method: Method::GET,
             target,
             headers: single.head.headers.clone(),
-            arrived: single.head.arrived,
+            session: None,
+            trail: single.head.trail.clone(),
         };
         let lookup = Single {
-            head: &head,
-            events: None,
-            body: &|_, _| Pieces::default(),
-            ..single
+            limit: single.limit,
+            ..self.plain(&head, &|_, _| Pieces::default())
         };
         let candidates: Vec<_> = stores
             .filter(|member| member.condition.answers())
             .cloned()
             .collect();
-        let answers = self.ask_each(&candidates, lookup, id).await;
+        let answers = self.ask_each(&candidates, lookup).await;
         let has_it = answers.iter().position(|answer| {
             answer
                 .as_ref()

@@ -22,6 +22,9 @@ use crate::{
     upstream::Reply,
 };
 
+/// A stream's growing context is added to its slot's load once in this many events.
+const GROWTH_STEP: u64 = 256;
+
 /// What a streamed answer consists of.
 #[derive(Clone, Copy)]
 pub(super) struct Events {
@@ -38,6 +41,7 @@ pub(crate) struct EventStream {
     id: AttemptId,
     framer: Framer,
     events: u64,
+    accepted: Instant,
     last_event: Instant,
     idle: Alarm,
     /// Known once the worker has sent its last event or broken off.
@@ -58,6 +62,7 @@ impl EventStream {
         }: Events,
         id: AttemptId,
     ) -> Result<(Bytes, Self), Fault> {
+        let accepted = Instant::now();
         let mut stream = Self {
             handoff,
             reply,
@@ -66,7 +71,8 @@ impl EventStream {
             id,
             framer: Framer::default(),
             events: 0,
-            last_event: Instant::now(),
+            accepted,
+            last_event: accepted,
             idle: Alarm::default(),
             outcome: None,
             closed: false,
@@ -94,8 +100,14 @@ impl EventStream {
             }
         }
         verdict.transpose()?;
+        stream.load.prefilled();
         stream.last_event = Instant::now();
         Ok((held.freeze(), stream))
+    }
+
+    /// When its head came, and its latest event.
+    pub(super) fn times(&self) -> (Instant, Instant) {
+        (self.accepted, self.last_event)
     }
 
     pub fn outcome(&self) -> Option<Outcome> {
@@ -140,6 +152,10 @@ impl EventStream {
                 .gaps
                 .record(now - self.last_event, self.events - before);
             self.last_event = now;
+        }
+        let steps = self.events / GROWTH_STEP - before / GROWTH_STEP;
+        if steps > 0 {
+            self.load.grow(steps * GROWTH_STEP);
         }
         Ok(whole)
     }

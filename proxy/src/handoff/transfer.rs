@@ -16,7 +16,7 @@ use crate::{
     body::Output,
     connector::{Delivery, Order, Pair},
     error::{Deadline, Fault},
-    fleet::{Slot, Worker},
+    fleet::{Reservation, Worker},
     upstream::Reuse,
 };
 
@@ -45,6 +45,7 @@ pub(super) async fn attempt(
     handoff: &Rc<Handoff>,
     job: &Rc<Generation>,
     pair: &Pair,
+    [prefill_load, decode_load]: [Reservation; 2],
     reuse: Reuse,
 ) -> Result<Handed, LegFailure> {
     let mut attempt = Attempt { legs: None, job };
@@ -56,8 +57,7 @@ pub(super) async fn attempt(
         let connection = handoff.upstream.connect(worker, reuse).await;
         connection.map_err(|fault| LegFailure::on(worker, fault))
     };
-    let reserve = |slot: &Slot| slot.worker().reserve(slot.rank);
-    let (prefill_load, mut decode_load) = (reserve(&pair.prefill), Some(reserve(&pair.decode)));
+    let mut decode_load = Some(decode_load);
 
     // A decode leg whose prefill never runs strands blocks, so it leaves only once prefill is
     // connected. A serial one connects when it is due, as workers close idle connections.
@@ -88,17 +88,17 @@ pub(super) async fn attempt(
         tokio::select! {
             biased;
             end = legs.prefill.end() => match end {
-                PrefillEnd::Holding => match (legs.confirm_engine(), legs.order) {
-                    (true, Order::Concurrent) => {}
-                    (false, Order::Concurrent) => {
-                        return Err(LegFailure::on(prefill, Fault::Restarted));
-                    }
-                    (_, Order::Serial) => {
+                PrefillEnd::Holding => {
+                    job.head.trail.steps.borrow_mut().prefilled = Some(Instant::now());
+                    let is_same_engine = legs.confirm_engine();
+                    if legs.order == Order::Serial {
                         limit = limit_after_prefill(legs, job);
                         let after_prefill = |failure| LegFailure { arrived: true, ..failure };
                         decode_connection = Some(connect(decode).await.map_err(after_prefill)?);
+                    } else if !is_same_engine {
+                        return Err(LegFailure::on(prefill, Fault::Restarted));
                     }
-                },
+                }
                 PrefillEnd::KeptNothing => return Ok(Handed::Nothing),
                 PrefillEnd::Refused(answer) => return Ok(Handed::Answer(*answer)),
                 PrefillEnd::Failed(fault) => return Err(LegFailure::on(prefill, fault)),

@@ -8,19 +8,15 @@ use aya::{
     maps::{Map, MapError},
     programs::{Program, ProgramError, SkReuseport, SockOps, SocketFilter, Xdp},
 };
-use aya_log::{EbpfLogger, Level};
-use tracing::debug;
+use aya_log::EbpfLogger;
 
 use super::pinning::PER_SHARD_MAPS;
 
 /// Creates the maps. Each program is loaded by whoever attaches it.
-fn open(shards: u32, with_xdp: bool, log_level: Level) -> Result<Ebpf> {
-    let level = log_level as u8;
+fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
     let mut loader = EbpfLoader::new();
     // The programs use no kernel types, and the kernel's BTF takes megabytes to parse.
-    loader
-        .btf(None)
-        .override_global(aya_log::LEVEL, &level, true);
+    loader.btf(None);
     for map in PER_SHARD_MAPS {
         loader.map_max_entries(map, shards);
     }
@@ -35,23 +31,9 @@ fn open(shards: u32, with_xdp: bool, log_level: Level) -> Result<Ebpf> {
     Ok(loader.load(object)?)
 }
 
-/// Without CAP_PERFMON, old verifiers refuse the code that writes a log line. The programs matter
-/// more than their log.
-fn log_level() -> Level {
-    if !tracing::enabled!(tracing::Level::DEBUG) {
-        return Level::Warn;
-    }
-    let trial = open(1, false, Level::Debug)
-        .and_then(|mut ebpf| Ok(program::<SkReuseport>(&mut ebpf, "pin_connection")?.load()?));
-    if trial.is_err() {
-        debug!("this kernel does not let the eBPF programs log");
-    }
-    trial.map_or(Level::Warn, |()| Level::Debug)
-}
-
 /// Also forwards the programs' log to ours.
 pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
-    let mut ebpf = open(shards, with_xdp, log_level())?;
+    let mut ebpf = open(shards, with_xdp)?;
     // The logger owns its map, so it must be alive before the programs that use the map load.
     let mut logger = EbpfLogger::init(&mut ebpf)?;
     tokio::task::spawn_local(async move {
@@ -65,7 +47,7 @@ pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
 
 /// Has the verifier judge each program, and attaches none.
 pub(crate) fn trial_load() -> Result<[(&'static str, Result<()>); 4]> {
-    let ebpf = &mut open(1, false, Level::Warn)?;
+    let ebpf = &mut open(1, false)?;
     Ok([
         (
             super::PINNING,

@@ -12,6 +12,7 @@ use aya::{
     maps::{Array, MapData, ReusePortSockArray},
     programs::SkReuseport,
 };
+use tracing::Level;
 
 use super::{program, take_map};
 use crate::lock;
@@ -25,19 +26,26 @@ pub(crate) struct Pinning {
 
 /// The control thread's means of attaching the program.
 pub(super) struct Steering {
+    program: &'static str,
     listeners: ReusePortSockArray<MapData>,
     pub pinning: Arc<Pinning>,
 }
 
 impl Steering {
     pub fn load(ebpf: &mut Ebpf) -> Result<Self> {
-        program::<SkReuseport>(ebpf, "pin_connection")?.load()?;
+        let mut load =
+            |name| anyhow::Ok(program::<SkReuseport>(ebpf, name)?.load().map(|()| name)?);
+        let logging = tracing::enabled!(Level::DEBUG).then(|| load("pin_and_log").ok());
+        let program = logging
+            .flatten()
+            .map_or_else(|| load("pin_connection"), Ok)?;
         let [listeners, pinned, released] = PER_SHARD_MAPS;
         let pinning = Pinning {
             pinned: take_map(ebpf, pinned)?,
             released: Mutex::new(take_map(ebpf, released)?),
         };
         Ok(Self {
+            program,
             listeners: take_map(ebpf, listeners)?,
             pinning: Arc::new(pinning),
         })
@@ -50,7 +58,7 @@ impl Steering {
             let _ = self.listeners.clear_index(&shard);
             self.listeners.set(shard, listener, 0)?;
         }
-        Ok(program::<SkReuseport>(ebpf, "pin_connection")?.attach(&listeners[0])?)
+        Ok(program::<SkReuseport>(ebpf, self.program)?.attach(&listeners[0])?)
     }
 }
 

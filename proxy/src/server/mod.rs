@@ -1,5 +1,6 @@
 //! The client's side: shards, connections, routes and admission.
 
+mod account;
 mod admission;
 mod auth;
 mod connection;
@@ -10,7 +11,6 @@ mod respond;
 mod routes;
 mod service;
 mod shard;
-
 mod tls;
 mod watched;
 mod worker_edits;
@@ -79,9 +79,9 @@ impl Server {
         Self {
             admission: Admission::new(&config.limits),
             buffers: Arc::new(BufferBudget::new(config.limits.max_buffered_bytes)),
+            handoffs: Arc::new(handoff::Shared::new(&config)),
             config,
             fleet,
-            handoffs: Arc::default(),
             keys: credentials.keys,
             client_tls: credentials.client_tls,
             worker_tls: Arc::new(credentials.worker_tls),

@@ -5,7 +5,7 @@ use hyper::StatusCode;
 use serde_json::json;
 
 use super::{Server, respond, routes::Probe, shard::Shard};
-use crate::{fleet::Snapshot, handoff::Answer, role::Role};
+use crate::{fleet::Lineup, handoff::Answer, role::Role};
 
 const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 
@@ -15,21 +15,23 @@ pub(super) async fn answer(shard: &Shard, probe: Probe) -> Answer {
     let discovers = server.config.workers.vllm_discovery_address.is_some();
     match (probe, server.unready_reason()) {
         (Probe::Health, None)
-            if !discovers && snapshot.members.iter().all(|member| member.serving) =>
+            if !discovers && snapshot.members().iter().all(|member| member.serving) =>
         {
             respond::text(StatusCode::OK, "All servers healthy")
         }
         (Probe::Liveness, _) | (Probe::Health, None) => respond::text(StatusCode::OK, "OK"),
-        (Probe::Readiness, unready) => readiness(server, &snapshot, unready),
-        (Probe::HealthGenerate, None) => Box::pin(probe_a_pair(shard, &snapshot)).await,
+        (Probe::Readiness, unready) => readiness(server, &snapshot.whole, unready),
+        (Probe::HealthGenerate, None) => Box::pin(probe_a_pair(shard, &snapshot.whole)).await,
         (_, Some(reason)) if server.is_terminating() || !discovers => {
             respond::text(UNAVAILABLE, reason)
         }
         (_, Some(_)) => {
             let [prefill, decode] =
-                [Role::Prefill, Role::Decode].map(|role| snapshot.serving_count(role));
+                [Role::Prefill, Role::Decode].map(|role| snapshot.whole.serving_count(role));
             let obstacle = snapshot
-                .obstacle()
+                .whole
+                .obstacle
+                .as_ref()
                 .map(|text| format!(" ({text})"))
                 .unwrap_or_default();
             let text = format!(
@@ -49,14 +51,14 @@ impl Server {
     }
 }
 
-fn readiness(server: &Server, snapshot: &Snapshot, unready: Option<String>) -> Answer {
-    let counts = |role| json!({"healthy": snapshot.serving_count(role), "total": snapshot.with_role(role).count()});
+fn readiness(server: &Server, fleet: &Lineup, unready: Option<String>) -> Answer {
+    let counts = |role| json!({"healthy": fleet.serving_count(role), "total": fleet.with_role(role).count()});
     let mut body = match server.config.workers.disaggregated {
         true => {
             json!({"status": "ready", "prefill": counts(Role::Prefill), "decode": counts(Role::Decode)})
         }
         false => {
-            json!({"status": "ready", "healthy_workers": snapshot.serving_count(Role::Regular), "total_workers": snapshot.members.len()})
+            json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.members.len()})
         }
     };
     let Some(reason) = unready else {
@@ -67,11 +69,9 @@ fn readiness(server: &Server, snapshot: &Snapshot, unready: Option<String>) -> A
 }
 
 /// Without disaggregation, the pair is one worker.
-async fn probe_a_pair(shard: &Shard, snapshot: &Snapshot) -> Answer {
-    let prefill = snapshot.prefill.slots.first();
-    let last = prefill.map_or(Some(&snapshot.alone), |prefill| {
-        snapshot.partners_of(prefill)
-    });
+async fn probe_a_pair(shard: &Shard, fleet: &Lineup) -> Answer {
+    let prefill = fleet.prefill.slots.first();
+    let last = prefill.map_or(Some(&fleet.alone), |prefill| fleet.partners_of(prefill));
     let workers: Vec<_> = prefill
         .into_iter()
         .chain(last.and_then(|set| set.slots.first()))

@@ -12,13 +12,16 @@ use hyper::{
     body::{Body, Frame, SizeHint},
     header::{ALLOW, CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE},
 };
-use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::watched::Activity;
+use super::{
+    account::{self, Caller},
+    watched::Activity,
+};
 use crate::{
     connector::AttemptId,
     error::{Error, Fault, Outcome},
-    handoff::{Answer, AnswerBody},
+    handoff::{Answer, AnswerBody, Trail},
     telemetry::series,
 };
 
@@ -62,31 +65,32 @@ pub(super) fn error(error: &Error, id: AttemptId) -> Answer {
 
 /// What a request holds from its head to its end. Dropping it counts the request.
 pub(super) struct Record {
-    pub route: &'static str,
-    pub arrived: Instant,
+    pub trail: Rc<Trail>,
     pub permit: Option<OwnedSemaphorePermit>,
+    route: &'static str,
     activity: Rc<Activity>,
+    /// Present if the request is to be logged.
+    caller: Option<Box<Caller>>,
+    status: Option<StatusCode>,
     outcome: Outcome,
 }
 
 impl Record {
-    pub fn new(route: &'static str, activity: Rc<Activity>) -> Self {
+    pub fn new(route: &'static str, activity: Rc<Activity>, caller: Option<Box<Caller>>) -> Self {
         Self {
-            route,
-            arrived: Instant::now(),
+            trail: Rc::new(Trail::new()),
             permit: None,
+            route,
             activity,
+            caller,
+            status: None,
             outcome: Outcome::Aborted,
         }
     }
 
-    pub fn attach(self, answer: Answer) -> Response<Recorded> {
-        let status = answer.status();
-        answer.map(|body| Recorded {
-            body,
-            status,
-            record: self,
-        })
+    pub fn attach(mut self, answer: Answer) -> Response<Recorded> {
+        self.status = Some(answer.status());
+        answer.map(|body| Recorded { body, record: self })
     }
 }
 
@@ -95,20 +99,22 @@ impl Drop for Record {
         let (route, outcome) = (self.route, self.outcome.label());
         metrics::counter!(series::REQUESTS, "route" => route, "outcome" => outcome).increment(1);
         metrics::histogram!(series::REQUEST_DURATION, "route" => route)
-            .record(self.arrived.elapsed());
+            .record(self.trail.arrived.elapsed());
+        if let Some(caller) = &self.caller {
+            account::log(caller, route, self.status, self.outcome, &self.trail);
+        }
         self.activity.response_ended();
     }
 }
 
 pub(super) struct Recorded {
     body: AnswerBody,
-    status: StatusCode,
     record: Record,
 }
 
 impl Drop for Recorded {
     fn drop(&mut self) {
-        self.record.outcome = self.body.outcome(self.status);
+        self.record.outcome = self.body.outcome(self.record.status.unwrap_or_default());
     }
 }
 

@@ -20,6 +20,7 @@ pub(super) enum Treatment {
     View(View),
     Edit(Edit),
     Forward(Forward),
+    FinishSession,
     Refuse(&'static str),
 }
 
@@ -53,16 +54,24 @@ pub(super) enum Edit {
 pub(super) enum Forward {
     Generate(Api),
     AnyWorker,
-    /// To any worker, but only once requests can be served, as launchers poll it for that.
+    /// Only once requests can be served, as launchers poll it for that.
     Models,
     OneEngine,
     /// To one engine, with a multipart body that is not read.
     Upload,
     /// To the worker that stores the response.
     Stored,
-    All,
-    /// To all, under vLLM's name for it.
-    FlushCache,
+    All(Effect),
+}
+
+/// What a request to every worker changes, of the things that the proxy keeps track of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    Nothing,
+    Models,
+    Caches,
+    /// The same, in vllm-router's words.
+    FlushedCaches,
 }
 
 impl Treatment {
@@ -70,17 +79,18 @@ impl Treatment {
     pub fn clearance(self) -> Option<Clearance> {
         match self {
             Self::Probe(_) | Self::Refuse(_) => None,
-            Self::Edit(_) | Self::Forward(Forward::All | Forward::FlushCache) => {
-                Some(Clearance::Admin)
-            }
-            Self::View(_) | Self::Forward(_) => Some(Clearance::Client),
+            Self::Edit(_) | Self::Forward(Forward::All(_)) => Some(Clearance::Admin),
+            Self::View(_) | Self::Forward(_) | Self::FinishSession => Some(Clearance::Client),
         }
     }
 }
 
 const ANY_WORKER: Treatment = Treatment::Forward(Forward::AnyWorker);
 const ONE_ENGINE: Treatment = Treatment::Forward(Forward::OneEngine);
-const ALL: Treatment = Treatment::Forward(Forward::All);
+
+const fn to_all(name: &'static str, effect: Effect) -> Route {
+    post(name, Treatment::Forward(Forward::All(effect)))
+}
 
 const fn get(name: &'static str, treatment: Treatment) -> Route {
     Route {
@@ -143,11 +153,11 @@ const ROUTES: &[Route] = &[
         "/v1/audio/translations",
         Treatment::Forward(Forward::Upload),
     ),
-    post("/start_profile", ALL),
-    post("/stop_profile", ALL),
-    post("/reset_prefix_cache", ALL),
-    post("/v1/load_lora_adapter", ALL),
-    post("/v1/unload_lora_adapter", ALL),
+    to_all("/start_profile", Effect::Nothing),
+    to_all("/stop_profile", Effect::Nothing),
+    to_all("/reset_prefix_cache", Effect::Caches),
+    to_all("/v1/load_lora_adapter", Effect::Models),
+    to_all("/v1/unload_lora_adapter", Effect::Models),
     post(
         "/cohere/v2/chat",
         Treatment::Refuse("the Cohere API is not supported: use /v1/chat/completions"),
@@ -156,7 +166,8 @@ const ROUTES: &[Route] = &[
         "/invocations",
         Treatment::Refuse("/invocations is not supported: call the API's own route"),
     ),
-    post("/flush_cache", Treatment::Forward(Forward::FlushCache)),
+    to_all("/flush_cache", Effect::FlushedCaches),
+    post("/finish_session", Treatment::FinishSession),
     get("/v1/responses/{id}", Treatment::Forward(Forward::Stored)),
     post(
         "/v1/responses/{id}/cancel",

@@ -1,6 +1,6 @@
 //! One request, from its head to the response that hyper is given.
 
-use std::{cell::Cell, net::IpAddr, rc::Rc};
+use std::{net::IpAddr, rc::Rc};
 
 use bytes::Bytes;
 use hyper::{
@@ -11,24 +11,24 @@ use hyper::{
 };
 
 use super::{
+    account::{self, Caller},
     auth, cors, intake, probes,
     respond::{self, Record, Recorded},
-    routes::{self, Forward, Match, Treatment},
+    routes::{self, Effect, Forward, Match, Treatment},
     shard::Shard,
     watched::Activity,
     worker_edits, worker_views,
 };
 use crate::{
-    body::{JsonBody, Pieces},
-    connector::AttemptId,
+    body::{JsonBody, Pieces, model_in_form},
     error::Error,
     handoff::{Answer, Audience, Head, headers},
+    hash, policy,
 };
 
 struct Call<'a> {
     shard: &'a Shard,
     peer: IpAddr,
-    id: Cell<AttemptId>,
     record: Record,
     /// `None` once it has been read.
     body: Option<Incoming>,
@@ -52,10 +52,15 @@ pub(super) async fn serve(
     let mut call = Call {
         shard,
         peer,
-        id: Cell::new(AttemptId::mint()),
         record: Record::new(
             found.as_ref().map_or("unknown", |found| found.route.name),
             activity,
+            serving.access_log.then(|| {
+                Box::new(Caller {
+                    peer,
+                    request_id: client_id.clone(),
+                })
+            }),
         ),
         body: Some(body),
     };
@@ -64,7 +69,7 @@ pub(super) async fn serve(
         None => call.dispatch(found, head).await,
     };
 
-    let id = call.id.get();
+    let id = call.record.trail.id.get();
     let mut answer = result.unwrap_or_else(|error| respond::error(&error, id));
     let added = answer.headers_mut();
     added.extend(
@@ -72,6 +77,9 @@ pub(super) async fn serve(
             .or_else(|| id.to_string().try_into().ok())
             .map(|id| (Some(headers::REQUEST_ID), id)),
     );
+    if server.config.routing.routing_headers {
+        account::add_headers(&call.record.trail, added);
+    }
     if let Some(origin) = origin {
         cors::mark(&serving.cors_allowed_origins, &origin, added);
     }
@@ -110,6 +118,7 @@ impl Call<'_> {
                 }
                 Ok(Box::pin(worker_edits::apply(server, edit, &variable, query, &body)).await)
             }
+            Treatment::FinishSession => self.finish_session(head.uri.query().unwrap_or_default()),
             Treatment::Forward(how) => self.forward(how, &variable, head).await,
         }
     }
@@ -121,6 +130,8 @@ impl Call<'_> {
         head: Parts,
     ) -> Result<Answer, Error> {
         let bytes = self.admit(&head.headers).await?;
+        let handoff = &self.shard.handoff;
+        let heeds_sessions = handoff.router().heeds_sessions();
         let mut head = Head {
             method: head.method,
             target: head
@@ -128,58 +139,119 @@ impl Call<'_> {
                 .path_and_query()
                 .cloned()
                 .unwrap_or(PathAndQuery::from_static("/")),
+            session: heeds_sessions
+                .then(|| policy::session_in_headers(&head.headers))
+                .flatten(),
             headers: head.headers,
-            arrived: self.record.arrived,
+            trail: self.record.trail.clone(),
         };
         headers::keep_forwardable(&mut head.headers);
+        let scan = |head: &mut Head, bytes| {
+            // Workers are told that it is JSON in UTF-8, whatever the client said, since it was read as that.
+            head.headers
+                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            let body =
+                JsonBody::scan(bytes).map_err(|error| Error::BadRequest(error.to_string()))?;
+            if heeds_sessions && head.session.is_none() {
+                head.session = body.session().map(|name| hash::of(name.as_bytes()));
+            }
+            Ok(body)
+        };
         if let Forward::Generate(api) = how {
-            let body = scan(bytes, &mut head.headers)?;
-            return self.shard.handoff.generate(api, head, body, &self.id).await;
+            let body = scan(&mut head, bytes)?;
+            return handoff.generate(api, head, body).await;
         }
 
         let content_type = head.headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
         let is_form = content_type.is_some_and(|value| value.starts_with(b"multipart/form-data"));
-        let body = match bytes.is_empty() || (is_form && matches!(how, Forward::Upload)) {
-            true => Pieces::from(bytes),
-            false => scan(bytes, &mut head.headers)?.sanitized(),
+        let (model, body) = match bytes.is_empty() || (is_form && matches!(how, Forward::Upload)) {
+            true => (
+                model_in_form(&bytes).map(str::to_owned),
+                Pieces::from(bytes),
+            ),
+            false => scan(&mut head, bytes)
+                .map(|body| (body.model().map(String::from), body.sanitized()))?,
         };
         // Boxed, so that requests for generated text need not have room for these.
-        Box::pin(self.forward_without_transfer(how, variable, head, body)).await
+        Box::pin(self.forward_without_transfer(how, variable, model.as_deref(), head, body)).await
     }
 
     async fn forward_without_transfer(
         &self,
         how: Forward,
         variable: &str,
-        mut head: Head,
+        model: Option<&str>,
+        head: Head,
         body: Pieces,
     ) -> Result<Answer, Error> {
-        let (handoff, id) = (&self.shard.handoff, &self.id);
+        let handoff = &self.shard.handoff;
         match how {
-            Forward::All => handoff.broadcast(head, body, id.get()).await,
-            Forward::FlushCache => {
-                head.target = PathAndQuery::from_static("/reset_prefix_cache");
-                let answer = handoff.broadcast(head, body, id.get()).await?;
-                let is_done = answer.status().is_success();
-                Ok(if is_done {
-                    respond::text(StatusCode::OK, "Cache flushed on all servers")
-                } else {
-                    answer
-                })
-            }
-            Forward::Stored => handoff.serve_stored(variable, head, body, id.get()).await,
-            Forward::Models if let Some(reason) = self.shard.server.unready_reason() => {
-                Err(Error::Unavailable(reason))
-            }
-            Forward::AnyWorker | Forward::Models => {
-                handoff.forward(Audience::AnyWorker, head, body, id).await
+            Forward::All(effect) => self.broadcast(effect, head, body).await,
+            Forward::Stored => handoff.serve_stored(variable, head, body).await,
+            Forward::Models => match self.shard.server.unready_reason() {
+                Some(reason) => Err(Error::Unavailable(reason)),
+                None => handoff.list_models(head).await,
+            },
+            Forward::AnyWorker => {
+                handoff
+                    .forward(Audience::AnyWorker, model, head, body)
+                    .await
             }
             Forward::OneEngine | Forward::Upload | Forward::Generate(_) => {
                 handoff
-                    .forward(Audience::OneEngine("this route"), head, body, id)
+                    .forward(Audience::OneEngine("this route"), model, head, body)
                     .await
             }
         }
+    }
+
+    async fn broadcast(
+        &self,
+        effect: Effect,
+        mut head: Head,
+        body: Pieces,
+    ) -> Result<Answer, Error> {
+        let Shard {
+            handoff, server, ..
+        } = self.shard;
+        if effect == Effect::FlushedCaches {
+            head.target = PathAndQuery::from_static("/reset_prefix_cache");
+        }
+        let result = handoff.broadcast(head, body).await;
+        let is_done = result
+            .as_ref()
+            .is_ok_and(|answer| answer.status().is_success());
+        match effect {
+            // Some workers may have taken an adapter that others refused.
+            Effect::Models => handoff.relearn_models().await,
+            Effect::Caches | Effect::FlushedCaches if is_done => {
+                server
+                    .fleet
+                    .snapshot()
+                    .members()
+                    .iter()
+                    .for_each(|member| member.worker.forget_prefixes());
+            }
+            _ => {}
+        }
+        match effect {
+            Effect::FlushedCaches if is_done => Ok(respond::text(
+                StatusCode::OK,
+                "Cache flushed on all servers",
+            )),
+            _ => result,
+        }
+    }
+
+    fn finish_session(&self, query: &str) -> Result<Answer, Error> {
+        let name = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "session_id");
+        let (_, name) =
+            name.ok_or_else(|| Error::BadRequest("the query has no session_id".into()))?;
+        self.shard.handoff.router().finish_session(&name);
+        Ok(respond::json(
+            StatusCode::OK,
+            &serde_json::json!({"status": "ok", "session_id": name}),
+        ))
     }
 
     /// The body is read before any wait in the queue, as only then can hyper see the client leave.
@@ -202,10 +274,4 @@ impl Call<'_> {
         self.body = None;
         Ok(bytes)
     }
-}
-
-/// Workers are told that it is JSON in UTF-8, whatever the client said, since it was read as that.
-fn scan(bytes: Bytes, headers: &mut HeaderMap) -> Result<JsonBody, Error> {
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    JsonBody::scan(bytes).map_err(|error| Error::BadRequest(error.to_string()))
 }

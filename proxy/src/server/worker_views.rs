@@ -14,7 +14,7 @@ use crate::{
 pub(super) fn show(server: &Server, view: View, url: &str) -> Answer {
     let snapshot = server.fleet.snapshot();
     let staying = snapshot
-        .members
+        .members()
         .iter()
         .filter(|member| member.duty != Duty::Leaving);
     let all_ranks = staying.flat_map(|member| {
@@ -45,7 +45,9 @@ fn ranks(member: &Member) -> impl Iterator<Item = (String, u32)> {
     let spec = &member.worker.spec;
     member
         .worker
-        .loads()
+        .loads
+        .iter()
+        .map(|load| load.legs())
         .enumerate()
         .map(|(rank, load)| match spec.dp_size {
             1 => (spec.endpoint.url(), load),
@@ -55,12 +57,13 @@ fn ranks(member: &Member) -> impl Iterator<Item = (String, u32)> {
 
 /// Launchers wait on `stats`, so it counts only ranks that serve.
 fn all(snapshot: &Snapshot) -> Value {
-    let members = snapshot.members.iter();
+    let members = snapshot.members().iter();
     let workers: Vec<_> = members
         .flat_map(|member| ranks(member).map(|(url, load)| entry(member, &url, load)))
         .collect();
     let count = |role| {
         snapshot
+            .whole
             .any
             .slots
             .iter()
@@ -75,14 +78,14 @@ fn all(snapshot: &Snapshot) -> Value {
 fn one(snapshot: &Snapshot, url: &str) -> Option<Value> {
     let name = worker_edits::name_of(url).ok()?;
     let member = snapshot
-        .members
+        .members()
         .iter()
         .find(|member| member.worker.name == name)?;
     let rank = ranks(member).find(|(rank, _)| rank == url);
     Some(entry(
         member,
         url,
-        rank.map_or_else(|| member.worker.loads().sum(), |(_, load)| load),
+        rank.map_or_else(|| member.worker.open_legs(), |(_, load)| load),
     ))
 }
 
@@ -91,6 +94,7 @@ fn entry(member: &Member, url: &str, load: u32) -> Value {
     let mut entry = json!({
         "url": url,
         "model_id": member.identity.model.as_deref().unwrap_or("unknown"),
+        "models": member.identity.models.names,
         "worker_type": spec.role.name(),
         "is_healthy": member.serving,
         "load": load,

@@ -7,6 +7,8 @@ use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use crate::config::LogLevel;
 
+pub(crate) const ACCESS: &str = "access";
+
 pub(crate) fn init(level: LogLevel) {
     let level = match level {
         LogLevel::Debug => LevelFilter::DEBUG,
@@ -17,7 +19,8 @@ pub(crate) fn init(level: LogLevel) {
     // `programs` is the eBPF code. Libraries stay silent: their lines quote what peers sent.
     let ours = Targets::new()
         .with_target("pdproxy", level)
-        .with_target("programs", level);
+        .with_target("programs", level)
+        .with_target(ACCESS, LevelFilter::INFO);
     let lines = fmt::layer()
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())

@@ -32,6 +32,8 @@ series! {
         "Time between consecutive events of a stream.";
     describe_counter DECODE_ONLY = "pdproxy_decode_only_total",
         "Requests that decode served without a transfer, by reason.";
+    describe_counter PLACEMENTS = "pdproxy_placements_total",
+        "Slots chosen for legs, by role and reason.";
     describe_counter RETRIES = "pdproxy_retries_total",
         "Attempts after a request's first, by the fault that ended the one before.";
     describe_counter RETRY_BUDGET_EXHAUSTED = "pdproxy_retry_budget_exhausted_total",

@@ -8,12 +8,14 @@ mod reply;
 
 use std::{rc::Rc, sync::Arc};
 
+use bytes::Bytes;
 use hyper::{
     HeaderMap, Method, Request, StatusCode,
     header::{AUTHORIZATION, HOST},
     http::uri::PathAndQuery,
 };
-
+use serde_json::Value;
+use tokio::time::timeout;
 use tokio_util::either::Either;
 
 pub(crate) use self::{connection::Connection, dial::Tls, reply::Reply};
@@ -24,12 +26,12 @@ use self::{
 use crate::{
     body::Pieces,
     config::{HealthChecks, Key},
-    error::Fault,
+    error::{Deadline, Fault},
     fleet::Worker,
 };
 
-/// Of the proxy's own questions to a worker.
-const MAX_ANSWER: usize = 1 << 20;
+/// Of the proxy's own questions to a worker. `/metrics` has about 60 KiB for each rank.
+const MAX_ANSWER: usize = 8 << 20;
 
 pub(crate) struct Upstream {
     pool: Rc<Pool>,
@@ -80,12 +82,43 @@ impl Upstream {
         request
     }
 
-    /// A GET of the proxy's own, for a small answer. The caller bounds the wait.
+    /// A GET of the proxy's own. Anything but a 200 in time is a fault.
     pub async fn get(
         &self,
         worker: &Arc<Worker>,
         target: &PathAndQuery,
-    ) -> Result<(StatusCode, bytes::Bytes), Fault> {
+        checks: &HealthChecks,
+    ) -> Result<Bytes, Fault> {
+        match timeout(checks.timeout, self.exchange(worker, target)).await {
+            Ok(Ok((StatusCode::OK, body))) => Ok(body),
+            Ok(Ok((status, _))) => Err(Fault::Status(status)),
+            Ok(Err(fault)) => Err(fault),
+            Err(_) => Err(Fault::Late(Deadline::Probe)),
+        }
+    }
+
+    /// `None` if asking again might get an answer. A refusal reads as null.
+    pub async fn ask(
+        &self,
+        worker: &Arc<Worker>,
+        path: &'static str,
+        checks: &HealthChecks,
+    ) -> Option<Value> {
+        match self
+            .get(worker, &PathAndQuery::from_static(path), checks)
+            .await
+        {
+            Ok(body) => Some(serde_json::from_slice(&body).unwrap_or_default()),
+            Err(Fault::Status(status)) if !status.is_server_error() => Some(Value::Null),
+            Err(_) => None,
+        }
+    }
+
+    async fn exchange(
+        &self,
+        worker: &Arc<Worker>,
+        target: &PathAndQuery,
+    ) -> Result<(StatusCode, Bytes), Fault> {
         let mut reuse = Reuse::Allowed;
         loop {
             let request = self.request(
@@ -107,13 +140,12 @@ impl Upstream {
     }
 
     pub async fn is_healthy(&self, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
-        let probe = tokio::time::timeout(checks.timeout, self.get(worker, &checks.endpoint));
-        matches!(probe.await, Ok(Ok((StatusCode::OK, _))))
+        self.get(worker, &checks.endpoint, checks).await.is_ok()
     }
 
     /// Asks a worker's Mooncake bootstrap server, which has a port of its own and neither TLS nor a
     /// key. The caller bounds the wait.
-    pub async fn query_bootstrap(&self, worker: &Worker, port: u16) -> Result<bytes::Bytes, Fault> {
+    pub async fn query_bootstrap(&self, worker: &Worker, port: u16) -> Result<Bytes, Fault> {
         let connected = dial::tcp(&worker.spec.endpoint.host, port, None).await;
         let (stream, _) = connected.map_err(|error| Fault::connecting(&error))?;
         let wire = Wire::over(Either::Left(stream), None).await?;

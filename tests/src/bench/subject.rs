@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::Command};
 
 use crate::{
-    harness::{Client, Layout, Ports, Proxy, cgroup::Cgroup, eventually},
+    harness::{Layout, Ports, Proxy, cgroup::Cgroup},
     sim::{Mode, Sim},
 };
 
@@ -33,10 +33,7 @@ impl Subject {
         Proxy::spawn(
             command,
             ports,
-            &format!(
-                "--policy round_robin --log-level error {} {flags}",
-                self.flags
-            ),
+            &format!("--log-level error {} {flags}", self.flags),
         )
     }
 
@@ -47,14 +44,7 @@ impl Subject {
             .without_records()
             .start(proxy.ports);
         workers.extend(decode);
-        let is_ready = async || {
-            let mut client = Client::connect(proxy.ports.clients).await.ok()?;
-            Some(client.send("GET /health", &[], "").await.ok()?.status == 200)
-        };
-        eventually("the proxy is ready", async || {
-            is_ready().await == Some(true)
-        })
-        .await;
+        proxy.until_all_healthy().await;
         Running {
             proxy,
             workers,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use pdproxy_testkit::{
-    bench::{cpu, kernel, scaling, subject::Subject, upgrade},
+    bench::{cpu, kernel, routing, scaling, subject::Subject, upgrade},
     sim::Mode,
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -22,12 +22,17 @@ struct Options {
     rounds: u8,
     #[arg(long, default_value = "read")]
     mode: Mode,
+    /// Run only the works whose names contain this
+    #[arg(long)]
+    only: Option<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
     /// CPU per request and per token, beside vllm-router
     Cpu,
+    /// Cache hits and first tokens under each way of placing requests
+    Routing,
     /// Time and memory at ten times the size
     Scaling,
     /// Requests lost to takeovers, and to a restart of vllm-router; needs root
@@ -73,7 +78,14 @@ async fn main() -> Result<()> {
     drop(probe);
     let rounds = options.rounds.into();
     match options.suite {
-        Suite::Cpu => cpu::compare(&[ours, theirs], options.mode, rounds, true).await,
+        Suite::Cpu => {
+            let theirs = Subject {
+                flags: "--policy round_robin",
+                ..theirs
+            };
+            cpu::compare(&[ours, theirs], options.mode, rounds, true).await;
+        }
+        Suite::Routing => routing::report(&ours, &theirs, options.only.as_deref()).await,
         Suite::Scaling => scaling::report(&ours, rounds).await,
         Suite::Upgrade => upgrade::report(&ours, &theirs, options.mode).await,
         Suite::Ebpf => {

@@ -58,20 +58,24 @@ impl Layout {
             }
             _ => return String::new(),
         };
-        let workers = self.0.iter().map(|config| {
-            let (address, dp) = (config.address(), config.dp);
-            match config.role {
-                Role::Prefill => format!(
-                    " --prefill http://{address} {} --prefill-dp-size {dp}",
-                    config.handshake_port
-                ),
-                Role::Decode => format!(" --decode http://{address} --decode-dp-size {dp}"),
-                Role::Regular => {
-                    format!(" --worker-urls http://{address} --intra-node-data-parallel-size {dp}")
-                }
-            }
+        let sizes = self.0.iter().map(|config| match config.role {
+            Role::Prefill => format!(" --prefill-dp-size {}", config.dp),
+            Role::Decode => format!(" --decode-dp-size {}", config.dp),
+            Role::Regular => format!(" --intra-node-data-parallel-size {}", config.dp),
         });
-        connector.to_owned() + &workers.collect::<String>()
+        connector.to_owned() + &self.urls() + &sizes.collect::<String>()
+    }
+
+    /// The flags that name each worker, which vllm-router takes too.
+    pub fn urls(&self) -> String {
+        let name = |config: &SimConfig| match (config.role, config.address()) {
+            (Role::Prefill, address) => {
+                format!(" --prefill http://{address} {}", config.handshake_port)
+            }
+            (Role::Decode, address) => format!(" --decode http://{address}"),
+            (Role::Regular, address) => format!(" --worker-urls http://{address}"),
+        };
+        self.0.iter().map(name).collect()
     }
 
     /// Starts the workers, to register with a proxy on these ports.

@@ -115,6 +115,18 @@ impl Proxy {
         .await;
     }
 
+    /// By `/health`, which vllm-router has too. It need not be listening yet.
+    pub async fn until_all_healthy(&self) {
+        let health = async || {
+            let mut client = Client::connect(self.ports.clients).await.ok()?;
+            let reply = client.send("GET /health", &[], "").await.ok()?;
+            let (status, text) = (reply.status, reply.text().await);
+            let discovers = Client::connect(self.ports.discovery).await.is_ok();
+            Some(status == 200 && (discovers || text.starts_with("All")))
+        };
+        eventually("the proxy is ready", async || health().await == Some(true)).await;
+    }
+
     async fn scrape(&self) -> std::io::Result<String> {
         let mut client = Client::connect(self.ports.metrics).await?;
         client.send("GET /metrics", &[], "").await?.try_text().await

@@ -70,6 +70,9 @@ pub struct SimConfig {
     pub own_node_only: bool,
     #[arg(long, default_value = "sim")]
     pub model: String,
+    /// LoRA adapters that it starts with
+    #[arg(long)]
+    pub lora: Vec<String>,
     /// What /version says; 0.19, 0.20 and 0.26 also behave as those releases do
     #[arg(long, default_value = "0.35.0")]
     pub vllm_version: String,
@@ -81,6 +84,12 @@ pub struct SimConfig {
     /// Prompt tokens that prefill reports as a cache hit
     #[arg(long, default_value_t = 0)]
     pub cached_tokens: u64,
+    /// Size of each rank's LRU prefix cache. With one, a rank computes its prompts one at a time
+    #[arg(long, default_value_t = 0)]
+    pub cache_tokens: u64,
+    /// Time to compute each token that is not in that cache
+    #[arg(long = "token-us", default_value = "0", value_parser = |text: &str| text.parse().map(Duration::from_micros))]
+    pub token_time: Duration,
     /// Time between the tokens of a stream
     #[arg(long = "step-ms", default_value = "0", value_parser = milliseconds)]
     pub step: Duration,

@@ -11,9 +11,20 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{Fault, Shared, SimConfig, consumer::Consumer, post::Post, producer::Producer};
+use super::{
+    Fault, Shared, SimConfig,
+    cache::{RankCache, TOKENS_PER_BLOCK},
+    consumer::Consumer,
+    post::Post,
+    producer::Producer,
+    request::Request,
+};
 
-const TOKENS_PER_BLOCK: u64 = 16;
+pub(super) struct Rank {
+    pub pool: Arc<Semaphore>,
+    pub running: Cell<u64>,
+    pub prompt_tokens: Cell<u64>,
+}
 
 pub(super) struct Engine {
     pub config: SimConfig,
@@ -26,17 +37,22 @@ pub(super) struct Engine {
     pub crashed: Notify,
     pub seen_transfers: RecentIds,
     pub stored_responses: RecentIds,
-    pools: Vec<Arc<Semaphore>>,
+    pub adapters: RefCell<Vec<String>>,
+    pub ranks: Vec<Rank>,
     next_rank: Cell<u16>,
     started: Instant,
 }
 
 impl Engine {
     pub fn new(config: SimConfig, shared: Arc<Shared>) -> Self {
-        Self {
-            pools: (0..config.dp)
-                .map(|_| Arc::new(Semaphore::new(config.blocks as usize)))
-                .collect(),
+        let rank = |_| Rank {
+            pool: Arc::new(Semaphore::new(config.blocks as usize)),
+            running: 0.into(),
+            prompt_tokens: 0.into(),
+        };
+        let engine = Self {
+            ranks: (0..config.dp).map(rank).collect(),
+            adapters: config.lora.clone().into(),
             config,
             shared,
             boot: fastrand::u64(1..1 << 31),
@@ -48,7 +64,36 @@ impl Engine {
             stored_responses: RecentIds::default(),
             next_rank: Cell::new(0),
             started: Instant::now(),
+        };
+        engine.empty_caches();
+        engine
+    }
+
+    pub fn empty_caches(&self) {
+        *self.shared.observed.caches.lock().unwrap() =
+            self.ranks.iter().map(|_| RankCache::default()).collect();
+    }
+
+    pub fn serves(&self, model: &str) -> bool {
+        model == self.config.model || self.adapters.borrow().iter().any(|name| name == model)
+    }
+
+    /// Takes the time that a prompt needs, and returns how many of its tokens were cached.
+    pub async fn compute(&self, rank: u16, request: &Request) -> u64 {
+        let (observed, rank) = (&self.shared.observed, usize::from(rank));
+        self.ranks[rank]
+            .prompt_tokens
+            .update(|tokens| tokens + request.prompt_tokens);
+        let mut cached = self.config.cached_tokens;
+        if let Some(chain) = &request.chain {
+            let done;
+            (cached, done) = observed.caches.lock().unwrap()[rank].enqueue(chain, &self.config);
+            observed.tokens_cached.add(cached);
+            observed.tokens_computed.add(chain.tokens - cached);
+            sleep_until(done).await;
         }
+        take(self.config.prefill_time).await;
+        cached
     }
 
     pub fn has(&self, fault: Fault) -> bool {
@@ -87,7 +132,7 @@ impl Engine {
         let count = tokens
             .div_ceil(TOKENS_PER_BLOCK)
             .min(self.config.blocks.into()) as u32;
-        let pool = self.pools[usize::from(rank)].clone();
+        let pool = self.ranks[usize::from(rank)].pool.clone();
         let permit = pool
             .acquire_many_owned(count)
             .await

@@ -14,6 +14,8 @@ pub enum Fault {
     SlowHealth,
     /// Send no heartbeat
     NoHeartbeat,
+    /// Answer /v1/models with 401, as to a proxy that has no key
+    Unlisted,
     /// Close the connection, with the engine never seeing the request
     Reset,
     /// Close the connection while the engine carries on
@@ -53,7 +55,7 @@ impl Fault {
     fn is_lasting(self) -> bool {
         matches!(
             self,
-            Self::Refuse | Self::Unhealthy | Self::SlowHealth | Self::NoHeartbeat
+            Self::Refuse | Self::Unhealthy | Self::SlowHealth | Self::NoHeartbeat | Self::Unlisted
         )
     }
 }

@@ -6,7 +6,9 @@ use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 
 use super::{
-    Fault, Role, consumer,
+    Fault, Role,
+    cache::Chain,
+    consumer,
     engine::{Blocks, Engine, take},
     output::Output,
     producer,
@@ -99,7 +101,7 @@ impl Run {
         };
 
         let is_decode = engine.config.role == Role::Decode;
-        request.check(&engine.config, &body).inspect_err(|_| {
+        request.check(&engine, &body).inspect_err(|_| {
             let tells_prefill = is_decode && api != Api::Generate;
             transfer
                 .iter()
@@ -124,7 +126,11 @@ impl Run {
         if api == Api::Responses && engine.config.role != Role::Prefill {
             engine.stored_responses.insert(&request.id);
         }
+        request.chain = (engine.config.cache_tokens > 0).then(|| Chain::of(&body));
         engine.shared.observed.running.add(1);
+        engine.ranks[usize::from(rank)]
+            .running
+            .update(|running| running + 1);
         Ok(Self {
             engine,
             request,
@@ -157,7 +163,7 @@ impl Run {
                         .allocate(self.rank, request.prompt_tokens + request.max_tokens)
                         .await,
                 );
-                take(engine.config.prefill_time).await;
+                engine.compute(self.rank, request).await;
             }
         }
         Some(loaded)
@@ -258,6 +264,9 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         self.engine.shared.observed.running.subtract(1);
+        self.engine.ranks[usize::from(self.rank)]
+            .running
+            .update(|running| running - 1);
     }
 }
 

@@ -1,6 +1,7 @@
 //! A simulated vLLM worker. It pairs legs as each connector does, and records as a violation whatever would
 //! hang, kill or corrupt a real engine.
 
+pub mod cache;
 mod config;
 mod consumer;
 mod engine;
@@ -8,6 +9,7 @@ mod faults;
 mod generate;
 mod heartbeat;
 mod http;
+mod metrics;
 mod observed;
 pub mod output;
 mod peer;
@@ -16,6 +18,7 @@ mod producer;
 mod reply;
 pub mod request;
 mod routes;
+pub mod tokenizer;
 mod transfer;
 pub mod zmtp;
 

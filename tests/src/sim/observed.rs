@@ -9,6 +9,8 @@ use bytes::Bytes;
 use hyper::HeaderMap;
 use serde_json::Value;
 
+use super::cache::RankCache;
+
 const MAX_VIOLATIONS_KEPT: usize = 20;
 
 /// One request, as it arrived.
@@ -62,7 +64,13 @@ pub struct Observed {
     pub expired_holds: Counter,
     pub transfers: Counter,
     pub tokens_generated: Counter,
+    /// Prompt tokens that a prefix cache had, and that it lacked.
+    pub tokens_cached: Counter,
+    pub tokens_computed: Counter,
+    /// By rank.
+    pub caches: Mutex<Vec<RankCache>>,
     pub health_checks: Counter,
+    pub scrapes: Counter,
     pub connections: Counter,
     pub bytes_received: Counter,
     pub bytes_sent: Counter,

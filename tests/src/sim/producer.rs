@@ -10,7 +10,7 @@ use tokio::{
 
 use super::{
     Mode,
-    engine::{Blocks, Engine, RecentIds, take},
+    engine::{Blocks, Engine, RecentIds},
     peer::Peer,
     post::Message,
     request::{Digest, Request},
@@ -111,13 +111,15 @@ pub(super) async fn prefill(engine: &Rc<Engine>, request: &Request, transfer: &T
 
     let mut on_abort = AbortNotice(engine, Some(transfer));
     let blocks = engine.allocate(transfer.rank, request.prompt_tokens).await;
-    take(config.prefill_time).await;
+    let cached = engine.compute(transfer.rank, request).await;
     on_abort.1 = None;
 
     let block_ids = vec![engine.boot, fastrand::u64(..1 << 31)];
     let answer = match config.mode {
-        Mode::Read | Mode::Write => moriio_params(engine, transfer, &block_ids),
-        Mode::NixlPull | Mode::NixlPush => nixl_params(engine, request, transfer.rank, &block_ids),
+        Mode::Read | Mode::Write => moriio_params(engine, transfer, &block_ids, cached),
+        Mode::NixlPull | Mode::NixlPush => {
+            nixl_params(engine, request, transfer.rank, &block_ids, cached)
+        }
         Mode::Mooncake => Value::Null,
     };
     if !engine.producer.over.contains(&transfer.id) {
@@ -141,7 +143,7 @@ pub(super) async fn prefill(engine: &Rc<Engine>, request: &Request, transfer: &T
     answer
 }
 
-fn moriio_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64]) -> Value {
+fn moriio_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64], cached: u64) -> Value {
     let config = &engine.config;
     let mut params = json!({
         "do_remote_prefill": true, "do_remote_decode": false, "transfer_id": transfer.id,
@@ -150,7 +152,7 @@ fn moriio_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64]) -> Val
         "remote_handshake_port": config.handshake_port.to_string(), "remote_notify_port": config.notify_port.to_string(),
         "remote_dp_rank": transfer.rank, "remote_dp_rank_override": true,
         "remote_dp_size": config.dp, "remote_dp_size_local": Peer::of(config).ranks_per_node,
-        "remote_prefill_cached_tokens": config.cached_tokens,
+        "remote_prefill_cached_tokens": cached,
     });
     if let Some(params) = params.as_object_mut().filter(|_| config.is_before_0_35()) {
         let always = [
@@ -170,14 +172,20 @@ fn moriio_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64]) -> Val
 /// A float that no decode leg may round.
 pub(super) const LEASE_EXPIRY: f64 = 1_234_567.123_456_789;
 
-fn nixl_params(engine: &Engine, request: &Request, rank: u16, block_ids: &[u64]) -> Value {
+fn nixl_params(
+    engine: &Engine,
+    request: &Request,
+    rank: u16,
+    block_ids: &[u64],
+    cached: u64,
+) -> Value {
     let config = &engine.config;
     json!({
         "do_remote_prefill": true, "do_remote_decode": false, "remote_block_ids": [block_ids],
         "remote_engine_id": engine.id_of(rank), "remote_request_id": request.engine_id(),
         "remote_host": config.host, "remote_port": config.notify_port + rank * config.tp,
         "tp_size": config.tp, "pp_size": 1, "dcp_size": 1, "remote_num_tokens": request.prompt_tokens,
-        "remote_blocks_expiry_time": LEASE_EXPIRY, "remote_prefill_cached_tokens": config.cached_tokens,
+        "remote_blocks_expiry_time": LEASE_EXPIRY, "remote_prefill_cached_tokens": cached,
         "transfer_mode": if config.mode == Mode::NixlPush { "push" } else { "pull" },
     })
 }

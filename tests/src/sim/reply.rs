@@ -42,10 +42,14 @@ pub(super) fn text(status: StatusCode, text: String) -> Reply {
 }
 
 pub(super) fn json(value: &Value) -> Reply {
+    json_text(value.to_string())
+}
+
+pub(super) fn json_text(text: String) -> Reply {
     typed(
         StatusCode::OK,
         "application/json",
-        Either::Left(value.to_string().into()),
+        Either::Left(text.into()),
     )
 }
 

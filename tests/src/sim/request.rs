@@ -5,10 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 
-use super::SimConfig;
-
-/// The simulated tokenizer packs this many bytes into a token.
-pub const BYTES_PER_TOKEN: usize = 4;
+use super::{cache::Chain, engine::Engine, tokenizer::BYTES_PER_TOKEN};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -59,6 +56,8 @@ pub(super) struct Request {
     /// One for each prompt, repeated for each choice.
     pub sequences: Vec<Digest>,
     pub prompt_tokens: u64,
+    /// Only where there is a prefix cache.
+    pub chain: Option<Chain>,
     pub max_tokens: u64,
     /// Its first token cannot end it by a stop.
     pub ends_by_length: bool,
@@ -175,6 +174,7 @@ impl Request {
                 .flat_map(|digest| vec![digest; choices])
                 .collect(),
             prompt_tokens: count_tokens(&body[api.prompt_key()]).max(1),
+            chain: None,
             max_tokens,
             ends_by_length: min_tokens >= Some(1)
                 || (sampling["ignore_eos"] == true && sampling["stop"].is_null()),
@@ -190,10 +190,11 @@ impl Request {
     }
 
     /// Fails as vLLM's handlers do.
-    pub fn check(&self, config: &SimConfig, body: &Value) -> Result<(), Rejection> {
+    pub fn check(&self, engine: &Engine, body: &Value) -> Result<(), Rejection> {
+        let config = &engine.config;
         if body["model"]
             .as_str()
-            .is_some_and(|model| model != config.model)
+            .is_some_and(|model| !engine.serves(model))
         {
             let message = format!("The model {} does not exist.", body["model"]);
             Err(Rejection {

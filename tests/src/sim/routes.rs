@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 use super::{
     Fault, Leg,
     engine::Engine,
-    generate,
+    generate, metrics,
     peer::Peer,
     reply::{self, Reply},
-    request::{self, Api, BYTES_PER_TOKEN},
+    request::{self, Api},
+    tokenizer,
 };
 
 pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io::Result<Reply> {
@@ -78,12 +79,15 @@ async fn get(engine: &Engine, path: &str) -> Reply {
             reply::text(status, String::new())
         }
         "/version" => reply::json(&json!({"version": config.vllm_version})),
-        "/v1/models" => reply::json(&json!({"object": "list", "data": [{
-            "id": config.model, "object": "model", "created": 1, "owned_by": "vllm", "root": config.model,
-            "max_model_len": config.max_model_len,
-        }]})),
+        "/v1/models" if engine.has(Fault::Unlisted) => {
+            reply::error(StatusCode::UNAUTHORIZED, "Unauthorized")
+        }
+        "/v1/models" => reply::json(&models(engine)),
         "/query" => reply::json(&bootstrap(engine)),
-        "/metrics" => reply::text(StatusCode::OK, metrics(engine)),
+        "/metrics" => {
+            engine.shared.observed.scrapes.add(1);
+            reply::text(StatusCode::OK, metrics::render(engine))
+        }
         _ => stored_response(engine, path),
     }
 }
@@ -122,62 +126,64 @@ fn post(engine: &Engine, head: &Parts, body: &Value) -> Reply {
         (_, Some(Fault::BadRequest)) => reply::error(StatusCode::BAD_REQUEST, "a simulated fault"),
         (_, Some(_)) => reply::error(StatusCode::INTERNAL_SERVER_ERROR, "a simulated fault"),
         ("/tokenize", None) => {
-            let text = body["prompt"].as_str().unwrap_or_default().as_bytes();
-            let pack = |bytes: &[u8]| {
-                bytes
-                    .iter()
-                    .rev()
-                    .fold(0, |id, &byte| id << 8 | u32::from(byte))
-            };
-            let tokens: Vec<_> = text.chunks(BYTES_PER_TOKEN).map(pack).collect();
+            let tokens = tokenizer::render(body);
             reply::json(
                 &json!({"count": tokens.len(), "max_model_len": engine.config.max_model_len, "tokens": tokens}),
             )
         }
         ("/detokenize", None) => {
-            let ids = body["tokens"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(Value::as_u64);
-            let bytes: Vec<u8> = ids
-                .flat_map(u64::to_le_bytes)
-                .filter(|&byte| byte != 0)
-                .collect();
-            reply::json(&json!({"prompt": String::from_utf8_lossy(&bytes)}))
+            reply::json(&json!({"prompt": tokenizer::decode(&body["tokens"])}))
         }
+        (path, None) if path.ends_with("/render") => rendered(path, body),
         (path, None) => match path.strip_suffix("/cancel") {
             Some(path) => stored_response(engine, path),
-            None => reply::json(&json!({"route": path})),
+            None => {
+                change(engine, path, body);
+                reply::json(&json!({"route": path}))
+            }
         },
     }
 }
 
-fn metrics(engine: &Engine) -> String {
-    let (observed, config) = (&engine.shared.observed, &engine.config);
-    let capacity = f64::from(config.blocks) * f64::from(config.dp);
-    let series = [
-        (
-            "vllm:kv_cache_usage_perc",
-            observed.blocks_used.get() as f64 / capacity,
-        ),
-        ("vllm:num_requests_running", observed.running.get() as f64),
-        (
-            "vllm:generation_tokens_total",
-            observed.tokens_generated.get() as f64,
-        ),
-        ("sim_kv_blocks_used", observed.blocks_used.get() as f64),
-        (
-            "sim_expired_holds_total",
-            observed.expired_holds.get() as f64,
-        ),
-        ("sim_transfers_total", observed.transfers.get() as f64),
-        (
-            "sim_violations_total",
-            observed.violation_count.get() as f64,
-        ),
-    ];
-    series
-        .map(|(name, value)| format!("{name} {value}\n"))
-        .concat()
+fn change(engine: &Engine, path: &str, body: &Value) {
+    let adapter = body["lora_name"].as_str();
+    match path {
+        "/reset_prefix_cache" => engine.empty_caches(),
+        "/v1/load_lora_adapter" => engine
+            .adapters
+            .borrow_mut()
+            .extend(adapter.map(str::to_owned)),
+        "/v1/unload_lora_adapter" => engine
+            .adapters
+            .borrow_mut()
+            .retain(|name| Some(&**name) != adapter),
+        _ => {}
+    }
+}
+
+/// Written without a `Value`, as vllm-router asks every worker for this on every request.
+fn rendered(path: &str, body: &Value) -> Reply {
+    let ids = serde_json::to_string(&tokenizer::render(body)).expect("numbers are JSON");
+    let one = format!(r#"{{"route":"{path}","token_ids":{ids}}}"#);
+    reply::json_text(if path == "/v1/completions/render" {
+        format!("[{one}]")
+    } else {
+        one
+    })
+}
+
+fn models(engine: &Engine) -> Value {
+    let (config, adapters) = (&engine.config, engine.adapters.borrow());
+    let card = |name: &String, parent: Option<&String>| {
+        json!({
+            "id": name, "object": "model", "created": 1, "owned_by": "vllm", "root": name, "parent": parent,
+            "max_model_len": config.max_model_len,
+        })
+    };
+    let adapters = adapters.iter().map(|name| card(name, Some(&config.model)));
+    let cards: Value = [card(&config.model, None)]
+        .into_iter()
+        .chain(adapters)
+        .collect();
+    json!({"object": "list", "data": cards})
 }

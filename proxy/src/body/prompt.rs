@@ -1,0 +1,119 @@
+//! A prompt as it lies in the body, and a guess at its tokens that needs no tokenizer.
+
+use super::{Api, JsonBody, member::Key};
+
+/// About right for English and for code.
+pub(crate) const BYTES_PER_TOKEN: u64 = 4;
+/// An image or a sound in base64 makes few tokens for its size.
+const MEDIA_BYTES_PER_TOKEN: u64 = 256;
+/// A longer part is sampled for media, in this many windows.
+const SAMPLE_FROM: usize = 16 << 10;
+const WINDOWS: usize = 32;
+const WINDOW: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Prompt<'a> {
+    /// Raw JSON, in the order that chat templates use: tools, system text, and the rest. A longer
+    /// conversation differs only from the old closing bracket on.
+    pub parts: [&'a [u8]; 3],
+    /// Prompts with different salts share no cache.
+    pub salt: &'a [u8],
+    pub tokens: u64,
+}
+
+impl JsonBody {
+    pub fn prompt(&self, api: Api) -> Prompt<'_> {
+        let value = |key| self.value(key).unwrap_or_default();
+        let parts = match api {
+            Api::Completions => [
+                &[],
+                &[],
+                self.value(Key::Prompt).unwrap_or(value(Key::PromptEmbeds)),
+            ],
+            Api::Generate => [&[], &[], value(Key::TokenIds)],
+            Api::Chat => [value(Key::Tools), &[], value(Key::Messages)],
+            Api::Messages => [Key::Tools, Key::System, Key::Messages].map(value),
+            Api::Responses => [Key::Tools, Key::Instructions, Key::Input].map(value),
+        };
+        // One prompt is the same in a list of one as by itself.
+        let parts = parts.map(|part| {
+            let opening = part
+                .iter()
+                .take(WINDOW)
+                .take_while(|byte| b"[ \t\r\n".contains(byte));
+            &part[opening.count()..]
+        });
+        Prompt {
+            parts,
+            salt: value(Key::CacheSalt),
+            tokens: parts.into_iter().map(estimate_tokens).sum(),
+        }
+    }
+}
+
+fn estimate_tokens(part: &[u8]) -> u64 {
+    let length = part.len() as u64;
+    if part.first().is_some_and(u8::is_ascii_digit) {
+        let sample = &part[..part.len().min(1024)];
+        let ids = memchr::memchr_iter(b',', sample).count() as u64 + 1;
+        return length * ids / sample.len() as u64;
+    }
+    if part.len() < SAMPLE_FROM {
+        return length / BYTES_PER_TOKEN;
+    }
+    let stretches = part.chunks_exact(part.len() / WINDOWS);
+    let media: u64 = stretches
+        .filter(|stretch| is_base64(&stretch[stretch.len() / 2..][..WINDOW]))
+        .map(|stretch| stretch.len() as u64)
+        .sum();
+    (length - media) / BYTES_PER_TOKEN + media / MEDIA_BYTES_PER_TOKEN
+}
+
+fn is_base64(window: &[u8]) -> bool {
+    window
+        .iter()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte))
+        && window.iter().any(u8::is_ascii_uppercase)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn tokens(api: Api, body: Value) -> u64 {
+        JsonBody::scan(body.to_string().into())
+            .unwrap()
+            .prompt(api)
+            .tokens
+    }
+
+    #[test]
+    fn ids_are_counted_text_is_measured_and_media_is_discounted() {
+        assert_eq!(
+            tokens(Api::Generate, json!({"token_ids": [5, 123_456, 7]})),
+            3
+        );
+        let ids = tokens(Api::Completions, json!({"prompt": [vec![12_345; 100_000]]}));
+        assert!((99_000..101_000).contains(&ids), "{ids}");
+        assert_eq!(
+            tokens(Api::Completions, json!({"prompt": "one ".repeat(9000)})),
+            9000
+        );
+        assert_eq!(
+            tokens(
+                Api::Responses,
+                json!({"instructions": "one ".repeat(10), "input": "two ".repeat(20)})
+            ),
+            30
+        );
+        let image = format!("data:image/png;base64,{}", "iVBORw0KGgo+".repeat(100_000));
+        let media = tokens(
+            Api::Chat,
+            json!({"messages": [{"content": [{"image_url": {"url": image}}]}]}),
+        );
+        assert!((4000..5000).contains(&media), "{media}");
+        assert_eq!(tokens(Api::Chat, json!({"prompt": "not chat's"})), 0);
+    }
+}

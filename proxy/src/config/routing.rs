@@ -1,0 +1,118 @@
+//! Flags for choosing slots.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+
+use super::values::{fraction, multiplier, positive_seconds, seconds};
+use crate::role::Role;
+
+#[derive(Clone, Debug, Args)]
+pub(crate) struct Routing {
+    /// How a slot is chosen for each leg [default: cache_aware, and least_loaded for decode]
+    #[arg(long)]
+    policy: Option<PolicyName>,
+    /// The same for prefill legs only
+    #[arg(long, value_name = "POLICY")]
+    prefill_policy: Option<PolicyName>,
+    /// The same for decode legs only
+    #[arg(long, value_name = "POLICY")]
+    decode_policy: Option<PolicyName>,
+    /// cache_aware heeds a cached prefix only if it is at least this share of the prompt
+    #[arg(long, value_name = "SHARE", default_value = "0.3", value_parser = fraction)]
+    pub cache_threshold: f64,
+    /// cache_aware passes over a slot that has this many more requests than the emptiest...
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    pub balance_abs_threshold: u32,
+    /// ...and also this many times as many
+    #[arg(long, value_name = "FACTOR", default_value = "1.5", value_parser = multiplier)]
+    pub balance_rel_threshold: f64,
+    /// Most prompt text that a slot is taken to have cached; its /metrics may say less
+    #[arg(long, value_name = "BYTES", default_value_t = 32 << 20)]
+    pub max_tree_size: u64,
+    /// Memory for cache_aware's index of prefixes
+    #[arg(long, value_name = "BYTES", default_value_t = 16 << 20, value_parser = clap::value_parser!(u32).range(4096..))]
+    pub prefix_index_bytes: u32,
+    /// How long sticky_least_loaded remembers a session that sends nothing
+    #[arg(id = "session-idle-secs", long, value_name = "SECS", default_value = "7200", value_parser = positive_seconds,
+        env = "VLLM_ROUTER_SLL_SESSION_EXPIRATION_IN_S")]
+    pub session_idle: Duration,
+    /// Time between readings of a worker's /metrics; 0 turns them off
+    #[arg(id = "load-check-interval-secs", long, value_name = "SECS", default_value = "1", value_parser = seconds)]
+    load_check_interval: Duration,
+    /// Time over which a worker that joins a busy fleet comes up to its share
+    #[arg(id = "warm-up-secs", long, value_name = "SECS", default_value = "30", value_parser = seconds)]
+    pub warm_up: Duration,
+    /// A prompt of fewer tokens than this, by estimate, goes to decode alone
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub min_prefill_tokens: u64,
+    /// While no prefill worker is healthy, have decode serve alone instead of answering 503
+    #[arg(long)]
+    pub decode_fallback: bool,
+    /// Say in response headers which slots served a request, and why
+    #[arg(long)]
+    pub routing_headers: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(crate) enum PolicyName {
+    CacheAware,
+    LeastLoaded,
+    RoundRobin,
+    Random,
+    PowerOfTwo,
+    ConsistentHash,
+    RendezvousHash,
+    StickyLeastLoaded,
+    /// Parsed only to be refused by name.
+    #[value(hide = true)]
+    KvAware,
+}
+
+impl Routing {
+    pub fn policy(&self, role: Role) -> PolicyName {
+        let (own, default) = match role {
+            Role::Prefill => (self.prefill_policy, PolicyName::CacheAware),
+            Role::Decode => (self.decode_policy, PolicyName::LeastLoaded),
+            Role::Regular => (None, PolicyName::CacheAware),
+        };
+        own.or(self.policy).unwrap_or(default)
+    }
+
+    /// `None` if nothing would use what a worker of this role reports.
+    pub fn load_check_interval(&self, role: Role) -> Option<Duration> {
+        let is_blind = matches!(
+            self.policy(role),
+            PolicyName::RoundRobin | PolicyName::Random
+        );
+        Some(self.load_check_interval).filter(|interval| !is_blind && !interval.is_zero())
+    }
+
+    /// Returns a warning for each flag that has no effect.
+    pub(super) fn check(&self, disaggregated: bool) -> Result<Vec<String>> {
+        let (prefill, decode) = (
+            ("--prefill-policy", self.prefill_policy),
+            ("--decode-policy", self.decode_policy),
+        );
+        for (flag, policy) in [("--policy", self.policy), prefill, decode] {
+            ensure!(
+                policy != Some(PolicyName::KvAware),
+                "{flag} kv_aware is not supported: use cache_aware"
+            );
+        }
+        let for_two_legs = [
+            (prefill.0, prefill.1.is_some()),
+            (decode.0, decode.1.is_some()),
+            ("--min-prefill-tokens", self.min_prefill_tokens > 0),
+            ("--decode-fallback", self.decode_fallback),
+        ];
+        let idle = for_two_legs
+            .into_iter()
+            .filter(|&(_, given)| given && !disaggregated);
+        Ok(idle
+            .map(|(flag, _)| format!("{flag} has no effect: it needs --vllm-pd-disaggregation"))
+            .collect())
+    }
+}

@@ -1,0 +1,164 @@
+//! Reads each worker's `/metrics`, so that traffic from elsewhere counts towards its load.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use hyper::http::uri::PathAndQuery;
+use tokio::time::sleep;
+
+use crate::{
+    config::Config,
+    fleet::{Fleet, Report, Worker},
+    upstream::Upstream,
+};
+
+/// Far above any real engine's gauges, and low enough that no sum of loads overflows.
+const MAX_GAUGE: f64 = 1e6;
+
+pub(super) async fn follow(
+    config: &Config,
+    fleet: &Fleet,
+    upstream: &Upstream,
+    worker: &Arc<Worker>,
+) {
+    let Some(interval) = config.routing.load_check_interval(worker.spec.role) else {
+        return;
+    };
+    let (path, mut prompt_tokens) = (PathAndQuery::from_static("/metrics"), 0.0);
+    loop {
+        let asked: Vec<_> = worker.loads.iter().map(|load| load.mark()).collect();
+        let answer = match worker.condition().answers() {
+            true => upstream.get(worker, &path, &config.health).await.ok(),
+            false => None,
+        };
+        let reading = answer.map(|text| Reading::of(&String::from_utf8_lossy(&text), asked.len()));
+        // A counter that falls shows a restart that was too quick for the probes.
+        if let Some(reading) = &reading
+            && reading.prompt_tokens < std::mem::replace(&mut prompt_tokens, reading.prompt_tokens)
+        {
+            worker.forget_prefixes();
+        }
+        fleet.reported(worker, &reading.unwrap_or_default().ranks, &asked);
+        sleep(interval).await;
+    }
+}
+
+#[derive(Default)]
+struct Reading {
+    ranks: Vec<Report>,
+    prompt_tokens: f64,
+}
+
+fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
+    let value = labels
+        .split(',')
+        .find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\""))?;
+    value.strip_suffix('"')
+}
+
+/// A vLLM sample's name, labels and value.
+fn sample(line: &str) -> Option<(&str, &str, f64)> {
+    let (series, value) = line.strip_prefix("vllm:")?.rsplit_once(' ')?;
+    let (name, labels) = series.split_once('{').unwrap_or((series, ""));
+    let value = value
+        .parse()
+        .ok()
+        .filter(|value: &f64| value.is_finite() && *value >= 0.0)?;
+    Some((name, labels.trim_end_matches('}'), value))
+}
+
+impl Reading {
+    fn of(text: &str, ranks: usize) -> Self {
+        let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, Report>::new(), 0.0);
+        for (name, labels, value) in text.lines().filter_map(sample) {
+            let number = |name| label(labels, name).and_then(|text| text.parse::<u32>().ok());
+            let engine = || number("engine").unwrap_or(0) as u16;
+            match name {
+                "num_requests_running" | "num_requests_waiting" => {
+                    let report = engines.entry(engine()).or_default();
+                    report.requests = (f64::from(report.requests) + value).min(MAX_GAUGE) as u32;
+                }
+                "kv_cache_usage_perc" => {
+                    engines.entry(engine()).or_default().kv_usage = value.min(1.0)
+                }
+                "cache_config_info" => {
+                    let (report, size) = (
+                        engines.entry(engine()).or_default(),
+                        number("num_gpu_blocks").zip(number("block_size")),
+                    );
+                    report.kv_tokens = size
+                        .and_then(|(blocks, tokens)| blocks.checked_mul(tokens))
+                        .filter(|&tokens| tokens > 0)
+                        .map(u64::from);
+                    report.lacks_prefix_cache =
+                        label(labels, "enable_prefix_caching") == Some("False");
+                }
+                "prompt_tokens_total" => prompt_tokens += value,
+                _ => {}
+            }
+        }
+        // On a later node engines are numbered from its first rank, so their order is what counts.
+        // Those beyond our ranks are ones among which the worker balances by itself.
+        let mut engines = engines.into_values();
+        let mut ranks: Vec<_> = engines.by_ref().take(ranks).collect();
+        if let [only] = &mut ranks[..] {
+            for engine in engines {
+                only.requests = only
+                    .requests
+                    .saturating_add(engine.requests)
+                    .min(MAX_GAUGE as u32);
+                only.kv_usage = only.kv_usage.min(engine.kv_usage);
+            }
+        }
+        Self {
+            ranks,
+            prompt_tokens,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str = r#"# HELP vllm:num_requests_running Number of requests in model execution batches.
+vllm:num_requests_running{engine="10",model_name="a b"} 5.0
+vllm:num_requests_running{engine="9",model_name="a b"} 1.0
+vllm:num_requests_waiting{engine="9",model_name="a b"} 2.0
+vllm:num_requests_waiting{engine="10",model_name="a b"} NaN
+vllm:num_requests_waiting_by_reason{engine="9",reason="capacity"} 2.0
+vllm:kv_cache_usage_perc{engine="9",model_name="a b"} 0.25
+vllm:kv_cache_usage_perc{engine="10",model_name="a b"} 1e300
+vllm:prompt_tokens_total{engine="9"} 70.0
+vllm:prompt_tokens_total{engine="10"} 7.0
+vllm:cache_config_info{block_size="16",enable_prefix_caching="False",engine="9",mamba_block_size="None",num_gpu_blocks="100"} 1.0
+vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="10",num_gpu_blocks="None"} 1.0
+"#;
+
+    #[test]
+    fn engines_are_ranks_in_their_order_and_junk_is_left_out() {
+        let first = Report {
+            requests: 3,
+            kv_usage: 0.25,
+            kv_tokens: Some(1600),
+            lacks_prefix_cache: true,
+        };
+        let second = Report {
+            requests: 5,
+            kv_usage: 1.0,
+            ..Report::default()
+        };
+        let reading = Reading::of(TEXT, 2);
+        assert_eq!(
+            (reading.ranks, reading.prompt_tokens),
+            (vec![first, second], 77.0)
+        );
+        assert_eq!(
+            Reading::of(TEXT, 1).ranks,
+            [Report {
+                requests: 8,
+                ..first
+            }]
+        );
+        assert_eq!(Reading::of("<html>vllm: 1\nvllm:", 1).ranks, []);
+    }
+}

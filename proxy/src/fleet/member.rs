@@ -1,0 +1,134 @@
+//! A worker as one snapshot sees it.
+
+use std::{collections::HashSet, sync::Arc};
+
+use super::{
+    Abilities, Condition, Duty, Identity, Worker, pairing,
+    ports::{self, PortReport},
+};
+use crate::{
+    config::{ConnectorName, Workers},
+    role::Role,
+};
+
+pub(crate) struct Member {
+    pub worker: Arc<Worker>,
+    pub condition: Condition,
+    pub duty: Duty,
+    pub identity: Identity,
+    pub abilities: Abilities,
+    /// See `Models::family`.
+    pub(super) family: u64,
+    /// It gets traffic.
+    pub serving: bool,
+    /// It takes notify messages, and they can reach no other worker.
+    pub notifiable: bool,
+    /// Decode must be told which engine runs its prefill, so a rank serves only once that is known.
+    pub needs_engines: bool,
+    pub warnings: Vec<String>,
+}
+
+pub(super) fn describe_all(
+    workers: &[Arc<Worker>],
+    flags: &Workers,
+    heed_ejections: bool,
+) -> Vec<Arc<Member>> {
+    let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
+    let reports = workers.iter().zip(ports::survey(&specs));
+    let mut members: Vec<_> = reports
+        .map(|(worker, ports)| Member::describe(worker, ports, flags))
+        .collect();
+
+    // An ejected worker is left out only while another can do its job.
+    let job = |member: &Member| {
+        (
+            member.worker.spec.role,
+            member.worker.spec.mode(),
+            member.family,
+        )
+    };
+    let healthy = members
+        .iter()
+        .filter(|member| member.serving && member.condition == Condition::Healthy);
+    let covered: HashSet<_> = healthy.map(job).collect();
+    for member in members.iter_mut().filter(|_| heed_ejections) {
+        member.serving &= member.condition == Condition::Healthy || !covered.contains(&job(member));
+    }
+    members.into_iter().map(Arc::new).collect()
+}
+
+impl Member {
+    fn describe(worker: &Arc<Worker>, ports: PortReport, flags: &Workers) -> Self {
+        let (spec, state) = (&worker.spec, worker.state());
+        let abilities = Abilities::of(
+            flags.assume_vllm_version.or(state.identity.version),
+            spec.moriio.as_ref(),
+        );
+        let mut member = Self {
+            worker: worker.clone(),
+            condition: state.health.condition,
+            duty: state.duty,
+            identity: state.identity.clone(),
+            abilities,
+            family: state.identity.models.family(),
+            serving: false,
+            notifiable: abilities.takes_notify_messages && !ports.notify_is_unsafe,
+            needs_engines: flags.kv_connector == ConnectorName::Mooncake
+                && spec.role == Role::Prefill,
+            warnings: ports.warnings,
+        };
+        let defect = member.defect();
+        member.serving =
+            member.condition.answers() && member.duty == Duty::Active && defect.is_none();
+        member
+            .warnings
+            .extend(defect.into_iter().chain(member.doubts(flags)));
+        member
+    }
+
+    /// Why it can serve nothing although it answers.
+    pub(super) fn defect(&self) -> Option<String> {
+        if !self.condition.answers() {
+            return None;
+        }
+        let mut engines = self
+            .identity
+            .engines
+            .iter()
+            .take(self.worker.spec.dp_size.into());
+        match self.needs_engines && !engines.any(Option::is_some) {
+            true => Some(
+                "its Mooncake bootstrap server names no engine: check the port after its URL"
+                    .to_owned(),
+            ),
+            false => pairing::defect(self),
+        }
+    }
+
+    /// Flags that seem not to fit it.
+    fn doubts(&self, flags: &Workers) -> impl Iterator<Item = String> + use<> {
+        let (spec, engines) = (&self.worker.spec, self.identity.engines.len());
+        let unused_ranks = (engines > spec.dp_size.into()).then(|| {
+            format!(
+                "it has {engines} DP ranks, of which {} get traffic: set --prefill-dp-size",
+                spec.dp_size
+            )
+        });
+        let moriio = spec.moriio.as_ref();
+        let unnamed_nodes = moriio.and_then(|moriio| moriio.span.as_ref()).filter(|span| span.hosts.is_empty()).map(|_| {
+            "its ranks span nodes that no --moriio-nodes names, so its peers' own remote_hosts setting must".to_owned()
+        });
+        let other_size = moriio
+            .zip(flags.moriio_dp_size)
+            .filter(|(moriio, expected)| moriio.dp_size != *expected)
+            .map(|(moriio, expected)| {
+                format!(
+                    "it registered DP {}, which is used although --moriio-dp-size says {expected}",
+                    moriio.dp_size
+                )
+            });
+        [unused_ranks, unnamed_nodes, other_size]
+            .into_iter()
+            .flatten()
+    }
+}

@@ -1,0 +1,69 @@
+//! The models that a worker serves.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::hash;
+
+const MAX_MODELS: usize = 1024;
+const MAX_NAME: usize = 256;
+
+/// Empty while unknown, and such a worker is taken to serve whatever is asked for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Models {
+    /// What requests may name: the model's aliases, and its LoRA adapters.
+    pub names: Arc<[String]>,
+    /// Hashes of the aliases, and of the path that the weights came from.
+    bases: Arc<[u64]>,
+}
+
+impl Models {
+    /// From an answer of `/v1/models`.
+    pub fn read(answer: &Value) -> Self {
+        let cards = || {
+            answer["data"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .take(MAX_MODELS)
+        };
+        let names = cards()
+            .filter_map(|card| card["id"].as_str())
+            .filter(|name| name.len() <= MAX_NAME);
+        let bases = cards()
+            .filter(|card| card["parent"].is_null())
+            .flat_map(|card| [&card["id"], &card["root"]]);
+        Self {
+            names: names.map(str::to_owned).collect(),
+            bases: bases
+                .filter_map(Value::as_str)
+                .map(|name| hash::of(name.as_bytes()))
+                .collect(),
+        }
+    }
+
+    pub fn is_unknown(&self) -> bool {
+        self.names.is_empty()
+    }
+
+    /// The names that are not adapters.
+    pub(super) fn aliases(&self) -> impl Iterator<Item = &String> {
+        self.names
+            .iter()
+            .filter(|name| self.bases.contains(&hash::of(name.as_bytes())))
+    }
+
+    /// Workers with the same family can pair with the same others.
+    pub(super) fn family(&self) -> u64 {
+        self.bases.iter().copied().fold(0, hash::join)
+    }
+
+    /// Whether the KV of one can mean anything to the other.
+    pub(super) fn shares_weights_with(&self, other: &Self) -> bool {
+        self.bases.is_empty()
+            || other.bases.is_empty()
+            || self.bases.iter().any(|base| other.bases.contains(base))
+    }
+}

@@ -1,0 +1,198 @@
+//! A request for generated text: whether it gets two legs or one, and on which slots.
+
+use std::rc::Rc;
+
+use super::{
+    Answer, Audience, Handoff, Head,
+    job::Generation,
+    retry::Attempts,
+    single::Single,
+    transfer::{self, Handed},
+};
+use crate::{
+    body::{AloneReason, Api, JsonBody, Output},
+    connector::{Home, Pair},
+    error::Error,
+    fleet::{Condition, Cost, Lineup, Reservation, Slot},
+    policy::Ask,
+    telemetry::series,
+};
+
+enum Plan {
+    Transfer(Pair, [Reservation; 2]),
+    Alone(AloneReason),
+}
+
+impl Handoff {
+    pub async fn generate(
+        self: &Rc<Self>,
+        api: Api,
+        head: Head,
+        body: JsonBody,
+    ) -> Result<Answer, Error> {
+        let streams = body.streams();
+        let limit = self.time_limit(streams);
+        let job = Rc::new(Generation {
+            head,
+            api,
+            body,
+            streams,
+            limit,
+        });
+        let (body, trail) = (&job.body, &job.head.trail);
+        let ask = Ask::new(body.model(), job.head.session, body.prompt(api));
+        let mut attempts = Attempts::new(self, trail, limit);
+        let is_disaggregated = self.config.workers.disaggregated;
+        let result = match body.alone_reason(api) {
+            None if is_disaggregated => self.hand_off(&job, &ask, &mut attempts).await,
+            reason => {
+                Box::pin(self.serve_alone(
+                    &job,
+                    &ask,
+                    reason.filter(|_| is_disaggregated),
+                    &mut attempts,
+                ))
+                .await
+            }
+        };
+        let waited = trail.arrived.elapsed();
+        if is_disaggregated {
+            series::record_as_vllm_router(api.path(), waited, result.as_ref().err());
+        }
+        if let Some(opened) = result
+            .as_ref()
+            .ok()
+            .and_then(|answer| answer.body().opened())
+        {
+            trail.steps.borrow_mut().opened = Some(opened);
+            self.first_token.record(waited);
+        }
+        result
+    }
+
+    async fn hand_off(
+        self: &Rc<Self>,
+        job: &Rc<Generation>,
+        ask: &Ask<'_>,
+        attempts: &mut Attempts<'_>,
+    ) -> Result<Answer, Error> {
+        let reason = loop {
+            let (pair, loads) = match self.plan(ask, attempts)? {
+                Plan::Transfer(pair, loads) => (pair, loads),
+                Plan::Alone(reason) => break reason,
+            };
+            match transfer::attempt(self, job, &pair, loads, attempts.reuse()).await {
+                Ok(Handed::Answer(answer)) => {
+                    if answer.status().is_success() {
+                        attempts.succeeded(&[pair.prefill.worker(), pair.decode.worker()]);
+                    }
+                    return Ok(answer);
+                }
+                Ok(Handed::Nothing) => {
+                    attempts.count_arrival();
+                    break AloneReason::PrefillKeptNothing;
+                }
+                Err(failure) => attempts.failed(failure).await?,
+            }
+        };
+        Box::pin(self.serve_alone(job, ask, Some(reason), attempts)).await
+    }
+
+    fn plan(&self, ask: &Ask<'_>, attempts: &mut Attempts<'_>) -> Result<Plan, Error> {
+        let snapshot = self.fleet.snapshot();
+        let lineup = snapshot.lineup(ask.model.as_deref());
+        if let Some(reason) = self.reason_to_skip_prefill(lineup, ask, attempts) {
+            return Ok(Plan::Alone(reason));
+        }
+        if self.shared.backlog.is_full() {
+            return Err(Error::Unavailable(
+                "too many broken hand-offs are being cleaned up".into(),
+            ));
+        }
+        let place = |set| self.router().place(set, ask, attempts.avoid());
+        let placed = place(&lineup.prefill)
+            .and_then(|prefill| Some((place(lineup.partners_of(&prefill.slot)?)?, prefill)));
+        let Some((decode, prefill)) = placed else {
+            let error = Error::Unavailable(format!(
+                "no usable prefill/decode pair: {}",
+                lineup.why_no_pair()
+            ));
+            return Err(attempts.or_last_failure(error));
+        };
+        let tokens = ask.prompt.tokens;
+        let loads = [
+            prefill.slot.reserve(Cost {
+                uncached: tokens - prefill.cached,
+                context: 0,
+            }),
+            decode.slot.reserve(Cost {
+                uncached: 0,
+                context: tokens,
+            }),
+        ];
+        let pair = Pair {
+            prefill: prefill.slot.clone(),
+            decode: decode.slot.clone(),
+            id: attempts.begin(Some(prefill), decode),
+        };
+        Ok(Plan::Transfer(pair, loads))
+    }
+
+    fn reason_to_skip_prefill(
+        &self,
+        lineup: &Lineup,
+        ask: &Ask<'_>,
+        attempts: &Attempts<'_>,
+    ) -> Option<AloneReason> {
+        let flags = &self.config.routing;
+        // One that has just failed this request may be dead before its probes say so.
+        let is_healthy = |slot: &Slot| {
+            slot.member.condition == Condition::Healthy
+                && !attempts.avoid().contains(&slot.worker().id)
+        };
+        if lineup.alone.slots.is_empty() {
+            None
+        } else if ask.prompt.tokens < flags.min_prefill_tokens {
+            Some(AloneReason::ShortPrompt)
+        } else {
+            (flags.decode_fallback && !lineup.prefill.slots.iter().any(is_healthy))
+                .then_some(AloneReason::NoPrefill)
+        }
+    }
+
+    /// With no `reason`, the fleet is not disaggregated.
+    async fn serve_alone(
+        self: &Rc<Self>,
+        job: &Generation,
+        ask: &Ask<'_>,
+        reason: Option<AloneReason>,
+        attempts: &mut Attempts<'_>,
+    ) -> Result<Answer, Error> {
+        job.head.trail.steps.borrow_mut().alone = reason;
+        if let Some(reason) = reason {
+            metrics::counter!(series::DECODE_ONLY, "reason" => reason.label()).increment(1);
+        }
+        let single = Single {
+            head: &job.head,
+            events: Some(job.events()),
+            limit: job.limit,
+            body: &|request_id, worker| {
+                job.leg(Output::AsAsked, request_id, Home::of(worker), None)
+            },
+            // Only a stream shows when its prompt is done, and most of a request is spent after that.
+            cost: Cost {
+                uncached: if job.streams { ask.prompt.tokens } else { 0 },
+                context: ask.prompt.tokens,
+            },
+        };
+        let audience = Audience::OneEngine(reason.map_or("a request", AloneReason::describe));
+        match job
+            .body
+            .previous_response()
+            .filter(|_| job.api == Api::Responses)
+        {
+            Some(response) => self.send_home(&response, audience, single, attempts).await,
+            None => self.serve_single(audience, ask, single, attempts).await,
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The slot with the least expected wait: the work that it has, and what it lacks of this prompt.
+
+use super::{
+    Ask, Candidates, Placement, Reason,
+    prefix_index::{Entry, PrefixIndex, WAYS},
+    prefixes::{Prefix, Prefixes},
+    rendezvous_hash,
+};
+use crate::{
+    body::BYTES_PER_TOKEN,
+    config::Routing,
+    fleet::{PrefixCache, Slot},
+};
+
+/// Most slots that are asked, one by one, whether they hold a widespread prefix.
+const MAX_PROBES: usize = 16;
+
+pub(super) struct CacheAware {
+    index: PrefixIndex,
+    max_cache_tokens: u64,
+}
+
+/// What the index says of one prompt.
+struct Matches<'a> {
+    policy: &'a CacheAware,
+    /// Each cache's longest prefix, in tokens.
+    longest: Vec<(Entry, u64)>,
+    /// A bit for each of those caches, so that most others are ruled out at once.
+    filter: [u64; 8],
+    /// The longest prefix with more holders than the index lists.
+    widespread: Option<Prefix>,
+    /// The first block that no slot was given. Prompts that only begin alike differ in it.
+    novel: u64,
+}
+
+impl CacheAware {
+    pub fn new(flags: &Routing) -> Self {
+        Self {
+            index: PrefixIndex::new(flags.prefix_index_bytes as usize),
+            max_cache_tokens: flags.max_tree_size / BYTES_PER_TOKEN,
+        }
+    }
+
+    pub fn choose(
+        &self,
+        flags: &Routing,
+        candidates: Candidates<'_>,
+        ask: &Ask<'_>,
+    ) -> Option<Placement> {
+        let (prefixes, tokens) = (ask.prefixes(), ask.prompt.tokens);
+        let matches = Matches::find(self, prefixes);
+        let worth_heeding = (tokens as f64 * flags.cache_threshold) as u64;
+        let heeded = |cached: u64| if cached >= worth_heeding { cached } else { 0 };
+
+        // Among equal waits, the slot that has the prefix saves the work.
+        let (mut best, mut best_rank) = (None, (u64::MAX, u64::MAX, u64::MAX));
+        let (mut most_cached, mut fewest_requests) = (0, u32::MAX);
+        for slot in candidates.iter() {
+            let cached = heeded(matches.listed(&slot.load.cache));
+            let wait = slot.load.work() + (tokens - cached);
+            if wait <= best_rank.0 {
+                let rank = (
+                    wait,
+                    tokens - cached,
+                    rendezvous_hash::score(matches.novel, slot),
+                );
+                if rank < best_rank {
+                    (best, best_rank) = (Some(slot), rank);
+                }
+            }
+            most_cached = most_cached.max(cached);
+            fewest_requests = fewest_requests.min(slot.load.requests());
+        }
+        let mut slot = best?;
+
+        if let Some(widespread) = matches
+            .widespread
+            .filter(|prefix| heeded(prefix.tokens) > 0)
+        {
+            let wait_if_held = |slot: &Slot| slot.load.work() + (tokens - widespread.tokens);
+            let (mut least_wait, mut probes) = (best_rank.0, 0);
+            for other in candidates.in_turn() {
+                if wait_if_held(other) < least_wait {
+                    if matches.cached(&other.load.cache) >= widespread.tokens {
+                        (slot, least_wait) = (other, wait_if_held(other));
+                    }
+                    probes += 1;
+                    if probes == MAX_PROBES {
+                        break;
+                    }
+                }
+            }
+        }
+
+        let requests = slot.load.requests();
+        let is_imbalanced = requests.saturating_sub(fewest_requests) > flags.balance_abs_threshold
+            && f64::from(requests) > f64::from(fewest_requests) * flags.balance_rel_threshold;
+        if is_imbalanced {
+            slot = candidates
+                .in_turn()
+                .min_by_key(|slot| slot.load.requests())?;
+        }
+        let cache = &slot.load.cache;
+        let cached = matches.cached(cache);
+        let reason = match heeded(cached) {
+            _ if is_imbalanced => Reason::Imbalance,
+            0 if most_cached == 0 => Reason::NewPrefix,
+            heeded if heeded < most_cached => Reason::Spill,
+            _ => Reason::CachedPrefix,
+        };
+
+        // Recorded before the leg leaves, so that the next request with this prefix can follow it.
+        let (id, clock) = (cache.id(), cache.admit(tokens - cached));
+        prefixes
+            .blocks
+            .iter()
+            .for_each(|prefix| self.index.record(prefix.hash, id, clock));
+        Some(Placement {
+            slot: slot.clone(),
+            reason,
+            cached,
+        })
+    }
+
+    fn still_holds(&self, cache: &PrefixCache, entry: Entry) -> bool {
+        entry.age(cache.clock()) < cache.capacity().min(self.max_cache_tokens)
+    }
+}
+
+fn filter_bit(cache: u32) -> (usize, u64) {
+    (cache as usize / 64 % 8, 1 << (cache % 64))
+}
+
+impl<'a> Matches<'a> {
+    fn find(policy: &'a CacheAware, prefixes: &Prefixes) -> Self {
+        let mut matches = Self {
+            policy,
+            longest: Vec::new(),
+            filter: [0; 8],
+            widespread: None,
+            novel: prefixes.whole,
+        };
+        for &prefix in prefixes.blocks.iter().rev() {
+            let mut holders = 0;
+            for entry in policy.index.holders(prefix.hash) {
+                holders += 1;
+                if matches.entry_of(entry.cache()).is_none() {
+                    let (word, bit) = filter_bit(entry.cache());
+                    matches.filter[word] |= bit;
+                    matches.longest.push((entry, prefix.tokens));
+                }
+            }
+            if matches.longest.is_empty() {
+                matches.novel = prefix.hash;
+            }
+            // Other prefixes may have taken a place or two in its bucket.
+            if holders >= WAYS - 2 {
+                matches.widespread = matches.widespread.or(Some(prefix));
+            }
+        }
+        matches
+    }
+
+    #[inline]
+    fn entry_of(&self, cache: u32) -> Option<&(Entry, u64)> {
+        let (word, bit) = filter_bit(cache);
+        (self.filter[word] & bit != 0).then(|| {
+            self.longest
+                .iter()
+                .find(|(entry, _)| entry.cache() == cache)
+        })?
+    }
+
+    /// The tokens that a cache has, going by the latest holders alone.
+    #[inline]
+    fn listed(&self, cache: &PrefixCache) -> u64 {
+        let held = self
+            .entry_of(cache.id())
+            .filter(|&&(entry, _)| self.policy.still_holds(cache, entry));
+        held.map_or(0, |&(_, tokens)| tokens)
+    }
+
+    fn cached(&self, cache: &PrefixCache) -> u64 {
+        let is_held = |prefix: &Prefix| {
+            let entry = self.policy.index.earlier_holder(prefix.hash, cache.id());
+            entry.is_some_and(|entry| self.policy.still_holds(cache, entry))
+        };
+        self.listed(cache).max(
+            self.widespread
+                .filter(is_held)
+                .map_or(0, |prefix| prefix.tokens),
+        )
+    }
+}

@@ -1,0 +1,61 @@
+//! The slots that one choice may fall on.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::fleet::{Slot, SlotSet, WorkerId};
+
+#[derive(Clone, Copy)]
+pub(super) struct Candidates<'a> {
+    pub set: &'a SlotSet,
+    avoid: &'a [WorkerId],
+}
+
+impl<'a> Candidates<'a> {
+    pub fn new(set: &'a SlotSet, avoid: &'a [WorkerId]) -> Self {
+        let wanted = Self { set, avoid };
+        match wanted.iter().next() {
+            Some(_) => wanted,
+            None => Self { set, avoid: &[] },
+        }
+    }
+
+    #[inline]
+    pub fn includes(self, slot: &Slot) -> bool {
+        self.avoid.is_empty() || !self.avoid.contains(&slot.worker().id)
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = &'a Slot> {
+        self.set
+            .slots
+            .iter()
+            .filter(move |slot| self.includes(slot))
+    }
+
+    /// Starts one further on each time. All shards share the count, so the spread is exact.
+    pub fn in_turn(self) -> impl Iterator<Item = &'a Slot> {
+        let turn = self.set.turn.fetch_add(1, Relaxed);
+        let (before, from) = self
+            .set
+            .slots
+            .split_at(turn.checked_rem(self.set.slots.len()).unwrap_or(0));
+        from.iter()
+            .chain(before)
+            .filter(move |slot| self.includes(slot))
+    }
+
+    pub fn count(self) -> usize {
+        if self.avoid.is_empty() {
+            self.set.slots.len()
+        } else {
+            self.iter().count()
+        }
+    }
+
+    pub fn nth(self, index: usize) -> Option<&'a Slot> {
+        if self.avoid.is_empty() {
+            self.set.slots.get(index)
+        } else {
+            self.iter().nth(index)
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The simulated worker's `/metrics`.
+
+use super::{cache::TOKENS_PER_BLOCK, engine::Engine};
+
+pub(super) fn render(engine: &Engine) -> String {
+    let (observed, config) = (&engine.shared.observed, &engine.config);
+    let blocks = match config.cache_tokens {
+        0 => config.blocks.into(),
+        tokens => tokens / TOKENS_PER_BLOCK,
+    };
+    let mut text = String::new();
+    for rank in config.ranks() {
+        let state = &engine.ranks[usize::from(rank)];
+        let usage = 1.0 - state.pool.available_permits() as f64 / f64::from(config.blocks);
+        for (name, value) in [
+            ("kv_cache_usage_perc", usage),
+            ("num_requests_running", state.running.get() as f64),
+            ("num_requests_waiting", 0.0),
+            ("prompt_tokens_total", state.prompt_tokens.get() as f64),
+        ] {
+            text += &format!(
+                "vllm:{name}{{engine=\"{rank}\",model_name=\"{}\"}} {value:?}\n",
+                config.model
+            );
+        }
+        text += &format!(
+            "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"True\",engine=\"{rank}\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"
+        );
+    }
+    for (name, counter) in [
+        ("vllm:generation_tokens_total", &observed.tokens_generated),
+        ("sim_kv_blocks_used", &observed.blocks_used),
+        ("sim_expired_holds_total", &observed.expired_holds),
+        ("sim_transfers_total", &observed.transfers),
+        ("sim_violations_total", &observed.violation_count),
+    ] {
+        text += &format!("{name} {}\n", counter.get());
+    }
+    text
+}

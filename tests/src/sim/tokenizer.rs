@@ -1,0 +1,46 @@
+//! The simulated tokenizer and chat template.
+
+use serde_json::Value;
+
+/// The simulated tokenizer packs this many bytes into a token.
+pub const BYTES_PER_TOKEN: usize = 4;
+
+fn write(value: &Value, bytes: &mut Vec<u8>) {
+    match value {
+        Value::String(text) => bytes.extend(text.as_bytes()),
+        Value::Number(id) => bytes.extend((id.as_u64().unwrap_or(0) as u32).to_le_bytes()),
+        Value::Array(items) => items.iter().for_each(|item| write(item, bytes)),
+        Value::Object(members) => members.values().for_each(|member| write(member, bytes)),
+        Value::Null | Value::Bool(_) => {}
+    }
+}
+
+/// The tokens of a request in any API.
+pub(super) fn render(body: &Value) -> Vec<u32> {
+    let mut bytes = Vec::new();
+    for key in [
+        "tools",
+        "system",
+        "instructions",
+        "messages",
+        "input",
+        "prompt",
+        "token_ids",
+    ] {
+        write(&body[key], &mut bytes);
+    }
+    let pack = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .rev()
+            .fold(0, |id, &byte| id << 8 | u32::from(byte))
+    };
+    bytes.chunks(BYTES_PER_TOKEN).map(pack).collect()
+}
+
+pub(super) fn decode(tokens: &Value) -> String {
+    let mut bytes = Vec::new();
+    write(tokens, &mut bytes);
+    bytes.retain(|&byte| byte != 0);
+    String::from_utf8_lossy(&bytes).into_owned()
+}
