@@ -168,6 +168,11 @@ impl Outcome {
         }
     }
 
+    /// The client did nothing wrong, and still got no answer.
+    pub fn is_our_failure(self) -> bool {
+        !matches!(self, Self::Ok | Self::ClientError | Self::Aborted)
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Ok => "ok",

@@ -36,7 +36,7 @@ use std::{
 
 use clap::Parser;
 
-use crate::config::Config;
+use crate::{config::Config, telemetry::log};
 
 /// The binary's entry point. It is not an API.
 #[doc(hidden)]
@@ -50,15 +50,16 @@ pub fn main() -> ExitCode {
         Some("doctor") => Config::load(from_subcommand().collect())
             .map(|(config, _)| commands::doctor::run(&config)),
         Some("probe") => Ok(commands::probe::run(&Parser::parse_from(from_subcommand()))),
+        Some("status") => commands::status::run(&Parser::parse_from(from_subcommand())),
         Some("worker-config") => {
             commands::worker_config::run(&Parser::parse_from(from_subcommand()))
         }
         _ => Config::load(std::env::args_os().collect()).and_then(|(config, warnings)| {
-            telemetry::log::init(config.serving.log_level);
+            let _flush = log::init(&config.telemetry);
             // Whatever the log level, no flag is ignored in silence.
-            warnings
-                .iter()
-                .for_each(|warning| eprintln!("warning: {warning}"));
+            for warning in warnings {
+                tracing::warn!(target: log::FLAGS, "{warning}");
+            }
             startup::run(config)
         }),
     };

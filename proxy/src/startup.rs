@@ -1,13 +1,16 @@
 //! Puts the parts together. The calling thread becomes the control thread.
 
-use std::{cell::RefCell, net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc};
+use std::{net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::{
     runtime::{Builder, LocalOptions},
     task::spawn_local,
+    time::timeout,
 };
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
@@ -19,14 +22,17 @@ use crate::{
         scrape::Exporter,
         signals::Signals,
         takeover::{Estate, Title},
-        upkeep,
+        traces, upkeep,
     },
+    discovery::kubernetes,
     fleet::{Fleet, WorkerSpec},
     kernel::{GuardedPorts, Kernel},
     listen::Ports,
     server::{Credentials, Server, ShardHandle},
-    telemetry::series,
+    telemetry::{series, span::Tracer},
 };
+
+const LAST_SPANS_WITHIN: Duration = Duration::from_secs(2);
 
 pub(crate) fn run(config: Config) -> Result<ExitCode> {
     raise_file_limit();
@@ -53,6 +59,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let signals = Signals::listen()?;
     let recorder = series::install()?;
     let credentials = Credentials::read(&config)?;
+    let api_server = kubernetes::client(&config).await?;
     let instance = config
         .takeover
         .instance
@@ -74,17 +81,18 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
             .collect(),
         estate.fleet,
     );
-    let server = Arc::new(Server::new(config.clone(), fleet.clone(), credentials));
+    let (tracer, spans) = config.telemetry.enable_trace.then(Tracer::new).unzip();
+    let server = Arc::new(Server::new(
+        config.clone(),
+        fleet.clone(),
+        credentials,
+        tracer,
+    ));
     let start = |index| ShardHandle::start(server.clone(), index, kernel.pinning().cloned());
-    let (shards, gaps): (Vec<_>, Vec<_>) = (0..config.serving.shards())
+    let (shards, dials): (Vec<_>, Vec<_>) = (0..config.serving.shards())
         .map(start)
         .collect::<Result<_>>()?;
-    let exporter = Rc::new(Exporter {
-        server: server.clone(),
-        recorder,
-        kernel: Rc::new(RefCell::new(kernel)),
-        gaps: RefCell::new(gaps),
-    });
+    let exporter = Rc::new(Exporter::new(server.clone(), kernel, dials, recorder));
 
     let mut node = Node::new(exporter.clone(), ports, shards);
     let mut title = title.confirm(ports.clients.address)?;
@@ -101,12 +109,26 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
             .map(|address| format!("; workers register on {address}"))
             .unwrap_or_default(),
     );
+    // After a takeover, this is how systemd learns which process is the service now.
+    let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
+
+    api_server.inspect(|client| kubernetes::start(client, &config, &fleet));
+    let (collector, exiting) = (
+        config.telemetry.otlp_traces_endpoint.clone(),
+        CancellationToken::new(),
+    );
+    let export = spans.map(|spans| spawn_local(traces::export(collector, spans, exiting.clone())));
     spawn_local(probes::run(config, fleet, server.upstream()));
     spawn_local(upkeep::run(exporter, guarded));
     if let Some(listener) = instance {
         spawn_local(instance::answer(listener, server));
     }
-    lifecycle::run(node, title, signals).await
+    let code = lifecycle::run(node, title, signals).await;
+    exiting.cancel();
+    if let Some(export) = export {
+        let _ = timeout(LAST_SPANS_WITHIN, export).await;
+    }
+    code
 }
 
 /// From a predecessor if there is one and `--takeover` allows it, else for being free.

@@ -1,28 +1,35 @@
 //! Black-box tests: the built binary, simulated workers and real sockets.
 
 mod access;
+mod api_server;
 mod bodies;
 mod chaos;
 mod cleanup;
 mod connectors;
+mod deploy;
 mod discovery;
 mod ejection;
 mod handoff;
 mod kernel;
+mod kubernetes;
 mod limits;
+mod logs;
 mod migrating;
 mod models;
 mod network;
+mod pods;
 mod process;
 mod prometheus;
 mod python;
 mod retries;
 mod routes;
 mod routing;
+mod status;
 mod stored;
 mod streams;
 mod support;
 mod takeover;
+mod traces;
 mod versions;
 mod wide;
 mod worker_api;

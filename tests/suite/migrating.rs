@@ -32,8 +32,10 @@ fn name(flag: &str) -> &str {
 
 #[tokio::test]
 async fn every_flag_does_what_the_guide_says() {
+    let folder = tempfile::tempdir().unwrap();
+    let nowhere = crate::api_server::kubeconfig(folder.path(), free_ports(1), "none", None);
     for (flag, verdict) in documented_flags() {
-        let fleet = if name(flag) == "--worker-urls" {
+        let fleet = if matches!(name(flag), "--worker-urls" | "--selector") {
             ""
         } else {
             "--vllm-pd-disaggregation --kv-connector nixl"
@@ -54,7 +56,15 @@ async fn every_flag_does_what_the_guide_says() {
             .replace(":8100", &format!(":{}", free_ports(1)))
             .replace(":8200", &format!(":{}", free_ports(1)));
         let mut command = binary();
-        command.args(format!("{fleet} {example} {ours}").split_whitespace());
+        let is_for_pods =
+            name(flag).ends_with("selector") || name(flag).starts_with("--service-discovery");
+        let pods = match (is_for_pods, fleet.is_empty()) {
+            (false, _) => "",
+            (true, true) => "--service-discovery",
+            (true, false) => "--service-discovery --prefill-selector a=b",
+        };
+        command.env("KUBECONFIG", &nowhere);
+        command.args(format!("{fleet} {pods} {example} {ours}").split_whitespace());
         let mut process = Process::start(command);
         if verdict == "refused" {
             assert!(!process.exit().await.success());
@@ -69,7 +79,7 @@ async fn every_flag_does_what_the_guide_says() {
         process.logs("serves on").await;
         let warned = process
             .log()
-            .contains(&format!("warning: {} has no effect: ", name(flag)));
+            .contains(&format!("WARN flags: {} has no effect: ", name(flag)));
         assert_eq!(if warned { "warning" } else { "works" }, verdict, "{flag}");
     }
 }

@@ -1,21 +1,6 @@
 //! Against the real libzmq and the real OpenAI client.
 
-use std::process::Command;
-
 use crate::support::*;
-
-fn script(name: &str) -> Option<Command> {
-    let Some(python) = std::env::var_os("TEST_PYTHON") else {
-        skip("it needs the Python packages that `cargo xtask test` installs");
-        return None;
-    };
-    let mut command = Command::new(python);
-    command.arg(format!(
-        "{}/../tests/python/{name}.py",
-        env!("CARGO_MANIFEST_DIR")
-    ));
-    Some(command)
-}
 
 #[tokio::test]
 async fn libzmq_registers_in_both_forms_and_receives_notify_messages() {

@@ -141,6 +141,10 @@ impl Nobody {
         Self(folder)
     }
 
+    pub fn path(&self) -> std::path::PathBuf {
+        self.0.path().join("pdproxy")
+    }
+
     /// Has `setpriv` run it as that user, with a list of capabilities such as `-all,+bpf`.
     pub fn command(&self, mut setpriv: Command, capabilities: &str) -> Command {
         setpriv.args(["--reuid=65534", "--regid=65534", "--clear-groups"]);
@@ -148,7 +152,58 @@ impl Nobody {
             ["--bounding-set", "--inh-caps", "--ambient-caps"]
                 .map(|set| format!("{set}={capabilities}")),
         );
-        setpriv.arg(self.0.path().join("pdproxy"));
+        setpriv.arg(self.path());
         setpriv
     }
+}
+
+/// A path from the repository's root.
+pub fn in_repository(path: &str) -> String {
+    format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// With false, the calling test has been reported as skipped.
+pub fn has_programs(programs: &[&str]) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let has_all = programs
+        .iter()
+        .all(|program| std::env::split_paths(&path).any(|folder| folder.join(program).exists()));
+    if !has_all {
+        skip(&format!("it needs {}", programs.join(", ")));
+    }
+    has_all
+}
+
+/// Runs a program to its end, with this input, and returns its output. It must succeed.
+pub async fn run(mut command: Command, input: &str) -> String {
+    use std::io::{Seek, Write};
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(input.as_bytes())
+        .and_then(|()| file.rewind())
+        .unwrap();
+    let ran = tokio::task::spawn_blocking(move || (command.stdin(file).output().unwrap(), command));
+    let (output, command) = ran.await.unwrap();
+    let [text, errors] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(output.status.success(), "{command:?}: {text}{errors}");
+    text
+}
+
+/// The first word is the program.
+pub fn command(words: &str) -> Command {
+    let mut words = words.split_whitespace();
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+/// With `None`, the calling test has been reported as skipped.
+pub fn script(name: &str) -> Option<Command> {
+    let Some(python) = std::env::var_os("TEST_PYTHON") else {
+        skip("it needs the Python packages that `cargo xtask test` installs");
+        return None;
+    };
+    let mut command = Command::new(python);
+    command.arg(in_repository(&format!("tests/python/{name}.py")));
+    Some(command)
 }

@@ -105,6 +105,7 @@ pub fn run(options: &Options) -> Result<()> {
     println!("  curl -N 127.0.0.1:{port}/v1/completions -d '{COMPLETION}'");
     println!("  curl 127.0.0.1:{port}/workers");
     println!("  curl 127.0.0.1:{metrics}/metrics");
+    println!("  http://127.0.0.1:{metrics}/ in a browser");
     if options.once {
         return Ok(());
     }

@@ -2,4 +2,5 @@
 
 pub(crate) mod doctor;
 pub(crate) mod probe;
+pub(crate) mod status;
 pub(crate) mod worker_config;

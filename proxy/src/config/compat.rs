@@ -49,19 +49,6 @@ const FLAGS: &[(Verdict, &[&str])] = &[
     ),
     (
         Verdict::Refuse(
-            "use --vllm-discovery-address, or name workers with --prefill and --decode",
-        ),
-        &[
-            "service-discovery",
-            "selector",
-            "prefill-selector",
-            "decode-selector",
-            "service-discovery-port",
-            "service-discovery-namespace",
-        ],
-    ),
-    (
-        Verdict::Refuse(
             "put such logic in a gateway in front, or use --client-api-key for access control",
         ),
         &[

@@ -4,9 +4,11 @@ mod access;
 mod compat;
 mod environment;
 mod failures;
+mod kubernetes;
 mod limits;
 mod node;
 mod routing;
+mod telemetry;
 mod values;
 mod version;
 mod workers;
@@ -23,6 +25,7 @@ pub(crate) use self::{
     limits::Limits,
     node::{Takeover, Xdp},
     routing::{PolicyName, Routing},
+    telemetry::{LogFormat, LogLevel, Telemetry},
     values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size},
     version::VllmVersion,
     workers::{ConnectorName, NamedWorker, Nodes, Workers, WriteOrder},
@@ -36,6 +39,8 @@ pub(crate) struct Config {
     pub serving: Serving,
     #[command(flatten, next_help_heading = "Workers")]
     pub workers: Workers,
+    #[command(flatten, next_help_heading = "Kubernetes")]
+    pub kubernetes: kubernetes::Kubernetes,
     #[command(flatten, next_help_heading = "Routing")]
     pub routing: Routing,
     #[command(flatten, next_help_heading = "Deadlines")]
@@ -50,6 +55,8 @@ pub(crate) struct Config {
     pub limits: Limits,
     #[command(flatten, next_help_heading = "Keys and TLS")]
     pub access: Access,
+    #[command(flatten, next_help_heading = "Logs, metrics and traces")]
+    pub telemetry: Telemetry,
     #[command(flatten, next_help_heading = "Upgrades")]
     pub takeover: Takeover,
     #[command(flatten, next_help_heading = "XDP")]
@@ -60,6 +67,7 @@ const OTHER_COMMANDS: &str = "\
 Other commands:
   pdproxy doctor [OPTIONS]  Say what this node can do, and how to fix each miss
   pdproxy probe             Ask one process whether it is ready or alive
+  pdproxy status            Print a running proxy's workers as a table
   pdproxy worker-config     Print each MoRI-IO worker's --kv-transfer-config
 
 Every flag can also come from a variable: PDPROXY_KV_HOLD_SECS=90 is --kv-hold-secs 90.";
@@ -75,6 +83,7 @@ impl Config {
         let warnings = [
             compat::check(&matches)?,
             config.workers.check()?,
+            config.kubernetes.check(&config.workers)?,
             config.routing.check(config.workers.disaggregated)?,
         ]
         .concat();
@@ -102,12 +111,6 @@ pub(crate) struct Serving {
     /// Whether to load the kernel programs; `require` exits if one cannot be attached
     #[arg(long, value_name = "MODE", default_value = "auto")]
     pub ebpf: EbpfMode,
-    /// Least severe level that is logged
-    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
-    pub log_level: LogLevel,
-    /// Log one line for each request, whatever the level
-    #[arg(long)]
-    pub access_log: bool,
     /// Headers that may hold a client's request id; the first one present is echoed as X-Request-Id
     #[arg(long, value_name = "HEADER", num_args = 0.., default_values = ["x-request-id", "x-correlation-id", "x-trace-id", "request-id"])]
     pub request_id_headers: Vec<HeaderName>,
@@ -137,16 +140,6 @@ pub(crate) enum EbpfMode {
     Auto,
     Require,
     Off,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum LogLevel {
-    Debug,
-    Info,
-    #[value(alias = "warn")]
-    Warning,
-    Error,
-    Critical,
 }
 
 #[cfg(any(test, fuzzing, feature = "benchmarks"))]

@@ -19,7 +19,7 @@ pub(crate) struct ListenAddress {
 }
 
 impl ListenAddress {
-    pub(super) fn new(host: &str, port: u16) -> Self {
+    pub fn new(host: &str, port: u16) -> Self {
         let host = match host.trim_matches(['[', ']']) {
             // ZMQ's spelling of every interface.
             "*" => "0.0.0.0",

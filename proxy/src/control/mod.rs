@@ -7,5 +7,8 @@ pub(crate) mod probes;
 mod reports;
 pub(crate) mod scrape;
 pub(crate) mod signals;
+pub(crate) mod status;
 pub(crate) mod takeover;
+pub(crate) mod traces;
 pub(crate) mod upkeep;
+mod worker_series;

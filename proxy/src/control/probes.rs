@@ -24,6 +24,12 @@ const SOON: Duration = Duration::from_millis(250);
 /// LoRA adapters come and go while a worker runs.
 const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
 
+#[derive(Default)]
+struct Learned {
+    version: bool,
+    models: Option<Instant>,
+}
+
 struct Prober {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
@@ -71,8 +77,12 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
 impl Prober {
     async fn watch(&self, worker: &Arc<Worker>, needs_engines: bool) {
         let checks = &self.config.health;
-        let (mut knows_version, mut listed_models) = (false, None::<Instant>);
+        let mut learned = Learned::default();
         let mut last_fault = None;
+        if worker.is_remote() && !(worker.is_orphan() && worker.condition() == Condition::Starting)
+        {
+            self.rest(worker).await;
+        }
         loop {
             worker.take_served();
             let result = self
@@ -80,21 +90,9 @@ impl Prober {
                 .get(worker, &checks.endpoint, checks)
                 .await
                 .map(drop);
-            // A worker that was down may have come back as another release.
-            if !worker.condition().answers() {
-                (knows_version, listed_models) = (false, None);
-            }
-            if result.is_ok() && !knows_version {
-                knows_version = self.learn_version(worker).await;
-            }
-            if result.is_ok()
-                && listed_models.is_none_or(|at| at.elapsed() > RELIST_MODELS_AFTER)
-                && learn_models(&self.fleet, &self.upstream, worker, checks).await
-            {
-                listed_models = Some(Instant::now());
-            }
-            if needs_engines {
-                self.learn_engines(worker, result).await;
+            if !worker.is_remote() || worker.is_orphan() {
+                self.learn(worker, result, &mut learned, needs_engines)
+                    .await;
             }
             match result {
                 Err(Fault::NoSockets) => {}
@@ -112,13 +110,58 @@ impl Prober {
             }
 
             sleep(SOON.min(checks.interval)).await;
-            if result.is_ok() && worker.condition() == Condition::Healthy {
+            let is_in_doubt = worker.condition().answers() != result.is_ok()
+                || worker.condition() == Condition::Ejected;
+            if worker.is_remote() && !is_in_doubt {
+                self.rest(worker).await;
+            } else if result.is_ok() && worker.condition() == Condition::Healthy {
                 let _ = timeout(
                     checks.interval.saturating_sub(SOON),
                     worker.suspected.notified(),
                 )
                 .await;
             }
+        }
+    }
+
+    /// Waits until another daemon's worker fails a leg, or it is our turn to probe it. Turns come
+    /// only where its daemon's word will not do, and then about once an interval among all daemons.
+    async fn rest(&self, worker: &Worker) {
+        let interval = self.config.health.interval;
+        while timeout(interval, worker.suspected.notified())
+            .await
+            .is_err()
+        {
+            if !worker.needs_no_probe() && fastrand::u32(..self.fleet.daemons()) == 0 {
+                return;
+            }
+        }
+    }
+
+    async fn learn(
+        &self,
+        worker: &Arc<Worker>,
+        probe: Result<(), Fault>,
+        learned: &mut Learned,
+        needs_engines: bool,
+    ) {
+        // A worker that was down may have come back as another release.
+        if !worker.condition().answers() {
+            *learned = Learned::default();
+        }
+        if probe.is_ok() && !learned.version {
+            learned.version = self.learn_version(worker).await;
+        }
+        if probe.is_ok()
+            && learned
+                .models
+                .is_none_or(|at| at.elapsed() > RELIST_MODELS_AFTER)
+            && learn_models(&self.fleet, &self.upstream, worker, &self.config.health).await
+        {
+            learned.models = Some(Instant::now());
+        }
+        if needs_engines {
+            self.learn_engines(worker, probe).await;
         }
     }
 

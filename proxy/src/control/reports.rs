@@ -14,18 +14,23 @@ use crate::{
 /// Far above any real engine's gauges, and low enough that no sum of loads overflows.
 const MAX_GAUGE: f64 = 1e6;
 
+/// Another daemon's worker is left to that daemon.
 pub(super) async fn follow(
     config: &Config,
     fleet: &Fleet,
     upstream: &Upstream,
     worker: &Arc<Worker>,
 ) {
-    let Some(interval) = config.routing.load_check_interval(worker.spec.role) else {
+    let Some(interval) = config
+        .routing
+        .load_check_interval(worker.spec.role)
+        .filter(|_| !worker.is_remote())
+    else {
         return;
     };
     let (path, mut prompt_tokens) = (PathAndQuery::from_static("/metrics"), 0.0);
     loop {
-        let asked: Vec<_> = worker.loads.iter().map(|load| load.mark()).collect();
+        let asked = worker.marks();
         let answer = match worker.condition().answers() {
             true => upstream.get(worker, &path, &config.health).await.ok(),
             false => None,
@@ -37,7 +42,7 @@ pub(super) async fn follow(
         {
             worker.forget_prefixes();
         }
-        fleet.reported(worker, &reading.unwrap_or_default().ranks, &asked);
+        fleet.reported(worker, reading.unwrap_or_default().ranks, &asked);
         sleep(interval).await;
     }
 }
@@ -87,8 +92,7 @@ impl Reading {
                     );
                     report.kv_tokens = size
                         .and_then(|(blocks, tokens)| blocks.checked_mul(tokens))
-                        .filter(|&tokens| tokens > 0)
-                        .map(u64::from);
+                        .filter(|&tokens| tokens > 0);
                     report.lacks_prefix_cache =
                         label(labels, "enable_prefix_caching") == Some("False");
                 }

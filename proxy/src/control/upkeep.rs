@@ -9,6 +9,7 @@ use super::scrape::Exporter;
 use crate::kernel::GuardedPorts;
 
 const TICK: Duration = Duration::from_millis(500);
+const TICKS_PER_TREND_SAMPLE: u64 = 4;
 /// Listing the addresses of a node with hundreds of pods takes milliseconds.
 const TICKS_PER_ADDRESS_CHECK: u64 = 10;
 
@@ -20,6 +21,9 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
         fleet.expire();
         fleet.continue_warm_ups();
         exporter.upkeep();
+        if tick % TICKS_PER_TREND_SAMPLE == 1 {
+            exporter.sample_trends();
+        }
         if let Some(guard) = &mut exporter.kernel.borrow_mut().guard {
             let snapshot = fleet.snapshot();
             let mut result = guard.count_from(

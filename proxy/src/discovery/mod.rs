@@ -1,7 +1,8 @@
-//! Finds workers by their ZMQ heartbeats, and tells the fleet.
+//! Finds workers by their ZMQ heartbeats, and tells the fleet. `kubernetes` has the other ways.
 
 pub(crate) mod frames;
 mod gate;
+pub(crate) mod kubernetes;
 mod nodes;
 pub(crate) mod registration;
 

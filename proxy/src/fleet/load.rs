@@ -1,8 +1,11 @@
 //! How much work each slot has. The unit is the time that prefill takes for one token.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -37,7 +40,7 @@ pub(crate) struct Report {
     pub requests: u32,
     /// The share of its KV blocks in use.
     pub kv_usage: f64,
-    pub kv_tokens: Option<u64>,
+    pub kv_tokens: Option<u32>,
     pub lacks_prefix_cache: bool,
 }
 
@@ -57,6 +60,8 @@ pub(crate) struct Load {
     pub sessions: AtomicU32,
     legs_begun: AtomicU64,
     work_begun: AtomicU64,
+    /// A moving average, in microseconds.
+    first_output: AtomicU64,
 }
 
 /// A slot's own legs when its engine was asked for a report.
@@ -79,6 +84,7 @@ impl Load {
             sessions: 0.into(),
             legs_begun: 0.into(),
             work_begun: 0.into(),
+            first_output: 0.into(),
         }
     }
 
@@ -99,20 +105,47 @@ impl Load {
             .saturating_add(self.foreign_requests.load(Relaxed))
     }
 
+    pub fn legs_begun(&self) -> u64 {
+        self.legs_begun.load(Relaxed)
+    }
+
+    /// How long its recent legs waited for their first output.
+    pub fn first_output(&self) -> Option<Duration> {
+        Some(self.first_output.load(Relaxed))
+            .filter(|&micros| micros > 0)
+            .map(Duration::from_micros)
+    }
+
+    pub fn record_first_output(&self, waited: Duration) {
+        let (mean, micros) = (
+            self.first_output.load(Relaxed),
+            (waited.as_micros() as u64).max(1),
+        );
+        self.first_output.store(
+            if mean == 0 {
+                micros
+            } else {
+                (7 * mean + micros) / 8
+            },
+            Relaxed,
+        );
+    }
+
     pub(super) fn set_handicap(&self, work: u64) {
         self.handicap.store(work, Relaxed);
     }
 
     pub fn mark(&self) -> Mark {
         Mark {
-            legs_begun: self.legs_begun.load(Relaxed),
+            legs_begun: self.legs_begun(),
             legs: self.legs(),
         }
     }
 
     /// Takes in the part of a report that our own legs cannot explain. Ours are counted as they
-    /// come and go, which no report can keep up with.
-    pub(super) fn absorb(&self, report: &Report, asked: Mark, decodes: bool) {
+    /// come and go, which no report can keep up with. Every daemon sees the same gaps between slots,
+    /// so each heeds only its share: otherwise together they would fill a gap many times over.
+    pub(super) fn absorb(&self, report: &Report, asked: Mark, decodes: bool, daemons: u32) {
         let begun = self.legs_begun.load(Relaxed);
         let ours = u64::from(asked.legs) + (begun - asked.legs_begun);
         let requests = u64::from(report.requests).saturating_sub(ours);
@@ -120,14 +153,17 @@ impl Load {
             (self.work_begun.load(Relaxed) + PRIOR_LEGS * TYPICAL_LEG) / (begun + PRIOR_LEGS);
 
         let kv_tokens = report.kv_tokens.filter(|_| decodes).unwrap_or(0);
-        let context = (report.kv_usage * kv_tokens as f64) as u64 / CONTEXT_PER_UNIT;
+        let context = (report.kv_usage * f64::from(kv_tokens)) as u64 / CONTEXT_PER_UNIT;
         let by_memory = context.saturating_sub(self.own.load(Relaxed));
         let pressure = (report.kv_usage - KV_PRESSURE_FROM).max(0.0) / (1.0 - KV_PRESSURE_FROM);
         let delay = (pressure * LEGS_WHEN_FULL * mean_leg as f64) as u64;
 
-        self.foreign
-            .store((requests * mean_leg).max(by_memory) + delay, Relaxed);
-        self.foreign_requests.store(requests as u32, Relaxed);
+        self.foreign.store(
+            (requests * mean_leg).max(by_memory) / u64::from(daemons) + delay,
+            Relaxed,
+        );
+        self.foreign_requests
+            .store(requests as u32 / daemons, Relaxed);
         self.cache.set_capacity(if report.lacks_prefix_cache {
             Some(0)
         } else {
@@ -252,6 +288,7 @@ mod tests {
                 },
                 asked,
                 decodes,
+                1,
             );
             load.work()
         };

@@ -86,6 +86,14 @@ impl Member {
         member
     }
 
+    pub fn state(&self) -> &'static str {
+        match self.duty {
+            Duty::Active => self.condition.name(),
+            Duty::Drained => "drained",
+            Duty::Leaving => "leaving",
+        }
+    }
+
     /// Why it can serve nothing although it answers.
     pub(super) fn defect(&self) -> Option<String> {
         if !self.condition.answers() {

@@ -1,6 +1,7 @@
-//! Workers joining and leaving: by heartbeat, by flag or by hand.
+//! Workers joining and leaving: by heartbeat, by flag, as pods or by hand.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -9,8 +10,11 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{Fleet, Table, Worker, WorkerSpec};
-use crate::{kernel::Traffic, lock};
+use super::{Condition, Fleet, Table, Worker, WorkerSpec};
+use crate::{kernel::Traffic, lock, role::Role};
+
+/// How long a dead daemon's worker has to pass its first probe.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,6 +25,9 @@ pub(crate) enum Origin {
     },
     Flag,
     Api,
+    Pod,
+    /// Another daemon has it.
+    Lease,
 }
 
 /// What the operator wants of a worker.
@@ -53,12 +60,12 @@ impl Fleet {
     pub fn register(&self, spec: WorkerSpec, lifetime: Duration) -> Result<(), Refusal> {
         let mut table = lock(&self.table);
         let event = match table.workers.get(&spec.endpoint.to_string()) {
-            Some(known) if known.spec == spec => {
+            Some(known) if known.spec == spec && !known.is_remote() => {
                 known.state().last_heard = Instant::now();
                 return Ok(());
             }
-            Some(_) => "changed its registration",
-            None => "registered",
+            Some(known) if known.spec != spec => "changed its registration",
+            _ => "registered",
         };
         let worker = self.insert(
             &mut table,
@@ -95,6 +102,36 @@ impl Fleet {
         Ok(worker)
     }
 
+    /// Makes these the pods of a role. Those that are no longer among them drain.
+    pub fn set_pods<'a>(&self, role: Role, pods: impl Iterator<Item = &'a WorkerSpec>) {
+        let mut fresh: BTreeMap<_, _> =
+            pods.map(|spec| (spec.endpoint.to_string(), spec)).collect();
+        let (mut table, mut has_changed) = (lock(&self.table), false);
+        for (name, worker) in &table.workers {
+            let mut state = worker.state();
+            let is_ours = worker.origin == Origin::Pod && worker.spec.role == role;
+            match fresh.get(name) {
+                _ if state.duty == Duty::Leaving || worker.is_remote() => {}
+                Some(&spec) if !is_ours || *spec == worker.spec => drop(fresh.remove(name)),
+                None if is_ours => {
+                    info!("{role} worker {name} is draining: its pod is no longer ready");
+                    (state.duty, has_changed) = (Duty::Leaving, true);
+                }
+                _ => {}
+            }
+        }
+        for (name, spec) in fresh {
+            match self.insert(&mut table, spec.clone(), Origin::Pod) {
+                Ok(_) => info!("{role} worker {name} is a ready pod"),
+                Err(refusal) => warn!("worker {name} is left out: {refusal}"),
+            }
+            has_changed = true;
+        }
+        if has_changed {
+            self.publish(&table);
+        }
+    }
+
     /// Replaces any worker at the same address, whose drain carries over.
     pub(super) fn insert(
         &self,
@@ -117,7 +154,7 @@ impl Fleet {
             self.traffic.as_ref().and_then(Traffic::new_counter),
         ));
         if let Some(replaced) = table.workers.insert(name, worker.clone()) {
-            depart(&replaced);
+            replaced.depart();
             if replaced.state().duty == Duty::Drained {
                 worker.state().duty = Duty::Drained;
             }
@@ -134,7 +171,9 @@ impl Fleet {
             .filter(|worker| worker.state().duty != Duty::Leaving);
         let worker = worker.ok_or(Refusal::Unknown)?.clone();
         match (duty, worker.origin) {
-            (Duty::Leaving, Origin::Heartbeat { .. }) => return Err(Refusal::Registers),
+            (Duty::Leaving, Origin::Heartbeat { .. } | Origin::Lease) => {
+                return Err(Refusal::Registers);
+            }
             (Duty::Leaving, Origin::Flag) => drop(table.removed.insert(name.to_owned())),
             _ => {}
         }
@@ -160,17 +199,28 @@ impl Fleet {
             .for_each(|worker| worker.state().last_heard = Instant::now());
     }
 
+    /// False while another process has the ports.
+    pub fn hears_heartbeats(&self) -> bool {
+        self.hears_heartbeats.load(Relaxed)
+    }
+
     /// Lets go of removed workers that are idle, and of those whose heartbeat has stopped. The open
     /// streams of the latter go on.
     pub fn expire(&self) {
-        let hears_heartbeats = self.hears_heartbeats.load(Relaxed);
+        let hears_heartbeats = self.hears_heartbeats();
         let is_gone = |worker: &Worker| {
             let state = worker.state();
             match worker.origin {
                 Origin::Heartbeat { lifetime_ms } => {
                     hears_heartbeats && state.last_heard.elapsed().as_millis() > lifetime_ms.into()
                 }
-                Origin::Flag | Origin::Api => {
+                // With no daemon to say otherwise, it may come back in another role.
+                Origin::Lease if state.voucher.is_none() => match state.health.condition {
+                    Condition::Starting => state.last_heard.elapsed() > ORPHAN_PATIENCE,
+                    condition => condition == Condition::Down,
+                },
+                Origin::Lease => false,
+                Origin::Flag | Origin::Api | Origin::Pod => {
                     state.duty == Duty::Leaving && worker.open_legs() == 0
                 }
             }
@@ -184,15 +234,10 @@ impl Fleet {
                     worker.spec.role
                 );
             }
-            depart(&worker);
+            worker.depart();
         }
         if table.workers.len() != before {
             self.publish(&table);
         }
     }
-}
-
-fn depart(worker: &Worker) {
-    worker.state().last_outage = Some(Instant::now());
-    worker.departed.cancel();
 }

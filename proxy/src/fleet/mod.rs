@@ -13,6 +13,7 @@ mod pairing;
 mod ports;
 mod prefix_cache;
 mod record;
+mod remote;
 mod slot;
 mod snapshot;
 mod spec;
@@ -23,7 +24,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
 };
 
@@ -42,6 +43,7 @@ pub(crate) use self::{
     models::Models,
     prefix_cache::PrefixCache,
     record::FleetRecord,
+    remote::{Hearing, Testimony},
     slot::{Slot, SlotSet},
     snapshot::Snapshot,
     spec::{Mode, MoriioSpec, Span, WorkerSpec},
@@ -57,6 +59,7 @@ pub(crate) struct Fleet {
     snapshot: ArcSwap<Snapshot>,
     /// False while another process gets the heartbeats.
     hears_heartbeats: AtomicBool,
+    daemons: AtomicU32,
     /// Rung for each new snapshot.
     pub changed: Notify,
 }
@@ -77,6 +80,7 @@ impl Fleet {
             traffic,
             table: Mutex::default(),
             hears_heartbeats: AtomicBool::new(true),
+            daemons: AtomicU32::new(1),
             changed: Notify::new(),
         }
     }
@@ -91,7 +95,7 @@ impl Fleet {
         // Without heartbeats we would not learn that it came back in another role.
         let state = worker.state();
         let may_have_restarted =
-            !self.hears_heartbeats.load(Relaxed) && state.last_outage > Some(state.last_heard);
+            !self.hears_heartbeats() && state.last_outage > Some(state.last_heard);
         drop(state);
         !may_have_restarted
             && self
@@ -114,15 +118,19 @@ impl Fleet {
 
     /// Takes in what a worker's ranks report, with the marks made when it was asked. With no
     /// reports, the last ones are forgotten.
-    pub fn reported(&self, worker: &Worker, reports: &[Report], asked: &[Mark]) {
+    pub fn reported(&self, worker: &Worker, reports: Vec<Report>, asked: &[Mark]) {
         for (rank, load) in worker.loads.iter().enumerate() {
             match reports.get(rank).zip(asked.get(rank)) {
-                Some((report, &asked)) => {
-                    load.absorb(report, asked, worker.spec.role != Role::Prefill)
-                }
+                Some((report, &asked)) => load.absorb(
+                    report,
+                    asked,
+                    worker.spec.role != Role::Prefill,
+                    self.daemons(),
+                ),
                 None => load.forget_report(),
             }
         }
+        worker.state().reports = reports;
     }
 
     pub fn probed(&self, worker: &Worker, result: Result<(), Fault>) {
@@ -173,12 +181,9 @@ impl Fleet {
         if after == before {
             return;
         }
+        state.cause = fault.map(Fault::label);
         match after {
-            Condition::Down => {
-                state.last_outage = Some(Instant::now());
-                state.identity.engines.clear();
-                worker.forget_prefixes();
-            }
+            Condition::Down => state.note_outage(worker),
             Condition::Ejected => drop(worker.ejections.fetch_add(1, Relaxed)),
             Condition::Starting | Condition::Healthy => {}
         }

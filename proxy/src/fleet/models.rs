@@ -44,6 +44,13 @@ impl Models {
         }
     }
 
+    /// For a list that did not come through [`Self::read`].
+    pub fn is_within_limits(&self) -> bool {
+        self.names.len() <= MAX_MODELS
+            && self.bases.len() <= 2 * MAX_MODELS
+            && self.names.iter().all(|name| name.len() <= MAX_NAME)
+    }
+
     pub fn is_unknown(&self) -> bool {
         self.names.is_empty()
     }

@@ -42,13 +42,8 @@ impl PrefixCache {
         self.capacity.load(Relaxed).into()
     }
 
-    pub(super) fn set_capacity(&self, tokens: Option<u64>) {
-        self.capacity.store(
-            tokens
-                .and_then(|tokens| tokens.try_into().ok())
-                .unwrap_or(u32::MAX),
-            Relaxed,
-        );
+    pub(super) fn set_capacity(&self, tokens: Option<u32>) {
+        self.capacity.store(tokens.unwrap_or(u32::MAX), Relaxed);
     }
 
     pub fn clock(&self) -> u64 {

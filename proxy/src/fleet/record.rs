@@ -58,7 +58,13 @@ impl Fleet {
         let others = inherited
             .workers
             .iter()
-            .filter(|record| record.origin != Origin::Flag && record.duty != Duty::Leaving);
+            .filter(|record| record.duty != Duty::Leaving)
+            .filter(|record| match record.origin {
+                Origin::Flag => false,
+                Origin::Pod => self.config.kubernetes.service_discovery,
+                Origin::Lease => self.config.kubernetes.fleet.is_some(),
+                Origin::Heartbeat { .. } | Origin::Api => true,
+            });
         let others = others.map(|record| (record.spec.clone(), record.origin));
         for (spec, origin) in others.chain(flagged.into_iter().map(|spec| (spec, Origin::Flag))) {
             let name = spec.endpoint.to_string();

@@ -1,6 +1,9 @@
 //! Slots, and the sets of them that a policy chooses from.
 
-use std::sync::{Arc, OnceLock, atomic::AtomicUsize};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU32, AtomicUsize},
+};
 
 use super::{Cost, Load, Member, Reservation, Worker};
 
@@ -44,6 +47,8 @@ pub(crate) struct SlotSet {
     pub slots: Vec<Slot>,
     /// Choices made so far, by all shards. The next snapshot goes on with the same count.
     pub turn: Arc<AtomicUsize>,
+    /// A moving average that `cache_aware` keeps.
+    pub busy_share: Arc<AtomicU32>,
     /// Points on the hash ring and the slots that own them, once a policy has needed that.
     pub ring: OnceLock<Box<[(u32, u32)]>>,
 }
@@ -62,6 +67,9 @@ impl SlotSet {
         Self {
             slots,
             turn: previous.map(|set| set.turn.clone()).unwrap_or_default(),
+            busy_share: previous
+                .map(|set| set.busy_share.clone())
+                .unwrap_or_default(),
             ring: OnceLock::new(),
         }
     }

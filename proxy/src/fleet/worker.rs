@@ -13,7 +13,10 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{Condition, Duty, Load, Models, Origin, WorkerSpec, health::Health, warm_up::WarmUp};
+use super::{
+    Condition, Duty, Load, Mark, Models, Origin, Report, WorkerSpec, health::Health,
+    remote::Voucher, warm_up::WarmUp,
+};
 use crate::{config::VllmVersion, hash, kernel::WorkerCounter, lock};
 
 /// Never reused within a process.
@@ -51,7 +54,20 @@ pub(super) struct State {
     /// Where its name last led.
     last_address: Option<SocketAddr>,
     pub last_outage: Option<Instant>,
+    /// Why it was last taken out.
+    pub cause: Option<&'static str>,
     pub warm_up: Option<WarmUp>,
+    pub reports: Vec<Report>,
+    pub voucher: Option<Voucher>,
+}
+
+impl State {
+    /// It may come back as another engine.
+    pub fn note_outage(&mut self, worker: &Worker) {
+        self.last_outage = Some(Instant::now());
+        self.identity.engines.clear();
+        worker.forget_prefixes();
+    }
 }
 
 /// What a worker answers when asked.
@@ -95,7 +111,10 @@ impl Worker {
                 last_heard: Instant::now(),
                 last_address: None,
                 last_outage: None,
+                cause: None,
                 warm_up: None,
+                reports: Vec::new(),
+                voucher: None,
             }),
             spec,
         }
@@ -107,6 +126,28 @@ impl Worker {
 
     pub fn condition(&self) -> Condition {
         self.state().health.condition
+    }
+
+    /// The kind of fault that took it out, while it is out.
+    pub fn cause(&self) -> Option<&'static str> {
+        let state = self.state();
+        state
+            .cause
+            .filter(|_| state.health.condition != Condition::Healthy)
+    }
+
+    /// By rank, or none if it does not report.
+    pub fn reports(&self) -> Vec<Report> {
+        self.state().reports.clone()
+    }
+
+    pub fn marks(&self) -> Vec<Mark> {
+        self.loads.iter().map(|load| load.mark()).collect()
+    }
+
+    pub(super) fn depart(&self) {
+        self.state().last_outage = Some(Instant::now());
+        self.departed.cancel();
     }
 
     /// When its probes last began to fail, or it left the fleet.

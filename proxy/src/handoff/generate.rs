@@ -15,7 +15,7 @@ use crate::{
     error::Error,
     fleet::{Condition, Cost, Lineup, Reservation, Slot},
     policy::Ask,
-    telemetry::series,
+    telemetry::{Awaiting, series},
 };
 
 enum Plan {
@@ -41,6 +41,12 @@ impl Handoff {
         });
         let (body, trail) = (&job.body, &job.head.trail);
         let ask = Ask::new(body.model(), job.head.session, body.prompt(api));
+        let awaiting = if streams {
+            Awaiting::FirstToken
+        } else {
+            Awaiting::Answer
+        };
+        let _waiter = self.meters.waiting.enter(awaiting, trail.arrived);
         let mut attempts = Attempts::new(self, trail, limit);
         let is_disaggregated = self.config.workers.disaggregated;
         let result = match body.alone_reason(api) {
@@ -55,19 +61,40 @@ impl Handoff {
                 .await
             }
         };
-        let waited = trail.arrived.elapsed();
-        if is_disaggregated {
-            series::record_as_vllm_router(api.path(), waited, result.as_ref().err());
-        }
-        if let Some(opened) = result
-            .as_ref()
-            .ok()
-            .and_then(|answer| answer.body().opened())
-        {
-            trail.steps.borrow_mut().opened = Some(opened);
-            self.first_token.record(waited);
-        }
+        self.measure(&job, ask.prompt.tokens, &result);
         result
+    }
+
+    fn measure(&self, job: &Generation, tokens: u64, result: &Result<Answer, Error>) {
+        let (meters, trail) = (&self.meters, &job.head.trail);
+        if self.config.workers.disaggregated {
+            meters.as_vllm_router(
+                job.api.path(),
+                trail.arrived.elapsed(),
+                result.as_ref().err(),
+            );
+        }
+        let Ok(answer) = result else { return };
+        trail.steps.borrow_mut().opened = answer.body().opened();
+        let steps = trail.steps.borrow();
+        let cached = steps
+            .prefill
+            .as_ref()
+            .or(steps.decode.as_ref())
+            .map_or(0, |placement| placement.cached);
+        meters.prompt_tokens.add(&["cached"], cached);
+        meters
+            .prompt_tokens
+            .add(&["uncached"], tokens.saturating_sub(cached));
+        if let (Some((_, first_output)), Some(decode), Some(ready)) =
+            (steps.opened, &steps.decode, steps.prefilled.or(steps.began))
+        {
+            meters.first_token(first_output - trail.arrived);
+            trail
+                .phases()
+                .for_each(|phase| meters.phases.record(&[phase.name], phase.length));
+            decode.slot.load.record_first_output(first_output - ready);
+        }
     }
 
     async fn hand_off(

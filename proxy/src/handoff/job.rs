@@ -11,6 +11,7 @@ use crate::{
     connector::Home,
     error::{Deadline, Fault},
     fleet::{Slot, Worker},
+    telemetry::span::TRACEPARENT,
     upstream::{Connection, Reply},
 };
 
@@ -112,10 +113,19 @@ impl Handoff {
         if let Some(rank) = to.rank {
             headers.insert(headers::RANK, rank.into());
         }
+        let span = head.trail.span.borrow().as_ref().map(|request| {
+            let mut span = request.leg(to.worker.spec.role.name());
+            span.text("server.address", &to.worker.spec.endpoint.host);
+            span.number("server.port", to.worker.spec.endpoint.port);
+            to.rank.inspect(|&rank| span.number("pdproxy.rank", rank));
+            headers.insert(TRACEPARENT, span.traceparent());
+            span
+        });
         let (method, target) = (head.method.clone(), head.target.clone());
         connection.send(
             self.upstream
                 .request(to.worker, method, target, headers, body),
+            span,
         )
     }
 }

@@ -120,7 +120,9 @@ impl Legs {
             if body.len() > MAX_PREFILL_ANSWER {
                 return Err(Fault::Unusable("an answer of more than 32 MiB"));
             }
-            handoff.prefill_duration.record(sent.elapsed());
+            let took = sent.elapsed();
+            handoff.meters.prefill_duration.record(took);
+            pair.prefill.load.record_first_output(took);
             let params = handoff.connector.read_answer(&pair, &body)?;
             Ok(params.map_or(PrefillAnswer::KeptNothing, PrefillAnswer::Holding))
         }));

@@ -17,7 +17,6 @@ mod transfer;
 
 use std::sync::Arc;
 
-use metrics::Histogram;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
@@ -35,7 +34,7 @@ use crate::{
     error::Deadline,
     fleet::Fleet,
     policy::Router,
-    telemetry::{GapRecorder, series},
+    telemetry::Meters,
     upstream::Upstream,
 };
 
@@ -65,9 +64,7 @@ pub(crate) struct Handoff {
     connector: &'static dyn Connector,
     pub upstream: Upstream,
     retry_budget: RetryBudget,
-    gaps: Arc<GapRecorder>,
-    prefill_duration: Histogram,
-    first_token: Histogram,
+    pub meters: Meters,
 }
 
 impl Handoff {
@@ -76,7 +73,7 @@ impl Handoff {
         fleet: Arc<Fleet>,
         shared: Arc<Shared>,
         upstream: Upstream,
-        gaps: Arc<GapRecorder>,
+        meters: Meters,
     ) -> Self {
         Self {
             connector: connector::named(config.workers.kv_connector),
@@ -85,14 +82,13 @@ impl Handoff {
             shared,
             upstream,
             retry_budget: RetryBudget::full(),
-            gaps,
-            prefill_duration: metrics::histogram!(series::PREFILL_DURATION),
-            first_token: metrics::histogram!(series::FIRST_TOKEN),
+            meters,
         }
     }
 
     pub fn second_passed(&self) {
         self.upstream.sweep();
+        self.meters.waiting.publish();
         self.retry_budget.second_passed();
     }
 

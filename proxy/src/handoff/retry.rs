@@ -111,7 +111,10 @@ impl<'a> Attempts<'a> {
         }
         for placement in prefill.iter().chain([&decode]) {
             let (role, reason) = (placement.slot.worker().spec.role, placement.reason);
-            metrics::counter!(series::PLACEMENTS, "role" => role.name(), "reason" => reason.label()).increment(1);
+            self.handoff
+                .meters
+                .placements
+                .add(&[role.name(), reason.label()], 1);
         }
         *steps = Steps {
             attempts: steps.attempts + 1,

@@ -149,6 +149,7 @@ impl EventStream {
         if self.events > before {
             let now = Instant::now();
             self.handoff
+                .meters
                 .gaps
                 .record(now - self.last_event, self.events - before);
             self.last_event = now;
@@ -171,6 +172,7 @@ impl EventStream {
         if fault.blame() == Blame::Worker {
             fleet.blame(worker, fault);
         }
+        self.reply.trace(|span| span.fail(fault));
         let error = Error::Leg { role, fault };
         self.outcome = Some(Outcome::of(error.status()));
         events::error_event(self.api, &error, self.id, self.events)

@@ -7,13 +7,15 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::{body::AloneReason, connector::AttemptId, policy::Placement};
+use crate::{body::AloneReason, connector::AttemptId, policy::Placement, telemetry::span::Span};
 
 pub(crate) struct Trail {
     /// Names the last attempt.
     pub id: Cell<AttemptId>,
     pub arrived: Instant,
     pub steps: RefCell<Steps>,
+    /// Present while a traced request lasts. A clean-up's later legs are in no trace.
+    pub span: RefCell<Option<Box<Span>>>,
 }
 
 /// All but the first two members describe the last attempt.
@@ -44,6 +46,7 @@ impl Trail {
             id: Cell::new(AttemptId::mint()),
             arrived: Instant::now(),
             steps: RefCell::default(),
+            span: RefCell::default(),
         }
     }
 

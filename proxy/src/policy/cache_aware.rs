@@ -1,5 +1,7 @@
 //! The slot with the least expected wait: the work that it has, and what it lacks of this prompt.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::{
     Ask, Candidates, Placement, Reason,
     prefix_index::{Entry, PrefixIndex, WAYS},
@@ -9,11 +11,14 @@ use super::{
 use crate::{
     body::BYTES_PER_TOKEN,
     config::Routing,
-    fleet::{PrefixCache, Slot},
+    fleet::{PrefixCache, Slot, SlotSet},
 };
 
 /// Most slots that are asked, one by one, whether they hold a widespread prefix.
 const MAX_PROBES: usize = 16;
+const ALL_BUSY: u32 = 1 << 16;
+const WEIGHT_SCALE: u64 = 16;
+const MAX_WEIGHT: u64 = 8;
 
 pub(super) struct CacheAware {
     index: PrefixIndex,
@@ -52,12 +57,15 @@ impl CacheAware {
         let worth_heeding = (tokens as f64 * flags.cache_threshold) as u64;
         let heeded = |cached: u64| if cached >= worth_heeding { cached } else { 0 };
 
+        let weight = weight_of_new_work(candidates.set);
+        let cost = |uncached: u64| uncached * weight / WEIGHT_SCALE;
+
         // Among equal waits, the slot that has the prefix saves the work.
         let (mut best, mut best_rank) = (None, (u64::MAX, u64::MAX, u64::MAX));
-        let (mut most_cached, mut fewest_requests) = (0, u32::MAX);
+        let (mut most_cached, mut fewest_requests, mut busy) = (0, u32::MAX, 0);
         for slot in candidates.iter() {
             let cached = heeded(matches.listed(&slot.load.cache));
-            let wait = slot.load.work() + (tokens - cached);
+            let wait = slot.load.work() + cost(tokens - cached);
             if wait <= best_rank.0 {
                 let rank = (
                     wait,
@@ -69,15 +77,18 @@ impl CacheAware {
                 }
             }
             most_cached = most_cached.max(cached);
-            fewest_requests = fewest_requests.min(slot.load.requests());
+            let requests = slot.load.requests();
+            fewest_requests = fewest_requests.min(requests);
+            busy += usize::from(requests > 0);
         }
+        note_busy_slots(candidates.set, busy);
         let mut slot = best?;
 
         if let Some(widespread) = matches
             .widespread
             .filter(|prefix| heeded(prefix.tokens) > 0)
         {
-            let wait_if_held = |slot: &Slot| slot.load.work() + (tokens - widespread.tokens);
+            let wait_if_held = |slot: &Slot| slot.load.work() + cost(tokens - widespread.tokens);
             let (mut least_wait, mut probes) = (best_rank.0, 0);
             for other in candidates.in_turn() {
                 if wait_if_held(other) < least_wait {
@@ -125,6 +136,23 @@ impl CacheAware {
     fn still_holds(&self, cache: &PrefixCache, entry: Entry) -> bool {
         entry.age(cache.clock()) < cache.capacity().min(self.max_cache_tokens)
     }
+}
+
+/// A token computed again also delays whatever comes to its slot until that is next idle. In a
+/// queue that is busy a share of the time, that multiplies its cost by 1 / (1 - share). Without
+/// this, spills add load, which causes more spills.
+fn weight_of_new_work(set: &SlotSet) -> u64 {
+    let idle_share = u64::from(ALL_BUSY - set.busy_share.load(Relaxed));
+    (WEIGHT_SCALE * u64::from(ALL_BUSY) / idle_share.max(1)).min(MAX_WEIGHT * WEIGHT_SCALE)
+}
+
+/// One busy slot is left out, as a hot prefix's own queue says nothing of the slot it would spill to.
+fn note_busy_slots(set: &SlotSet, busy: usize) {
+    let share = (busy.saturating_sub(1) * ALL_BUSY as usize)
+        .checked_div(set.slots.len() - 1)
+        .unwrap_or(0) as u32;
+    set.busy_share
+        .store((31 * set.busy_share.load(Relaxed) + share) / 32, Relaxed);
 }
 
 fn filter_bit(cache: u32) -> (usize, u64) {

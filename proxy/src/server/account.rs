@@ -1,4 +1,4 @@
-//! Tells of a request's trail: in response headers, and in the access log.
+//! Tells of a request's trail: in response headers, in its span and in the access log.
 
 use std::{fmt, net::IpAddr};
 
@@ -54,6 +54,25 @@ fn legs(trail: &Trail) -> [Option<String>; 2] {
 pub(super) fn add_headers(trail: &Trail, headers: &mut HeaderMap) {
     for (name, text) in [PREFILL, DECODE].into_iter().zip(legs(trail)) {
         headers.extend(text.and_then(|text| Some((Some(name), HeaderValue::try_from(text).ok()?))));
+    }
+}
+
+pub(super) fn end_span(route: &str, status: Option<StatusCode>, outcome: Outcome, trail: &Trail) {
+    let Some(mut span) = trail.span.take() else {
+        return;
+    };
+    span.text("http.route", route);
+    span.text("pdproxy.request_id", trail.id.get());
+    span.text("pdproxy.outcome", outcome.label());
+    status.inspect(|status| span.number("http.response.status_code", status.as_u16()));
+    for (key, text) in ["pdproxy.prefill", "pdproxy.decode"]
+        .into_iter()
+        .zip(legs(trail))
+    {
+        text.inspect(|text| span.text(key, text));
+    }
+    if outcome.is_our_failure() {
+        span.fail(outcome.label());
     }
 }
 

@@ -36,6 +36,7 @@ use crate::{
     config::{Config, Keys},
     fleet::Fleet,
     handoff,
+    telemetry::span::Tracer,
     upstream::{Tls, Upstream},
 };
 
@@ -46,6 +47,7 @@ pub(crate) struct Server {
     pub handoffs: Arc<handoff::Shared>,
     pub admission: Admission,
     pub buffers: Arc<BufferBudget>,
+    tracer: Option<Tracer>,
     keys: Keys,
     client_tls: Option<TlsAcceptor>,
     worker_tls: Arc<Tls>,
@@ -75,13 +77,19 @@ impl Credentials {
 }
 
 impl Server {
-    pub fn new(config: Arc<Config>, fleet: Arc<Fleet>, credentials: Credentials) -> Self {
+    pub fn new(
+        config: Arc<Config>,
+        fleet: Arc<Fleet>,
+        credentials: Credentials,
+        tracer: Option<Tracer>,
+    ) -> Self {
         Self {
             admission: Admission::new(&config.limits),
             buffers: Arc::new(BufferBudget::new(config.limits.max_buffered_bytes)),
             handoffs: Arc::new(handoff::Shared::new(&config)),
             config,
             fleet,
+            tracer,
             keys: credentials.keys,
             client_tls: credentials.client_tls,
             worker_tls: Arc::new(credentials.worker_tls),

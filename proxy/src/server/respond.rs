@@ -21,8 +21,7 @@ use super::{
 use crate::{
     connector::AttemptId,
     error::{Error, Fault, Outcome},
-    handoff::{Answer, AnswerBody, Trail},
-    telemetry::series,
+    handoff::{Answer, AnswerBody, Handoff, Trail},
 };
 
 fn with_body(status: StatusCode, content_type: &'static str, body: String) -> Answer {
@@ -67,6 +66,7 @@ pub(super) fn error(error: &Error, id: AttemptId) -> Answer {
 pub(super) struct Record {
     pub trail: Rc<Trail>,
     pub permit: Option<OwnedSemaphorePermit>,
+    handoff: Rc<Handoff>,
     route: &'static str,
     activity: Rc<Activity>,
     /// Present if the request is to be logged.
@@ -76,10 +76,16 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub fn new(route: &'static str, activity: Rc<Activity>, caller: Option<Box<Caller>>) -> Self {
+    pub fn new(
+        handoff: Rc<Handoff>,
+        route: &'static str,
+        activity: Rc<Activity>,
+        caller: Option<Box<Caller>>,
+    ) -> Self {
         Self {
             trail: Rc::new(Trail::new()),
             permit: None,
+            handoff,
             route,
             activity,
             caller,
@@ -96,10 +102,11 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        let (route, outcome) = (self.route, self.outcome.label());
-        metrics::counter!(series::REQUESTS, "route" => route, "outcome" => outcome).increment(1);
-        metrics::histogram!(series::REQUEST_DURATION, "route" => route)
-            .record(self.trail.arrived.elapsed());
+        let route = self.route;
+        self.handoff
+            .meters
+            .request_ended(route, self.outcome, self.trail.arrived.elapsed());
+        account::end_span(route, self.status, self.outcome, &self.trail);
         if let Some(caller) = &self.caller {
             account::log(caller, route, self.status, self.outcome, &self.trail);
         }

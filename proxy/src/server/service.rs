@@ -24,6 +24,7 @@ use crate::{
     error::Error,
     handoff::{Answer, Audience, Head, headers},
     hash, policy,
+    telemetry::{Awaiting, span::TRACEPARENT},
 };
 
 struct Call<'a> {
@@ -53,9 +54,10 @@ pub(super) async fn serve(
         shard,
         peer,
         record: Record::new(
+            shard.handoff.clone(),
             found.as_ref().map_or("unknown", |found| found.route.name),
             activity,
-            serving.access_log.then(|| {
+            server.config.telemetry.access_log.then(|| {
                 Box::new(Caller {
                     peer,
                     request_id: client_id.clone(),
@@ -119,7 +121,16 @@ impl Call<'_> {
                 Ok(Box::pin(worker_edits::apply(server, edit, &variable, query, &body)).await)
             }
             Treatment::FinishSession => self.finish_session(head.uri.query().unwrap_or_default()),
-            Treatment::Forward(how) => self.forward(how, &variable, head).await,
+            Treatment::Forward(how) => {
+                if let Some(tracer) = &server.tracer {
+                    let span = tracer.request(
+                        format!("{} {}", head.method, route.name),
+                        head.headers.get(TRACEPARENT),
+                    );
+                    self.record.trail.span.replace(span);
+                }
+                self.forward(how, &variable, head).await
+            }
         }
     }
 
@@ -262,6 +273,12 @@ impl Call<'_> {
         }
         let place = server.admission.enter()?;
         let bytes = self.read_body(headers).await?;
+        let _waiter = self
+            .shard
+            .handoff
+            .meters
+            .waiting
+            .enter(Awaiting::Turn, self.record.trail.arrived);
         self.record.permit = Some(server.admission.take_turn(place).await?);
         Ok(bytes)
     }

@@ -17,7 +17,7 @@ use crate::{
     handoff::Handoff,
     kernel::{Pinning, ShardLoad},
     listen,
-    telemetry::{GapReader, GapRecorder},
+    telemetry::{Dials, Meters},
 };
 
 pub(super) struct Shard {
@@ -41,14 +41,14 @@ pub(crate) struct ShardHandle {
 }
 
 impl ShardHandle {
-    /// Returns once the shard can serve, with the means to read its gaps between events.
+    /// Returns once the shard can serve, with the means to read what it measures.
     pub fn start(
         server: Arc<Server>,
         index: u32,
         pinning: Option<Arc<Pinning>>,
-    ) -> Result<(Self, GapReader)> {
-        let gaps = Arc::new(GapRecorder::default());
-        let reader = GapReader::new(gaps.clone());
+    ) -> Result<(Self, Dials)> {
+        let dials = Dials::default();
+        let reader = dials.clone();
         // It holds one assignment for each time that the process has taken the ports.
         let (assignments, inbox) = mpsc::unbounded_channel();
         let (report, started) = std::sync::mpsc::sync_channel(1);
@@ -70,7 +70,7 @@ impl ShardHandle {
                 fleet,
                 handoffs,
                 server.upstream(),
-                gaps,
+                Meters::new(dials),
             ));
             let load = pinning.map(|pinning| ShardLoad::new(pinning, index));
             runtime.block_on(

@@ -101,11 +101,7 @@ fn entry(member: &Member, url: &str, load: u32) -> Value {
         "connection_mode": "Http",
         "priority": 50,
         "cost": 1.0,
-        "state": match member.duty {
-            Duty::Active => member.condition.name(),
-            Duty::Drained => "drained",
-            Duty::Leaving => "leaving",
-        },
+        "state": member.state(),
         "vllm_version": member.identity.version,
         "transfer_mode": spec.mode().map(|mode| mode.to_string()),
         "dp_size": spec.dp_size,

@@ -46,12 +46,18 @@ impl GapRecorder {
 pub(crate) struct GapReader {
     recorder: Arc<GapRecorder>,
     seen: [u64; BUCKETS],
+    /// All that have been published.
+    pub events: u64,
 }
 
 impl GapReader {
     pub fn new(recorder: Arc<GapRecorder>) -> Self {
         let seen = [0; BUCKETS];
-        Self { recorder, seen }
+        Self {
+            recorder,
+            seen,
+            events: 0,
+        }
     }
 
     /// Moves what is new into the histogram. A bucket's mean lies within the bucket, so recording
@@ -62,6 +68,7 @@ impl GapReader {
             let now = word.load(Relaxed);
             let fresh = now.wrapping_sub(std::mem::replace(seen, now));
             let (count, micros) = (fresh >> SUM_BITS, fresh & ((1 << SUM_BITS) - 1));
+            self.events += count;
             if count > 0 {
                 histogram.record_many(micros as f64 / count as f64 / 1e6, count as usize);
             }

@@ -1,29 +1,56 @@
 //! The log, on standard error. No prompt, key or other client text may be written to it.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    sync::OnceLock,
+};
 
 use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::config::LogLevel;
+use crate::config::{LogFormat, LogLevel, Telemetry};
 
+/// Targets whose lines are written whatever the level.
 pub(crate) const ACCESS: &str = "access";
+pub(crate) const FLAGS: &str = "flags";
 
-pub(crate) fn init(level: LogLevel) {
-    let level = match level {
+/// Lines that wait for a slow reader. Past this many they are dropped, so that no shard waits.
+const MAX_WAITING: usize = 8192;
+
+static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
+
+/// Dropping the guard waits up to a second for the last lines to be written.
+pub(crate) fn init(flags: &Telemetry) -> WorkerGuard {
+    let level = match flags.log_level {
         LogLevel::Debug => LevelFilter::DEBUG,
         LogLevel::Info => LevelFilter::INFO,
         LogLevel::Warning => LevelFilter::WARN,
         LogLevel::Error | LogLevel::Critical => LevelFilter::ERROR,
     };
     // `programs` is the eBPF code. Libraries stay silent: their lines quote what peers sent.
-    let ours = Targets::new()
-        .with_target("pdproxy", level)
-        .with_target("programs", level)
-        .with_target(ACCESS, LevelFilter::INFO);
-    let lines = fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false);
+    let ours = Targets::new().with_targets([
+        ("pdproxy", level),
+        ("programs", level),
+        (ACCESS, LevelFilter::INFO),
+        (FLAGS, LevelFilter::WARN),
+    ]);
+    let (writer, guard) = NonBlockingBuilder::default()
+        .buffered_lines_limit(MAX_WAITING)
+        .thread_name("log")
+        .finish(io::stderr());
+    DROPPED.get_or_init(|| writer.error_counter());
+    let lines = fmt::layer().with_writer(writer).log_internal_errors(false);
+    let lines = match flags.log_format {
+        LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
     tracing_subscriber::registry().with(lines).with(ours).init();
+    guard
+}
+
+pub(crate) fn dropped_lines() -> u64 {
+    DROPPED
+        .get()
+        .map_or(0, |dropped| dropped.dropped_lines() as u64)
 }

@@ -1,12 +1,9 @@
 //! Every Prometheus series, with its help text. No label takes its value from client text.
 
-use std::time::Duration;
-
 use metrics::{describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
 use super::gaps::GAP_BOUNDS_MICROS;
-use crate::error::Error;
 
 macro_rules! series {
     ($($describe:ident $constant:ident = $name:literal, $help:literal;)*) => {
@@ -28,6 +25,14 @@ series! {
         "Time from sending a prefill leg to its answer.";
     describe_histogram FIRST_TOKEN = "pdproxy_time_to_first_token_seconds",
         "Time from a request's head to its stream's first output.";
+    describe_histogram FIRST_TOKEN_PHASE = "pdproxy_first_token_phase_seconds",
+        "Where that time went, by phase.";
+    describe_gauge OLDEST_WAITING = "pdproxy_oldest_waiting_request_seconds",
+        "Age of the oldest request that has had no response yet, by what it awaits.";
+    describe_gauge READY = "pdproxy_ready",
+        "1 while requests can be served.";
+    describe_counter PROMPT_TOKENS = "pdproxy_prompt_tokens_total",
+        "Estimated prompt tokens, by whether their slot was expected to have them cached.";
     describe_histogram EVENT_GAP = "pdproxy_event_gap_seconds",
         "Time between consecutive events of a stream.";
     describe_counter DECODE_ONLY = "pdproxy_decode_only_total",
@@ -58,6 +63,28 @@ series! {
         "Legs that failed on a worker.";
     describe_counter WORKER_EJECTIONS = "pdproxy_worker_ejections_total",
         "Times that a worker was ejected for failed legs.";
+    describe_gauge WORKER_STATE = "pdproxy_worker_state",
+        "1 for a worker's state, with the kind of fault that caused it.";
+    describe_gauge WORKER_WARNINGS = "pdproxy_worker_warnings",
+        "Warnings about a worker, such as a port overlap. /workers has their texts.";
+    describe_gauge SLOT_INFLIGHT = "pdproxy_slot_inflight_requests",
+        "Legs reserved or running on a DP rank.";
+    describe_gauge SLOT_WORK = "pdproxy_slot_work_tokens",
+        "The work that policies take a DP rank to have.";
+    describe_counter SLOT_LEGS = "pdproxy_slot_legs_total",
+        "Legs that were placed on a DP rank.";
+    describe_gauge SLOT_FIRST_OUTPUT = "pdproxy_slot_first_output_seconds",
+        "Moving average of how long a DP rank's legs waited for their first output.";
+    describe_gauge SLOT_KV_USAGE = "pdproxy_slot_kv_usage_ratio",
+        "Share of a DP rank's KV blocks in use, as it last reported.";
+    describe_gauge DAEMONS = "pdproxy_daemons",
+        "Living daemons that share this fleet, this one included.";
+    describe_counter KUBERNETES_ERRORS = "pdproxy_kubernetes_errors_total",
+        "Calls to the API server that failed, by operation.";
+    describe_counter LOG_DROPPED = "pdproxy_log_lines_dropped_total",
+        "Log lines that were dropped because standard error was not read.";
+    describe_counter SPANS_DROPPED = "pdproxy_spans_dropped_total",
+        "Spans that did not reach the collector.";
     describe_gauge EBPF_ATTACHED = "pdproxy_ebpf_attached",
         "1 if a kernel program is attached.";
     describe_counter EBPF_PINNED = "pdproxy_ebpf_pinned_connections_total",
@@ -102,17 +129,6 @@ const PD_DURATION_BOUNDS: [f64; 20] = [
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 30.0, 45.0, 60.0,
     90.0, 120.0, 180.0, 240.0,
 ];
-
-pub(crate) fn record_as_vllm_router(route: &'static str, waited: Duration, error: Option<&Error>) {
-    metrics::counter!(PD_REQUESTS, "route" => route).increment(1);
-    metrics::histogram!(PD_DURATION, "route" => route).record(waited);
-    let error_type = match error {
-        None => return,
-        Some(Error::Leg { fault, .. }) => fault.label(),
-        Some(_) => "server_selection",
-    };
-    metrics::counter!(PD_ERRORS, "error_type" => error_type).increment(1);
-}
 
 /// Installs the process's recorder.
 pub(crate) fn install() -> Result<PrometheusHandle, BuildError> {

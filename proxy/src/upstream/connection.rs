@@ -24,7 +24,9 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use super::{Reply, pool::Pool};
-use crate::{body::Pieces, error::Fault, fleet::WorkerId, kernel::CountedSocket};
+use crate::{
+    body::Pieces, error::Fault, fleet::WorkerId, kernel::CountedSocket, telemetry::span::Span,
+};
 
 /// A close that comes later than this after a request did not cross it on the way.
 const CROSSING: Duration = Duration::from_secs(1);
@@ -101,7 +103,12 @@ impl Connection {
         Self { wire, worker, pool }
     }
 
-    pub async fn send(mut self, request: Request<LegBody>) -> Result<Response<Reply>, Fault> {
+    /// The span lasts for as long as the leg does.
+    pub async fn send(
+        mut self,
+        request: Request<LegBody>,
+        mut span: Option<Box<Span>>,
+    ) -> Result<Response<Reply>, Fault> {
         let sent = Instant::now();
         let was_pooled = std::mem::replace(&mut self.wire.used, true);
         let mut response = pin!(self.wire.sender.send_request(request));
@@ -112,11 +119,18 @@ impl Connection {
                 .as_mut()
                 .poll(&mut Context::from_waker(Waker::noop()))
         });
-        match response.await.map_err(|error| classify(&error)) {
-            Ok(response) => Ok(response.map(|body| Reply::new(body, self))),
-            Err(Fault::Closed) if was_pooled && sent.elapsed() < CROSSING => Err(Fault::Stale),
-            Err(fault) => Err(fault),
+        let result = response.await.map_err(|error| match classify(&error) {
+            Fault::Closed if was_pooled && sent.elapsed() < CROSSING => Fault::Stale,
+            fault => fault,
+        });
+        if let Some(span) = &mut span {
+            match result.as_ref().map(Response::status) {
+                Ok(status) if status.is_server_error() => span.fail(Fault::Status(status)),
+                Ok(status) => span.number("http.response.status_code", status.as_u16()),
+                Err(fault) => span.fail(fault),
+            }
         }
+        Ok(result?.map(|body| Reply::new(body, self, span)))
     }
 
     /// For a connection whose answer was read to its end.

@@ -128,7 +128,7 @@ impl Upstream {
                 HeaderMap::new(),
                 Pieces::default(),
             );
-            match self.connect(worker, reuse).await?.send(request).await {
+            match self.connect(worker, reuse).await?.send(request, None).await {
                 Err(Fault::Stale) => reuse = Reuse::Never,
                 Err(fault) => return Err(fault),
                 Ok(mut response) => {
@@ -156,7 +156,7 @@ impl Upstream {
             .insert(HOST, worker.host_header.clone());
         // A pool of its own, so that no leg is ever sent to this port.
         let mut response = Connection::new(wire, worker.id, Rc::default())
-            .send(request)
+            .send(request, None)
             .await?;
         response.body_mut().read_up_to(MAX_ANSWER).await
     }

@@ -10,18 +10,28 @@ use bytes::{Bytes, BytesMut};
 use hyper::body::{Body, Incoming};
 
 use super::{Connection, connection::classify};
-use crate::error::Fault;
+use crate::{error::Fault, telemetry::span::Span};
 
 pub(crate) struct Reply {
     body: Incoming,
     /// `None` once the body has ended.
     connection: Option<Connection>,
+    span: Option<Box<Span>>,
 }
 
 impl Reply {
-    pub(super) fn new(body: Incoming, connection: Connection) -> Self {
+    pub(super) fn new(body: Incoming, connection: Connection, span: Option<Box<Span>>) -> Self {
         let connection = Some(connection);
-        Self { body, connection }
+        Self {
+            body,
+            connection,
+            span,
+        }
+    }
+
+    /// Changes the leg's span, if it has one.
+    pub fn trace(&mut self, change: impl FnOnce(&mut Span)) {
+        self.span.as_deref_mut().map(change);
     }
 
     pub fn has_ended(&self) -> bool {

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use super::{
     percentile,
     subject::Subject,
-    workloads::{self, LENGTH, PREFILL_WORKERS, Turn, Workload},
+    workloads::{self, LENGTH, LOAD, PREFILL_WORKERS, Turn, Workload},
 };
 use crate::{
     harness::{Client, Layout, Ports, Proxy, cgroup::Cgroup},
@@ -36,7 +36,7 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    /// The oracle goes by the least wait, as `cache_aware` does, but from the real caches and queues.
+    /// The oracle weighs as `cache_aware` does, but knows the real caches, queues and load.
     fn proxy_for(&self, body: &Value) -> &Proxy {
         if let [only] = &self.proxies[..] {
             return only;
@@ -46,7 +46,10 @@ impl Run<'_> {
             let cache = &sim.observed().caches.lock().unwrap()[0];
             let work =
                 self.workload.token_time * (chain.tokens - cache.cached_tokens(&chain)) as u32;
-            (cache.backlog() + work, sim.observed().tokens_computed.get())
+            (
+                cache.backlog() + work.div_f64(1.0 - LOAD),
+                sim.observed().tokens_computed.get(),
+            )
         };
         let best = self
             .prefill
@@ -192,16 +195,16 @@ pub async fn report(ours: &Subject, theirs: &Subject, only: Option<&str>) {
     println!(
         "| Workload | Placement | Hit rate, % | TTFT p50, ms | p99 | Imbalance |\n|---|---|---|---|---|---|"
     );
-    for workload in workloads::all()
-        .iter()
-        .filter(|workload| only.is_none_or(|part| workload.name.contains(part)))
-    {
-        for (index, contender) in contenders.iter().enumerate() {
+    for workload in workloads::all() {
+        let is_wanted = |contender: &&Contender<'_>| {
+            only.is_none_or(|part| workload.name.contains(part) || contender.name.contains(part))
+        };
+        for (index, contender) in contenders.iter().filter(is_wanted).enumerate() {
             let name = if index == 0 { workload.name } else { "" };
             println!(
                 "| {name} | {} | {} |",
                 contender.name,
-                measure(workload, contender).await
+                measure(&workload, contender).await
             );
         }
     }

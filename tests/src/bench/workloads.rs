@@ -9,7 +9,7 @@ use crate::sim::tokenizer::BYTES_PER_TOKEN;
 
 pub const PREFILL_WORKERS: usize = 4;
 /// Of prefill's time, if no token were ever computed twice.
-const LOAD: f64 = 0.8;
+pub const LOAD: f64 = 0.8;
 pub const LENGTH: Duration = Duration::from_secs(20);
 
 /// One request. In a conversation it also waits for the one before.

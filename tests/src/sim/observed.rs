@@ -1,8 +1,11 @@
 //! What a simulated worker has seen. It outlives restarts, and tests read it from other threads.
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
@@ -70,6 +73,8 @@ pub struct Observed {
     /// By rank.
     pub caches: Mutex<Vec<RankCache>>,
     pub health_checks: Counter,
+    /// The queries of health checks, by which a test can tell who made them.
+    pub probers: Mutex<BTreeSet<String>>,
     pub scrapes: Counter,
     pub connections: Counter,
     pub bytes_received: Counter,

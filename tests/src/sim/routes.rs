@@ -37,6 +37,14 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
         return Ok(reply::error(StatusCode::UNAUTHORIZED, "Unauthorized"));
     }
     if head.method == "GET" {
+        let prober = head.uri.query().filter(|_| path == "/health");
+        engine
+            .shared
+            .observed
+            .probers
+            .lock()
+            .unwrap()
+            .extend(prober.map(str::to_owned));
         return Ok(get(&engine, path).await);
     }
     let body = match serde_json::from_slice(&bytes) {

@@ -1,0 +1,18 @@
+# From the repository's root: docker build --file deploy/Dockerfile --tag pdproxy:0.1.0 .
+
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN cargo build --locked --release
+
+FROM debian:bookworm-slim
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates libcap2-bin \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=build /src/target/release/pdproxy /usr/local/bin/
+# A user other than root gets capabilities only from a file that has them. Such a file cannot be
+# run in a container that lacks them, so it is a second copy.
+RUN cp /usr/local/bin/pdproxy /usr/local/bin/pdproxy-ebpf \
+    && setcap cap_bpf,cap_net_admin+ep /usr/local/bin/pdproxy-ebpf
+USER 65532:65532
+ENTRYPOINT ["pdproxy"]

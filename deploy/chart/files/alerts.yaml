@@ -1,0 +1,57 @@
+groups:
+  - name: pdproxy
+    rules:
+      - alert: PdproxyNotReady
+        expr: pdproxy_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no usable workers. Its /readiness says why."
+      - alert: PdproxyRequestsFailing
+        expr: sum(rate(pdproxy_requests_total{route=~"/v1/.*|/inference/.*",outcome=~"overloaded|unavailable|worker_error|timeout"}[5m])) / sum(rate(pdproxy_requests_total{route=~"/v1/.*|/inference/.*"}[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "More than 2% of requests fail."
+      - alert: PdproxySlowFirstToken
+        expr: histogram_quantile(0.99, sum by (le) (rate(pdproxy_time_to_first_token_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One stream in a hundred waits over 10 s for its first token."
+      - alert: PdproxyRequestStuck
+        expr: max by (instance) (pdproxy_oldest_waiting_request_seconds{awaiting="first_token"}) > 120
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A stream on {{ $labels.instance }} has had no token for two minutes."
+      - alert: PdproxyWorkerOut
+        expr: count by (worker, role) (pdproxy_worker_state{state=~"down|ejected"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} worker {{ $labels.worker }} is down or ejected."
+      - alert: PdproxyWorkerMisconfigured
+        expr: max by (worker) (pdproxy_worker_warnings) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} has a warning, such as a port overlap. /workers has the cure."
+      - alert: PdproxyBlocksMayBeStranded
+        expr: sum by (action) (increase(pdproxy_cleanups_total{result!="ok"}[15m])) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.action }} clean-up failed or was skipped, so a worker may be left with KV blocks."
+      - alert: PdproxyNetworkLoss
+        expr: sum by (worker) (rate(pdproxy_ebpf_worker_retransmits_total[5m])) / sum by (worker) (rate(pdproxy_ebpf_worker_segments_total{direction="tx"}[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "More than 1% of the segments to {{ $labels.worker }} are sent again."
+      - alert: PdproxyKubernetesUnreachable
+        expr: sum by (instance) (rate(pdproxy_kubernetes_errors_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the API server, so it learns of no new workers."

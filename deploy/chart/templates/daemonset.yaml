@@ -1,0 +1,107 @@
+{{- /* YAML reads a bare `off` as false. */}}
+{{- $ebpf := .Values.ebpf | default "off" }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "pdproxy.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "pdproxy.selector" . | nindent 6 }}
+  # The new pod takes the ports over before the old one is told to stop.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+  template:
+    metadata:
+      labels:
+        {{- include "pdproxy.selector" . | nindent 8 }}
+    spec:
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      enableServiceLinks: false
+      serviceAccountName: {{ include "pdproxy.name" . }}
+      terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds 30 }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        # It declares no ports: on the host's network they would keep the surge pod off the node.
+        - name: pdproxy
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          # A user other than root gets capabilities only from a file that has them.
+          command: [{{ ternary "pdproxy" "pdproxy-ebpf" (eq $ebpf "off") }}]
+          args:
+            - --vllm-pd-disaggregation
+            - --kv-connector={{ .Values.connector }}
+            - --host=$(HOST_IP)
+            - --port={{ .Values.ports.clients }}
+            - --kubernetes-fleet={{ include "pdproxy.name" . }}
+            - --node-name=$(NODE_NAME)
+            - --takeover
+            - --linger
+            - --drain-timeout-secs={{ int .Values.drainTimeoutSeconds }}
+            - --log-format={{ .Values.logFormat }}
+            - --ebpf={{ $ebpf }}
+            {{- with .Values.xdpInterface }}
+            - --xdp-interface={{ . }}
+            {{- end }}
+            {{- if eq .Values.connector "moriio" }}
+            - --vllm-discovery-address=$(HOST_IP):{{ .Values.ports.discovery }}
+            - --discovery-allow={{ prepend .Values.alsoAllowToRegister "$(HOST_IP)" | join "," }}
+            {{- else }}
+            - --service-discovery
+            - --service-discovery-namespace={{ .Release.Namespace }}
+            - --service-discovery-port={{ .Values.pods.port }}
+            {{- range $role := list "prefill" "decode" }}
+            {{- range $key, $value := get $.Values.pods $role }}
+            - --{{ $role }}-selector={{ $key }}={{ $value }}
+            {{- end }}
+            {{- end }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: HOST_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: PDPROXY_INSTANCE
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+            # As variables, these reach `pdproxy status` too.
+            - name: PDPROXY_PROMETHEUS_HOST
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - name: PDPROXY_PROMETHEUS_PORT
+              value: {{ quote .Values.ports.metrics }}
+          {{- with .Values.envFromSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
+          # During a surge, an HTTP probe could be answered by the other pod.
+          readinessProbe:
+            exec: {command: [pdproxy, probe, readiness]}
+            periodSeconds: 2
+            timeoutSeconds: 3
+          livenessProbe:
+            exec: {command: [pdproxy, probe, liveness]}
+            periodSeconds: 10
+            timeoutSeconds: 3
+            failureThreshold: 6
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            # With no_new_privs, some runtimes keep a file's capabilities from taking effect.
+            allowPrivilegeEscalation: {{ ne $ebpf "off" }}
+            capabilities:
+              drop: [ALL]
+              {{- if ne $ebpf "off" }}
+              add: [BPF, NET_ADMIN]
+              {{- end }}

@@ -1,0 +1,48 @@
+{{- if .Values.exampleWorkers.enabled }}
+{{- if ne .Values.connector "moriio" }}
+{{- fail "exampleWorkers needs the connector moriio" }}
+{{- end }}
+{{- /* The two may share a node, so their ports differ. `pdproxy worker-config` lays out larger sizes. */}}
+{{- $prefill := dict "name" "prefill" "role" "kv_producer" "http" 8100 "handshake" 26000 "notify" 26100 }}
+{{- $decode := dict "name" "decode" "role" "kv_consumer" "http" 8200 "handshake" 26200 "notify" 26300 }}
+{{- range list $prefill $decode }}
+{{- $extra := dict "read_mode" $.Values.exampleWorkers.readMode "host_ip" "$(HOST_IP)" "proxy_ip" "$(HOST_IP)" "proxy_ping_port" $.Values.ports.discovery "http_port" .http "handshake_port" .handshake "notify_port" .notify }}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ include "pdproxy.name" $ }}-{{ .name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {pdproxy/role: {{ .name }}}
+spec:
+  # So it registers from the node's own address, with the node's own daemon.
+  hostNetwork: true
+  dnsPolicy: ClusterFirstWithHostNet
+  automountServiceAccountToken: false
+  nodeSelector: {{ toJson $.Values.nodeSelector }}
+  tolerations: {{ toJson $.Values.tolerations }}
+  containers:
+    - name: vllm
+      image: {{ $.Values.exampleWorkers.image }}
+      command: [vllm, serve]
+      args:
+        - {{ quote $.Values.exampleWorkers.model }}
+        - --port={{ .http }}
+        - --kv-transfer-config
+        - {{ dict "kv_connector" "MoRIIOConnector" "kv_role" .role "kv_connector_extra_config" $extra | toJson | quote }}
+      env:
+        - name: HOST_IP
+          valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+      ports:
+        - containerPort: {{ .http }}
+      resources: {{ toJson $.Values.exampleWorkers.resources }}
+      securityContext:
+        # RDMA pins memory.
+        capabilities: {add: [IPC_LOCK]}
+      volumeMounts:
+        - {name: shm, mountPath: /dev/shm}
+  volumes:
+    - name: shm
+      emptyDir: {medium: Memory}
+{{- end }}
+{{- end }}

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=pdproxy
+#SBATCH --nodes=2
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --signal=B:TERM@660
+#
+# Serves MODEL over MoRI-IO, with a worker on each node and the proxy on the first:
+#
+#     sbatch --nodes=4 --export=ALL,MODEL=Qwen/Qwen3-32B,PREFILL_NODES=1 deploy/slurm.sbatch
+set -euo pipefail
+: "${MODEL:?name the model}" "${PREFILL_NODES:=1}" "${TP:=8}" "${MODE:=write}"
+: "${PORT:=30000}" "${DISCOVERY_PORT:=36367}" "${WORKER_PORT:=8000}"
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+addresses=() layout=()
+for index in "${!nodes[@]}"; do
+    addresses+=("$(getent ahostsv4 "${nodes[index]}" | awk 'NR == 1 { print $1 }')")
+    if ((index < PREFILL_NODES)); then role=--prefill; else role=--decode; fi
+    layout+=("$role" "${addresses[index]}:$WORKER_PORT,tp=$TP")
+done
+discovery=${addresses[0]}:$DISCOVERY_PORT
+configs=$(pdproxy worker-config --mode "$MODE" --proxy "$discovery" "${layout[@]}")
+mapfile -t configs <<< "$configs"
+
+# Only this job's nodes may register.
+pdproxy --vllm-pd-disaggregation --kv-connector moriio --vllm-discovery-address "$discovery" \
+    --discovery-allow "${addresses[@]}" --host "${addresses[0]}" --port "$PORT" &
+proxy=$!
+for index in "${!nodes[@]}"; do
+    srun --nodes=1 --ntasks=1 --nodelist="${nodes[index]}" vllm serve "$MODEL" --port "$WORKER_PORT" \
+        --tensor-parallel-size "$TP" --kv-transfer-config "${configs[index]}" &
+done
+echo "Once its workers have started, the proxy serves on http://${addresses[0]}:$PORT"
+
+# Before the time limit, the proxy finishes its streams while the workers still run. Slurm ends
+# them with this script.
+trap 'kill -TERM "$proxy"; wait "$proxy"; exit' TERM
+wait "$proxy"

@@ -1,0 +1,158 @@
+//! `pdproxy status`: the status page as a table.
+
+use std::{
+    io::{self, Read, Write},
+    net::TcpStream,
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use crate::{
+    config::ListenAddress,
+    control::status::{PATH, Status, WorkerStatus},
+};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_ANSWER: u64 = 256 << 20;
+const COLUMNS: [&str; 11] = [
+    "WORKER",
+    "ROLE",
+    "MODEL",
+    "STATE",
+    "RANK",
+    "LEGS",
+    "WORK",
+    "KV",
+    "TTFT ms",
+    "RTT ms",
+    "RETRANSMITS",
+];
+
+/// Print a running proxy's workers. Exit 0 if it can serve.
+#[derive(Parser)]
+#[command(name = "pdproxy status")]
+pub(crate) struct Options {
+    /// Address of its metrics listener
+    #[arg(
+        long,
+        value_name = "HOST",
+        default_value = "127.0.0.1",
+        env = "PDPROXY_PROMETHEUS_HOST"
+    )]
+    prometheus_host: String,
+    /// Port of its metrics listener
+    #[arg(
+        long,
+        value_name = "PORT",
+        default_value_t = 29000,
+        env = "PDPROXY_PROMETHEUS_PORT"
+    )]
+    prometheus_port: u16,
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let address = ListenAddress::new(&options.prometheus_host, options.prometheus_port);
+    let status = fetch(&address).with_context(|| format!("no pdproxy answers on {address}"))?;
+    // A reader such as `head` may close the pipe, which is no failure.
+    let _ = io::stdout().write_all(render(&status).as_bytes());
+    Ok(if status.unready.is_none() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+fn fetch(address: &ListenAddress) -> Result<Status> {
+    let mut stream = TcpStream::connect_timeout(&address.resolve()?, PATIENCE)?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.write_all(format!("GET {PATH} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let answer = io::read_to_string(stream.take(MAX_ANSWER))?;
+    let (_, body) = answer
+        .split_once("\r\n\r\n")
+        .context("the answer is not HTTP")?;
+    serde_json::from_str(body).context("the answer is not a status")
+}
+
+fn figure(value: Option<f64>, decimals: usize) -> String {
+    value.map_or("-".to_owned(), |value| format!("{value:.decimals$}"))
+}
+
+/// A model's name comes from a worker, and must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 11]> {
+    worker.ranks.iter().enumerate().map(move |(index, rank)| {
+        [
+            worker.name.clone(),
+            worker.role.clone(),
+            printable(worker.model.as_deref().unwrap_or("-")),
+            worker
+                .cause
+                .iter()
+                .fold(worker.state.clone(), |state, cause| {
+                    format!("{state}:{cause}")
+                }),
+            index.to_string(),
+            rank.legs.to_string(),
+            rank.work.to_string(),
+            rank.kv_usage
+                .map_or("-".to_owned(), |share| format!("{:.0}%", 100.0 * share)),
+            figure(rank.first_output_ms, 1),
+            figure(worker.rtt_ms, 2),
+            figure(worker.retransmits.map(|count| count as f64), 0),
+        ]
+    })
+}
+
+fn render(status: &Status) -> String {
+    let verdict = status
+        .unready
+        .as_ref()
+        .map_or("ready".to_owned(), |reason| format!("not ready: {reason}"));
+    let mut text = format!("pdproxy {} is {verdict}\n", status.version);
+    if let Some(now) = status.trends.last() {
+        text += &format!(
+            "Each second: {:.1} requests, {:.1} failures, {:.0} events. First token: {} ms; oldest wait {} ms. Daemons: {}\n",
+            now.requests,
+            now.failures,
+            now.events,
+            figure(now.first_token_ms, 1),
+            status.oldest_wait_ms,
+            status.daemons,
+        );
+    }
+    text.extend(
+        status
+            .warnings
+            .iter()
+            .map(|warning| format!("warning: {warning}\n")),
+    );
+
+    let mut workers: Vec<_> = status.workers.iter().collect();
+    workers.sort_by(|a, b| b.role.cmp(&a.role));
+    let table: Vec<_> = [COLUMNS.map(str::to_owned)]
+        .into_iter()
+        .chain(workers.into_iter().flat_map(rows))
+        .collect();
+    let widths: [usize; 11] = std::array::from_fn(|column| {
+        table
+            .iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    });
+    for row in &table {
+        let cells: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect();
+        text += &format!("\n{}", cells.trim_end());
+    }
+    text + "\n"
+}

@@ -1,0 +1,88 @@
+//! Each worker's series, recorded afresh for every scrape so that they go when it does.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use metrics::{Label, counter, gauge};
+
+use crate::{
+    fleet::{Member, Worker},
+    kernel::{Guard, WorkerCounter},
+    role::Role,
+    telemetry::series,
+};
+
+pub(super) fn record_worker(member: &Member, guard: Option<&Guard>) {
+    let worker = &member.worker;
+    let labels = [
+        Label::new("worker", worker.name.clone()),
+        Label::new("role", worker.spec.role.name()),
+    ];
+    gauge!(series::INFLIGHT, labels.iter()).set(worker.open_legs());
+    gauge!(series::WORKER_HEALTHY, labels.iter()).set(u8::from(member.serving));
+    counter!(series::WORKER_FAILURES, labels.iter()).absolute(worker.failures.load(Relaxed));
+    counter!(series::WORKER_EJECTIONS, labels.iter()).absolute(worker.ejections.load(Relaxed));
+    gauge!(series::WORKER_WARNINGS, labels.iter()).set(member.warnings.len() as f64);
+    let state = [
+        Label::new("state", member.state()),
+        Label::new("cause", worker.cause().unwrap_or("none")),
+    ];
+    gauge!(series::WORKER_STATE, [&labels[..], &state].concat()).set(1);
+    record_slots(worker, &labels);
+    let as_vllm_router = match worker.spec.role {
+        Role::Prefill => Some([series::PD_PREFILL_REQUESTS, series::PD_PREFILL_ERRORS]),
+        Role::Decode => Some([series::PD_DECODE_REQUESTS, series::PD_DECODE_ERRORS]),
+        Role::Regular => None,
+    };
+    for (name, count) in as_vllm_router
+        .into_iter()
+        .flatten()
+        .zip([&worker.legs, &worker.failures])
+    {
+        counter!(name, "worker" => worker.spec.endpoint.url()).absolute(count.load(Relaxed));
+    }
+    if let Some(traffic) = &worker.traffic {
+        record_traffic(traffic, &labels);
+    }
+    if let Some(arrivals) = guard.and_then(|guard| guard.arrivals_from(worker.last_address()?)) {
+        counter!(series::XDP_PACKETS, labels.iter()).absolute(arrivals.packets);
+        counter!(series::XDP_BYTES, labels.iter()).absolute(arrivals.bytes);
+    }
+}
+
+fn record_slots(worker: &Worker, labels: &[Label]) {
+    let reports = worker.reports();
+    for (rank, load) in worker.loads.iter().enumerate() {
+        // A daemon among a thousand may never have used most slots.
+        if worker.is_remote() && load.legs_begun() == 0 {
+            continue;
+        }
+        let labels = [labels, &[Label::new("rank", rank.to_string())]].concat();
+        gauge!(series::SLOT_INFLIGHT, labels.iter()).set(load.legs());
+        gauge!(series::SLOT_WORK, labels.iter()).set(load.work() as f64);
+        counter!(series::SLOT_LEGS, labels.iter()).absolute(load.legs_begun());
+        if let Some(waited) = load.first_output() {
+            gauge!(series::SLOT_FIRST_OUTPUT, labels.iter()).set(waited);
+        }
+        if let Some(report) = reports.get(rank) {
+            gauge!(series::SLOT_KV_USAGE, labels.iter()).set(report.kv_usage);
+        }
+    }
+}
+
+/// What the kernel does not measure is left out rather than shown as 0.
+fn record_traffic(counter: &WorkerCounter, labels: &[Label]) {
+    let Some(traffic) = counter.read() else {
+        return;
+    };
+    let going = |direction: &'static str| [labels, &[Label::new("direction", direction)]].concat();
+    counter!(series::EBPF_BYTES, going("tx")).absolute(traffic.tx_bytes);
+    counter!(series::EBPF_BYTES, going("rx")).absolute(traffic.rx_bytes);
+    counter!(series::EBPF_SEGMENTS, going("rx")).absolute(traffic.rx_segments);
+    if counter.watches_senders() {
+        counter!(series::EBPF_SEGMENTS, going("tx")).absolute(traffic.tx_segments);
+        counter!(series::EBPF_RETRANSMITS, labels.iter()).absolute(traffic.retransmits);
+    }
+    if traffic.rtt_micros > 0 {
+        gauge!(series::EBPF_RTT, labels.iter()).set(traffic.rtt_micros as f64 / 1e6);
+    }
+}

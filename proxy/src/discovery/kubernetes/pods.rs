@@ -1,0 +1,141 @@
+//! Takes the ready pods of one role as workers.
+
+use std::{collections::HashMap, pin::pin, sync::Arc};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client,
+    core::{ApiResource, NotUsed, Object},
+    runtime::watcher::{self, Event, watcher},
+};
+use serde::Deserialize;
+use tokio::time::{Instant, timeout_at};
+use tracing::warn;
+
+use super::Setbacks;
+use crate::{
+    config::{Config, NamedWorker},
+    endpoint::{Endpoint, parse_port},
+    fleet::{Fleet, WorkerSpec},
+    role::Role,
+    telemetry::series,
+};
+
+/// vllm-router's name for it.
+const BOOTSTRAP_PORT: &str = "vllm.ai/bootstrap-port";
+
+/// A whole pod takes tens of kilobytes, and a megabyte of code to read.
+type SlimPod = Object<NotUsed, Status>;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    phase: String,
+    #[serde(rename = "podIP")]
+    address: String,
+    conditions: Vec<PodCondition>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct PodCondition {
+    r#type: String,
+    status: String,
+}
+
+pub(super) async fn follow(
+    client: Client,
+    config: Arc<Config>,
+    fleet: Arc<Fleet>,
+    role: Role,
+    labels: String,
+) {
+    let (flags, kind, setbacks) = (
+        &config.kubernetes,
+        ApiResource::erase::<Pod>(&()),
+        Setbacks::of("watch_pods"),
+    );
+    let pods: Api<SlimPod> = match &flags.service_discovery_namespace {
+        Some(namespace) => Api::namespaced_with(client, namespace, &kind),
+        None => Api::all_with(client, &kind),
+    };
+    let mut wanted = watcher::Config::default().labels(&labels);
+    // Where daemons share a fleet, each watches and probes only its own node's pods.
+    if let Some(node) = flags.fleet.as_ref().and(flags.node_name.as_ref()) {
+        wanted = wanted.fields(&format!("spec.nodeName={node}"));
+    }
+
+    let (mut ready, mut is_whole) = (HashMap::new(), false);
+    loop {
+        // A watch can lose events without failing, so now and then it is begun anew.
+        let relist_at = Instant::now() + flags.relist.mul_f64(1.0 - fastrand::f64() / 4.0);
+        let mut events = pin!(watcher(pods.clone(), wanted.clone()));
+        while let Ok(batch) = timeout_at(relist_at, setbacks.next_batch(&mut events, &fleet)).await
+        {
+            for event in batch {
+                match event {
+                    Event::Init => (ready, is_whole) = (HashMap::new(), false),
+                    Event::InitDone => is_whole = true,
+                    Event::Delete(pod) => drop(ready.remove(&pod.metadata.uid)),
+                    Event::Apply(pod) | Event::InitApply(pod) => {
+                        ready.remove(&pod.metadata.uid);
+                        let has_room = ready.len() < config.limits.max_workers as usize;
+                        ready.extend(
+                            worker_in(&pod, role, &config)
+                                .filter(|_| has_room)
+                                .map(|spec| (pod.metadata.uid, spec)),
+                        );
+                    }
+                }
+            }
+            if is_whole {
+                fleet.set_pods(role, ready.values());
+            }
+        }
+    }
+}
+
+fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
+    let (metadata, status) = (&pod.metadata, pod.status.as_ref()?);
+    let is_ready = status
+        .conditions
+        .iter()
+        .any(|condition| condition.r#type == "Ready" && condition.status == "True");
+    if !is_ready || status.phase != "Running" || metadata.deletion_timestamp.is_some() {
+        return None;
+    }
+    let annotation = metadata
+        .annotations
+        .as_ref()
+        .and_then(|annotations| annotations.get(BOOTSTRAP_PORT));
+    let read = || {
+        let bootstrap_port = annotation
+            .filter(|_| role == Role::Prefill)
+            .map(|port| parse_port(port))
+            .transpose()?;
+        let (port, tls) = (
+            config.kubernetes.service_discovery_port,
+            config.access.worker_tls,
+        );
+        let endpoint = Endpoint {
+            host: status.address.parse()?,
+            port,
+            tls,
+        };
+        Ok(WorkerSpec::named(
+            NamedWorker {
+                role,
+                endpoint,
+                bootstrap_port,
+            },
+            &config.workers,
+        ))
+    };
+    let refuse = |problem: &&str| {
+        metrics::counter!(series::REGISTRATIONS_REJECTED, "reason" => "invalid_pod").increment(1);
+        warn!(
+            "pod {} is left out: its address or {BOOTSTRAP_PORT} {problem}",
+            metadata.name.as_deref().unwrap_or_default()
+        );
+    };
+    read().inspect_err(refuse).ok()
+}

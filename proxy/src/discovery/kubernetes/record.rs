@@ -1,0 +1,275 @@
+//! A daemon's Lease, and the record of its workers in it.
+//!
+//! Daemons of different releases read each other's during a roll-out. So a member may be added to
+//! version 1 only with a default, and none may change its meaning.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+    jiff::Timestamp,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    config::{MAX_PARALLEL_SIZE, Workers},
+    discovery::registration::Invalid,
+    endpoint::Endpoint,
+    fleet::{MoriioSpec, Testimony},
+};
+
+const VERSION: u32 = 1;
+const FLEET_LABEL: &str = "pdproxy/fleet";
+const RECORD: &str = "pdproxy/record";
+/// Kubernetes allows 256 KiB for all of an object's annotations.
+const MAX_RECORD: usize = 250 << 10;
+
+/// Renewals that a daemon may miss before it is taken for dead.
+pub(super) const MISSED_RENEWALS: u32 = 3;
+/// Of all daemons together. Each goes to every daemon, so a fixed period would cost the API
+/// server the square of their number.
+const RENEWALS_PER_SECOND: u32 = 5;
+const SHORTEST_PERIOD: Duration = Duration::from_secs(2);
+
+pub(super) fn period(daemons: u32) -> Duration {
+    SHORTEST_PERIOD.max(Duration::from_secs(daemons.into()) / RENEWALS_PER_SECOND)
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record<T> {
+    version: u32,
+    #[serde(default = "Vec::new")]
+    workers: Vec<T>,
+}
+
+#[derive(Clone)]
+pub(super) struct Author {
+    fleet: String,
+    pub lease: Arc<str>,
+    /// Differs for each process, so that a restart shows.
+    holder: String,
+}
+
+impl Author {
+    pub fn new(fleet: &str, node: &str) -> Self {
+        let holder = format!("{node}/{:016x}", fastrand::u64(..));
+        Self {
+            fleet: fleet.to_owned(),
+            lease: format!("{fleet}.{node}").into(),
+            holder,
+        }
+    }
+
+    pub fn selector(&self) -> String {
+        format!("{FLEET_LABEL}={}", self.fleet)
+    }
+
+    pub fn write(&self, workers: &[Testimony], period: Duration) -> Lease {
+        let encode = |workers: Vec<Testimony>| {
+            serde_json::json!(Record {
+                version: VERSION,
+                workers
+            })
+            .to_string()
+        };
+        let mut text = encode(workers.to_vec());
+        if text.len() > MAX_RECORD {
+            // Only lists of adapters grow like that, and a worker with none serves whatever is asked.
+            let mut workers = workers.to_vec();
+            workers
+                .iter_mut()
+                .for_each(|worker| worker.identity.models.names = Arc::default());
+            text = encode(workers);
+        }
+        Lease {
+            metadata: ObjectMeta {
+                name: Some(self.lease.to_string()),
+                labels: Some([(FLEET_LABEL.to_owned(), self.fleet.clone())].into()),
+                annotations: Some([(RECORD.to_owned(), text)].into()),
+                ..ObjectMeta::default()
+            },
+            spec: Some(LeaseSpec {
+                holder_identity: Some(self.holder.clone()),
+                lease_duration_seconds: Some((period * (MISSED_RENEWALS + 1)).as_secs() as i32),
+                renew_time: Some(MicroTime(Timestamp::now())),
+                ..LeaseSpec::default()
+            }),
+        }
+    }
+}
+
+fn require(holds: bool, field: &'static str, problem: &'static str) -> Result<(), Invalid> {
+    holds.then_some(()).ok_or(Invalid { field, problem })
+}
+
+/// One bad worker does not spoil the others.
+pub(super) fn read(
+    lease: &Lease,
+    flags: &Workers,
+) -> Result<Vec<Result<Testimony, Invalid>>, Invalid> {
+    let malformed = |field| Invalid {
+        field,
+        problem: "lacks a member, or has one of the wrong form",
+    };
+    let text = lease
+        .metadata
+        .annotations
+        .as_ref()
+        .and_then(|annotations| annotations.get(RECORD));
+    let record: Record<Value> = text
+        .and_then(|text| serde_json::from_str(text).ok())
+        .ok_or(malformed("the record"))?;
+    require(
+        record.version == VERSION,
+        "version",
+        "is not one that this release knows",
+    )?;
+    let read = |worker| {
+        let testimony = serde_json::from_value(worker).map_err(|_| malformed("a worker"))?;
+        check(&testimony, flags).map(|()| testimony)
+    };
+    Ok(record.workers.into_iter().map(read).collect())
+}
+
+/// What reading a registration would have ensured, beyond what the types do.
+fn check(
+    Testimony {
+        spec,
+        identity,
+        reports,
+        ..
+    }: &Testimony,
+    flags: &Workers,
+) -> Result<(), Invalid> {
+    const NO_ADDRESS: &str = "is not an address that could register";
+    let is_address = |text: &str| Endpoint::parse(text, false).is_ok() && !text.contains('/');
+    require(is_address(&spec.endpoint.to_string()), "url", NO_ADDRESS)?;
+    require(
+        spec.p2p_address.as_deref().is_none_or(is_address),
+        "p2p_address",
+        NO_ADDRESS,
+    )?;
+    require(is_size(spec.dp_size), "dp_size", "is not 1 to 1024")?;
+    require(
+        spec.moriio
+            .as_ref()
+            .is_none_or(|moriio| is_sound(moriio, spec.dp_size)),
+        "moriio",
+        "has sizes or ports that cannot be",
+    )?;
+    spec.misfit(flags).map_or(Ok(()), |problem| {
+        Err(Invalid {
+            field: "a worker does not fit:",
+            problem,
+        })
+    })?;
+
+    let mut names = identity
+        .engines
+        .iter()
+        .flatten()
+        .map(|engine| &**engine)
+        .chain(identity.model.as_deref());
+    let is_bounded =
+        identity.models.is_within_limits() && identity.engines.len() <= MAX_PARALLEL_SIZE.into();
+    require(
+        is_bounded && names.all(|name| name.len() <= 1024),
+        "a name",
+        "is too long, or one too many",
+    )?;
+    let mut shares = reports.iter().map(|report| report.kv_usage);
+    require(
+        reports.len() <= spec.dp_size.into() && shares.all(|share| (0.0..=1.0).contains(&share)),
+        "reports",
+        "are out of range",
+    )
+}
+
+fn is_size(size: u16) -> bool {
+    (1..=MAX_PARALLEL_SIZE).contains(&size)
+}
+
+fn is_sound(moriio: &MoriioSpec, own_ranks: u16) -> bool {
+    let (dp, tp, per_node) = (moriio.dp_size, moriio.tp_size, moriio.ranks_per_node());
+    let has_ports = |base: u16| base > 0 && base.checked_add(tp - 1).is_some();
+    let hosts = moriio.span.as_ref().map_or(0, |span| span.hosts.len());
+    [dp, tp, per_node].into_iter().all(is_size)
+        && has_ports(moriio.handshake_port)
+        && has_ports(moriio.notify_port)
+        && moriio.first_rank.saturating_add(own_ranks) <= dp
+        && (hosts == 0 || hosts * usize::from(per_node) == usize::from(dp))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::config::Config;
+
+    /// Every later release must read this.
+    fn version_1() -> Value {
+        json!({"version": 1, "workers": [{
+            "role": "decode", "url": "http://10.0.0.2:8200", "dp_size": 2, "bootstrap_port": null, "p2p_address": null,
+            "moriio": {
+                "mode": "write", "host": "10.0.0.1", "handshake_port": 6301, "notify_port": 61005, "tp_size": 2,
+                "dp_size": 4, "first_rank": 2, "span": {"ranks_per_node": 2, "hosts": ["10.0.0.1", "10.0.0.2"]},
+                "old_form": false,
+            },
+            "answers": true, "drained": false, "version": "0.35.0", "model": "m", "engines": [],
+            "models": {"names": ["m", "adapter"], "bases": [4_565_230_118_741_950_839_u64]},
+            "reports": [{"requests": 3, "kv_usage": 0.5, "kv_tokens": 4096, "lacks_prefix_cache": false}],
+        }]})
+    }
+
+    fn read_one(record: &Value) -> Result<Testimony, Invalid> {
+        let mut lease = Lease::default();
+        lease.metadata.annotations =
+            Some([("pdproxy/record".to_owned(), record.to_string())].into());
+        read(&lease, &Config::for_test("").workers)?.remove(0)
+    }
+
+    #[test]
+    fn a_version_1_record_is_read_whole_and_written_alike() {
+        let lease =
+            Author::new("fleet", "node").write(&[read_one(&version_1()).unwrap()], period(3));
+        let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
+        assert_eq!(serde_json::from_str::<Value>(written).unwrap(), version_1());
+        assert_eq!(lease.metadata.name.unwrap(), "fleet.node");
+    }
+
+    #[test]
+    fn a_record_is_held_to_the_rules_of_a_registration() {
+        for (place, value) in [
+            ("/version", json!(2)),
+            ("/workers/0/url", json!("http://169.254.169.254:80")),
+            ("/workers/0/url", json!("http://a___decode_addr_b:80")),
+            ("/workers/0/p2p_address", json!("a\r\nX-Evil: 1")),
+            ("/workers/0/role", json!("regular")),
+            ("/workers/0/dp_size", json!(0)),
+            ("/workers/0/moriio", Value::Null),
+            ("/workers/0/moriio/host", json!("a,notify:1")),
+            ("/workers/0/moriio/tp_size", json!(0)),
+            ("/workers/0/moriio/notify_port", json!(65535)),
+            ("/workers/0/moriio/first_rank", json!(65535)),
+            ("/workers/0/moriio/span/ranks_per_node", json!(0)),
+            ("/workers/0/moriio/span/hosts", json!(["10.0.0.1"])),
+            ("/workers/0/models/names/0", json!("m".repeat(300))),
+            ("/workers/0/reports/0/kv_usage", json!(1e300)),
+        ] {
+            let mut record = version_1();
+            *record.pointer_mut(place).unwrap() = value;
+            assert!(read_one(&record).is_err(), "{place}");
+        }
+    }
+
+    #[test]
+    fn all_daemons_together_renew_at_most_five_times_a_second() {
+        assert_eq!(
+            [1, 10, 100, 1000].map(|daemons| period(daemons).as_secs()),
+            [2, 2, 20, 200]
+        );
+    }
+}

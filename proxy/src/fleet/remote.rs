@@ -1,0 +1,237 @@
+//! Workers that belong to other daemons, and what this one tells those of its own.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use serde::{Deserialize, Serialize};
+use tracing::{info, warn};
+
+use super::{
+    Condition, Duty, Fleet, Identity, Origin, Report, Table, Worker, WorkerSpec, health::Health,
+};
+use crate::{config::ConnectorName, lock};
+
+/// What a worker's own daemon says of it. It is stored in Leases: see `discovery::kubernetes::record`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Testimony {
+    #[serde(flatten)]
+    pub spec: WorkerSpec,
+    /// Its probes pass.
+    pub answers: bool,
+    pub drained: bool,
+    #[serde(flatten)]
+    pub identity: Identity,
+    /// By rank.
+    pub reports: Vec<Report>,
+}
+
+/// The daemon that speaks for a worker, and the last that it said.
+pub(super) struct Voucher {
+    daemon: Arc<str>,
+    pub answers: bool,
+    drained: bool,
+}
+
+/// Changes to the workers of other daemons, which take effect together when this is dropped.
+pub(crate) struct Hearing<'a> {
+    fleet: &'a Fleet,
+    table: std::sync::MutexGuard<'a, Table>,
+    has_changed: bool,
+}
+
+impl Fleet {
+    /// Of the workers that this daemon found by itself.
+    pub fn testify(&self) -> Vec<Testimony> {
+        let table = lock(&self.table);
+        let own = table
+            .workers
+            .values()
+            .filter(|worker| matches!(worker.origin, Origin::Heartbeat { .. } | Origin::Pod));
+        own.map(|worker| {
+            let state = worker.state();
+            Testimony {
+                spec: worker.spec.clone(),
+                answers: state.health.condition.answers(),
+                drained: state.duty != Duty::Active,
+                identity: state.identity.clone(),
+                reports: state.reports.clone(),
+            }
+        })
+        .collect()
+    }
+
+    pub fn hearing(&self) -> Hearing<'_> {
+        Hearing {
+            fleet: self,
+            table: lock(&self.table),
+            has_changed: false,
+        }
+    }
+
+    /// The living daemons that share this fleet, this one included.
+    pub fn daemons(&self) -> u32 {
+        self.daemons.load(Relaxed)
+    }
+
+    pub fn set_daemons(&self, count: u32) {
+        self.daemons.store(count.max(1), Relaxed);
+    }
+}
+
+impl Hearing<'_> {
+    /// Takes a daemon's word for all of its workers.
+    pub fn believe(&mut self, daemon: &Arc<str>, testimonies: Vec<Testimony>) {
+        let named: HashSet<_> = testimonies
+            .iter()
+            .map(|testimony| testimony.spec.endpoint.to_string())
+            .collect();
+        let dropped = self.table.workers.extract_if(.., |name, worker| {
+            worker.is_vouched_by(daemon) && !named.contains(name)
+        });
+        for (name, worker) in dropped {
+            info!("{} worker {name} has left {daemon}", worker.spec.role);
+            worker.depart();
+            self.has_changed = true;
+        }
+        for testimony in testimonies {
+            if let Some(worker) = self.worker_for(daemon, &testimony.spec) {
+                self.has_changed |= self.follow(&worker, daemon, testimony);
+            }
+        }
+    }
+
+    /// For a daemon that was dead before this one began: its workers must pass a probe first.
+    pub fn adopt(&mut self, daemon: &Arc<str>, testimonies: Vec<Testimony>) {
+        for testimony in testimonies
+            .into_iter()
+            .filter(|testimony| testimony.answers && !testimony.drained)
+        {
+            if !self
+                .table
+                .workers
+                .contains_key(&testimony.spec.endpoint.to_string())
+            {
+                self.worker_for(daemon, &testimony.spec);
+            }
+        }
+    }
+
+    /// Its workers stay for as long as they pass our own probes.
+    pub fn disbelieve(&mut self, daemon: &str) {
+        for worker in self
+            .table
+            .workers
+            .values()
+            .filter(|worker| worker.is_vouched_by(daemon))
+        {
+            worker.state().voucher = None;
+            worker.loads.iter().for_each(|load| load.forget_report());
+        }
+    }
+
+    /// `None` if this daemon, or another that lives, already speaks for the address.
+    fn worker_for(&mut self, daemon: &str, spec: &WorkerSpec) -> Option<Arc<Worker>> {
+        let name = spec.endpoint.to_string();
+        match self.table.workers.get(&name) {
+            Some(known) if !known.is_orphan() && !known.is_vouched_by(daemon) => return None,
+            Some(known) if known.spec == *spec => return Some(known.clone()),
+            _ => {}
+        }
+        let inserted = self
+            .fleet
+            .insert(&mut self.table, spec.clone(), Origin::Lease);
+        match &inserted {
+            Ok(_) => info!("{} worker {name} is known through {daemon}", spec.role),
+            Err(refusal) => warn!("worker {name} of {daemon} is left out: {refusal}"),
+        }
+        self.has_changed |= inserted.is_ok();
+        inserted.ok()
+    }
+
+    /// Only a change of word is followed, so that what this daemon has found or been told stands.
+    fn follow(&self, worker: &Worker, daemon: &Arc<str>, testimony: Testimony) -> bool {
+        let Testimony {
+            answers,
+            drained,
+            mut identity,
+            reports,
+            ..
+        } = testimony;
+        let mut state = worker.state();
+        let before = (state.health.condition, state.duty, state.identity.clone());
+        let said = state.voucher.replace(Voucher {
+            daemon: daemon.clone(),
+            answers,
+            drained,
+        });
+        if said.as_ref().is_none_or(|said| said.answers != answers) {
+            match (answers, state.health.condition) {
+                (true, Condition::Starting | Condition::Down) => {
+                    state.health = Health::inherited(Condition::Healthy)
+                }
+                (false, Condition::Healthy | Condition::Ejected) => {
+                    state.health = Health::inherited(Condition::Down);
+                    state.cause = Some("its_daemon_says_so");
+                    state.note_outage(worker);
+                }
+                _ => {}
+            }
+        }
+        if said.is_some_and(|said| said.drained) != drained {
+            state.duty = if drained { Duty::Drained } else { Duty::Active };
+        }
+        // With NIXL, an engine is what prefill's own answers say it is.
+        if self.fleet.config.workers.kv_connector != ConnectorName::Mooncake {
+            identity.engines = state.identity.engines.clone();
+        }
+        state.identity = identity;
+        let has_changed = before != (state.health.condition, state.duty, state.identity.clone());
+        drop(state);
+        self.fleet.reported(worker, reports, &worker.marks());
+        has_changed
+    }
+}
+
+impl Drop for Hearing<'_> {
+    fn drop(&mut self) {
+        if self.has_changed {
+            self.fleet.publish(&self.table);
+        }
+    }
+}
+
+impl Worker {
+    fn is_vouched_by(&self, daemon: &str) -> bool {
+        self.state()
+            .voucher
+            .as_ref()
+            .is_some_and(|voucher| *voucher.daemon == *daemon)
+    }
+
+    /// It belongs to another daemon.
+    pub fn is_remote(&self) -> bool {
+        self.origin == Origin::Lease
+    }
+
+    pub fn is_orphan(&self) -> bool {
+        self.is_remote() && self.state().voucher.is_none()
+    }
+
+    pub fn daemon(&self) -> Option<Arc<str>> {
+        self.state()
+            .voucher
+            .as_ref()
+            .map(|voucher| voucher.daemon.clone())
+    }
+
+    /// Its daemon lives, and nothing that we have seen speaks against that daemon's word.
+    pub fn needs_no_probe(&self) -> bool {
+        let state = self.state();
+        state
+            .voucher
+            .as_ref()
+            .is_some_and(|voucher| !voucher.answers || state.health.condition == Condition::Healthy)
+    }
+}

@@ -1,0 +1,66 @@
+//! Series that a shard records for every request. Finding one by its name and labels costs more
+//! than recording to it, so each is found once.
+
+use std::cell::RefCell;
+
+use metrics::{Counter, Histogram, Label};
+
+/// One metric's series, by up to two labels' values. There are a few dozen at most.
+pub(crate) struct Handles<T> {
+    name: &'static str,
+    labels: &'static [&'static str],
+    known: RefCell<Vec<([&'static str; 2], T)>>,
+}
+
+impl<T> Handles<T> {
+    pub const fn new(name: &'static str, labels: &'static [&'static str]) -> Self {
+        Self {
+            name,
+            labels,
+            known: RefCell::new(Vec::new()),
+        }
+    }
+
+    fn with(
+        &self,
+        values: &[&'static str],
+        register: impl FnOnce(Vec<Label>) -> T,
+        record: impl FnOnce(&T),
+    ) {
+        let key = [0, 1].map(|index| values.get(index).copied().unwrap_or_default());
+        let mut known = self.known.borrow_mut();
+        let index = known
+            .iter()
+            .position(|(other, _)| *other == key)
+            .unwrap_or_else(|| {
+                let labels = self
+                    .labels
+                    .iter()
+                    .zip(key)
+                    .map(|(name, value)| Label::from_static_parts(name, value));
+                known.push((key, register(labels.collect())));
+                known.len() - 1
+            });
+        record(&known[index].1);
+    }
+}
+
+impl Handles<Counter> {
+    pub fn add(&self, values: &[&'static str], amount: u64) {
+        self.with(
+            values,
+            |labels| metrics::counter!(self.name, labels),
+            |counter| counter.increment(amount),
+        );
+    }
+}
+
+impl Handles<Histogram> {
+    pub fn record(&self, values: &[&'static str], length: std::time::Duration) {
+        self.with(
+            values,
+            |labels| metrics::histogram!(self.name, labels),
+            |histogram| histogram.record(length),
+        );
+    }
+}

@@ -1,0 +1,107 @@
+//! What one shard measures, and the control thread's view of that.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use metrics::{Counter, Histogram};
+
+use super::{
+    GapRecorder, WaitingRoom, gaps::GapReader, handles::Handles, series, waiting::LongestWaits,
+};
+use crate::error::{Error, Outcome};
+
+/// Sums since the start, from which the status page draws its trends.
+#[derive(Default)]
+pub(crate) struct Totals {
+    pub requests: AtomicU64,
+    pub failures: AtomicU64,
+    pub first_tokens: AtomicU64,
+    pub first_token_micros: AtomicU64,
+}
+
+/// The parts that another thread reads.
+#[derive(Clone, Default)]
+pub(crate) struct Dials {
+    gaps: Arc<GapRecorder>,
+    pub waits: Arc<LongestWaits>,
+    pub totals: Arc<Totals>,
+}
+
+impl Dials {
+    pub fn gap_reader(&self) -> GapReader {
+        GapReader::new(self.gaps.clone())
+    }
+}
+
+pub(crate) struct Meters {
+    pub gaps: Arc<GapRecorder>,
+    pub waiting: WaitingRoom,
+    pub placements: Handles<Counter>,
+    pub prompt_tokens: Handles<Counter>,
+    pub prefill_duration: Histogram,
+    pub phases: Handles<Histogram>,
+    first_token: Histogram,
+    requests: Handles<Counter>,
+    durations: Handles<Histogram>,
+    pd_requests: Handles<Counter>,
+    pd_durations: Handles<Histogram>,
+    totals: Arc<Totals>,
+}
+
+impl Meters {
+    pub fn new(
+        Dials {
+            gaps,
+            waits,
+            totals,
+        }: Dials,
+    ) -> Self {
+        Self {
+            gaps,
+            waiting: WaitingRoom::new(waits),
+            placements: Handles::new(series::PLACEMENTS, &["role", "reason"]),
+            prompt_tokens: Handles::new(series::PROMPT_TOKENS, &["expected"]),
+            prefill_duration: metrics::histogram!(series::PREFILL_DURATION),
+            phases: Handles::new(series::FIRST_TOKEN_PHASE, &["phase"]),
+            first_token: metrics::histogram!(series::FIRST_TOKEN),
+            requests: Handles::new(series::REQUESTS, &["route", "outcome"]),
+            durations: Handles::new(series::REQUEST_DURATION, &["route"]),
+            pd_requests: Handles::new(series::PD_REQUESTS, &["route"]),
+            pd_durations: Handles::new(series::PD_DURATION, &["route"]),
+            totals,
+        }
+    }
+
+    pub fn first_token(&self, waited: Duration) {
+        self.first_token.record(waited);
+        self.totals.first_tokens.fetch_add(1, Relaxed);
+        self.totals
+            .first_token_micros
+            .fetch_add(waited.as_micros() as u64, Relaxed);
+    }
+
+    pub fn request_ended(&self, route: &'static str, outcome: Outcome, length: Duration) {
+        self.requests.add(&[route, outcome.label()], 1);
+        self.durations.record(&[route], length);
+        self.totals.requests.fetch_add(1, Relaxed);
+        if outcome.is_our_failure() {
+            self.totals.failures.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn as_vllm_router(&self, route: &'static str, waited: Duration, error: Option<&Error>) {
+        self.pd_requests.add(&[route], 1);
+        self.pd_durations.record(&[route], waited);
+        let error_type = match error {
+            None => return,
+            Some(Error::Leg { fault, .. }) => fault.label(),
+            Some(_) => "server_selection",
+        };
+        metrics::counter!(series::PD_ERRORS, "error_type" => error_type).increment(1);
+    }
+}

@@ -1,0 +1,206 @@
+//! Workers as pods, against a real API server. The test plays the kubelet.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch,
+};
+
+use crate::{api_server::ApiServer, support::*};
+
+/// Pods have one port and an address each.
+fn start(role: Role, mode: Mode, host: u8, port: u16) -> Sim {
+    Sim::start(SimConfig {
+        port,
+        ..worker(role, mode, &format!("--host 127.0.0.{host} --step-ms 20"))
+    })
+    .unwrap()
+}
+
+async fn create_pod(api: &ApiServer, name: &str, node: &str, labels: Value, sim: &Sim) {
+    let pod = json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {"name": name, "labels": labels, "annotations": {"vllm.ai/bootstrap-port": sim.config.handshake_port.to_string()}},
+        "spec": {"nodeName": node, "containers": [{"name": "vllm", "image": "vllm"}]},
+    });
+    api.kubectl("create --filename -", &pod.to_string()).await;
+    set_ready(api, name, sim, true).await;
+}
+
+async fn set_ready(api: &ApiServer, name: &str, sim: &Sim, is_ready: bool) {
+    let (host, condition) = (
+        sim.config.host,
+        json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }}),
+    );
+    let status = json!({"status": {"phase": "Running", "podIP": host, "podIPs": [{"ip": host}], "conditions": [condition]}});
+    api.kubectl(
+        &format!("patch pod {name} --subresource status --type merge --patch {status}"),
+        "",
+    )
+    .await;
+}
+
+async fn until_workers(proxy: &Proxy, sims: &[&Sim]) {
+    let wanted: Vec<_> = sims
+        .iter()
+        .map(|sim| json!([format!("http://{}", sim.config.address()), true]))
+        .collect();
+    eventually(&format!("the workers are {wanted:?}"), async || {
+        workers(proxy)
+            .await
+            .iter()
+            .map(|worker| json!([worker["url"], worker["is_healthy"]]))
+            .eq(wanted.iter().cloned())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn each_daemon_takes_its_nodes_pods_and_a_terminating_one_drains() {
+    let port = free_ports(1);
+    let Some(api) = ApiServer::with_chart(&format!(
+        "--set connector=mooncake,pods.port={port},extraArgs[0]=--own-worker-metrics"
+    ))
+    .await
+    else {
+        return;
+    };
+    let [prefill, first, second] = [(Role::Prefill, 2), (Role::Decode, 3), (Role::Decode, 4)]
+        .map(|(role, host)| start(role, Mode::Mooncake, host, port));
+    create_pod(
+        &api,
+        "prefill",
+        "a",
+        json!({"pdproxy/role": "prefill"}),
+        &prefill,
+    )
+    .await;
+    create_pod(
+        &api,
+        "other",
+        "b",
+        json!({"pdproxy/role": "other"}),
+        &second,
+    )
+    .await;
+    let (a, b) = tokio::join!(
+        api.daemon("a", Ports::free()),
+        api.daemon("b", Ports::free())
+    );
+    create_pod(
+        &api,
+        "first",
+        "b",
+        json!({"pdproxy/role": "decode"}),
+        &first,
+    )
+    .await;
+    for daemon in [&a, &b] {
+        until_workers(daemon, &[&prefill, &first]).await;
+    }
+    assert_eq!(a.metrics().await.values("pdproxy_worker_healthy"), [1.0]);
+
+    // Its engine is known from the annotation's port, and on the other node from the Lease.
+    let body = request_body(Api::Completions, "hello", 1_000_000, true);
+    let mut stream = b.post("/v1/completions", &body).await;
+    assert_eq!((stream.status, first.observed().transfers.get()), (200, 1));
+
+    create_pod(
+        &api,
+        "second",
+        "b",
+        json!({"pdproxy/role": "decode"}),
+        &second,
+    )
+    .await;
+    api.kubectl("delete pod first --wait=false", "").await;
+    until_state(&b, &first, "leaving").await;
+    until_state(&a, &first, "drained").await;
+    until_state(&a, &second, "healthy").await;
+    a.post(
+        "/v1/completions",
+        &request_body(Api::Completions, "hello", 2, false),
+    )
+    .await
+    .generated()
+    .await;
+    assert_eq!([&first, &second].map(|sim| legs(sim).len()), [1, 1]);
+    let sent = first.observed().tokens_generated.get();
+    eventually("its stream goes on", async || {
+        stream.chunk().await.unwrap().is_some()
+            && first.observed().tokens_generated.get() > sent + 5
+    })
+    .await;
+    drop(stream);
+    until_workers(&a, &[&prefill, &second]).await;
+
+    set_ready(&api, "second", &second, false).await;
+    until_workers(&a, &[&prefill]).await;
+}
+
+/// Relays to a port. A change of `deafen` makes the connections open by then fall silent.
+async fn relay(listener: TcpListener, port: u16, deafen: watch::Receiver<()>) {
+    while let Ok((mut near, _)) = listener.accept().await {
+        let mut deafen = deafen.clone();
+        deafen.mark_unchanged();
+        tokio::spawn(async move {
+            let mut far = TcpStream::connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
+                .await
+                .unwrap();
+            tokio::select! {
+                _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
+                _ = deafen.changed() => drop(tokio::io::copy(&mut near, &mut tokio::io::sink()).await),
+            }
+        });
+    }
+}
+
+#[tokio::test]
+async fn a_relist_repairs_events_that_the_watch_lost() {
+    let Some(api) = ApiServer::with_chart("--set connector=nixl").await else {
+        return;
+    };
+    let (port, listener) = (
+        free_ports(1),
+        TcpListener::bind("127.0.0.1:0").await.unwrap(),
+    );
+    let mut command = api
+        .as_the_chart(listener.local_addr().unwrap().port())
+        .await;
+    let (deafen, deafened) = watch::channel(());
+    tokio::spawn(relay(listener, api.port, deafened));
+    let [old, new] = [2, 3].map(|host| start(Role::Regular, Mode::NixlPull, host, port));
+    let labels = json!({"app": "vllm", "tier": "gpu"});
+    create_pod(&api, "old", "a", labels.clone(), &old).await;
+    create_pod(&api, "half", "a", json!({"app": "vllm"}), &new).await;
+
+    let ports = Ports::free();
+    let flags = format!(
+        "--ebpf off --service-discovery --selector app=vllm tier=gpu --service-discovery-namespace serving \
+         --service-discovery-port {port} --service-discovery-relist-secs 6"
+    );
+    command
+        .args(&ports.flags()[5..])
+        .args(flags.split_whitespace());
+    let proxy = Proxy {
+        process: Process::start(command),
+        ports,
+    }
+    .started()
+    .await;
+    until_workers(&proxy, &[&old]).await;
+
+    deafen.send(()).unwrap();
+    api.kubectl("delete pod old --force", "").await;
+    create_pod(&api, "new", "a", labels, &new).await;
+    until_workers(&proxy, &[&new]).await;
+    proxy
+        .post(
+            "/v1/completions",
+            &request_body(Api::Completions, "hello", 2, true),
+        )
+        .await
+        .generated()
+        .await;
+}
