@@ -74,7 +74,7 @@ fn policies(criterion: &mut Criterion) {
         let flags = format!("--policy {policy}");
         let (fleet, router) = (
             Fleet::example(&flags, 128, 8),
-            Router::new(&Config::for_test(&flags).routing),
+            Router::new(&Config::for_plain_workers(&flags).routing),
         );
         let (mut requests, mut open) = (bodies.iter().zip(0..).cycle(), VecDeque::new());
         group.bench_function(policy, |bencher| {

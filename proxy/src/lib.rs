@@ -36,7 +36,7 @@ use std::{
 
 use clap::Parser;
 
-use crate::{config::Config, telemetry::log};
+use crate::config::Config;
 
 /// The binary's entry point. It is not an API.
 #[doc(hidden)]
@@ -54,14 +54,8 @@ pub fn main() -> ExitCode {
         Some("worker-config") => {
             commands::worker_config::run(&Parser::parse_from(from_subcommand()))
         }
-        _ => Config::load(std::env::args_os().collect()).and_then(|(config, warnings)| {
-            let _flush = log::init(&config.telemetry);
-            // Whatever the log level, no flag is ignored in silence.
-            for warning in warnings {
-                tracing::warn!(target: log::FLAGS, "{warning}");
-            }
-            startup::run(config)
-        }),
+        _ => Config::load(std::env::args_os().collect())
+            .and_then(|(config, warnings)| startup::run(config, &warnings)),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -29,13 +29,23 @@ use crate::{
     kernel::{GuardedPorts, Kernel},
     listen::Ports,
     server::{Credentials, Server, ShardHandle},
-    telemetry::{series, span::Tracer},
+    telemetry::{log, series, span::Tracer},
 };
 
+/// For the default of `--max-concurrent-requests`. It takes half a megabyte in the kernel.
+const PRESIZED_FILES: u64 = 65_536;
 const LAST_SPANS_WITHIN: Duration = Duration::from_secs(2);
 
-pub(crate) fn run(config: Config) -> Result<ExitCode> {
-    raise_file_limit();
+pub(crate) fn run(config: Config, warnings: &[String]) -> Result<ExitCode> {
+    let room = make_room_for_files();
+    let _flush = log::init(&config.telemetry);
+    // Whatever the log level, no flag is ignored in silence.
+    for warning in warnings {
+        warn!(target: log::FLAGS, "{warning}");
+    }
+    if let Err(error) = room {
+        warn!("cannot raise the limit on open files: {error}");
+    }
     let runtime = Builder::new_current_thread()
         .enable_all()
         .build_local(LocalOptions::default())?;
@@ -46,12 +56,15 @@ pub(crate) fn run(config: Config) -> Result<ExitCode> {
 }
 
 /// Every stream takes two descriptors, and the usual soft limit is 1024.
-fn raise_file_limit() {
+fn make_room_for_files() -> rustix::io::Result<()> {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, limit) {
-        warn!("cannot raise the limit on open files: {error}");
-    }
+    setrlimit(Resource::Nofile, limit)?;
+    // Once there are threads, each doubling of the kernel's table of descriptors stalls the shard
+    // for milliseconds. Using a high number now makes it large at once.
+    let highest = limit.maximum.unwrap_or(u64::MAX).min(PRESIZED_FILES) - 1;
+    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest as i32);
+    Ok(())
 }
 
 /// All that can fail comes before the ports are joined, so that a predecessor never notices.

@@ -27,7 +27,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Measure the proxy: `cpu` (the default), `routing`, `micro`, `scaling`, `upgrade`, `ebpf` or `xdp`, with --rounds N and --mode read|write
+    /// Measure the proxy: `micro` for criterion, or one of the suites that `bench -- --help` lists
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N and --mode read|write
     Chaos(Rest),
@@ -55,10 +55,9 @@ fn main() -> Result<()> {
             run(cargo("bench --locked --profile tools --package pdproxy --features benchmarks --bench micro --").args(&rest.arguments[1..]))
         }
         Task::Bench(rest) => {
-            let router = python::environment()?.join("vllm-router");
             run(release_tool("pdproxy-bench")?
-                .arg("--vllm-router")
-                .arg(router)
+                .arg("--python-programs")
+                .arg(python::environment()?)
                 .args(rest.arguments))
         }
         Task::Chaos(rest) => run(release_tool("pdproxy-chaos")?.args(rest.arguments)),
@@ -99,9 +98,9 @@ fn lint() -> Result<()> {
 /// A tool of the test kit, to be run against the release build of the proxy.
 fn release_tool(name: &str) -> Result<std::process::Command> {
     run(&mut cargo("build --locked --release --package pdproxy"))?;
-    run(&mut cargo(&format!(
-        "build --locked --profile tools --package pdproxy-testkit --bin {name}"
-    )))?;
+    run(&mut cargo(
+        "build --locked --profile tools --package pdproxy-testkit --bins",
+    ))?;
     let mut tool = command(target_dir().join("tools").join(name));
     tool.arg("--proxy")
         .arg(target_dir().join("release/pdproxy"));

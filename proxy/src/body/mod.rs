@@ -8,6 +8,7 @@ pub(crate) mod oracle;
 mod prompt;
 mod scan;
 mod shape;
+mod skip;
 mod splice;
 #[cfg(test)]
 mod tests;

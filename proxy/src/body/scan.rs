@@ -3,9 +3,14 @@
 //! The inside of strings is left for the worker to judge, which is what makes a long prompt cheap.
 //! Like Python's parser, this takes `NaN`, `Infinity` and `-Infinity` for numbers.
 
-use super::member::{Key, Member, Object};
+use super::{
+    member::{Key, Member, Object},
+    skip,
+};
 
 pub(super) const MAX_DEPTH: usize = 128;
+/// After something odd in a list of numbers, this many bytes are read one by one.
+const CAREFUL_STRETCH: usize = 128;
 /// Bounds the member list of a body that repeats one key without end.
 const MAX_KNOWN_MEMBERS: usize = 256;
 
@@ -160,12 +165,15 @@ impl<'a> Scanner<'a> {
 
     fn array(&mut self, depth: usize) -> Result<()> {
         let mut more = self.enter(depth, b']')?;
+        let mut skip_from = 0;
         while more {
-            // Token ids come by the hundred thousand, so numbers skip the general dispatch.
-            match self.peek_token() {
-                Some(b'0'..=b'9') => self.number()?,
-                _ => self.value(depth)?,
+            if let Some(b'0'..=b'9') = self.peek_token()
+                && self.at >= skip_from
+            {
+                self.at += skip::token_ids(&self.bytes[self.at..]);
+                skip_from = self.at + CAREFUL_STRETCH;
             }
+            self.value(depth)?;
             more = self.has_more(b']')?;
         }
         Ok(())
@@ -191,13 +199,16 @@ impl<'a> Scanner<'a> {
     }
 
     fn string(&mut self) -> Result<()> {
-        let content = &self.bytes[self.at + 1..];
-        for quote in memchr::memchr_iter(b'"', content) {
-            let before = content[..quote].iter().rev();
+        let start = self.at + 1;
+        let mut from = start;
+        while let Some(quote) = memchr::memchr(b'"', &self.bytes[from..]).map(|at| from + at) {
+            let before = self.bytes[start..quote].iter().rev();
             if before.take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
-                self.at += quote + 2;
+                self.at = quote + 1;
                 return Ok(());
             }
+            // Text with one escaped quote tends to have many.
+            from = quote + 1 + skip::text(&self.bytes[quote - 1..]);
         }
         self.at = self.bytes.len();
         Err(self.expected("a closing quote"))

@@ -21,6 +21,14 @@ impl Pieces {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    /// The next piece, or as much of it as fits.
+    pub fn take_up_to(&mut self, limit: usize) -> Option<Bytes> {
+        match self.0.front_mut()? {
+            long if long.len() > limit => Some(long.split_to(limit)),
+            _ => self.0.pop_front(),
+        }
+    }
 }
 
 impl From<Bytes> for Pieces {
@@ -29,6 +37,7 @@ impl From<Bytes> for Pieces {
     }
 }
 
+#[cfg(any(test, fuzzing))]
 impl Iterator for Pieces {
     type Item = Bytes;
 

@@ -80,6 +80,22 @@ proptest! {
         bytes[at] = byte;
         oracle::check(&bytes);
     }
+
+    #[test]
+    fn damage_anywhere_in_a_long_list_or_text_is_judged_alike(
+        prompt in prop_oneof![
+            r"\[((0|[1-9][0-9]{0,5}), ?){40,120}7\]",
+            r#""([a-z]{0,30}(\\"|\\\\|\\n){1,3}){20,40}""#,
+        ],
+        at in any::<prop::sample::Index>(),
+        byte in prop::sample::select(&b"]\",\\0-e. "[..]),
+    ) {
+        let mut bytes = format!(r#"{{"prompt":{prompt},"request_id":"{}"}}"#, "1,".repeat(50)).into_bytes();
+        prop_assert!(JsonBody::scan(bytes.clone().into()).is_ok());
+        oracle::check(&bytes);
+        *at.get_mut(&mut bytes) = byte;
+        oracle::check(&bytes);
+    }
 }
 
 #[test]

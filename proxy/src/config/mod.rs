@@ -142,8 +142,13 @@ pub(crate) enum EbpfMode {
     Off,
 }
 
-#[cfg(any(test, fuzzing, feature = "benchmarks"))]
 impl Config {
+    #[cfg(any(test, feature = "benchmarks"))]
+    pub fn for_plain_workers(flags: &str) -> Self {
+        Self::parse_from(["pdproxy"].into_iter().chain(flags.split_whitespace()))
+    }
+
+    #[cfg(any(test, fuzzing))]
     pub fn for_test(flags: &str) -> Self {
         let required = "pdproxy --vllm-pd-disaggregation --kv-connector moriio \
                         --vllm-discovery-address 127.0.0.1:0";

@@ -8,16 +8,14 @@ use crate::{config::Config, endpoint::Endpoint, role::Role};
 impl Fleet {
     /// Healthy workers that serve whole requests.
     pub fn example(flags: &str, workers: u16, ranks: u16) -> Self {
-        let mut config = Config::for_test(flags);
-        config.workers.disaggregated = false;
-        let fleet = Self::new(Arc::new(config), None);
-        (0..workers).for_each(|index| fleet.add_example(index, ranks));
+        let fleet = Self::new(Arc::new(Config::for_plain_workers(flags)), None);
+        (0..workers)
+            .for_each(|index| fleet.add_example(&format!("10.0.0.1:{}", 8000 + index), ranks));
         fleet
     }
 
-    pub fn add_example(&self, index: u16, ranks: u16) {
-        let endpoint =
-            Endpoint::parse(&format!("10.0.0.1:{}", 8000 + index), false).expect("an address");
+    pub fn add_example(&self, address: &str, ranks: u16) {
+        let endpoint = Endpoint::parse(address, false).expect("an address");
         let worker = self
             .add(WorkerSpec::new(Role::Regular, endpoint, ranks))
             .expect("it fits");

@@ -29,6 +29,8 @@ use crate::{
 
 /// An answer up to this size is read whole before any of it leaves, so that a cut can be retried.
 const HOLD_UP_TO: usize = 1 << 20;
+/// hyper copies each frame into a buffer that the connection then keeps.
+const MAX_FRAME: usize = 64 << 10;
 
 pub(crate) type Answer = Response<AnswerBody>;
 
@@ -165,6 +167,7 @@ impl Body for AnswerBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Fault>>> {
         let data = match &mut *self {
+            Self { held, .. } if held.len() > MAX_FRAME => Some(Ok(held.split_to(MAX_FRAME))),
             Self { held, .. } if !held.is_empty() => Some(Ok(std::mem::take(held))),
             Self { rest, .. } => match rest {
                 Rest::Nothing => None,

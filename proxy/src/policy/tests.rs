@@ -309,7 +309,7 @@ fn a_worker_that_joins_a_busy_fleet_is_not_flooded() {
                 .map(|placement| (occupy(&placement, 1000), port(&placement)))
         };
         let _busy: Vec<_> = place().collect();
-        rig.fleet.add_example(3, 1);
+        rig.fleet.add_example("10.0.0.1:8003", 1);
         place()
             .collect::<Vec<_>>()
             .iter()

@@ -27,6 +27,8 @@ use super::{
 use crate::alarm::Alarm;
 
 const MAX_HEAD: usize = 64 << 10;
+/// Of hyper's, in each direction. They stay as large as they have ever had to be.
+const MAX_BUFFER: usize = 2 * MAX_HEAD;
 /// Longer than the ten minutes of common load balancers, so that they close first.
 const KEEP_ALIVE: Duration = Duration::from_secs(620);
 /// Closing with input unread resets the connection, which can destroy a refusal on its way.
@@ -56,12 +58,13 @@ pub(super) async fn serve(
         // Boxed, so that an idle connection or an open stream does not keep the room for it.
         Box::pin(async { Ok::<_, Infallible>(response.await) })
     });
-    let io = TokioIo::new(Watched {
-        io,
-        activity: activity.clone(),
-    });
+    let io = TokioIo::new(Watched::new(io, activity.clone()));
     let mut http = http1::Builder::new()
         .max_header_size(MAX_HEAD)
+        .max_buf_size(MAX_BUFFER)
+        // Events are copied into one buffer. Any number that are waiting then leave in one write,
+        // and the buffer that they were read into is free again before the next read.
+        .writev(false)
         .header_read_timeout(None)
         .serve_connection(io, service);
 

@@ -13,13 +13,18 @@ use hyper::{
     body::{Body, Incoming},
     header::CONTENT_ENCODING,
 };
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    task::yield_now,
+    time::{Instant, timeout_at},
+};
 
 use super::Server;
 use crate::error::Error;
 
 /// Room that a `Content-Length` alone can reserve. More is allocated only as bytes arrive.
 const TRUSTED_LENGTH: usize = 1 << 20;
+/// Most of a body that is read before the shard's other sockets get their turn.
+const BYTES_PER_TURN: usize = 256 << 10;
 
 /// The bytes of all request bodies in memory.
 pub(crate) struct BufferBudget {
@@ -123,7 +128,11 @@ pub(super) async fn read(
             if buffer.bytes.len() + data.len() > limit {
                 return Err(Error::TooLarge(limit));
             }
+            let turn = buffer.bytes.len() / BYTES_PER_TURN;
             buffer.append(data)?;
+            if buffer.bytes.len() / BYTES_PER_TURN > turn {
+                yield_now().await;
+            }
         }
     }
     Ok(Bytes::from_owner(buffer))

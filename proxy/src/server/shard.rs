@@ -60,27 +60,8 @@ impl ShardHandle {
                 return;
             };
             let _ = report.send(Ok(()));
-            let (config, fleet, handoffs) = (
-                server.config.clone(),
-                server.fleet.clone(),
-                server.handoffs.clone(),
-            );
-            let handoff = Rc::new(Handoff::new(
-                config,
-                fleet,
-                handoffs,
-                server.upstream(),
-                Meters::new(dials),
-            ));
             let load = pinning.map(|pinning| ShardLoad::new(pinning, index));
-            runtime.block_on(
-                Rc::new(Shard {
-                    server,
-                    handoff,
-                    load,
-                })
-                .run(inbox),
-            );
+            runtime.block_on(Shard::new(server, dials, load).run(inbox));
         };
         thread::Builder::new()
             .name(format!("shard-{index}"))
@@ -115,6 +96,26 @@ impl ShardHandle {
 }
 
 impl Shard {
+    fn new(server: Arc<Server>, dials: Dials, load: Option<ShardLoad>) -> Rc<Self> {
+        let (config, fleet, shared) = (
+            server.config.clone(),
+            server.fleet.clone(),
+            server.handoffs.clone(),
+        );
+        let handoff = Rc::new(Handoff::new(
+            config,
+            fleet,
+            shared,
+            server.upstream(),
+            Meters::new(dials),
+        ));
+        Rc::new(Self {
+            server,
+            handoff,
+            load,
+        })
+    }
+
     /// Never returns: the thread ends with the process, so that no request is dropped half-way.
     async fn run(self: Rc<Self>, mut inbox: mpsc::UnboundedReceiver<Assignment>) {
         let mut seconds = interval(Duration::from_secs(1));
@@ -173,5 +174,60 @@ impl OpenConnection {
 impl Drop for OpenConnection {
     fn drop(&mut self) {
         self.shard.load.iter().for_each(ShardLoad::closed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use pdproxy_testkit::{
+        harness::worker,
+        sim::{Mode, Role, Sim},
+    };
+
+    use super::*;
+    use crate::{config::Config, fleet::Fleet, server::Credentials};
+
+    /// Those of a shard that relays one stream, whose tokens come one by one.
+    fn allocations(tokens: usize) -> u64 {
+        let sim = Sim::start(worker(Role::Regular, Mode::NixlPull, "--step-ms 1")).unwrap();
+        let (fleet, config) = (
+            Arc::new(Fleet::example("", 0, 1)),
+            Arc::new(Config::for_plain_workers("")),
+        );
+        fleet.add_example(&sim.config.address().to_string(), 1);
+        let server = Server::new(
+            config.clone(),
+            fleet,
+            Credentials::read(&config).unwrap(),
+            None,
+        );
+        let shard = Shard::new(Arc::new(server), Dials::default(), None);
+
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let body = format!(r#"{{"prompt":"hello","max_tokens":{tokens},"stream":true}}"#);
+        write!(client, "POST /v1/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+        let reader = thread::spawn(move || std::io::read_to_string(client.take(1 << 20)).unwrap());
+        let (stream, peer) = listener.accept().unwrap();
+        stream.set_nonblocking(true).unwrap();
+
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .build_local(LocalOptions::default())
+            .unwrap();
+        let serve =
+            async { drop(connection::serve(&shard, stream.try_into().unwrap(), peer.ip()).await) };
+        let counted = allocation_counter::measure(|| runtime.block_on(serve));
+        assert_eq!(reader.join().unwrap().matches("data: ").count(), tokens + 1);
+        counted.count_total
+    }
+
+    #[test]
+    fn relaying_an_event_allocates_nothing() {
+        // A buffer may grow once or twice if events pile up.
+        let (short, long) = (allocations(10), allocations(1010));
+        assert!(short > 0 && long < short + 20, "{short} and {long}");
     }
 }

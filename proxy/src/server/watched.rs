@@ -9,10 +9,15 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     time::Instant,
 };
 use tokio_util::task::task_tracker::TaskTrackerToken;
+
+/// A read that fills hyper's 8 KiB buffer doubles it, and the stream that follows keeps it. So the
+/// start of a request is read in smaller pieces, and only a long one earns a larger buffer.
+const SMALL_READ: usize = (8 << 10) - 1;
+const SMALL_READS_UP_TO: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub(super) enum Phase {
@@ -69,7 +74,18 @@ impl Activity {
 
 pub(super) struct Watched<T> {
     pub io: T,
-    pub activity: Rc<Activity>,
+    activity: Rc<Activity>,
+    request_bytes: usize,
+}
+
+impl<T> Watched<T> {
+    pub fn new(io: T, activity: Rc<Activity>) -> Self {
+        Self {
+            io,
+            activity,
+            request_bytes: 0,
+        }
+    }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
@@ -78,9 +94,24 @@ impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
-        if let Phase::Opened(_) | Phase::Idle(_) = self.activity.phase() {
-            self.activity.phase.set(Phase::ReadingHead(Instant::now()));
+        let Self {
+            io,
+            activity,
+            request_bytes,
+        } = &mut *self;
+        if let Phase::Opened(_) | Phase::Idle(_) = activity.phase() {
+            *request_bytes = 0;
+        }
+        let limit = if *request_bytes < SMALL_READS_UP_TO {
+            SMALL_READ
+        } else {
+            usize::MAX
+        };
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut io.take(limit as u64)).poll_read(cx, buffer))?;
+        *request_bytes += buffer.filled().len() - before;
+        if let Phase::Opened(_) | Phase::Idle(_) = activity.phase() {
+            activity.phase.set(Phase::ReadingHead(Instant::now()));
         }
         Poll::Ready(Ok(()))
     }

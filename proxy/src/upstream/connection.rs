@@ -2,6 +2,7 @@
 //! drives it, so a token crosses no queue, and dropping the answer closes the socket at once.
 
 use std::{
+    cell::Cell,
     convert::Infallible,
     error::Error as _,
     future::poll_fn,
@@ -19,7 +20,7 @@ use hyper::{
     client::conn::http1,
 };
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, task::yield_now};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
@@ -33,7 +34,14 @@ const CROSSING: Duration = Duration::from_secs(1);
 
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
-pub(crate) struct LegBody(pub(super) Pieces);
+/// Most of a body that is written before the shard's other sockets get their turn.
+const BYTES_PER_TURN: usize = 256 << 10;
+
+struct LegBody {
+    pieces: Pieces,
+    /// What is left of this turn. Driving the connection begins the next.
+    allowance: Rc<Cell<usize>>,
+}
 
 impl Body for LegBody {
     type Data = Bytes;
@@ -41,17 +49,26 @@ impl Body for LegBody {
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
+        cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.0.next().map(|piece| Ok(Frame::data(piece))))
+        let allowance = self.allowance.get();
+        if allowance == 0 && !self.pieces.is_empty() {
+            // Unlike a plain wake-up, this comes only after the runtime has polled its sockets.
+            let _ = pin!(yield_now()).poll(cx);
+            return Poll::Pending;
+        }
+        let piece = self.pieces.take_up_to(allowance);
+        self.allowance
+            .set(allowance - piece.as_ref().map_or(0, Bytes::len));
+        Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.is_empty()
+        self.pieces.is_empty()
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.0.len() as u64)
+        SizeHint::with_exact(self.pieces.len() as u64)
     }
 }
 
@@ -59,6 +76,7 @@ pub(super) struct Wire {
     sender: http1::SendRequest<LegBody>,
     /// `None` once the connection has ended.
     driver: Option<http1::Connection<TokioIo<Stream>, LegBody>>,
+    allowance: Rc<Cell<usize>>,
     used: bool,
     /// Declared after the driver, so that it is dropped after the socket closes.
     _counted: Option<CountedSocket>,
@@ -71,6 +89,7 @@ impl Wire {
         Ok(Box::new(Self {
             sender,
             driver: Some(driver),
+            allowance: Rc::default(),
             used: false,
             _counted: counted,
         }))
@@ -78,6 +97,7 @@ impl Wire {
 
     /// Moves bytes. Errors reach the response or its body, which is where they are read.
     pub fn drive(&mut self, cx: &mut Context<'_>) {
+        self.allowance.set(BYTES_PER_TURN);
         if let Some(driver) = &mut self.driver
             && Pin::new(driver).poll(cx).is_ready()
         {
@@ -106,11 +126,13 @@ impl Connection {
     /// The span lasts for as long as the leg does.
     pub async fn send(
         mut self,
-        request: Request<LegBody>,
+        request: Request<Pieces>,
         mut span: Option<Box<Span>>,
     ) -> Result<Response<Reply>, Fault> {
         let sent = Instant::now();
         let was_pooled = std::mem::replace(&mut self.wire.used, true);
+        let allowance = self.wire.allowance.clone();
+        let request = request.map(|pieces| LegBody { pieces, allowance });
         let mut response = pin!(self.wire.sender.send_request(request));
         let response = poll_fn(|cx| {
             self.wire.drive(cx);

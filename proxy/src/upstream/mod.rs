@@ -19,10 +19,7 @@ use tokio::time::timeout;
 use tokio_util::either::Either;
 
 pub(crate) use self::{connection::Connection, dial::Tls, reply::Reply};
-use self::{
-    connection::{LegBody, Wire},
-    pool::Pool,
-};
+use self::{connection::Wire, pool::Pool};
 use crate::{
     body::Pieces,
     config::{HealthChecks, Key},
@@ -70,12 +67,12 @@ impl Upstream {
         target: PathAndQuery,
         mut headers: HeaderMap,
         body: Pieces,
-    ) -> Request<LegBody> {
+    ) -> Request<Pieces> {
         headers.insert(HOST, worker.host_header.clone());
         if let Some(key) = &self.api_key {
             headers.insert(AUTHORIZATION, key.authorization().clone());
         }
-        let mut request = Request::new(LegBody(body));
+        let mut request = Request::new(body);
         *request.method_mut() = method;
         *request.uri_mut() = target.into();
         *request.headers_mut() = headers;
@@ -149,7 +146,7 @@ impl Upstream {
         let connected = dial::tcp(&worker.spec.endpoint.host, port, None).await;
         let (stream, _) = connected.map_err(|error| Fault::connecting(&error))?;
         let wire = Wire::over(Either::Left(stream), None).await?;
-        let mut request = Request::new(LegBody(Pieces::default()));
+        let mut request = Request::new(Pieces::default());
         *request.uri_mut() = PathAndQuery::from_static("/query").into();
         request
             .headers_mut()

@@ -1,6 +1,6 @@
 //! What the eBPF programs cost.
 
-use super::{spread, subject::Subject};
+use super::{percentile, subject::Subject};
 use crate::{
     harness::{
         eventually,
@@ -59,6 +59,9 @@ pub async fn xdp(subject: &Subject, rounds: usize) {
         ),
     ] {
         let samples = (0..rounds).map(|_| program.time_to_pass(&packet.bytes()).as_nanos() as f64);
-        println!("| {name} | {} |", spread(samples.collect()).0);
+        println!(
+            "| {name} | {} |",
+            percentile(&samples.collect::<Vec<_>>(), 0.5)
+        );
     }
 }

@@ -1,14 +1,18 @@
 //! The load client.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::harness::Client;
 
-/// The same streamed completion, asked for again and again.
+/// Streamed completions whose prompts differ only in a number at their start.
 #[derive(Clone)]
 pub struct Load {
     pub connections: usize,
@@ -19,20 +23,27 @@ pub struct Load {
     pub body: Bytes,
 }
 
+/// Stands where each request has its own number.
+const SERIAL: &str = "99999999";
+
 /// Prose with the quotes, line breaks and backslashes that code and dialogue bring.
-pub fn text_prompt(bytes: usize) -> serde_json::Value {
+pub fn text_prompt(bytes: usize) -> Value {
     let line = "She said \"the cache is warm\", and wrote C:\\models\\kv to the log.\n\tThen the batch ran again. ";
-    let encoded = serde_json::Value::from(line).to_string().len() - 2;
-    line.repeat(bytes.div_ceil(encoded)).into()
+    let encoded = Value::from(line).to_string().len() - 2;
+    (SERIAL.to_owned() + &line.repeat(bytes.div_ceil(encoded))).into()
+}
+
+pub fn id_prompt(ids: usize) -> Value {
+    let mut rng = fastrand::Rng::with_seed(1);
+    SERIAL
+        .parse::<u32>()
+        .into_iter()
+        .chain((1..ids).map(|_| rng.u32(..128_000)))
+        .collect()
 }
 
 impl Load {
-    pub fn new(
-        prompt: serde_json::Value,
-        tokens: usize,
-        connections: usize,
-        requests_each: usize,
-    ) -> Self {
+    pub fn new(prompt: Value, tokens: usize, connections: usize, requests_each: usize) -> Self {
         let body = json!({"model": "sim", "prompt": prompt, "max_tokens": tokens, "stream": true});
         Self {
             connections,
@@ -43,34 +54,65 @@ impl Load {
         }
     }
 
+    pub fn staggered(self, micros: u64) -> Self {
+        Self {
+            stagger: Duration::from_micros(micros),
+            ..self
+        }
+    }
+
     pub fn requests(&self) -> usize {
         self.connections * self.requests_each
     }
 
-    /// Panics unless every request gets every token.
-    pub async fn run(&self, address: SocketAddr) {
-        let tasks = (0..self.connections)
-            .map(|index| tokio::spawn(self.clone().connection(address, index)));
-        for result in join_all(tasks).await {
-            result.expect("a connection failed");
-        }
+    /// Returns each request's time to its first token, in microseconds. A connection's first
+    /// includes connecting. It fails unless every request gets every token.
+    pub async fn run(&self, address: SocketAddr) -> Result<Vec<f64>, String> {
+        let tasks = (0..self.connections).map(|index| {
+            AbortOnDropHandle::new(tokio::spawn(self.clone().connection(address, index)))
+        });
+        let results = join_all(tasks)
+            .await
+            .into_iter()
+            .map(|task| task.expect("no task panics"));
+        Ok(results
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(|error| error.to_string())?
+            .concat())
     }
 
-    async fn connection(self, address: SocketAddr, index: usize) {
+    fn fresh_body(&self) -> Vec<u8> {
+        let mut body = self.body.to_vec();
+        let at =
+            memchr::memmem::find(&body, SERIAL.as_bytes()).expect("the prompt has a place for it");
+        body[at..][..SERIAL.len()].copy_from_slice(
+            fastrand::u32(10_000_000..100_000_000)
+                .to_string()
+                .as_bytes(),
+        );
+        body
+    }
+
+    async fn connection(self, address: SocketAddr, index: usize) -> anyhow::Result<Vec<f64>> {
         tokio::time::sleep(self.stagger * index as u32).await;
-        let mut client = Client::connect(address).await.expect("the proxy accepts");
+        let (mut client, mut first_tokens) = (None, Vec::new());
         for _ in 0..self.requests_each {
-            let reply = client
-                .send("POST /v1/completions", &[], self.body.clone())
-                .await;
-            let mut reply = reply.expect("the proxy answers");
-            assert!(reply.status == 200, "{}", reply.text().await);
-            let mut newlines = 0;
-            while let Some(chunk) = reply.chunk().await.expect("the stream is whole") {
+            let (body, sent) = (self.fresh_body(), Instant::now());
+            let client = match &mut client {
+                Some(client) => client,
+                None => client.insert(Client::connect(address).await?),
+            };
+            let mut reply = client.send("POST /v1/completions", &[], body).await?;
+            anyhow::ensure!(reply.status == 200, "status {}", reply.status);
+            let (mut newlines, mut first_token) = (0, None);
+            while let Some(chunk) = reply.chunk().await? {
+                first_token.get_or_insert_with(|| sent.elapsed().as_secs_f64() * 1e6);
                 newlines += memchr::memchr_iter(b'\n', &chunk).count();
             }
             // Each token is an event of two lines, and so is the last word.
-            assert_eq!(newlines, 2 * (self.tokens + 1), "tokens are missing");
+            anyhow::ensure!(newlines == 2 * (self.tokens + 1), "tokens are missing");
+            first_tokens.extend(first_token);
         }
+        Ok(first_tokens)
     }
 }

@@ -1,11 +1,15 @@
 //! Benchmarks. Figures from different runs or machines do not compare; ratios within one run do.
 
-pub mod cpu;
+pub mod cost;
+pub mod isolation;
 pub mod kernel;
 pub mod load;
+mod paced;
 pub mod routing;
+pub mod saturation;
 pub mod scaling;
 pub mod subject;
+pub mod table;
 pub mod upgrade;
 mod workloads;
 
@@ -14,14 +18,4 @@ fn percentile(samples: &[f64], share: f64) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     sorted[((sorted.len() as f64 * share).ceil() as usize).max(1) - 1]
-}
-
-/// The median, lowest and highest of some measurements.
-fn spread(mut samples: Vec<f64>) -> (f64, f64, f64) {
-    samples.sort_by(f64::total_cmp);
-    (
-        samples[samples.len() / 2],
-        samples[0],
-        samples[samples.len() - 1],
-    )
 }

@@ -183,11 +183,7 @@ pub async fn report(ours: &Subject, theirs: &Subject, only: Option<&str>) {
     let contenders = [
         contender("pdproxy's default", ours, ""),
         contender("oracle", ours, ""),
-        contender(
-            "vllm-router `cache_aware`",
-            theirs,
-            "--policy cache_aware --worker-startup-check-interval 1",
-        ),
+        contender("vllm-router `cache_aware`", theirs, "--policy cache_aware"),
         contender("`least_loaded`", ours, "--policy least_loaded"),
         contender("`round_robin`", ours, "--policy round_robin"),
     ];

@@ -1,10 +1,8 @@
 //! Shows that time and memory grow in proportion to the size of bodies and the number of streams.
 
-use std::time::Duration;
-
 use super::{
     load::{Load, text_prompt},
-    spread,
+    percentile,
     subject::Subject,
 };
 use crate::sim::Mode;
@@ -16,7 +14,9 @@ async fn measure(subject: &Subject, load: &Load, decode_flags: &str) -> [f64; 2]
     // Forgets the peak that start-up reached.
     std::fs::write(format!("/proc/{}/clear_refs", process.id()), "5").expect("the process is ours");
     let (cpu, memory) = (process.cpu_time(), process.memory("VmRSS"));
-    load.run(running.proxy.ports.clients).await;
+    load.run(running.proxy.ports.clients)
+        .await
+        .expect("all are served");
     let grown = process.memory("VmHWM").saturating_sub(memory);
     [
         (process.cpu_time() - cpu).as_secs_f64() * 1e3,
@@ -26,10 +26,7 @@ async fn measure(subject: &Subject, load: &Load, decode_flags: &str) -> [f64; 2]
 
 pub async fn report(subject: &Subject, rounds: usize) {
     let bodies = |mebibytes: usize| Load::new(text_prompt(mebibytes << 20), 1, 1, 20);
-    let streams = |count| Load {
-        stagger: Duration::from_micros(300),
-        ..Load::new(text_prompt(1 << 10), 20, count, 1)
-    };
+    let streams = |count| Load::new(text_prompt(1 << 10), 20, count, 1).staggered(300);
     let slow = "--step-ms 250";
     println!("{}: median of {rounds} rounds\n", subject.name);
     println!("| Work | CPU, ms | Peak memory above idle, MiB |\n|---|---|---|");
@@ -43,8 +40,16 @@ pub async fn report(subject: &Subject, rounds: usize) {
         for _ in 0..rounds {
             samples.push(measure(subject, &load, decode_flags).await);
         }
-        let [cpu, memory] =
-            [0, 1].map(|column| spread(samples.iter().map(|sample| sample[column]).collect()).0);
+        let median = |column: usize| {
+            percentile(
+                &samples
+                    .iter()
+                    .map(|sample| sample[column])
+                    .collect::<Vec<_>>(),
+                0.5,
+            )
+        };
+        let [cpu, memory] = [0, 1].map(median);
         println!("| {name} | {cpu:.0} | {memory:.1} |");
     }
 }

@@ -1,15 +1,28 @@
 //! A proxy under measurement: alone on one core, with fresh workers on the other.
 
-use std::{path::PathBuf, process::Command};
+use std::{io::Write, net::SocketAddr, path::PathBuf, process::Command};
+
+use serde_json::json;
+use tempfile::NamedTempFile;
 
 use crate::{
-    harness::{Layout, Ports, Proxy, cgroup::Cgroup},
-    sim::{Mode, Sim},
+    harness::{Client, Layout, Ports, Process, Proxy, cgroup::Cgroup, eventually, worker},
+    sim::{Mode, Role, Sim},
 };
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Relay,
+    Haproxy,
+    Pdproxy,
+    VllmRouter,
+    Smg,
+}
 
 #[derive(Clone)]
 pub struct Subject {
     pub name: &'static str,
+    pub kind: Kind,
     pub program: PathBuf,
     pub flags: &'static str,
     pub core: usize,
@@ -19,10 +32,41 @@ pub struct Running {
     pub proxy: Proxy,
     pub workers: Vec<Sim>,
     pub cgroup: Option<Cgroup>,
+    _config: Option<NamedTempFile>,
+}
+
+fn haproxy_config(clients: SocketAddr, worker: SocketAddr) -> NamedTempFile {
+    let mut file = NamedTempFile::new().expect("a temporary file");
+    let text = format!(
+        "global\n nbthread 1\n maxconn 8192\n\
+         defaults\n mode http\n option http-no-delay\n timeout connect 5s\n timeout client 10m\n timeout server 10m\n\
+         listen proxy\n bind {clients}\n server worker {worker}\n"
+    );
+    file.write_all(text.as_bytes()).expect("there is room");
+    file
+}
+
+/// The body of a 200.
+async fn ask(address: SocketAddr, line: &str, body: String) -> Option<String> {
+    let reply = Client::connect(address)
+        .await
+        .ok()?
+        .send(line, &[], body)
+        .await
+        .ok()?;
+    (reply.status / 100 == 2).then_some(reply.text().await)
 }
 
 impl Subject {
-    pub fn spawn(&self, cgroup: Option<&Cgroup>, ports: Ports, flags: &str) -> Proxy {
+    pub fn with(&self, name: &'static str, flags: &'static str) -> Self {
+        Self {
+            name,
+            flags,
+            ..self.clone()
+        }
+    }
+
+    fn command(&self, cgroup: Option<&Cgroup>) -> Command {
         let mut command = cgroup.map_or_else(
             || Command::new("taskset"),
             |cgroup| cgroup.command("taskset"),
@@ -30,35 +74,105 @@ impl Subject {
         command
             .args(["--cpu-list", &self.core.to_string()])
             .arg(&self.program);
+        command
+    }
+
+    /// For pdproxy and vllm-router, which take the same flags.
+    pub fn spawn(&self, cgroup: Option<&Cgroup>, ports: Ports, flags: &str) -> Proxy {
+        let own = if self.kind == Kind::VllmRouter {
+            "--worker-startup-check-interval 1"
+        } else {
+            ""
+        };
         Proxy::spawn(
-            command,
+            self.command(cgroup),
             ports,
-            &format!("--log-level error {} {flags}", self.flags),
+            &format!("--log-level error {own} {} {flags}", self.flags),
         )
     }
 
+    /// One prefill and one decode worker, or one plain worker for a subject that makes one leg.
     pub async fn start(&self, mode: Mode, decode_flags: &str) -> Running {
-        let cgroup = Cgroup::new().ok();
-        let proxy = self.spawn(cgroup.as_ref(), Ports::free(), "");
-        let (mut workers, decode) = Layout::new(mode, &[""], &[decode_flags])
-            .without_records()
-            .start(proxy.ports);
+        self.start_with(match self.kind {
+            Kind::Relay | Kind::Haproxy => {
+                Layout(vec![worker(Role::Regular, Mode::NixlPull, decode_flags)])
+            }
+            Kind::Smg => Layout::new(Mode::NixlPull, &[""], &[decode_flags]),
+            Kind::Pdproxy | Kind::VllmRouter => Layout::new(mode, &[""], &[decode_flags]),
+        })
+        .await
+    }
+
+    /// No completion has passed through it yet.
+    pub async fn start_with(&self, layout: Layout) -> Running {
+        let (cgroup, ports, fleet) = (
+            Cgroup::new().ok(),
+            Ports::free(),
+            layout
+                .connector()
+                .map(|flags| flags.to_owned() + &layout.urls())
+                .unwrap_or_default(),
+        );
+        let (mut workers, decode) = layout.without_records().start(ports);
         workers.extend(decode);
-        proxy.until_all_healthy().await;
+        let (mut command, first) = (self.command(cgroup.as_ref()), workers[0].config.address());
+        let config = (self.kind == Kind::Haproxy).then(|| haproxy_config(ports.clients, first));
+        match self.kind {
+            Kind::Relay => command.args([ports.clients, first].map(|address| address.to_string())),
+            Kind::Haproxy => command
+                .arg("-f")
+                .args(config.as_ref().map(NamedTempFile::path)),
+            Kind::Smg => command
+                .args(
+                    "launch --pd-disaggregation --disable-tokenizer-autoload --log-level error"
+                        .split(' '),
+                )
+                .args(self.flags.split(' '))
+                .args(&ports.flags()[5..]),
+            Kind::Pdproxy | Kind::VllmRouter => &mut command,
+        };
+        let proxy = match self.kind {
+            Kind::Pdproxy | Kind::VllmRouter => self.spawn(cgroup.as_ref(), ports, &fleet),
+            _ => Proxy {
+                process: Process::start(command),
+                ports,
+            },
+        };
+        let until = async |line, body: &str| {
+            eventually("the proxy answers", async || {
+                ask(ports.clients, line, body.to_owned()).await.is_some()
+            })
+            .await;
+        };
+        match self.kind {
+            Kind::Relay | Kind::Haproxy => until("GET /health", "").await,
+            Kind::Pdproxy | Kind::VllmRouter => proxy.until_all_healthy().await,
+            // Only its API can say that workers use NIXL.
+            Kind::Smg => {
+                for (sim, role) in workers.iter().zip(["prefill", "decode"]) {
+                    let url = format!("http://{}", sim.config.address());
+                    let worker = json!({"url": url, "worker_type": role, "runtime_type": "vllm", "kv_connector": "NixlConnector"});
+                    until("POST /workers", &worker.to_string()).await;
+                }
+                until("GET /readiness", "").await;
+            }
+        }
         Running {
             proxy,
             workers,
             cgroup,
+            _config: config,
         }
     }
 }
 
 impl Running {
-    /// Requests whose KV really went from prefill to decode.
-    pub fn transfers(&self) -> u64 {
-        self.workers
+    /// Whether the KV of this many requests really went from prefill to decode, if there are both.
+    pub fn has_transferred(&self, requests: usize) -> bool {
+        let transfers = self
+            .workers
             .iter()
-            .map(|sim| sim.observed().transfers.get())
-            .sum()
+            .map(|sim| sim.observed().transfers.get());
+        self.workers.len() == 1 || transfers.sum::<u64>() == requests as u64
     }
 }

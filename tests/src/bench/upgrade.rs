@@ -42,10 +42,6 @@ pub async fn report(ours: &Subject, theirs: &Subject, mode: Mode) {
         );
     }
 
-    let theirs = &Subject {
-        flags: "--policy round_robin",
-        ..theirs.clone()
-    };
     let mut running = theirs.start(mode, DECODE_FLAGS).await;
     let (tally, ports, began) = (Tally::default(), running.proxy.ports, Instant::now());
     let restart = async {

@@ -1,36 +1,54 @@
 //! Runs the benchmarks. `cargo xtask bench` builds and installs what they need.
 
-use std::path::PathBuf;
+use std::{env, fs, path::PathBuf};
 
 use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use pdproxy_testkit::{
-    bench::{cpu, kernel, routing, scaling, subject::Subject, upgrade},
+    bench::{
+        cost, isolation, kernel, routing, saturation, scaling,
+        subject::{Kind, Subject},
+        table, upgrade,
+    },
+    harness::raise_file_limit,
     sim::Mode,
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 #[derive(Parser)]
 struct Options {
-    #[arg(default_value = "cpu")]
+    #[arg(default_value = "cost")]
     suite: Suite,
+    /// The pdproxy binary
     #[arg(long)]
     proxy: PathBuf,
+    /// The folder that has `vllm-router` and `smg`
     #[arg(long)]
-    vllm_router: PathBuf,
+    python_programs: PathBuf,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
+    /// The connector for pdproxy and vllm-router. SMG always has NIXL pull
     #[arg(long, default_value = "read")]
     mode: Mode,
-    /// Run only the works whose names contain this
+    /// Run only the rows whose names contain this
     #[arg(long)]
     only: Option<String>,
+    /// Run only these proxies
+    #[arg(long, value_delimiter = ',')]
+    proxies: Vec<String>,
+    /// Draw the costs as an SVG here
+    #[arg(long)]
+    chart: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
-    /// CPU per request and per token, beside vllm-router
-    Cpu,
+    /// CPU, time to first token and memory, beside other proxies
+    Cost,
+    /// The most tokens a second that each proxy relays in time
+    Saturation,
+    /// Token delay beside huge prompts and scrapes
+    Isolation,
     /// Cache hits and first tokens under each way of placing requests
     Routing,
     /// Time and memory at ten times the size
@@ -43,9 +61,8 @@ enum Suite {
     Xdp,
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let options = Options::parse();
+/// Moves this process to one core, and returns another for the proxy.
+fn divide_cores() -> Result<usize> {
     let usable = sched_getaffinity(None)?;
     let cores: Vec<_> = (0..CpuSet::MAX_CPU)
         .filter(|&core| usable.is_set(core))
@@ -57,47 +74,80 @@ async fn main() -> Result<()> {
     let mut own = CpuSet::new();
     own.set(own_core);
     sched_setaffinity(None, &own)?;
+    Ok(core)
+}
 
-    let ours = Subject {
-        name: "pdproxy",
-        program: options.proxy,
-        flags: "",
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let (options, core) = (Options::parse(), divide_cores()?);
+    raise_file_limit();
+    let subject = |name, kind, program, flags| Subject {
+        name,
+        kind,
+        program,
+        flags,
         core,
     };
-    let theirs = Subject {
-        name: "vllm-router",
-        program: options.vllm_router,
-        flags: "",
-        core,
-    };
-    let probe = ours.start(options.mode, "").await;
+    let (python, cheapest) = (&options.python_programs, "--policy round_robin");
+    let ours = subject("pdproxy", Kind::Pdproxy, options.proxy, "");
+    let theirs = subject(
+        "vllm-router",
+        Kind::VllmRouter,
+        python.join("vllm-router"),
+        cheapest,
+    );
+    let mut all = vec![
+        subject(
+            "relay",
+            Kind::Relay,
+            env::current_exe()?.with_file_name("pdproxy-relay"),
+            "",
+        ),
+        subject("HAProxy", Kind::Haproxy, "/usr/sbin/haproxy".into(), ""),
+        ours.clone(),
+        theirs.clone(),
+        subject("SMG", Kind::Smg, python.join("smg"), cheapest),
+    ];
+    all.retain(|subject| {
+        options.proxies.is_empty()
+            || options
+                .proxies
+                .iter()
+                .any(|name| name.eq_ignore_ascii_case(subject.name))
+    });
+    for missing in all.extract_if(.., |subject| !subject.program.exists()) {
+        eprintln!(
+            "{} is left out: there is no {}",
+            missing.name,
+            missing.program.display()
+        );
+    }
+
+    let (mode, rounds, only) = (options.mode, options.rounds.into(), options.only.as_deref());
+    let trial = ours.start(mode, "").await;
     println!(
         "eBPF programs attached: {}",
-        probe.proxy.metric("pdproxy_ebpf_attached").await
+        trial.proxy.metric("pdproxy_ebpf_attached").await
     );
-    drop(probe);
-    let rounds = options.rounds.into();
+    drop(trial);
     match options.suite {
-        Suite::Cpu => {
-            let theirs = Subject {
-                flags: "--policy round_robin",
-                ..theirs
-            };
-            cpu::compare(&[ours, theirs], options.mode, rounds, true).await;
+        Suite::Cost => {
+            let rows = cost::compare(&all, mode, rounds, only).await;
+            if let Some(path) = options.chart {
+                fs::write(path, table::chart(&rows, &all)?)?;
+            }
         }
-        Suite::Routing => routing::report(&ours, &theirs, options.only.as_deref()).await,
+        Suite::Saturation => saturation::report(&all, mode).await,
+        Suite::Isolation => isolation::report(&ours, rounds).await,
+        Suite::Routing => routing::report(&ours, &theirs.with(theirs.name, ""), only).await,
         Suite::Scaling => scaling::report(&ours, rounds).await,
-        Suite::Upgrade => upgrade::report(&ours, &theirs, options.mode).await,
+        Suite::Upgrade => upgrade::report(&ours, &theirs, Mode::Read).await,
         Suite::Ebpf => {
-            let subjects =
-                [("eBPF on", "--ebpf require"), ("eBPF off", "--ebpf off")].map(|(name, flags)| {
-                    Subject {
-                        name,
-                        flags,
-                        ..ours.clone()
-                    }
-                });
-            cpu::compare(&subjects, options.mode, rounds, false).await;
+            let subjects = [
+                ours.with("eBPF on", "--ebpf require"),
+                ours.with("eBPF off", "--ebpf off"),
+            ];
+            cost::compare(&subjects, mode, rounds, only.or(Some("CPU"))).await;
         }
         Suite::Xdp => kernel::xdp(&ours, rounds).await,
     }

@@ -46,17 +46,23 @@ impl Layout {
         self
     }
 
+    /// The flags that choose the connector. `None` for workers that register themselves.
+    pub fn connector(&self) -> Option<&'static str> {
+        match self.0.first()? {
+            first if first.role == Role::Regular => Some(""),
+            first if first.mode == Mode::Mooncake => {
+                Some("--vllm-pd-disaggregation --kv-connector mooncake")
+            }
+            first => {
+                (!first.mode.is_moriio()).then_some("--vllm-pd-disaggregation --kv-connector nixl")
+            }
+        }
+    }
+
     /// Names the workers that do not register themselves. Those of one role must have one DP size.
     pub fn flags(&self) -> String {
-        let connector = match self.0.first() {
-            Some(first) if first.role == Role::Regular => "",
-            Some(first) if first.mode == Mode::Mooncake => {
-                "--vllm-pd-disaggregation --kv-connector mooncake"
-            }
-            Some(first) if !first.mode.is_moriio() => {
-                "--vllm-pd-disaggregation --kv-connector nixl"
-            }
-            _ => return String::new(),
+        let Some(connector) = self.connector() else {
+            return String::new();
         };
         let sizes = self.0.iter().map(|config| match config.role {
             Role::Prefill => format!(" --prefill-dp-size {}", config.dp),

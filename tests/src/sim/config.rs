@@ -88,11 +88,14 @@ pub struct SimConfig {
     #[arg(long, default_value_t = 0)]
     pub cache_tokens: u64,
     /// Time to compute each token that is not in that cache
-    #[arg(long = "token-us", default_value = "0", value_parser = |text: &str| text.parse().map(Duration::from_micros))]
+    #[arg(long = "token-us", default_value = "0", value_parser = microseconds)]
     pub token_time: Duration,
     /// Time between the tokens of a stream
     #[arg(long = "step-ms", default_value = "0", value_parser = milliseconds)]
     pub step: Duration,
+    /// Instead, have each completion's tokens fall due this far apart, with that time as their text
+    #[arg(long = "pace-us", value_parser = microseconds)]
+    pub pace: Option<Duration>,
     #[arg(long = "prefill-ms", default_value = "0", value_parser = milliseconds)]
     pub prefill_time: Duration,
     /// Time from the API server to the engine, during which a closed leg leaves no trace
@@ -121,6 +124,10 @@ pub struct SimConfig {
 
 fn milliseconds(text: &str) -> Result<Duration, std::num::ParseIntError> {
     text.parse().map(Duration::from_millis)
+}
+
+fn microseconds(text: &str) -> Result<Duration, std::num::ParseIntError> {
+    text.parse().map(Duration::from_micros)
 }
 
 fn fault_with_share(text: &str) -> Result<(Fault, f64), String> {

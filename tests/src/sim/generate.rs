@@ -11,7 +11,7 @@ use super::{
     consumer,
     engine::{Blocks, Engine, take},
     output::Output,
-    producer,
+    paced, producer,
     reply::{self, Reply, Writer, hang_up},
     request::{self, Api, Digest, Rejection, Request},
     transfer::Transfer,
@@ -232,6 +232,11 @@ impl Run {
         let Some(loaded) = loaded else {
             return fail().await;
         };
+        if let Some(pace) = self.engine.config.pace {
+            paced::stream(&out, &output, self.request.max_tokens, pace).await;
+            out.write(output.closing(&loaded.kvs)).await;
+            return Ok(());
+        }
         for position in 0..self.request.max_tokens {
             if position > 0 {
                 self.engine.next_step().await;

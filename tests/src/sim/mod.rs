@@ -12,6 +12,7 @@ mod http;
 mod metrics;
 mod observed;
 pub mod output;
+pub mod paced;
 mod peer;
 mod post;
 mod producer;

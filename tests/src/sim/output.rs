@@ -162,6 +162,13 @@ impl<'a> Output<'a> {
         )
     }
 
+    pub fn text_event(&self, text: &str) -> String {
+        format!(
+            "{}[{{\"index\":0,\"text\":\"{text}\",\"logprobs\":null,\"finish_reason\":null}}]}}\n\n",
+            self.chunk_head
+        )
+    }
+
     pub fn closing(&self, kvs: &[Digest]) -> String {
         match self.request.api {
             Api::Messages => {

@@ -1,0 +1,117 @@
+//! A bare TCP relay, as the floor for benchmarks: one read and one write for whatever arrives.
+
+use std::{
+    collections::HashMap,
+    io::{self, ErrorKind::WouldBlock, Read, Write},
+    net::SocketAddr,
+};
+
+use clap::Parser;
+use mio::{
+    Events, Interest, Poll, Token,
+    net::{TcpListener, TcpStream},
+};
+
+const LISTENER: Token = Token(usize::MAX);
+
+#[derive(Parser)]
+struct Options {
+    listen: SocketAddr,
+    worker: SocketAddr,
+}
+
+struct End {
+    stream: TcpStream,
+    /// Read from the other end, and not yet taken by this one.
+    unsent: Vec<u8>,
+}
+
+/// Writes as much as the socket takes.
+fn send(stream: &mut TcpStream, bytes: &[u8]) -> io::Result<usize> {
+    match stream.write(bytes) {
+        Err(error) if error.kind() == WouldBlock => Ok(0),
+        result => result,
+    }
+}
+
+/// Fails when either end has closed.
+fn pump(from: &mut End, to: &mut End, buffer: &mut [u8], is_closing: bool) -> io::Result<()> {
+    if !to.unsent.is_empty() {
+        let sent = send(&mut to.stream, &to.unsent)?;
+        to.unsent.drain(..sent);
+    }
+    while to.unsent.is_empty() {
+        let length = match from.stream.read(buffer) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() == WouldBlock => break,
+            result => result?,
+        };
+        let sent = send(&mut to.stream, &buffer[..length])?;
+        to.unsent.extend(&buffer[sent..length]);
+        if length < buffer.len() && !is_closing {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn main() -> io::Result<()> {
+    let options = Options::parse();
+    let listener = socket2::Socket::new(
+        socket2::Domain::for_address(options.listen),
+        socket2::Type::STREAM.nonblocking(),
+        None,
+    )?;
+    listener.set_reuse_address(true)?;
+    listener.bind(&options.listen.into())?;
+    listener.listen(65_535)?;
+    let (mut poll, mut listener) = (Poll::new()?, TcpListener::from_std(listener.into()));
+    poll.registry()
+        .register(&mut listener, LISTENER, Interest::READABLE)?;
+
+    let (mut events, mut buffer) = (Events::with_capacity(1024), vec![0; 256 << 10]);
+    let (mut pairs, mut accepted) = (HashMap::<usize, [End; 2]>::new(), 0);
+    loop {
+        poll.poll(&mut events, None)?;
+        for event in &events {
+            while event.token() == LISTENER
+                && let Ok((client, _)) = listener.accept()
+            {
+                let mut ends = [client, TcpStream::connect(options.worker)?].map(|stream| End {
+                    stream,
+                    unsent: Vec::new(),
+                });
+                for (side, end) in ends.iter_mut().enumerate() {
+                    end.stream.set_nodelay(true)?;
+                    poll.registry().register(
+                        &mut end.stream,
+                        Token(2 * accepted + side),
+                        Interest::READABLE | Interest::WRITABLE,
+                    )?;
+                }
+                pairs.insert(accepted, ends);
+                accepted += 1;
+            }
+            let (pair, side) = (event.token().0 / 2, event.token().0 % 2);
+            let Some([client, worker]) = pairs.get_mut(&pair) else {
+                continue;
+            };
+            let (here, there) = if side == 0 {
+                (client, worker)
+            } else {
+                (worker, client)
+            };
+            let mut result = Ok(());
+            if event.is_writable() && !here.unsent.is_empty() {
+                result = pump(there, here, &mut buffer, true);
+            }
+            if event.is_readable() {
+                result =
+                    result.and_then(|()| pump(here, there, &mut buffer, event.is_read_closed()));
+            }
+            if result.is_err() {
+                pairs.remove(&pair);
+            }
+        }
+    }
+}
