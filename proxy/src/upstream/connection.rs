@@ -24,7 +24,7 @@ use tokio::{net::TcpStream, task::yield_now};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::{Reply, pool::Pool};
+use super::{Reply, bell::Bell, pool::Pool};
 use crate::{
     body::Pieces, error::Fault, fleet::WorkerId, kernel::CountedSocket, telemetry::span::Span,
 };
@@ -76,6 +76,7 @@ pub(super) struct Wire {
     sender: http1::SendRequest<LegBody>,
     /// `None` once the connection has ended.
     driver: Option<http1::Connection<TokioIo<Stream>, LegBody>>,
+    bell: Bell,
     allowance: Rc<Cell<usize>>,
     used: bool,
     /// Declared after the driver, so that it is dropped after the socket closes.
@@ -89,25 +90,37 @@ impl Wire {
         Ok(Box::new(Self {
             sender,
             driver: Some(driver),
+            bell: Bell::new(),
             allowance: Rc::default(),
             used: false,
             _counted: counted,
         }))
     }
 
-    /// Moves bytes. Errors reach the response or its body, which is where they are read.
-    pub fn drive(&mut self, cx: &mut Context<'_>) {
+    /// Moves bytes, unless nothing has happened since it last did. Errors reach the response or its
+    /// body, which is where they are read.
+    pub fn drive(&mut self) -> bool {
+        let Some(mut cx) = self.bell.answer() else {
+            return false;
+        };
         self.allowance.set(BYTES_PER_TURN);
         if let Some(driver) = &mut self.driver
-            && Pin::new(driver).poll(cx).is_ready()
+            && Pin::new(driver).poll(&mut cx).is_ready()
         {
             self.driver = None;
         }
+        true
+    }
+
+    /// Wakes this task when there is reason to drive again.
+    pub fn wait<T>(&self, cx: &Context<'_>) -> Poll<T> {
+        self.bell.listen(cx);
+        Poll::Pending
     }
 
     /// Whether it can take a request, having noticed a close that came while it was idle.
     pub fn is_idle(&mut self) -> bool {
-        self.drive(&mut Context::from_waker(Waker::noop()));
+        self.drive();
         self.driver.is_some() && self.sender.is_ready()
     }
 }
@@ -135,11 +148,15 @@ impl Connection {
         let request = request.map(|pieces| LegBody { pieces, allowance });
         let mut response = pin!(self.wire.sender.send_request(request));
         let response = poll_fn(|cx| {
-            self.wire.drive(cx);
+            self.wire.drive();
             // Only driving can make it ready, so it needs no waker of its own.
-            response
+            match response
                 .as_mut()
                 .poll(&mut Context::from_waker(Waker::noop()))
+            {
+                Poll::Pending => self.wire.wait(cx),
+                ready => ready,
+            }
         });
         let result = response.await.map_err(|error| match classify(&error) {
             Fault::Closed if was_pooled && sent.elapsed() < CROSSING => Fault::Stale,

@@ -1,5 +1,6 @@
 //! Connections to workers. Each thread has its own, so none is ever shared or locked.
 
+mod bell;
 mod connection;
 mod dial;
 pub(crate) mod notify;
@@ -106,6 +107,7 @@ impl Upstream {
             .await
         {
             Ok(body) => Some(serde_json::from_slice(&body).unwrap_or_default()),
+            Err(Fault::Status(StatusCode::TOO_MANY_REQUESTS)) => None,
             Err(Fault::Status(status)) if !status.is_server_error() => Some(Value::Null),
             Err(_) => None,
         }

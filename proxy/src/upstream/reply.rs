@@ -60,11 +60,8 @@ impl Reply {
                     return Poll::Ready(Some(Err(classify(&error))));
                 }
                 Poll::Ready(None) => self.finish(),
-                Poll::Pending if driven => return Poll::Pending,
-                Poll::Pending => {
-                    connection.wire.drive(cx);
-                    driven = true;
-                }
+                Poll::Pending if !driven && connection.wire.drive() => driven = true,
+                Poll::Pending => return connection.wire.wait(cx),
             }
         }
         Poll::Ready(None)
