@@ -62,6 +62,18 @@ tests:
               summary: "The decode worker w:1 is down or ejected."
   - interval: 1m
     input_series:
+      - {series: 'pdproxy_worker_healthy{worker="w:1",role="decode"}', values: 1x40}
+      - {series: 'pdproxy_worker_healthy{worker="w:2",role="decode"}', values: 1x10 stale}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PdproxyWorkersLost}
+      - eval_time: 30m
+        alertname: PdproxyWorkersLost
+        exp_alerts:
+          - exp_labels: {role: "decode", severity: "warning"}
+            exp_annotations:
+              summary: "A quarter or more of the past hour's decode workers no longer serve."
+  - interval: 1m
+    input_series:
       - {series: 'pdproxy_worker_warnings{worker="w:1"}', values: 0x10 2x30}
     alert_rule_test:
       - {eval_time: 10m, alertname: PdproxyWorkerMisconfigured}

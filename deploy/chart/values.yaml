@@ -22,8 +22,9 @@ alsoAllowToRegister: []
 # With nixl and mooncake, workers are the pods in this namespace that have these labels.
 pods:
   port: 8000
-  prefill: {pdproxy/role: prefill}
-  decode: {pdproxy/role: decode}
+  # Lists, because Helm would merge a map of yours into the default.
+  prefill: [pdproxy/role=prefill]
+  decode: [pdproxy/role=decode]
 
 # auto, require or off. With off, the container has no capability.
 ebpf: auto

@@ -107,6 +107,13 @@ async fn on_a_bad_night_every_query_has_data_and_promtool_finds_nothing_to_lint(
 }
 
 #[tokio::test]
+async fn the_first_failed_clean_up_is_an_increase() {
+    let cluster = pair(Mode::Read, "").await;
+    let series = r#"pdproxy_cleanups_total{action="write_failed",result="failed"} 0"#;
+    assert!(cluster.proxy.metrics().await.0.contains(series));
+}
+
+#[tokio::test]
 async fn each_alert_fires_for_its_cause_and_not_before() {
     if !has_programs(&["promtool"]) {
         return;

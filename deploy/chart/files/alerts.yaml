@@ -31,6 +31,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.role }} worker {{ $labels.worker }} is down or ejected."
+      # A dead worker's series go when it expires or its pod does, which ends the alert above.
+      - alert: PdproxyWorkersLost
+        expr: sum by (role) (max by (worker, role) (pdproxy_worker_healthy)) / max_over_time(sum by (role) (max by (worker, role) (pdproxy_worker_healthy))[1h:15s]) <= 0.75
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A quarter or more of the past hour's {{ $labels.role }} workers no longer serve."
       - alert: PdproxyWorkerMisconfigured
         expr: max by (worker) (pdproxy_worker_warnings) > 0
         for: 5m

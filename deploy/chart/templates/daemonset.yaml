@@ -61,8 +61,8 @@ spec:
             - --service-discovery-namespace={{ .Release.Namespace }}
             - --service-discovery-port={{ .Values.pods.port }}
             {{- range $role := list "prefill" "decode" }}
-            {{- range $key, $value := get $.Values.pods $role }}
-            - --{{ $role }}-selector={{ $key }}={{ $value }}
+            {{- range get $.Values.pods $role }}
+            - --{{ $role }}-selector={{ . }}
             {{- end }}
             {{- end }}
             {{- end }}

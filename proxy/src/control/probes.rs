@@ -74,6 +74,14 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
     }
 }
 
+/// All daemons together probe about once an interval. But we may be the only one that lost the
+/// worker, so a young outage is looked at sooner.
+fn intervals_per_turn(outage: Option<Duration>, interval: Duration, daemons: u32) -> u32 {
+    outage.map_or(daemons, |outage| {
+        (outage.div_duration_f64(interval) as u32 / 2).clamp(1, daemons)
+    })
+}
+
 impl Prober {
     async fn watch(&self, worker: &Arc<Worker>, needs_engines: bool) {
         let checks = &self.config.health;
@@ -93,6 +101,9 @@ impl Prober {
             if !worker.is_remote() || worker.is_orphan() {
                 self.learn(worker, result, &mut learned, needs_engines)
                     .await;
+            } else if needs_engines && !worker.condition().answers() {
+                // We forgot them when it went down, and its daemon's next word may be minutes away.
+                self.learn_engines(worker, result).await;
             }
             match result {
                 Err(Fault::NoSockets) => {}
@@ -125,14 +136,22 @@ impl Prober {
     }
 
     /// Waits until another daemon's worker fails a leg, or it is our turn to probe it. Turns come
-    /// only where its daemon's word will not do, and then about once an interval among all daemons.
+    /// only where its daemon's word will not do.
     async fn rest(&self, worker: &Worker) {
         let interval = self.config.health.interval;
         while timeout(interval, worker.suspected.notified())
             .await
             .is_err()
         {
-            if !worker.needs_no_probe() && fastrand::u32(..self.fleet.daemons()) == 0 {
+            let outage = worker
+                .last_outage()
+                .filter(|_| !worker.condition().answers());
+            let odds = intervals_per_turn(
+                outage.map(|began| began.elapsed()),
+                interval,
+                self.fleet.daemons(),
+            );
+            if !worker.needs_no_probe() && fastrand::u32(..odds) == 0 {
                 return;
             }
         }
@@ -211,5 +230,18 @@ impl Prober {
         };
         self.fleet
             .learn(worker, |identity| identity.engines = engines);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn probes_of_another_daemons_worker_thin_out_as_its_outage_ages() {
+        let turns = [Some(0), Some(20), Some(86_400), None].map(|secs| {
+            intervals_per_turn(secs.map(Duration::from_secs), Duration::from_secs(1), 1000)
+        });
+        assert_eq!(turns, [1, 10, 1000, 1000]);
     }
 }

@@ -160,7 +160,8 @@ impl Exporter {
             counter!(series::XDP_DROPPED, "reason" => reason).absolute(dropped);
         }
         for member in server.fleet.snapshot().members() {
-            if !(server.config.telemetry.own_worker_metrics && member.worker.is_remote()) {
+            let is_exported_elsewhere = member.worker.is_remote() && member.worker.needs_no_probe();
+            if !(server.config.telemetry.own_worker_metrics && is_exported_elsewhere) {
                 record_worker(member, kernel.guard.as_ref());
             }
         }

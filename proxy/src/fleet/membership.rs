@@ -155,8 +155,9 @@ impl Fleet {
         ));
         if let Some(replaced) = table.workers.insert(name, worker.clone()) {
             replaced.depart();
-            if replaced.state().duty == Duty::Drained {
-                worker.state().duty = Duty::Drained;
+            let (old, mut new) = (replaced.state(), worker.state());
+            if old.duty == Duty::Drained {
+                (new.duty, new.said_to_be_drained) = (old.duty, old.said_to_be_drained);
             }
         }
         Ok(worker)

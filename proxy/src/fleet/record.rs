@@ -20,6 +20,8 @@ pub(crate) struct WorkerRecord {
     spec: WorkerSpec,
     origin: Origin,
     duty: Duty,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    said_to_be_drained: bool,
     condition: Condition,
     #[serde(flatten)]
     identity: Identity,
@@ -36,6 +38,7 @@ impl Fleet {
                 spec: worker.spec.clone(),
                 origin: worker.origin,
                 duty,
+                said_to_be_drained: state.said_to_be_drained,
                 condition,
                 identity,
             }
@@ -79,6 +82,7 @@ impl Fleet {
         {
             if let Some(worker) = table.workers.get(&record.spec.endpoint.to_string()) {
                 let mut state = worker.state();
+                state.said_to_be_drained = record.said_to_be_drained;
                 (state.health, state.identity, state.duty) = (
                     Health::inherited(record.condition),
                     record.identity,

@@ -31,7 +31,6 @@ pub(crate) struct Testimony {
 pub(super) struct Voucher {
     daemon: Arc<str>,
     pub answers: bool,
-    drained: bool,
 }
 
 /// Changes to the workers of other daemons, which take effect together when this is dropped.
@@ -81,8 +80,8 @@ impl Fleet {
 }
 
 impl Hearing<'_> {
-    /// Takes a daemon's word for all of its workers.
-    pub fn believe(&mut self, daemon: &Arc<str>, testimonies: Vec<Testimony>) {
+    /// Takes a daemon's word for all of its workers, and returns what [`Self::claim`] does.
+    pub fn believe(&mut self, daemon: &Arc<str>, testimonies: Vec<Testimony>) -> Vec<Testimony> {
         let named: HashSet<_> = testimonies
             .iter()
             .map(|testimony| testimony.spec.endpoint.to_string())
@@ -95,11 +94,21 @@ impl Hearing<'_> {
             worker.depart();
             self.has_changed = true;
         }
+        self.claim(daemon, testimonies)
+    }
+
+    /// Returns those for whose address this daemon, or another that lives, still speaks.
+    pub fn claim(&mut self, daemon: &Arc<str>, testimonies: Vec<Testimony>) -> Vec<Testimony> {
+        let mut contested = Vec::new();
         for testimony in testimonies {
-            if let Some(worker) = self.worker_for(daemon, &testimony.spec) {
+            let known = self.table.workers.get(&testimony.spec.endpoint.to_string());
+            if known.is_some_and(|known| !known.is_orphan() && !known.is_vouched_by(daemon)) {
+                contested.push(testimony);
+            } else if let Some(worker) = self.worker_for(daemon, &testimony.spec) {
                 self.has_changed |= self.follow(&worker, daemon, testimony);
             }
         }
+        contested
     }
 
     /// For a daemon that was dead before this one began: its workers must pass a probe first.
@@ -131,13 +140,16 @@ impl Hearing<'_> {
         }
     }
 
-    /// `None` if this daemon, or another that lives, already speaks for the address.
+    /// Finds it or adds it, unless the fleet refuses.
     fn worker_for(&mut self, daemon: &str, spec: &WorkerSpec) -> Option<Arc<Worker>> {
         let name = spec.endpoint.to_string();
-        match self.table.workers.get(&name) {
-            Some(known) if !known.is_orphan() && !known.is_vouched_by(daemon) => return None,
-            Some(known) if known.spec == *spec => return Some(known.clone()),
-            _ => {}
+        if let Some(known) = self
+            .table
+            .workers
+            .get(&name)
+            .filter(|known| known.spec == *spec)
+        {
+            return Some(known.clone());
         }
         let inserted = self
             .fleet
@@ -164,9 +176,8 @@ impl Hearing<'_> {
         let said = state.voucher.replace(Voucher {
             daemon: daemon.clone(),
             answers,
-            drained,
         });
-        if said.as_ref().is_none_or(|said| said.answers != answers) {
+        if said.is_none_or(|said| said.answers != answers) {
             match (answers, state.health.condition) {
                 (true, Condition::Starting | Condition::Down) => {
                     state.health = Health::inherited(Condition::Healthy)
@@ -179,7 +190,7 @@ impl Hearing<'_> {
                 _ => {}
             }
         }
-        if said.is_some_and(|said| said.drained) != drained {
+        if std::mem::replace(&mut state.said_to_be_drained, drained) != drained {
             state.duty = if drained { Duty::Drained } else { Duty::Active };
         }
         // With NIXL, an engine is what prefill's own answers say it is.
@@ -233,5 +244,67 @@ impl Worker {
             .voucher
             .as_ref()
             .is_some_and(|voucher| !voucher.answers || state.health.condition == Condition::Healthy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    fn fleet() -> Fleet {
+        let flags = "--kubernetes-fleet f --node-name n";
+        Fleet::new(Arc::new(Config::for_test(flags)), None)
+    }
+
+    fn word(dp_size: u16, drained: bool) -> Vec<Testimony> {
+        vec![Testimony {
+            spec: WorkerSpec::for_test("10.0.0.1:8100", dp_size, 1, 0),
+            answers: true,
+            drained,
+            identity: Identity::default(),
+            reports: Vec::new(),
+        }]
+    }
+
+    fn duty(fleet: &Fleet) -> Duty {
+        fleet.snapshot().members()[0].duty
+    }
+
+    #[test]
+    fn an_undrain_is_followed_after_a_silence_a_new_registration_or_a_takeover() {
+        let daemon = "a".into();
+        let drained = || {
+            let fleet = fleet();
+            fleet.hearing().believe(&daemon, word(1, true));
+            assert_eq!(duty(&fleet), Duty::Drained);
+            fleet
+        };
+        let (silent, successor) = (drained(), fleet());
+        silent.hearing().disbelieve(&daemon);
+        successor.populate(Vec::new(), drained().record());
+        for (fleet, dp_size) in [(silent, 1), (drained(), 2), (successor, 1)] {
+            fleet.hearing().believe(&daemon, word(dp_size, false));
+            assert_eq!(duty(&fleet), Duty::Active);
+        }
+    }
+
+    #[test]
+    fn a_drain_at_this_daemon_stands_against_an_unchanged_word() {
+        let (fleet, daemon) = (fleet(), "a".into());
+        fleet.hearing().believe(&daemon, word(1, false));
+        fleet.assign("10.0.0.1:8100", Duty::Drained).unwrap();
+        fleet.hearing().believe(&daemon, word(1, false));
+        assert_eq!(duty(&fleet), Duty::Drained);
+    }
+
+    #[test]
+    fn a_worker_that_moves_is_claimed_once_its_old_daemon_lets_go() {
+        let (fleet, old, new) = (fleet(), "old".into(), "new".into());
+        fleet.hearing().believe(&old, word(1, false));
+        let contested = fleet.hearing().believe(&new, word(1, false));
+        fleet.hearing().believe(&old, Vec::new());
+        assert_eq!(fleet.hearing().claim(&new, contested), []);
+        assert_eq!(fleet.snapshot().members()[0].worker.daemon(), Some(new));
     }
 }

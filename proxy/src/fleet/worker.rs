@@ -59,6 +59,8 @@ pub(super) struct State {
     pub warm_up: Option<WarmUp>,
     pub reports: Vec<Report>,
     pub voucher: Option<Voucher>,
+    /// By its own daemon. This outlasts the voucher, so that a later undrain is seen as a change.
+    pub said_to_be_drained: bool,
 }
 
 impl State {
@@ -115,6 +117,7 @@ impl Worker {
                 warm_up: None,
                 reports: Vec::new(),
                 voucher: None,
+                said_to_be_drained: false,
             }),
             spec,
         }

@@ -30,6 +30,8 @@ use crate::{
     upstream::{Reuse, notify},
 };
 
+const ONE_TOKEN_LEG: &str = "one_token_leg";
+const PREFILL_LEG: &str = "prefill_leg";
 /// Time for a worker's API server to pass a new leg, or the news that one was closed, to its
 /// engine. A leg that is closed sooner may vanish without the engine ever telling its peer.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -134,7 +136,7 @@ async fn fetch_with_one_token(legs: &mut Legs, job: &Generation, deadline: Insta
         break;
     }
     count(
-        "one_token_leg",
+        ONE_TOKEN_LEG,
         if matches!(legs.decode, Decode::Loaded) {
             "ok"
         } else {
@@ -235,7 +237,7 @@ async fn prefill_again(legs: &mut Legs, job: &Generation) {
         let _ = timeout(handoff.config.deadlines.kv_hold, legs.prefill.end()).await;
     }
     count(
-        "prefill_leg",
+        PREFILL_LEG,
         if matches!(legs.prefill, Prefill::Holding { .. }) {
             "ok"
         } else {
@@ -301,6 +303,18 @@ async fn send_notice(handoff: &Handoff, pair: &Pair, notice: Notice) {
             );
             count(notice.name(), "failed");
         }
+    }
+}
+
+/// Prometheus sees no increase in a series that first appears at 1, so no alert would fire for it.
+pub(super) fn export_zeros() {
+    let notices = [Notice::Release, Notice::WriteFailed].map(Notice::name);
+    let failed = [ONE_TOKEN_LEG, PREFILL_LEG]
+        .into_iter()
+        .chain(notices)
+        .map(|action| (action, "failed"));
+    for (action, result) in failed.chain(notices.map(|action| (action, "skipped"))) {
+        metrics::counter!(series::CLEANUPS, "action" => action, "result" => result).increment(0);
     }
 }
 

@@ -48,6 +48,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub fn new(config: &Config) -> Self {
+        cleanup::export_zeros();
         Self {
             work: TaskTracker::new(),
             backlog: Backlog::default(),

@@ -29,7 +29,7 @@ use super::{
 use crate::{
     config::Config,
     discovery::registration::Invalid,
-    fleet::{Fleet, Hearing},
+    fleet::{Fleet, Hearing, Testimony},
     telemetry::series,
 };
 
@@ -43,6 +43,8 @@ struct Peer {
     missed: Option<u32>,
     /// What was last wrong with its record, so that it is logged once.
     fault: Option<Invalid>,
+    /// Its workers that another daemon has yet to let go of. Its next write may be minutes away.
+    contested: Vec<Testimony>,
 }
 
 struct Roster {
@@ -75,6 +77,7 @@ pub(super) async fn follow(client: Client, author: Author, config: Arc<Config>, 
             batch
                 .into_iter()
                 .for_each(|event| roster.take(event, &mut hearing));
+            roster.renew_claims(&mut hearing);
         }
         fleet.set_daemons(roster.daemons());
         if let Some((name, resource_version)) = roster.take_garbage() {
@@ -138,6 +141,16 @@ impl Roster {
         }
     }
 
+    fn renew_claims(&mut self, hearing: &mut Hearing<'_>) {
+        for (name, peer) in self
+            .peers
+            .iter_mut()
+            .filter(|(_, peer)| peer.missed.is_some())
+        {
+            peer.contested = hearing.claim(name, std::mem::take(&mut peer.contested));
+        }
+    }
+
     /// Writes that only bring news come faster than renewals, and do not count.
     fn tick(&mut self, hearing: &mut Hearing<'_>) {
         if self.last_tick.elapsed() < record::period(self.daemons()).mul_f64(0.9) {
@@ -183,7 +196,7 @@ impl Roster {
             info!("daemon {name} shares its workers");
         }
 
-        let record = record::read(&lease, &self.config.workers);
+        let record = record::read(&lease, &self.config);
         // A daemon that has restarted does not know its workers until their next heartbeats.
         if record.is_err()
             || known.is_some_and(|known| known.spec.holder_identity != spec.holder_identity)
@@ -202,10 +215,12 @@ impl Roster {
             }
         }
         let testimonies = entries.into_iter().flatten().collect();
-        match lives {
-            true => hearing.believe(&name, testimonies),
-            false => hearing.adopt(&name, testimonies),
-        }
+        let contested = if lives {
+            hearing.believe(&name, testimonies)
+        } else {
+            hearing.adopt(&name, testimonies);
+            Vec::new()
+        };
         let version = lease.metadata.resource_version;
         self.peers.insert(
             name,
@@ -214,6 +229,7 @@ impl Roster {
                 version,
                 missed: lives.then_some(0),
                 fault,
+                contested,
             },
         );
     }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    config::{MAX_PARALLEL_SIZE, Workers},
+    config::{Config, MAX_PARALLEL_SIZE, Workers},
     discovery::registration::Invalid,
     endpoint::Endpoint,
     fleet::{MoriioSpec, Testimony},
@@ -107,7 +107,7 @@ fn require(holds: bool, field: &'static str, problem: &'static str) -> Result<()
 /// One bad worker does not spoil the others.
 pub(super) fn read(
     lease: &Lease,
-    flags: &Workers,
+    config: &Config,
 ) -> Result<Vec<Result<Testimony, Invalid>>, Invalid> {
     let malformed = |field| Invalid {
         field,
@@ -127,8 +127,11 @@ pub(super) fn read(
         "is not one that this release knows",
     )?;
     let read = |worker| {
-        let testimony = serde_json::from_value(worker).map_err(|_| malformed("a worker"))?;
-        check(&testimony, flags).map(|()| testimony)
+        let mut testimony: Testimony =
+            serde_json::from_value(worker).map_err(|_| malformed("a worker"))?;
+        // No record may make us send prompts in the clear.
+        testimony.spec.endpoint.tls |= config.access.worker_tls;
+        check(&testimony, &config.workers).map(|()| testimony)
     };
     Ok(record.workers.into_iter().map(read).collect())
 }
@@ -207,7 +210,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::config::Config;
 
     /// Every later release must read this.
     fn version_1() -> Value {
@@ -225,10 +227,14 @@ mod tests {
     }
 
     fn read_one(record: &Value) -> Result<Testimony, Invalid> {
+        read_with("", record)
+    }
+
+    fn read_with(flags: &str, record: &Value) -> Result<Testimony, Invalid> {
         let mut lease = Lease::default();
         lease.metadata.annotations =
             Some([("pdproxy/record".to_owned(), record.to_string())].into());
-        read(&lease, &Config::for_test("").workers)?.remove(0)
+        read(&lease, &Config::for_test(flags))?.remove(0)
     }
 
     #[test]
@@ -263,6 +269,12 @@ mod tests {
             *record.pointer_mut(place).unwrap() = value;
             assert!(read_one(&record).is_err(), "{place}");
         }
+    }
+
+    #[test]
+    fn a_record_cannot_turn_tls_off() {
+        let testimony = read_with("--worker-tls", &version_1()).unwrap();
+        assert_eq!(testimony.spec.endpoint.url(), "https://10.0.0.2:8200");
     }
 
     #[test]
