@@ -43,7 +43,7 @@ async fn only_workers_that_serve_the_model_are_paired() {
         [[6, 2, 4]; 2]
     );
 
-    // With no name, any pair will do, but both must have the same weights.
+    // With no name, any pair will do, but both must serve the same model.
     for _ in 0..12 {
         assert_eq!(ask(&cluster, Value::Null).await.status, 200);
         assert_eq!(
@@ -115,6 +115,21 @@ async fn the_list_merges_the_models_that_can_be_served_and_others_are_404_or_503
     ask(&cluster, "b").await.error(503).await;
     assert_eq!(listed(&cluster).await, ["a", "tuned"]);
     cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn a_worker_that_has_just_died_hides_no_model_from_the_list() {
+    let models = ["--model a", "--model b"];
+    let mut cluster = cluster(
+        Mode::NixlPull,
+        &models,
+        &models,
+        "--health-failure-threshold 1000",
+    )
+    .await;
+    cluster.prefill[0].kill();
+    cluster.decode[1].kill();
+    assert_eq!(listed(&cluster).await, ["a", "b"]);
 }
 
 #[tokio::test]

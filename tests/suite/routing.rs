@@ -140,6 +140,30 @@ async fn a_workers_prefixes_are_forgotten_when_it_restarts_or_is_flushed() {
         200
     );
     assert_eq!(reason(&cluster).await, "new_prefix");
+
+    cluster.decode[0].fail_once(Fault::InternalError);
+    let partly_flushed = cluster.proxy.send("POST /flush_cache", &[], "").await;
+    assert!(partly_flushed.status >= 500);
+    assert_eq!(reason(&cluster).await, "new_prefix");
+}
+
+#[tokio::test]
+async fn a_refused_prompt_pushes_no_prefix_out() {
+    let cluster = routed(Mode::NixlPull, &[CACHE], &[""], "--max-tree-size 40000").await;
+    let body = request_body(Api::Completions, &"remember me ".repeat(200), 5, false);
+    prefill_of(&cluster, Api::Completions, &body).await;
+    cluster.prefill[0].fail_once(Fault::BadRequest);
+    let huge = request_body(Api::Completions, &"too long ".repeat(9000), 5, false);
+    cluster
+        .proxy
+        .post("/v1/completions", &huge)
+        .await
+        .error(400)
+        .await;
+    assert_eq!(
+        prefill_of(&cluster, Api::Completions, &body).await.1,
+        "cached_prefix"
+    );
 }
 
 /// Once a second reading has begun, one that began after this call has been taken in.

@@ -19,6 +19,20 @@ pub(crate) struct Prompt<'a> {
     /// Prompts with different salts share no cache.
     pub salt: &'a [u8],
     pub tokens: u64,
+    has_media: bool,
+}
+
+impl Prompt<'_> {
+    /// Estimates the tokens in one block of its parts.
+    pub fn block_tokens(&self) -> impl Fn(&[u8]) -> f64 + use<> {
+        let length: usize = self.parts.iter().map(|part| part.len()).sum();
+        let (even_share, has_media) = (self.tokens as f64 / length as f64, self.has_media);
+        move |block| match has_media {
+            false => block.len() as f64 * even_share,
+            true if is_media(block) => block.len() as f64 / MEDIA_BYTES_PER_TOKEN as f64,
+            true => block.len() as f64 / BYTES_PER_TOKEN as f64,
+        }
+    }
 }
 
 impl JsonBody {
@@ -43,33 +57,47 @@ impl JsonBody {
                 .take_while(|byte| b"[ \t\r\n".contains(byte));
             &part[opening.count()..]
         });
-        Prompt {
+        let mut prompt = Prompt {
             parts,
             salt: value(Key::CacheSalt),
-            tokens: parts.into_iter().map(estimate_tokens).sum(),
+            ..Prompt::default()
+        };
+        for part in parts {
+            if part.first().is_some_and(u8::is_ascii_digit) {
+                prompt.tokens += estimate_ids(part);
+            } else {
+                let media = media_bytes(part);
+                prompt.tokens +=
+                    (part.len() as u64 - media) / BYTES_PER_TOKEN + media / MEDIA_BYTES_PER_TOKEN;
+                prompt.has_media |= media > 0;
+            }
         }
+        prompt
     }
 }
 
-fn estimate_tokens(part: &[u8]) -> u64 {
-    let length = part.len() as u64;
-    if part.first().is_some_and(u8::is_ascii_digit) {
-        let sample = &part[..part.len().min(1024)];
-        let ids = memchr::memchr_iter(b',', sample).count() as u64 + 1;
-        return length * ids / sample.len() as u64;
-    }
+fn estimate_ids(list: &[u8]) -> u64 {
+    let sample = &list[..list.len().min(1024)];
+    let ids = memchr::memchr_iter(b',', sample).count() as u64 + 1;
+    list.len() as u64 * ids / sample.len() as u64
+}
+
+fn media_bytes(part: &[u8]) -> u64 {
     if part.len() < SAMPLE_FROM {
-        return length / BYTES_PER_TOKEN;
+        return 0;
     }
     let stretches = part.chunks_exact(part.len() / WINDOWS);
-    let media: u64 = stretches
-        .filter(|stretch| is_base64(&stretch[stretch.len() / 2..][..WINDOW]))
+    stretches
+        .filter(|stretch| is_media(stretch))
         .map(|stretch| stretch.len() as u64)
-        .sum();
-    (length - media) / BYTES_PER_TOKEN + media / MEDIA_BYTES_PER_TOKEN
+        .sum()
 }
 
-fn is_base64(window: &[u8]) -> bool {
+/// Whether its middle looks like base64.
+fn is_media(stretch: &[u8]) -> bool {
+    let window = stretch[stretch.len() / 2..]
+        .get(..WINDOW)
+        .unwrap_or_default();
     window
         .iter()
         .all(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte))

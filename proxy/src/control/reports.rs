@@ -100,6 +100,11 @@ impl Reading {
                 _ => {}
             }
         }
+        // Each engine's line has the blocks of all that share its API server.
+        let count = engines.len() as u32;
+        for report in engines.values_mut() {
+            report.kv_tokens = report.kv_tokens.map(|tokens| tokens / count);
+        }
         // On a later node engines are numbered from its first rank, so their order is what counts.
         // Those beyond our ranks are ones among which the worker balances by itself.
         let mut engines = engines.into_values();
@@ -143,7 +148,7 @@ vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="10",
         let first = Report {
             requests: 3,
             kv_usage: 0.25,
-            kv_tokens: Some(1600),
+            kv_tokens: Some(800),
             lacks_prefix_cache: true,
         };
         let second = Report {

@@ -131,6 +131,11 @@ impl Load {
         );
     }
 
+    #[inline]
+    pub fn is_warming_up(&self) -> bool {
+        self.handicap.load(Relaxed) > 0
+    }
+
     pub(super) fn set_handicap(&self, work: u64) {
         self.handicap.store(work, Relaxed);
     }

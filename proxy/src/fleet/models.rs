@@ -15,7 +15,7 @@ const MAX_NAME: usize = 256;
 pub(crate) struct Models {
     /// What requests may name: the model's aliases, and its LoRA adapters.
     pub names: Arc<[String]>,
-    /// Hashes of the aliases, and of the path that the weights came from.
+    /// Hashes of the aliases. The weights' path would not do: unlike models are mounted at the same one.
     bases: Arc<[u64]>,
 }
 
@@ -34,20 +34,17 @@ impl Models {
             .filter(|name| name.len() <= MAX_NAME);
         let bases = cards()
             .filter(|card| card["parent"].is_null())
-            .flat_map(|card| [&card["id"], &card["root"]]);
+            .filter_map(|card| card["id"].as_str());
         Self {
             names: names.map(str::to_owned).collect(),
-            bases: bases
-                .filter_map(Value::as_str)
-                .map(|name| hash::of(name.as_bytes()))
-                .collect(),
+            bases: bases.map(|name| hash::of(name.as_bytes())).collect(),
         }
     }
 
     /// For a list that did not come through [`Self::read`].
     pub fn is_within_limits(&self) -> bool {
         self.names.len() <= MAX_MODELS
-            && self.bases.len() <= 2 * MAX_MODELS
+            && self.bases.len() <= MAX_MODELS
             && self.names.iter().all(|name| name.len() <= MAX_NAME)
     }
 

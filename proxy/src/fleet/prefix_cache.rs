@@ -54,4 +54,9 @@ impl PrefixCache {
     pub fn admit(&self, tokens: u64) -> u64 {
         self.clock.fetch_add(tokens, Relaxed) + tokens
     }
+
+    /// Undoes [`Self::admit`]. What was recorded since counts as gone until the clock is back there.
+    pub fn retract(&self, tokens: u64) {
+        self.clock.fetch_sub(tokens, Relaxed);
+    }
 }

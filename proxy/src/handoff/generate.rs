@@ -61,6 +61,12 @@ impl Handoff {
                 .await
             }
         };
+        if result
+            .as_ref()
+            .is_ok_and(|answer| answer.status().is_client_error())
+        {
+            trail.retract_unless_prefilled();
+        }
         self.measure(&job, ask.prompt.tokens, &result);
         result
     }

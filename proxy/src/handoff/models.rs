@@ -1,6 +1,10 @@
 //! Asks workers for their models: for the fleet's own use, and for a client's `/v1/models`.
 
-use std::{collections::HashSet, rc::Rc, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    rc::Rc,
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -18,6 +22,9 @@ use crate::{
     fleet::{Fleet, Member, Models, Worker},
     upstream::Upstream,
 };
+
+/// Workers that are asked for each distinct list, so that one that is dying hides no model.
+const SPOKESMEN: usize = 2;
 
 /// False if asking again might get an answer.
 pub(crate) async fn learn_models(
@@ -55,13 +62,20 @@ impl Handoff {
 
     /// Workers are asked rather than remembered, so that they judge the client's key.
     pub async fn list_models(self: &Rc<Self>, head: Head) -> Result<Answer, Error> {
-        let (snapshot, mut lists) = (Arc::clone(&self.fleet.snapshot()), HashSet::new());
+        let (snapshot, mut lists) = (
+            Arc::clone(&self.fleet.snapshot()),
+            HashMap::<_, usize>::new(),
+        );
         let serving = snapshot.members().iter().filter(|member| member.serving);
         let spokesmen: Vec<_> = serving
-            .filter(|member| lists.insert(&member.identity.models.names))
+            .filter(|member| {
+                let asked = lists.entry(&member.identity.models.names).or_default();
+                *asked += 1;
+                *asked <= SPOKESMEN
+            })
             .cloned()
             .collect();
-        if spokesmen.len() < 2 {
+        if lists.len() < 2 {
             return self
                 .forward(Audience::AnyWorker, None, head, Pieces::default())
                 .await;

@@ -153,7 +153,12 @@ impl Handoff {
 
     /// Sends the request to every healthy worker. The answer is the first refusal or failure if
     /// there is any, so that success means all of them.
-    pub async fn broadcast(self: &Rc<Self>, head: Head, body: Pieces) -> Result<Answer, Error> {
+    pub async fn broadcast(
+        self: &Rc<Self>,
+        head: Head,
+        body: Pieces,
+        on_success: impl Fn(&Worker),
+    ) -> Result<Answer, Error> {
         let members = self.answering_members();
         let results = self
             .ask_each(&members, self.plain(&head, &|_, _| body.clone()))
@@ -163,6 +168,11 @@ impl Handoff {
                 .as_ref()
                 .is_ok_and(|answer| answer.status().is_success())
         };
+        for (member, result) in members.iter().zip(&results) {
+            if is_success(result) {
+                on_success(&member.worker);
+            }
+        }
         results
             .into_iter()
             .min_by_key(is_success)

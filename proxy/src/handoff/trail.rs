@@ -50,6 +50,13 @@ impl Trail {
         }
     }
 
+    /// For a request that a worker has refused.
+    pub(super) fn retract_unless_prefilled(&self) {
+        let steps = self.steps.borrow();
+        let prefill = steps.prefill.iter().filter(|_| steps.prefilled.is_none());
+        prefill.chain(&steps.decode).for_each(Placement::retract);
+    }
+
     /// Those that have ended, in order and with no gap between.
     pub fn phases(&self) -> impl Iterator<Item = Phase> + use<> {
         let steps = self.steps.borrow();

@@ -28,8 +28,8 @@ pub(super) struct CacheAware {
 /// What the index says of one prompt.
 struct Matches<'a> {
     policy: &'a CacheAware,
-    /// Each cache's longest prefix, in tokens.
-    longest: Vec<(Entry, u64)>,
+    /// Each cache's longest prefix in tokens, and then shorter ones that it was given since.
+    held: Vec<(Entry, u64)>,
     /// A bit for each of those caches, so that most others are ruled out at once.
     filter: [u64; 8],
     /// The longest prefix with more holders than the index lists.
@@ -78,7 +78,9 @@ impl CacheAware {
             }
             most_cached = most_cached.max(cached);
             let requests = slot.load.requests();
-            fewest_requests = fewest_requests.min(requests);
+            if !slot.load.is_warming_up() {
+                fewest_requests = fewest_requests.min(requests);
+            }
             busy += usize::from(requests > 0);
         }
         note_busy_slots(candidates.set, busy);
@@ -109,7 +111,7 @@ impl CacheAware {
         if is_imbalanced {
             slot = candidates
                 .in_turn()
-                .min_by_key(|slot| slot.load.requests())?;
+                .min_by_key(|slot| (slot.load.is_warming_up(), slot.load.requests()))?;
         }
         let cache = &slot.load.cache;
         let cached = matches.cached(cache);
@@ -130,6 +132,7 @@ impl CacheAware {
             slot: slot.clone(),
             reason,
             cached,
+            admitted: tokens - cached,
         })
     }
 
@@ -163,7 +166,7 @@ impl<'a> Matches<'a> {
     fn find(policy: &'a CacheAware, prefixes: &Prefixes) -> Self {
         let mut matches = Self {
             policy,
-            longest: Vec::new(),
+            held: Vec::new(),
             filter: [0; 8],
             widespread: None,
             novel: prefixes.whole,
@@ -172,13 +175,14 @@ impl<'a> Matches<'a> {
             let mut holders = 0;
             for entry in policy.index.holders(prefix.hash) {
                 holders += 1;
-                if matches.entry_of(entry.cache()).is_none() {
+                let longer = matches.entries_of(entry.cache()).next_back();
+                if longer.is_none_or(|(longer, _)| !longer.is_as_old_as(entry)) {
                     let (word, bit) = filter_bit(entry.cache());
                     matches.filter[word] |= bit;
-                    matches.longest.push((entry, prefix.tokens));
+                    matches.held.push((entry, prefix.tokens));
                 }
             }
-            if matches.longest.is_empty() {
+            if matches.held.is_empty() {
                 matches.novel = prefix.hash;
             }
             // Other prefixes may have taken a place or two in its bucket.
@@ -190,21 +194,22 @@ impl<'a> Matches<'a> {
     }
 
     #[inline]
-    fn entry_of(&self, cache: u32) -> Option<&(Entry, u64)> {
+    fn entries_of(&self, cache: u32) -> impl DoubleEndedIterator<Item = &(Entry, u64)> {
         let (word, bit) = filter_bit(cache);
-        (self.filter[word] & bit != 0).then(|| {
-            self.longest
-                .iter()
-                .find(|(entry, _)| entry.cache() == cache)
-        })?
+        let held: &[_] = if self.filter[word] & bit == 0 {
+            &[]
+        } else {
+            &self.held
+        };
+        held.iter().filter(move |(entry, _)| entry.cache() == cache)
     }
 
     /// The tokens that a cache has, going by the latest holders alone.
     #[inline]
     fn listed(&self, cache: &PrefixCache) -> u64 {
         let held = self
-            .entry_of(cache.id())
-            .filter(|&&(entry, _)| self.policy.still_holds(cache, entry));
+            .entries_of(cache.id())
+            .find(|&&(entry, _)| self.policy.still_holds(cache, entry));
         held.map_or(0, |&(_, tokens)| tokens)
     }
 

@@ -71,6 +71,8 @@ pub(crate) struct Placement {
     pub reason: Reason,
     /// Prompt tokens that the slot is expected to have already.
     pub cached: u64,
+    /// Tokens that were counted as entering its prefix cache.
+    admitted: u64,
 }
 
 impl Placement {
@@ -79,7 +81,13 @@ impl Placement {
             slot: slot.clone(),
             reason,
             cached: 0,
+            admitted: 0,
         }
+    }
+
+    /// For a prompt that the worker refused, which has pushed nothing out of its cache.
+    pub fn retract(&self) {
+        self.slot.load.cache.retract(self.admitted);
     }
 }
 

@@ -35,6 +35,10 @@ impl Entry {
         (self.0 >> STAMP_BITS) as u32 % (1 << PrefixCache::ID_BITS)
     }
 
+    pub fn is_as_old_as(self, other: Self) -> bool {
+        (self.0 ^ other.0).is_multiple_of(1 << STAMP_BITS)
+    }
+
     /// Tokens that have entered its cache since.
     pub fn age(self, clock: u64) -> u64 {
         stamp(clock).wrapping_sub(self.0) % (1 << STAMP_BITS) * TOKENS_PER_TICK

@@ -32,7 +32,7 @@ impl Prefixes {
                 whole: fastrand::u64(..),
             };
         }
-        let tokens_per_byte = prompt.tokens as f64 / length as f64;
+        let (block_tokens, mut tokens) = (prompt.block_tokens(), 0.0);
         let mut blocks = Vec::with_capacity((length / FIRST_BLOCKS).min(8 * GROWTH));
         let (mut chain, mut done) = (hash::join(model, hash::of(prompt.salt)), 0);
         for mut rest in prompt.parts {
@@ -44,11 +44,12 @@ impl Prefixes {
                     done + block.len(),
                     after,
                 );
+                tokens += block_tokens(block);
                 // The last block holds the closing bracket, which a longer prompt will not have.
                 if done < length {
                     blocks.push(Prefix {
                         hash: chain,
-                        tokens: (done as f64 * tokens_per_byte) as u64,
+                        tokens: (tokens as u64).min(prompt.tokens),
                     });
                 }
             }

@@ -300,9 +300,27 @@ fn a_prefix_is_forgotten_when_a_cache_or_the_index_has_turned_over() {
 }
 
 #[test]
+fn a_long_match_that_has_expired_does_not_hide_a_short_one_that_is_in_use() {
+    let rig = Rig::new("--max-tree-size 40000", 1);
+    let prompt = |index| text("system", 2000) + &text(index, 1000);
+    (0..12).for_each(|index| drop(rig.prompt(&prompt(index))));
+    let cached = rig.prompt(&prompt(0)).cached;
+    assert!((1900..=2000).contains(&cached), "{cached}");
+}
+
+#[test]
+fn text_before_an_image_is_worth_its_tokens() {
+    let rig = Rig::new("", 1);
+    let prompt = |image: &str| text("system", 2000) + &image.repeat(100_000);
+    rig.prompt(&prompt("iVBORw0KGgo+"));
+    let cached = rig.prompt(&prompt("R0lGODlhAQAB")).cached;
+    assert!((1900..=2000).contains(&cached), "{cached}");
+}
+
+#[test]
 fn a_worker_that_joins_a_busy_fleet_is_not_flooded() {
     let share = |flags: &str| {
-        let rig = Rig::new(&format!("--policy least_loaded {flags}"), 3);
+        let rig = Rig::new(flags, 3);
         let place = || {
             (0..120)
                 .map(|_| rig.prompt(""))
@@ -317,8 +335,9 @@ fn a_worker_that_joins_a_busy_fleet_is_not_flooded() {
             .filter(|(_, port)| *port == 8003)
             .count()
     };
-    assert_eq!(
-        [share("--warm-up-secs 0"), share("--warm-up-secs 100000")],
-        [40, 10]
-    );
+    for policy in ["least_loaded", "cache_aware --balance-abs-threshold 10"] {
+        let shares =
+            [0, 100_000].map(|secs| share(&format!("--policy {policy} --warm-up-secs {secs}")));
+        assert_eq!(shares, [40, 10], "{policy}");
+    }
 }

@@ -23,6 +23,7 @@ impl fmt::Display for Described<'_> {
             slot,
             reason,
             cached,
+            ..
         } = self.0;
         write!(
             f,

@@ -222,29 +222,24 @@ impl Call<'_> {
         mut head: Head,
         body: Pieces,
     ) -> Result<Answer, Error> {
-        let Shard {
-            handoff, server, ..
-        } = self.shard;
+        let handoff = &self.shard.handoff;
         if effect == Effect::FlushedCaches {
             head.target = PathAndQuery::from_static("/reset_prefix_cache");
         }
-        let result = handoff.broadcast(head, body).await;
+        let result = handoff
+            .broadcast(head, body, |worker| {
+                if matches!(effect, Effect::Caches | Effect::FlushedCaches) {
+                    worker.forget_prefixes();
+                }
+            })
+            .await;
+        // Even after a failure: some workers may have taken an adapter that others refused.
+        if effect == Effect::Models {
+            handoff.relearn_models().await;
+        }
         let is_done = result
             .as_ref()
             .is_ok_and(|answer| answer.status().is_success());
-        match effect {
-            // Some workers may have taken an adapter that others refused.
-            Effect::Models => handoff.relearn_models().await,
-            Effect::Caches | Effect::FlushedCaches if is_done => {
-                server
-                    .fleet
-                    .snapshot()
-                    .members()
-                    .iter()
-                    .for_each(|member| member.worker.forget_prefixes());
-            }
-            _ => {}
-        }
         match effect {
             Effect::FlushedCaches if is_done => Ok(respond::text(
                 StatusCode::OK,

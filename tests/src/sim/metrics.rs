@@ -4,10 +4,12 @@ use super::{cache::TOKENS_PER_BLOCK, engine::Engine};
 
 pub(super) fn render(engine: &Engine) -> String {
     let (observed, config) = (&engine.shared.observed, &engine.config);
-    let blocks = match config.cache_tokens {
+    let blocks: u64 = match config.cache_tokens {
         0 => config.blocks.into(),
         tokens => tokens / TOKENS_PER_BLOCK,
     };
+    // vLLM lists the sum for each engine.
+    let blocks = blocks * config.ranks().len() as u64;
     let mut text = String::new();
     for rank in config.ranks() {
         let state = &engine.ranks[usize::from(rank)];
