@@ -45,7 +45,7 @@ async fn a_burst_of_connections_spreads_evenly_over_the_shards() {
         .started()
         .await;
         // Stopped, it accepts nothing until the whole burst has been pinned.
-        proxy.process.signal(Signal::STOP);
+        proxy.process.pause().await;
         let burst = futures_util::future::join_all((0..64).map(|_| proxy.connect())).await;
         proxy.process.signal(Signal::CONT);
         for mut client in burst {

@@ -256,7 +256,7 @@ async fn kernel_steering_returns_to_the_predecessor_with_no_connection_refused()
     }
 
     // These wait in the successor's queue as it dies.
-    new.process.signal(Signal::STOP);
+    new.process.pause().await;
     let queued = futures_util::future::join_all((0..20).map(|_| new.connect())).await;
     drop(new);
     cluster.assert_serves(Api::Chat, true).await;

@@ -69,6 +69,19 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).expect("the child has not been reaped");
     }
 
+    /// Returns once every thread has stopped, which is some time after the signal.
+    pub async fn pause(&self) {
+        self.signal(Signal::STOP);
+        eventually("the process has stopped", async || {
+            let threads = fs::read_dir(format!("/proc/{}/task", self.id())).expect("it is there");
+            let mut states = threads
+                .flatten()
+                .flat_map(|thread| fs::read_to_string(thread.path().join("status")));
+            states.all(|status| status.contains("State:\tT"))
+        })
+        .await;
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child
             .try_wait()
