@@ -24,6 +24,7 @@ mod kernel;
 mod listen;
 mod policy;
 mod role;
+mod runtime;
 mod server;
 mod startup;
 mod telemetry;

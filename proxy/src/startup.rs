@@ -5,11 +5,7 @@ use std::{net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc, time::Duration}
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tokio::{
-    runtime::{Builder, LocalOptions},
-    task::spawn_local,
-    time::timeout,
-};
+use tokio::{task::spawn_local, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -28,6 +24,7 @@ use crate::{
     fleet::{Fleet, WorkerSpec},
     kernel::{GuardedPorts, Kernel},
     listen::Ports,
+    runtime,
     server::{Credentials, Server, ShardHandle},
     telemetry::{log, series, span::Tracer},
 };
@@ -46,9 +43,7 @@ pub(crate) fn run(config: Config, warnings: &[String]) -> Result<ExitCode> {
     if let Err(error) = room {
         warn!("cannot raise the limit on open files: {error}");
     }
-    let runtime = Builder::new_current_thread()
-        .enable_all()
-        .build_local(LocalOptions::default())?;
+    let runtime = runtime::build()?;
     let result = runtime.block_on(serve(Arc::new(config)));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();

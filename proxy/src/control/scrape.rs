@@ -1,6 +1,6 @@
 //! The metrics port: Prometheus's scrapes, and the status page.
 
-use std::{cell::RefCell, convert::Infallible, rc::Rc, sync::Arc, time::Duration};
+use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -14,14 +14,15 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use metrics::{counter, gauge};
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
+use tokio::{net::TcpListener, sync::Semaphore, task::JoinError, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     status::{self, Trends},
-    worker_series::record_worker,
+    worker_series,
 };
 use crate::{
+    fleet::Worker,
     kernel::{Guard, Kernel},
     listen,
     server::Server,
@@ -86,9 +87,7 @@ impl Exporter {
             };
             let exporter = self.clone();
             self.server.handoffs.work.spawn_local(async move {
-                let service = service_fn(|request| {
-                    std::future::ready(Ok::<_, Infallible>(exporter.respond(&request)))
-                });
+                let service = service_fn(|request| exporter.respond(request));
                 let mut http = http1::Builder::new();
                 http.keep_alive(false).header_read_timeout(None);
                 let _ = timeout(
@@ -103,7 +102,10 @@ impl Exporter {
     }
 
     /// A scraper is answered on any path, as vllm-router's listener does.
-    fn respond(&self, request: &Request<Incoming>) -> Response<Full<Bytes>> {
+    async fn respond(
+        &self,
+        request: Request<Incoming>,
+    ) -> Result<Response<Full<Bytes>>, JoinError> {
         let accepted = request
             .headers()
             .get(ACCEPT)
@@ -118,12 +120,10 @@ impl Exporter {
                     .unwrap_or_default()
                     .into(),
             ),
-            _ => {
-                self.upkeep();
-                let text =
-                    self.recorder.render() + &series::render_once(|| self.record_present_state());
-                ("text/plain; version=0.0.4; charset=utf-8", text.into())
-            }
+            _ => (
+                "text/plain; version=0.0.4; charset=utf-8",
+                self.scrape().await?.into(),
+            ),
         };
         let mut response = Response::new(body);
         let headers = [
@@ -133,7 +133,24 @@ impl Exporter {
         response
             .headers_mut()
             .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        response
+        Ok(response)
+    }
+
+    async fn scrape(&self) -> Result<String, JoinError> {
+        self.upkeep();
+        let text = self.recorder.render() + &series::render_once(|| self.record_present_state());
+        let workers = {
+            let own_only = self.server.config.telemetry.own_worker_metrics;
+            let is_exported_elsewhere =
+                |worker: &Worker| own_only && worker.is_remote() && worker.needs_no_probe();
+            let snapshot = self.server.fleet.snapshot();
+            let members = snapshot
+                .members()
+                .iter()
+                .filter(|member| !is_exported_elsewhere(&member.worker));
+            worker_series::render(members, self.kernel.borrow().guard.as_ref())
+        };
+        Ok(text + &workers.await?)
     }
 
     fn record_present_state(&self) {
@@ -158,12 +175,6 @@ impl Exporter {
         }
         for (reason, dropped) in kernel.guard.iter().flat_map(Guard::drops) {
             counter!(series::XDP_DROPPED, "reason" => reason).absolute(dropped);
-        }
-        for member in server.fleet.snapshot().members() {
-            let is_exported_elsewhere = member.worker.is_remote() && member.worker.needs_no_probe();
-            if !(server.config.telemetry.own_worker_metrics && is_exported_elsewhere) {
-                record_worker(member, kernel.guard.as_ref());
-            }
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Each worker's series, recorded afresh for every scrape so that they go when it does.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use metrics::{Label, counter, gauge};
+use pdproxy_ebpf::Arrivals;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::{
     fleet::{Member, Worker},
@@ -11,7 +13,25 @@ use crate::{
     telemetry::series,
 };
 
-pub(super) fn record_worker(member: &Member, guard: Option<&Guard>) {
+/// On a helper thread, as a thousand slots take milliseconds.
+pub(super) fn render<'a>(
+    members: impl Iterator<Item = &'a Arc<Member>>,
+    guard: Option<&Guard>,
+) -> JoinHandle<String> {
+    let arrivals = |member: &Member| guard?.arrivals_from(member.worker.last_address()?);
+    let members: Vec<_> = members
+        .map(|member| (member.clone(), arrivals(member)))
+        .collect();
+    spawn_blocking(|| {
+        series::render_once(|| {
+            for (member, arrivals) in members {
+                record_worker(&member, arrivals);
+            }
+        })
+    })
+}
+
+fn record_worker(member: &Member, arrivals: Option<Arrivals>) {
     let worker = &member.worker;
     let labels = [
         Label::new("worker", worker.name.clone()),
@@ -43,7 +63,7 @@ pub(super) fn record_worker(member: &Member, guard: Option<&Guard>) {
     if let Some(traffic) = &worker.traffic {
         record_traffic(traffic, &labels);
     }
-    if let Some(arrivals) = guard.and_then(|guard| guard.arrivals_from(worker.last_address()?)) {
+    if let Some(arrivals) = arrivals {
         counter!(series::XDP_PACKETS, labels.iter()).absolute(arrivals.packets);
         counter!(series::XDP_BYTES, labels.iter()).absolute(arrivals.bytes);
     }

@@ -18,6 +18,7 @@ pub(crate) use self::{
     guard::{Guard, GuardedPorts, XdpLink},
     object::{explain, trial_load},
     pinning::{Pinning, ShardLoad},
+    syscalls::shorten_time_slice,
     traffic::{CountedSocket, Traffic, WorkerCounter},
 };
 use self::{

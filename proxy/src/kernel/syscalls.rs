@@ -1,4 +1,4 @@
-//! The calls that aya does not offer in a form that we can use.
+//! The calls that no crate of ours offers in a form that we can use.
 #![expect(unsafe_code, reason = "this is the kernel boundary")]
 
 use std::{
@@ -22,6 +22,25 @@ pub(super) fn attach_filter(socket: BorrowedFd<'_>, program: BorrowedFd<'_>) -> 
     match result {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Asks that this thread, on waking, go ahead of others on its core. Its share of the core stays
+/// the same. Linux before 6.12 ignores this, and so does a refusal, as nothing depends on it.
+pub(crate) fn shorten_time_slice() {
+    const SLICE_NANOS: u64 = 300_000;
+    const SIZE: usize = size_of::<libc::sched_attr>();
+    // SAFETY: the struct is plain integers, and each call stays within the size that it is given.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = SLICE_NANOS;
+            // Its helper threads are among those that it should go ahead of.
+            attributes.sched_flags = libc::SCHED_FLAG_RESET_ON_FORK as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
     }
 }
 

@@ -13,15 +13,13 @@ use hyper::{
     body::{Body, Incoming},
     header::CONTENT_ENCODING,
 };
-use tokio::{
-    task::yield_now,
-    time::{Instant, timeout_at},
-};
+use tokio::time::{Instant, timeout_at};
 
-use super::Server;
+use super::{Server, bulk};
 use crate::error::Error;
 
-/// Room that a `Content-Length` alone can reserve. More is allocated only as bytes arrive.
+/// Room that a `Content-Length` alone can reserve. The rest follows once this much has come, in
+/// one step, as each step may copy all that is there.
 const TRUSTED_LENGTH: usize = 1 << 20;
 /// Most of a body that is read before the shard's other sockets get their turn.
 const BYTES_PER_TURN: usize = 256 << 10;
@@ -80,6 +78,7 @@ impl AsRef<[u8]> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.budget.used.fetch_sub(self.bytes.len(), Relaxed);
+        bulk::free(std::mem::take(&mut self.bytes));
     }
 }
 
@@ -128,10 +127,15 @@ pub(super) async fn read(
             if buffer.bytes.len() + data.len() > limit {
                 return Err(Error::TooLarge(limit));
             }
+            if buffer.bytes.len() + data.len() > TRUSTED_LENGTH {
+                buffer
+                    .bytes
+                    .reserve_exact(announced.saturating_sub(buffer.bytes.len()));
+            }
             let turn = buffer.bytes.len() / BYTES_PER_TURN;
             buffer.append(data)?;
             if buffer.bytes.len() / BYTES_PER_TURN > turn {
-                yield_now().await;
+                bulk::next_turn().await;
             }
         }
     }

@@ -3,6 +3,7 @@
 mod account;
 mod admission;
 mod auth;
+mod bulk;
 mod connection;
 mod cors;
 mod intake;

@@ -12,7 +12,7 @@ use hyper::{
 
 use super::{
     account::{self, Caller},
-    auth, cors, intake, probes,
+    auth, bulk, cors, intake, probes,
     respond::{self, Record, Recorded},
     routes::{self, Effect, Forward, Match, Treatment},
     shard::Shard,
@@ -20,7 +20,7 @@ use super::{
     worker_edits, worker_views,
 };
 use crate::{
-    body::{JsonBody, Pieces, model_in_form},
+    body::{Pieces, model_in_form},
     error::Error,
     handoff::{Answer, Audience, Head, headers},
     hash, policy,
@@ -157,19 +157,18 @@ impl Call<'_> {
             trail: self.record.trail.clone(),
         };
         headers::keep_forwardable(&mut head.headers);
-        let scan = |head: &mut Head, bytes| {
+        let scan = async |head: &mut Head, bytes| {
             // Workers are told that it is JSON in UTF-8, whatever the client said, since it was read as that.
             head.headers
                 .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            let body =
-                JsonBody::scan(bytes).map_err(|error| Error::BadRequest(error.to_string()))?;
+            let body = bulk::scan(bytes).await?;
             if heeds_sessions && head.session.is_none() {
                 head.session = body.session().map(|name| hash::of(name.as_bytes()));
             }
-            Ok(body)
+            Ok::<_, Error>(body)
         };
         if let Forward::Generate(api) = how {
-            let body = scan(&mut head, bytes)?;
+            let body = scan(&mut head, bytes).await?;
             return handoff.generate(api, head, body).await;
         }
 
@@ -181,6 +180,7 @@ impl Call<'_> {
                 Pieces::from(bytes),
             ),
             false => scan(&mut head, bytes)
+                .await
                 .map(|body| (body.model().map(String::from), body.sanitized()))?,
         };
         // Boxed, so that requests for generated text need not have room for these.

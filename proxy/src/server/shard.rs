@@ -4,7 +4,6 @@ use std::{net::TcpListener, rc::Rc, sync::Arc, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::{
-    runtime::{Builder, LocalOptions},
     sync::{mpsc, oneshot},
     task::spawn_local,
     time::{MissedTickBehavior, interval},
@@ -15,8 +14,8 @@ use tracing::error;
 use super::{Server, connection};
 use crate::{
     handoff::Handoff,
-    kernel::{Pinning, ShardLoad},
-    listen,
+    kernel::{self, Pinning, ShardLoad},
+    listen, runtime,
     telemetry::{Dials, Meters},
 };
 
@@ -53,10 +52,8 @@ impl ShardHandle {
         let (assignments, inbox) = mpsc::unbounded_channel();
         let (report, started) = std::sync::mpsc::sync_channel(1);
         let run = move || {
-            let runtime = Builder::new_current_thread()
-                .enable_all()
-                .build_local(LocalOptions::default());
-            let Ok(runtime) = runtime.map_err(|error| report.send(Err(error))) else {
+            kernel::shorten_time_slice();
+            let Ok(runtime) = runtime::build().map_err(|error| report.send(Err(error))) else {
                 return;
             };
             let _ = report.send(Ok(()));
@@ -213,10 +210,7 @@ mod tests {
         let (stream, peer) = listener.accept().unwrap();
         stream.set_nonblocking(true).unwrap();
 
-        let runtime = Builder::new_current_thread()
-            .enable_all()
-            .build_local(LocalOptions::default())
-            .unwrap();
+        let runtime = runtime::build().unwrap();
         let serve =
             async { drop(connection::serve(&shard, stream.try_into().unwrap(), peer.ip()).await) };
         let counted = allocation_counter::measure(|| runtime.block_on(serve));

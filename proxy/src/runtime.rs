@@ -1,0 +1,38 @@
+//! The runtime that each shard and the control thread has.
+
+use std::io;
+
+use rustix::process::{getpriority_process, setpriority_process};
+use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
+
+/// Low enough that a waking shard goes first, and still a tenth of a core that is full.
+const HELPERS_NICENESS: i32 = 10;
+/// Helpers look up names, scan and free huge bodies, and render scrapes.
+const MAX_HELPERS: usize = 512;
+
+pub(crate) fn build() -> io::Result<LocalRuntime> {
+    Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(MAX_HELPERS)
+        .thread_name("helper")
+        // On Linux, these calls concern only the calling thread.
+        .on_thread_start(|| {
+            if getpriority_process(None).is_ok_and(|niceness| niceness < HELPERS_NICENESS) {
+                let _ = setpriority_process(None, HELPERS_NICENESS);
+            }
+        })
+        .build_local(LocalOptions::default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_helpers_get_a_low_priority() {
+        let (niceness, runtime) = (|| getpriority_process(None).unwrap(), build().unwrap());
+        let own = niceness();
+        let helpers = runtime.block_on(runtime.spawn_blocking(niceness)).unwrap();
+        assert_eq!((helpers, niceness()), (own.max(10), own));
+    }
+}
