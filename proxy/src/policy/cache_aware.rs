@@ -63,9 +63,15 @@ impl CacheAware {
         // Among equal waits, the slot that has the prefix saves the work.
         let (mut best, mut best_rank) = (None, (u64::MAX, u64::MAX, u64::MAX));
         let (mut most_cached, mut fewest_requests, mut busy) = (0, u32::MAX, 0);
+        let (whole_cost, mut least_work) = (cost(tokens), u64::MAX);
         for slot in candidates.iter() {
-            let cached = heeded(matches.listed(&slot.load.cache));
-            let wait = slot.load.work() + cost(tokens - cached);
+            let work = slot.load.work();
+            let (mut cached, mut wait) = (0, work + whole_cost);
+            if matches.may_list(slot.load.cache.id()) {
+                cached = heeded(matches.listed(&slot.load.cache));
+                wait = work + cost(tokens - cached);
+                most_cached = most_cached.max(cached);
+            }
             if wait <= best_rank.0 {
                 let rank = (
                     wait,
@@ -76,7 +82,7 @@ impl CacheAware {
                     (best, best_rank) = (Some(slot), rank);
                 }
             }
-            most_cached = most_cached.max(cached);
+            least_work = least_work.min(work);
             let requests = slot.load.requests();
             if !slot.load.is_warming_up() {
                 fewest_requests = fewest_requests.min(requests);
@@ -90,18 +96,17 @@ impl CacheAware {
             .widespread
             .filter(|prefix| heeded(prefix.tokens) > 0)
         {
-            let wait_if_held = |slot: &Slot| slot.load.work() + cost(tokens - widespread.tokens);
-            let (mut least_wait, mut probes) = (best_rank.0, 0);
-            for other in candidates.in_turn() {
-                if wait_if_held(other) < least_wait {
-                    if matches.cached(&other.load.cache) >= widespread.tokens {
-                        (slot, least_wait) = (other, wait_if_held(other));
-                    }
-                    probes += 1;
-                    if probes == MAX_PROBES {
-                        break;
-                    }
+            let cost_if_held = cost(tokens - widespread.tokens);
+            let (mut work_to_beat, mut probes) = (best_rank.0.saturating_sub(cost_if_held), 0);
+            let mut others = candidates.in_turn();
+            while work_to_beat > least_work
+                && probes < MAX_PROBES
+                && let Some(other) = others.find(|other| other.load.work() < work_to_beat)
+            {
+                if matches.cached(&other.load.cache) >= widespread.tokens {
+                    (slot, work_to_beat) = (other, other.load.work());
                 }
+                probes += 1;
             }
         }
 
@@ -194,18 +199,19 @@ impl<'a> Matches<'a> {
     }
 
     #[inline]
-    fn entries_of(&self, cache: u32) -> impl DoubleEndedIterator<Item = &(Entry, u64)> {
+    fn may_list(&self, cache: u32) -> bool {
         let (word, bit) = filter_bit(cache);
-        let held: &[_] = if self.filter[word] & bit == 0 {
-            &[]
-        } else {
-            &self.held
-        };
-        held.iter().filter(move |(entry, _)| entry.cache() == cache)
+        self.filter[word] & bit != 0
+    }
+
+    fn entries_of(&self, cache: u32) -> impl DoubleEndedIterator<Item = &(Entry, u64)> {
+        self.held
+            .iter()
+            .filter(move |(entry, _)| entry.cache() == cache)
     }
 
     /// The tokens that a cache has, going by the latest holders alone.
-    #[inline]
+    #[inline(never)]
     fn listed(&self, cache: &PrefixCache) -> u64 {
         let held = self
             .entries_of(cache.id())

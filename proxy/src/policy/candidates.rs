@@ -21,7 +21,13 @@ impl<'a> Candidates<'a> {
 
     #[inline]
     pub fn includes(self, slot: &Slot) -> bool {
-        self.avoid.is_empty() || !self.avoid.contains(&slot.worker().id)
+        self.avoid.is_empty() || !self.avoids(slot)
+    }
+
+    /// Only retries come here. Kept apart, it leaves the loops over all slots small enough to inline.
+    #[cold]
+    fn avoids(self, slot: &Slot) -> bool {
+        self.avoid.contains(&slot.worker().id)
     }
 
     pub fn iter(self) -> impl Iterator<Item = &'a Slot> {
