@@ -44,6 +44,7 @@ LOAD_TESTERS = {
 BENCH_REQUESTS, BENCH_OUTPUT_TOKENS = 16, 16
 ABORTS, REFUSALS = 50, 20
 NIXL_LEASE_SECONDS = 30
+LONGEST_HOLD_SECONDS = 60
 RELEASE_SECONDS = 10  # well under the 30 s and 60 s after which engines free blocks unasked
 
 # What a faulty proxy can cause. A malformed answer raises one of the last two.
@@ -64,6 +65,10 @@ class Baseline(TypedDict):
     answers: list[str]
     prompt_tokens: float
     clients: dict[str, Any]
+
+
+class BlocksHeld(Failure):
+    """An engine's KV usage did not return to 0."""
 
 
 def answer(server: Server, request: Request) -> str:
@@ -139,6 +144,20 @@ def check_clients(proxy: Server, decode: Server, baseline: Baseline) -> str:
 
 
 def check_clean_up(proxy: Server, prefill: Server, decode: Server, mode: str) -> str:
+    """A serial prefill that ends just as its leg is closed keeps its blocks for its own hold.
+
+    That is rare where a leak is not, so a second round decides. It must find those blocks gone too.
+    """
+    try:
+        return clean_up_once(proxy, prefill, decode, mode)
+    except BlocksHeld as first:
+        if mode not in ("nixl-pull", "moriio-read"):
+            raise
+        time.sleep(LONGEST_HOLD_SECONDS)
+        return f"{clean_up_once(proxy, prefill, decode, mode)} (in a first round, {first})"
+
+
+def clean_up_once(proxy: Server, prefill: Server, decode: Server, mode: str) -> str:
     abuse.abort(proxy, ABORTS)
     abuse.be_refused(proxy, REFUSALS, schema_errors=mode.startswith("moriio"))
 
@@ -158,7 +177,7 @@ def check_released(prefill: Server, decode: Server, seconds: int = RELEASE_SECON
         return [name for name, engine in pair.items() if engine.metric("kv_cache_usage_perc")]
 
     if not engines.wait_until(lambda: not holders(), seconds):
-        raise Failure(f"KV blocks are still held after {seconds} s by {holders()}")
+        raise BlocksHeld(f"KV blocks are still held after {seconds} s by {holders()}")
     return "KV usage is 0 on both engines"
 
 
