@@ -11,7 +11,7 @@ use super::{
 use crate::{
     body::BYTES_PER_TOKEN,
     config::Routing,
-    fleet::{PrefixCache, Slot, SlotSet},
+    fleet::{PrefixCache, SlotSet},
 };
 
 /// Most slots that are asked, one by one, whether they hold a widespread prefix.
