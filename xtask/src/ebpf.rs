@@ -53,6 +53,9 @@ fn cargo_for_bpf(subcommand: &str) -> Result<Command> {
         "--cfg=bpf_target_arch=\"x86_64\"".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
         "-Clink-arg=--btf".to_owned(),
+        // Without CAP_PERFMON, older verifiers also follow a loop's exit test the wrong way, as a
+        // speculating CPU might, and then find the loop endless.
+        "-Clink-arg=--unroll-loops".to_owned(),
     ];
     for (path, name) in [
         (root(), "/pdproxy"),

@@ -51,9 +51,11 @@ fn pin(ctx: &SkReuseportContext) -> Option<u32> {
     Some(shard)
 }
 
+/// A shard's rank is one word, with its number in the lowest bits. Were the number kept apart, it
+/// would be spilled as half a word, which older verifiers refuse without CAP_PERFMON.
 #[inline(always)]
 fn least_loaded() -> u32 {
-    let mut best = 0;
+    const { assert!(MAX_SHARDS <= 1 << u8::BITS) };
     let mut best_rank = u64::MAX;
     for shard in 0..MAX_SHARDS {
         let (Some(&pinned), Some(&released)) = (PINNED.get(shard), RELEASED.get(shard)) else {
@@ -62,10 +64,8 @@ fn least_loaded() -> u32 {
         // Connections that came without a pick can make this negative for a moment.
         let load = (pinned.wrapping_sub(released) as i64).max(0) as u64;
         // Ties go to the shard that has had the fewest, so that short connections spread too.
-        let rank = load << 40 | pinned & ((1 << 40) - 1);
-        if rank < best_rank {
-            (best, best_rank) = (shard, rank);
-        }
+        let rank = load << 40 | u64::from(pinned as u32) << u8::BITS | u64::from(shard);
+        best_rank = best_rank.min(rank);
     }
-    best
+    u32::from(best_rank as u8)
 }
