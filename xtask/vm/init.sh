@@ -19,5 +19,6 @@ exec switch_root /host /bin/sh -c '
     ulimit -Hn 65536
     "$SUITE" --test-threads 1 --skip under_load "$FILTER" && echo "vmtest: passed"
     echo o > /proc/sysrq-trigger
-    sleep 60
+    # Init may not exit, and by now no program can be read from the host.
+    while :; do :; done
 '
