@@ -4,7 +4,10 @@ use std::{env, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{cargo, command, output, root, run, target_dir};
+use crate::{
+    btf,
+    shell::{cargo, command, output, root, run, target_dir},
+};
 
 const OBJECT: &str = "proxy/src/kernel/programs.bpf.o";
 const TARGET: &str = "bpfel-unknown-none";
@@ -18,7 +21,8 @@ pub fn build(check: bool) -> Result<()> {
     let strip = env::var_os("LLVM_STRIP").unwrap_or_else(|| "llvm-strip-22".into());
     run(command(strip).args(["-g", "-o"]).args([&stripped, &linked])).context(TOOLCHAIN_HELP)?;
 
-    let fresh = fs::read(&stripped)?;
+    let mut fresh = fs::read(&stripped)?;
+    btf::sort_declarations(&mut fresh)?;
     let committed = root().join(OBJECT);
     if fs::read(&committed).is_ok_and(|bytes| bytes == fresh) {
         println!("{OBJECT} matches its source");

@@ -1,5 +1,6 @@
 //! pdproxy's development chores. `cargo xtask --help` lists them.
 
+mod btf;
 mod demo;
 mod ebpf;
 mod fuzz;
@@ -73,7 +74,7 @@ fn main() -> Result<()> {
 }
 
 fn test(rest: &Rest) -> Result<()> {
-    let mut tests = cargo("test --locked --package pdproxy");
+    let mut tests = cargo("test --locked --package pdproxy --package xtask");
     match python::environment() {
         Ok(programs) => drop(tests.env("TEST_PYTHON", programs.join("python"))),
         Err(error) => eprintln!("the tests that use Python will be skipped: {error:#}"),
