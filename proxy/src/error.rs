@@ -92,6 +92,18 @@ pub(crate) enum Blame {
 }
 
 impl Fault {
+    /// The labels of the faults that allow a retry.
+    pub const RETRIED_LABELS: [&str; 8] = [
+        "unreachable",
+        "tls_handshake",
+        "closed",
+        "stale_connection",
+        "vanished",
+        "restarted",
+        "status_5xx",
+        "error_event",
+    ];
+
     pub fn connecting(error: &io::Error) -> Self {
         match Errno::from_io_error(error) {
             Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => Self::NoSockets,

@@ -95,10 +95,9 @@ async fn kernel_counts_each_worker_and_shows_loss_on_that_worker_alone() {
     let _inside = site.clients.enter();
     let proxy = &site.cluster.proxy;
     eventually("XDP counts all three", async || {
-        !site
-            .each_worker("pdproxy_ebpf_xdp_worker_packets_total")
-            .await
-            .contains(&0.0)
+        let metrics = proxy.metrics().await;
+        let packets = metrics.values("pdproxy_ebpf_xdp_worker_packets_total");
+        packets.len() == 3 && !packets.contains(&0.0)
     })
     .await;
 

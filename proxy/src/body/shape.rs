@@ -20,6 +20,18 @@ pub(crate) enum AloneReason {
 }
 
 impl AloneReason {
+    pub const ALL: [Self; 9] = [
+        Self::SeveralChoices,
+        Self::PromptList,
+        Self::BeamSearch,
+        Self::PromptLogprobs,
+        Self::StoredState,
+        Self::ServerTools,
+        Self::PrefillKeptNothing,
+        Self::ShortPrompt,
+        Self::NoPrefill,
+    ];
+
     pub fn label(self) -> &'static str {
         match self {
             Self::SeveralChoices => "n",

@@ -1,9 +1,10 @@
 //! Every Prometheus series, with its help text. No label takes its value from client text.
 
-use metrics::{describe_counter, describe_gauge, describe_histogram};
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
 use super::gaps::GAP_BOUNDS_MICROS;
+use crate::{body::AloneReason, error::Fault};
 
 macro_rules! series {
     ($($describe:ident $constant:ident = $name:literal, $help:literal;)*) => {
@@ -139,7 +140,22 @@ pub(crate) fn install() -> Result<PrometheusHandle, BuildError> {
         .set_buckets_for_metric(Matcher::Full(PD_DURATION.into()), &PD_DURATION_BOUNDS)?
         .install_recorder()?;
     describe();
+    export_zeros();
     Ok(handle)
+}
+
+/// Prometheus sees no increase in a counter that first appears at 1, so an alert would miss the
+/// first event. These therefore start at 0.
+fn export_zeros() {
+    for name in [REGISTRATIONS, RETRY_BUDGET_EXHAUSTED, SPANS_DROPPED] {
+        counter!(name).increment(0);
+    }
+    for fault in Fault::RETRIED_LABELS {
+        counter!(RETRIES, "fault" => fault).increment(0);
+    }
+    for reason in AloneReason::ALL {
+        counter!(DECODE_ONLY, "reason" => reason.label()).increment(0);
+    }
 }
 
 /// Renders what `record` records on a recorder of its own, so that nothing of it outlives this

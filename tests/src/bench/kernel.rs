@@ -20,11 +20,8 @@ pub async fn xdp(subject: &Subject, rounds: usize) {
     .start(Mode::Read, "")
     .await;
     eventually("workers are counted", async || {
-        running
-            .proxy
-            .metric("pdproxy_ebpf_xdp_worker_packets_total")
-            .await
-            > 0.0
+        let metrics = running.proxy.metrics().await;
+        metrics.find("pdproxy_ebpf_xdp_worker_packets_total") > Some(0.0)
     })
     .await;
     let program = XdpProgram::with_id(host.xdp_on("lo").expect("it is attached").0);

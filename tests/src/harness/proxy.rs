@@ -141,9 +141,10 @@ impl Proxy {
         self.metrics().await.sum(selector)
     }
 
+    /// Waits until the series exists and has this value.
     pub async fn until_metric(&self, selector: &str, value: f64) {
         eventually(&format!("{selector} is {value}"), async || {
-            self.metric(selector).await == value
+            self.metrics().await.find(selector) == Some(value)
         })
         .await;
     }
@@ -153,9 +154,11 @@ pub struct Metrics(pub String);
 
 impl Metrics {
     /// The samples that match a selector such as `pdproxy_requests_total outcome=ok route=/health`.
+    /// Panics on a name that the proxy never exports, so that a check for absence can fail.
     pub fn values(&self, selector: &str) -> Vec<f64> {
         let mut words = selector.split(' ');
         let name = words.next().unwrap_or_default();
+        assert!(is_declared(name), "the proxy has no series called {name}");
         let labels: Vec<_> = words
             .map(|pair| pair.replacen('=', "=\"", 1) + "\"")
             .collect();
@@ -173,7 +176,25 @@ impl Metrics {
             .collect()
     }
 
-    pub fn sum(&self, selector: &str) -> f64 {
-        self.values(selector).iter().sum()
+    /// The sum of the matching samples, or `None` if there are none.
+    pub fn find(&self, selector: &str) -> Option<f64> {
+        self.values(selector).into_iter().reduce(|a, b| a + b)
     }
+
+    /// Panics if nothing matches. An absent series is not 0, or a misspelt name would pass.
+    #[track_caller]
+    pub fn sum(&self, selector: &str) -> f64 {
+        match self.find(selector) {
+            Some(sum) => sum,
+            None => panic!("no series matches {selector}"),
+        }
+    }
+}
+
+fn is_declared(name: &str) -> bool {
+    const DECLARATIONS: &str = include_str!("../../../proxy/src/telemetry/series.rs");
+    ["", "_bucket", "_count", "_sum"]
+        .iter()
+        .filter_map(|suffix| name.strip_suffix(suffix))
+        .any(|base| DECLARATIONS.contains(&format!("= \"{base}\",")))
 }
