@@ -10,7 +10,7 @@ use crate::{
     body::{Api, JsonBody},
     config::Config,
     fleet::{Cost, Fleet},
-    policy::{Ask, Router},
+    policy::{PlacementRequest, Router},
 };
 
 const LINE: &str =
@@ -80,13 +80,13 @@ fn policies(criterion: &mut Criterion) {
         group.bench_function(policy, |bencher| {
             bencher.iter(|| {
                 let (body, session) = requests.next()?;
-                let ask = Ask::new(
+                let ask = PlacementRequest::new(
                     body.model(),
                     Some(crate::hash::join(session, 1)),
                     body.prompt(Api::Completions),
                 );
                 let placement = router.place(
-                    &fleet.snapshot().lineup(ask.model.as_deref()).alone,
+                    &fleet.snapshot().eligible_for(ask.model.as_deref()).alone,
                     &ask,
                     &[],
                 )?;

@@ -3,7 +3,6 @@
 //! This crate is a program. `docs/architecture.md` shows how a request moves through its modules.
 #![cfg_attr(not(any(test, fuzzing)), deny(clippy::unwrap_used, clippy::panic))]
 
-mod alarm;
 #[cfg(feature = "benchmarks")]
 #[doc(hidden)]
 pub mod benchmarks;
@@ -28,6 +27,7 @@ mod runtime;
 mod server;
 mod startup;
 mod telemetry;
+mod timer;
 mod upstream;
 
 use std::{

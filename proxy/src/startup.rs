@@ -17,7 +17,7 @@ use crate::{
         probes,
         scrape::Exporter,
         signals::Signals,
-        takeover::{Estate, Title},
+        takeover::{PortOwnership, TakeoverState},
         traces, upkeep,
     },
     discovery::kubernetes,
@@ -140,11 +140,11 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
 }
 
 /// From a predecessor if there is one and `--takeover` allows it, else for being free.
-async fn obtain_ports(config: &Config) -> Result<(Title, Estate, Ports)> {
+async fn obtain_ports(config: &Config) -> Result<(PortOwnership, TakeoverState, Ports)> {
     let address = config.serving.client_address();
     if config.takeover.enabled
         && let Ok(clients) = address.resolve()
-        && let Some((title, estate)) = Title::inherit(clients)
+        && let Some((title, estate)) = PortOwnership::inherit(clients)
             .await
             .with_context(|| format!("cannot take over {clients}"))?
     {
@@ -157,7 +157,7 @@ async fn obtain_ports(config: &Config) -> Result<(Title, Estate, Ports)> {
     }
     let ports = Ports::claim(config, &[])?;
     let clients: SocketAddr = ports.clients.address;
-    let title = Title::claim(clients)
+    let title = PortOwnership::claim(clients)
         .with_context(|| format!("cannot listen for clients on {clients}: port in use"))?;
-    Ok((title, Estate::default(), ports))
+    Ok((title, TakeoverState::default(), ports))
 }

@@ -1,6 +1,6 @@
 //! The APIs that generate text, and what each needs changed on a leg.
 
-use super::{JsonBody, Pieces, member::Key, splice::Edit};
+use super::{Chunks, JsonBody, member::Key, splice::Edit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Api {
@@ -52,7 +52,7 @@ const ONE_RESPONSE_TOKEN: &[Change<'_>] = &[
 ];
 
 impl JsonBody {
-    pub fn leg(&self, api: Api, output: Output, additions: Additions<'_>) -> Pieces {
+    pub fn leg(&self, api: Api, output: Output, additions: Additions<'_>) -> Chunks {
         let (mut members, mut sampling_params) = (Vec::new(), &[][..]);
         if output == Output::OneToken {
             members.extend([(Key::Stream, Some("false")), (Key::StreamOptions, None)]);

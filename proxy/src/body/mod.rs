@@ -20,8 +20,8 @@ pub(crate) use self::{
     names::model_in_form,
     prompt::{BYTES_PER_TOKEN, Prompt},
     scan::ScanError,
-    shape::AloneReason,
-    splice::Pieces,
+    shape::DecodeOnlyReason,
+    splice::Chunks,
 };
 use self::{
     member::{Key, Object},
@@ -45,11 +45,11 @@ impl JsonBody {
     }
 
     /// The body with nothing left in it that could steer a transfer.
-    pub fn sanitized(&self) -> Pieces {
+    pub fn sanitized(&self) -> Chunks {
         self.splice(&Edit::default())
     }
 
-    fn splice(&self, edit: &Edit<'_>) -> Pieces {
+    fn splice(&self, edit: &Edit<'_>) -> Chunks {
         splice::apply(&self.bytes, &self.root, edit)
     }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use super::{Additions, Api, JsonBody, Output, Pieces, ScanError};
+use super::{Additions, Api, Chunks, JsonBody, Output, ScanError};
 
 /// Panics if the scanner refuses what `serde_json` takes, or a leg differs from the same edits
 /// made on a tree.
@@ -37,7 +37,7 @@ pub(crate) fn check(input: &[u8]) {
         parse(body.leg(Api::Generate, Output::OneToken, additions)),
         tree
     );
-    body.alone_reason(Api::Completions);
+    body.decode_only_reason(Api::Completions);
 }
 
 /// The scanner may be more lenient only about strings, Python's special numbers and depth.
@@ -60,7 +60,7 @@ fn strip_params(object: &mut Map<String, Value>) {
     }
 }
 
-fn parse(pieces: Pieces) -> Map<String, Value> {
+fn parse(pieces: Chunks) -> Map<String, Value> {
     let length = pieces.len();
     let bytes: Vec<u8> = pieces.flatten().collect();
     assert_eq!(bytes.len(), length);

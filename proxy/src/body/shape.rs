@@ -7,7 +7,7 @@ use super::{Api, JsonBody, member::Key, scan};
 
 /// Why decode serves a request without a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum AloneReason {
+pub(crate) enum DecodeOnlyReason {
     SeveralChoices,
     PromptList,
     BeamSearch,
@@ -19,7 +19,7 @@ pub(crate) enum AloneReason {
     NoPrefill,
 }
 
-impl AloneReason {
+impl DecodeOnlyReason {
     pub const ALL: [Self; 9] = [
         Self::SeveralChoices,
         Self::PromptList,
@@ -81,7 +81,7 @@ impl JsonBody {
     }
 
     /// One transfer carries one sequence, and decode ignores it when it must score the prompt.
-    pub fn alone_reason(&self, api: Api) -> Option<AloneReason> {
+    pub fn decode_only_reason(&self, api: Api) -> Option<DecodeOnlyReason> {
         let sampling = match api {
             Api::Generate => self.root.last(Key::SamplingParams)?.inner.as_ref()?,
             _ => &self.root,
@@ -95,23 +95,23 @@ impl JsonBody {
             is_on(Key::Echo) && (api == Api::Chat || value(Key::Logprobs).is_some());
 
         if is_on(Key::UseBeamSearch) {
-            Some(AloneReason::BeamSearch)
+            Some(DecodeOnlyReason::BeamSearch)
         } else if above_one(Key::N) || above_one(Key::BestOf) {
-            Some(AloneReason::SeveralChoices)
+            Some(DecodeOnlyReason::SeveralChoices)
         } else if api == Api::Completions
             && (is_list(Key::Prompt)
                 || is_list(Key::PromptEmbeds)
                 || value(Key::Prompt).and(value(Key::PromptEmbeds)).is_some())
         {
-            Some(AloneReason::PromptList)
+            Some(DecodeOnlyReason::PromptList)
         } else if value(Key::PromptLogprobs).is_some() || echoes_logprobs {
-            Some(AloneReason::PromptLogprobs)
+            Some(DecodeOnlyReason::PromptLogprobs)
         } else if api == Api::Responses
             && (is_on(Key::Background) || value(Key::PreviousResponseId).is_some())
         {
-            Some(AloneReason::StoredState)
+            Some(DecodeOnlyReason::StoredState)
         } else if api == Api::Responses && value(Key::Tools).is_some_and(has_server_tool) {
-            Some(AloneReason::ServerTools)
+            Some(DecodeOnlyReason::ServerTools)
         } else {
             None
         }

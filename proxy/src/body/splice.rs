@@ -11,9 +11,9 @@ const SHARE_FROM: usize = 1024;
 
 /// A body in order. It shares the client's buffer, so cloning it copies no prompt.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Pieces(VecDeque<Bytes>);
+pub(crate) struct Chunks(VecDeque<Bytes>);
 
-impl Pieces {
+impl Chunks {
     pub fn len(&self) -> usize {
         self.0.iter().map(Bytes::len).sum()
     }
@@ -31,14 +31,14 @@ impl Pieces {
     }
 }
 
-impl From<Bytes> for Pieces {
+impl From<Bytes> for Chunks {
     fn from(bytes: Bytes) -> Self {
         Self((!bytes.is_empty()).then_some(bytes).into_iter().collect())
     }
 }
 
 #[cfg(any(test, fuzzing))]
-impl Iterator for Pieces {
+impl Iterator for Chunks {
     type Item = Bytes;
 
     fn next(&mut self) -> Option<Bytes> {
@@ -55,7 +55,7 @@ pub(super) struct Edit<'a> {
     pub sampling_params: &'a [(Key, Option<&'a str>)],
 }
 
-pub(super) fn apply(source: &Bytes, root: &Object, edit: &Edit<'_>) -> Pieces {
+pub(super) fn apply(source: &Bytes, root: &Object, edit: &Edit<'_>) -> Chunks {
     let mut writer = Writer {
         source,
         pieces: VecDeque::new(),
@@ -65,7 +65,7 @@ pub(super) fn apply(source: &Bytes, root: &Object, edit: &Edit<'_>) -> Pieces {
     writer.object(root, edit, true);
     writer.keep(root.span.end..source.len());
     writer.finish_piece();
-    Pieces(writer.pieces)
+    Chunks(writer.pieces)
 }
 
 struct Writer<'a> {

@@ -1,14 +1,14 @@
 use bytes::Bytes;
 use proptest::prelude::*;
 
-use super::{AloneReason::*, scan::MAX_DEPTH, *};
+use super::{DecodeOnlyReason::*, scan::MAX_DEPTH, *};
 use crate::seeded;
 
 fn scan(text: &str) -> Result<JsonBody, ScanError> {
     JsonBody::scan(Bytes::copy_from_slice(text.as_bytes()))
 }
 
-fn text(pieces: Pieces) -> String {
+fn text(pieces: Chunks) -> String {
     String::from_utf8(pieces.flatten().collect()).unwrap()
 }
 
@@ -211,6 +211,10 @@ fn only_single_sequences_without_prompt_logprobs_get_a_transfer() {
         ),
     ];
     for (api, body, reason) in cases {
-        assert_eq!(scan(body).unwrap().alone_reason(api), reason, "{body}");
+        assert_eq!(
+            scan(body).unwrap().decode_only_reason(api),
+            reason,
+            "{body}"
+        );
     }
 }

@@ -66,7 +66,7 @@ pub(crate) struct Config {
 const OTHER_COMMANDS: &str = "\
 Other commands:
   pdproxy doctor [OPTIONS]  Say what this node can do, and how to fix each miss
-  pdproxy probe             Ask one process whether it is ready or alive
+  pdproxy probe             PlacementRequest one process whether it is ready or alive
   pdproxy status            Print a running proxy's workers as a table
   pdproxy worker-config     Print each MoRI-IO worker's --kv-transfer-config
 

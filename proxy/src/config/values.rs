@@ -10,7 +10,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::alarm::NEVER;
+use crate::timer::NEVER;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ListenAddress {

@@ -33,9 +33,9 @@ impl fmt::Display for AttemptId {
 /// Marks a response's id with the worker that stores it. Clients keep these ids, and any daemon
 /// must be able to read them, so neither the hash nor the form may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Home(u64);
+pub(crate) struct WorkerMark(u64);
 
-impl Home {
+impl WorkerMark {
     pub fn of(worker: &Worker) -> Self {
         Self::named(&worker.name)
     }
@@ -66,13 +66,13 @@ mod tests {
     #[test]
     fn a_response_id_that_a_client_has_kept_still_leads_home() {
         assert_eq!(
-            Home::named("foobar").response_id("id"),
+            WorkerMark::named("foobar").response_id("id"),
             "id-w85944171f73967e8-"
         );
         assert_eq!(
-            Home::in_response_id("a-w1_b-w85944171f73967e8-"),
-            Some(Home::named("foobar"))
+            WorkerMark::in_response_id("a-w1_b-w85944171f73967e8-"),
+            Some(WorkerMark::named("foobar"))
         );
-        assert_eq!(Home::in_response_id("resp_85944171f73967e8"), None);
+        assert_eq!(WorkerMark::in_response_id("resp_85944171f73967e8"), None);
     }
 }

@@ -5,13 +5,13 @@ mod ids;
 mod mooncake;
 mod moriio;
 mod nixl;
-mod notice;
+mod notify;
 
 pub(crate) use self::{
     answer::PrefillParams,
-    ids::{AttemptId, Home},
+    ids::{AttemptId, WorkerMark},
     mooncake::{bootstrap_port, read_bootstrap},
-    notice::Notice,
+    notify::NotifyMessage,
 };
 use crate::{
     config::{ConnectorName, WriteOrder},
@@ -83,7 +83,7 @@ impl Delivery {
     pub fn order(self, pair: &Pair, wanted: WriteOrder) -> Order {
         // A WRITE decode leg whose prefill never runs keeps its blocks until it is sent `write_failed`.
         let takes_write_failed =
-            pair.decode.member.notifiable && pair.prefill.member.abilities.takes_notify_messages;
+            pair.decode.member.notifiable && pair.prefill.member.capabilities.takes_notify_messages;
         match (self, wanted) {
             (Self::MoriioRead | Self::Fetched, _) | (_, WriteOrder::Serial) => Order::Serial,
             (Self::MoriioWrite, WriteOrder::Auto) if !takes_write_failed => Order::Serial,

@@ -126,7 +126,7 @@ impl<'a> Params<'a> {
             remote_notify_port: theirs.notify_port,
             remote_port: recipient
                 .member
-                .abilities
+                .capabilities
                 .needs_numeric_ports
                 .then_some(peer.worker().spec.endpoint.port),
             remote_tp_size: theirs.tp_size,
@@ -144,7 +144,7 @@ impl<'a> Params<'a> {
 /// Prefill's params whole, with what older releases leave out of them.
 fn read_params(pair: &Pair, answer: &PrefillParams) -> String {
     let theirs = instance(&pair.prefill);
-    let numeric_ports = pair.decode.member.abilities.needs_numeric_ports;
+    let numeric_ports = pair.decode.member.capabilities.needs_numeric_ports;
     let mut params = answer.0.clone();
     let mut supply = |key: &str, replace: bool, value: &dyn Fn() -> Value| {
         if (replace || answer.get(key).is_none())

@@ -9,9 +9,9 @@ use tracing::{info, warn};
 use super::{
     node::Node,
     signals::Signals,
-    takeover::{Channel, Succession, Successor, Title},
+    takeover::{Channel, PortOwnership, Successor, TakeoverOutcome},
 };
-use crate::alarm::NEVER;
+use crate::timer::NEVER;
 
 /// After a switch, time for handshakes that were under way to reach our queue.
 const HANDSHAKES: Duration = Duration::from_millis(200);
@@ -26,13 +26,13 @@ struct Lifecycle {
 }
 
 enum Next {
-    Own(Title),
+    Own(PortOwnership),
     /// With no successor, an earlier owner is taking the ports back.
     StepDown(Option<Successor>),
     Exit(ExitCode),
 }
 
-pub(crate) async fn run(node: Node, title: Title, signals: Signals) -> Result<ExitCode> {
+pub(crate) async fn run(node: Node, title: PortOwnership, signals: Signals) -> Result<ExitCode> {
     let mut life = Lifecycle {
         node,
         signals,
@@ -50,7 +50,7 @@ pub(crate) async fn run(node: Node, title: Title, signals: Signals) -> Result<Ex
 
 impl Lifecycle {
     /// After a signal the listeners stay open, so that probes are told 503 rather than refused.
-    async fn own(&mut self, mut title: Title) -> Result<Next> {
+    async fn own(&mut self, mut title: PortOwnership) -> Result<Next> {
         let server = self.node.server.clone();
         loop {
             tokio::select! {
@@ -75,7 +75,7 @@ impl Lifecycle {
         }
     }
 
-    async fn offer(&mut self, title: &Title, suitor: Channel) -> Result<Option<Successor>> {
+    async fn offer(&mut self, title: &PortOwnership, suitor: Channel) -> Result<Option<Successor>> {
         self.node.server.set_fleet_offered(true);
         let offer = async { title.offer(suitor, self.node.estate()?).await };
         match offer.await {
@@ -121,7 +121,7 @@ impl Lifecycle {
         let successor = successor.filter(|_| self.stop_by.is_none());
         let mut steers = successor.as_ref().is_some_and(|successor| successor.steers);
         let mut reclaim =
-            successor.map(|successor| Box::pin(Title::outlast(clients, successor.channel)));
+            successor.map(|successor| Box::pin(PortOwnership::outlast(clients, successor.channel)));
         loop {
             if reclaim.is_none() {
                 self.node.leave_xdp();
@@ -150,13 +150,13 @@ impl Lifecycle {
             tokio::select! {
                 biased;
                 succession = reclaimed => match succession {
-                    Succession::Ours(title) => {
+                    TakeoverOutcome::Ours(title) => {
                         warn!("the process that took over has ended, so this one serves again");
                         return self.resume().map(|()| Next::Own(title));
                     }
                     // The new owner may have no program to keep connections off our listeners.
-                    Succession::Anothers(owner) => {
-                        (reclaim, steers) = (Some(Box::pin(Title::outlast(clients, owner))), false);
+                    TakeoverOutcome::Anothers(owner) => {
+                        (reclaim, steers) = (Some(Box::pin(PortOwnership::outlast(clients, owner))), false);
                     }
                 },
                 () = drain => return Ok(Next::Exit(ExitCode::SUCCESS)),

@@ -8,7 +8,7 @@ use tokio::task::spawn_local;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
-use super::{scrape::Exporter, takeover::Estate};
+use super::{scrape::Exporter, takeover::TakeoverState};
 use crate::{
     discovery,
     kernel::{Kernel, XdpLink},
@@ -107,7 +107,7 @@ impl Node {
         join_all(self.shards.iter_mut().map(ShardHandle::stop_accepting)).await;
     }
 
-    pub fn estate(&self) -> Result<Estate> {
+    pub fn estate(&self) -> Result<TakeoverState> {
         let kernel = self.kernel.borrow();
         let xdp = kernel.guard.as_ref().map(|guard| {
             let XdpLink {
@@ -119,7 +119,7 @@ impl Node {
                 descriptor,
             })
         });
-        Ok(Estate {
+        Ok(TakeoverState {
             fleet: self.server.fleet.record(),
             addresses: self.ports.addresses(),
             xdp: xdp.transpose()?,

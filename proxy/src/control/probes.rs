@@ -14,7 +14,7 @@ use crate::{
     config::Config,
     connector,
     error::{Deadline, Fault},
-    fleet::{Condition, Fleet, Worker},
+    fleet::{Fleet, HealthStatus, Worker},
     handoff::learn_models,
     upstream::Upstream,
 };
@@ -87,7 +87,8 @@ impl Prober {
         let checks = &self.config.health;
         let mut learned = Learned::default();
         let mut last_fault = None;
-        if worker.is_remote() && !(worker.is_orphan() && worker.condition() == Condition::Starting)
+        if worker.is_remote()
+            && !(worker.is_orphan() && worker.condition() == HealthStatus::Starting)
         {
             self.rest(worker).await;
         }
@@ -112,7 +113,7 @@ impl Prober {
                 _ => self.fleet.probed(worker, result),
             }
             // A worker that never gets traffic should not be a mystery, nor fill the log as it loads.
-            if let (Condition::Starting, Err(fault)) = (worker.condition(), result)
+            if let (HealthStatus::Starting, Err(fault)) = (worker.condition(), result)
                 && last_fault
                     .replace(fault.label())
                     .is_none_or(|last| last != fault.label())
@@ -122,10 +123,10 @@ impl Prober {
 
             sleep(SOON.min(checks.interval)).await;
             let is_in_doubt = worker.condition().answers() != result.is_ok()
-                || worker.condition() == Condition::Ejected;
+                || worker.condition() == HealthStatus::Ejected;
             if worker.is_remote() && !is_in_doubt {
                 self.rest(worker).await;
-            } else if result.is_ok() && worker.condition() == Condition::Healthy {
+            } else if result.is_ok() && worker.condition() == HealthStatus::Healthy {
                 let _ = timeout(
                     checks.interval.saturating_sub(SOON),
                     worker.suspected.notified(),

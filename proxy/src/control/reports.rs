@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use crate::{
     config::Config,
-    fleet::{Fleet, Report, Worker},
+    fleet::{Fleet, LoadReport, Worker},
     upstream::Upstream,
 };
 
@@ -49,7 +49,7 @@ pub(super) async fn follow(
 
 #[derive(Default)]
 struct Reading {
-    ranks: Vec<Report>,
+    ranks: Vec<LoadReport>,
     prompt_tokens: f64,
 }
 
@@ -73,7 +73,7 @@ fn sample(line: &str) -> Option<(&str, &str, f64)> {
 
 impl Reading {
     fn of(text: &str, ranks: usize) -> Self {
-        let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, Report>::new(), 0.0);
+        let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, LoadReport>::new(), 0.0);
         for (name, labels, value) in text.lines().filter_map(sample) {
             let number = |name| label(labels, name).and_then(|text| text.parse::<u32>().ok());
             let engine = || number("engine").unwrap_or(0) as u16;
@@ -145,16 +145,16 @@ vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="10",
 
     #[test]
     fn engines_are_ranks_in_their_order_and_junk_is_left_out() {
-        let first = Report {
+        let first = LoadReport {
             requests: 3,
             kv_usage: 0.25,
             kv_tokens: Some(800),
             lacks_prefix_cache: true,
         };
-        let second = Report {
+        let second = LoadReport {
             requests: 5,
             kv_usage: 1.0,
-            ..Report::default()
+            ..LoadReport::default()
         };
         let reading = Reading::of(TEXT, 2);
         assert_eq!(
@@ -163,7 +163,7 @@ vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="10",
         );
         assert_eq!(
             Reading::of(TEXT, 1).ranks,
-            [Report {
+            [LoadReport {
                 requests: 8,
                 ..first
             }]

@@ -26,7 +26,7 @@ use crate::{
     kernel::{Guard, Kernel},
     listen,
     server::Server,
-    telemetry::{Awaiting, Dials, GapReader, log, series},
+    telemetry::{Awaiting, GapReader, SharedMetrics, log, series},
 };
 
 const MAX_CONNECTIONS: usize = 64;
@@ -38,7 +38,7 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
 pub(crate) struct Exporter {
     pub server: Arc<Server>,
     pub kernel: Rc<RefCell<Kernel>>,
-    pub(super) shards: Vec<Dials>,
+    pub(super) shards: Vec<SharedMetrics>,
     pub(super) gaps: RefCell<Vec<GapReader>>,
     pub(super) trends: RefCell<Trends>,
     recorder: PrometheusHandle,
@@ -48,10 +48,10 @@ impl Exporter {
     pub fn new(
         server: Arc<Server>,
         kernel: Kernel,
-        shards: Vec<Dials>,
+        shards: Vec<SharedMetrics>,
         recorder: PrometheusHandle,
     ) -> Self {
-        let gaps = RefCell::new(shards.iter().map(Dials::gap_reader).collect());
+        let gaps = RefCell::new(shards.iter().map(SharedMetrics::gap_reader).collect());
         Self {
             server,
             kernel: Rc::new(RefCell::new(kernel)),

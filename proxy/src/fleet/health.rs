@@ -6,7 +6,7 @@ use crate::config::{Breaker, HealthChecks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Condition {
+pub(crate) enum HealthStatus {
     /// Registered, but `/health` has never answered 200.
     Starting,
     Healthy,
@@ -16,7 +16,7 @@ pub(crate) enum Condition {
     Ejected,
 }
 
-impl Condition {
+impl HealthStatus {
     /// Whether its probes pass.
     pub fn answers(self) -> bool {
         matches!(self, Self::Healthy | Self::Ejected)
@@ -34,7 +34,7 @@ impl Condition {
 
 #[derive(Debug)]
 pub(super) struct Health {
-    pub condition: Condition,
+    pub condition: HealthStatus,
     /// Probes in a row that speak against the present condition.
     contrary_probes: u32,
     failed_legs: u32,
@@ -46,7 +46,7 @@ pub(super) struct Health {
 impl Health {
     pub fn new() -> Self {
         Self {
-            condition: Condition::Starting,
+            condition: HealthStatus::Starting,
             contrary_probes: 0,
             failed_legs: 0,
             last_failed_leg: None,
@@ -55,8 +55,8 @@ impl Health {
     }
 
     /// As a predecessor found it. An ejection starts anew.
-    pub fn inherited(condition: Condition) -> Self {
-        let last_failed_leg = (condition == Condition::Ejected).then(Instant::now);
+    pub fn inherited(condition: HealthStatus) -> Self {
+        let last_failed_leg = (condition == HealthStatus::Ejected).then(Instant::now);
         Self {
             condition,
             last_failed_leg,
@@ -69,32 +69,32 @@ impl Health {
             .last_failed_leg
             .is_none_or(|at| now >= at + breaker.ejection);
         match self.condition {
-            Condition::Down => {
+            HealthStatus::Down => {
                 self.contrary_probes += 1;
                 if self.contrary_probes >= checks.success_threshold {
                     *self = Self::new();
-                    self.condition = Condition::Healthy;
+                    self.condition = HealthStatus::Healthy;
                 }
             }
-            Condition::Ejected if !served_its_time => self.contrary_probes = 0,
-            _ => self.enter(Condition::Healthy),
+            HealthStatus::Ejected if !served_its_time => self.contrary_probes = 0,
+            _ => self.enter(HealthStatus::Healthy),
         }
     }
 
     pub fn probe_failed(&mut self, checks: &HealthChecks) {
         match self.condition {
-            Condition::Starting | Condition::Down => self.contrary_probes = 0,
-            Condition::Healthy | Condition::Ejected => {
+            HealthStatus::Starting | HealthStatus::Down => self.contrary_probes = 0,
+            HealthStatus::Healthy | HealthStatus::Ejected => {
                 self.contrary_probes += 1;
                 if self.contrary_probes >= checks.failure_threshold {
-                    self.enter(Condition::Down);
+                    self.enter(HealthStatus::Down);
                 }
             }
         }
     }
 
     pub fn leg_failed(&mut self, breaker: &Breaker, now: Instant) {
-        if self.condition != Condition::Healthy || breaker.disabled {
+        if self.condition != HealthStatus::Healthy || breaker.disabled {
             return;
         }
         let previous = self.last_failed_leg.replace(now);
@@ -104,14 +104,14 @@ impl Health {
         }
         self.failed_legs += 1;
         if self.probation > 0 || self.failed_legs >= breaker.failure_threshold {
-            self.condition = Condition::Ejected;
+            self.condition = HealthStatus::Ejected;
             self.failed_legs = 0;
             self.probation = breaker.success_threshold;
         }
     }
 
     pub fn leg_succeeded(&mut self) {
-        if self.condition == Condition::Healthy {
+        if self.condition == HealthStatus::Healthy {
             self.failed_legs = 0;
             self.probation = self.probation.saturating_sub(1);
         }
@@ -122,7 +122,7 @@ impl Health {
         self.failed_legs > 0 || self.probation > 0
     }
 
-    fn enter(&mut self, condition: Condition) {
+    fn enter(&mut self, condition: HealthStatus) {
         self.condition = condition;
         self.contrary_probes = 0;
     }
@@ -132,11 +132,11 @@ impl Health {
 mod tests {
     use std::time::Duration;
 
-    use super::{Condition::*, *};
+    use super::{HealthStatus::*, *};
     use crate::config::Config;
 
     /// `p` and `x` are a good and a failed probe, `s` and `f` a good and a failed leg, `.` a second.
-    fn after(flags: &str, events: &str) -> Condition {
+    fn after(flags: &str, events: &str) -> HealthStatus {
         let config = Config::for_test(flags);
         let (mut health, mut now) = (Health::new(), Instant::now());
         for event in events.chars() {

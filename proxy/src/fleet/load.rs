@@ -35,7 +35,7 @@ pub(crate) struct Cost {
 
 /// What an engine says of itself at `/metrics`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Report {
+pub(crate) struct LoadReport {
     /// Running and waiting.
     pub requests: u32,
     /// The share of its KV blocks in use.
@@ -66,7 +66,7 @@ pub(crate) struct Load {
 
 /// A slot's own legs when its engine was asked for a report.
 #[derive(Clone, Copy)]
-pub(crate) struct Mark {
+pub(crate) struct LegCounts {
     legs: u32,
     legs_begun: u64,
 }
@@ -140,8 +140,8 @@ impl Load {
         self.handicap.store(work, Relaxed);
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark {
+    pub fn mark(&self) -> LegCounts {
+        LegCounts {
             legs_begun: self.legs_begun(),
             legs: self.legs(),
         }
@@ -150,7 +150,13 @@ impl Load {
     /// Takes in the part of a report that our own legs cannot explain. Ours are counted as they
     /// come and go, which no report can keep up with. Every daemon sees the same gaps between slots,
     /// so each heeds only its share: otherwise together they would fill a gap many times over.
-    pub(super) fn absorb(&self, report: &Report, asked: Mark, decodes: bool, daemons: u32) {
+    pub(super) fn absorb(
+        &self,
+        report: &LoadReport,
+        asked: LegCounts,
+        decodes: bool,
+        daemons: u32,
+    ) {
         let begun = self.legs_begun.load(Relaxed);
         let ours = u64::from(asked.legs) + (begun - asked.legs_begun);
         let requests = u64::from(report.requests).saturating_sub(ours);
@@ -285,11 +291,11 @@ mod tests {
         drop((before, leg()));
         let work = |requests, kv_usage, decodes| {
             load.absorb(
-                &Report {
+                &LoadReport {
                     requests,
                     kv_usage,
                     kv_tokens: Some(160_000),
-                    ..Report::default()
+                    ..LoadReport::default()
                 },
                 asked,
                 decodes,

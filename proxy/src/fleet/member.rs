@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    Abilities, Condition, Duty, Identity, Worker, pairing,
+    AdminState, Capabilities, HealthStatus, Worker, WorkerInfo, pairing,
     ports::{self, PortReport},
 };
 use crate::{
@@ -13,10 +13,10 @@ use crate::{
 
 pub(crate) struct Member {
     pub worker: Arc<Worker>,
-    pub condition: Condition,
-    pub duty: Duty,
-    pub identity: Identity,
-    pub abilities: Abilities,
+    pub condition: HealthStatus,
+    pub duty: AdminState,
+    pub identity: WorkerInfo,
+    pub capabilities: Capabilities,
     /// See `Models::family`.
     pub(super) family: u64,
     /// It gets traffic.
@@ -49,10 +49,11 @@ pub(super) fn describe_all(
     };
     let healthy = members
         .iter()
-        .filter(|member| member.serving && member.condition == Condition::Healthy);
+        .filter(|member| member.serving && member.condition == HealthStatus::Healthy);
     let covered: HashSet<_> = healthy.map(job).collect();
     for member in members.iter_mut().filter(|_| heed_ejections) {
-        member.serving &= member.condition == Condition::Healthy || !covered.contains(&job(member));
+        member.serving &=
+            member.condition == HealthStatus::Healthy || !covered.contains(&job(member));
     }
     members.into_iter().map(Arc::new).collect()
 }
@@ -60,7 +61,7 @@ pub(super) fn describe_all(
 impl Member {
     fn describe(worker: &Arc<Worker>, ports: PortReport, flags: &Workers) -> Self {
         let (spec, state) = (&worker.spec, worker.state());
-        let abilities = Abilities::of(
+        let capabilities = Capabilities::of(
             flags.assume_vllm_version.or(state.identity.version),
             spec.moriio.as_ref(),
         );
@@ -69,17 +70,17 @@ impl Member {
             condition: state.health.condition,
             duty: state.duty,
             identity: state.identity.clone(),
-            abilities,
+            capabilities,
             family: state.identity.models.family(),
             serving: false,
-            notifiable: abilities.takes_notify_messages && !ports.notify_is_unsafe,
+            notifiable: capabilities.takes_notify_messages && !ports.notify_is_unsafe,
             needs_engines: flags.kv_connector == ConnectorName::Mooncake
                 && spec.role == Role::Prefill,
             warnings: ports.warnings,
         };
         let defect = member.defect();
         member.serving =
-            member.condition.answers() && member.duty == Duty::Active && defect.is_none();
+            member.condition.answers() && member.duty == AdminState::Active && defect.is_none();
         member
             .warnings
             .extend(defect.into_iter().chain(member.doubts(flags)));
@@ -88,9 +89,9 @@ impl Member {
 
     pub fn state(&self) -> &'static str {
         match self.duty {
-            Duty::Active => self.condition.name(),
-            Duty::Drained => "drained",
-            Duty::Leaving => "leaving",
+            AdminState::Active => self.condition.name(),
+            AdminState::Drained => "drained",
+            AdminState::Leaving => "leaving",
         }
     }
 

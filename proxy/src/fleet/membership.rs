@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{Condition, Fleet, Table, Worker, WorkerSpec};
+use super::{Fleet, HealthStatus, Table, Worker, WorkerSpec};
 use crate::{kernel::Traffic, lock, role::Role};
 
 /// How long a dead daemon's worker has to pass its first probe.
@@ -33,7 +33,7 @@ pub(crate) enum Origin {
 /// What the operator wants of a worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Duty {
+pub(crate) enum AdminState {
     Active,
     /// It gets no new requests.
     Drained,
@@ -93,7 +93,7 @@ impl Fleet {
     pub fn add(&self, spec: WorkerSpec) -> Result<Arc<Worker>, Refusal> {
         let mut table = lock(&self.table);
         let known = table.workers.get(&spec.endpoint.to_string());
-        if known.is_some_and(|known| known.state().duty != Duty::Leaving) {
+        if known.is_some_and(|known| known.state().duty != AdminState::Leaving) {
             return Err(Refusal::Exists);
         }
         let worker = self.insert(&mut table, spec, Origin::Api)?;
@@ -111,11 +111,11 @@ impl Fleet {
             let mut state = worker.state();
             let is_ours = worker.origin == Origin::Pod && worker.spec.role == role;
             match fresh.get(name) {
-                _ if state.duty == Duty::Leaving || worker.is_remote() => {}
+                _ if state.duty == AdminState::Leaving || worker.is_remote() => {}
                 Some(&spec) if !is_ours || *spec == worker.spec => drop(fresh.remove(name)),
                 None if is_ours => {
                     info!("{role} worker {name} is draining: its pod is no longer ready");
-                    (state.duty, has_changed) = (Duty::Leaving, true);
+                    (state.duty, has_changed) = (AdminState::Leaving, true);
                 }
                 _ => {}
             }
@@ -156,7 +156,7 @@ impl Fleet {
         if let Some(replaced) = table.workers.insert(name, worker.clone()) {
             replaced.depart();
             let (old, mut new) = (replaced.state(), worker.state());
-            if old.duty == Duty::Drained {
+            if old.duty == AdminState::Drained {
                 (new.duty, new.said_to_be_drained) = (old.duty, old.said_to_be_drained);
             }
         }
@@ -164,25 +164,25 @@ impl Fleet {
     }
 
     /// `name` is `host:port`.
-    pub fn assign(&self, name: &str, duty: Duty) -> Result<(), Refusal> {
+    pub fn assign(&self, name: &str, duty: AdminState) -> Result<(), Refusal> {
         let mut table = lock(&self.table);
         let worker = table
             .workers
             .get(name)
-            .filter(|worker| worker.state().duty != Duty::Leaving);
+            .filter(|worker| worker.state().duty != AdminState::Leaving);
         let worker = worker.ok_or(Refusal::Unknown)?.clone();
         match (duty, worker.origin) {
-            (Duty::Leaving, Origin::Heartbeat { .. } | Origin::Lease) => {
+            (AdminState::Leaving, Origin::Heartbeat { .. } | Origin::Lease) => {
                 return Err(Refusal::Registers);
             }
-            (Duty::Leaving, Origin::Flag) => drop(table.removed.insert(name.to_owned())),
+            (AdminState::Leaving, Origin::Flag) => drop(table.removed.insert(name.to_owned())),
             _ => {}
         }
         worker.state().duty = duty;
         let change = match duty {
-            Duty::Active => "undrained",
-            Duty::Drained => "drained",
-            Duty::Leaving => "removed",
+            AdminState::Active => "undrained",
+            AdminState::Drained => "drained",
+            AdminState::Leaving => "removed",
         };
         info!("{} worker {name} was {change}", worker.spec.role);
         self.publish(&table);
@@ -217,12 +217,12 @@ impl Fleet {
                 }
                 // With no daemon to say otherwise, it may come back in another role.
                 Origin::Lease if state.voucher.is_none() => match state.health.condition {
-                    Condition::Starting => state.last_heard.elapsed() > ORPHAN_PATIENCE,
-                    condition => condition == Condition::Down,
+                    HealthStatus::Starting => state.last_heard.elapsed() > ORPHAN_PATIENCE,
+                    condition => condition == HealthStatus::Down,
                 },
                 Origin::Lease => false,
                 Origin::Flag | Origin::Api | Origin::Pod => {
-                    state.duty == Duty::Leaving && worker.open_legs() == 0
+                    state.duty == AdminState::Leaving && worker.open_legs() == 0
                 }
             }
         };

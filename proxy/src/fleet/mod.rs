@@ -1,10 +1,10 @@
 //! The workers: who is there, how they are, and which can work together.
 
-mod abilities;
+mod capabilities;
+mod eligible;
 #[cfg(any(test, feature = "benchmarks"))]
 mod example;
 mod health;
-mod lineup;
 mod load;
 mod member;
 mod membership;
@@ -34,20 +34,20 @@ use tracing::{info, warn};
 
 use self::health::Health;
 pub(crate) use self::{
-    abilities::{Abilities, NEEDS_BASELINE},
-    health::Condition,
-    lineup::Lineup,
-    load::{Cost, Load, Mark, Report, Reservation},
+    capabilities::{Capabilities, NEEDS_BASELINE},
+    eligible::EligibleSlots,
+    health::HealthStatus,
+    load::{Cost, LegCounts, Load, LoadReport, Reservation},
     member::Member,
-    membership::{Duty, Origin, Refusal},
+    membership::{AdminState, Origin, Refusal},
     models::Models,
     prefix_cache::PrefixCache,
     record::FleetRecord,
-    remote::{Hearing, Testimony},
+    remote::{RemoteUpdate, WorkerReport},
     slot::{Slot, SlotSet},
     snapshot::Snapshot,
     spec::{Mode, MoriioSpec, Span, WorkerSpec},
-    worker::{Identity, Worker, WorkerId},
+    worker::{Worker, WorkerId, WorkerInfo},
 };
 use crate::{config::Config, error::Fault, kernel::Traffic, lock, role::Role};
 
@@ -105,7 +105,7 @@ impl Fleet {
     }
 
     /// Records something that a worker has said of itself.
-    pub fn learn(&self, worker: &Worker, change: impl FnOnce(&mut Identity)) {
+    pub fn learn(&self, worker: &Worker, change: impl FnOnce(&mut WorkerInfo)) {
         let mut state = worker.state();
         let before = state.identity.clone();
         change(&mut state.identity);
@@ -118,7 +118,7 @@ impl Fleet {
 
     /// Takes in what a worker's ranks report, with the marks made when it was asked. With no
     /// reports, the last ones are forgotten.
-    pub fn reported(&self, worker: &Worker, reports: Vec<Report>, asked: &[Mark]) {
+    pub fn reported(&self, worker: &Worker, reports: Vec<LoadReport>, asked: &[LegCounts]) {
         for (rank, load) in worker.loads.iter().enumerate() {
             match reports.get(rank).zip(asked.get(rank)) {
                 Some((report, &asked)) => load.absorb(
@@ -183,9 +183,9 @@ impl Fleet {
         }
         state.cause = fault.map(Fault::label);
         match after {
-            Condition::Down => state.note_outage(worker),
-            Condition::Ejected => drop(worker.ejections.fetch_add(1, Relaxed)),
-            Condition::Starting | Condition::Healthy => {}
+            HealthStatus::Down => state.note_outage(worker),
+            HealthStatus::Ejected => drop(worker.ejections.fetch_add(1, Relaxed)),
+            HealthStatus::Starting | HealthStatus::Healthy => {}
         }
         drop(state);
         let (role, name, condition) = (worker.spec.role, &worker.name, after.name());

@@ -1,7 +1,7 @@
 //! Which prefill slots and decode workers can transfer KV between them. Only MoRI-IO's workers say
 //! more of themselves than their model, so with other connectors nothing else is checked.
 
-use super::{Abilities, Member, Mode, NEEDS_BASELINE, Slot};
+use super::{Capabilities, Member, Mode, NEEDS_BASELINE, Slot};
 
 /// All that decides whom a slot can pair with. Prefill slots that share it share their partners.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -11,7 +11,7 @@ pub(super) struct Class {
     is_first_rank: bool,
     has_dp_and_tp: bool,
     spans_nodes: bool,
-    abilities: Abilities,
+    capabilities: Capabilities,
 }
 
 impl Class {
@@ -23,18 +23,18 @@ impl Class {
             is_first_rank: moriio.first_rank + rank == 0,
             has_dp_and_tp: moriio.dp_size > 1 && moriio.tp_size > 1,
             spans_nodes: moriio.span.is_some(),
-            abilities: member.abilities,
+            capabilities: member.capabilities,
         })
     }
 
     /// Why a worker of this kind cannot address the peer's ranks.
     fn cannot_reach(self, peer: Self) -> Option<String> {
-        if peer.has_dp_and_tp && !self.abilities.spaces_ports_by_tp {
+        if peer.has_dp_and_tp && !self.capabilities.spaces_ports_by_tp {
             Some(format!(
                 "the peer of a worker with DP and TP needs {NEEDS_BASELINE}"
             ))
         } else {
-            (peer.spans_nodes && !self.abilities.reaches_several_nodes)
+            (peer.spans_nodes && !self.capabilities.reaches_several_nodes)
                 .then(|| format!("the peer of an instance on several nodes needs {NEEDS_BASELINE}"))
         }
     }
@@ -43,7 +43,7 @@ impl Class {
 /// Why a worker can serve nothing at all.
 pub(super) fn defect(member: &Member) -> Option<String> {
     Class::of(member, 0)
-        .filter(|class| class.has_dp_and_tp && !class.abilities.spaces_ports_by_tp)
+        .filter(|class| class.has_dp_and_tp && !class.capabilities.spaces_ports_by_tp)
         .map(|_| format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}"))
 }
 
@@ -75,7 +75,7 @@ pub(super) fn obstacle(prefill: &Slot, decode: &Member) -> Option<String> {
         Some("READ cannot fetch from a prefill instance on several nodes: use WRITE".to_owned())
     } else if prefill.mode == Mode::Read
         && !prefill.is_first_rank
-        && !decode.abilities.reads_any_rank
+        && !decode.capabilities.reads_any_rank
     {
         Some(format!(
             "READ from a DP rank other than 0 needs decode on {NEEDS_BASELINE}"

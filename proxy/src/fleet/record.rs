@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{Condition, Duty, Fleet, Identity, Origin, WorkerSpec, health::Health};
+use super::{AdminState, Fleet, HealthStatus, Origin, WorkerInfo, WorkerSpec, health::Health};
 use crate::lock;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -19,12 +19,12 @@ pub(crate) struct WorkerRecord {
     #[serde(flatten)]
     spec: WorkerSpec,
     origin: Origin,
-    duty: Duty,
+    duty: AdminState,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     said_to_be_drained: bool,
-    condition: Condition,
+    condition: HealthStatus,
     #[serde(flatten)]
-    identity: Identity,
+    identity: WorkerInfo,
 }
 
 impl Fleet {
@@ -61,7 +61,7 @@ impl Fleet {
         let others = inherited
             .workers
             .iter()
-            .filter(|record| record.duty != Duty::Leaving)
+            .filter(|record| record.duty != AdminState::Leaving)
             .filter(|record| match record.origin {
                 Origin::Flag => false,
                 Origin::Pod => self.config.kubernetes.service_discovery,
@@ -78,7 +78,7 @@ impl Fleet {
         for record in inherited
             .workers
             .into_iter()
-            .filter(|record| record.duty != Duty::Leaving)
+            .filter(|record| record.duty != AdminState::Leaving)
         {
             if let Some(worker) = table.workers.get(&record.spec.endpoint.to_string()) {
                 let mut state = worker.state();

@@ -9,32 +9,33 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::{
-    Condition, Duty, Fleet, Identity, Origin, Report, Table, Worker, WorkerSpec, health::Health,
+    AdminState, Fleet, HealthStatus, LoadReport, Origin, Table, Worker, WorkerInfo, WorkerSpec,
+    health::Health,
 };
 use crate::{config::ConnectorName, lock};
 
 /// What a worker's own daemon says of it. It is stored in Leases: see `discovery::kubernetes::record`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Testimony {
+pub(crate) struct WorkerReport {
     #[serde(flatten)]
     pub spec: WorkerSpec,
     /// Its probes pass.
     pub answers: bool,
     pub drained: bool,
     #[serde(flatten)]
-    pub identity: Identity,
+    pub identity: WorkerInfo,
     /// By rank.
-    pub reports: Vec<Report>,
+    pub reports: Vec<LoadReport>,
 }
 
 /// The daemon that speaks for a worker, and the last that it said.
-pub(super) struct Voucher {
+pub(super) struct Reporter {
     daemon: Arc<str>,
     pub answers: bool,
 }
 
 /// Changes to the workers of other daemons, which take effect together when this is dropped.
-pub(crate) struct Hearing<'a> {
+pub(crate) struct RemoteUpdate<'a> {
     fleet: &'a Fleet,
     table: std::sync::MutexGuard<'a, Table>,
     has_changed: bool,
@@ -42,7 +43,7 @@ pub(crate) struct Hearing<'a> {
 
 impl Fleet {
     /// Of the workers that this daemon found by itself.
-    pub fn testify(&self) -> Vec<Testimony> {
+    pub fn testify(&self) -> Vec<WorkerReport> {
         let table = lock(&self.table);
         let own = table
             .workers
@@ -50,10 +51,10 @@ impl Fleet {
             .filter(|worker| matches!(worker.origin, Origin::Heartbeat { .. } | Origin::Pod));
         own.map(|worker| {
             let state = worker.state();
-            Testimony {
+            WorkerReport {
                 spec: worker.spec.clone(),
                 answers: state.health.condition.answers(),
-                drained: state.duty != Duty::Active,
+                drained: state.duty != AdminState::Active,
                 identity: state.identity.clone(),
                 reports: state.reports.clone(),
             }
@@ -61,8 +62,8 @@ impl Fleet {
         .collect()
     }
 
-    pub fn hearing(&self) -> Hearing<'_> {
-        Hearing {
+    pub fn hearing(&self) -> RemoteUpdate<'_> {
+        RemoteUpdate {
             fleet: self,
             table: lock(&self.table),
             has_changed: false,
@@ -79,9 +80,13 @@ impl Fleet {
     }
 }
 
-impl Hearing<'_> {
+impl RemoteUpdate<'_> {
     /// Takes a daemon's word for all of its workers, and returns what [`Self::claim`] does.
-    pub fn believe(&mut self, daemon: &Arc<str>, testimonies: Vec<Testimony>) -> Vec<Testimony> {
+    pub fn believe(
+        &mut self,
+        daemon: &Arc<str>,
+        testimonies: Vec<WorkerReport>,
+    ) -> Vec<WorkerReport> {
         let named: HashSet<_> = testimonies
             .iter()
             .map(|testimony| testimony.spec.endpoint.to_string())
@@ -98,7 +103,11 @@ impl Hearing<'_> {
     }
 
     /// Returns those for whose address this daemon, or another that lives, still speaks.
-    pub fn claim(&mut self, daemon: &Arc<str>, testimonies: Vec<Testimony>) -> Vec<Testimony> {
+    pub fn claim(
+        &mut self,
+        daemon: &Arc<str>,
+        testimonies: Vec<WorkerReport>,
+    ) -> Vec<WorkerReport> {
         let mut contested = Vec::new();
         for testimony in testimonies {
             let known = self.table.workers.get(&testimony.spec.endpoint.to_string());
@@ -112,7 +121,7 @@ impl Hearing<'_> {
     }
 
     /// For a daemon that was dead before this one began: its workers must pass a probe first.
-    pub fn adopt(&mut self, daemon: &Arc<str>, testimonies: Vec<Testimony>) {
+    pub fn adopt(&mut self, daemon: &Arc<str>, testimonies: Vec<WorkerReport>) {
         for testimony in testimonies
             .into_iter()
             .filter(|testimony| testimony.answers && !testimony.drained)
@@ -163,8 +172,8 @@ impl Hearing<'_> {
     }
 
     /// Only a change of word is followed, so that what this daemon has found or been told stands.
-    fn follow(&self, worker: &Worker, daemon: &Arc<str>, testimony: Testimony) -> bool {
-        let Testimony {
+    fn follow(&self, worker: &Worker, daemon: &Arc<str>, testimony: WorkerReport) -> bool {
+        let WorkerReport {
             answers,
             drained,
             mut identity,
@@ -173,17 +182,17 @@ impl Hearing<'_> {
         } = testimony;
         let mut state = worker.state();
         let before = (state.health.condition, state.duty, state.identity.clone());
-        let said = state.voucher.replace(Voucher {
+        let said = state.voucher.replace(Reporter {
             daemon: daemon.clone(),
             answers,
         });
         if said.is_none_or(|said| said.answers != answers) {
             match (answers, state.health.condition) {
-                (true, Condition::Starting | Condition::Down) => {
-                    state.health = Health::inherited(Condition::Healthy)
+                (true, HealthStatus::Starting | HealthStatus::Down) => {
+                    state.health = Health::inherited(HealthStatus::Healthy)
                 }
-                (false, Condition::Healthy | Condition::Ejected) => {
-                    state.health = Health::inherited(Condition::Down);
+                (false, HealthStatus::Healthy | HealthStatus::Ejected) => {
+                    state.health = Health::inherited(HealthStatus::Down);
                     state.cause = Some("its_daemon_says_so");
                     state.note_outage(worker);
                 }
@@ -191,7 +200,11 @@ impl Hearing<'_> {
             }
         }
         if std::mem::replace(&mut state.said_to_be_drained, drained) != drained {
-            state.duty = if drained { Duty::Drained } else { Duty::Active };
+            state.duty = if drained {
+                AdminState::Drained
+            } else {
+                AdminState::Active
+            };
         }
         // With NIXL, an engine is what prefill's own answers say it is.
         if self.fleet.config.workers.kv_connector != ConnectorName::Mooncake {
@@ -205,7 +218,7 @@ impl Hearing<'_> {
     }
 }
 
-impl Drop for Hearing<'_> {
+impl Drop for RemoteUpdate<'_> {
     fn drop(&mut self) {
         if self.has_changed {
             self.fleet.publish(&self.table);
@@ -240,10 +253,9 @@ impl Worker {
     /// Its daemon lives, and nothing that we have seen speaks against that daemon's word.
     pub fn needs_no_probe(&self) -> bool {
         let state = self.state();
-        state
-            .voucher
-            .as_ref()
-            .is_some_and(|voucher| !voucher.answers || state.health.condition == Condition::Healthy)
+        state.voucher.as_ref().is_some_and(|voucher| {
+            !voucher.answers || state.health.condition == HealthStatus::Healthy
+        })
     }
 }
 
@@ -257,17 +269,17 @@ mod tests {
         Fleet::new(Arc::new(Config::for_test(flags)), None)
     }
 
-    fn word(dp_size: u16, drained: bool) -> Vec<Testimony> {
-        vec![Testimony {
+    fn word(dp_size: u16, drained: bool) -> Vec<WorkerReport> {
+        vec![WorkerReport {
             spec: WorkerSpec::for_test("10.0.0.1:8100", dp_size, 1, 0),
             answers: true,
             drained,
-            identity: Identity::default(),
+            identity: WorkerInfo::default(),
             reports: Vec::new(),
         }]
     }
 
-    fn duty(fleet: &Fleet) -> Duty {
+    fn duty(fleet: &Fleet) -> AdminState {
         fleet.snapshot().members()[0].duty
     }
 
@@ -277,7 +289,7 @@ mod tests {
         let drained = || {
             let fleet = fleet();
             fleet.hearing().believe(&daemon, word(1, true));
-            assert_eq!(duty(&fleet), Duty::Drained);
+            assert_eq!(duty(&fleet), AdminState::Drained);
             fleet
         };
         let (silent, successor) = (drained(), fleet());
@@ -285,7 +297,7 @@ mod tests {
         successor.populate(Vec::new(), drained().record());
         for (fleet, dp_size) in [(silent, 1), (drained(), 2), (successor, 1)] {
             fleet.hearing().believe(&daemon, word(dp_size, false));
-            assert_eq!(duty(&fleet), Duty::Active);
+            assert_eq!(duty(&fleet), AdminState::Active);
         }
     }
 
@@ -293,9 +305,9 @@ mod tests {
     fn a_drain_at_this_daemon_stands_against_an_unchanged_word() {
         let (fleet, daemon) = (fleet(), "a".into());
         fleet.hearing().believe(&daemon, word(1, false));
-        fleet.assign("10.0.0.1:8100", Duty::Drained).unwrap();
+        fleet.assign("10.0.0.1:8100", AdminState::Drained).unwrap();
         fleet.hearing().believe(&daemon, word(1, false));
-        assert_eq!(duty(&fleet), Duty::Drained);
+        assert_eq!(duty(&fleet), AdminState::Drained);
     }
 
     #[test]

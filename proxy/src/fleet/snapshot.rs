@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Condition, Lineup, Member, Worker, WorkerId, member::describe_all};
+use super::{EligibleSlots, HealthStatus, Member, Worker, WorkerId, member::describe_all};
 use crate::config::Config;
 
 /// While a model's workers restart, its clients should hear 503 and try again, rather than 404.
@@ -13,12 +13,12 @@ const MAX_MISSED_MODELS: usize = 1024;
 
 pub(crate) struct Snapshot {
     /// All workers, whatever they serve.
-    pub whole: Arc<Lineup>,
-    by_model: HashMap<String, Arc<Lineup>>,
+    pub whole: Arc<EligibleSlots>,
+    by_model: HashMap<String, Arc<EligibleSlots>>,
     /// Models whose last worker has left, and until when they are expected back.
     missed: HashMap<String, Instant>,
     /// The workers whose models are unknown.
-    unlisted: Arc<Lineup>,
+    unlisted: Arc<EligibleSlots>,
     disaggregated: bool,
     decode_fallback: bool,
 }
@@ -26,7 +26,7 @@ pub(crate) struct Snapshot {
 impl Snapshot {
     pub(super) fn build(workers: &[Arc<Worker>], config: &Config, previous: Option<&Self>) -> Self {
         let line_up = |heed_ejections| {
-            Lineup::of(
+            EligibleSlots::of(
                 describe_all(workers, &config.workers, heed_ejections),
                 previous.map(|old| &*old.whole),
             )
@@ -34,7 +34,7 @@ impl Snapshot {
         let mut whole = line_up(true);
         // The workers that stand in for an ejected one may be unable to pair.
         let is_left_out =
-            |member: &Arc<Member>| member.condition == Condition::Ejected && !member.serving;
+            |member: &Arc<Member>| member.condition == HealthStatus::Ejected && !member.serving;
         if config.workers.disaggregated
             && whole.prefill.slots.is_empty()
             && whole.members.iter().any(is_left_out)
@@ -51,7 +51,7 @@ impl Snapshot {
             missed: previous
                 .map(|old| old.missed_among(&by_model))
                 .unwrap_or_default(),
-            unlisted: Arc::new(Lineup::of(
+            unlisted: Arc::new(EligibleSlots::of(
                 unlisted.cloned().collect(),
                 previous.map(|old| &*old.unlisted),
             )),
@@ -62,7 +62,10 @@ impl Snapshot {
         }
     }
 
-    fn missed_among(&self, present: &HashMap<String, Arc<Lineup>>) -> HashMap<String, Instant> {
+    fn missed_among(
+        &self,
+        present: &HashMap<String, Arc<EligibleSlots>>,
+    ) -> HashMap<String, Instant> {
         let now = Instant::now();
         let served = self
             .members()
@@ -80,7 +83,7 @@ impl Snapshot {
 
     /// A name that no worker lists may be an adapter that was just loaded, or one that a worker
     /// loads on demand. So it goes to a worker all the same, which serves it or gives its own 404.
-    pub fn lineup(&self, model: Option<&str>) -> &Lineup {
+    pub fn eligible_for(&self, model: Option<&str>) -> &EligibleSlots {
         let Some(model) = model else {
             return &self.whole;
         };
@@ -90,7 +93,7 @@ impl Snapshot {
                 .is_some_and(|&until| until > Instant::now())
         };
         match self.by_model.get(model) {
-            Some(lineup) => lineup,
+            Some(eligible) => eligible,
             None if is_missed() || self.why_unready(&self.unlisted).is_none() => &self.unlisted,
             None => &self.whole,
         }
@@ -109,22 +112,22 @@ impl Snapshot {
         self.why_unready(&self.whole)
     }
 
-    pub fn why_unready(&self, lineup: &Lineup) -> Option<String> {
-        let can_serve_alone = !lineup.alone.slots.is_empty();
+    pub fn why_unready(&self, eligible: &EligibleSlots) -> Option<String> {
+        let can_serve_alone = !eligible.alone.slots.is_empty();
         if !self.disaggregated {
             return (!can_serve_alone).then(|| "no healthy workers".to_owned());
         }
         let is_ready =
-            !lineup.prefill.slots.is_empty() || (self.decode_fallback && can_serve_alone);
-        (!is_ready).then(|| lineup.why_no_pair())
+            !eligible.prefill.slots.is_empty() || (self.decode_fallback && can_serve_alone);
+        (!is_ready).then(|| eligible.why_no_pair())
     }
 }
 
 /// Models with the same workers share one lineup, and a fleet with one model needs no other.
 fn lineups_by_model(
-    whole: &Arc<Lineup>,
+    whole: &Arc<EligibleSlots>,
     previous: Option<&Snapshot>,
-) -> HashMap<String, Arc<Lineup>> {
+) -> HashMap<String, Arc<EligibleSlots>> {
     let (mut listing, mut unlisted) = (HashMap::<&String, Vec<usize>>::new(), Vec::new());
     for (index, member) in whole.members.iter().enumerate() {
         let models = &member.identity.models;
@@ -141,7 +144,7 @@ fn lineups_by_model(
         indices.extend(&unlisted);
         indices.sort_unstable();
         indices.dedup();
-        let lineup = lineups.entry(indices).or_insert_with_key(|indices| {
+        let eligible = lineups.entry(indices).or_insert_with_key(|indices| {
             let members: Vec<_> = indices
                 .iter()
                 .map(|&index| whole.members[index].clone())
@@ -156,12 +159,12 @@ fn lineups_by_model(
             let old = previous.and_then(|old| {
                 old.by_model
                     .get(name)
-                    .filter(|lineup| !Arc::ptr_eq(lineup, &old.whole))
+                    .filter(|eligible| !Arc::ptr_eq(eligible, &old.whole))
             });
             let old = old.filter(|old| ids(&old.members) == ids(&members));
-            Arc::new(Lineup::of(members, old.map(|old| &**old)))
+            Arc::new(EligibleSlots::of(members, old.map(|old| &**old)))
         });
-        lineup.clone()
+        eligible.clone()
     };
     listing
         .into_iter()

@@ -14,8 +14,8 @@ use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Condition, Duty, Load, Mark, Models, Origin, Report, WorkerSpec, health::Health,
-    remote::Voucher, warm_up::WarmUp,
+    AdminState, HealthStatus, LegCounts, Load, LoadReport, Models, Origin, WorkerSpec,
+    health::Health, remote::Reporter, warm_up::WarmUp,
 };
 use crate::{config::VllmVersion, hash, kernel::WorkerCounter, lock};
 
@@ -48,8 +48,8 @@ pub(crate) struct Worker {
 
 pub(super) struct State {
     pub health: Health,
-    pub duty: Duty,
-    pub identity: Identity,
+    pub duty: AdminState,
+    pub identity: WorkerInfo,
     pub last_heard: Instant,
     /// Where its name last led.
     last_address: Option<SocketAddr>,
@@ -57,8 +57,8 @@ pub(super) struct State {
     /// Why it was last taken out.
     pub cause: Option<&'static str>,
     pub warm_up: Option<WarmUp>,
-    pub reports: Vec<Report>,
-    pub voucher: Option<Voucher>,
+    pub reports: Vec<LoadReport>,
+    pub voucher: Option<Reporter>,
     /// By its own daemon. This outlasts the voucher, so that a later undrain is seen as a change.
     pub said_to_be_drained: bool,
 }
@@ -74,7 +74,7 @@ impl State {
 
 /// What a worker answers when asked.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Identity {
+pub(crate) struct WorkerInfo {
     pub version: Option<VllmVersion>,
     pub model: Option<String>,
     #[serde(default, skip_serializing_if = "Models::is_unknown")]
@@ -108,8 +108,8 @@ impl Worker {
             served: AtomicBool::new(false),
             state: Mutex::new(State {
                 health: Health::new(),
-                duty: Duty::Active,
-                identity: Identity::default(),
+                duty: AdminState::Active,
+                identity: WorkerInfo::default(),
                 last_heard: Instant::now(),
                 last_address: None,
                 last_outage: None,
@@ -127,7 +127,7 @@ impl Worker {
         lock(&self.state)
     }
 
-    pub fn condition(&self) -> Condition {
+    pub fn condition(&self) -> HealthStatus {
         self.state().health.condition
     }
 
@@ -136,15 +136,15 @@ impl Worker {
         let state = self.state();
         state
             .cause
-            .filter(|_| state.health.condition != Condition::Healthy)
+            .filter(|_| state.health.condition != HealthStatus::Healthy)
     }
 
     /// By rank, or none if it does not report.
-    pub fn reports(&self) -> Vec<Report> {
+    pub fn reports(&self) -> Vec<LoadReport> {
         self.state().reports.clone()
     }
 
-    pub fn marks(&self) -> Vec<Mark> {
+    pub fn marks(&self) -> Vec<LegCounts> {
         self.loads.iter().map(|load| load.mark()).collect()
     }
 

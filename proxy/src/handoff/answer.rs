@@ -20,10 +20,10 @@ use super::{
     stream::{EventStream, Events},
 };
 use crate::{
-    alarm::Alarm,
     connector::AttemptId,
     error::{Deadline, Fault, Outcome},
     fleet::Reservation,
+    timer::LazyTimer,
     upstream::Reply,
 };
 
@@ -48,7 +48,7 @@ enum Rest {
 struct Remainder {
     reply: Reply,
     deadline: Instant,
-    alarm: Alarm,
+    alarm: LazyTimer,
     fault: Option<Fault>,
     _load: Reservation,
 }
@@ -94,7 +94,7 @@ pub(super) async fn open(
                 false => Rest::Bytes(Box::new(Remainder {
                     reply,
                     deadline: Instant::now() + handoff.config.deadlines.request,
-                    alarm: Alarm::default(),
+                    alarm: LazyTimer::default(),
                     fault: None,
                     _load: load,
                 })),

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     body::Output,
-    connector::{Delivery, Notice, Order, Pair},
+    connector::{Delivery, NotifyMessage, Order, Pair},
     fleet::{Cost, Slot},
     telemetry::series,
     upstream::{Reuse, notify},
@@ -152,7 +152,7 @@ fn decode_candidates(legs: &Legs, job: &Generation) -> Vec<Slot> {
         legs.delivery == Delivery::MoriioWrite || named.worker().spec.p2p_address.is_some();
     let snapshot = legs.handoff.fleet.snapshot();
     let partners = snapshot
-        .lineup(job.body.model().as_deref())
+        .eligible_for(job.body.model().as_deref())
         .partners_of(&legs.pair.prefill)
         .filter(|_| !is_bound);
     let other = partners.and_then(|set| {
@@ -174,7 +174,7 @@ async fn free_prefill(legs: &Legs) {
         // Decode releases prefill for some refusals only. Another leg could read freed blocks.
         Decode::Unsent | Decode::Refused => {}
     }
-    send_notice(&legs.handoff, &legs.pair, Notice::Release).await;
+    send_notice(&legs.handoff, &legs.pair, NotifyMessage::Release).await;
 }
 
 async fn free_decode(legs: &Legs) {
@@ -190,13 +190,13 @@ async fn free_decode(legs: &Legs) {
         _ => false,
     };
     if !legs.pair.decode.member.notifiable {
-        return count(Notice::WriteFailed.name(), "skipped");
+        return count(NotifyMessage::WriteFailed.name(), "skipped");
     }
     // Blocks that are freed while prefill can still write are written to after their reuse.
     if !is_certain {
         sleep(legs.handoff.config.deadlines.kv_hold).await;
     }
-    send_notice(&legs.handoff, &legs.pair, Notice::WriteFailed).await;
+    send_notice(&legs.handoff, &legs.pair, NotifyMessage::WriteFailed).await;
 }
 
 /// A prefill worker that has answered will write or say that it cannot, unless it dies first. That
@@ -271,10 +271,10 @@ pub(super) async fn rescue_if_prefill_dies(handoff: &Handoff, pair: &Pair, began
         }
     };
     sleep_until(died + hold).await;
-    Box::pin(send_notice(handoff, pair, Notice::WriteFailed)).await;
+    Box::pin(send_notice(handoff, pair, NotifyMessage::WriteFailed)).await;
 }
 
-async fn send_notice(handoff: &Handoff, pair: &Pair, notice: Notice) {
+async fn send_notice(handoff: &Handoff, pair: &Pair, notice: NotifyMessage) {
     let worker = notice.recipient(pair).worker();
     // Asked now, as the ports may have passed to another worker during a wait.
     let Some((host, ports)) = notice
@@ -308,7 +308,7 @@ async fn send_notice(handoff: &Handoff, pair: &Pair, notice: Notice) {
 
 /// Prometheus sees no increase in a series that first appears at 1, so no alert would fire for it.
 pub(super) fn export_zeros() {
-    let notices = [Notice::Release, Notice::WriteFailed].map(Notice::name);
+    let notices = [NotifyMessage::Release, NotifyMessage::WriteFailed].map(NotifyMessage::name);
     let failed = [ONE_TOKEN_LEG, PREFILL_LEG]
         .into_iter()
         .chain(notices)

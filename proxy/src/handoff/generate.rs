@@ -10,17 +10,17 @@ use super::{
     transfer::{self, Handed},
 };
 use crate::{
-    body::{AloneReason, Api, JsonBody, Output},
-    connector::{Home, Pair},
+    body::{Api, DecodeOnlyReason, JsonBody, Output},
+    connector::{Pair, WorkerMark},
     error::Error,
-    fleet::{Condition, Cost, Lineup, Reservation, Slot},
-    policy::Ask,
+    fleet::{Cost, EligibleSlots, HealthStatus, Reservation, Slot},
+    policy::PlacementRequest,
     telemetry::{Awaiting, series},
 };
 
 enum Plan {
     Transfer(Pair, [Reservation; 2]),
-    Alone(AloneReason),
+    Alone(DecodeOnlyReason),
 }
 
 impl Handoff {
@@ -40,7 +40,7 @@ impl Handoff {
             limit,
         });
         let (body, trail) = (&job.body, &job.head.trail);
-        let ask = Ask::new(body.model(), job.head.session, body.prompt(api));
+        let ask = PlacementRequest::new(body.model(), job.head.session, body.prompt(api));
         let awaiting = if streams {
             Awaiting::FirstToken
         } else {
@@ -49,7 +49,7 @@ impl Handoff {
         let _waiter = self.meters.waiting.enter(awaiting, trail.arrived);
         let mut attempts = Attempts::new(self, trail, limit);
         let is_disaggregated = self.config.workers.disaggregated;
-        let result = match body.alone_reason(api) {
+        let result = match body.decode_only_reason(api) {
             None if is_disaggregated => self.hand_off(&job, &ask, &mut attempts).await,
             reason => {
                 Box::pin(self.serve_alone(
@@ -106,7 +106,7 @@ impl Handoff {
     async fn hand_off(
         self: &Rc<Self>,
         job: &Rc<Generation>,
-        ask: &Ask<'_>,
+        ask: &PlacementRequest<'_>,
         attempts: &mut Attempts<'_>,
     ) -> Result<Answer, Error> {
         let reason = loop {
@@ -123,7 +123,7 @@ impl Handoff {
                 }
                 Ok(Handed::Nothing) => {
                     attempts.count_arrival();
-                    break AloneReason::PrefillKeptNothing;
+                    break DecodeOnlyReason::PrefillKeptNothing;
                 }
                 Err(failure) => attempts.failed(failure).await?,
             }
@@ -131,10 +131,10 @@ impl Handoff {
         Box::pin(self.serve_alone(job, ask, Some(reason), attempts)).await
     }
 
-    fn plan(&self, ask: &Ask<'_>, attempts: &mut Attempts<'_>) -> Result<Plan, Error> {
+    fn plan(&self, ask: &PlacementRequest<'_>, attempts: &mut Attempts<'_>) -> Result<Plan, Error> {
         let snapshot = self.fleet.snapshot();
-        let lineup = snapshot.lineup(ask.model.as_deref());
-        if let Some(reason) = self.reason_to_skip_prefill(lineup, ask, attempts) {
+        let eligible = snapshot.eligible_for(ask.model.as_deref());
+        if let Some(reason) = self.reason_to_skip_prefill(eligible, ask, attempts) {
             return Ok(Plan::Alone(reason));
         }
         if self.shared.backlog.is_full() {
@@ -143,12 +143,12 @@ impl Handoff {
             ));
         }
         let place = |set| self.router().place(set, ask, attempts.avoid());
-        let placed = place(&lineup.prefill)
-            .and_then(|prefill| Some((place(lineup.partners_of(&prefill.slot)?)?, prefill)));
+        let placed = place(&eligible.prefill)
+            .and_then(|prefill| Some((place(eligible.partners_of(&prefill.slot)?)?, prefill)));
         let Some((decode, prefill)) = placed else {
             let error = Error::Unavailable(format!(
                 "no usable prefill/decode pair: {}",
-                lineup.why_no_pair()
+                eligible.why_no_pair()
             ));
             return Err(attempts.or_last_failure(error));
         };
@@ -173,23 +173,23 @@ impl Handoff {
 
     fn reason_to_skip_prefill(
         &self,
-        lineup: &Lineup,
-        ask: &Ask<'_>,
+        eligible: &EligibleSlots,
+        ask: &PlacementRequest<'_>,
         attempts: &Attempts<'_>,
-    ) -> Option<AloneReason> {
+    ) -> Option<DecodeOnlyReason> {
         let flags = &self.config.routing;
         // One that has just failed this request may be dead before its probes say so.
         let is_healthy = |slot: &Slot| {
-            slot.member.condition == Condition::Healthy
+            slot.member.condition == HealthStatus::Healthy
                 && !attempts.avoid().contains(&slot.worker().id)
         };
-        if lineup.alone.slots.is_empty() {
+        if eligible.alone.slots.is_empty() {
             None
         } else if ask.prompt.tokens < flags.min_prefill_tokens {
-            Some(AloneReason::ShortPrompt)
+            Some(DecodeOnlyReason::ShortPrompt)
         } else {
-            (flags.decode_fallback && !lineup.prefill.slots.iter().any(is_healthy))
-                .then_some(AloneReason::NoPrefill)
+            (flags.decode_fallback && !eligible.prefill.slots.iter().any(is_healthy))
+                .then_some(DecodeOnlyReason::NoPrefill)
         }
     }
 
@@ -197,8 +197,8 @@ impl Handoff {
     async fn serve_alone(
         self: &Rc<Self>,
         job: &Generation,
-        ask: &Ask<'_>,
-        reason: Option<AloneReason>,
+        ask: &PlacementRequest<'_>,
+        reason: Option<DecodeOnlyReason>,
         attempts: &mut Attempts<'_>,
     ) -> Result<Answer, Error> {
         job.head.trail.steps.borrow_mut().alone = reason;
@@ -210,7 +210,7 @@ impl Handoff {
             events: Some(job.events()),
             limit: job.limit,
             body: &|request_id, worker| {
-                job.leg(Output::AsAsked, request_id, Home::of(worker), None)
+                job.leg(Output::AsAsked, request_id, WorkerMark::of(worker), None)
             },
             // Only a stream shows when its prompt is done, and most of a request is spent after that.
             cost: Cost {
@@ -218,7 +218,7 @@ impl Handoff {
                 context: ask.prompt.tokens,
             },
         };
-        let audience = Audience::OneEngine(reason.map_or("a request", AloneReason::describe));
+        let audience = Audience::OneEngine(reason.map_or("a request", DecodeOnlyReason::describe));
         match job
             .body
             .previous_response()

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use super::{Handoff, Trail, headers, stream::Events};
 use crate::{
-    body::{Additions, Api, JsonBody, Output, Pieces},
-    connector::Home,
+    body::{Additions, Api, Chunks, JsonBody, Output},
+    connector::WorkerMark,
     error::{Deadline, Fault},
     fleet::{Slot, Worker},
     telemetry::span::TRACEPARENT,
@@ -46,9 +46,9 @@ impl Generation {
         &self,
         output: Output,
         request_id: &str,
-        home: Home,
+        home: WorkerMark,
         params: Option<&str>,
-    ) -> Pieces {
+    ) -> Chunks {
         let in_body =
             (self.api == Api::Responses).then(|| format!("\"{}\"", home.response_id(request_id)));
         self.body.leg(
@@ -104,7 +104,7 @@ impl Handoff {
         to: Destination<'_>,
         head: &Head,
         request_id: &str,
-        body: Pieces,
+        body: Chunks,
     ) -> impl Future<Output = Result<Response<Reply>, Fault>> + use<> {
         to.worker.legs.fetch_add(1, Relaxed);
         let mut headers = head.headers.clone();

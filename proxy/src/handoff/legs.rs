@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     body::Output,
-    connector::{Delivery, Home, Order, Pair, PrefillParams},
+    connector::{Delivery, Order, Pair, PrefillParams, WorkerMark},
     error::{Fault, Outcome},
     fleet::Reservation,
     upstream::Connection,
@@ -76,7 +76,7 @@ pub(super) struct Legs {
     /// Decode was given up on while still waiting, rather than left by its client.
     pub timed_out: bool,
     /// Stays the same if a clean-up turns to another decode worker, as NIXL push pairs legs by id.
-    home: Home,
+    home: WorkerMark,
 }
 
 impl Legs {
@@ -89,7 +89,7 @@ impl Legs {
             prefill: Prefill::Unsent,
             decode: Decode::Unsent,
             timed_out: false,
-            home: Home::of(pair.decode.worker()),
+            home: WorkerMark::of(pair.decode.worker()),
             handoff,
             pair,
         }

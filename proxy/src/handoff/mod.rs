@@ -34,7 +34,7 @@ use crate::{
     error::Deadline,
     fleet::Fleet,
     policy::Router,
-    telemetry::Meters,
+    telemetry::ShardMetrics,
     upstream::Upstream,
 };
 
@@ -65,7 +65,7 @@ pub(crate) struct Handoff {
     connector: &'static dyn Connector,
     pub upstream: Upstream,
     retry_budget: RetryBudget,
-    pub meters: Meters,
+    pub meters: ShardMetrics,
 }
 
 impl Handoff {
@@ -74,7 +74,7 @@ impl Handoff {
         fleet: Arc<Fleet>,
         shared: Arc<Shared>,
         upstream: Upstream,
-        meters: Meters,
+        meters: ShardMetrics,
     ) -> Self {
         Self {
             connector: connector::named(config.workers.kv_connector),

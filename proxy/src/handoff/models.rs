@@ -16,7 +16,7 @@ use super::{
     single::{MAX_FAN_OUT, no_workers},
 };
 use crate::{
-    body::Pieces,
+    body::Chunks,
     config::HealthChecks,
     error::Error,
     fleet::{Fleet, Member, Models, Worker},
@@ -77,12 +77,12 @@ impl Handoff {
             .collect();
         if lists.len() < 2 {
             return self
-                .forward(Audience::AnyWorker, None, head, Pieces::default())
+                .forward(Audience::AnyWorker, None, head, Chunks::default())
                 .await;
         }
 
         let answers = self
-            .ask_each(&spokesmen, self.plain(&head, &|_, _| Pieces::default()))
+            .ask_each(&spokesmen, self.plain(&head, &|_, _| Chunks::default()))
             .await;
         let is_listing = |answer: &&Answer| answer.status().is_success();
         let listings = answers.iter().flatten().filter(is_listing);
@@ -97,7 +97,7 @@ impl Handoff {
         let usable: Vec<_> = cards
             .filter(|card| {
                 let name = card["id"].as_str();
-                named.insert(name) && snapshot.why_unready(snapshot.lineup(name)).is_none()
+                named.insert(name) && snapshot.why_unready(snapshot.eligible_for(name)).is_none()
             })
             .collect();
 

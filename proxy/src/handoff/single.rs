@@ -12,11 +12,11 @@ use super::{
     stream::Events,
 };
 use crate::{
-    body::{BYTES_PER_TOKEN, Pieces, Prompt},
+    body::{BYTES_PER_TOKEN, Chunks, Prompt},
     connector::AttemptId,
     error::Error,
-    fleet::{Cost, Lineup, Member, NEEDS_BASELINE, Slot, Snapshot, Worker},
-    policy::{self, Ask, Placement},
+    fleet::{Cost, EligibleSlots, Member, NEEDS_BASELINE, Slot, Snapshot, Worker},
+    policy::{self, Placement, PlacementRequest},
     role::Role,
     upstream::Reuse,
 };
@@ -41,7 +41,7 @@ pub(super) struct Single<'a> {
     pub events: Option<Events>,
     pub limit: TimeLimit,
     /// Makes the body, given the leg's request id and its worker.
-    pub body: &'a dyn Fn(&str, &Worker) -> Pieces,
+    pub body: &'a dyn Fn(&str, &Worker) -> Chunks,
     pub cost: Cost,
 }
 
@@ -50,7 +50,7 @@ impl Handoff {
     pub(super) fn plain<'a>(
         &self,
         head: &'a Head,
-        body: &'a dyn Fn(&str, &Worker) -> Pieces,
+        body: &'a dyn Fn(&str, &Worker) -> Chunks,
     ) -> Single<'a> {
         Single {
             head,
@@ -66,14 +66,14 @@ impl Handoff {
         audience: Audience,
         model: Option<&str>,
         head: Head,
-        body: Pieces,
+        body: Chunks,
     ) -> Result<Answer, Error> {
         let same_body = |_: &str, _: &Worker| body.clone();
         let mut single = self.plain(&head, &same_body);
         if let Audience::OneEngine(_) = audience {
             single.cost.context = body.len() as u64 / BYTES_PER_TOKEN;
         }
-        let ask = Ask::new(model.map(Into::into), head.session, Prompt::default());
+        let ask = PlacementRequest::new(model.map(Into::into), head.session, Prompt::default());
         self.serve_single(
             audience,
             &ask,
@@ -86,7 +86,7 @@ impl Handoff {
     pub(super) async fn serve_single(
         self: &Rc<Self>,
         audience: Audience,
-        ask: &Ask<'_>,
+        ask: &PlacementRequest<'_>,
         single: Single<'_>,
         attempts: &mut Attempts<'_>,
     ) -> Result<Answer, Error> {
@@ -114,16 +114,16 @@ impl Handoff {
     fn place_single(
         &self,
         audience: Audience,
-        ask: &Ask<'_>,
+        ask: &PlacementRequest<'_>,
         attempts: &Attempts<'_>,
     ) -> Result<Placement, Error> {
         let snapshot = self.fleet.snapshot();
-        let lineup = snapshot.lineup(ask.model.as_deref());
+        let eligible = snapshot.eligible_for(ask.model.as_deref());
         let placement = match audience {
-            Audience::AnyWorker => policy::in_turn(&lineup.any, attempts.avoid()),
-            Audience::OneEngine(_) => self.router().place(&lineup.alone, ask, attempts.avoid()),
+            Audience::AnyWorker => policy::in_turn(&eligible.any, attempts.avoid()),
+            Audience::OneEngine(_) => self.router().place(&eligible.alone, ask, attempts.avoid()),
         };
-        placement.ok_or_else(|| attempts.or_last_failure(nobody_for(audience, &snapshot, lineup)))
+        placement.ok_or_else(|| attempts.or_last_failure(nobody_for(audience, &snapshot, eligible)))
     }
 
     pub(super) async fn send_single(
@@ -156,7 +156,7 @@ impl Handoff {
     pub async fn broadcast(
         self: &Rc<Self>,
         head: Head,
-        body: Pieces,
+        body: Chunks,
         on_success: impl Fn(&Worker),
     ) -> Result<Answer, Error> {
         let members = self.answering_members();
@@ -220,16 +220,16 @@ pub(super) fn no_workers() -> Error {
     Error::Unavailable("no healthy workers".into())
 }
 
-fn nobody_for(audience: Audience, snapshot: &Snapshot, lineup: &Lineup) -> Error {
+fn nobody_for(audience: Audience, snapshot: &Snapshot, eligible: &EligibleSlots) -> Error {
     match audience {
         Audience::AnyWorker => no_workers(),
-        Audience::OneEngine(_) if lineup.serving_count(Role::Decode) == 0 => {
-            Error::Unavailable(snapshot.why_unready(lineup).unwrap_or_default())
+        Audience::OneEngine(_) if eligible.serving_count(Role::Decode) == 0 => {
+            Error::Unavailable(snapshot.why_unready(eligible).unwrap_or_default())
         }
         Audience::OneEngine(what)
-            if lineup
+            if eligible
                 .with_role(Role::Decode)
-                .any(|member| member.abilities.serves_without_params) =>
+                .any(|member| member.capabilities.serves_without_params) =>
         {
             Error::Unavailable(format!("no decode worker that can serve {what} is healthy"))
         }

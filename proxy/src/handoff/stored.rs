@@ -14,8 +14,8 @@ use super::{
     stream::Events,
 };
 use crate::{
-    body::{Api, Pieces},
-    connector::Home,
+    body::{Api, Chunks},
+    connector::WorkerMark,
     error::Error,
     fleet::{Member, Worker},
     policy::{Placement, Reason},
@@ -32,7 +32,7 @@ impl Handoff {
         self: &Rc<Self>,
         response: &str,
         head: Head,
-        body: Pieces,
+        body: Chunks,
     ) -> Result<Answer, Error> {
         let same_body = |_: &str, _: &Worker| body.clone();
         let single = Single {
@@ -58,7 +58,7 @@ impl Handoff {
     ) -> Result<Answer, Error> {
         let member = self.find_home(response, single).await?;
         if let Audience::OneEngine(what) = audience
-            && !member.abilities.serves_without_params
+            && !member.capabilities.serves_without_params
         {
             return Err(too_old_for(what));
         }
@@ -80,10 +80,10 @@ impl Handoff {
             .members()
             .iter()
             .filter(|member| member.worker.spec.role != Role::Prefill);
-        let home = Home::in_response_id(response);
+        let home = WorkerMark::in_response_id(response);
         if let Some(member) = stores
             .clone()
-            .find(|member| Some(Home::of(&member.worker)) == home)
+            .find(|member| Some(WorkerMark::of(&member.worker)) == home)
         {
             return Ok(member.clone());
         }
@@ -106,7 +106,7 @@ impl Handoff {
         };
         let lookup = Single {
             limit: single.limit,
-            ..self.plain(&head, &|_, _| Pieces::default())
+            ..self.plain(&head, &|_, _| Chunks::default())
         };
         let candidates: Vec<_> = stores
             .filter(|member| member.condition.answers())

@@ -14,11 +14,11 @@ use super::{
     events::{self, Framer, Kind, MAX_EVENT},
 };
 use crate::{
-    alarm::Alarm,
     body::Api,
     connector::AttemptId,
     error::{Blame, Deadline, Error, Fault, Outcome},
     fleet::Reservation,
+    timer::LazyTimer,
     upstream::Reply,
 };
 
@@ -43,7 +43,7 @@ pub(crate) struct EventStream {
     events: u64,
     accepted: Instant,
     last_event: Instant,
-    idle: Alarm,
+    idle: LazyTimer,
     /// Known once the worker has sent its last event or broken off.
     outcome: Option<Outcome>,
     closed: bool,
@@ -73,7 +73,7 @@ impl EventStream {
             events: 0,
             accepted,
             last_event: accepted,
-            idle: Alarm::default(),
+            idle: LazyTimer::default(),
             outcome: None,
             closed: false,
         };

@@ -7,7 +7,9 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::{body::AloneReason, connector::AttemptId, policy::Placement, telemetry::span::Span};
+use crate::{
+    body::DecodeOnlyReason, connector::AttemptId, policy::Placement, telemetry::span::Span,
+};
 
 pub(crate) struct Trail {
     /// Names the last attempt.
@@ -26,7 +28,7 @@ pub(crate) struct Steps {
     pub prefill: Option<Placement>,
     /// The slot that gave the answer, with or without disaggregation.
     pub decode: Option<Placement>,
-    pub alone: Option<AloneReason>,
+    pub alone: Option<DecodeOnlyReason>,
     pub(super) began: Option<Instant>,
     pub(super) prefilled: Option<Instant>,
     /// When a stream's worker sent its head, and its first output.

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    Ask, Candidates, Placement, Reason,
+    Candidates, Placement, PlacementRequest, Reason,
     prefix_index::{Entry, PrefixIndex, WAYS},
     prefixes::{Prefix, Prefixes},
     rendezvous_hash,
@@ -50,7 +50,7 @@ impl CacheAware {
         &self,
         flags: &Routing,
         candidates: Candidates<'_>,
-        ask: &Ask<'_>,
+        ask: &PlacementRequest<'_>,
     ) -> Option<Placement> {
         let (prefixes, tokens) = (ask.prefixes(), ask.prompt.tokens);
         let matches = Matches::find(self, prefixes);

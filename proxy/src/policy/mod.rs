@@ -1,6 +1,5 @@
 //! Which slot serves a leg.
 
-mod ask;
 mod bounded;
 mod cache_aware;
 mod candidates;
@@ -11,12 +10,13 @@ mod prefix_index;
 mod prefixes;
 mod random;
 mod rendezvous_hash;
+mod request;
 mod round_robin;
 mod sticky;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::ask::{Ask, session_in_headers};
+pub(crate) use self::request::{PlacementRequest, session_in_headers};
 use self::{cache_aware::CacheAware, candidates::Candidates, sticky::Sessions};
 use crate::{
     config::{PolicyName, Routing},
@@ -109,7 +109,12 @@ impl Router {
 
     /// Chooses by the policy of the slots' role, keeping off the workers in `avoid` unless there
     /// is no other.
-    pub fn place(&self, set: &SlotSet, ask: &Ask<'_>, avoid: &[WorkerId]) -> Option<Placement> {
+    pub fn place(
+        &self,
+        set: &SlotSet,
+        ask: &PlacementRequest<'_>,
+        avoid: &[WorkerId],
+    ) -> Option<Placement> {
         let role = set.slots.first()?.worker().spec.role;
         let candidates = Candidates::new(set, avoid);
         match self.flags.policy(role) {

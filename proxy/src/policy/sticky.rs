@@ -7,7 +7,7 @@ use std::{
 
 use lru::LruCache;
 
-use super::{Ask, Candidates, Placement, Reason, least_loaded};
+use super::{Candidates, Placement, PlacementRequest, Reason, least_loaded};
 use crate::{fleet::Load, hash, lock, role::Role};
 
 /// Past this, the session that has been idle longest is forgotten.
@@ -23,16 +23,16 @@ pub(super) struct Sessions {
 
 struct Session {
     last_used: Instant,
-    seats: Vec<Seat>,
+    seats: Vec<Assignment>,
 }
 
 /// Counts among its slot's sessions until dropped.
-struct Seat {
+struct Assignment {
     purpose: (Role, u64),
     load: Arc<Load>,
 }
 
-impl Drop for Seat {
+impl Drop for Assignment {
     fn drop(&mut self) {
         self.load.sessions.fetch_sub(1, Relaxed);
     }
@@ -49,7 +49,7 @@ impl Sessions {
     pub fn choose(
         &self,
         candidates: Candidates<'_>,
-        ask: &Ask<'_>,
+        ask: &PlacementRequest<'_>,
         role: Role,
     ) -> Option<Placement> {
         let Some(name) = ask.session else {
@@ -85,7 +85,7 @@ impl Sessions {
         slot.load.sessions.fetch_add(1, Relaxed);
         session.seats.insert(
             0,
-            Seat {
+            Assignment {
                 purpose,
                 load: slot.load.clone(),
             },

@@ -6,7 +6,7 @@ use super::*;
 use crate::{
     body::{Api, JsonBody},
     config::Config,
-    fleet::{Cost, Duty, Fleet, Reservation},
+    fleet::{AdminState, Cost, Fleet, Reservation},
     hash,
 };
 
@@ -45,7 +45,7 @@ impl Rig {
 
     fn place_avoiding(&self, session: Option<&str>, prompt: &str, avoid: &[WorkerId]) -> Placement {
         let body = JsonBody::scan(json!({"prompt": prompt}).to_string().into()).unwrap();
-        let ask = Ask::new(
+        let ask = PlacementRequest::new(
             None,
             session.map(|name| hash::of(name.as_bytes())),
             body.prompt(Api::Completions),
@@ -135,7 +135,9 @@ fn a_hash_moves_only_the_keys_of_a_worker_that_leaves_and_overflows_when_one_key
                 .collect::<Vec<_>>()
         };
         let before = homes();
-        rig.fleet.assign("10.0.0.1:8002", Duty::Drained).unwrap();
+        rig.fleet
+            .assign("10.0.0.1:8002", AdminState::Drained)
+            .unwrap();
         assert!(
             before
                 .iter()

@@ -16,7 +16,7 @@ use crate::{
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Clearance {
+pub(super) enum AccessLevel {
     Client,
     Admin,
 }
@@ -24,7 +24,7 @@ pub(super) enum Clearance {
 /// A key of the proxy's own is taken out of the headers, so that no worker learns it.
 pub(super) fn check(
     keys: &Keys,
-    needed: Clearance,
+    needed: AccessLevel,
     peer: IpAddr,
     headers: &mut HeaderMap,
 ) -> Result<(), Error> {
@@ -32,13 +32,15 @@ pub(super) fn check(
     let is_client = take_key(keys.client.as_ref(), headers) || keys.client.is_none();
     match needed {
         _ if is_admin => Ok(()),
-        Clearance::Client if is_client => Ok(()),
-        Clearance::Client => Err(Error::Unauthorized),
+        AccessLevel::Client if is_client => Ok(()),
+        AccessLevel::Client => Err(Error::Unauthorized),
         // Any web page can make a browser on this host call loopback.
-        Clearance::Admin if peer.to_canonical().is_loopback() && !headers.contains_key(ORIGIN) => {
+        AccessLevel::Admin
+            if peer.to_canonical().is_loopback() && !headers.contains_key(ORIGIN) =>
+        {
             Ok(())
         }
-        Clearance::Admin => Err(Error::Forbidden),
+        AccessLevel::Admin => Err(Error::Forbidden),
     }
 }
 
@@ -75,7 +77,13 @@ mod tests {
         let allowed = |keys: &Keys, peer: &str, token: &str| {
             let mut headers =
                 HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
-            check(keys, Clearance::Admin, peer.parse().unwrap(), &mut headers).is_ok()
+            check(
+                keys,
+                AccessLevel::Admin,
+                peer.parse().unwrap(),
+                &mut headers,
+            )
+            .is_ok()
         };
         assert!(allowed(&keys, "10.0.0.9", "admin"));
         assert!(allowed(&keys, "::ffff:127.0.0.1", ""));

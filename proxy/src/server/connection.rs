@@ -24,7 +24,7 @@ use super::{
     shard::Shard,
     watched::{Activity, Phase, Watched},
 };
-use crate::alarm::Alarm;
+use crate::timer::LazyTimer;
 
 const MAX_HEAD: usize = 64 << 10;
 /// Of hyper's, in each direction. They stay as large as they have ever had to be.
@@ -68,7 +68,7 @@ pub(super) async fn serve(
         .header_read_timeout(None)
         .serve_connection(io, service);
 
-    let mut alarm = Alarm::default();
+    let mut alarm = LazyTimer::default();
     let ended_in_order = poll_fn(|cx| match Pin::new(&mut http).poll(cx) {
         Poll::Ready(result) => Poll::Ready(result.err().is_none_or(|error| error.is_parse())),
         Poll::Pending => poll_patience(&shard.server, &activity, &mut alarm, cx).map(|()| false),
@@ -82,7 +82,7 @@ pub(super) async fn serve(
 fn poll_patience(
     server: &Server,
     activity: &Activity,
-    alarm: &mut Alarm,
+    alarm: &mut LazyTimer,
     cx: &mut Context<'_>,
 ) -> Poll<()> {
     let patience = server.config.deadlines.client;

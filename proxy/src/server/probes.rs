@@ -5,7 +5,7 @@ use hyper::StatusCode;
 use serde_json::json;
 
 use super::{Server, respond, routes::Probe, shard::Shard};
-use crate::{fleet::Lineup, handoff::Answer, role::Role};
+use crate::{fleet::EligibleSlots, handoff::Answer, role::Role};
 
 const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 
@@ -51,7 +51,7 @@ impl Server {
     }
 }
 
-fn readiness(server: &Server, fleet: &Lineup, unready: Option<String>) -> Answer {
+fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) -> Answer {
     let counts = |role| json!({"healthy": fleet.serving_count(role), "total": fleet.with_role(role).count()});
     let mut body = match server.config.workers.disaggregated {
         true => {
@@ -69,7 +69,7 @@ fn readiness(server: &Server, fleet: &Lineup, unready: Option<String>) -> Answer
 }
 
 /// Without disaggregation, the pair is one worker.
-async fn probe_a_pair(shard: &Shard, fleet: &Lineup) -> Answer {
+async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Answer {
     let prefill = fleet.prefill.slots.first();
     let last = prefill.map_or(Some(&fleet.alone), |prefill| fleet.partners_of(prefill));
     let workers: Vec<_> = prefill

@@ -3,7 +3,7 @@
 use hyper::Method;
 use percent_encoding::percent_decode_str;
 
-use super::auth::Clearance;
+use super::auth::AccessLevel;
 use crate::{body::Api, error::Error};
 
 #[derive(Clone, Copy)]
@@ -11,11 +11,11 @@ pub(super) struct Route {
     /// The path, with `{id}` or `{url}` for the part that a client chooses. It labels metrics.
     pub name: &'static str,
     method: &'static str,
-    pub treatment: Treatment,
+    pub treatment: Handler,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Treatment {
+pub(super) enum Handler {
     Probe(Probe),
     View(View),
     Edit(Edit),
@@ -74,25 +74,25 @@ pub(super) enum Effect {
     FlushedCaches,
 }
 
-impl Treatment {
+impl Handler {
     /// Whatever changes workers or the fleet is for administrators.
-    pub fn clearance(self) -> Option<Clearance> {
+    pub fn clearance(self) -> Option<AccessLevel> {
         match self {
             Self::Probe(_) | Self::Refuse(_) => None,
-            Self::Edit(_) | Self::Forward(Forward::All(_)) => Some(Clearance::Admin),
-            Self::View(_) | Self::Forward(_) | Self::FinishSession => Some(Clearance::Client),
+            Self::Edit(_) | Self::Forward(Forward::All(_)) => Some(AccessLevel::Admin),
+            Self::View(_) | Self::Forward(_) | Self::FinishSession => Some(AccessLevel::Client),
         }
     }
 }
 
-const ANY_WORKER: Treatment = Treatment::Forward(Forward::AnyWorker);
-const ONE_ENGINE: Treatment = Treatment::Forward(Forward::OneEngine);
+const ANY_WORKER: Handler = Handler::Forward(Forward::AnyWorker);
+const ONE_ENGINE: Handler = Handler::Forward(Forward::OneEngine);
 
 const fn to_all(name: &'static str, effect: Effect) -> Route {
-    post(name, Treatment::Forward(Forward::All(effect)))
+    post(name, Handler::Forward(Forward::All(effect)))
 }
 
-const fn get(name: &'static str, treatment: Treatment) -> Route {
+const fn get(name: &'static str, treatment: Handler) -> Route {
     Route {
         name,
         method: "GET",
@@ -100,7 +100,7 @@ const fn get(name: &'static str, treatment: Treatment) -> Route {
     }
 }
 
-const fn post(name: &'static str, treatment: Treatment) -> Route {
+const fn post(name: &'static str, treatment: Handler) -> Route {
     Route {
         name,
         method: "POST",
@@ -109,7 +109,7 @@ const fn post(name: &'static str, treatment: Treatment) -> Route {
 }
 
 const fn generate(api: Api) -> Route {
-    post(api.path(), Treatment::Forward(Forward::Generate(api)))
+    post(api.path(), Handler::Forward(Forward::Generate(api)))
 }
 
 /// The first that fits is taken. The busiest come first.
@@ -119,11 +119,11 @@ const ROUTES: &[Route] = &[
     generate(Api::Responses),
     generate(Api::Messages),
     generate(Api::Generate),
-    get("/health", Treatment::Probe(Probe::Health)),
-    get("/liveness", Treatment::Probe(Probe::Liveness)),
-    get("/readiness", Treatment::Probe(Probe::Readiness)),
-    get("/health_generate", Treatment::Probe(Probe::HealthGenerate)),
-    get("/v1/models", Treatment::Forward(Forward::Models)),
+    get("/health", Handler::Probe(Probe::Health)),
+    get("/liveness", Handler::Probe(Probe::Liveness)),
+    get("/readiness", Handler::Probe(Probe::Readiness)),
+    get("/health_generate", Handler::Probe(Probe::HealthGenerate)),
+    get("/v1/models", Handler::Forward(Forward::Models)),
     get("/version", ANY_WORKER),
     get("/tokenizer_info", ANY_WORKER),
     post("/tokenize", ANY_WORKER),
@@ -147,12 +147,9 @@ const ROUTES: &[Route] = &[
     post("/v2/rerank", ONE_ENGINE),
     post(
         "/v1/audio/transcriptions",
-        Treatment::Forward(Forward::Upload),
+        Handler::Forward(Forward::Upload),
     ),
-    post(
-        "/v1/audio/translations",
-        Treatment::Forward(Forward::Upload),
-    ),
+    post("/v1/audio/translations", Handler::Forward(Forward::Upload)),
     to_all("/start_profile", Effect::Nothing),
     to_all("/stop_profile", Effect::Nothing),
     to_all("/reset_prefix_cache", Effect::Caches),
@@ -160,32 +157,32 @@ const ROUTES: &[Route] = &[
     to_all("/v1/unload_lora_adapter", Effect::Models),
     post(
         "/cohere/v2/chat",
-        Treatment::Refuse("the Cohere API is not supported: use /v1/chat/completions"),
+        Handler::Refuse("the Cohere API is not supported: use /v1/chat/completions"),
     ),
     post(
         "/invocations",
-        Treatment::Refuse("/invocations is not supported: call the API's own route"),
+        Handler::Refuse("/invocations is not supported: call the API's own route"),
     ),
     to_all("/flush_cache", Effect::FlushedCaches),
-    post("/finish_session", Treatment::FinishSession),
-    get("/v1/responses/{id}", Treatment::Forward(Forward::Stored)),
+    post("/finish_session", Handler::FinishSession),
+    get("/v1/responses/{id}", Handler::Forward(Forward::Stored)),
     post(
         "/v1/responses/{id}/cancel",
-        Treatment::Forward(Forward::Stored),
+        Handler::Forward(Forward::Stored),
     ),
-    get("/workers", Treatment::View(View::All)),
-    get("/workers/{url}", Treatment::View(View::One)),
-    get("/list_workers", Treatment::View(View::Urls)),
-    get("/get_loads", Treatment::View(View::Loads)),
-    post("/workers", Treatment::Edit(Edit::Add)),
-    post("/add_worker", Treatment::Edit(Edit::AddByQuery)),
-    post("/remove_worker", Treatment::Edit(Edit::RemoveByQuery)),
-    post("/workers/{url}/drain", Treatment::Edit(Edit::Drain)),
-    post("/workers/{url}/undrain", Treatment::Edit(Edit::Undrain)),
+    get("/workers", Handler::View(View::All)),
+    get("/workers/{url}", Handler::View(View::One)),
+    get("/list_workers", Handler::View(View::Urls)),
+    get("/get_loads", Handler::View(View::Loads)),
+    post("/workers", Handler::Edit(Edit::Add)),
+    post("/add_worker", Handler::Edit(Edit::AddByQuery)),
+    post("/remove_worker", Handler::Edit(Edit::RemoveByQuery)),
+    post("/workers/{url}/drain", Handler::Edit(Edit::Drain)),
+    post("/workers/{url}/undrain", Handler::Edit(Edit::Undrain)),
     Route {
         name: "/workers/{url}",
         method: "DELETE",
-        treatment: Treatment::Edit(Edit::Remove),
+        treatment: Handler::Edit(Edit::Remove),
     },
 ];
 
@@ -217,7 +214,7 @@ impl Route {
 
     fn takes(&self, method: &Method) -> bool {
         method.as_str() == self.method
-            || (method == Method::HEAD && matches!(self.treatment, Treatment::Probe(_)))
+            || (method == Method::HEAD && matches!(self.treatment, Handler::Probe(_)))
     }
 }
 

@@ -14,13 +14,13 @@ use super::{
     account::{self, Caller},
     auth, bulk, cors, intake, probes,
     respond::{self, Record, Recorded},
-    routes::{self, Effect, Forward, Match, Treatment},
+    routes::{self, Effect, Forward, Handler, Match},
     shard::Shard,
     watched::Activity,
     worker_edits, worker_views,
 };
 use crate::{
-    body::{Pieces, model_in_form},
+    body::{Chunks, model_in_form},
     error::Error,
     handoff::{Answer, Audience, Head, headers},
     hash, policy,
@@ -104,11 +104,11 @@ impl Call<'_> {
             auth::check(&server.keys, clearance, self.peer, &mut head.headers)?;
         }
         match route.treatment {
-            Treatment::Probe(probe) => Ok(probes::answer(self.shard, probe).await),
-            Treatment::Refuse(reason) => Err(Error::NotImplemented(reason)),
-            Treatment::View(view) => Ok(worker_views::show(server, view, &variable)),
+            Handler::Probe(probe) => Ok(probes::answer(self.shard, probe).await),
+            Handler::Refuse(reason) => Err(Error::NotImplemented(reason)),
+            Handler::View(view) => Ok(worker_views::show(server, view, &variable)),
             // These take no place in the queue, so that a full proxy can still be given workers.
-            Treatment::Edit(edit) => {
+            Handler::Edit(edit) => {
                 let (body, query) = (
                     self.read_body(&head.headers).await?,
                     head.uri.query().unwrap_or_default(),
@@ -120,8 +120,8 @@ impl Call<'_> {
                 }
                 Ok(Box::pin(worker_edits::apply(server, edit, &variable, query, &body)).await)
             }
-            Treatment::FinishSession => self.finish_session(head.uri.query().unwrap_or_default()),
-            Treatment::Forward(how) => {
+            Handler::FinishSession => self.finish_session(head.uri.query().unwrap_or_default()),
+            Handler::Forward(how) => {
                 if let Some(tracer) = &server.tracer {
                     let span = tracer.request(
                         format!("{} {}", head.method, route.name),
@@ -177,7 +177,7 @@ impl Call<'_> {
         let (model, body) = match bytes.is_empty() || (is_form && matches!(how, Forward::Upload)) {
             true => (
                 model_in_form(&bytes).map(str::to_owned),
-                Pieces::from(bytes),
+                Chunks::from(bytes),
             ),
             false => scan(&mut head, bytes)
                 .await
@@ -193,7 +193,7 @@ impl Call<'_> {
         variable: &str,
         model: Option<&str>,
         head: Head,
-        body: Pieces,
+        body: Chunks,
     ) -> Result<Answer, Error> {
         let handoff = &self.shard.handoff;
         match how {
@@ -220,7 +220,7 @@ impl Call<'_> {
         &self,
         effect: Effect,
         mut head: Head,
-        body: Pieces,
+        body: Chunks,
     ) -> Result<Answer, Error> {
         let handoff = &self.shard.handoff;
         if effect == Effect::FlushedCaches {

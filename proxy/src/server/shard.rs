@@ -16,7 +16,7 @@ use crate::{
     handoff::Handoff,
     kernel::{self, Pinning, ShardLoad},
     listen, runtime,
-    telemetry::{Dials, Meters},
+    telemetry::{ShardMetrics, SharedMetrics},
 };
 
 pub(super) struct Shard {
@@ -45,8 +45,8 @@ impl ShardHandle {
         server: Arc<Server>,
         index: u32,
         pinning: Option<Arc<Pinning>>,
-    ) -> Result<(Self, Dials)> {
-        let dials = Dials::default();
+    ) -> Result<(Self, SharedMetrics)> {
+        let dials = SharedMetrics::default();
         let reader = dials.clone();
         // It holds one assignment for each time that the process has taken the ports.
         let (assignments, inbox) = mpsc::unbounded_channel();
@@ -93,7 +93,7 @@ impl ShardHandle {
 }
 
 impl Shard {
-    fn new(server: Arc<Server>, dials: Dials, load: Option<ShardLoad>) -> Rc<Self> {
+    fn new(server: Arc<Server>, dials: SharedMetrics, load: Option<ShardLoad>) -> Rc<Self> {
         let (config, fleet, shared) = (
             server.config.clone(),
             server.fleet.clone(),
@@ -104,7 +104,7 @@ impl Shard {
             fleet,
             shared,
             server.upstream(),
-            Meters::new(dials),
+            ShardMetrics::new(dials),
         ));
         Rc::new(Self {
             server,
@@ -200,7 +200,7 @@ mod tests {
             Credentials::read(&config).unwrap(),
             None,
         );
-        let shard = Shard::new(Arc::new(server), Dials::default(), None);
+        let shard = Shard::new(Arc::new(server), SharedMetrics::default(), None);
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();

@@ -11,7 +11,7 @@ use super::{Server, respond, routes::Edit};
 use crate::{
     config::{MAX_PARALLEL_SIZE, NamedWorker},
     endpoint::Endpoint,
-    fleet::{Duty, Refusal, WorkerSpec},
+    fleet::{AdminState, Refusal, WorkerSpec},
     handoff::Answer,
     role::Role,
 };
@@ -49,8 +49,8 @@ pub(super) async fn apply(
                 .and_then(|NewWorker { url, .. }| remove(server, &url).map(|()| url));
             as_text(removed.map(|url| format!("Successfully removed worker: {url}")))
         }
-        Edit::Drain => assign(server, url, Duty::Drained, "drained"),
-        Edit::Undrain => assign(server, url, Duty::Active, "undrained"),
+        Edit::Drain => assign(server, url, AdminState::Drained, "drained"),
+        Edit::Undrain => assign(server, url, AdminState::Active, "undrained"),
     }
 }
 
@@ -143,13 +143,13 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
 
 /// Removing what is not there succeeds, so that a script can repeat itself.
 fn remove(server: &Server, url: &str) -> Result<(), String> {
-    match server.fleet.assign(&name_of(url)?, Duty::Leaving) {
+    match server.fleet.assign(&name_of(url)?, AdminState::Leaving) {
         Ok(()) | Err(Refusal::Unknown) => Ok(()),
         Err(refusal) => Err(format!("Worker {url} cannot be removed: {refusal}")),
     }
 }
 
-fn assign(server: &Server, url: &str, duty: Duty, done: &str) -> Answer {
+fn assign(server: &Server, url: &str, duty: AdminState, done: &str) -> Answer {
     match name_of(url)
         .ok()
         .and_then(|name| server.fleet.assign(&name, duty).ok())

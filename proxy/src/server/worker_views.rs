@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Server, respond, routes::View, worker_edits};
 use crate::{
-    fleet::{Duty, Member, Snapshot},
+    fleet::{AdminState, Member, Snapshot},
     handoff::Answer,
     role::Role,
 };
@@ -16,7 +16,7 @@ pub(super) fn show(server: &Server, view: View, url: &str) -> Answer {
     let staying = snapshot
         .members()
         .iter()
-        .filter(|member| member.duty != Duty::Leaving);
+        .filter(|member| member.duty != AdminState::Leaving);
     let all_ranks = staying.flat_map(|member| {
         ranks(member).map(move |(url, load)| (member.worker.spec.role, url, load))
     });

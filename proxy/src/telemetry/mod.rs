@@ -3,13 +3,13 @@
 mod gaps;
 mod handles;
 pub(crate) mod log;
-mod meters;
 pub(crate) mod series;
+mod shard;
 pub(crate) mod span;
 mod waiting;
 
 pub(crate) use self::{
     gaps::{GapReader, GapRecorder},
-    meters::{Dials, Meters},
-    waiting::{Awaiting, WaitingRoom},
+    shard::{ShardMetrics, SharedMetrics},
+    waiting::{Awaiting, WaitingRequests},
 };

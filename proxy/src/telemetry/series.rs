@@ -4,7 +4,7 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
 use super::gaps::GAP_BOUNDS_MICROS;
-use crate::{body::AloneReason, error::Fault};
+use crate::{body::DecodeOnlyReason, error::Fault};
 
 macro_rules! series {
     ($($describe:ident $constant:ident = $name:literal, $help:literal;)*) => {
@@ -153,7 +153,7 @@ fn export_zeros() {
     for fault in Fault::RETRIED_LABELS {
         counter!(RETRIES, "fault" => fault).increment(0);
     }
-    for reason in AloneReason::ALL {
+    for reason in DecodeOnlyReason::ALL {
         counter!(DECODE_ONLY, "reason" => reason.label()).increment(0);
     }
 }

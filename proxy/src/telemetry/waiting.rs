@@ -44,14 +44,14 @@ impl LongestWaits {
 }
 
 /// One shard's waiting requests.
-pub(crate) struct WaitingRoom {
+pub(crate) struct WaitingRequests {
     requests: RefCell<Slab<(Awaiting, Instant)>>,
     longest: Arc<LongestWaits>,
 }
 
-pub(crate) struct Waiter<'a>(&'a WaitingRoom, usize);
+pub(crate) struct Waiter<'a>(&'a WaitingRequests, usize);
 
-impl WaitingRoom {
+impl WaitingRequests {
     pub fn new(longest: Arc<LongestWaits>) -> Self {
         Self {
             requests: RefCell::default(),

@@ -24,9 +24,9 @@ use tokio::{net::TcpStream, task::yield_now};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::{Reply, bell::Bell, pool::Pool};
+use super::{Reply, pool::Pool, waker::ConnectionWaker};
 use crate::{
-    body::Pieces, error::Fault, fleet::WorkerId, kernel::CountedSocket, telemetry::span::Span,
+    body::Chunks, error::Fault, fleet::WorkerId, kernel::CountedSocket, telemetry::span::Span,
 };
 
 /// A close that comes later than this after a request did not cross it on the way.
@@ -38,7 +38,7 @@ type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 const BYTES_PER_TURN: usize = 256 << 10;
 
 struct LegBody {
-    pieces: Pieces,
+    pieces: Chunks,
     /// What is left of this turn. Driving the connection begins the next.
     allowance: Rc<Cell<usize>>,
 }
@@ -72,25 +72,25 @@ impl Body for LegBody {
     }
 }
 
-pub(super) struct Wire {
+pub(super) struct HttpConnection {
     sender: http1::SendRequest<LegBody>,
     /// `None` once the connection has ended.
     driver: Option<http1::Connection<TokioIo<Stream>, LegBody>>,
-    bell: Bell,
+    bell: ConnectionWaker,
     allowance: Rc<Cell<usize>>,
     used: bool,
     /// Declared after the driver, so that it is dropped after the socket closes.
     _counted: Option<CountedSocket>,
 }
 
-impl Wire {
+impl HttpConnection {
     pub async fn over(stream: Stream, counted: Option<CountedSocket>) -> Result<Box<Self>, Fault> {
         let handshake = http1::handshake(TokioIo::new(stream)).await;
         let (sender, driver) = handshake.map_err(|_| Fault::Unreachable(io::ErrorKind::Other))?;
         Ok(Box::new(Self {
             sender,
             driver: Some(driver),
-            bell: Bell::new(),
+            bell: ConnectionWaker::new(),
             allowance: Rc::default(),
             used: false,
             _counted: counted,
@@ -126,20 +126,20 @@ impl Wire {
 }
 
 pub(crate) struct Connection {
-    pub(super) wire: Box<Wire>,
+    pub(super) wire: Box<HttpConnection>,
     worker: WorkerId,
     pool: Rc<Pool>,
 }
 
 impl Connection {
-    pub(super) fn new(wire: Box<Wire>, worker: WorkerId, pool: Rc<Pool>) -> Self {
+    pub(super) fn new(wire: Box<HttpConnection>, worker: WorkerId, pool: Rc<Pool>) -> Self {
         Self { wire, worker, pool }
     }
 
     /// The span lasts for as long as the leg does.
     pub async fn send(
         mut self,
-        request: Request<Pieces>,
+        request: Request<Chunks>,
         mut span: Option<Box<Span>>,
     ) -> Result<Response<Reply>, Fault> {
         let sent = Instant::now();

@@ -22,7 +22,7 @@ use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 use tracing::debug;
 
-use super::connection::Wire;
+use super::connection::HttpConnection;
 use crate::{
     endpoint::{Host, check_worker_ip},
     error::Fault,
@@ -78,7 +78,7 @@ fn connector(roots: RootCertStore) -> TlsConnector {
     Arc::new(config.with_no_client_auth()).into()
 }
 
-pub(super) async fn open(worker: &Worker, tls: &Tls) -> Result<Box<Wire>, Fault> {
+pub(super) async fn open(worker: &Worker, tls: &Tls) -> Result<Box<HttpConnection>, Fault> {
     let endpoint = &worker.spec.endpoint;
     let open = async {
         let connected = tcp(&endpoint.host, endpoint.port, worker.traffic.as_ref()).await;
@@ -87,7 +87,7 @@ pub(super) async fn open(worker: &Worker, tls: &Tls) -> Result<Box<Wire>, Fault>
             worker.reached_at(address);
         }
         if !endpoint.tls {
-            return Wire::over(Either::Left(stream), counted).await;
+            return HttpConnection::over(Either::Left(stream), counted).await;
         }
         let name = ServerName::try_from(endpoint.host.to_string()).map_err(|_| Fault::Handshake)?;
         let stream = tls
@@ -98,7 +98,7 @@ pub(super) async fn open(worker: &Worker, tls: &Tls) -> Result<Box<Wire>, Fault>
                 debug!("TLS handshake with {endpoint} failed: {error}");
                 Fault::Handshake
             })?;
-        Wire::over(Either::Right(Box::new(stream)), counted).await
+        HttpConnection::over(Either::Right(Box::new(stream)), counted).await
     };
     let timed_out = Err(Fault::Unreachable(io::ErrorKind::TimedOut));
     timeout(CONNECT_TIMEOUT, open).await.unwrap_or(timed_out)

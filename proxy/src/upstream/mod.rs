@@ -1,11 +1,11 @@
 //! Connections to workers. Each thread has its own, so none is ever shared or locked.
 
-mod bell;
 mod connection;
 mod dial;
 pub(crate) mod notify;
 mod pool;
 mod reply;
+mod waker;
 
 use std::{rc::Rc, sync::Arc};
 
@@ -20,9 +20,9 @@ use tokio::time::timeout;
 use tokio_util::either::Either;
 
 pub(crate) use self::{connection::Connection, dial::Tls, reply::Reply};
-use self::{connection::Wire, pool::Pool};
+use self::{connection::HttpConnection, pool::Pool};
 use crate::{
-    body::Pieces,
+    body::Chunks,
     config::{HealthChecks, Key},
     error::{Deadline, Fault},
     fleet::Worker,
@@ -67,8 +67,8 @@ impl Upstream {
         method: Method,
         target: PathAndQuery,
         mut headers: HeaderMap,
-        body: Pieces,
-    ) -> Request<Pieces> {
+        body: Chunks,
+    ) -> Request<Chunks> {
         headers.insert(HOST, worker.host_header.clone());
         if let Some(key) = &self.api_key {
             headers.insert(AUTHORIZATION, key.authorization().clone());
@@ -125,7 +125,7 @@ impl Upstream {
                 Method::GET,
                 target.clone(),
                 HeaderMap::new(),
-                Pieces::default(),
+                Chunks::default(),
             );
             match self.connect(worker, reuse).await?.send(request, None).await {
                 Err(Fault::Stale) => reuse = Reuse::Never,
@@ -147,8 +147,8 @@ impl Upstream {
     pub async fn query_bootstrap(&self, worker: &Worker, port: u16) -> Result<Bytes, Fault> {
         let connected = dial::tcp(&worker.spec.endpoint.host, port, None).await;
         let (stream, _) = connected.map_err(|error| Fault::connecting(&error))?;
-        let wire = Wire::over(Either::Left(stream), None).await?;
-        let mut request = Request::new(Pieces::default());
+        let wire = HttpConnection::over(Either::Left(stream), None).await?;
+        let mut request = Request::new(Chunks::default());
         *request.uri_mut() = PathAndQuery::from_static("/query").into();
         request
             .headers_mut()

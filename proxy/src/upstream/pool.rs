@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::connection::Wire;
+use super::connection::HttpConnection;
 use crate::fleet::WorkerId;
 
 /// Workers close a connection that has been idle for 5 s. Staying well under that keeps a leg from
@@ -20,12 +20,12 @@ const MAX_IDLE_PER_WORKER: usize = 256;
 pub(super) struct Pool(RefCell<HashMap<WorkerId, Vec<Idle>>>);
 
 struct Idle {
-    wire: Box<Wire>,
+    wire: Box<HttpConnection>,
     since: Instant,
 }
 
 impl Pool {
-    pub fn take(&self, worker: WorkerId) -> Option<Box<Wire>> {
+    pub fn take(&self, worker: WorkerId) -> Option<Box<HttpConnection>> {
         let mut pool = self.0.borrow_mut();
         let idle = pool.get_mut(&worker)?;
         while let Some(Idle { mut wire, since }) = idle.pop() {
@@ -36,7 +36,7 @@ impl Pool {
         None
     }
 
-    pub fn put(&self, worker: WorkerId, wire: Box<Wire>) {
+    pub fn put(&self, worker: WorkerId, wire: Box<HttpConnection>) {
         let mut pool = self.0.borrow_mut();
         let idle = pool.entry(worker).or_default();
         if idle.len() < MAX_IDLE_PER_WORKER {

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::{control::scrape::Exporter, fleet::WorkerId, telemetry::Dials};
+use crate::{control::scrape::Exporter, fleet::WorkerId, telemetry::SharedMetrics};
 
 const SAMPLES: usize = 150;
 
@@ -38,7 +38,7 @@ fn push<T>(samples: &mut VecDeque<T>, sample: T) {
 
 impl Exporter {
     pub fn sample_trends(&self) {
-        let sum = |total: fn(&Dials) -> &AtomicU64| {
+        let sum = |total: fn(&SharedMetrics) -> &AtomicU64| {
             self.shards
                 .iter()
                 .map(|shard| total(shard).load(Relaxed))

@@ -60,7 +60,7 @@ pub(crate) fn has_owner(clients: SocketAddr) -> bool {
 }
 
 /// The right to the ports.
-pub(crate) struct Title {
+pub(crate) struct PortOwnership {
     listener: UnixListener,
     /// Closing these tells earlier owners to take the ports back.
     standing_by: Vec<Channel>,
@@ -68,7 +68,7 @@ pub(crate) struct Title {
 
 /// What an owner gives its successor.
 #[derive(Default)]
-pub(crate) struct Estate {
+pub(crate) struct TakeoverState {
     pub fleet: FleetRecord,
     pub addresses: Vec<SocketAddr>,
     pub xdp: Option<XdpLink>,
@@ -79,7 +79,7 @@ pub(crate) struct Successor {
     pub steers: bool,
 }
 
-impl Title {
+impl PortOwnership {
     /// Fails with `AddrInUse` if another process has it.
     pub fn claim(clients: SocketAddr) -> io::Result<Self> {
         let listener = listen(net::UnixListener::bind_addr(&address(clients)?)?)?;
@@ -91,7 +91,7 @@ impl Title {
 
     /// Asks the owner for its title, or returns `None` if there is no owner. It goes on serving as
     /// before until [`Self::announce_switch`].
-    pub async fn inherit(clients: SocketAddr) -> Result<Option<(Self, Estate)>> {
+    pub async fn inherit(clients: SocketAddr) -> Result<Option<(Self, TakeoverState)>> {
         let mut channel = match connect(&address(clients)?) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
             connected => Channel::new(connected?)?,
@@ -117,7 +117,7 @@ impl Title {
                 interface,
                 descriptor,
             });
-        let estate = Estate {
+        let estate = TakeoverState {
             fleet: offer.fleet,
             addresses: offer.addresses,
             xdp,
@@ -179,8 +179,8 @@ impl Title {
     }
 
     /// Succeeds once the suitor is serving.
-    pub async fn offer(&self, mut channel: Channel, estate: Estate) -> Result<Successor> {
-        let Estate {
+    pub async fn offer(&self, mut channel: Channel, estate: TakeoverState) -> Result<Successor> {
+        let TakeoverState {
             fleet,
             addresses,
             xdp,
@@ -199,11 +199,11 @@ impl Title {
     }
 
     /// Waits until the owner lets go of the ports, and finds out what has become of them.
-    pub async fn outlast(clients: SocketAddr, mut owner: Channel) -> Succession {
+    pub async fn outlast(clients: SocketAddr, mut owner: Channel) -> TakeoverOutcome {
         owner.closed().await;
         loop {
             if let Ok(title) = Self::claim(clients) {
-                return Succession::Ours(title);
+                return TakeoverOutcome::Ours(title);
             }
             sleep(PAUSE).await;
             let stand_by = async {
@@ -211,14 +211,14 @@ impl Title {
                 channel.send(&Request::StandBy, &[]).await.map(|()| channel)
             };
             if let Ok(channel) = stand_by.await {
-                return Succession::Anothers(channel);
+                return TakeoverOutcome::Anothers(channel);
             }
         }
     }
 }
 
-pub(crate) enum Succession {
-    Ours(Title),
+pub(crate) enum TakeoverOutcome {
+    Ours(PortOwnership),
     /// They were passed on, to the process at the other end.
     Anothers(Channel),
 }

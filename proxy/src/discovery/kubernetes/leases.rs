@@ -29,7 +29,7 @@ use super::{
 use crate::{
     config::Config,
     discovery::registration::Invalid,
-    fleet::{Fleet, Hearing, Testimony},
+    fleet::{Fleet, RemoteUpdate, WorkerReport},
     telemetry::series,
 };
 
@@ -44,7 +44,7 @@ struct Peer {
     /// What was last wrong with its record, so that it is logged once.
     fault: Option<Invalid>,
     /// Its workers that another daemon has yet to let go of. Its next write may be minutes away.
-    contested: Vec<Testimony>,
+    contested: Vec<WorkerReport>,
 }
 
 struct Roster {
@@ -116,7 +116,7 @@ impl Roster {
             .count() as u32
     }
 
-    fn take(&mut self, event: Event<Lease>, hearing: &mut Hearing<'_>) {
+    fn take(&mut self, event: Event<Lease>, hearing: &mut RemoteUpdate<'_>) {
         let name =
             |lease: &Lease| Arc::<str>::from(lease.metadata.name.as_deref().unwrap_or_default());
         match event {
@@ -141,7 +141,7 @@ impl Roster {
         }
     }
 
-    fn renew_claims(&mut self, hearing: &mut Hearing<'_>) {
+    fn renew_claims(&mut self, hearing: &mut RemoteUpdate<'_>) {
         for (name, peer) in self
             .peers
             .iter_mut()
@@ -152,7 +152,7 @@ impl Roster {
     }
 
     /// Writes that only bring news come faster than renewals, and do not count.
-    fn tick(&mut self, hearing: &mut Hearing<'_>) {
+    fn tick(&mut self, hearing: &mut RemoteUpdate<'_>) {
         if self.last_tick.elapsed() < record::period(self.daemons()).mul_f64(0.9) {
             return;
         }
@@ -171,7 +171,7 @@ impl Roster {
         }
     }
 
-    fn read(&mut self, name: Arc<str>, lease: Lease, hearing: &mut Hearing<'_>) {
+    fn read(&mut self, name: Arc<str>, lease: Lease, hearing: &mut RemoteUpdate<'_>) {
         let (spec, known) = (
             lease.spec.clone().unwrap_or_default(),
             self.peers.get(&name),

@@ -13,7 +13,7 @@ use super::{
     CALL_WITHIN, Setbacks,
     record::{self, Author},
 };
-use crate::fleet::{Fleet, Testimony};
+use crate::fleet::{Fleet, WorkerReport};
 
 /// Also the least time between two writes.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -24,7 +24,7 @@ pub(super) async fn run(client: Client, author: Author, fleet: Arc<Fleet>) {
         Setbacks::of("write_lease"),
     );
     let manager = PatchParams::apply("pdproxy").force();
-    let mut written: Option<(Vec<Testimony>, Instant)> = None;
+    let mut written: Option<(Vec<WorkerReport>, Instant)> = None;
     loop {
         sleep(LOOK_EVERY).await;
         // After a takeover the Lease is the successor's.
@@ -34,7 +34,7 @@ pub(super) async fn run(client: Client, author: Author, fleet: Arc<Fleet>) {
         }
         let (workers, period) = (fleet.testify(), record::period(fleet.daemons()));
         // Loads change all the time, so they only ride along.
-        let without_loads = workers.iter().map(|worker| Testimony {
+        let without_loads = workers.iter().map(|worker| WorkerReport {
             reports: Vec::new(),
             ..worker.clone()
         });

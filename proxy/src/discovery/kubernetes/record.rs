@@ -17,7 +17,7 @@ use crate::{
     config::{Config, MAX_PARALLEL_SIZE, Workers},
     discovery::registration::Invalid,
     endpoint::Endpoint,
-    fleet::{MoriioSpec, Testimony},
+    fleet::{MoriioSpec, WorkerReport},
 };
 
 const VERSION: u32 = 1;
@@ -66,8 +66,8 @@ impl Author {
         format!("{FLEET_LABEL}={}", self.fleet)
     }
 
-    pub fn write(&self, workers: &[Testimony], period: Duration) -> Lease {
-        let encode = |workers: Vec<Testimony>| {
+    pub fn write(&self, workers: &[WorkerReport], period: Duration) -> Lease {
+        let encode = |workers: Vec<WorkerReport>| {
             serde_json::json!(Record {
                 version: VERSION,
                 workers
@@ -108,7 +108,7 @@ fn require(holds: bool, field: &'static str, problem: &'static str) -> Result<()
 pub(super) fn read(
     lease: &Lease,
     config: &Config,
-) -> Result<Vec<Result<Testimony, Invalid>>, Invalid> {
+) -> Result<Vec<Result<WorkerReport, Invalid>>, Invalid> {
     let malformed = |field| Invalid {
         field,
         problem: "lacks a member, or has one of the wrong form",
@@ -127,7 +127,7 @@ pub(super) fn read(
         "is not one that this release knows",
     )?;
     let read = |worker| {
-        let mut testimony: Testimony =
+        let mut testimony: WorkerReport =
             serde_json::from_value(worker).map_err(|_| malformed("a worker"))?;
         // No record may make us send prompts in the clear.
         testimony.spec.endpoint.tls |= config.access.worker_tls;
@@ -138,12 +138,12 @@ pub(super) fn read(
 
 /// What reading a registration would have ensured, beyond what the types do.
 fn check(
-    Testimony {
+    WorkerReport {
         spec,
         identity,
         reports,
         ..
-    }: &Testimony,
+    }: &WorkerReport,
     flags: &Workers,
 ) -> Result<(), Invalid> {
     const NO_ADDRESS: &str = "is not an address that could register";
@@ -226,11 +226,11 @@ mod tests {
         }]})
     }
 
-    fn read_one(record: &Value) -> Result<Testimony, Invalid> {
+    fn read_one(record: &Value) -> Result<WorkerReport, Invalid> {
         read_with("", record)
     }
 
-    fn read_with(flags: &str, record: &Value) -> Result<Testimony, Invalid> {
+    fn read_with(flags: &str, record: &Value) -> Result<WorkerReport, Invalid> {
         let mut lease = Lease::default();
         lease.metadata.annotations =
             Some([("pdproxy/record".to_owned(), record.to_string())].into());

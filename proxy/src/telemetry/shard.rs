@@ -11,7 +11,7 @@ use std::{
 use metrics::{Counter, Histogram};
 
 use super::{
-    GapRecorder, WaitingRoom, gaps::GapReader, handles::Handles, series, waiting::LongestWaits,
+    GapRecorder, WaitingRequests, gaps::GapReader, handles::Handles, series, waiting::LongestWaits,
 };
 use crate::error::{Error, Outcome};
 
@@ -26,21 +26,21 @@ pub(crate) struct Totals {
 
 /// The parts that another thread reads.
 #[derive(Clone, Default)]
-pub(crate) struct Dials {
+pub(crate) struct SharedMetrics {
     gaps: Arc<GapRecorder>,
     pub waits: Arc<LongestWaits>,
     pub totals: Arc<Totals>,
 }
 
-impl Dials {
+impl SharedMetrics {
     pub fn gap_reader(&self) -> GapReader {
         GapReader::new(self.gaps.clone())
     }
 }
 
-pub(crate) struct Meters {
+pub(crate) struct ShardMetrics {
     pub gaps: Arc<GapRecorder>,
-    pub waiting: WaitingRoom,
+    pub waiting: WaitingRequests,
     pub placements: Handles<Counter>,
     pub prompt_tokens: Handles<Counter>,
     pub prefill_duration: Histogram,
@@ -53,17 +53,17 @@ pub(crate) struct Meters {
     totals: Arc<Totals>,
 }
 
-impl Meters {
+impl ShardMetrics {
     pub fn new(
-        Dials {
+        SharedMetrics {
             gaps,
             waits,
             totals,
-        }: Dials,
+        }: SharedMetrics,
     ) -> Self {
         Self {
             gaps,
-            waiting: WaitingRoom::new(waits),
+            waiting: WaitingRequests::new(waits),
             placements: Handles::new(series::PLACEMENTS, &["role", "reason"]),
             prompt_tokens: Handles::new(series::PROMPT_TOKENS, &["expected"]),
             prefill_duration: metrics::histogram!(series::PREFILL_DURATION),

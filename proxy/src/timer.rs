@@ -13,9 +13,9 @@ pub(crate) const NEVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// Leaves its timer alone when the deadline moves later, and sets it again only when it fires early.
 #[derive(Default)]
-pub(crate) struct Alarm(Option<Pin<Box<Sleep>>>);
+pub(crate) struct LazyTimer(Option<Pin<Box<Sleep>>>);
 
-impl Alarm {
+impl LazyTimer {
     pub fn poll_until(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
         while ready!(self.poll_no_later_than(cx, deadline)) < deadline {}
         Poll::Ready(())

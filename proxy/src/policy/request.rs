@@ -28,7 +28,7 @@ pub(crate) fn session_in_headers(headers: &HeaderMap) -> Option<u64> {
 }
 
 #[derive(Default)]
-pub(crate) struct Ask<'a> {
+pub(crate) struct PlacementRequest<'a> {
     pub model: Option<Cow<'a, str>>,
     /// A hash of its name.
     pub session: Option<u64>,
@@ -36,7 +36,7 @@ pub(crate) struct Ask<'a> {
     prefixes: OnceCell<Prefixes>,
 }
 
-impl<'a> Ask<'a> {
+impl<'a> PlacementRequest<'a> {
     pub fn new(model: Option<Cow<'a, str>>, session: Option<u64>, prompt: Prompt<'a>) -> Self {
         Self {
             model,

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::role::Role;
 
-pub(crate) struct Lineup {
+pub(crate) struct EligibleSlots {
     /// Those that do not serve now are here too.
     pub members: Vec<Arc<Member>>,
     /// Prefill slots that have a partner.
@@ -27,7 +27,7 @@ fn partner_key(slot: &Slot) -> (Option<Class>, u64) {
     (Class::of(&slot.member, slot.rank), slot.member.family)
 }
 
-impl Lineup {
+impl EligibleSlots {
     pub(super) fn of(members: Vec<Arc<Member>>, previous: Option<&Self>) -> Self {
         let serving = || members.iter().filter(|member| member.serving);
         let serving_as = |role| serving().filter(move |member| member.worker.spec.role == role);
@@ -59,7 +59,7 @@ impl Lineup {
         });
 
         let serves_alone = |member: &&Arc<Member>| {
-            member.worker.spec.role != Role::Prefill && member.abilities.serves_without_params
+            member.worker.spec.role != Role::Prefill && member.capabilities.serves_without_params
         };
         Self {
             prefill,

@@ -4,7 +4,7 @@ use super::MoriioSpec;
 use crate::config::VllmVersion;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Abilities {
+pub(crate) struct Capabilities {
     /// As decode, it prefills for itself when given no params, rather than assume remote KV.
     pub serves_without_params: bool,
     /// Its notify ports take `release` and `write_failed`. An unknown message ends the listener.
@@ -19,7 +19,7 @@ pub(crate) struct Abilities {
     pub needs_numeric_ports: bool,
 }
 
-const V0_19: Abilities = Abilities {
+const V0_19: Capabilities = Capabilities {
     serves_without_params: false,
     takes_notify_messages: false,
     reads_any_rank: false,
@@ -27,11 +27,11 @@ const V0_19: Abilities = Abilities {
     reaches_several_nodes: false,
     needs_numeric_ports: true,
 };
-const V0_20: Abilities = Abilities {
+const V0_20: Capabilities = Capabilities {
     needs_numeric_ports: false,
     ..V0_19
 };
-const V0_35: Abilities = Abilities {
+const V0_35: Capabilities = Capabilities {
     serves_without_params: true,
     takes_notify_messages: true,
     reads_any_rank: true,
@@ -41,7 +41,7 @@ const V0_35: Abilities = Abilities {
 };
 
 /// Newest first. A release between two rows gets the older row.
-const RELEASES: [(VllmVersion, Abilities); 2] = [
+const RELEASES: [(VllmVersion, Capabilities); 2] = [
     (VllmVersion::release(0, 35), V0_35),
     (VllmVersion::release(0, 20), V0_20),
 ];
@@ -50,7 +50,7 @@ const RELEASES: [(VllmVersion, Abilities); 2] = [
 pub(crate) const NEEDS_BASELINE: &str =
     "vLLM 0.35 or later (--assume-vllm-version vouches for a development build)";
 
-impl Abilities {
+impl Capabilities {
     /// An unknown version is taken for the oldest that registers in the same form.
     pub fn of(version: Option<VllmVersion>, moriio: Option<&MoriioSpec>) -> Self {
         let row = RELEASES.iter().find(|(since, _)| version >= Some(*since));
@@ -61,7 +61,7 @@ impl Abilities {
                 ..V0_20
             },
             Some(moriio) if moriio.old_form => V0_19,
-            Some(_) => row.map_or(V0_20, |&(_, abilities)| abilities),
+            Some(_) => row.map_or(V0_20, |&(_, capabilities)| capabilities),
         }
     }
 }

@@ -14,7 +14,7 @@ use std::{
 
 use futures_util::task::AtomicWaker;
 
-pub(super) struct Bell {
+pub(super) struct ConnectionWaker {
     shared: Arc<Shared>,
     waker: Waker,
 }
@@ -35,7 +35,7 @@ impl Wake for Shared {
     }
 }
 
-impl Bell {
+impl ConnectionWaker {
     /// It has rung already, as a future must be polled once before anything can wake it.
     pub fn new() -> Self {
         let shared = Arc::new(Shared {

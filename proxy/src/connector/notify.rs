@@ -9,14 +9,14 @@ use crate::{endpoint::Host, fleet::Slot};
 
 /// Sent to the wrong role, it ends the listener for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Notice {
+pub(crate) enum NotifyMessage {
     /// To prefill: nobody will fetch these blocks.
     Release,
     /// To decode: nobody will write to these blocks.
     WriteFailed,
 }
 
-impl Notice {
+impl NotifyMessage {
     pub fn name(self) -> &'static str {
         match self {
             Self::Release => "release",
