@@ -3,7 +3,7 @@
 //! Status, metric label, retry and ejection all follow from these values, so they cannot disagree.
 //! Messages reach clients: none may hold a worker's address.
 
-use std::io;
+use std::{fmt, io};
 
 use hyper::StatusCode;
 use rustix::io::Errno;
@@ -68,6 +68,38 @@ pub(crate) enum Fault {
     Late(Deadline),
 }
 
+/// A fault together with what is known of its cause. The cause is for the log only, because it may
+/// name a worker's address.
+#[derive(Clone, Debug)]
+pub(crate) struct LegError {
+    pub fault: Fault,
+    pub cause: Option<Cause>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Cause {
+    /// What the resolver, the kernel or a library reported.
+    System(Box<str>),
+    /// What the worker wrote. It may quote the request, so it must be redacted before it is logged.
+    WorkerMessage(Box<str>),
+}
+
+impl From<Fault> for LegError {
+    fn from(fault: Fault) -> Self {
+        Self { fault, cause: None }
+    }
+}
+
+/// Leaves out a worker's own message: see [`Cause::WorkerMessage`].
+impl fmt::Display for LegError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.cause {
+            Some(Cause::System(cause)) => write!(f, "{} ({cause})", self.fault),
+            Some(Cause::WorkerMessage(_)) | None => self.fault.fmt(f),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Deadline {
     #[error("sent no first token in time (--first-token-timeout-secs)")]
@@ -110,6 +142,11 @@ impl Fault {
             Some(Errno::ADDRNOTAVAIL) => Self::NoSockets,
             _ => Self::Unreachable(error.kind()),
         }
+    }
+
+    /// Whether the worker's host answered that nothing listens on the port.
+    pub fn is_refusal(self) -> bool {
+        self == Self::Unreachable(io::ErrorKind::ConnectionRefused)
     }
 
     /// False if the leg certainly never left the proxy.

@@ -110,7 +110,8 @@ impl Prober {
                 Err(Fault::NoSockets) => {}
                 // An API server that is too busy for probes, but serves, is not down.
                 Err(Fault::Late(_)) if worker.take_served() => {}
-                _ => self.fleet.probed(worker, result),
+                Ok(()) => self.fleet.probed(worker, Ok(())),
+                Err(fault) => self.fleet.probed(worker, Err(&fault.into())),
             }
             // A worker that never gets traffic should not be a mystery, nor fill the log as it loads.
             if let (HealthStatus::Starting, Err(fault)) = (worker.condition(), result)

@@ -38,9 +38,16 @@ pub(super) struct Health {
     /// Probes in a row that speak against the present condition.
     contrary_probes: u32,
     failed_legs: u32,
+    /// When a failed leg was last reported.
     last_failed_leg: Option<Instant>,
+    /// When the latest of the reported legs really failed.
+    latest_failure: Option<Instant>,
     /// Good legs still to come before an ejection is forgiven.
     probation: u32,
+    /// When it last became healthy.
+    healthy_since: Option<Instant>,
+    /// Whether nothing listened on its port at the last probe.
+    refused_last_probe: bool,
 }
 
 impl Health {
@@ -50,7 +57,10 @@ impl Health {
             contrary_probes: 0,
             failed_legs: 0,
             last_failed_leg: None,
+            latest_failure: None,
             probation: 0,
+            healthy_since: None,
+            refused_last_probe: false,
         }
     }
 
@@ -65,7 +75,8 @@ impl Health {
     }
 
     pub fn probe_passed(&mut self, checks: &HealthChecks, breaker: &Breaker, now: Instant) {
-        let served_its_time = self
+        self.refused_last_probe = false;
+        let ejection_is_over = self
             .last_failed_leg
             .is_none_or(|at| now >= at + breaker.ejection);
         match self.condition {
@@ -73,15 +84,17 @@ impl Health {
                 self.contrary_probes += 1;
                 if self.contrary_probes >= checks.success_threshold {
                     *self = Self::new();
-                    self.condition = HealthStatus::Healthy;
+                    self.become_healthy(now);
                 }
             }
-            HealthStatus::Ejected if !served_its_time => self.contrary_probes = 0,
-            _ => self.enter(HealthStatus::Healthy),
+            HealthStatus::Healthy => self.contrary_probes = 0,
+            HealthStatus::Ejected if !ejection_is_over => self.contrary_probes = 0,
+            HealthStatus::Starting | HealthStatus::Ejected => self.become_healthy(now),
         }
     }
 
-    pub fn probe_failed(&mut self, checks: &HealthChecks) {
+    pub fn probe_failed(&mut self, checks: &HealthChecks, was_refused: bool) {
+        self.refused_last_probe = was_refused;
         match self.condition {
             HealthStatus::Starting | HealthStatus::Down => self.contrary_probes = 0,
             HealthStatus::Healthy | HealthStatus::Ejected => {
@@ -93,10 +106,14 @@ impl Health {
         }
     }
 
-    pub fn leg_failed(&mut self, breaker: &Breaker, now: Instant) {
-        if self.condition != HealthStatus::Healthy || breaker.disabled {
+    /// Legs are reported when their request ends, which can be minutes after `failed_at`. A failure
+    /// from before the worker's last recovery is ignored, or old failures would keep ejecting it.
+    pub fn leg_failed(&mut self, breaker: &Breaker, failed_at: Instant, now: Instant) {
+        let is_outdated = Some(failed_at) < self.healthy_since;
+        if self.condition != HealthStatus::Healthy || breaker.disabled || is_outdated {
             return;
         }
+        self.latest_failure = self.latest_failure.max(Some(failed_at));
         let previous = self.last_failed_leg.replace(now);
         if previous.is_some_and(|at| now > at + breaker.window) {
             self.failed_legs = 0;
@@ -110,16 +127,27 @@ impl Health {
         }
     }
 
-    pub fn leg_succeeded(&mut self) {
-        if self.condition == HealthStatus::Healthy {
+    /// A leg that ended before the last failure does not show that the worker has recovered.
+    pub fn leg_succeeded(&mut self, ended_at: Instant) {
+        if self.condition == HealthStatus::Healthy && Some(ended_at) >= self.latest_failure {
             self.failed_legs = 0;
             self.probation = self.probation.saturating_sub(1);
         }
     }
 
+    /// Whether it is down because its server no longer listens.
+    pub fn has_stopped(&self) -> bool {
+        self.condition == HealthStatus::Down && self.refused_last_probe
+    }
+
     /// False when a good leg would change nothing.
     pub fn is_watched(&self) -> bool {
         self.failed_legs > 0 || self.probation > 0
+    }
+
+    fn become_healthy(&mut self, now: Instant) {
+        self.enter(HealthStatus::Healthy);
+        self.healthy_since = Some(now);
     }
 
     fn enter(&mut self, condition: HealthStatus) {
@@ -136,15 +164,19 @@ mod tests {
     use crate::config::Config;
 
     /// `p` and `x` are a good and a failed probe, `s` and `f` a good and a failed leg, `.` a second.
+    /// `S` and `F` are legs that ended at the start, and are only reported now.
     fn after(flags: &str, events: &str) -> HealthStatus {
         let config = Config::for_test(flags);
         let (mut health, mut now) = (Health::new(), Instant::now());
+        let start = now;
         for event in events.chars() {
             match event {
                 'p' => health.probe_passed(&config.health, &config.breaker, now),
-                'x' => health.probe_failed(&config.health),
-                's' => health.leg_succeeded(),
-                'f' => health.leg_failed(&config.breaker, now),
+                'x' => health.probe_failed(&config.health, false),
+                's' => health.leg_succeeded(now),
+                'S' => health.leg_succeeded(start),
+                'f' => health.leg_failed(&config.breaker, now, now),
+                'F' => health.leg_failed(&config.breaker, start, now),
                 _ => now += Duration::from_secs(1),
             }
         }
@@ -172,5 +204,14 @@ mod tests {
         assert_eq!(after("", "pfff...pssf"), Healthy);
         assert_eq!(after("--cb-window-duration-secs 1", "pff..f"), Healthy);
         assert_eq!(after("--disable-circuit-breaker", "pffffff"), Healthy);
+    }
+
+    #[test]
+    fn a_leg_that_is_reported_late_does_not_undo_what_happened_since() {
+        assert_eq!(after("", "p.FFF"), Ejected);
+        assert_eq!(after("", "p.FFF...pFFF"), Healthy);
+        assert_eq!(after("", "p.xxppFFF"), Healthy);
+        assert_eq!(after("", "p.fSfSf"), Ejected);
+        assert_eq!(after("", "p.FSFSF"), Healthy);
     }
 }

@@ -49,7 +49,13 @@ pub(crate) use self::{
     spec::{Mode, MoriioSpec, Span, WorkerSpec},
     worker::{Worker, WorkerId, WorkerInfo},
 };
-use crate::{config::Config, error::Fault, kernel::Traffic, lock, role::Role};
+use crate::{
+    config::Config,
+    error::{Fault, LegError},
+    kernel::Traffic,
+    lock,
+    role::Role,
+};
 
 pub(crate) struct Fleet {
     config: Arc<Config>,
@@ -133,7 +139,7 @@ impl Fleet {
         worker.state().reports = reports;
     }
 
-    pub fn probed(&self, worker: &Worker, result: Result<(), Fault>) {
+    pub fn probed(&self, worker: &Worker, result: Result<(), &LegError>) {
         let Config {
             health: checks,
             breaker,
@@ -141,36 +147,27 @@ impl Fleet {
         } = &*self.config;
         self.update_health(worker, result.err(), |health| match result {
             Ok(()) => health.probe_passed(checks, breaker, Instant::now()),
-            Err(_) => health.probe_failed(checks),
+            Err(error) => health.probe_failed(checks, error.fault.is_refusal()),
         });
     }
 
-    /// Notes a failed leg, and has the worker probed in case it is dying.
-    pub fn suspect(&self, worker: &Worker) {
-        worker.failures.fetch_add(1, Relaxed);
-        worker.suspected.notify_one();
-    }
-
-    /// Counts a failed leg towards ejection.
-    pub fn blame(&self, worker: &Worker, fault: Fault) {
-        self.update_health(worker, Some(fault), |health| {
-            health.leg_failed(&self.config.breaker, Instant::now())
+    /// Counts a leg that failed at the given time towards ejecting its worker.
+    pub fn leg_failed(&self, worker: &Worker, fault: Fault, failed_at: Instant) {
+        self.update_health(worker, Some(&fault.into()), |health| {
+            health.leg_failed(&self.config.breaker, failed_at, Instant::now())
         });
     }
 
-    pub fn leg_succeeded(&self, worker: &Worker) {
-        if !worker.served.load(Relaxed) {
-            worker.served.store(true, Relaxed);
-        }
+    pub fn leg_succeeded(&self, worker: &Worker, ended_at: Instant) {
         if worker.watched.load(Relaxed) {
-            self.update_health(worker, None, Health::leg_succeeded);
+            self.update_health(worker, None, |health| health.leg_succeeded(ended_at));
         }
     }
 
     fn update_health(
         &self,
         worker: &Worker,
-        fault: Option<Fault>,
+        error: Option<&LegError>,
         change: impl FnOnce(&mut Health),
     ) {
         let mut state = worker.state();
@@ -181,7 +178,7 @@ impl Fleet {
         if after == before {
             return;
         }
-        state.cause = fault.map(Fault::label);
+        state.cause = error.map(|error| error.fault.label());
         match after {
             HealthStatus::Down => state.note_outage(worker),
             HealthStatus::Ejected => drop(worker.ejections.fetch_add(1, Relaxed)),
@@ -189,8 +186,8 @@ impl Fleet {
         }
         drop(state);
         let (role, name, condition) = (worker.spec.role, &worker.name, after.name());
-        match fault {
-            Some(fault) => warn!("{role} worker {name} is {condition}: it {fault}"),
+        match error {
+            Some(error) => warn!("{role} worker {name} is {condition}: it {error}"),
             None => info!("{role} worker {name} is {condition}"),
         }
         self.publish(&lock(&self.table));

@@ -166,6 +166,24 @@ impl Worker {
         self.state().last_address = Some(address);
     }
 
+    /// Whether its server has stopped listening. Legs that are still open will get no answer.
+    pub fn has_stopped(&self) -> bool {
+        self.state().health.has_stopped()
+    }
+
+    /// Counts a failed leg, and has the worker probed at once in case it is dying.
+    pub fn note_failure(&self) {
+        self.failures.fetch_add(1, Relaxed);
+        self.suspected.notify_one();
+    }
+
+    /// Records that it has answered a leg, which shows that it is alive even if its probes are slow.
+    pub fn note_served(&self) {
+        if !self.served.load(Relaxed) {
+            self.served.store(true, Relaxed);
+        }
+    }
+
     /// Whether a leg has succeeded since the last call.
     pub fn take_served(&self) -> bool {
         self.served.swap(false, Relaxed)

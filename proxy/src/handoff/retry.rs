@@ -156,10 +156,10 @@ impl<'a> Attempts<'a> {
         let (fault, fleet) = (*fault, &self.handoff.fleet);
         let error = failure.report(self.trail.id.get());
         if fault != Fault::NoSockets {
-            fleet.suspect(worker);
+            worker.note_failure();
         }
         if fault.blame() == Blame::Worker {
-            fleet.blame(worker, fault);
+            fleet.leg_failed(worker, fault, Instant::now());
         }
         self.arrivals += u32::from(*arrived);
         self.avoid.push(worker.id);
@@ -215,12 +215,13 @@ impl<'a> Attempts<'a> {
                 worker.spec.role == failed.spec.role && worker.id != failed.id
             };
             if fault.blame() == Blame::WorkerIfAnotherSucceeds && workers.iter().any(stood_in) {
-                fleet.blame(failed, *fault);
+                fleet.leg_failed(failed, *fault, Instant::now());
             }
         }
-        workers
-            .iter()
-            .for_each(|worker| fleet.leg_succeeded(worker));
+        workers.iter().for_each(|worker| {
+            worker.note_served();
+            fleet.leg_succeeded(worker, Instant::now())
+        });
     }
 
     /// The error when no slot is left: what went wrong before says more than that.

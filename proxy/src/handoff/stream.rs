@@ -134,7 +134,7 @@ impl EventStream {
             // After the worker's own last word, how the connection ends no longer matters.
             match self.outcome {
                 None => return Poll::Ready(Some(self.break_off(fault))),
-                Some(Outcome::WorkerError) => self.handoff.fleet.suspect(&self.load.worker),
+                Some(Outcome::WorkerError) => self.load.worker.note_failure(),
                 Some(_) => {}
             }
         }
@@ -168,9 +168,9 @@ impl EventStream {
             "request {}: in mid-stream, {role} worker {} {fault}",
             self.id, worker.name
         );
-        fleet.suspect(worker);
+        worker.note_failure();
         if fault.blame() == Blame::Worker {
-            fleet.blame(worker, fault);
+            fleet.leg_failed(worker, fault, Instant::now());
         }
         self.reply.trace(|span| span.fail(fault));
         let error = Error::Leg { role, fault };
