@@ -1,12 +1,12 @@
-//! What failed, whose fault it was and whether another attempt is allowed.
+//! The errors of requests and of their legs.
 //!
-//! Status, metric label, retry and ejection all follow from these values, so they cannot disagree.
-//! Messages reach clients: none may hold a worker's address.
+//! The status code, the metric label, the retry and the blame all follow from one value here, so
+//! they cannot disagree. The messages of [`Error`] and [`Fault`] reach clients, so they must never
+//! hold a worker's address.
 
 use std::{fmt, io};
 
 use hyper::StatusCode;
-use rustix::io::Errno;
 
 use crate::role::Role;
 
@@ -26,6 +26,8 @@ pub(crate) enum Error {
     WrongMethod(String),
     #[error("the request body stopped arriving")]
     UploadStalled,
+    #[error("the request body arrives at less than {0} bytes a second")]
+    UploadTooSlow(u32),
     #[error("the request body is over the limit of {0} bytes (--max-payload-size)")]
     TooLarge(usize),
     #[error("compressed request bodies are not supported: remove Content-Encoding")]
@@ -45,17 +47,23 @@ pub(crate) enum Error {
 pub(crate) enum Fault {
     #[error("could not be reached: {0}")]
     Unreachable(io::ErrorKind),
+    #[error("could not be reached: its name has no usable address")]
+    Unresolved,
     #[error("could not be reached: the TLS handshake failed")]
     Handshake,
     #[error("could not be dialled: the proxy is out of sockets")]
     NoSockets,
     #[error("closed the connection before it finished")]
     Closed,
-    /// Most likely it closed the idle connection just as the leg left.
+    /// Most likely the worker closed the idle connection just as the leg was sent.
     #[error("closed a pooled connection without answering")]
     Stale,
     #[error("stopped answering on the network")]
     Vanished,
+    /// The leg is still open, but the worker refuses new connections and has fallen silent. vLLM
+    /// does that on SIGTERM, and then waits for us to close the leg.
+    #[error("shut down without answering")]
+    Stopped,
     #[error("answered {0}")]
     Status(StatusCode),
     #[error("has restarted since it last answered")]
@@ -84,6 +92,8 @@ pub(crate) enum Cause {
     WorkerMessage(Box<str>),
 }
 
+impl std::error::Error for LegError {}
+
 impl From<Fault> for LegError {
     fn from(fault: Fault) -> Self {
         Self { fault, cause: None }
@@ -106,6 +116,9 @@ pub(crate) enum Deadline {
     FirstToken,
     #[error("sent no token while prefill still held the prompt (--kv-hold-secs)")]
     KvHold,
+    /// The same, on an API whose stream does not show when the engine has begun.
+    #[error("showed no sign of the KV while prefill still held the prompt (--kv-hold-secs)")]
+    KvHoldUnconfirmed,
     #[error("fell silent (--stream-idle-timeout-secs)")]
     StreamIdle,
     #[error("did not answer in time (--request-timeout-secs)")]
@@ -125,22 +138,30 @@ pub(crate) enum Blame {
 
 impl Fault {
     /// The labels of the faults that allow a retry.
-    pub const RETRIED_LABELS: [&str; 8] = [
+    pub const RETRIED_LABELS: [&str; 9] = [
         "unreachable",
         "tls_handshake",
         "closed",
         "stale_connection",
         "vanished",
         "restarted",
+        "stopped",
         "status_5xx",
         "error_event",
     ];
 
-    pub fn connecting(error: &io::Error) -> Self {
-        match Errno::from_io_error(error) {
-            Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => Self::NoSockets,
-            Some(Errno::ADDRNOTAVAIL) => Self::NoSockets,
-            _ => Self::Unreachable(error.kind()),
+    /// Adds the error that led to this fault, with the chain of its own causes.
+    pub fn caused_by(self, error: impl Into<anyhow::Error>) -> LegError {
+        LegError {
+            fault: self,
+            cause: Some(Cause::System(format!("{:#}", error.into()).into())),
+        }
+    }
+
+    pub fn with_message(self, message: Option<Box<str>>) -> LegError {
+        LegError {
+            fault: self,
+            cause: message.map(Cause::WorkerMessage),
         }
     }
 
@@ -153,7 +174,7 @@ impl Fault {
     pub fn may_have_arrived(self) -> bool {
         !matches!(
             self,
-            Self::Unreachable(_) | Self::Handshake | Self::NoSockets
+            Self::Unreachable(_) | Self::Unresolved | Self::Handshake | Self::NoSockets
         )
     }
 
@@ -163,13 +184,14 @@ impl Fault {
 
     pub fn blame(self) -> Blame {
         match self {
-            Self::Unreachable(_) | Self::Handshake | Self::Vanished => Blame::Worker,
-            // A client can make one answer as long as it likes. A silent stream is how a hung engine
-            // shows, and any good leg in between clears it.
-            Self::Late(Deadline::Request) | Self::NoSockets | Self::Stale | Self::Restarted => {
-                Blame::Nobody
+            Self::Unreachable(_) | Self::Unresolved | Self::Handshake | Self::Vanished => {
+                Blame::Worker
             }
+            // The client decides how long these two waits take.
+            Self::Late(Deadline::Request | Deadline::KvHoldUnconfirmed) => Blame::Nobody,
+            // A silent stream is the only sign of a hung engine.
             Self::Late(_) => Blame::Worker,
+            Self::NoSockets | Self::Stale | Self::Restarted | Self::Stopped => Blame::Nobody,
             Self::Closed | Self::Status(_) | Self::ErrorEvent | Self::Unusable(_) => {
                 Blame::WorkerIfAnotherSucceeds
             }
@@ -178,13 +200,14 @@ impl Fault {
 
     pub fn label(self) -> &'static str {
         match self {
-            Self::Unreachable(_) => "unreachable",
+            Self::Unreachable(_) | Self::Unresolved => "unreachable",
             Self::Handshake => "tls_handshake",
             Self::NoSockets => "no_sockets",
             Self::Closed => "closed",
             Self::Stale => "stale_connection",
             Self::Vanished => "vanished",
             Self::Restarted => "restarted",
+            Self::Stopped => "stopped",
             Self::Status(_) => "status_5xx",
             Self::ErrorEvent => "error_event",
             Self::Unusable(_) => "unusable_answer",
@@ -243,7 +266,7 @@ impl Error {
             Self::Forbidden => StatusCode::FORBIDDEN,
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
-            Self::UploadStalled => StatusCode::REQUEST_TIMEOUT,
+            Self::UploadStalled | Self::UploadTooSlow(_) => StatusCode::REQUEST_TIMEOUT,
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Compressed => StatusCode::UNSUPPORTED_MEDIA_TYPE,
             Self::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
@@ -257,13 +280,9 @@ impl Error {
         }
     }
 
-    /// The message for a client, with the id that the proxy's and the workers' logs share.
-    pub fn message(&self, request: impl std::fmt::Display) -> String {
-        format!("pdproxy: {self} (request {request})")
-    }
-
-    /// The error in OpenAI's shape, with vLLM's numeric `code`.
-    pub fn to_json(&self, request: impl std::fmt::Display) -> serde_json::Value {
+    /// The error in OpenAI's shape, with vLLM's numeric `code`. The message names the request by the
+    /// id that the proxy's and the workers' logs share.
+    pub fn to_json(&self, request: impl fmt::Display) -> serde_json::Value {
         let status = self.status();
         let kind = match status.as_u16() {
             401 => "authentication_error",
@@ -274,7 +293,7 @@ impl Error {
             _ => "server_error",
         };
         serde_json::json!({"error": {
-            "message": self.message(request),
+            "message": format!("pdproxy: {self} (request {request})"),
             "type": kind,
             "param": null,
             "code": status.as_u16(),

@@ -5,7 +5,7 @@ pub fn body(input: &[u8]) {
 }
 
 pub fn events(stream: &[u8], steps: &[u8]) {
-    crate::handoff::events::check_any_split(stream, steps);
+    crate::exchange::events::check_any_split(stream, steps);
 }
 
 pub fn gate(stream: &[u8], steps: &[u8]) {

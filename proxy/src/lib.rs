@@ -14,14 +14,16 @@ mod control;
 mod discovery;
 mod endpoint;
 mod error;
+mod exchange;
 mod fleet;
 #[cfg(fuzzing)]
 pub mod fuzz;
-mod handoff;
 mod hash;
 mod kernel;
 mod listen;
+mod planner;
 mod policy;
+mod respond;
 mod role;
 mod runtime;
 mod server;

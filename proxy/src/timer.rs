@@ -1,4 +1,7 @@
-//! A deadline that is cheap to push back, for waits that restart with every token.
+//! A timer whose deadline is cheap to push back.
+//!
+//! A stream's idle deadline moves with every token. Resetting a Tokio timer that often would cost
+//! more than letting it fire early now and then.
 
 use std::{
     pin::Pin,
@@ -8,20 +11,21 @@ use std::{
 
 use tokio::time::{Instant, Sleep, sleep_until};
 
-/// Stands for a limit that was turned off, and is still safe to add to an `Instant`.
+/// The length of a limit that was turned off. It is still safe to add to an `Instant`.
 pub(crate) const NEVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
-/// Leaves its timer alone when the deadline moves later, and sets it again only when it fires early.
 #[derive(Default)]
 pub(crate) struct LazyTimer(Option<Pin<Box<Sleep>>>);
 
 impl LazyTimer {
+    /// Ready once `deadline` has passed.
     pub fn poll_until(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
         while ready!(self.poll_no_later_than(cx, deadline)) < deadline {}
         Poll::Ready(())
     }
 
-    /// May ring at an earlier deadline that it was given before. Returns the one that it rang for.
+    /// Like [`Self::poll_until`], but may also fire at an earlier deadline from a previous call.
+    /// Returns the deadline that it fired for.
     pub fn poll_no_later_than(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<Instant> {
         let timer = self
             .0
@@ -30,8 +34,8 @@ impl LazyTimer {
             timer.as_mut().reset(deadline);
         }
         ready!(timer.as_mut().poll(cx));
-        let rang_for = timer.deadline();
+        let fired_for = timer.deadline();
         timer.as_mut().reset(deadline);
-        Poll::Ready(rang_for)
+        Poll::Ready(fired_for)
     }
 }

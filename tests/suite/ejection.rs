@@ -135,3 +135,31 @@ async fn an_ejected_worker_serves_if_the_healthy_one_cannot_pair() {
     until_state(&cluster.proxy, &cluster.decode[0], "ejected").await;
     cluster.assert_serves(Api::Completions, false).await;
 }
+
+#[tokio::test]
+async fn a_worker_that_breaks_every_stream_after_its_first_token_is_ejected() {
+    for fault in ["cut-mid-event", "end-early", "error-mid-stream"] {
+        let broken = format!("--step-ms 20 --fault {fault}");
+        let flags = "--cb-timeout-duration-secs 3600";
+        let cluster = cluster(Mode::Read, &[""], &[&broken, ""], flags).await;
+        for _ in 0..12 {
+            cluster.complete(true).await.text().await;
+        }
+        assert_eq!(legs(&cluster.decode[0]).len(), 3, "{fault}");
+        until_state(&cluster.proxy, &cluster.decode[0], "ejected").await;
+    }
+}
+
+#[tokio::test]
+async fn a_stream_that_its_client_leaves_does_not_clear_a_workers_failures() {
+    let flags = "--cb-failure-threshold 2 --cb-timeout-duration-secs 3600";
+    let cluster = cluster(Mode::Read, &[""], &["--step-ms 20"], flags).await;
+    cluster.decode[0].fail_once(Fault::CutMidEvent);
+    cluster.complete(true).await.text().await;
+    cluster.decode[0].fail_once(Fault::StallMidStream);
+    drop(cluster.complete(true).await);
+    cluster.until_settled().await;
+    cluster.decode[0].fail_once(Fault::CutMidEvent);
+    cluster.complete(true).await.text().await;
+    until_state(&cluster.proxy, &cluster.decode[0], "ejected").await;
+}

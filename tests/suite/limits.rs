@@ -1,6 +1,6 @@
 //! Every limit refuses quickly, and the proxy serves on.
 
-use std::process::Command;
+use std::{process::Command, time::Duration};
 
 use crate::support::*;
 
@@ -239,4 +239,71 @@ async fn the_file_limit_is_raised_and_running_out_is_survived() {
         cluster.proxy.metric("pdproxy_worker_failures_total").await,
         0.0
     );
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_keeps_its_permit_until_its_legs_have_closed() {
+    let flags =
+        "--max-concurrent-requests 1 --queue-size 0 --first-token-timeout-secs 6 --kv-hold-secs 1";
+    let cluster = cluster(Mode::Write, &["--defer-timeout-ms 1000"], &[""], flags).await;
+    let proxy = &cluster.proxy;
+    cluster.prefill[0].fail_once(Fault::StallBeforeHeaders);
+    let client = begin(proxy, 5, true).await;
+    until_legs(&cluster.prefill[0], 1).await;
+    drop(client);
+    proxy
+        .until_metric("pdproxy_requests_total outcome=aborted", 1.0)
+        .await;
+    cluster.complete(true).await.error(429).await;
+    cluster.until_settled().await;
+    cluster.assert_serves(Api::Completions, true).await;
+}
+
+#[tokio::test]
+async fn unfinished_uploads_hold_no_permit_and_have_a_bound_of_their_own() {
+    let cluster = pair(
+        Mode::Read,
+        "--max-concurrent-requests 1 --queue-size 0 --client-timeout-secs 600",
+    )
+    .await;
+    let (proxy, mut uploads) = (&cluster.proxy, Vec::new());
+    for _ in 0..1023 {
+        uploads.push(raw(proxy.ports.clients, head(100) + "{").await);
+    }
+    proxy.until_metric("pdproxy_buffered_bytes", 1023.0).await;
+    cluster.assert_serves(Api::Completions, true).await;
+
+    uploads.push(raw(proxy.ports.clients, head(100) + "{").await);
+    proxy.until_metric("pdproxy_buffered_bytes", 1024.0).await;
+    assert!(
+        refusal(proxy, head(100) + "{", 429)
+            .await
+            .contains("still arriving")
+    );
+}
+
+#[tokio::test]
+async fn an_upload_that_trickles_is_refused_and_a_slow_but_steady_one_is_not() {
+    let cluster = pair(Mode::Read, "--client-timeout-secs 1").await;
+    let upload = async |bytes_per_step: usize| {
+        let body = r#"{"prompt":"a"}"#.to_owned() + &" ".repeat(40 * bytes_per_step);
+        let mut client = raw(cluster.proxy.ports.clients, head(body.len())).await;
+        let (mut reader, mut writer) = client.split();
+        let send = async {
+            let mut pace = tokio::time::interval(Duration::from_millis(100));
+            for part in body.as_bytes().chunks(bytes_per_step) {
+                pace.tick().await;
+                let _ = writer.write_all(part).await;
+            }
+        };
+        let mut response = [0; 1024];
+        let length = tokio::join!(send, reader.read(&mut response)).1.unwrap();
+        String::from_utf8_lossy(&response[..length]).into_owned()
+    };
+    let (trickle, steady) = tokio::join!(upload(1), upload(4096));
+    assert!(
+        trickle.starts_with("HTTP/1.1 408") && trickle.contains("bytes a second"),
+        "{trickle}"
+    );
+    assert!(steady.starts_with("HTTP/1.1 200"), "{steady}");
 }

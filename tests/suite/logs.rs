@@ -70,3 +70,51 @@ async fn a_log_that_nobody_reads_drops_lines_and_holds_up_no_request() {
     }
     assert!(proxy.metric("pdproxy_log_lines_dropped_total").await > 0.0);
 }
+
+#[tokio::test]
+async fn a_workers_reason_for_failing_is_logged_without_the_prompt() {
+    let cluster = pair(Mode::Read, "--disable-retries").await;
+    let (proxy, process) = (&cluster.proxy, &cluster.proxy.process);
+    cluster.decode[0].fail_once(Fault::ErrorBeforeOutput);
+    cluster.complete(true).await.error(502).await;
+    process
+        .logs("sent an error event: Internal server error")
+        .await;
+
+    let long_prompt = "my diagnosis is private. ".repeat(4000);
+    for (count, prompt) in [(1, "my diagnosis"), (2, &long_prompt)] {
+        cluster.prefill[0].fail_once(Fault::QuotingError);
+        let reply = proxy
+            .post("/v1/completions", &json!({"prompt": prompt}))
+            .await;
+        assert!(!reply.error(502).await.contains("ValueError"));
+        let cause = "answered 500 Internal Server Error: ValueError: cannot render ****";
+        eventually("the cause is logged", async || {
+            process.log().matches(cause).count() == count
+        })
+        .await;
+    }
+    assert!(!process.log().contains("diagnosis"));
+}
+
+#[tokio::test]
+async fn the_cause_of_a_lookup_or_http_error_is_logged() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    // glibc refuses a name that starts with a dash, without asking any server.
+    let flags = format!(
+        "--worker-urls http://{} http://-a.invalid",
+        listener.local_addr().unwrap()
+    );
+    let proxy = proxy(&flags).await;
+    let (mut probe, _) = listener.accept().await.unwrap();
+    probe.read_exact(&mut [0; 4]).await.unwrap();
+    probe.write_all(b"SSH-2.0-OpenSSH\r\n\r\n").await.unwrap();
+    proxy
+        .process
+        .logs("sent something that is not HTTP (invalid HTTP version parsed")
+        .await;
+    proxy
+        .process
+        .logs("its name has no usable address (failed to lookup address information")
+        .await;
+}

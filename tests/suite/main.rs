@@ -10,6 +10,7 @@ mod deploy;
 mod discovery;
 mod ejection;
 mod handoff;
+mod keep_alive;
 mod kernel;
 mod kubernetes;
 mod limits;

@@ -202,3 +202,103 @@ async fn an_oversized_prefill_answer_is_refused() {
             .contains("more than 32 MiB")
     );
 }
+
+#[tokio::test]
+async fn blocks_whose_decode_is_unreachable_go_to_a_partner_with_no_second_prefill() {
+    for mode in [Mode::Read, Mode::NixlPull, Mode::Mooncake] {
+        let flags = format!("{NO_PROBES} --kv-hold-secs 60 --write-order serial");
+        let cluster = cluster(mode, &[""], &["", ""], &flags).await;
+        cluster.decode[0].fail(Fault::Refuse).await;
+        for api in Api::ALL {
+            cluster.assert_serves(api, true).await;
+            cluster.assert_serves(api, false).await;
+        }
+        cluster.until_settled().await;
+        let metrics = cluster.proxy.metrics().await;
+        assert!(metrics.sum("pdproxy_retries_total fault=unreachable") >= 5.0);
+        assert_eq!(metrics.sum("pdproxy_cleanups_total"), 0.0);
+        let legs = [&cluster.prefill, &cluster.decode].map(|sims| leg_count(sims));
+        assert_eq!(legs, [10, 10], "{mode:?}");
+
+        // The response's id names the worker that really stores it.
+        for _ in 0..2 {
+            let response = cluster
+                .proxy
+                .post("/v1/responses", &json!({"input": "a"}))
+                .await;
+            let id = response.json().await["id"].take();
+            let path = format!("/v1/responses/{}", id.as_str().unwrap());
+            assert_eq!(cluster.proxy.get(&path).await.json().await["id"], id);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_silent_leg_on_a_worker_that_has_shut_down_is_retried() {
+    let two_plain_workers = Layout(
+        [(); 2]
+            .map(|()| worker(Role::Regular, Mode::NixlPull, ""))
+            .into(),
+    );
+    let pairs = || Layout::new(Mode::Read, &[SHORT_HOLD; 2], &["", ""]);
+    let case = async |layout, role, stream| {
+        let cluster = Cluster::launch(binary(), layout, "").await.ready().await;
+        let sims = if role == Role::Prefill {
+            &cluster.prefill
+        } else {
+            &cluster.decode
+        };
+        sims.iter()
+            .for_each(|sim| sim.fail_once(Fault::StallBeforeHeaders));
+        let shut_down = async {
+            eventually("one has the leg", async || leg_count(sims) == 1).await;
+            for sim in sims {
+                match legs(sim).len() {
+                    0 => sim.heal(),
+                    _ => sim.fail(Fault::Terminate).await,
+                }
+            }
+        };
+        tokio::join!(cluster.assert_serves(Api::Chat, stream), shut_down);
+        cluster.until_settled().await;
+        assert_eq!(
+            cluster
+                .proxy
+                .metric("pdproxy_retries_total fault=stopped")
+                .await,
+            1.0
+        );
+    };
+    tokio::join!(
+        case(pairs(), Role::Prefill, true),
+        case(pairs(), Role::Decode, true),
+        case(pairs(), Role::Decode, false),
+        case(two_plain_workers, Role::Regular, false),
+    );
+}
+
+#[tokio::test]
+async fn after_a_worker_shuts_down_only_its_silent_streams_are_ended() {
+    let cluster = cluster(Mode::Read, &[""], &["--step-ms 100"], "").await;
+    let (proxy, decode) = (&cluster.proxy, &cluster.decode[0]);
+    decode.fail_once(Fault::StallMidStream);
+    let silent = cluster.complete(true).await;
+    let body = request_body(Api::Completions, "hello", 100, true);
+    let flowing = proxy.post("/v1/completions", &body).await;
+    decode.fail(Fault::Terminate).await;
+    let Ending::Error(event) = silent.generated().await.ending else {
+        panic!("the silent stream has no error");
+    };
+    assert!(event.to_string().contains("shut down"), "{event}");
+    assert_eq!(flowing.generated().await.ending, Ending::Finished);
+}
+
+#[tokio::test]
+async fn a_leg_is_still_watched_after_its_worker_has_expired() {
+    let cluster = cluster(Mode::Read, &[""], &["--step-ms 600000"], "").await;
+    let stream = cluster.complete(true).await;
+    cluster.decode[0].fail(Fault::NoHeartbeat).await;
+    cluster.proxy.process.logs("expired").await;
+    cluster.decode[0].fail(Fault::Terminate).await;
+    assert!(stream.text().await.contains("shut down"));
+}

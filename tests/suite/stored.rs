@@ -93,3 +93,27 @@ async fn a_response_made_without_the_proxy_is_searched_for() {
             .any(|leg| leg.target == "/v1/responses/x%2Fcancel%20HTTP%2F1%2E1%0D%0A")
     );
 }
+
+#[tokio::test]
+async fn a_failed_follow_up_is_retried_on_the_same_worker() {
+    let cluster = cluster(Mode::Read, &[""], &["", ""], "").await;
+    let first = cluster
+        .proxy
+        .post("/v1/responses", &json!({"input": "a"}))
+        .await;
+    let id = first.json().await["id"].take();
+    let storing = cluster
+        .decode
+        .iter()
+        .find(|sim| legs(sim).len() == 1)
+        .unwrap();
+    storing.fail_once(Fault::InternalError);
+    let follow_up = json!({"input": "b", "previous_response_id": id});
+    cluster
+        .proxy
+        .post("/v1/responses", &follow_up)
+        .await
+        .generated()
+        .await;
+    assert_eq!((legs(storing).len(), leg_count(&cluster.decode)), (3, 3));
+}

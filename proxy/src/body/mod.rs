@@ -44,6 +44,10 @@ impl JsonBody {
         Ok(Self { bytes, root })
     }
 
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
     /// The body with nothing left in it that could steer a transfer.
     pub fn sanitized(&self) -> Chunks {
         self.splice(&Edit::default())

@@ -17,10 +17,11 @@ pub(crate) enum DecodeOnlyReason {
     PrefillKeptNothing,
     ShortPrompt,
     NoPrefill,
+    HiddenReasoning,
 }
 
 impl DecodeOnlyReason {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::SeveralChoices,
         Self::PromptList,
         Self::BeamSearch,
@@ -30,6 +31,7 @@ impl DecodeOnlyReason {
         Self::PrefillKeptNothing,
         Self::ShortPrompt,
         Self::NoPrefill,
+        Self::HiddenReasoning,
     ];
 
     pub fn label(self) -> &'static str {
@@ -43,6 +45,7 @@ impl DecodeOnlyReason {
             Self::PrefillKeptNothing => "no_params",
             Self::ShortPrompt => "short_prompt",
             Self::NoPrefill => "no_prefill",
+            Self::HiddenReasoning => "hidden_reasoning",
         }
     }
 
@@ -57,6 +60,7 @@ impl DecodeOnlyReason {
             Self::PrefillKeptNothing => "a request whose prefill returned no transfer params",
             Self::ShortPrompt => "a short prompt",
             Self::NoPrefill => "a request with no prefill worker",
+            Self::HiddenReasoning => "a response that hides its reasoning",
         }
     }
 }

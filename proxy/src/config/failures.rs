@@ -1,4 +1,4 @@
-//! Flags for what happens when a worker is slow or fails.
+//! The flags that say how long to wait for a worker, when to retry, and when to stop using it.
 
 use std::time::Duration;
 
@@ -20,6 +20,9 @@ pub(crate) struct Deadlines {
     /// Longest silence within a stream; 0 turns it off
     #[arg(id = "stream-idle-timeout-secs", long, value_name = "SECS", default_value = "300", value_parser = seconds_or_never)]
     pub stream_idle: Duration,
+    /// Send an SSE comment after this much silence in a stream, before its first token too [default: never]
+    #[arg(id = "sse-keep-alive-secs", long, value_name = "SECS", value_parser = seconds)]
+    sse_keep_alive: Option<Duration>,
     /// How long prefill holds a prompt's blocks; must equal the workers' defer_timeout
     #[arg(id = "kv-hold-secs", long, value_name = "SECS", default_value = "60", value_parser = positive_seconds)]
     pub kv_hold: Duration,
@@ -31,9 +34,16 @@ pub(crate) struct Deadlines {
     pub drain: Duration,
 }
 
+impl Deadlines {
+    /// As with the other stream flags, 0 turns it off.
+    pub fn sse_keep_alive(&self) -> Option<Duration> {
+        self.sse_keep_alive.filter(|period| !period.is_zero())
+    }
+}
+
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Retries {
-    /// Most attempts for one request, the first included
+    /// Most attempts for one request, counting the first attempt too
     #[arg(id = "retry-max-retries", long, value_name = "N", default_value_t = 5)]
     max_attempts: u32,
     /// Pause before the first retry
@@ -68,13 +78,13 @@ pub(crate) struct Breaker {
     /// Failed legs in a row that eject a worker
     #[arg(id = "cb-failure-threshold", long, value_name = "N", default_value = "3", value_parser = at_least_one)]
     pub failure_threshold: u32,
-    /// Good legs after an ejection until one failure no longer ejects the worker again
+    /// Good legs that a worker needs after an ejection; until then, a single failure ejects it again
     #[arg(id = "cb-success-threshold", long, value_name = "N", default_value = "2", value_parser = at_least_one)]
     pub success_threshold: u32,
     /// How long an ejected worker is left out
     #[arg(id = "cb-timeout-duration-secs", long, value_name = "SECS", default_value = "3", value_parser = seconds)]
     pub ejection: Duration,
-    /// Failures further apart than this are not in a row
+    /// Failed legs that are further apart than this do not count as being in a row
     #[arg(id = "cb-window-duration-secs", long, value_name = "SECS", default_value = "120", value_parser = positive_seconds)]
     pub window: Duration,
     /// Never eject a worker for failed legs
@@ -87,7 +97,7 @@ pub(crate) struct HealthChecks {
     /// Failed probes in a row that take a worker out
     #[arg(id = "health-failure-threshold", long, value_name = "N", default_value = "2", value_parser = at_least_one)]
     pub failure_threshold: u32,
-    /// Good probes in a row that bring it back
+    /// Good probes in a row that bring a worker back
     #[arg(id = "health-success-threshold", long, value_name = "N", default_value = "2", value_parser = at_least_one)]
     pub success_threshold: u32,
     /// Longest wait for one probe

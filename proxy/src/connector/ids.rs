@@ -1,4 +1,5 @@
-//! The ids that the proxy makes. None holds anything that a client chose.
+//! The ids that the proxy makes for attempts and responses. vLLM parses peer addresses out of
+//! request ids, so none of them may hold text that a client chose.
 
 use std::fmt;
 
@@ -9,8 +10,8 @@ use crate::fleet::Worker;
 pub(crate) struct AttemptId(u128);
 
 impl AttemptId {
-    /// Unpredictable, since whoever knows a transfer's id can release its blocks.
-    pub fn mint() -> Self {
+    /// The id must be unpredictable, since whoever knows a transfer's id can release its blocks.
+    pub fn random() -> Self {
         Self(rand::random())
     }
 
@@ -64,7 +65,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_response_id_that_a_client_has_kept_still_leads_home() {
+    fn a_response_id_that_a_client_has_kept_still_names_its_worker() {
         assert_eq!(
             WorkerMark::named("foobar").response_id("id"),
             "id-w85944171f73967e8-"

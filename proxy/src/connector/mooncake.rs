@@ -1,12 +1,21 @@
-//! Mooncake. Decode asks prefill's bootstrap server where an engine is, so the legs share only ids.
+//! The Mooncake connector. Decode asks prefill's bootstrap server where the engine is, so the two
+//! legs need to share only a transfer id and can be sent at once.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Connector, Delivery, Pair, PrefillParams};
-use crate::{config::MAX_PARALLEL_SIZE, endpoint::Endpoint, error::Fault, fleet::WorkerSpec};
+use super::{
+    interface::{Connector, Delivery, Pair},
+    params::PrefillParams,
+};
+use crate::{
+    config::MAX_PARALLEL_SIZE,
+    endpoint::Endpoint,
+    error::Fault,
+    fleet::{Slot, WorkerSpec},
+};
 
 pub(super) struct Mooncake;
 
@@ -32,7 +41,7 @@ pub(crate) fn read_bootstrap(answer: &[u8]) -> Option<Vec<Option<Arc<str>>>> {
 }
 
 impl Connector for Mooncake {
-    fn delivery(&self, _: &Pair) -> Delivery {
+    fn delivery(&self, _: &Slot) -> Delivery {
         Delivery::Mooncake
     }
 
@@ -43,6 +52,10 @@ impl Connector for Mooncake {
     /// Prefill returns no params even when it holds the blocks.
     fn read_answer(&self, _: &Pair, answer: &[u8]) -> Result<Option<PrefillParams>, Fault> {
         Ok(Some(PrefillParams::find(answer)?.unwrap_or_default()))
+    }
+
+    fn any_partner_can_fetch(&self, _: &Pair, _: &PrefillParams) -> bool {
+        true
     }
 
     fn decode_params(&self, pair: &Pair, _: Option<&PrefillParams>) -> Option<String> {

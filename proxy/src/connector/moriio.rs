@@ -1,9 +1,13 @@
-//! MoRI-IO's ids and params. A wrong field here can hang or kill an engine.
+//! The MoRI-IO connector. In READ, decode fetches the blocks that prefill's answer names. In WRITE,
+//! prefill pushes them to decode. A wrong field here can hang or kill an engine.
 
 use serde::Serialize;
 use serde_json::{Value, value::to_raw_value};
 
-use super::{Connector, Delivery, Pair, PrefillParams, to_json};
+use super::{
+    interface::{Connector, Delivery, Pair},
+    params::{PrefillParams, to_json},
+};
 use crate::{
     endpoint::Host,
     error::Fault,
@@ -20,14 +24,14 @@ fn instance(slot: &Slot) -> &MoriioSpec {
         .expect("a MoRI-IO fleet admits no other worker")
 }
 
-/// Ranks in params are the instance's, where those in headers are one API server's.
+/// Params count ranks over the whole instance, while the rank header counts them within one API server.
 fn instance_rank(slot: &Slot) -> u16 {
     instance(slot).first_rank + slot.rank
 }
 
 impl Connector for Moriio {
-    fn delivery(&self, pair: &Pair) -> Delivery {
-        match instance(&pair.prefill).mode {
+    fn delivery(&self, prefill: &Slot) -> Delivery {
+        match instance(prefill).mode {
             Mode::Read => Delivery::MoriioRead,
             Mode::Write => Delivery::MoriioWrite,
         }
@@ -47,13 +51,18 @@ impl Connector for Moriio {
 
     fn read_answer(&self, pair: &Pair, answer: &[u8]) -> Result<Option<PrefillParams>, Fault> {
         let is_usable = |params: &PrefillParams| {
-            self.delivery(pair) == Delivery::MoriioWrite || params.names_blocks()
+            self.delivery(&pair.prefill) == Delivery::MoriioWrite || params.names_blocks()
         };
         Ok(PrefillParams::find(answer)?.filter(is_usable))
     }
 
+    /// In WRITE, prefill writes only to the worker that its own leg named.
+    fn any_partner_can_fetch(&self, pair: &Pair, _: &PrefillParams) -> bool {
+        self.delivery(&pair.prefill) == Delivery::MoriioRead
+    }
+
     fn decode_params(&self, pair: &Pair, answer: Option<&PrefillParams>) -> Option<String> {
-        if let (Delivery::MoriioRead, Some(answer)) = (self.delivery(pair), answer) {
+        if let (Delivery::MoriioRead, Some(answer)) = (self.delivery(&pair.prefill), answer) {
             return Some(read_params(pair, answer));
         }
         // Prefill's own params would tie decode's rank to prefill's, so only the count is taken.
@@ -141,7 +150,7 @@ impl<'a> Params<'a> {
     }
 }
 
-/// Prefill's params whole, with what older releases leave out of them.
+/// Passes on all of prefill's params, and adds the members that older releases leave out.
 fn read_params(pair: &Pair, answer: &PrefillParams) -> String {
     let theirs = instance(&pair.prefill);
     let numeric_ports = pair.decode.member.capabilities.needs_numeric_ports;

@@ -1,14 +1,17 @@
-//! NIXL. In pull, decode gets prefill's params as they are. In push it needs only to know prefill's
-//! engine, so once one answer has named that, the legs can be concurrent.
+//! The NIXL connector. In pull mode, decode gets prefill's params unchanged. In push mode it needs
+//! only to know prefill's engine, so the legs can be concurrent once one answer has named that engine.
 
 use serde_json::{Map, Value};
 
-use super::{Connector, Delivery, Pair, PrefillParams, to_json};
-use crate::error::Fault;
+use super::{
+    interface::{Connector, Delivery, Pair},
+    params::{PrefillParams, to_json},
+};
+use crate::{error::Fault, fleet::Slot};
 
 pub(super) struct Nixl;
 
-/// What stays the same for all of an engine's requests.
+/// The params that are the same for all of an engine's requests.
 const ENGINE_KEYS: [&str; 7] = [
     "remote_engine_id",
     "remote_host",
@@ -20,11 +23,11 @@ const ENGINE_KEYS: [&str; 7] = [
 ];
 
 impl Connector for Nixl {
-    fn delivery(&self, pair: &Pair) -> Delivery {
-        if pair.prefill.engine().is_some() {
+    fn delivery(&self, prefill: &Slot) -> Delivery {
+        if prefill.engine().is_some() {
             Delivery::NixlPush
         } else {
-            Delivery::Fetched
+            Delivery::AfterAnswer
         }
     }
 
@@ -56,11 +59,18 @@ impl Connector for Nixl {
         Some(to_json(&params))
     }
 
+    /// P2pNccl sends the KV to the address in the request's id. Push pairs the legs by an id that,
+    /// on Responses, names the decode worker.
+    fn any_partner_can_fetch(&self, pair: &Pair, answer: &PrefillParams) -> bool {
+        pair.prefill.worker().spec.p2p_address.is_none() && !is_push(answer)
+    }
+
     fn engine_in(&self, pair: &Pair, answer: &PrefillParams) -> Option<String> {
-        // vLLM marks the engines of a DP worker. If we do not pin its rank, the next may be another.
+        // vLLM puts `_dp` in the engine ids of a DP worker. If we send it no rank header, the next
+        // request may run on another of its engines.
         let is_unpinned = pair.prefill.worker().spec.dp_size == 1
             && answer.get("remote_engine_id")?.contains("_dp");
-        (answer.get("transfer_mode") == Some("\"push\"") && !is_unpinned).then(|| {
+        (is_push(answer) && !is_unpinned).then(|| {
             let members = answer
                 .0
                 .iter()
@@ -68,4 +78,8 @@ impl Connector for Nixl {
             to_json(&members.collect::<std::collections::BTreeMap<_, _>>())
         })
     }
+}
+
+fn is_push(answer: &PrefillParams) -> bool {
+    answer.get("transfer_mode") == Some("\"push\"")
 }

@@ -1,13 +1,13 @@
-//! MoRI-IO's messages that free a transfer's blocks.
+//! Builds the MoRI-IO messages that free a transfer's blocks, and says which ports they go to.
 
 use std::ops::Range;
 
 use serde::Serialize;
 
-use super::Pair;
+use super::interface::Pair;
 use crate::{endpoint::Host, fleet::Slot};
 
-/// Sent to the wrong role, it ends the listener for good.
+/// A message that reaches a worker of the wrong role ends that worker's listener for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum NotifyMessage {
     /// To prefill: nobody will fetch these blocks.

@@ -101,7 +101,7 @@ impl Lifecycle {
         let (server, clients) = (self.node.server.clone(), self.node.ports.clients.address);
         info!(
             "another process has the ports: draining {} requests and clean-ups",
-            server.handoffs.work.len()
+            server.exchanges.work.len()
         );
         server.set_replaced(true);
         server.set_fleet_offered(true);
@@ -175,7 +175,7 @@ impl Lifecycle {
     /// The first signal starts the clock, and the second ends the process.
     fn signalled(&mut self) -> Option<Next> {
         let server = &self.node.server;
-        let open = server.handoffs.work.len();
+        let open = server.exchanges.work.len();
         if self
             .stop_by
             .replace(Instant::now() + server.config.deadlines.drain)
@@ -189,7 +189,7 @@ impl Lifecycle {
     }
 
     fn out_of_time(&self) -> Next {
-        let open = self.node.server.handoffs.work.len();
+        let open = self.node.server.exchanges.work.len();
         warn!("--drain-timeout-secs has passed: cutting {open} requests and clean-ups");
         Next::Exit(ExitCode::SUCCESS)
     }

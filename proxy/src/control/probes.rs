@@ -1,4 +1,7 @@
-//! Probes each worker's health, and asks what it runs.
+//! Probes each worker's health, and asks it for its version, models and engines.
+//!
+//! A daemon probes its own workers all the time. It probes another daemon's workers only when it
+//! has a reason to doubt what that daemon reports.
 
 use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
@@ -13,17 +16,18 @@ use super::reports;
 use crate::{
     config::Config,
     connector,
-    error::{Deadline, Fault},
+    error::{Deadline, Fault, LegError},
+    exchange::learn_models,
     fleet::{Fleet, HealthStatus, Worker},
-    handoff::learn_models,
     upstream::Upstream,
 };
 
-/// The pause while a worker's state is in doubt, and the least between any two probes.
-const SOON: Duration = Duration::from_millis(250);
+/// The pause between probes while a worker's health is in doubt, and the least between any two.
+const MIN_PAUSE: Duration = Duration::from_millis(250);
 /// LoRA adapters come and go while a worker runs.
 const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
 
+/// What a worker has told us since it last came up.
 #[derive(Default)]
 struct Learned {
     version: bool,
@@ -36,7 +40,7 @@ struct Prober {
     upstream: Upstream,
 }
 
-/// Watches every worker that joins the fleet, until it leaves.
+/// Starts a task for every worker that joins the fleet.
 pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstream) {
     let prober = Rc::new(Prober {
         config,
@@ -46,36 +50,26 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
     let mut watched = HashSet::new();
     loop {
         let snapshot = prober.fleet.snapshot().clone();
-        let workers = snapshot.members().iter().map(|member| &member.worker);
-        for member in snapshot
-            .members()
-            .iter()
-            .filter(|member| !watched.contains(&member.worker.id))
-        {
-            let (prober, worker, needs_engines) =
-                (prober.clone(), member.worker.clone(), member.needs_engines);
-            spawn_local(async move {
-                let Prober {
-                    config,
-                    fleet,
-                    upstream,
-                } = &*prober;
-                let checks = join(
-                    prober.watch(&worker, needs_engines),
-                    reports::follow(config, fleet, upstream, &worker),
+        let members = snapshot.members().iter();
+        for member in members.clone() {
+            if !watched.contains(&member.worker.id) {
+                spawn_local(
+                    prober
+                        .clone()
+                        .watch(member.worker.clone(), member.needs_engines),
                 );
-                worker.departed.run_until_cancelled(checks).await
-            });
+            }
         }
-        watched = workers.map(|worker| worker.id).collect();
+        watched = members.map(|member| member.worker.id).collect();
         drop(snapshot);
-        prober.upstream.sweep();
+        prober.upstream.close_idle_connections();
         let _ = timeout(Duration::from_secs(1), prober.fleet.changed.notified()).await;
     }
 }
 
-/// All daemons together probe about once an interval. But we may be the only one that lost the
-/// worker, so a young outage is looked at sooner.
+/// How many intervals a daemon waits, on average, between probes of another daemon's worker. All
+/// daemons together then probe it about once an interval. A recent outage is probed more often,
+/// because we may be the only daemon that has lost the worker.
 fn intervals_per_turn(outage: Option<Duration>, interval: Duration, daemons: u32) -> u32 {
     outage.map_or(daemons, |outage| {
         (outage.div_duration_f64(interval) as u32 / 2).clamp(1, daemons)
@@ -83,77 +77,86 @@ fn intervals_per_turn(outage: Option<Duration>, interval: Duration, daemons: u32
 }
 
 impl Prober {
-    async fn watch(&self, worker: &Arc<Worker>, needs_engines: bool) {
+    async fn watch(self: Rc<Self>, worker: Arc<Worker>, needs_engines: bool) {
+        let checks = join(
+            self.probe_forever(&worker, needs_engines),
+            reports::follow(&self.config, &self.fleet, &self.upstream, &worker),
+        );
+        worker.departed.run_until_cancelled(checks).await;
+        // Legs stay open when their worker leaves the fleet, and only probes show if it has stopped.
+        while worker.open_legs() > 0 {
+            self.record(&worker, &self.probe(&worker).await);
+            sleep(self.config.health.interval.min(4 * MIN_PAUSE)).await;
+        }
+    }
+
+    async fn probe_forever(&self, worker: &Arc<Worker>, needs_engines: bool) {
         let checks = &self.config.health;
         let mut learned = Learned::default();
         let mut last_fault = None;
-        if worker.is_remote()
-            && !(worker.is_orphan() && worker.condition() == HealthStatus::Starting)
-        {
-            self.rest(worker).await;
+        let needs_first_probe = worker.is_orphan() && worker.condition() == HealthStatus::Starting;
+        if worker.is_remote() && !needs_first_probe {
+            self.wait_for_a_reason_to_probe(worker).await;
         }
         loop {
-            worker.take_served();
-            let result = self
-                .upstream
-                .get(worker, &checks.endpoint, checks)
-                .await
-                .map(drop);
+            let result = self.probe(worker).await;
+            let probe = result.as_ref().map_err(|error| error.fault).copied();
             if !worker.is_remote() || worker.is_orphan() {
-                self.learn(worker, result, &mut learned, needs_engines)
-                    .await;
+                self.learn(worker, probe, &mut learned, needs_engines).await;
             } else if needs_engines && !worker.condition().answers() {
-                // We forgot them when it went down, and its daemon's next word may be minutes away.
-                self.learn_engines(worker, result).await;
+                // We forgot its engines when it went down, and its daemon may not report for minutes.
+                self.learn_engines(worker, probe).await;
             }
-            match result {
-                Err(Fault::NoSockets) => {}
-                // An API server that is too busy for probes, but serves, is not down.
-                Err(Fault::Late(_)) if worker.take_served() => {}
-                Ok(()) => self.fleet.probed(worker, Ok(())),
-                Err(fault) => self.fleet.probed(worker, Err(&fault.into())),
-            }
-            // A worker that never gets traffic should not be a mystery, nor fill the log as it loads.
-            if let (HealthStatus::Starting, Err(fault)) = (worker.condition(), result)
-                && last_fault
-                    .replace(fault.label())
-                    .is_none_or(|last| last != fault.label())
+            self.record(worker, &result);
+            // Say why a new worker gets no traffic, but only once for each kind of fault.
+            if let (HealthStatus::Starting, Err(error)) = (worker.condition(), &result)
+                && last_fault.replace(error.fault.label()) != Some(error.fault.label())
             {
-                info!("worker {} is not ready yet: it {fault}", worker.name);
+                info!("worker {} is not ready yet: it {error}", worker.name);
             }
 
-            sleep(SOON.min(checks.interval)).await;
+            sleep(MIN_PAUSE.min(checks.interval)).await;
             let is_in_doubt = worker.condition().answers() != result.is_ok()
                 || worker.condition() == HealthStatus::Ejected;
             if worker.is_remote() && !is_in_doubt {
-                self.rest(worker).await;
+                self.wait_for_a_reason_to_probe(worker).await;
             } else if result.is_ok() && worker.condition() == HealthStatus::Healthy {
-                let _ = timeout(
-                    checks.interval.saturating_sub(SOON),
-                    worker.suspected.notified(),
-                )
-                .await;
+                let rest_of_interval = checks.interval.saturating_sub(MIN_PAUSE);
+                let _ = timeout(rest_of_interval, worker.suspected.notified()).await;
             }
         }
     }
 
-    /// Waits until another daemon's worker fails a leg, or it is our turn to probe it. Turns come
-    /// only where its daemon's word will not do.
-    async fn rest(&self, worker: &Worker) {
+    async fn probe(&self, worker: &Arc<Worker>) -> Result<(), LegError> {
+        let checks = &self.config.health;
+        worker.take_served();
+        let answer = self.upstream.get(worker, &checks.endpoint, checks).await;
+        answer.map(drop)
+    }
+
+    fn record(&self, worker: &Worker, probe: &Result<(), LegError>) {
+        match probe.as_ref().map_err(|error| error.fault) {
+            Err(Fault::NoSockets) => {}
+            // An API server that is too busy for probes, but serves, is not down.
+            Err(Fault::Late(_)) if worker.take_served() => {}
+            _ => self.fleet.probed(worker, probe.as_ref().copied()),
+        }
+    }
+
+    /// For another daemon's worker. It is probed after a failed leg, while it is down with legs of
+    /// ours still open, and by the daemons in turns if its own daemon's reports cannot be relied on.
+    async fn wait_for_a_reason_to_probe(&self, worker: &Worker) {
         let interval = self.config.health.interval;
         while timeout(interval, worker.suspected.notified())
             .await
             .is_err()
         {
-            let outage = worker
-                .last_outage()
-                .filter(|_| !worker.condition().answers());
-            let odds = intervals_per_turn(
-                outage.map(|began| began.elapsed()),
-                interval,
-                self.fleet.daemons(),
-            );
-            if !worker.needs_no_probe() && fastrand::u32(..odds) == 0 {
+            let is_down = !worker.condition().answers();
+            let outage = worker.last_outage().filter(|_| is_down);
+            let outage = outage.map(|began| began.elapsed());
+            let odds = intervals_per_turn(outage, interval, self.fleet.daemons());
+            let is_our_turn = !worker.needs_no_probe() && fastrand::u32(..odds) == 0;
+            if is_our_turn || (is_down && worker.open_legs() > 0) {
                 return;
             }
         }
@@ -189,7 +192,7 @@ impl Prober {
     async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
         let Some(answer) = self
             .upstream
-            .ask(worker, "/version", &self.config.health)
+            .get_json(worker, "/version", &self.config.health)
             .await
         else {
             return false;
@@ -212,14 +215,16 @@ impl Prober {
     }
 
     /// A restart gives new engine ids and shows in no other way, so every probe asks again.
-    async fn learn_engines(&self, worker: &Worker, probe: Result<(), Fault>) {
+    async fn learn_engines(&self, worker: &Arc<Worker>, probe: Result<(), Fault>) {
         let query = self
             .upstream
             .query_bootstrap(worker, connector::bootstrap_port(&worker.spec));
         let answer = match probe {
             Ok(()) => timeout(self.config.health.timeout, query)
                 .await
-                .unwrap_or(Err(Fault::Late(Deadline::Probe))),
+                .map_or(Err(Fault::Late(Deadline::Probe)), |answer| {
+                    answer.map_err(|error| error.fault)
+                }),
             Err(fault) => Err(fault),
         };
         let engines = match answer {

@@ -14,7 +14,7 @@ use crate::{
 /// Far above any real engine's gauges, and low enough that no sum of loads overflows.
 const MAX_GAUGE: f64 = 1e6;
 
-/// Another daemon's worker is left to that daemon.
+/// Does nothing for another daemon's worker, whose load that daemon reports.
 pub(super) async fn follow(
     config: &Config,
     fleet: &Fleet,
@@ -100,13 +100,13 @@ impl Reading {
                 _ => {}
             }
         }
-        // Each engine's line has the blocks of all that share its API server.
+        // Each engine's line gives the total blocks of all engines behind its API server.
         let count = engines.len() as u32;
         for report in engines.values_mut() {
             report.kv_tokens = report.kv_tokens.map(|tokens| tokens / count);
         }
-        // On a later node engines are numbered from its first rank, so their order is what counts.
-        // Those beyond our ranks are ones among which the worker balances by itself.
+        // A second node numbers its engines from its first rank, so we go by their order. If we
+        // see the worker as one slot, it balances over its engines itself, and they are summed.
         let mut engines = engines.into_values();
         let mut ranks: Vec<_> = engines.by_ref().take(ranks).collect();
         if let [only] = &mut ranks[..] {

@@ -86,7 +86,7 @@ impl Exporter {
                 return;
             };
             let exporter = self.clone();
-            self.server.handoffs.work.spawn_local(async move {
+            self.server.exchanges.work.spawn_local(async move {
                 let service = service_fn(|request| exporter.respond(request));
                 let mut http = http1::Builder::new();
                 http.keep_alive(false).header_read_timeout(None);
@@ -157,9 +157,9 @@ impl Exporter {
         let (server, kernel) = (&self.server, self.kernel.borrow());
         gauge!(series::READY).set(u8::from(server.unready_reason().is_none()));
         gauge!(series::DAEMONS).set(server.fleet.daemons());
-        gauge!(series::CLEANUPS_PENDING).set(server.handoffs.backlog.len() as f64);
-        gauge!(series::BUFFERED_BYTES).set(server.buffers.used() as f64);
-        gauge!(series::QUEUED).set(server.admission.queued() as f64);
+        gauge!(series::CLEANUPS_PENDING).set(server.exchanges.cleanups.len() as f64);
+        gauge!(series::BUFFERED_BYTES).set(server.exchanges.uploads.buffered_bytes() as f64);
+        gauge!(series::QUEUED).set(server.exchanges.admission.queued() as f64);
         counter!(series::LOG_DROPPED).absolute(log::dropped_lines());
         for awaiting in Awaiting::ALL {
             gauge!(series::OLDEST_WAITING, "awaiting" => awaiting.label())

@@ -1,4 +1,4 @@
-//! Who may call a route.
+//! Checks a caller's key, or for administrative routes its address.
 
 use std::net::IpAddr;
 
@@ -21,7 +21,7 @@ pub(super) enum AccessLevel {
     Admin,
 }
 
-/// A key of the proxy's own is taken out of the headers, so that no worker learns it.
+/// This also removes the proxy's own keys from the headers, so that no worker learns them.
 pub(super) fn check(
     keys: &Keys,
     needed: AccessLevel,

@@ -1,111 +1,226 @@
-//! One client connection, from the TLS handshake to its close. Every wait on the client is bounded.
+//! Takes a client from its connection to its request's route.
+//!
+//! This is where a request enters the proxy. [`accept`] gives each connection a task, [`serve`] runs
+//! HTTP on it, and [`handle`] starts an [`Exchange`] for each request.
 
 use std::{
-    convert::Infallible,
-    future::poll_fn,
-    net::IpAddr,
-    pin::Pin,
-    rc::Rc,
-    task::{Context, Poll, ready},
-    time::Duration,
+    convert::Infallible, future::poll_fn, net::IpAddr, pin::Pin, rc::Rc, task::Poll, time::Duration,
 };
 
-use hyper::{server::conn::http1, service::service_fn};
+use hyper::{
+    Request, Response,
+    body::Incoming,
+    header::{CONNECTION, HeaderValue, ORIGIN},
+    http::request::Parts,
+    server::conn::http1,
+    service::service_fn,
+};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, copy, sink},
-    net::TcpStream,
-    time::{Instant, timeout},
+    net::{TcpListener, TcpStream},
+    task::spawn_local,
+    time::timeout,
 };
-use tokio_util::either::Either;
+use tokio_util::{either::Either, sync::CancellationToken};
 
 use super::{
-    Server, service,
-    shard::Shard,
-    watched::{Activity, Phase, Watched},
+    auth,
+    client_io::{Activity, ClientIo},
+    cors, local,
+    routes::{self, Handler, Match},
+    shard::{OpenConnection, Shard},
 };
-use crate::timer::LazyTimer;
+use crate::{
+    error::Error,
+    exchange::{Caller, ClientBody, Exchange, Upload, headers::REQUEST_ID},
+    listen,
+    timer::LazyTimer,
+};
 
 const MAX_HEAD: usize = 64 << 10;
-/// Of hyper's, in each direction. They stay as large as they have ever had to be.
+/// The limit on each of hyper's two buffers, which never shrink.
 const MAX_BUFFER: usize = 2 * MAX_HEAD;
-/// Longer than the ten minutes of common load balancers, so that they close first.
-const KEEP_ALIVE: Duration = Duration::from_secs(620);
-/// Closing with input unread resets the connection, which can destroy a refusal on its way.
+/// How long to discard a client's input before closing. Closing with input unread resets the
+/// connection, and the client could then lose our last response.
 const LINGER: Duration = Duration::from_secs(2);
-/// After a takeover, time for an idle client's next request, whose response will tell it to
-/// reconnect. Closing sooner could cross that request and lose it.
-const IDLE_GRACE: Duration = Duration::from_secs(5);
 
-/// Returns the connection if it should [`linger`].
-pub(super) async fn serve(
-    shard: &Rc<Shard>,
+pub(super) async fn accept(shard: &Rc<Shard>, listener: TcpListener, stop: &CancellationToken) {
+    listen::accept_until(listener, stop, |stream, peer| {
+        let open = OpenConnection::new(shard.clone());
+        spawn_local(async move {
+            let io = serve(&open.shard, stream, peer.ip()).await;
+            drop(open);
+            if let Some(mut io) = io {
+                let _ = Box::pin(timeout(LINGER, copy(&mut io, &mut sink()))).await;
+            }
+        });
+    })
+    .await;
+}
+
+/// Serves a connection's requests. If it ends in good order, this returns it to be lingered on.
+async fn serve(
+    shard: &Shard,
     stream: TcpStream,
     peer: IpAddr,
 ) -> Option<impl AsyncRead + Unpin + use<>> {
-    let patience = shard.server.config.deadlines.client;
-    let io = match &shard.server.client_tls {
+    let server = &shard.server;
+    let io = match &server.client_tls {
         None => Either::Left(stream),
-        Some(tls) => match Box::pin(timeout(patience, tls.accept(stream))).await {
-            Ok(Ok(stream)) => Either::Right(Box::new(stream)),
-            Ok(Err(_)) | Err(_) => return None,
-        },
+        Some(tls) => {
+            let handshake = timeout(server.config.deadlines.client, tls.accept(stream));
+            Either::Right(Box::new(Box::pin(handshake).await.ok()?.ok()?))
+        }
     };
     let activity = Rc::new(Activity::new());
     let service = service_fn(|request| {
-        activity.request_began(shard.server.handoffs.work.token());
-        let response = service::serve(shard, activity.clone(), peer, request);
+        activity.request_began(server.exchanges.work.token());
+        let response = handle(shard, peer, request);
         // Boxed, so that an idle connection or an open stream does not keep the room for it.
-        Box::pin(async { Ok::<_, Infallible>(response.await) })
+        Box::pin(async { Ok::<_, Infallible>(response.await.map(|body| activity.track(body))) })
     });
-    let io = TokioIo::new(Watched::new(io, activity.clone()));
+    let io = TokioIo::new(ClientIo::new(io, activity.clone()));
     let mut http = http1::Builder::new()
         .max_header_size(MAX_HEAD)
         .max_buf_size(MAX_BUFFER)
-        // Events are copied into one buffer. Any number that are waiting then leave in one write,
-        // and the buffer that they were read into is free again before the next read.
+        // hyper then copies events into one buffer. All that are waiting leave in one write, and
+        // the buffer that they were read into is free again before the next read.
         .writev(false)
         .header_read_timeout(None)
         .serve_connection(io, service);
 
-    let mut alarm = LazyTimer::default();
+    let mut timer = LazyTimer::default();
     let ended_in_order = poll_fn(|cx| match Pin::new(&mut http).poll(cx) {
         Poll::Ready(result) => Poll::Ready(result.err().is_none_or(|error| error.is_parse())),
-        Poll::Pending => poll_patience(&shard.server, &activity, &mut alarm, cx).map(|()| false),
+        Poll::Pending => activity
+            .poll_timeout(server, &mut timer, cx)
+            .map(|()| false),
     });
     ended_in_order
         .await
         .then(|| http.into_parts().io.into_inner().io)
 }
 
-/// Ready once the client has kept us waiting too long. A request being served has deadlines of its own.
-fn poll_patience(
-    server: &Server,
-    activity: &Activity,
-    alarm: &mut LazyTimer,
-    cx: &mut Context<'_>,
-) -> Poll<()> {
-    let patience = server.config.deadlines.client;
-    let (since, limit) = match (activity.blocked_since(), activity.phase()) {
-        (Some(since), _) | (None, Phase::ReadingHead(since)) => {
-            return alarm.poll_until(cx, since + patience);
+/// Answers one request.
+async fn handle(shard: &Shard, peer: IpAddr, request: Request<Incoming>) -> Response<ClientBody> {
+    let (server, config) = (&shard.server, &shard.server.config);
+    let (mut head, body) = request.into_parts();
+    let mut upload = Upload::new(body);
+    // These values are copied, so that a stream does not keep hyper's read buffer alive through them.
+    let copy = |name| HeaderValue::from_bytes(head.headers.get(name)?.as_bytes()).ok();
+    let client_id = config.serving.request_id_headers.iter().find_map(copy);
+    let origin = copy(&ORIGIN);
+
+    let found = routes::find(&head.method, head.uri.path());
+    let route = found.as_ref().map_or("unknown", |found| found.route.name);
+    let caller = config.telemetry.access_log.then(|| {
+        let request_id = client_id.clone();
+        Box::new(Caller { peer, request_id })
+    });
+    let exchange = Exchange::begin(shard.context.clone(), route, caller);
+
+    let mut response = if let Some(preflight) = cors::preflight(&head) {
+        exchange.respond_locally(Ok(preflight))
+    } else {
+        match found.and_then(|found| authorize(shard, peer, found, &mut head)) {
+            Ok((Handler::Forward(how), _)) => exchange.forward(how, head, &mut upload).await,
+            Ok((Handler::Local(route), variable)) => {
+                let answer = local::answer(shard, route, &variable, &head, &mut upload);
+                exchange.respond_locally(Box::pin(answer).await)
+            }
+            Err(error) => exchange.respond_locally(Err(error)),
         }
-        (None, Phase::Serving | Phase::Flushing) => return Poll::Pending,
-        (None, Phase::Opened(since)) => (since, patience),
-        (None, Phase::Idle(since)) => (since, KEEP_ALIVE),
     };
-    // Looking once in each grace period spares a takeover from having to wake every connection.
-    loop {
-        let grace_ends = server.replaced_at().map(|at| at.max(since) + IDLE_GRACE);
-        let deadline = grace_ends.map_or(since + limit, |ends| ends.min(since + limit));
-        let now = Instant::now();
-        if deadline <= now {
-            return Poll::Ready(());
-        }
-        ready!(alarm.poll_no_later_than(cx, deadline.min(now + IDLE_GRACE)));
+
+    let headers = response.headers_mut();
+    if let Some(client_id) = client_id {
+        headers.insert(REQUEST_ID, client_id);
     }
+    if let Some(origin) = origin {
+        cors::add_headers(&config.serving.cors_allowed_origins, &origin, headers);
+    }
+    if upload.has_unread_bytes() || server.is_terminating() || server.replaced_at().is_some() {
+        headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
 }
 
-pub(super) async fn linger(mut io: impl AsyncRead + Unpin) {
-    let _ = timeout(LINGER, copy(&mut io, &mut sink())).await;
+/// Checks that the caller may use the route now. Returns its handler and the path's variable part.
+fn authorize(
+    shard: &Shard,
+    peer: IpAddr,
+    found: Match,
+    head: &mut Parts,
+) -> Result<(Handler, String), Error> {
+    let handler = found.handler();
+    if let Some(level) = handler.access_level() {
+        auth::check(&shard.server.keys, level, peer, &mut head.headers)?;
+    }
+    if matches!(handler, Handler::Forward(_)) && shard.server.is_terminating() {
+        return Err(Error::Unavailable("the proxy is shutting down".into()));
+    }
+    Ok((handler, found.variable))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{Read, Write},
+        net::TcpListener,
+        sync::Arc,
+        thread,
+    };
+
+    use pdproxy_testkit::{
+        harness::worker,
+        sim::{Mode, Role, Sim},
+    };
+
+    use super::*;
+    use crate::{
+        config::Config,
+        fleet::Fleet,
+        runtime,
+        server::state::{Credentials, Server},
+        telemetry::SharedMetrics,
+    };
+
+    /// Counts the allocations of a shard that relays one stream, whose tokens come one by one.
+    fn allocations(tokens: usize) -> u64 {
+        let sim = Sim::start(worker(Role::Regular, Mode::NixlPull, "--step-ms 1")).unwrap();
+        let (fleet, config) = (
+            Arc::new(Fleet::example("", 0, 1)),
+            Arc::new(Config::for_plain_workers("")),
+        );
+        fleet.add_example(&sim.config.address().to_string(), 1);
+        let server = Server::new(
+            config.clone(),
+            fleet,
+            Credentials::read(&config).unwrap(),
+            None,
+        );
+        let shard = Shard::new(Arc::new(server), SharedMetrics::default(), None);
+
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let body = format!(r#"{{"prompt":"hello","max_tokens":{tokens},"stream":true}}"#);
+        write!(client, "POST /v1/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+        let reader = thread::spawn(move || std::io::read_to_string(client.take(1 << 20)).unwrap());
+        let (stream, peer) = listener.accept().unwrap();
+        stream.set_nonblocking(true).unwrap();
+
+        let runtime = runtime::build().unwrap();
+        let served = async { drop(serve(&shard, stream.try_into().unwrap(), peer.ip()).await) };
+        let counted = allocation_counter::measure(|| runtime.block_on(served));
+        assert_eq!(reader.join().unwrap().matches("data: ").count(), tokens + 1);
+        counted.count_total
+    }
+
+    #[test]
+    fn relaying_an_event_allocates_nothing() {
+        // A buffer may grow once or twice if events pile up.
+        let (short, long) = (allocations(10), allocations(1010));
+        assert!(short > 0 && long < short + 20, "{short} and {long}");
+    }
 }

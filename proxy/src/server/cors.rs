@@ -1,4 +1,4 @@
-//! Cross-origin requests from browsers.
+//! Lets web pages on other origins call the proxy (CORS).
 
 use bytes::Bytes;
 use hyper::{
@@ -12,13 +12,11 @@ use hyper::{
     http::request::Parts,
 };
 
-use crate::handoff::Answer;
-
-/// The answer to a browser's question ahead of a request, if this is one.
-pub(super) fn preflight(head: &Parts) -> Option<Answer> {
+/// Answers a browser's preflight request. Returns `None` for any other request.
+pub(super) fn preflight(head: &Parts) -> Option<Response<Bytes>> {
     (head.method == Method::OPTIONS && head.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD))
         .then(|| {
-            let mut answer = Response::new(Bytes::new().into());
+            let mut answer = Response::new(Bytes::new());
             let headers = answer.headers_mut();
             headers.insert(
                 ACCESS_CONTROL_ALLOW_METHODS,
@@ -32,17 +30,17 @@ pub(super) fn preflight(head: &Parts) -> Option<Answer> {
         })
 }
 
-/// Replaces whatever a worker said with our own verdict. With no list, any origin is allowed.
-pub(super) fn mark(allowed: &[HeaderValue], origin: &HeaderValue, response: &mut HeaderMap) {
+/// Replaces any CORS headers from a worker with ours. With an empty list, any origin is allowed.
+pub(super) fn add_headers(allowed: &[HeaderValue], origin: &HeaderValue, response: &mut HeaderMap) {
     response.remove(ACCESS_CONTROL_ALLOW_ORIGIN);
     response.remove(ACCESS_CONTROL_ALLOW_CREDENTIALS);
     response.append(VARY, HeaderValue::from_static("origin"));
-    let verdict = match allowed.is_empty() || allowed.iter().any(|allowed| allowed == "*") {
+    let allowed_origin = match allowed.is_empty() || allowed.iter().any(|allowed| allowed == "*") {
         true => Some(HeaderValue::from_static("*")),
         false => allowed.iter().find(|&allowed| allowed == origin).cloned(),
     };
-    if let Some(verdict) = verdict {
-        response.insert(ACCESS_CONTROL_ALLOW_ORIGIN, verdict);
+    if let Some(allowed_origin) = allowed_origin {
+        response.insert(ACCESS_CONTROL_ALLOW_ORIGIN, allowed_origin);
         response.insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
     }
 }

@@ -1,15 +1,16 @@
 //! The routes that say whether the proxy can serve, in vllm-router's shapes.
 
+use bytes::Bytes;
 use futures_util::future::join_all;
-use hyper::StatusCode;
+use hyper::{Response, StatusCode};
 use serde_json::json;
 
-use super::{Server, respond, routes::Probe, shard::Shard};
-use crate::{fleet::EligibleSlots, handoff::Answer, role::Role};
+use super::{routes::Probe, shard::Shard, state::Server};
+use crate::{fleet::EligibleSlots, respond, role::Role};
 
 const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 
-pub(super) async fn answer(shard: &Shard, probe: Probe) -> Answer {
+pub(super) async fn answer(shard: &Shard, probe: Probe) -> Response<Bytes> {
     let server = &shard.server;
     let snapshot = server.fleet.snapshot().clone();
     let discovers = server.config.workers.vllm_discovery_address.is_some();
@@ -42,16 +43,7 @@ pub(super) async fn answer(shard: &Shard, probe: Probe) -> Answer {
     }
 }
 
-impl Server {
-    pub fn unready_reason(&self) -> Option<String> {
-        match self.is_terminating() {
-            true => Some("shutting down".to_owned()),
-            false => self.fleet.snapshot().unready_reason(),
-        }
-    }
-}
-
-fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) -> Answer {
+fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) -> Response<Bytes> {
     let counts = |role| json!({"healthy": fleet.serving_count(role), "total": fleet.with_role(role).count()});
     let mut body = match server.config.workers.disaggregated {
         true => {
@@ -69,7 +61,7 @@ fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) ->
 }
 
 /// Without disaggregation, the pair is one worker.
-async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Answer {
+async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Response<Bytes> {
     let prefill = fleet.prefill.slots.first();
     let last = prefill.map_or(Some(&fleet.alone), |prefill| fleet.partners_of(prefill));
     let workers: Vec<_> = prefill
@@ -79,7 +71,7 @@ async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Answer {
         .collect();
     let probes = workers.iter().map(|worker| {
         shard
-            .handoff
+            .context
             .upstream
             .is_healthy(worker, &shard.server.config.health)
     });

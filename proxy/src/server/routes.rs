@@ -1,27 +1,38 @@
-//! What is done with each route.
+//! The table of routes. It says who answers each one, and who may call it.
 
 use hyper::Method;
 use percent_encoding::percent_decode_str;
 
 use super::auth::AccessLevel;
-use crate::{body::Api, error::Error};
+use crate::{
+    body::Api,
+    error::Error,
+    exchange::{Effect, Forward},
+};
 
-#[derive(Clone, Copy)]
 pub(super) struct Route {
     /// The path, with `{id}` or `{url}` for the part that a client chooses. It labels metrics.
     pub name: &'static str,
     method: &'static str,
-    pub treatment: Handler,
+    handler: Handler,
+}
+
+#[derive(Clone)]
+pub(super) enum Handler {
+    /// Workers answer.
+    Forward(Forward),
+    /// The proxy answers.
+    Local(Local),
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Handler {
+pub(super) enum Local {
     Probe(Probe),
     View(View),
     Edit(Edit),
-    Forward(Forward),
     FinishSession,
-    Refuse(&'static str),
+    /// Answers 501 with this reason.
+    Unsupported(&'static str),
 }
 
 #[derive(Clone, Copy)]
@@ -50,37 +61,17 @@ pub(super) enum Edit {
     Undrain,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Forward {
-    Generate(Api),
-    AnyWorker,
-    /// Only once requests can be served, as launchers poll it for that.
-    Models,
-    OneEngine,
-    /// To one engine, with a multipart body that is not read.
-    Upload,
-    /// To the worker that stores the response.
-    Stored,
-    All(Effect),
-}
-
-/// What a request to every worker changes, of the things that the proxy keeps track of.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Effect {
-    Nothing,
-    Models,
-    Caches,
-    /// The same, in vllm-router's words.
-    FlushedCaches,
-}
-
 impl Handler {
-    /// Whatever changes workers or the fleet is for administrators.
-    pub fn clearance(self) -> Option<AccessLevel> {
+    /// Whatever changes workers or the fleet is for administrators. `None` needs no key.
+    pub fn access_level(&self) -> Option<AccessLevel> {
         match self {
-            Self::Probe(_) | Self::Refuse(_) => None,
-            Self::Edit(_) | Self::Forward(Forward::All(_)) => Some(AccessLevel::Admin),
-            Self::View(_) | Self::Forward(_) | Self::FinishSession => Some(AccessLevel::Client),
+            Self::Local(Local::Probe(_) | Local::Unsupported(_)) => None,
+            Self::Local(Local::Edit(_)) | Self::Forward(Forward::All(_)) => {
+                Some(AccessLevel::Admin)
+            }
+            Self::Local(Local::View(_) | Local::FinishSession) | Self::Forward(_) => {
+                Some(AccessLevel::Client)
+            }
         }
     }
 }
@@ -88,23 +79,39 @@ impl Handler {
 const ANY_WORKER: Handler = Handler::Forward(Forward::AnyWorker);
 const ONE_ENGINE: Handler = Handler::Forward(Forward::OneEngine);
 
+const FORM: Handler = Handler::Forward(Forward::Form);
+/// [`Match::handler`] fills in the id.
+const STORED: Handler = Handler::Forward(Forward::Stored(String::new()));
+
+const fn probe(probe: Probe) -> Handler {
+    Handler::Local(Local::Probe(probe))
+}
+
+const fn view(view: View) -> Handler {
+    Handler::Local(Local::View(view))
+}
+
+const fn edit(edit: Edit) -> Handler {
+    Handler::Local(Local::Edit(edit))
+}
+
 const fn to_all(name: &'static str, effect: Effect) -> Route {
     post(name, Handler::Forward(Forward::All(effect)))
 }
 
-const fn get(name: &'static str, treatment: Handler) -> Route {
+const fn get(name: &'static str, handler: Handler) -> Route {
     Route {
         name,
         method: "GET",
-        treatment,
+        handler,
     }
 }
 
-const fn post(name: &'static str, treatment: Handler) -> Route {
+const fn post(name: &'static str, handler: Handler) -> Route {
     Route {
         name,
         method: "POST",
-        treatment,
+        handler,
     }
 }
 
@@ -112,17 +119,17 @@ const fn generate(api: Api) -> Route {
     post(api.path(), Handler::Forward(Forward::Generate(api)))
 }
 
-/// The first that fits is taken. The busiest come first.
-const ROUTES: &[Route] = &[
+/// The first route that matches is taken, so the busiest come first.
+static ROUTES: &[Route] = &[
     generate(Api::Chat),
     generate(Api::Completions),
     generate(Api::Responses),
     generate(Api::Messages),
     generate(Api::Generate),
-    get("/health", Handler::Probe(Probe::Health)),
-    get("/liveness", Handler::Probe(Probe::Liveness)),
-    get("/readiness", Handler::Probe(Probe::Readiness)),
-    get("/health_generate", Handler::Probe(Probe::HealthGenerate)),
+    get("/health", probe(Probe::Health)),
+    get("/liveness", probe(Probe::Liveness)),
+    get("/readiness", probe(Probe::Readiness)),
+    get("/health_generate", probe(Probe::HealthGenerate)),
     get("/v1/models", Handler::Forward(Forward::Models)),
     get("/version", ANY_WORKER),
     get("/tokenizer_info", ANY_WORKER),
@@ -145,11 +152,8 @@ const ROUTES: &[Route] = &[
     post("/rerank", ONE_ENGINE),
     post("/v1/rerank", ONE_ENGINE),
     post("/v2/rerank", ONE_ENGINE),
-    post(
-        "/v1/audio/transcriptions",
-        Handler::Forward(Forward::Upload),
-    ),
-    post("/v1/audio/translations", Handler::Forward(Forward::Upload)),
+    post("/v1/audio/transcriptions", FORM),
+    post("/v1/audio/translations", FORM),
     to_all("/start_profile", Effect::Nothing),
     to_all("/stop_profile", Effect::Nothing),
     to_all("/reset_prefix_cache", Effect::Caches),
@@ -157,43 +161,55 @@ const ROUTES: &[Route] = &[
     to_all("/v1/unload_lora_adapter", Effect::Models),
     post(
         "/cohere/v2/chat",
-        Handler::Refuse("the Cohere API is not supported: use /v1/chat/completions"),
+        Handler::Local(Local::Unsupported(
+            "the Cohere API is not supported: use /v1/chat/completions",
+        )),
     ),
     post(
         "/invocations",
-        Handler::Refuse("/invocations is not supported: call the API's own route"),
+        Handler::Local(Local::Unsupported(
+            "/invocations is not supported: call the API's own route",
+        )),
     ),
     to_all("/flush_cache", Effect::FlushedCaches),
-    post("/finish_session", Handler::FinishSession),
-    get("/v1/responses/{id}", Handler::Forward(Forward::Stored)),
-    post(
-        "/v1/responses/{id}/cancel",
-        Handler::Forward(Forward::Stored),
-    ),
-    get("/workers", Handler::View(View::All)),
-    get("/workers/{url}", Handler::View(View::One)),
-    get("/list_workers", Handler::View(View::Urls)),
-    get("/get_loads", Handler::View(View::Loads)),
-    post("/workers", Handler::Edit(Edit::Add)),
-    post("/add_worker", Handler::Edit(Edit::AddByQuery)),
-    post("/remove_worker", Handler::Edit(Edit::RemoveByQuery)),
-    post("/workers/{url}/drain", Handler::Edit(Edit::Drain)),
-    post("/workers/{url}/undrain", Handler::Edit(Edit::Undrain)),
+    post("/finish_session", Handler::Local(Local::FinishSession)),
+    get("/v1/responses/{id}", STORED),
+    post("/v1/responses/{id}/cancel", STORED),
+    get("/workers", view(View::All)),
+    get("/workers/{url}", view(View::One)),
+    get("/list_workers", view(View::Urls)),
+    get("/get_loads", view(View::Loads)),
+    post("/workers", edit(Edit::Add)),
+    post("/add_worker", edit(Edit::AddByQuery)),
+    post("/remove_worker", edit(Edit::RemoveByQuery)),
+    post("/workers/{url}/drain", edit(Edit::Drain)),
+    post("/workers/{url}/undrain", edit(Edit::Undrain)),
     Route {
         name: "/workers/{url}",
         method: "DELETE",
-        treatment: Handler::Edit(Edit::Remove),
+        handler: edit(Edit::Remove),
     },
 ];
 
 pub(super) struct Match {
-    pub route: Route,
+    pub route: &'static Route,
     /// The part of the path that the client chose, decoded.
     pub variable: String,
 }
 
+impl Match {
+    pub fn handler(&self) -> Handler {
+        match &self.route.handler {
+            Handler::Forward(Forward::Stored(_)) => {
+                Handler::Forward(Forward::Stored(self.variable.clone()))
+            }
+            handler => handler.clone(),
+        }
+    }
+}
+
 impl Route {
-    fn fit(&self, path: &str) -> Option<Match> {
+    fn fit(&'static self, path: &str) -> Option<Match> {
         let variable = match self.name.split_once('{') {
             None => (self.name == path).then(String::new)?,
             Some((before, rest)) => {
@@ -207,14 +223,14 @@ impl Route {
             }
         };
         Some(Match {
-            route: *self,
+            route: self,
             variable,
         })
     }
 
     fn takes(&self, method: &Method) -> bool {
         method.as_str() == self.method
-            || (method == Method::HEAD && matches!(self.treatment, Handler::Probe(_)))
+            || (method == Method::HEAD && matches!(self.handler, Handler::Local(Local::Probe(_))))
     }
 }
 

@@ -1,4 +1,4 @@
-//! TLS towards clients.
+//! Loads the certificate and key with which the proxy serves clients over TLS.
 
 use std::sync::Arc;
 

@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
-use hyper::StatusCode;
+use bytes::Bytes;
+use hyper::{Response, StatusCode};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{Server, respond, routes::Edit};
+use super::{routes::Edit, state::Server};
 use crate::{
     config::{MAX_PARALLEL_SIZE, NamedWorker},
     endpoint::Endpoint,
     fleet::{AdminState, Refusal, WorkerSpec},
-    handoff::Answer,
+    respond,
     role::Role,
 };
 
@@ -32,7 +33,7 @@ pub(super) async fn apply(
     url: &str,
     query: &str,
     body: &[u8],
-) -> Answer {
+) -> Response<Bytes> {
     match edit {
         Edit::Add => {
             let worker = serde_json::from_slice(body)
@@ -54,7 +55,7 @@ pub(super) async fn apply(
     }
 }
 
-fn as_json(result: Result<String, String>, code: &str) -> Answer {
+fn as_json(result: Result<String, String>, code: &str) -> Response<Bytes> {
     match result {
         Ok(message) => respond::json(
             StatusCode::OK,
@@ -67,14 +68,14 @@ fn as_json(result: Result<String, String>, code: &str) -> Answer {
     }
 }
 
-fn as_text(result: Result<String, String>) -> Answer {
+fn as_text(result: Result<String, String>) -> Response<Bytes> {
     match result {
         Ok(message) => respond::text(StatusCode::OK, message),
         Err(error) => respond::text(StatusCode::BAD_REQUEST, error),
     }
 }
 
-pub(super) fn not_found(url: &str) -> Answer {
+pub(super) fn not_found(url: &str) -> Response<Bytes> {
     respond::json(
         StatusCode::NOT_FOUND,
         &json!({"error": format!("Worker {url} not found"), "code": "WORKER_NOT_FOUND"}),
@@ -149,7 +150,7 @@ fn remove(server: &Server, url: &str) -> Result<(), String> {
     }
 }
 
-fn assign(server: &Server, url: &str, duty: AdminState, done: &str) -> Answer {
+fn assign(server: &Server, url: &str, duty: AdminState, done: &str) -> Response<Bytes> {
     match name_of(url)
         .ok()
         .and_then(|name| server.fleet.assign(&name, duty).ok())

@@ -1,17 +1,18 @@
 //! The routes that list workers, in vllm-router's shapes.
 
-use hyper::StatusCode;
+use bytes::Bytes;
+use hyper::{Response, StatusCode};
 use serde_json::{Map, Value, json};
 
-use super::{Server, respond, routes::View, worker_edits};
+use super::{routes::View, state::Server, worker_edits};
 use crate::{
     fleet::{AdminState, Member, Snapshot},
-    handoff::Answer,
+    respond,
     role::Role,
 };
 
 /// `url` is the part of the path that names a worker, decoded.
-pub(super) fn show(server: &Server, view: View, url: &str) -> Answer {
+pub(super) fn show(server: &Server, view: View, url: &str) -> Response<Bytes> {
     let snapshot = server.fleet.snapshot();
     let staying = snapshot
         .members()

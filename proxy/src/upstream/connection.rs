@@ -1,5 +1,7 @@
-//! One HTTP/1.1 connection to a worker. It has no task of its own: whoever waits for its answer
-//! drives it, so a token crosses no queue, and dropping the answer closes the socket at once.
+//! One HTTP/1.1 connection to a worker.
+//!
+//! The connection has no task of its own. Whoever waits for its answer drives it, so a token
+//! crosses no queue, and dropping the answer closes the socket at once.
 
 use std::{
     cell::Cell,
@@ -9,6 +11,7 @@ use std::{
     io,
     pin::{Pin, pin},
     rc::Rc,
+    sync::Arc,
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
@@ -16,7 +19,7 @@ use std::{
 use bytes::Bytes;
 use hyper::{
     Request, Response,
-    body::{Body, Frame, SizeHint},
+    body::{Body, Frame, Incoming, SizeHint},
     client::conn::http1,
 };
 use hyper_util::rt::TokioIo;
@@ -24,22 +27,26 @@ use tokio::{net::TcpStream, task::yield_now};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::{Reply, pool::Pool, waker::ConnectionWaker};
+use super::{silence::SilenceTimer, waker::ConnectionWaker};
 use crate::{
-    body::Chunks, error::Fault, fleet::WorkerId, kernel::CountedSocket, telemetry::span::Span,
+    body::Chunks,
+    error::{Fault, LegError},
+    fleet::Worker,
+    kernel::CountedSocket,
 };
 
-/// A close that comes later than this after a request did not cross it on the way.
-const CROSSING: Duration = Duration::from_secs(1);
+/// If a pooled connection closes this soon after a request was sent, the worker had most likely
+/// closed it already, for being idle.
+const STALE_WITHIN: Duration = Duration::from_secs(1);
 
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
-/// Most of a body that is written before the shard's other sockets get their turn.
+/// After writing this much of a body, the shard serves its other sockets before it goes on.
 const BYTES_PER_TURN: usize = 256 << 10;
 
 struct LegBody {
-    pieces: Chunks,
-    /// What is left of this turn. Driving the connection begins the next.
+    chunks: Chunks,
+    /// The bytes that may still be written in this turn. Driving the connection refills it.
     allowance: Rc<Cell<usize>>,
 }
 
@@ -52,58 +59,123 @@ impl Body for LegBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let allowance = self.allowance.get();
-        if allowance == 0 && !self.pieces.is_empty() {
+        if allowance == 0 && !self.chunks.is_empty() {
             // Unlike a plain wake-up, this comes only after the runtime has polled its sockets.
             let _ = pin!(yield_now()).poll(cx);
             return Poll::Pending;
         }
-        let piece = self.pieces.take_up_to(allowance);
+        let chunk = self.chunks.take_up_to(allowance);
         self.allowance
-            .set(allowance - piece.as_ref().map_or(0, Bytes::len));
-        Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
+            .set(allowance - chunk.as_ref().map_or(0, Bytes::len));
+        Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.pieces.is_empty()
+        self.chunks.is_empty()
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.pieces.len() as u64)
+        SizeHint::with_exact(self.chunks.len() as u64)
     }
 }
 
 pub(super) struct HttpConnection {
+    pub worker: Arc<Worker>,
     sender: http1::SendRequest<LegBody>,
     /// `None` once the connection has ended.
     driver: Option<http1::Connection<TokioIo<Stream>, LegBody>>,
-    bell: ConnectionWaker,
+    waker: ConnectionWaker,
+    silence: SilenceTimer,
     allowance: Rc<Cell<usize>>,
-    used: bool,
+    was_used: bool,
     /// Declared after the driver, so that it is dropped after the socket closes.
     _counted: Option<CountedSocket>,
 }
 
 impl HttpConnection {
-    pub async fn over(stream: Stream, counted: Option<CountedSocket>) -> Result<Box<Self>, Fault> {
-        let handshake = http1::handshake(TokioIo::new(stream)).await;
-        let (sender, driver) = handshake.map_err(|_| Fault::Unreachable(io::ErrorKind::Other))?;
+    pub async fn over(
+        stream: Stream,
+        worker: &Arc<Worker>,
+        counted: Option<CountedSocket>,
+    ) -> Result<Box<Self>, LegError> {
+        let (sender, driver) = http1::handshake(TokioIo::new(stream))
+            .await
+            .map_err(|error| Fault::Unreachable(io::ErrorKind::Other).caused_by(error))?;
         Ok(Box::new(Self {
+            worker: worker.clone(),
             sender,
             driver: Some(driver),
-            bell: ConnectionWaker::new(),
+            waker: ConnectionWaker::new(),
+            silence: SilenceTimer::new(),
             allowance: Rc::default(),
-            used: false,
+            was_used: false,
             _counted: counted,
         }))
     }
 
-    /// Moves bytes, unless nothing has happened since it last did. Errors reach the response or its
-    /// body, which is where they are read.
-    pub fn drive(&mut self) -> bool {
-        let Some(mut cx) = self.bell.answer() else {
+    /// Sends a request and waits for the head of its response.
+    pub async fn send(&mut self, request: Request<Chunks>) -> Result<Response<Incoming>, LegError> {
+        let sent = Instant::now();
+        let was_pooled = std::mem::replace(&mut self.was_used, true);
+        self.silence.restart();
+        let allowance = self.allowance.clone();
+        let request = request.map(|chunks| LegBody { chunks, allowance });
+        let mut response = pin!(self.sender.send_request(request));
+        let result = poll_fn(|cx| {
+            self.drive();
+            match response.as_mut().poll(&mut without_waker()) {
+                Poll::Pending => self.wait(cx).map(Err),
+                Poll::Ready(result) => Poll::Ready(result.map_err(classify)),
+            }
+        });
+        let result = result.await;
+        self.silence.restart();
+        result.map_err(|mut error| {
+            if error.fault == Fault::Closed && was_pooled && sent.elapsed() < STALE_WITHIN {
+                error.fault = Fault::Stale;
+            }
+            error
+        })
+    }
+
+    /// Reads the next part of the body of a response that came on this connection.
+    pub fn poll_data(
+        &mut self,
+        body: &mut Incoming,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Bytes, LegError>>> {
+        let mut was_driven = false;
+        loop {
+            match Pin::new(&mut *body).poll_frame(&mut without_waker()) {
+                Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
+                    Ok(data) => {
+                        self.silence.restart();
+                        return Poll::Ready(Some(Ok(data)));
+                    }
+                    Err(_trailers) => was_driven = false,
+                },
+                Poll::Ready(Some(Err(error))) => return Poll::Ready(Some(Err(classify(error)))),
+                Poll::Ready(None) => return Poll::Ready(None),
+                Poll::Pending if !was_driven && self.drive() => was_driven = true,
+                Poll::Pending => return self.wait(cx).map(|error| Some(Err(error))),
+            }
+        }
+    }
+
+    /// Whether the connection can take a request. This notices a close that came while it was idle.
+    pub fn is_idle(&mut self) -> bool {
+        self.drive();
+        self.driver.is_some() && self.sender.is_ready()
+    }
+
+    /// Reads and writes the socket, and returns false if there was no wake-up and so nothing to do.
+    /// hyper reports errors through the response or its body.
+    fn drive(&mut self) -> bool {
+        let Some(mut cx) = self.waker.take_wake_up() else {
             return false;
         };
         self.allowance.set(BYTES_PER_TURN);
+        self.silence.advance(&mut cx);
         if let Some(driver) = &mut self.driver
             && Pin::new(driver).poll(&mut cx).is_ready()
         {
@@ -112,82 +184,30 @@ impl HttpConnection {
         true
     }
 
-    /// Wakes this task when there is reason to drive again.
-    pub fn wait<T>(&self, cx: &Context<'_>) -> Poll<T> {
-        self.bell.listen(cx);
+    /// Waits for a reason to drive the connection again, unless its worker will never answer.
+    fn wait(&self, cx: &Context<'_>) -> Poll<LegError> {
+        if self.silence.is_silent() && self.worker.has_stopped() {
+            return Poll::Ready(Fault::Stopped.into());
+        }
+        self.waker.register(cx);
         Poll::Pending
     }
-
-    /// Whether it can take a request, having noticed a close that came while it was idle.
-    pub fn is_idle(&mut self) -> bool {
-        self.drive();
-        self.driver.is_some() && self.sender.is_ready()
-    }
 }
 
-pub(crate) struct Connection {
-    pub(super) wire: Box<HttpConnection>,
-    worker: WorkerId,
-    pool: Rc<Pool>,
+/// A response and its body become ready only when the connection is driven, so they need no waker.
+fn without_waker() -> Context<'static> {
+    Context::from_waker(Waker::noop())
 }
 
-impl Connection {
-    pub(super) fn new(wire: Box<HttpConnection>, worker: WorkerId, pool: Rc<Pool>) -> Self {
-        Self { wire, worker, pool }
-    }
-
-    /// The span lasts for as long as the leg does.
-    pub async fn send(
-        mut self,
-        request: Request<Chunks>,
-        mut span: Option<Box<Span>>,
-    ) -> Result<Response<Reply>, Fault> {
-        let sent = Instant::now();
-        let was_pooled = std::mem::replace(&mut self.wire.used, true);
-        let allowance = self.wire.allowance.clone();
-        let request = request.map(|pieces| LegBody { pieces, allowance });
-        let mut response = pin!(self.wire.sender.send_request(request));
-        let response = poll_fn(|cx| {
-            self.wire.drive();
-            // Only driving can make it ready, so it needs no waker of its own.
-            match response
-                .as_mut()
-                .poll(&mut Context::from_waker(Waker::noop()))
-            {
-                Poll::Pending => self.wire.wait(cx),
-                ready => ready,
-            }
-        });
-        let result = response.await.map_err(|error| match classify(&error) {
-            Fault::Closed if was_pooled && sent.elapsed() < CROSSING => Fault::Stale,
-            fault => fault,
-        });
-        if let Some(span) = &mut span {
-            match result.as_ref().map(Response::status) {
-                Ok(status) if status.is_server_error() => span.fail(Fault::Status(status)),
-                Ok(status) => span.number("http.response.status_code", status.as_u16()),
-                Err(fault) => span.fail(fault),
-            }
-        }
-        Ok(result?.map(|body| Reply::new(body, self, span)))
-    }
-
-    /// For a connection whose answer was read to its end.
-    pub(super) fn put_back(mut self) {
-        if self.wire.is_idle() {
-            self.pool.put(self.worker, self.wire);
-        }
-    }
-}
-
-pub(super) fn classify(error: &hyper::Error) -> Fault {
+fn classify(error: hyper::Error) -> LegError {
     use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
     let io = error
         .source()
         .and_then(|source| source.downcast_ref::<io::Error>());
-    match io.map(io::Error::kind) {
+    let fault = match io.map(io::Error::kind) {
         Some(TimedOut | HostUnreachable | NetworkUnreachable) => Fault::Vanished,
         _ if error.is_parse() => Fault::Unusable("something that is not HTTP"),
         _ => Fault::Closed,
-    }
+    };
+    fault.caused_by(error)
 }

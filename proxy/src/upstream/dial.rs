@@ -1,31 +1,21 @@
-//! Opens a connection to a worker: counted by the kernel, with TLS where the worker has it.
+//! Opens connections to workers. It looks up the name, sets the socket options that detect a
+//! vanished host, has the kernel count the traffic, and adds TLS where the worker has it.
 
-use std::{
-    io,
-    net::SocketAddr,
-    path::Path,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::Context;
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, ServerName, pem::PemObject},
-};
+use rustix::io::Errno;
+use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpSocket, TcpStream, lookup_host},
     time::timeout,
 };
-use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
-use tracing::debug;
 
-use super::connection::HttpConnection;
+use super::{connection::HttpConnection, tls::Tls};
 use crate::{
     endpoint::{Host, check_worker_ip},
-    error::Fault,
+    error::{Fault, LegError},
     fleet::Worker,
     kernel::{CountedSocket, WorkerCounter},
 };
@@ -33,75 +23,31 @@ use crate::{
 /// Leaves room for one lost SYN, which is sent again after a second.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A host that has acknowledged nothing for this long is gone. Keep-alives give a stream that only
-/// receives something to be acknowledged.
+/// A host that has acknowledged nothing for this long is gone.
 const VANISHED_AFTER: Duration = Duration::from_secs(10);
+/// We send nothing during a stream, so only keep-alives give the host something to acknowledge.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(4))
     .with_interval(Duration::from_secs(2));
 
-/// The authorities that workers' certificates must come from.
-#[derive(Default)]
-pub(crate) struct Tls(OnceLock<TlsConnector>);
-
-impl Tls {
-    pub fn trusting(authorities: Option<&Path>) -> anyhow::Result<Self> {
-        let Some(path) = authorities else {
-            return Ok(Self::default());
-        };
-        let read = || {
-            let mut roots = RootCertStore::empty();
-            for certificate in CertificateDer::pem_file_iter(path)? {
-                roots.add(certificate?)?;
-            }
-            anyhow::ensure!(!roots.is_empty(), "it holds no PEM certificate");
-            Ok(Self(connector(roots).into()))
-        };
-        read().with_context(|| format!("--worker-ca-path: cannot use {}", path.display()))
-    }
-
-    /// The system's authorities are read only if some worker needs them.
-    fn connector(&self) -> &TlsConnector {
-        self.0.get_or_init(|| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            connector(roots)
-        })
-    }
-}
-
-fn connector(roots: RootCertStore) -> TlsConnector {
-    let config = ClientConfig::builder_with_provider(crate::crypto_provider())
-        .with_safe_default_protocol_versions()
-        .expect("ring supports the default versions")
-        .with_root_certificates(roots);
-    Arc::new(config.with_no_client_auth()).into()
-}
-
-pub(super) async fn open(worker: &Worker, tls: &Tls) -> Result<Box<HttpConnection>, Fault> {
+pub(super) async fn open(worker: &Arc<Worker>, tls: &Tls) -> Result<Box<HttpConnection>, LegError> {
     let endpoint = &worker.spec.endpoint;
     let open = async {
-        let connected = tcp(&endpoint.host, endpoint.port, worker.traffic.as_ref()).await;
-        let (stream, counted) = connected.map_err(|error| Fault::connecting(&error))?;
+        let (stream, counted) = tcp(&endpoint.host, endpoint.port, worker.traffic.as_ref()).await?;
         if let Ok(address) = stream.peer_addr() {
             worker.reached_at(address);
         }
         if !endpoint.tls {
-            return HttpConnection::over(Either::Left(stream), counted).await;
+            return HttpConnection::over(Either::Left(stream), worker, counted).await;
         }
-        let name = ServerName::try_from(endpoint.host.to_string()).map_err(|_| Fault::Handshake)?;
-        let stream = tls
-            .connector()
-            .connect(name, stream)
-            .await
-            .map_err(|error| {
-                debug!("TLS handshake with {endpoint} failed: {error}");
-                Fault::Handshake
-            })?;
-        HttpConnection::over(Either::Right(Box::new(stream)), counted).await
+        let name = ServerName::try_from(endpoint.host.to_string())
+            .map_err(|error| Fault::Handshake.caused_by(error))?;
+        let handshake = tls.connector().connect(name, stream).await;
+        let stream = handshake.map_err(|error| Fault::Handshake.caused_by(error))?;
+        HttpConnection::over(Either::Right(Box::new(stream)), worker, counted).await
     };
-    let timed_out = Err(Fault::Unreachable(io::ErrorKind::TimedOut));
-    timeout(CONNECT_TIMEOUT, open).await.unwrap_or(timed_out)
+    let opened = timeout(CONNECT_TIMEOUT, open).await;
+    opened.map_err(|_| Fault::Unreachable(io::ErrorKind::TimedOut))?
 }
 
 /// Tries each of the host's addresses. A name is looked up anew for every connection.
@@ -109,18 +55,39 @@ pub(super) async fn tcp(
     host: &Host,
     port: u16,
     counter: Option<&Arc<WorkerCounter>>,
-) -> io::Result<(TcpStream, Option<CountedSocket>)> {
+) -> Result<(TcpStream, Option<CountedSocket>), LegError> {
     let addresses = match host {
         Host::Ip(ip) => vec![SocketAddr::new(*ip, port)],
-        Host::Name(name) => lookup_host((&**name, port)).await?.collect(),
+        Host::Name(name) => lookup_host((&**name, port))
+            .await
+            .map_err(|error| classify(error, Fault::Unresolved))?
+            .collect(),
     };
-    let mut result = Err(io::ErrorKind::HostUnreachable.into());
+    let mut last_error = Fault::Unresolved.into();
     for address in addresses {
-        if result.is_err() && check_worker_ip(address.ip()).is_ok() {
-            result = connect(address, counter).await;
+        if check_worker_ip(address.ip()).is_err() {
+            continue;
+        }
+        match connect(address, counter).await {
+            Ok(connected) => return Ok(connected),
+            Err(error) => {
+                let unreachable = Fault::Unreachable(error.kind());
+                last_error = classify(error, unreachable);
+            }
         }
     }
-    result
+    Err(last_error)
+}
+
+/// Separates the proxy's own lack of sockets, which is not the worker's fault, from `otherwise`.
+fn classify(error: io::Error, otherwise: Fault) -> LegError {
+    let fault = match Errno::from_io_error(&error) {
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM | Errno::ADDRNOTAVAIL) => {
+            Fault::NoSockets
+        }
+        _ => otherwise,
+    };
+    fault.caused_by(error)
 }
 
 async fn connect(

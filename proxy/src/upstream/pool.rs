@@ -1,4 +1,4 @@
-//! Idle connections, by worker.
+//! Keeps idle connections to each worker, so that most legs need no TCP handshake.
 
 use std::{
     cell::RefCell,
@@ -10,7 +10,7 @@ use super::connection::HttpConnection;
 use crate::fleet::WorkerId;
 
 /// Workers close a connection that has been idle for 5 s. Staying well under that keeps a leg from
-/// crossing the close.
+/// being sent just as the worker closes.
 const MAX_IDLE: Duration = Duration::from_secs(2);
 /// An idle connection costs a descriptor and about 20 KiB of buffers.
 const MAX_IDLE_PER_WORKER: usize = 256;
@@ -20,7 +20,7 @@ const MAX_IDLE_PER_WORKER: usize = 256;
 pub(super) struct Pool(RefCell<HashMap<WorkerId, Vec<Idle>>>);
 
 struct Idle {
-    wire: Box<HttpConnection>,
+    http: Box<HttpConnection>,
     since: Instant,
 }
 
@@ -28,24 +28,28 @@ impl Pool {
     pub fn take(&self, worker: WorkerId) -> Option<Box<HttpConnection>> {
         let mut pool = self.0.borrow_mut();
         let idle = pool.get_mut(&worker)?;
-        while let Some(Idle { mut wire, since }) = idle.pop() {
-            if since.elapsed() < MAX_IDLE && wire.is_idle() {
-                return Some(wire);
+        while let Some(Idle { mut http, since }) = idle.pop() {
+            if since.elapsed() < MAX_IDLE && http.is_idle() {
+                return Some(http);
             }
         }
         None
     }
 
-    pub fn put(&self, worker: WorkerId, wire: Box<HttpConnection>) {
+    /// Takes a connection whose answer was read to its end.
+    pub fn put(&self, mut http: Box<HttpConnection>) {
+        if !http.is_idle() {
+            return;
+        }
         let mut pool = self.0.borrow_mut();
-        let idle = pool.entry(worker).or_default();
+        let idle = pool.entry(http.worker.id).or_default();
         if idle.len() < MAX_IDLE_PER_WORKER {
             let since = Instant::now();
-            idle.push(Idle { wire, since });
+            idle.push(Idle { http, since });
         }
     }
 
-    pub fn sweep(&self) {
+    pub fn close_expired(&self) {
         self.0.borrow_mut().retain(|_, idle| {
             idle.retain(|idle| idle.since.elapsed() < MAX_IDLE);
             !idle.is_empty()

@@ -1,84 +1,107 @@
-//! The body of a worker's answer, which owns the connection that it arrives on.
+//! One request's use of a connection, from leaving the pool until it goes back.
+//!
+//! The body of the answer owns the connection. Reading the body to its end returns the connection
+//! to the pool, and dropping it earlier closes the connection, which aborts the request in vLLM.
 
 use std::{
     future::poll_fn,
-    pin::Pin,
-    task::{Context, Poll, Waker},
+    rc::Rc,
+    task::{Context, Poll, ready},
 };
 
 use bytes::{Bytes, BytesMut};
-use hyper::body::{Body, Incoming};
+use hyper::{
+    Request, Response,
+    body::{Body, Incoming},
+};
 
-use super::{Connection, connection::classify};
-use crate::{error::Fault, telemetry::span::Span};
+use super::{connection::HttpConnection, pool::Pool};
+use crate::{
+    body::Chunks,
+    error::{Fault, LegError},
+    telemetry::span::Span,
+};
 
+/// A connection that is ready for a request.
+pub(crate) struct Connection {
+    http: Box<HttpConnection>,
+    pool: Rc<Pool>,
+}
+
+impl Connection {
+    pub(super) fn new(http: Box<HttpConnection>, pool: Rc<Pool>) -> Self {
+        Self { http, pool }
+    }
+
+    /// The span ends when the reply is dropped.
+    pub async fn send(
+        mut self,
+        request: Request<Chunks>,
+        mut span: Option<Box<Span>>,
+    ) -> Result<Response<Reply>, LegError> {
+        let result = self.http.send(request).await;
+        if let Some(span) = &mut span {
+            match result.as_ref().map(Response::status) {
+                Ok(status) if status.is_server_error() => span.fail(Fault::Status(status)),
+                Ok(status) => span.number("http.response.status_code", status.as_u16()),
+                Err(error) => span.fail(error.fault),
+            }
+        }
+        Ok(result?.map(|body| Reply {
+            body,
+            connection: Some(self),
+            span,
+        }))
+    }
+}
+
+/// The body of a worker's answer.
 pub(crate) struct Reply {
     body: Incoming,
-    /// `None` once the body has ended.
+    /// `None` once the body has ended or failed.
     connection: Option<Connection>,
     span: Option<Box<Span>>,
 }
 
 impl Reply {
-    pub(super) fn new(body: Incoming, connection: Connection, span: Option<Box<Span>>) -> Self {
-        let connection = Some(connection);
-        Self {
-            body,
-            connection,
-            span,
+    /// Marks the leg's span as failed, if the request is traced.
+    pub fn trace_failure(&mut self, fault: Fault) {
+        if let Some(span) = &mut self.span {
+            span.fail(fault);
         }
-    }
-
-    /// Changes the leg's span, if it has one.
-    pub fn trace(&mut self, change: impl FnOnce(&mut Span)) {
-        self.span.as_deref_mut().map(change);
     }
 
     pub fn has_ended(&self) -> bool {
         self.connection.is_none()
     }
 
-    /// Reads the socket only when polled, so the reader's pace holds the worker back.
-    pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Fault>>> {
-        let mut driven = false;
-        while let Some(connection) = &mut self.connection {
-            // Only driving can fill the body, so it needs no waker of its own.
-            let unwoken = &mut Context::from_waker(Waker::noop());
-            match Pin::new(&mut self.body).poll_frame(unwoken) {
-                Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
-                    Ok(data) => {
-                        // Whoever knows the length will not ask again.
-                        if self.body.is_end_stream() {
-                            self.finish();
-                        }
-                        return Poll::Ready(Some(Ok(data)));
-                    }
-                    Err(_trailers) => driven = false,
-                },
-                Poll::Ready(Some(Err(error))) => {
-                    self.connection = None;
-                    return Poll::Ready(Some(Err(classify(&error))));
-                }
-                Poll::Ready(None) => self.finish(),
-                Poll::Pending if !driven && connection.wire.drive() => driven = true,
-                Poll::Pending => return connection.wire.wait(cx),
-            }
+    /// Reads the socket only when polled, so a slow reader holds the worker back.
+    pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
+        let Some(connection) = &mut self.connection else {
+            return Poll::Ready(None);
+        };
+        let next = ready!(connection.http.poll_data(&mut self.body, cx));
+        match next {
+            Some(Err(_)) => self.connection = None,
+            Some(Ok(_)) if !self.body.is_end_stream() => {}
+            // A reader that knows the body's length does not ask again after the last byte.
+            Some(Ok(_)) | None => self.return_connection(),
         }
-        Poll::Ready(None)
+        Poll::Ready(next)
     }
 
-    fn finish(&mut self) {
-        if let Some(connection) = self.connection.take() {
-            connection.put_back();
+    fn return_connection(&mut self) {
+        if let Some(Connection { http, pool }) = self.connection.take() {
+            pool.put(http);
         }
     }
 
-    pub async fn next(&mut self) -> Option<Result<Bytes, Fault>> {
+    pub async fn next(&mut self) -> Option<Result<Bytes, LegError>> {
         poll_fn(|cx| self.poll_data(cx)).await
     }
 
-    /// Reads to the end, or until more than `limit` bytes have come: see [`Self::has_ended`].
-    pub async fn read_up_to(&mut self, limit: usize) -> Result<Bytes, Fault> {
+    /// Reads to the end, or until more than `limit` bytes have come. [`Self::has_ended`] tells which.
+    pub async fn read_up_to(&mut self, limit: usize) -> Result<Bytes, LegError> {
         let mut whole = BytesMut::new();
         while whole.len() <= limit
             && let Some(data) = self.next().await

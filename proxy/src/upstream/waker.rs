@@ -1,5 +1,7 @@
-//! A connection's own waker. hyper polls a response's body several times for each token, and with
-//! this, only the polls that follow a wake-up drive the worker's connection.
+//! A waker that belongs to one connection, and remembers whether it was woken.
+//!
+//! hyper polls a response's body several times for each token. With this waker, only the first poll
+//! after a wake-up has to drive the connection to the worker.
 
 use std::{
     sync::{
@@ -15,51 +17,51 @@ use std::{
 use futures_util::task::AtomicWaker;
 
 pub(super) struct ConnectionWaker {
-    shared: Arc<Shared>,
+    state: Arc<State>,
     waker: Waker,
 }
 
-struct Shared {
-    has_rung: AtomicBool,
-    listener: AtomicWaker,
+struct State {
+    was_woken: AtomicBool,
+    task: AtomicWaker,
 }
 
-impl Wake for Shared {
+impl Wake for State {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.has_rung.store(true, Release);
-        self.listener.wake();
+        self.was_woken.store(true, Release);
+        self.task.wake();
     }
 }
 
 impl ConnectionWaker {
-    /// It has rung already, as a future must be polled once before anything can wake it.
+    /// Starts out woken, because a future must be polled once before anything can wake it.
     pub fn new() -> Self {
-        let shared = Arc::new(Shared {
-            has_rung: true.into(),
-            listener: AtomicWaker::new(),
+        let state = Arc::new(State {
+            was_woken: true.into(),
+            task: AtomicWaker::new(),
         });
         Self {
-            waker: shared.clone().into(),
-            shared,
+            waker: state.clone().into(),
+            state,
         }
     }
 
-    /// The context to poll with, if it has rung since the last answer.
-    pub fn answer(&self) -> Option<Context<'_>> {
-        let has_rung = &self.shared.has_rung;
-        (has_rung.load(Acquire) && has_rung.swap(false, Acquire))
+    /// Returns the context to poll the connection with, if it was woken since the last call.
+    pub fn take_wake_up(&self) -> Option<Context<'_>> {
+        let was_woken = &self.state.was_woken;
+        (was_woken.load(Acquire) && was_woken.swap(false, Acquire))
             .then(|| Context::from_waker(&self.waker))
     }
 
-    /// Wakes this task at the next ring, or now if one is unanswered.
-    pub fn listen(&self, cx: &Context<'_>) {
-        self.shared.listener.register(cx.waker());
-        if self.shared.has_rung.load(Acquire) {
-            self.shared.listener.wake();
+    /// Passes the next wake-up on to this task, or one that has not been taken yet.
+    pub fn register(&self, cx: &Context<'_>) {
+        self.state.task.register(cx.waker());
+        if self.state.was_woken.load(Acquire) {
+            self.state.task.wake();
         }
     }
 }

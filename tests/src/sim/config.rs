@@ -104,6 +104,9 @@ pub struct SimConfig {
     /// Time that decode waits before it allocates blocks
     #[arg(long = "queue-ms", default_value = "0", value_parser = milliseconds)]
     pub queue_time: Duration,
+    /// Time for which a parser holds back a stream's first text, after the engine has begun
+    #[arg(long = "reasoning-ms", default_value = "0", value_parser = milliseconds)]
+    pub reasoning_time: Duration,
     /// How long prefill holds blocks that nobody takes
     #[arg(long = "defer-timeout-ms", default_value = "60000", value_parser = milliseconds)]
     pub defer_timeout: Duration,

@@ -8,6 +8,8 @@ use clap::ValueEnum;
 pub enum Fault {
     /// Stop listening for HTTP
     Refuse,
+    /// Stop listening and close idle connections, but keep open requests, as vLLM does on SIGTERM
+    Terminate,
     /// Answer /health with 503
     Unhealthy,
     /// Take 5 s over /health
@@ -26,11 +28,13 @@ pub enum Fault {
     /// Answer 500
     #[value(name = "5xx")]
     InternalError,
+    /// Answer 500 with a message that quotes the request, as some Python exceptions do
+    QuotingError,
     /// Answer 503
     Busy,
     /// Never answer
     StallBeforeHeaders,
-    /// Send the head and the opening events, then nothing
+    /// Send what comes before the engine's first output, then nothing
     StallAfterHeaders,
     /// Fall silent after two tokens
     StallMidStream,
@@ -55,7 +59,12 @@ impl Fault {
     fn is_lasting(self) -> bool {
         matches!(
             self,
-            Self::Refuse | Self::Unhealthy | Self::SlowHealth | Self::NoHeartbeat | Self::Unlisted
+            Self::Refuse
+                | Self::Terminate
+                | Self::Unhealthy
+                | Self::SlowHealth
+                | Self::NoHeartbeat
+                | Self::Unlisted
         )
     }
 }

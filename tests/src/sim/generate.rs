@@ -49,6 +49,13 @@ pub(super) async fn serve(
         Some(Fault::Reset) => return Err(hang_up()),
         Some(Fault::BadRequest) => return refuse(StatusCode::BAD_REQUEST),
         Some(Fault::InternalError) => return refuse(StatusCode::INTERNAL_SERVER_ERROR),
+        Some(Fault::QuotingError) => {
+            let message = format!(
+                "ValueError: cannot render {:.100}",
+                body["prompt"].to_string()
+            );
+            return Ok(reply::error(StatusCode::INTERNAL_SERVER_ERROR, &message));
+        }
         Some(Fault::Busy) => return refuse(StatusCode::SERVICE_UNAVAILABLE),
         Some(Fault::Restart) => {
             engine.crashed.notify_one();
@@ -223,15 +230,17 @@ impl Run {
             }
             None => out.cut().await,
         };
-        out.write(output.opening()).await;
+        out.write(output.accepted()).await;
         let loaded = match self.fault {
             Some(Fault::StallAfterHeaders) => return pending().await,
             Some(Fault::ErrorBeforeOutput) => None,
             _ => self.load().await,
         };
+        out.write(output.started()).await;
         let Some(loaded) = loaded else {
             return fail().await;
         };
+        take(self.engine.config.reasoning_time).await;
         if let Some(pace) = self.engine.config.pace {
             paced::stream(&out, &output, self.request.max_tokens, pace).await;
             out.write(output.closing(&loaded.kvs)).await;

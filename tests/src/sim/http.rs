@@ -2,12 +2,13 @@
 
 use std::{
     io::{self, IoSlice},
-    pin::Pin,
+    pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
+use futures_util::future::{Either as Race, select};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
@@ -30,6 +31,8 @@ pub(super) async fn serve(engine: Rc<Engine>, first: TcpListener) -> io::Result<
         if engine.has(Fault::Refuse) {
             listener = None;
             connections.abort_all();
+        } else if engine.has(Fault::Terminate) {
+            listener = None;
         } else if listener.is_none() {
             listener = Some(bind(engine.config.address())?);
         }
@@ -73,9 +76,14 @@ async fn connection(engine: Rc<Engine>, stream: TcpStream) -> io::Result<()> {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
         .header_read_timeout(KEEP_ALIVE);
-    http.serve_connection(TokioIo::new(io), service)
-        .await
-        .map_err(io::Error::other)
+    let mut served = pin!(http.serve_connection(TokioIo::new(io), service));
+    let mut listening = engine.shared.listening.subscribe();
+    let terminated = listening.wait_for(|&listens| !listens && engine.has(Fault::Terminate));
+    if let Race::Left((result, _)) = select(served.as_mut(), pin!(terminated)).await {
+        return result.map_err(io::Error::other);
+    }
+    served.as_mut().graceful_shutdown();
+    served.await.map_err(io::Error::other)
 }
 
 struct Counted {

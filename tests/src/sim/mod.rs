@@ -138,7 +138,7 @@ impl Sim {
     pub async fn fail(&self, fault: Fault) {
         self.shared.faults.lock().unwrap().set(fault, 1.0);
         self.shared.faults_changed.notify_one();
-        if fault == Fault::Refuse {
+        if matches!(fault, Fault::Refuse | Fault::Terminate) {
             let _ = self
                 .shared
                 .listening

@@ -119,10 +119,20 @@ impl<'a> Output<'a> {
     }
 
     /// The events that come before the KV has arrived.
-    pub fn opening(&self) -> String {
+    pub fn accepted(&self) -> String {
+        if self.request.api != Api::Responses {
+            return String::new();
+        }
+        let response = json!({"response": {"id": self.request.id, "output": []}});
+        let names = ["response.created", "response.in_progress"];
+        names.map(|name| named(name, response.clone())).concat()
+    }
+
+    /// The events that follow the engine's first output, even if that is a failed load.
+    pub fn started(&self) -> String {
         let (head, id) = (&self.chunk_head, &self.request.id);
         match self.request.api {
-            Api::Completions | Api::Generate => String::new(),
+            Api::Completions | Api::Generate | Api::Responses => String::new(),
             Api::Chat => format!(
                 "{head}[{{\"index\":0,\"delta\":{{\"role\":\"assistant\",\"content\":\"\"}},\"finish_reason\":null}}]}}\n\n"
             ),
@@ -130,9 +140,6 @@ impl<'a> Output<'a> {
                 "message_start",
                 json!({"message": {"id": id, "role": "assistant", "content": []}}),
             ),
-            Api::Responses => ["response.created", "response.in_progress"]
-                .map(|name| named(name, json!({"response": {"id": id, "output": []}})))
-                .concat(),
         }
     }
 

@@ -1,0 +1,73 @@
+//! The trait that each connector implements, and the types that it shares with the exchange.
+
+use super::{ids::AttemptId, params::PrefillParams};
+use crate::{config::WriteOrder, error::Fault, fleet::Slot};
+
+/// The two slots of one attempt.
+#[derive(Clone)]
+pub(crate) struct Pair {
+    pub prefill: Slot,
+    pub decode: Slot,
+    pub id: AttemptId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// The decode leg is sent after prefill has answered.
+    Serial,
+    /// Both legs are sent at once.
+    Concurrent,
+}
+
+/// How the KV moves from prefill to decode. The order of the legs and their clean-up depend on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Delivery {
+    MoriioRead,
+    MoriioWrite,
+    /// Decode needs prefill's answer: NIXL pull, P2pNccl, and NIXL push until its engine is known.
+    AfterAnswer,
+    NixlPush,
+    Mooncake,
+}
+
+/// Everything that differs between connectors. "Params" are a body's `kv_transfer_params`.
+pub(crate) trait Connector: Sync {
+    fn delivery(&self, prefill: &Slot) -> Delivery;
+
+    /// The `X-Request-Id` of both legs.
+    fn request_id(&self, pair: &Pair) -> String {
+        match [&pair.prefill, &pair.decode].map(|slot| slot.worker().spec.p2p_address.as_ref()) {
+            [Some(prefill), Some(decode)] => pair.id.with_addresses(prefill, decode),
+            _ => pair.id.to_string(),
+        }
+    }
+
+    fn prefill_params(&self, pair: &Pair) -> String;
+
+    /// Reads prefill's answer. Returns `None` if prefill holds nothing that decode could use.
+    fn read_answer(&self, pair: &Pair, answer: &[u8]) -> Result<Option<PrefillParams>, Fault>;
+
+    /// `answer` is `None` if the legs are concurrent, as prefill has not answered yet.
+    fn decode_params(&self, pair: &Pair, answer: Option<&PrefillParams>) -> Option<String>;
+
+    /// Whether a decode worker other than the pair's can serve the request from these blocks.
+    fn any_partner_can_fetch(&self, pair: &Pair, answer: &PrefillParams) -> bool;
+
+    /// What an answer says about the engine that gave it, if later legs can use that.
+    fn engine_in(&self, _pair: &Pair, _answer: &PrefillParams) -> Option<String> {
+        None
+    }
+}
+
+impl Delivery {
+    pub fn order(self, prefill: &Slot, decode: &Slot, wanted: WriteOrder) -> Order {
+        // A WRITE decode leg whose prefill never runs keeps its blocks until it is sent `write_failed`.
+        let takes_write_failed =
+            decode.member.notifiable && prefill.member.capabilities.takes_notify_messages;
+        match (self, wanted) {
+            (Self::MoriioRead | Self::AfterAnswer, _) | (_, WriteOrder::Serial) => Order::Serial,
+            (Self::MoriioWrite, WriteOrder::Auto) if !takes_write_failed => Order::Serial,
+            _ => Order::Concurrent,
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! What exchanges have in common: within the process, and within one shard.
+
+use std::sync::Arc;
+
+use tokio_util::task::TaskTracker;
+
+use super::{admission::Admission, retry::RetryBudget, upload::UploadLimits};
+use crate::{
+    config::Config,
+    connector::Connector,
+    fleet::Fleet,
+    planner::Planner,
+    telemetry::{ShardMetrics, span::Tracer},
+    upstream::Upstream,
+};
+
+/// The state that the exchanges of all shards share.
+pub(crate) struct Shared {
+    /// Open requests and clean-ups. A drain waits for them.
+    pub work: TaskTracker,
+    /// The clean-ups alone.
+    pub cleanups: TaskTracker,
+    pub admission: Admission,
+    pub uploads: UploadLimits,
+    pub planner: Planner,
+    pub(super) tracer: Option<Tracer>,
+}
+
+impl Shared {
+    pub fn new(config: &Arc<Config>, tracer: Option<Tracer>) -> Self {
+        Self {
+            work: TaskTracker::new(),
+            cleanups: TaskTracker::new(),
+            admission: Admission::new(&config.limits),
+            uploads: UploadLimits::new(config),
+            planner: Planner::new(config.clone()),
+            tracer,
+        }
+    }
+}
+
+/// Everything that an exchange needs from its shard.
+pub(crate) struct ShardContext {
+    pub(super) config: Arc<Config>,
+    pub(super) fleet: Arc<Fleet>,
+    pub(super) shared: Arc<Shared>,
+    pub upstream: Upstream,
+    pub(super) metrics: ShardMetrics,
+    pub(super) retry_budget: RetryBudget,
+}
+
+impl ShardContext {
+    pub fn new(
+        config: Arc<Config>,
+        fleet: Arc<Fleet>,
+        shared: Arc<Shared>,
+        upstream: Upstream,
+        metrics: ShardMetrics,
+    ) -> Self {
+        Self {
+            config,
+            fleet,
+            shared,
+            upstream,
+            metrics,
+            retry_budget: RetryBudget::full(),
+        }
+    }
+
+    pub(super) fn connector(&self) -> &'static dyn Connector {
+        self.shared.planner.connector
+    }
+
+    /// Call this once a second.
+    pub fn tick(&self) {
+        self.upstream.close_idle_connections();
+        self.metrics.waiting.publish();
+        self.retry_budget.refill_for_a_second();
+    }
+}

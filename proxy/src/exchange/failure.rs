@@ -1,0 +1,74 @@
+//! A failed leg: what the client is told about it, what the log says, and who is to blame.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::{task::spawn_blocking, time::Instant};
+use tracing::warn;
+
+use super::{context::ShardContext, redact, request::ClientRequest};
+use crate::{
+    connector::AttemptId,
+    error::{Blame, Cause, Error, Fault, LegError},
+    fleet::Worker,
+};
+
+/// Redacting takes about 20 ns for each byte of the request, so a helper thread does it above this.
+const REDACT_ON_SHARD_UP_TO: usize = 16 << 10;
+
+pub(super) struct LegFailure {
+    pub worker: Arc<Worker>,
+    pub error: LegError,
+    pub blame: Blame,
+    pub at: Instant,
+}
+
+impl LegFailure {
+    pub fn new(worker: &Arc<Worker>, error: impl Into<LegError>) -> Self {
+        let error = error.into();
+        Self {
+            worker: worker.clone(),
+            blame: error.fault.blame(),
+            at: Instant::now(),
+            error,
+        }
+    }
+
+    /// A worker that has begun to answer has accepted the request, and no other worker will be
+    /// tried. So breaking off counts against it without that comparison.
+    pub fn after_output(worker: &Arc<Worker>, error: LegError) -> Self {
+        let mut failure = Self::new(worker, error);
+        if matches!(failure.error.fault, Fault::Closed | Fault::ErrorEvent) {
+            failure.blame = Blame::Worker;
+        }
+        failure
+    }
+
+    pub fn to_error(&self) -> Error {
+        let (role, fault) = (self.worker.spec.role, self.error.fault);
+        Error::Leg { role, fault }
+    }
+
+    /// Logs the worker's address and the cause, both of which the client's error leaves out. A
+    /// message from the worker is logged only if there is a `request` to redact it against.
+    pub fn log(&self, id: AttemptId, request: Option<&ClientRequest>, context: &ShardContext) {
+        let Self { worker, error, .. } = self;
+        let (role, name) = (worker.spec.role, &worker.name);
+        let line = format!("request {id}: {role} worker {name} {error}");
+        let (Some(Cause::WorkerMessage(message)), Some(request)) = (error.cause.clone(), request)
+        else {
+            return warn!("{line}");
+        };
+        let headers = request.headers.values();
+        let secrets: Vec<_> = headers
+            .chain(context.upstream.authorization())
+            .map(|value| Bytes::copy_from_slice(value.as_bytes()))
+            .chain([request.bytes().clone()])
+            .collect();
+        let log = move || warn!("{line}: {}", redact::remove_quotes_of(&secrets, &message));
+        match request.bytes().len() <= REDACT_ON_SHARD_UP_TO {
+            true => log(),
+            false => drop(spawn_blocking(log)),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Sends the client's request to a worker. Every leg leaves the proxy through [`LegSender::send`].
+
+use std::{
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use futures_util::{StreamExt, stream};
+use hyper::{Response, header::HeaderValue};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    context::ShardContext,
+    failure::LegFailure,
+    headers,
+    relay::{self, Answer},
+    request::ClientRequest,
+};
+use crate::{
+    body::{Chunks, Output},
+    config::Deadlines,
+    connector::{AttemptId, WorkerMark},
+    error::{Deadline, Error, Fault, LegError},
+    fleet::{Cost, Member, Reservation, Slot},
+    telemetry::span::{Span, TRACEPARENT},
+    upstream::{Connection, Reply, Reuse},
+};
+
+/// The most workers that one request is being sent to at once.
+pub(super) const MAX_FAN_OUT: usize = 64;
+
+/// When to give up waiting, and which deadline to name then.
+#[derive(Clone, Copy)]
+pub(super) struct TimeLimit {
+    pub at: Instant,
+    pub kind: Deadline,
+}
+
+impl TimeLimit {
+    /// The time that all of a request's attempts share.
+    pub fn until_first_output(deadlines: &Deadlines, streams: bool) -> Self {
+        let (wait, kind) = match streams {
+            true => (deadlines.first_token, Deadline::FirstToken),
+            false => (deadlines.request, Deadline::Request),
+        };
+        let at = Instant::now() + wait;
+        Self { at, kind }
+    }
+
+    pub fn fault(self) -> Fault {
+        Fault::Late(self.kind)
+    }
+}
+
+/// What all legs of one request have in common.
+#[derive(Clone, Copy)]
+pub(super) struct LegSender<'a> {
+    pub context: &'a Rc<ShardContext>,
+    pub request: &'a ClientRequest,
+    /// The request's span, if it is traced.
+    pub parent_span: Option<&'a Span>,
+}
+
+impl<'a> LegSender<'a> {
+    pub fn new(
+        context: &'a Rc<ShardContext>,
+        request: &'a ClientRequest,
+        parent_span: Option<&'a Span>,
+    ) -> Self {
+        Self {
+            context,
+            request,
+            parent_span,
+        }
+    }
+
+    /// Unless `pins_rank`, the worker chooses a rank itself. The future borrows nothing, so a
+    /// clean-up can keep it running after the client has left.
+    pub fn send(
+        self,
+        connection: Connection,
+        slot: &Slot,
+        pins_rank: bool,
+        request_id: &str,
+        body: Chunks,
+    ) -> impl Future<Output = Result<Response<Reply>, LegError>> + use<> {
+        let (worker, request) = (slot.worker(), self.request);
+        worker.legs.fetch_add(1, Relaxed);
+        let mut headers = request.headers.clone();
+        let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
+        headers.insert(headers::REQUEST_ID, request_id);
+        let has_ranks = worker.spec.dp_size > 1 || slot.member.identity.engines.len() > 1;
+        let rank = (pins_rank && has_ranks).then_some(slot.rank);
+        if let Some(rank) = rank {
+            headers.insert(headers::RANK, rank.into());
+        }
+        let span = self.parent_span.map(|parent| {
+            let mut span = parent.leg(worker.spec.role.name());
+            span.text("server.address", &worker.spec.endpoint.host);
+            span.number("server.port", worker.spec.endpoint.port);
+            rank.inspect(|&rank| span.number("pdproxy.rank", rank));
+            headers.insert(TRACEPARENT, span.traceparent());
+            span
+        });
+        let (method, target) = (request.method.clone(), request.target.clone());
+        let upstream = &self.context.upstream;
+        connection.send(
+            upstream.request(worker, method, target, headers, body),
+            span,
+        )
+    }
+
+    /// Sends a leg that has no transfer, and waits for its first output.
+    pub async fn send_single(
+        self,
+        slot: &Slot,
+        load: Reservation,
+        pins_rank: bool,
+        id: AttemptId,
+        reuse: Reuse,
+        limit: TimeLimit,
+    ) -> Result<Answer, LegFailure> {
+        let (context, request, worker) = (self.context, self.request, slot.worker());
+        let leg = async {
+            let connection = context.upstream.connect(worker, reuse).await?;
+            let request_id = id.to_string();
+            let body = request.leg_body(Output::AsAsked, &request_id, WorkerMark::of(worker), None);
+            let response = self.send(connection, slot, pins_rank, &request_id, body);
+            let format = request.event_format();
+            let mut answer = relay::open(context, response.await?, load, format).await?;
+            answer.body_mut().wait_for_output().await?;
+            Ok(answer)
+        };
+        let result = timeout_at(limit.at, leg).await;
+        result
+            .unwrap_or_else(|_| Err(limit.fault().into()))
+            .map_err(|error: LegError| LegFailure::new(worker, error))
+    }
+
+    /// Sends the request to each of these workers, and returns their answers in the same order. It
+    /// may change the workers, so it is never retried and never risks a stale connection.
+    pub async fn send_to_each(
+        self,
+        members: &[Arc<Member>],
+        id: AttemptId,
+        limit: TimeLimit,
+    ) -> Vec<Result<Answer, Error>> {
+        let legs = stream::iter(members).map(async |member| {
+            let slot = Slot::new(member, 0);
+            let load = slot.reserve(Cost::default());
+            let answer = self.send_single(&slot, load, false, id, Reuse::Never, limit);
+            answer.await.map_err(|failure| {
+                failure.log(id, Some(self.request), self.context);
+                failure.to_error()
+            })
+        });
+        legs.buffered(MAX_FAN_OUT).collect().await
+    }
+}

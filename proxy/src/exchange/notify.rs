@@ -1,0 +1,56 @@
+//! Tells a MoRI-IO worker to free a transfer's blocks, through its notify ports.
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::{debug, warn};
+
+use super::context::ShardContext;
+use crate::{
+    connector::{NotifyMessage, Pair},
+    telemetry::series,
+    upstream::zmq,
+};
+
+pub(super) async fn send(context: &ShardContext, pair: &Pair, message: NotifyMessage) {
+    let (worker, action) = (message.recipient(pair).worker(), message.name());
+    let (id, name) = (pair.id, &worker.name);
+    // This is checked only now, since the ports may have passed to another worker during a wait.
+    let destination = message.destination(pair);
+    let Some((host, ports)) = destination.filter(|_| context.fleet.can_notify(worker)) else {
+        debug!("request {id}: {action} cannot be sent to {name}");
+        return count_cleanup(action, "skipped", 1);
+    };
+    let bytes = message.encode(pair);
+    let ports = ports.filter_map(|port| u16::try_from(port).ok());
+    let sends = ports.map(|port| zmq::send(host, port, &bytes));
+    match join_all(sends).await.into_iter().find_map(Result::err) {
+        None => count_cleanup(action, "ok", 1),
+        Some(error) => {
+            warn!("request {id}: cannot send {action} to {name}: {error}");
+            count_cleanup(action, "failed", 1);
+        }
+    }
+}
+
+/// In WRITE, decode waits forever if prefill dies between its answer and its write. This waits for
+/// such a death, and then fails decode's leg. It does not affect a leg whose KV has arrived.
+pub(super) async fn fail_write_if_prefill_dies(
+    context: &ShardContext,
+    pair: &Pair,
+    since: Instant,
+) {
+    let hold = context.config.deadlines.kv_hold;
+    let died = loop {
+        sleep(hold).await;
+        let outage = pair.prefill.worker().last_outage();
+        if let Some(outage) = outage.filter(|&outage| outage > since) {
+            break outage;
+        }
+    };
+    sleep_until(died + hold).await;
+    Box::pin(send(context, pair, NotifyMessage::WriteFailed)).await;
+}
+
+pub(super) fn count_cleanup(action: &'static str, result: &'static str, times: u64) {
+    metrics::counter!(series::CLEANUPS, "action" => action, "result" => result).increment(times);
+}

@@ -1,0 +1,272 @@
+//! Records where a request went and when, and reports that in the metrics, the access log, the
+//! trace and the response's headers.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use hyper::{
+    HeaderMap, StatusCode,
+    header::{HeaderName, HeaderValue},
+    http::request::Parts,
+};
+use tokio::time::Instant;
+use tracing::{field, info};
+
+use super::{context::ShardContext, headers};
+use crate::{
+    body::DecodeOnlyReason,
+    connector::AttemptId,
+    error::{Error, Outcome},
+    fleet::Worker,
+    planner::Plan,
+    policy::Placement,
+    telemetry::{
+        ShardMetrics, log, series,
+        span::{Span, TRACEPARENT, Tracer},
+    },
+};
+
+const PREFILL: HeaderName = HeaderName::from_static("x-pdproxy-prefill");
+const DECODE: HeaderName = HeaderName::from_static("x-pdproxy-decode");
+const MAX_LOGGED_ID: usize = 128;
+
+/// Who sent a request, for the access log.
+pub(crate) struct Caller {
+    pub peer: IpAddr,
+    pub request_id: Option<HeaderValue>,
+}
+
+pub(super) struct RequestRecord {
+    route: &'static str,
+    caller: Option<Box<Caller>>,
+    span: Option<Box<Span>>,
+    pub arrived: Instant,
+    first_attempt: Option<Instant>,
+    pub attempts: u32,
+    /// `None` if the client left before the response's head.
+    pub status: Option<StatusCode>,
+    /// `None` until the response has ended.
+    pub outcome: Option<Outcome>,
+
+    // The rest describes the latest attempt.
+    pub id: AttemptId,
+    pub prefill: Option<Placement>,
+    /// The slot that gives the answer, with or without disaggregation.
+    pub decode: Option<Placement>,
+    decode_only: Option<DecodeOnlyReason>,
+    began: Option<Instant>,
+    pub prefilled: Option<Instant>,
+    /// When a stream's worker sent its head.
+    stream_opened: Option<Instant>,
+    pub first_output: Option<Instant>,
+}
+
+impl RequestRecord {
+    pub fn new(route: &'static str, caller: Option<Box<Caller>>) -> Self {
+        Self {
+            route,
+            caller,
+            span: None,
+            arrived: Instant::now(),
+            first_attempt: None,
+            attempts: 0,
+            status: None,
+            outcome: None,
+            id: AttemptId::random(),
+            prefill: None,
+            decode: None,
+            decode_only: None,
+            began: None,
+            prefilled: None,
+            stream_opened: None,
+            first_output: None,
+        }
+    }
+
+    pub fn start_span(&mut self, tracer: &Tracer, head: &Parts) {
+        let name = format!("{} {}", head.method, self.route);
+        self.span = tracer.request(name, head.headers.get(TRACEPARENT));
+    }
+
+    pub fn span(&self) -> Option<&Span> {
+        self.span.as_deref()
+    }
+
+    pub fn begin_attempt(&mut self, plan: &Plan, metrics: &ShardMetrics) {
+        let (prefill, decode, decode_only) = match plan {
+            Plan::Transfer(plan) => (Some(&plan.prefill), &plan.decode, None),
+            Plan::Fetch { decode } => (None, decode, None),
+            Plan::Single {
+                leg, decode_only, ..
+            } => (None, leg, *decode_only),
+        };
+        for leg in prefill.into_iter().chain([decode]) {
+            let Placement { slot, reason, .. } = &leg.placement;
+            let labels = [slot.worker().spec.role.name(), reason.label()];
+            metrics.placements.add(&labels, 1);
+        }
+        if let (None, Some(reason)) = (self.decode_only, decode_only) {
+            metrics::counter!(series::DECODE_ONLY, "reason" => reason.label()).increment(1);
+        }
+        self.attempts += 1;
+        self.decode = Some(decode.placement.clone());
+        self.decode_only = decode_only;
+        // A fetch goes on with the same prefill, and so with the same id.
+        if matches!(plan, Plan::Fetch { .. }) {
+            return;
+        }
+        // Workers remember the ids of finished transfers, so a retry needs a new one.
+        if self.attempts > 1 {
+            self.id = AttemptId::random();
+        }
+        self.prefill = prefill.map(|leg| leg.placement.clone());
+        self.began = Some(Instant::now());
+        self.first_attempt = self.first_attempt.or(self.began);
+        self.prefilled = None;
+    }
+
+    /// The workers of the latest attempt.
+    pub fn workers(&self) -> impl Iterator<Item = &Arc<Worker>> {
+        let placements = self.prefill.iter().chain(&self.decode);
+        placements.map(|placement| placement.slot.worker())
+    }
+
+    pub fn note_output(&mut self, stream_opened: Option<Instant>) {
+        self.stream_opened = stream_opened;
+        self.first_output = Some(Instant::now());
+        self.workers().for_each(|worker| worker.note_served());
+    }
+
+    /// Records the metrics of a request for generated text, once it has its answer or its error.
+    pub fn measure_generation(&self, context: &ShardContext, tokens: u64, error: Option<&Error>) {
+        let metrics = &context.metrics;
+        if context.config.workers.disaggregated {
+            metrics.as_vllm_router(self.route, self.arrived.elapsed(), error);
+        }
+        if error.is_some() {
+            return;
+        }
+        let computing_slot = self.prefill.as_ref().or(self.decode.as_ref());
+        let cached = computing_slot.map_or(0, |placement| placement.cached);
+        metrics.prompt_tokens.add(&["cached"], cached);
+        let uncached = tokens.saturating_sub(cached);
+        metrics.prompt_tokens.add(&["uncached"], uncached);
+        if let (Some(first_token), Some(decode), Some(could_begin)) = (
+            self.first_token(),
+            &self.decode,
+            self.prefilled.or(self.began),
+        ) {
+            metrics.first_token(first_token - self.arrived);
+            for (phase, length) in self.phases() {
+                metrics.phases.record(&[phase], length);
+            }
+            let load = &decode.slot.load;
+            load.record_first_output(first_token - could_begin);
+        }
+    }
+
+    /// Only a stream has a first token.
+    fn first_token(&self) -> Option<Instant> {
+        self.stream_opened.and(self.first_output)
+    }
+
+    /// The parts of the time before the first token that have ended, in order and with no gaps.
+    fn phases(&self) -> impl Iterator<Item = (&'static str, Duration)> + use<> {
+        let ends = [
+            ("queue", self.first_attempt),
+            ("retry", self.began.filter(|_| self.attempts > 1)),
+            ("prefill", self.prefilled),
+            ("handoff", self.prefilled.and(self.stream_opened)),
+            ("decode", self.first_token()),
+        ];
+        let mut start = self.arrived;
+        ends.into_iter().filter_map(move |(phase, end)| {
+            // A concurrent decode leg can send its head before prefill ends.
+            let end = end?.max(start);
+            Some((phase, end - std::mem::replace(&mut start, end)))
+        })
+    }
+
+    /// The prefill and the decode slot, as in `host:port@rank; reason=cached_prefix; cached=1024`.
+    fn describe_slots(&self) -> [Option<String>; 2] {
+        let describe = |placement: &Placement| {
+            let (name, rank) = (&placement.slot.worker().name, placement.slot.rank);
+            let (reason, cached) = (placement.reason.label(), placement.cached);
+            format!("{name}@{rank}; reason={reason}; cached={cached}")
+        };
+        let prefill = match self.decode_only {
+            Some(reason) => Some(format!("none; reason={}", reason.label())),
+            None => self.prefill.as_ref().map(describe),
+        };
+        [prefill, self.decode.as_ref().map(describe)]
+    }
+
+    pub fn add_headers(&self, response: &mut HeaderMap, names_slots: bool) {
+        headers::set_request_id(response, self.id);
+        if names_slots {
+            for (name, text) in [PREFILL, DECODE].into_iter().zip(self.describe_slots()) {
+                if let Some(Ok(value)) = text.map(HeaderValue::try_from) {
+                    response.insert(name, value);
+                }
+            }
+        }
+    }
+
+    /// Counts the request, ends its span and writes its line in the access log.
+    pub fn finish(&mut self, metrics: &ShardMetrics) {
+        let outcome = self.outcome.unwrap_or(Outcome::Aborted);
+        metrics.request_ended(self.route, outcome, self.arrived.elapsed());
+        if let Some(span) = self.span.take() {
+            self.end_span(span, outcome);
+        }
+        if let Some(caller) = &self.caller {
+            self.log(caller, outcome);
+        }
+    }
+
+    fn end_span(&self, mut span: Box<Span>, outcome: Outcome) {
+        span.text("http.route", self.route);
+        span.text("pdproxy.request_id", self.id);
+        span.text("pdproxy.outcome", outcome.label());
+        if let Some(status) = self.status {
+            span.number("http.response.status_code", status.as_u16());
+        }
+        let keys = ["pdproxy.prefill", "pdproxy.decode"];
+        for (key, text) in keys.into_iter().zip(self.describe_slots()) {
+            text.inspect(|text| span.text(key, text));
+        }
+        if outcome.is_our_failure() {
+            span.fail(outcome.label());
+        }
+    }
+
+    fn log(&self, caller: &Caller, outcome: Outcome) {
+        let milliseconds = |length: Duration| length.as_micros() as f64 / 1e3;
+        let phase = |wanted| {
+            let (_, length) = self.phases().find(|&(phase, _)| phase == wanted)?;
+            Some(milliseconds(length))
+        };
+        let client_id = caller
+            .request_id
+            .as_ref()
+            .map(|id| String::from_utf8_lossy(&id.as_bytes()[..id.len().min(MAX_LOGGED_ID)]));
+        let [prefill, decode] = self.describe_slots();
+        info!(
+            target: log::ACCESS,
+            id = field::display(self.id),
+            client_id = client_id.as_deref(),
+            peer = field::display(caller.peer),
+            route = self.route,
+            status = self.status.map(|status| status.as_u16()),
+            outcome = outcome.label(),
+            attempts = self.attempts,
+            prefill,
+            decode,
+            queue_ms = phase("queue"),
+            retry_ms = phase("retry"),
+            prefill_ms = phase("prefill"),
+            handoff_ms = phase("handoff"),
+            decode_ms = phase("decode"),
+            total_ms = milliseconds(self.arrived.elapsed()),
+        );
+    }
+}

@@ -1,0 +1,345 @@
+//! Reads a worker's answer and passes it on to the client.
+//!
+//! The start of an answer is held back until it shows real output, because until then the request
+//! can still be retried. After that, a stream is relayed in whole events as they arrive. The answer
+//! owns its connection and its slot's load, so dropping it releases both.
+
+use std::{
+    rc::Rc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::{Bytes, BytesMut};
+use hyper::{Response, StatusCode, header::CONTENT_LENGTH};
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
+
+use super::{
+    context::ShardContext,
+    events::{self, EventFormat, Framer, Kind, MAX_EVENT, Progress},
+    headers,
+};
+use crate::{
+    connector::AttemptId,
+    error::{Deadline, Error, Fault, LegError},
+    fleet::Reservation,
+    role::Role,
+    timer::LazyTimer,
+    upstream::Reply,
+};
+
+/// A plain answer up to this size is read whole before any of it is sent, so a cut can be retried.
+const HOLD_UP_TO: usize = 1 << 20;
+/// hyper copies each frame into a buffer that the connection then keeps, so frames stay this small.
+const MAX_FRAME: usize = 64 << 10;
+/// The body of a 5xx is read only for the log, which is not worth much memory or a late retry.
+const MAX_ERROR_BODY: usize = 16 << 10;
+const ERROR_BODY_WITHIN: Duration = Duration::from_millis(250);
+/// A stream's growing context is added to its slot's load once in this many events.
+const GROWTH_STEP: u64 = 256;
+
+pub(super) type Answer = Response<AnswerBody>;
+
+pub(super) struct AnswerBody {
+    /// What has been read but not sent yet.
+    held: Bytes,
+    rest: Rest,
+}
+
+enum Rest {
+    Nothing,
+    Plain(Box<PlainBody>),
+    Events(Box<EventStream>),
+}
+
+/// How far an answer has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Unfinished,
+    Finished,
+    /// The worker ended its stream with an error event that blames the request.
+    RequestError,
+    /// The worker ended its stream with any other error event.
+    WorkerError,
+}
+
+/// Reads an answer until it is clear that the worker's engine has begun on the request. Without a
+/// `format`, a stream is passed on unread, as a transcription's is.
+pub(super) async fn open(
+    context: &Rc<ShardContext>,
+    response: Response<Reply>,
+    load: Reservation,
+    format: Option<EventFormat>,
+) -> Result<Answer, LegError> {
+    let (mut head, mut reply) = response.into_parts();
+    // A 501 is not a failure of the worker. It says only that the model lacks the route.
+    if head.status.is_server_error() && head.status != StatusCode::NOT_IMPLEMENTED {
+        let read = timeout(ERROR_BODY_WITHIN, reply.read_up_to(MAX_ERROR_BODY));
+        let body = Box::pin(read).await.ok().and_then(Result::ok);
+        let message = body.and_then(|body| events::error_message(&body));
+        return Err(Fault::Status(head.status).with_message(message));
+    }
+    headers::strip_hop_by_hop(&mut head.headers);
+    head.version = hyper::Version::HTTP_11;
+    let is_stream = headers::is_event_stream(&head.headers);
+
+    let mut body = AnswerBody::from(Bytes::new());
+    match format {
+        Some(format) if is_stream && head.status.is_success() => {
+            head.headers.remove(CONTENT_LENGTH);
+            let mut stream = EventStream::new(context.clone(), reply, load, format);
+            stream.hold_until(Progress::EngineBegun).await?;
+            body.rest = Rest::Events(stream);
+        }
+        _ => {
+            if !is_stream {
+                body.held = reply.read_up_to(HOLD_UP_TO).await?;
+            }
+            if !reply.has_ended() {
+                body.rest = Rest::Plain(Box::new(PlainBody {
+                    reply,
+                    deadline: Instant::now() + context.config.deadlines.request,
+                    timer: LazyTimer::default(),
+                    _load: load,
+                }));
+            }
+        }
+    }
+    Ok(Response::from_parts(head, body))
+}
+
+impl AnswerBody {
+    /// Reads a stream on to its first output. Once that has come, the answer is the client's.
+    pub async fn wait_for_output(&mut self) -> Result<(), LegError> {
+        if let Rest::Events(stream) = &mut self.rest {
+            stream.hold_until(Progress::Output).await?;
+            stream.load.prefilled();
+            stream.last_event = Instant::now();
+            self.held = std::mem::take(&mut stream.held).freeze();
+        }
+        Ok(())
+    }
+
+    /// The next bytes for the client. After an error there are no more.
+    pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
+        let data = match &mut self.rest {
+            _ if self.held.len() > MAX_FRAME => self.held.split_to(MAX_FRAME),
+            _ if !self.held.is_empty() => std::mem::take(&mut self.held),
+            Rest::Nothing => return Poll::Ready(None),
+            Rest::Plain(body) => return body.poll_data(cx),
+            Rest::Events(stream) => return stream.poll_events(cx),
+        };
+        Poll::Ready(Some(Ok(data)))
+    }
+
+    /// The event that ends a broken stream, or `None` if the answer is not an event stream.
+    pub fn error_event(&self, error: &Value) -> Option<Bytes> {
+        let stream = self.event_stream()?;
+        Some(events::error_event(stream.format.api, error, stream.events))
+    }
+
+    pub fn ending(&self) -> Ending {
+        match &self.rest {
+            Rest::Events(stream) => stream.ending,
+            Rest::Plain(body) if !body.reply.has_ended() => Ending::Unfinished,
+            Rest::Plain(_) | Rest::Nothing => Ending::Finished,
+        }
+    }
+
+    /// The body, if all of it has arrived.
+    pub fn whole(&self) -> Option<&[u8]> {
+        matches!(self.rest, Rest::Nothing).then_some(&self.held)
+    }
+
+    pub fn is_event_stream(&self) -> bool {
+        self.event_stream().is_some()
+    }
+
+    /// When a stream's worker sent its head.
+    pub fn head_arrived(&self) -> Option<Instant> {
+        self.event_stream().map(|stream| stream.head_arrived)
+    }
+
+    fn event_stream(&self) -> Option<&EventStream> {
+        match &self.rest {
+            Rest::Events(stream) => Some(stream),
+            Rest::Nothing | Rest::Plain(_) => None,
+        }
+    }
+
+    /// Describes an answer that should have been a stream as an error in OpenAI's shape.
+    pub fn as_error(&self, status: StatusCode, id: AttemptId) -> (StatusCode, Value) {
+        if status.is_success() {
+            let fault = Fault::Unusable("an answer that is not a stream");
+            let role = Role::Decode;
+            let error = Error::Leg { role, fault };
+            return (error.status(), error.to_json(id));
+        }
+        let refusal = match serde_json::from_slice::<Value>(&self.held) {
+            Ok(refusal) if refusal["error"].is_object() => refusal,
+            _ => json!({"error": {
+                "message": String::from_utf8_lossy(&self.held),
+                "type": "invalid_request_error",
+                "code": status.as_u16(),
+            }}),
+        };
+        (status, refusal)
+    }
+}
+
+impl From<Bytes> for AnswerBody {
+    fn from(held: Bytes) -> Self {
+        Self {
+            held,
+            rest: Rest::Nothing,
+        }
+    }
+}
+
+struct EventStream {
+    context: Rc<ShardContext>,
+    reply: Reply,
+    load: Reservation,
+    format: EventFormat,
+    framer: Framer,
+    /// The events up to the first output.
+    held: BytesMut,
+    progress: Progress,
+    ending: Ending,
+    /// How many events have come, comments not counted.
+    events: u64,
+    head_arrived: Instant,
+    last_event: Instant,
+    idle_timer: LazyTimer,
+    is_closed: bool,
+}
+
+impl EventStream {
+    fn new(
+        context: Rc<ShardContext>,
+        reply: Reply,
+        load: Reservation,
+        format: EventFormat,
+    ) -> Box<Self> {
+        let now = Instant::now();
+        Box::new(Self {
+            context,
+            reply,
+            load,
+            format,
+            framer: Framer::default(),
+            held: BytesMut::new(),
+            progress: Progress::Queued,
+            ending: Ending::Unfinished,
+            events: 0,
+            head_arrived: now,
+            last_event: now,
+            idle_timer: LazyTimer::default(),
+            is_closed: false,
+        })
+    }
+
+    /// Reads and holds events until they show that the worker has come this far. Fails if the worker
+    /// reports an error of its own before any output.
+    async fn hold_until(&mut self, wanted: Progress) -> Result<(), LegError> {
+        while self.progress < wanted {
+            if self.held.len() > MAX_EVENT {
+                return Err(Fault::Unusable("more than 16 MiB of events without output").into());
+            }
+            let chunk = self.reply.next().await.ok_or(Fault::Closed)??;
+            let mut failure = None;
+            let whole = self.framer.push(chunk, |event| {
+                let kind = count(event, &mut self.events, &mut self.ending);
+                if self.progress < Progress::Output {
+                    self.progress = self.progress.max(self.format.progress(kind, event));
+                    if self.ending == Ending::WorkerError {
+                        let message = events::data(event).and_then(events::error_message);
+                        failure = Some(Fault::ErrorEvent.with_message(message));
+                    }
+                }
+            })?;
+            failure.map_or(Ok(()), Err)?;
+            self.held.extend_from_slice(&whole);
+        }
+        Ok(())
+    }
+
+    /// The path of every token after the first.
+    fn poll_events(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
+        while !self.is_closed {
+            let error: LegError = match self.reply.poll_data(cx) {
+                Poll::Ready(Some(Ok(chunk))) => match self.take_whole_events(chunk) {
+                    Ok(events) if events.is_empty() => continue,
+                    Ok(events) => return Poll::Ready(Some(Ok(events))),
+                    Err(fault) => fault.into(),
+                },
+                Poll::Ready(Some(Err(error))) => error,
+                Poll::Ready(None) => Fault::Closed.into(),
+                Poll::Pending => {
+                    let deadline = self.last_event + self.context.config.deadlines.stream_idle;
+                    ready!(self.idle_timer.poll_until(cx, deadline));
+                    Fault::Late(Deadline::StreamIdle).into()
+                }
+            };
+            self.is_closed = true;
+            // Once the worker has sent its last event, how the connection ends does not matter.
+            if self.ending == Ending::Unfinished {
+                self.reply.trace_failure(error.fault);
+                return Poll::Ready(Some(Err(error)));
+            }
+        }
+        Poll::Ready(None)
+    }
+
+    fn take_whole_events(&mut self, chunk: Bytes) -> Result<Bytes, Fault> {
+        let before = self.events;
+        let whole = self.framer.push(chunk, |event| {
+            count(event, &mut self.events, &mut self.ending);
+        })?;
+        if self.events > before {
+            let now = Instant::now();
+            let gaps = &self.context.metrics.gaps;
+            gaps.record(now - self.last_event, self.events - before);
+            self.last_event = now;
+        }
+        let steps = self.events / GROWTH_STEP - before / GROWTH_STEP;
+        if steps > 0 {
+            self.load.grow(steps * GROWTH_STEP);
+        }
+        Ok(whole)
+    }
+}
+
+/// Counts an event and returns its kind. The first event that ends the stream sets `ending`.
+fn count(event: &[u8], events: &mut u64, ending: &mut Ending) -> Kind {
+    let kind = events::classify(event);
+    *events += u64::from(kind != Kind::Comment);
+    if *ending == Ending::Unfinished {
+        *ending = match kind {
+            Kind::End => Ending::Finished,
+            Kind::Error if events::blames_request(event) => Ending::RequestError,
+            Kind::Error => Ending::WorkerError,
+            Kind::Comment | Kind::Accepted | Kind::Started | Kind::Output => Ending::Unfinished,
+        };
+    }
+    kind
+}
+
+/// The rest of an answer that is not an event stream, and was too long to hold.
+struct PlainBody {
+    reply: Reply,
+    deadline: Instant,
+    timer: LazyTimer,
+    _load: Reservation,
+}
+
+impl PlainBody {
+    fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
+        if let Poll::Ready(next) = self.reply.poll_data(cx) {
+            return Poll::Ready(next);
+        }
+        ready!(self.timer.poll_until(cx, self.deadline));
+        Poll::Ready(Some(Err(Fault::Late(Deadline::Request).into())))
+    }
+}

@@ -1,0 +1,227 @@
+//! A client's request, read and scanned once, and ready to be sent any number of times.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use hyper::{
+    HeaderMap, Method,
+    header::{CONTENT_TYPE, HeaderValue},
+    http::{request::Parts, uri::PathAndQuery},
+};
+
+use super::{events::EventFormat, headers, large_body};
+use crate::{
+    body::{Additions, Api, BYTES_PER_TOKEN, Chunks, JsonBody, Output, Prompt, model_in_form},
+    connector::WorkerMark,
+    error::Error,
+    hash,
+    planner::{Generation, Need, PlanRequest},
+    policy::{self, PlacementRequest, Router},
+};
+
+/// Which workers a route's requests are forwarded to.
+#[derive(Clone)]
+pub(crate) enum Forward {
+    /// A request for generated text, which usually gets two legs.
+    Generate(Api),
+    AnyWorker,
+    /// `/v1/models`, which may need several workers' lists.
+    Models,
+    OneEngine,
+    /// Like `OneEngine`, but the body may be a multipart form instead of JSON.
+    Form,
+    /// To the worker that stores the response with this id.
+    Stored(String),
+    All(Effect),
+}
+
+/// What a request to every worker changes, among the things that the proxy keeps track of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Nothing,
+    Models,
+    Caches,
+    /// The same as `Caches`, through vllm-router's `/flush_cache`.
+    FlushedCaches,
+}
+
+pub(super) struct ClientRequest {
+    pub how: Forward,
+    pub method: Method,
+    pub target: PathAndQuery,
+    /// Only those that may be forwarded.
+    pub headers: HeaderMap,
+    /// Whether it asks for a stream of generated text.
+    pub streams: bool,
+    body: RequestBody,
+    /// A hash of the session's name, if a policy in use goes by sessions.
+    session: Option<u64>,
+    /// The stored response that a request for generated text continues.
+    previous_response: Option<String>,
+}
+
+enum RequestBody {
+    Json(JsonBody),
+    /// A form, or nothing. It is forwarded as it is.
+    Opaque(Bytes),
+}
+
+impl ClientRequest {
+    pub async fn parse(
+        how: Forward,
+        head: Parts,
+        bytes: Bytes,
+        router: &Router,
+    ) -> Result<Self, Error> {
+        let uses_sessions = router.heeds_sessions();
+        let (mut headers, mut session) = (head.headers, None);
+        if uses_sessions {
+            session = policy::session_in_headers(&headers);
+        }
+        headers::keep_forwardable(&mut headers);
+
+        let content_type = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+        let is_form = content_type.is_some_and(|value| value.starts_with(b"multipart/form-data"));
+        let is_json = match how {
+            Forward::Generate(_) => true,
+            Forward::Form if is_form => false,
+            _ => !bytes.is_empty(),
+        };
+        let (mut streams, mut previous_response) = (false, None);
+        let body = if is_json {
+            // We read the body as JSON whatever the client called it, so workers must do the same.
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            let body = large_body::scan(bytes).await?;
+            if uses_sessions && session.is_none() {
+                session = body.session().map(|name| hash::of(name.as_bytes()));
+            }
+            streams = matches!(how, Forward::Generate(_)) && body.streams();
+            if let Forward::Generate(Api::Responses) = how {
+                previous_response = body.previous_response();
+            }
+            RequestBody::Json(body)
+        } else {
+            RequestBody::Opaque(bytes)
+        };
+        let target = match (&how, head.uri.path_and_query()) {
+            (Forward::All(Effect::FlushedCaches), _) => {
+                PathAndQuery::from_static("/reset_prefix_cache")
+            }
+            (_, target) => target.cloned().unwrap_or(PathAndQuery::from_static("/")),
+        };
+        Ok(Self {
+            how,
+            method: head.method,
+            target,
+            headers,
+            streams,
+            body,
+            session,
+            previous_response,
+        })
+    }
+
+    /// A GET of the proxy's own, with this request's headers so that workers check the client's key.
+    pub fn get_instead(&self, target: PathAndQuery) -> Self {
+        Self {
+            how: Forward::AnyWorker,
+            method: Method::GET,
+            target,
+            headers: self.headers.clone(),
+            streams: false,
+            body: RequestBody::Opaque(Bytes::new()),
+            session: None,
+            previous_response: None,
+        }
+    }
+
+    /// `None` unless it asks for generated text.
+    pub fn api(&self) -> Option<Api> {
+        match self.how {
+            Forward::Generate(api) => Some(api),
+            _ => None,
+        }
+    }
+
+    /// The id of the stored response that it gets, cancels or continues.
+    pub fn stored_response(&self) -> Option<&str> {
+        match &self.how {
+            Forward::Stored(id) => Some(id),
+            _ => self.previous_response.as_deref(),
+        }
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        match &self.body {
+            RequestBody::Json(body) => body.bytes(),
+            RequestBody::Opaque(bytes) => bytes,
+        }
+    }
+
+    pub fn model(&self) -> Option<Cow<'_, str>> {
+        match &self.body {
+            RequestBody::Json(body) => body.model(),
+            RequestBody::Opaque(form) => model_in_form(form).map(Into::into),
+        }
+    }
+
+    pub fn for_planner(&self) -> PlanRequest<'_> {
+        let mut prompt = Prompt::default();
+        let need = match (&self.how, &self.body) {
+            (&Forward::Generate(api), RequestBody::Json(body)) => {
+                prompt = body.prompt(api);
+                Need::Generation(Generation {
+                    streams: self.streams,
+                    decode_only: body.decode_only_reason(api),
+                    previous_response: self.stored_response(),
+                    starts_silently: api == Api::Responses
+                        && self.streams
+                        && body.hides_reasoning(),
+                })
+            }
+            (Forward::Generate(_) | Forward::OneEngine | Forward::Form, _) => Need::OneEngine {
+                tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
+            },
+            (Forward::Stored(id), _) => Need::StoredResponse(id),
+            (Forward::AnyWorker | Forward::Models | Forward::All(_), _) => Need::AnyWorker,
+        };
+        PlanRequest {
+            need,
+            placement: PlacementRequest::new(self.model(), self.session, prompt),
+        }
+    }
+
+    /// How to read the answer if it is a stream. With `None`, any stream is passed on unread.
+    pub fn event_format(&self) -> Option<EventFormat> {
+        let (api, hides_reasoning) = match (&self.how, &self.body) {
+            (&Forward::Generate(api), RequestBody::Json(body)) => (api, body.hides_reasoning()),
+            (Forward::Stored(_), _) => (Api::Responses, false),
+            _ => return None,
+        };
+        Some(EventFormat {
+            api,
+            hides_reasoning,
+        })
+    }
+
+    /// The body of one leg. `mark` names the worker that will store a response, and `params` are
+    /// the connector's `kv_transfer_params`.
+    pub fn leg_body(
+        &self,
+        output: Output,
+        request_id: &str,
+        mark: WorkerMark,
+        params: Option<&str>,
+    ) -> Chunks {
+        match (&self.body, self.api()) {
+            (RequestBody::Json(body), Some(api)) => {
+                let response_id = (api == Api::Responses)
+                    .then(|| format!("\"{}\"", mark.response_id(request_id)));
+                let request_id = response_id.as_deref();
+                body.leg(api, output, Additions { request_id, params })
+            }
+            (RequestBody::Json(body), None) => body.sanitized(),
+            (RequestBody::Opaque(bytes), _) => bytes.clone().into(),
+        }
+    }
+}

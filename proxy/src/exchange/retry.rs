@@ -1,0 +1,126 @@
+//! Decides whether a failed attempt gets another, and after what pause.
+
+use std::{cell::Cell, time::Duration};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use tokio::time::Instant;
+
+use crate::{config, error::Fault, telemetry::series};
+
+/// How many of a request's attempts may reach an engine. The request may be what killed the first.
+const MAX_ARRIVALS: u32 = 2;
+
+/// One request's use of its retries.
+#[derive(Default)]
+pub(super) struct Retries {
+    arrivals: u32,
+    /// Made at the first failure.
+    backoff: Option<Box<ExponentialBackoff>>,
+}
+
+impl Retries {
+    /// Counts an attempt that may have reached an engine.
+    pub fn count_arrival(&mut self) {
+        self.arrivals += 1;
+    }
+
+    /// Returns `None` if the request must fail with this fault.
+    pub fn next_pause(
+        &mut self,
+        flags: &config::Retries,
+        budget: &RetryBudget,
+        fault: Fault,
+        attempts: u32,
+        deadline: Instant,
+    ) -> Option<Duration> {
+        // Any pool has stale connections, so replacing one needs no pause and no budget.
+        let is_free = fault == Fault::Stale;
+        let pause = match is_free {
+            true => Duration::ZERO,
+            false => self.back_off(flags)?,
+        };
+        let is_allowed = fault.allows_retry()
+            && self.arrivals < MAX_ARRIVALS
+            && Instant::now() + pause < deadline
+            && (is_free || (attempts < flags.max_attempts() && budget.withdraw()));
+        is_allowed.then(|| {
+            metrics::counter!(series::RETRIES, "fault" => fault.label()).increment(1);
+            pause
+        })
+    }
+
+    fn back_off(&mut self, flags: &config::Retries) -> Option<Duration> {
+        let backoff = self.backoff.get_or_insert_with(|| {
+            let builder = ExponentialBuilder::new()
+                .with_min_delay(flags.initial_backoff)
+                .with_max_delay(flags.max_backoff)
+                .with_factor(flags.multiplier as f32)
+                .without_max_times();
+            Box::new(builder.build())
+        });
+        // backon's own jitter has a fixed size, and `--retry-jitter-factor` sets ours.
+        let jitter = flags.jitter * rand::random_range(-1.0..=1.0);
+        Some(backoff.next()?.mul_f64(1.0 + jitter))
+    }
+}
+
+/// Keeps retries from multiplying the load on a fleet that is failing everywhere. Each shard has one.
+pub(super) struct RetryBudget(Cell<f64>);
+
+impl RetryBudget {
+    /// Enough for the requests that are waiting on a worker when it dies.
+    const BURST: f64 = 512.0;
+    const PER_REQUEST: f64 = 0.2;
+    const PER_SECOND: f64 = 10.0;
+
+    pub fn full() -> Self {
+        Self(Cell::new(Self::BURST))
+    }
+
+    pub fn refill_for_a_request(&self) {
+        self.deposit(Self::PER_REQUEST);
+    }
+
+    pub fn refill_for_a_second(&self) {
+        self.deposit(Self::PER_SECOND);
+    }
+
+    fn deposit(&self, amount: f64) {
+        self.0.update(|balance| (balance + amount).min(Self::BURST));
+    }
+
+    fn withdraw(&self) -> bool {
+        let is_covered = self.0.get() >= 1.0;
+        match is_covered {
+            true => self.0.update(|balance| balance - 1.0),
+            false => metrics::counter!(series::RETRY_BUDGET_EXHAUSTED).increment(1),
+        }
+        is_covered
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_budget_allows_a_burst_and_then_a_fifth_of_the_requests() {
+        let budget = RetryBudget::full();
+        assert_eq!((0..2000).filter(|_| budget.withdraw()).count(), 512);
+        let earned = (0..1001).filter(|_| {
+            budget.refill_for_a_request();
+            budget.withdraw()
+        });
+        assert_eq!(earned.count(), 200);
+    }
+
+    #[test]
+    fn pauses_grow_by_the_flags_up_to_the_longest() {
+        let flags = "--retry-initial-backoff-ms 100 --retry-backoff-multiplier 3 \
+                     --retry-max-backoff-ms 1000 --retry-jitter-factor 0";
+        let (flags, mut retries) = (config::Config::for_test(flags).retries, Retries::default());
+        let pauses = [(); 4].map(|()| retries.back_off(&flags).unwrap().as_secs_f64());
+        let milliseconds = pauses.map(|seconds| (seconds * 1e3).round());
+        assert_eq!(milliseconds, [100.0, 300.0, 900.0, 1000.0]);
+    }
+}

@@ -1,0 +1,43 @@
+//! Finds the worker that stores a response whose id the proxy did not make.
+
+use std::sync::Arc;
+
+use hyper::{StatusCode, http::uri::PathAndQuery};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::leg::{LegSender, TimeLimit};
+use crate::{connector::AttemptId, error::Error, fleet::Member, planner::no_workers};
+
+/// Longer than any id of ours or of vLLM's.
+const MAX_ID: usize = 1024;
+
+/// Asks every candidate. If none has the response, this returns the first, which will then refuse
+/// the request in vLLM's own words.
+pub(super) async fn find_worker(
+    sender: LegSender<'_>,
+    candidates: Vec<Arc<Member>>,
+    id: AttemptId,
+    limit: TimeLimit,
+) -> Result<Arc<Member>, Error> {
+    let response = sender.request.stored_response();
+    let target = response
+        .filter(|response| response.len() <= MAX_ID)
+        .map(|response| utf8_percent_encode(response, NON_ALPHANUMERIC))
+        .and_then(|response| PathAndQuery::try_from(format!("/v1/responses/{response}")).ok())
+        .ok_or_else(|| Error::BadRequest("the response's id is too long".into()))?;
+    let request = &sender.request.get_instead(target);
+    let sender = LegSender { request, ..sender };
+    let answers = sender.send_to_each(&candidates, id, limit).await;
+    let found = answers.iter().position(|answer| {
+        let status = answer.as_ref().map(|answer| answer.status());
+        status.is_ok_and(|status| status == StatusCode::OK)
+    });
+    match (found, answers.into_iter().find_map(Result::err)) {
+        // The worker that failed may be the one that has it.
+        (None, Some(error)) => Err(error),
+        (found, _) => {
+            let member = candidates.get(found.unwrap_or(0));
+            member.cloned().ok_or_else(no_workers)
+        }
+    }
+}

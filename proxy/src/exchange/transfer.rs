@@ -1,0 +1,424 @@
+//! Runs the two legs of one attempt, up to decode's first output. All connectors share this flow.
+//!
+//! A [`Transfer`] records how far each leg has come. If the attempt fails or its client leaves,
+//! `cleanup.rs` reads from that which worker may still hold KV blocks.
+
+use std::{
+    future::{pending, poll_fn},
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, ready},
+};
+
+use hyper::StatusCode;
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    context::ShardContext,
+    failure::LegFailure,
+    leg::{LegSender, TimeLimit},
+    notify,
+    relay::{self, Answer, Ending},
+};
+use crate::{
+    body::{Api, Output},
+    connector::{AttemptId, Delivery, Order, Pair, PrefillParams, WorkerMark},
+    error::{Deadline, Fault, LegError},
+    fleet::{Reservation, Slot},
+    planner::{PlannedLeg, TransferPlan},
+    upstream::{Connection, Reuse},
+};
+
+/// Prefill's answer may list every token of the prompt.
+const MAX_PREFILL_ANSWER: usize = 32 << 20;
+/// A decode leg is sent only within this share of prefill's hold. Later, the blocks may belong to
+/// another prompt by the time that decode reads them.
+const USABLE_SHARE_OF_HOLD: f64 = 0.9;
+
+pub(super) struct Transfer {
+    pub context: Rc<ShardContext>,
+    pub pair: Pair,
+    pub delivery: Delivery,
+    pub order: Order,
+    pub began: Instant,
+    /// The request's deadline for its first output.
+    pub limit: TimeLimit,
+    pub prefill: Prefill,
+    pub decode: Decode,
+    /// We gave up on decode while it was still waiting. It was not the client that left.
+    pub timed_out: bool,
+    /// Goes into the id of a response, on both legs.
+    mark: WorkerMark,
+}
+
+/// An open leg. Dropping it closes the connection, which aborts the request on the worker.
+type OpenLeg<T> = Pin<Box<dyn Future<Output = Result<T, LegError>>>>;
+
+pub(super) enum Prefill {
+    Unsent,
+    Running(OpenLeg<PrefillAnswer>),
+    /// Prefill keeps the prompt's blocks until decode takes them or they are released.
+    Holding {
+        params: PrefillParams,
+        since: Instant,
+    },
+    /// The engine never had the request, so it certainly will not write.
+    Refused,
+    /// The engine may still write, for as long as its hold lasts.
+    Unknown,
+}
+
+pub(super) enum PrefillAnswer {
+    Holding(PrefillParams),
+    KeptNothing,
+    Refused(Box<Answer>),
+}
+
+pub(super) enum Decode {
+    Unsent,
+    Running {
+        leg: OpenLeg<Answer>,
+        sent: Instant,
+    },
+    /// Decode has produced output, so the transfer is over.
+    Loaded,
+    /// Decode has said that it is not running the request.
+    Refused,
+    /// Decode closed the connection, or shut down.
+    Lost,
+    /// We closed the leg, or its host went silent. The engine may still have the request.
+    Abandoned,
+}
+
+/// Decode's answer, or either worker's refusal. `None` means that prefill kept nothing to transfer.
+pub(super) type Attempt = Result<Option<Answer>, LegFailure>;
+
+impl Transfer {
+    pub fn new(
+        context: Rc<ShardContext>,
+        plan: &TransferPlan,
+        id: AttemptId,
+        limit: TimeLimit,
+    ) -> Self {
+        let [prefill, decode] = [&plan.prefill, &plan.decode].map(|leg| leg.placement.slot.clone());
+        Self {
+            context,
+            delivery: plan.delivery,
+            order: plan.order,
+            began: Instant::now(),
+            limit,
+            prefill: Prefill::Unsent,
+            decode: Decode::Unsent,
+            timed_out: false,
+            mark: WorkerMark::of(decode.worker()),
+            pair: Pair {
+                prefill,
+                decode,
+                id,
+            },
+        }
+    }
+
+    /// Runs both legs, within the request's deadline.
+    pub async fn run(
+        &mut self,
+        sender: LegSender<'_>,
+        loads: [Reservation; 2],
+        reuse: Reuse,
+    ) -> Attempt {
+        let result = timeout_at(self.limit.at, self.run_legs(sender, loads, reuse)).await;
+        result.unwrap_or_else(|_| Err(self.time_out()))
+    }
+
+    /// Sends [fetchable](Self::fetchable_prefill) blocks to another decode slot.
+    pub async fn fetch_to(
+        &mut self,
+        sender: LegSender<'_>,
+        decode: &PlannedLeg,
+        reuse: Reuse,
+    ) -> Attempt {
+        self.pair.decode = decode.placement.slot.clone();
+        self.mark = WorkerMark::of(self.pair.decode.worker());
+        let result = timeout_at(self.limit.at, self.fetch(sender, decode.reserve(), reuse)).await;
+        result.unwrap_or_else(|_| Err(self.time_out()))
+    }
+
+    async fn run_legs(
+        &mut self,
+        sender: LegSender<'_>,
+        [prefill_load, decode_load]: [Reservation; 2],
+        reuse: Reuse,
+    ) -> Attempt {
+        // A decode leg whose prefill never runs would strand blocks, so prefill is connected first.
+        let to_prefill = self.connect(&self.pair.prefill, reuse).await?;
+        match self.order {
+            Order::Serial => {
+                // On a retry this may be the last prefill allowed, so decode must be reachable.
+                if reuse == Reuse::Never {
+                    self.connect(&self.pair.decode, reuse).await?;
+                }
+                self.send_prefill(sender, to_prefill, prefill_load);
+                let answer = self.prefill.end().await;
+                if let Some(ended) = self.check_prefill(answer) {
+                    return ended;
+                }
+                self.fetch(sender, decode_load, reuse).await
+            }
+            Order::Concurrent => {
+                let to_decode = self.connect(&self.pair.decode, reuse).await?;
+                self.send_prefill(sender, to_prefill, prefill_load);
+                self.send_decode(sender, to_decode, decode_load, Output::AsAsked);
+                let answer = tokio::select! {
+                    biased;
+                    answer = self.prefill.end() => answer,
+                    answer = self.decode.end() => return self.check_decode(answer),
+                };
+                if let Some(ended) = self.check_prefill(answer) {
+                    return ended;
+                }
+                self.wait_for_decode().await
+            }
+        }
+    }
+
+    /// Sends the decode leg once prefill holds the blocks. It connects only now, because workers
+    /// close idle connections.
+    async fn fetch(&mut self, sender: LegSender<'_>, load: Reservation, reuse: Reuse) -> Attempt {
+        let to_decode = self.connect(&self.pair.decode, reuse).await?;
+        self.send_decode(sender, to_decode, load, Output::AsAsked);
+        self.wait_for_decode().await
+    }
+
+    async fn connect(&self, slot: &Slot, reuse: Reuse) -> Result<Connection, LegFailure> {
+        let connection = self.context.upstream.connect(slot.worker(), reuse).await;
+        connection.map_err(|error| LegFailure::new(slot.worker(), error))
+    }
+
+    /// Asks prefill for one token, which makes it compute the prompt's KV and keep it.
+    pub fn send_prefill(&mut self, sender: LegSender<'_>, to: Connection, load: Reservation) {
+        let (context, pair) = (self.context.clone(), self.pair.clone());
+        let connector = context.connector();
+        let (id, params) = (connector.request_id(&pair), connector.prefill_params(&pair));
+        let request = sender.request;
+        let body = request.leg_body(Output::OneToken, &id, self.mark, Some(&params));
+        let response = sender.send(to, &pair.prefill, true, &id, body);
+        self.prefill = Prefill::Running(Box::pin(async move {
+            let sent = Instant::now();
+            let mut response = response.await?;
+            if !response.status().is_success() {
+                let refusal = Box::pin(relay::open(&context, response, load, None)).await?;
+                return Ok(PrefillAnswer::Refused(Box::new(refusal)));
+            }
+            let body = response.body_mut().read_up_to(MAX_PREFILL_ANSWER).await?;
+            if body.len() > MAX_PREFILL_ANSWER {
+                return Err(Fault::Unusable("an answer of more than 32 MiB").into());
+            }
+            let took = sent.elapsed();
+            context.metrics.prefill_duration.record(took);
+            pair.prefill.load.record_first_output(took);
+            let params = connector.read_answer(&pair, &body)?;
+            Ok(params.map_or(PrefillAnswer::KeptNothing, PrefillAnswer::Holding))
+        }));
+    }
+
+    /// Returns how the attempt ends, or `None` if prefill holds the blocks and decode can go on.
+    fn check_prefill(&self, end: Result<PrefillEnd, LegError>) -> Option<Attempt> {
+        let failed = |error| Some(Err(LegFailure::new(self.pair.prefill.worker(), error)));
+        match end {
+            Ok(PrefillEnd::Holding) => match (self.confirm_engine(), self.order) {
+                // The decode leg that is already out names an engine that no longer exists.
+                (false, Order::Concurrent) => failed(Fault::Restarted.into()),
+                _ => None,
+            },
+            Ok(PrefillEnd::KeptNothing) => Some(Ok(None)),
+            Ok(PrefillEnd::Refused(answer)) => Some(Ok(Some(*answer))),
+            Err(error) => failed(error),
+        }
+    }
+
+    /// Whether prefill's answer came from the engine that we knew. If not, the fleet learns the new one.
+    fn confirm_engine(&self) -> bool {
+        let (prefill, connector) = (&self.pair.prefill, self.context.connector());
+        let params = self.prefill.params();
+        let engine = params.and_then(|params| connector.engine_in(&self.pair, params));
+        if self.delivery == Delivery::Mooncake || engine.as_deref() == prefill.engine() {
+            return true;
+        }
+        self.context.fleet.learn(prefill.worker(), |info| {
+            let ranks = prefill.worker().spec.dp_size;
+            info.engines.resize(ranks.into(), None);
+            info.engines[usize::from(prefill.rank)] = engine.map(Into::into);
+        });
+        false
+    }
+
+    pub fn send_decode(
+        &mut self,
+        sender: LegSender<'_>,
+        to: Connection,
+        load: Reservation,
+        output: Output,
+    ) {
+        let (context, pair, request) = (self.context.clone(), &self.pair, sender.request);
+        let connector = context.connector();
+        let id = connector.request_id(pair);
+        let params = connector.decode_params(pair, self.prefill.params());
+        let body = request.leg_body(output, &id, self.mark, params.as_deref());
+        let response = sender.send(to, &pair.decode, true, &id, body);
+        let format = request.event_format();
+        let streams = request.streams && output == Output::AsAsked;
+        let hold = self.read_limit(request.api()).filter(|_| streams);
+        let leg = async move {
+            let open = async { relay::open(&context, response.await?, load, format).await };
+            let mut answer = match hold {
+                Some(hold) => timeout_at(hold.at, open)
+                    .await
+                    .map_err(|_| hold.fault())??,
+                None => open.await?,
+            };
+            answer.body_mut().wait_for_output().await?;
+            Ok(answer)
+        };
+        self.decode = Decode::Running {
+            leg: Box::pin(leg),
+            sent: Instant::now(),
+        };
+    }
+
+    /// A READ that decode begins after prefill's hold has ended reads reused blocks, and answers 200
+    /// with wrong text. So a stream must show by then that decode's engine has begun.
+    fn read_limit(&self, api: Option<Api>) -> Option<TimeLimit> {
+        let since = self.prefilled_at()?;
+        (self.delivery == Delivery::MoriioRead).then(|| TimeLimit {
+            at: since + self.context.config.deadlines.kv_hold,
+            kind: match api {
+                Some(Api::Responses) => Deadline::KvHoldUnconfirmed,
+                _ => Deadline::KvHold,
+            },
+        })
+    }
+
+    async fn wait_for_decode(&mut self) -> Attempt {
+        let (context, pair, began) = (&self.context, &self.pair, self.began);
+        let is_write = self.delivery == Delivery::MoriioWrite;
+        let fail_decode_if_prefill_dies = async {
+            if is_write {
+                notify::fail_write_if_prefill_dies(context, pair, began).await;
+            }
+            pending().await
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = self.decode.end() => answer,
+            never = fail_decode_if_prefill_dies => never,
+        };
+        self.check_decode(answer)
+    }
+
+    fn check_decode(&self, answer: Result<Answer, LegError>) -> Attempt {
+        let failure = |error| LegFailure::new(self.pair.decode.worker(), error);
+        answer.map(Some).map_err(failure)
+    }
+
+    /// Gives up at the request's deadline, and names the worker that was being waited for.
+    fn time_out(&mut self) -> LegFailure {
+        self.timed_out = true;
+        let late = match self.prefill {
+            Prefill::Unsent | Prefill::Running(_) => &self.pair.prefill,
+            _ => &self.pair.decode,
+        };
+        LegFailure::new(late.worker(), self.limit.fault())
+    }
+
+    /// Prefill's slot, if no decode worker has seen the blocks and any partner could still take them.
+    pub fn fetchable_prefill(&self) -> Option<Slot> {
+        let is_unclaimed = Instant::now() < self.unclaimed_until()?;
+        let connector = self.context.connector();
+        (is_unclaimed && connector.any_partner_can_fetch(&self.pair, self.prefill.params()?))
+            .then(|| self.pair.prefill.clone())
+    }
+
+    /// If prefill holds blocks and no decode leg was sent, the last moment to send one.
+    pub fn unclaimed_until(&self) -> Option<Instant> {
+        let hold = self.context.config.deadlines.kv_hold;
+        let since = self.prefilled_at().filter(|_| !self.has_sent_decode())?;
+        Some(since + hold.mul_f64(USABLE_SHARE_OF_HOLD))
+    }
+
+    pub fn prefilled_at(&self) -> Option<Instant> {
+        match self.prefill {
+            Prefill::Holding { since, .. } => Some(since),
+            _ => None,
+        }
+    }
+
+    pub fn has_sent_prefill(&self) -> bool {
+        !matches!(self.prefill, Prefill::Unsent)
+    }
+
+    pub fn has_sent_decode(&self) -> bool {
+        !matches!(self.decode, Decode::Unsent)
+    }
+}
+
+/// A [`PrefillAnswer`] whose params have moved into [`Prefill::Holding`].
+pub(super) enum PrefillEnd {
+    Holding,
+    KeptNothing,
+    Refused(Box<Answer>),
+}
+
+impl Prefill {
+    pub fn params(&self) -> Option<&PrefillParams> {
+        match self {
+            Self::Holding { params, .. } => Some(params),
+            _ => None,
+        }
+    }
+
+    /// Waits for a running leg to end, and records how it did. In any other state it never returns.
+    pub async fn end(&mut self) -> Result<PrefillEnd, LegError> {
+        let Self::Running(leg) = self else {
+            return pending().await;
+        };
+        let (state, end) = match leg.await {
+            Ok(PrefillAnswer::Holding(params)) => {
+                let since = Instant::now();
+                (Self::Holding { params, since }, Ok(PrefillEnd::Holding))
+            }
+            // The write may have been scheduled before the request stopped.
+            Ok(PrefillAnswer::KeptNothing) => (Self::Unknown, Ok(PrefillEnd::KeptNothing)),
+            Ok(PrefillAnswer::Refused(answer)) => (Self::Refused, Ok(PrefillEnd::Refused(answer))),
+            // A 503 comes before the engine. A 500 can come from an engine that has begun to write.
+            Err(error) if error.fault == Fault::Status(StatusCode::SERVICE_UNAVAILABLE) => {
+                (Self::Refused, Err(error))
+            }
+            Err(error) => (Self::Unknown, Err(error)),
+        };
+        *self = state;
+        end
+    }
+}
+
+impl Decode {
+    /// Waits for a running leg's first output, and records how it went. In any other state it never
+    /// returns.
+    pub async fn end(&mut self) -> Result<Answer, LegError> {
+        poll_fn(|cx| self.poll_end(cx)).await
+    }
+
+    fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, LegError>> {
+        let Self::Running { leg, .. } = self else {
+            return Poll::Pending;
+        };
+        let result = ready!(leg.as_mut().poll(cx));
+        *self = match result.as_ref().map_err(|error| error.fault) {
+            Ok(answer) if answer.body().ending() == Ending::RequestError => Self::Refused,
+            Ok(answer) if answer.status().is_success() => Self::Loaded,
+            Ok(_) | Err(Fault::Status(_) | Fault::ErrorEvent) => Self::Refused,
+            Err(Fault::Closed | Fault::Stale | Fault::Stopped) => Self::Lost,
+            Err(_) => Self::Abandoned,
+        };
+        Poll::Ready(result)
+    }
+}

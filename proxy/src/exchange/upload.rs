@@ -1,0 +1,216 @@
+//! Reads a request's body into one buffer, within limits on its size, on memory and on time.
+//!
+//! An upload holds no permit of `--max-concurrent-requests`, so slow clients cannot keep the
+//! workers idle. Uploads have bounds of their own instead.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http_body_util::BodyExt;
+use hyper::{
+    HeaderMap,
+    body::{Body, Incoming},
+    header::CONTENT_ENCODING,
+};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
+
+use super::large_body;
+use crate::{config::Config, error::Error};
+
+/// The most room that a `Content-Length` alone reserves. Once this much has really come, the rest is
+/// reserved in one step, because each step may copy the whole buffer.
+const TRUSTED_LENGTH: usize = 1 << 20;
+/// After reading this much of a body, the shard serves its other sockets before it goes on.
+const BYTES_PER_TURN: usize = 256 << 10;
+/// The least average rate of an upload, in bytes a second. It applies after twice
+/// `--client-timeout-secs`, so that one pause alone never breaks it.
+const MIN_RATE: u32 = 4 << 10;
+/// This many uploads may be unfinished however low `--max-concurrent-requests` is.
+const MIN_UNFINISHED: u32 = 1024;
+
+/// The limits that all uploads share.
+pub(crate) struct UploadLimits {
+    budget: Arc<BufferBudget>,
+    /// An upload takes one of these only when it has to wait for its client.
+    unfinished: Semaphore,
+    max_size: usize,
+    max_pause: Duration,
+    max_duration: Duration,
+}
+
+impl UploadLimits {
+    pub(super) fn new(config: &Config) -> Self {
+        let limits = &config.limits;
+        let admitted = limits
+            .max_concurrent_requests
+            .saturating_add(limits.queue_size);
+        Self {
+            budget: Arc::new(BufferBudget {
+                limit: limits.max_buffered_bytes,
+                used: AtomicUsize::new(0),
+            }),
+            unfinished: Semaphore::new(admitted.max(MIN_UNFINISHED) as usize),
+            max_size: limits.max_payload_size.min(limits.max_buffered_bytes),
+            max_pause: config.deadlines.client,
+            max_duration: config.deadlines.request,
+        }
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.budget.used.load(Relaxed)
+    }
+
+    /// When to stop waiting for more of a body, and the error to give then.
+    fn deadline(&self, began: Instant, received: usize) -> (Instant, Error) {
+        let stalled = (began + self.max_duration).min(Instant::now() + self.max_pause);
+        let earned = Duration::from_secs(received as u64 / u64::from(MIN_RATE));
+        let too_slow = began + 2 * self.max_pause + earned;
+        match too_slow < stalled {
+            true => (too_slow, Error::UploadTooSlow(MIN_RATE)),
+            false => (stalled, Error::UploadStalled),
+        }
+    }
+}
+
+/// A request's body, until it has been read.
+pub(crate) struct Upload(Option<Incoming>);
+
+impl Upload {
+    pub fn new(body: Incoming) -> Self {
+        Self(Some(body))
+    }
+
+    /// If so, the connection cannot be used for another request.
+    pub fn has_unread_bytes(&self) -> bool {
+        self.0.as_ref().is_some_and(|body| !body.is_end_stream())
+    }
+
+    pub async fn read(
+        &mut self,
+        limits: &UploadLimits,
+        headers: &HeaderMap,
+    ) -> Result<Bytes, Error> {
+        let coding = headers.get(CONTENT_ENCODING);
+        if coding.is_some_and(|coding| coding != "identity") {
+            return Err(Error::Compressed);
+        }
+        let Some(body) = &mut self.0 else {
+            return Ok(Bytes::new());
+        };
+        let bytes = read_to_end(body, limits).await?;
+        self.0 = None;
+        Ok(bytes)
+    }
+}
+
+async fn read_to_end(body: &mut Incoming, limits: &UploadLimits) -> Result<Bytes, Error> {
+    let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+    if announced > limits.max_size {
+        return Err(Error::TooLarge(limits.max_size));
+    }
+    let mut buffer = Buffer::new(&limits.budget, announced)?;
+    let (began, mut counted_as_unfinished) = (Instant::now(), None);
+    while !body.is_end_stream() {
+        let frame = match body.frame().now_or_never() {
+            Some(frame) => frame,
+            None => {
+                if counted_as_unfinished.is_none() {
+                    let permit = limits.unfinished.try_acquire();
+                    let too_many = Error::Overloaded("too many request bodies are still arriving");
+                    counted_as_unfinished = Some(permit.map_err(|_| too_many)?);
+                }
+                let (deadline, error) = limits.deadline(began, buffer.bytes.len());
+                let frame = timeout_at(deadline, body.frame()).await;
+                frame.map_err(|_| error)?
+            }
+        };
+        let Some(frame) = frame else { break };
+        let frame = frame.map_err(|_| {
+            Error::BadRequest("the request body is cut short or badly chunked".into())
+        })?;
+        let Some(data) = frame.data_ref() else {
+            continue;
+        };
+        let before = buffer.bytes.len();
+        if before + data.len() > limits.max_size {
+            return Err(Error::TooLarge(limits.max_size));
+        }
+        buffer.append(data, announced)?;
+        if buffer.bytes.len() / BYTES_PER_TURN > before / BYTES_PER_TURN {
+            large_body::next_turn().await;
+        }
+    }
+    Ok(Bytes::from_owner(buffer))
+}
+
+/// Counts the bytes of all request bodies in memory against `--max-buffered-bytes`.
+struct BufferBudget {
+    limit: usize,
+    used: AtomicUsize,
+}
+
+impl BufferBudget {
+    /// The new total, unless it is over the limit.
+    fn add(&self, used: usize, more: usize) -> Option<usize> {
+        used.checked_add(more).filter(|&total| total <= self.limit)
+    }
+}
+
+fn out_of_budget() -> Error {
+    Error::Unavailable("the proxy holds too many request bodies (--max-buffered-bytes)".into())
+}
+
+/// A body's bytes. They are charged to the budget until the last leg that shares them is done.
+struct Buffer {
+    bytes: Vec<u8>,
+    budget: Arc<BufferBudget>,
+}
+
+impl Buffer {
+    fn new(budget: &Arc<BufferBudget>, announced: usize) -> Result<Self, Error> {
+        let fits = budget.add(budget.used.load(Relaxed), announced);
+        fits.ok_or_else(out_of_budget)?;
+        Ok(Self {
+            bytes: Vec::with_capacity(announced.min(TRUSTED_LENGTH)),
+            budget: budget.clone(),
+        })
+    }
+
+    /// Copies the data, because a slice of hyper's read buffer would keep all of that buffer alive.
+    fn append(&mut self, data: &[u8], announced: usize) -> Result<(), Error> {
+        let budget = &self.budget;
+        let charged = budget
+            .used
+            .fetch_update(Relaxed, Relaxed, |used| budget.add(used, data.len()));
+        charged.map_err(|_| out_of_budget())?;
+        if self.bytes.len() + data.len() > TRUSTED_LENGTH {
+            self.bytes
+                .reserve_exact(announced.saturating_sub(self.bytes.len()));
+        }
+        self.bytes.extend_from_slice(data);
+        Ok(())
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.budget.used.fetch_sub(self.bytes.len(), Relaxed);
+        large_body::free(std::mem::take(&mut self.bytes));
+    }
+}

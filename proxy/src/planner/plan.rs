@@ -1,0 +1,95 @@
+//! What the planner is given, and what it returns.
+
+use std::sync::Arc;
+
+use crate::{
+    body::DecodeOnlyReason,
+    connector::{Delivery, Order},
+    fleet::{Cost, Member, Reservation, Slot, WorkerId},
+    policy::{Placement, PlacementRequest},
+};
+
+pub(crate) struct PlanRequest<'a> {
+    pub need: Need<'a>,
+    /// The model, session and prompt, which policies go by.
+    pub placement: PlacementRequest<'a>,
+}
+
+/// What a request needs from the fleet.
+#[derive(Clone, Copy)]
+pub(crate) enum Need<'a> {
+    /// Generated text, which gets a KV transfer if it can have one.
+    Generation(Generation<'a>),
+    /// One engine, as for embeddings. `tokens` estimates the size of the input.
+    OneEngine { tokens: u64 },
+    /// Any API server, as for `/tokenize`. The request never reaches an engine.
+    AnyWorker,
+    /// The worker that stores the response with this id.
+    StoredResponse(&'a str),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Generation<'a> {
+    pub streams: bool,
+    /// Set if the body asks for something that a transfer cannot carry.
+    pub decode_only: Option<DecodeOnlyReason>,
+    /// The id of the stored response that this one continues.
+    pub previous_response: Option<&'a str>,
+    /// The stream may stay silent for minutes, with no sign that the engine has begun.
+    pub starts_silently: bool,
+}
+
+/// What a request's earlier attempts found.
+#[derive(Default)]
+pub(crate) struct History {
+    /// Workers that failed the request. They are used again only if there is no other.
+    pub failed: Vec<WorkerId>,
+    /// Prefill answered, but kept no blocks to transfer.
+    pub prefill_kept_nothing: bool,
+    /// The prefill slot that still holds the prompt's blocks, which any of its partners can fetch.
+    pub prefilled_on: Option<Slot>,
+    /// The outcome of a [`NextStep::FindStored`].
+    pub stored_on: Option<Arc<Member>>,
+}
+
+pub(crate) enum NextStep {
+    Attempt(Plan),
+    /// Ask these workers which of them stores the response, and then plan again.
+    FindStored(Vec<Arc<Member>>),
+}
+
+/// The legs of one attempt.
+pub(crate) enum Plan {
+    /// Send a prefill leg and a decode leg.
+    Transfer(TransferPlan),
+    /// Send only a decode leg, which fetches the blocks that [`History::prefilled_on`] holds.
+    Fetch { decode: PlannedLeg },
+    /// Send one leg, with no transfer.
+    Single {
+        leg: PlannedLeg,
+        /// False for a request to the API server as a whole, which then chooses the rank itself.
+        pins_rank: bool,
+        /// Why a disaggregated fleet generates this text without a transfer.
+        decode_only: Option<DecodeOnlyReason>,
+    },
+}
+
+pub(crate) struct TransferPlan {
+    pub prefill: PlannedLeg,
+    pub decode: PlannedLeg,
+    pub delivery: Delivery,
+    pub order: Order,
+}
+
+pub(crate) struct PlannedLeg {
+    pub placement: Placement,
+    /// The load that the leg adds to its slot.
+    pub cost: Cost,
+}
+
+impl PlannedLeg {
+    /// Adds the leg's load to its slot, until the result is dropped.
+    pub fn reserve(&self) -> Reservation {
+        self.placement.slot.reserve(self.cost)
+    }
+}

@@ -1,0 +1,45 @@
+//! Answers the routes that go to no worker. They take no permit, so a proxy that is full can still
+//! be probed and be given workers.
+
+use bytes::Bytes;
+use hyper::{Response, StatusCode, http::request::Parts};
+use serde_json::json;
+
+use super::{probes, routes::Local, shard::Shard, state::Server, worker_edits, worker_views};
+use crate::{error::Error, exchange::Upload, respond};
+
+/// `variable` is the part of the path that the client chose, such as a worker's URL.
+pub(super) async fn answer(
+    shard: &Shard,
+    route: Local,
+    variable: &str,
+    head: &Parts,
+    upload: &mut Upload,
+) -> Result<Response<Bytes>, Error> {
+    let (server, query) = (&shard.server, head.uri.query().unwrap_or_default());
+    match route {
+        Local::Probe(probe) => Ok(probes::answer(shard, probe).await),
+        Local::View(view) => Ok(worker_views::show(server, view, variable)),
+        Local::Edit(edit) => {
+            let body = upload
+                .read(&server.exchanges.uploads, &head.headers)
+                .await?;
+            if server.is_fleet_offered() {
+                return Err(Error::Unavailable(
+                    "another process is taking over: ask again".into(),
+                ));
+            }
+            Ok(worker_edits::apply(server, edit, variable, query, &body).await)
+        }
+        Local::FinishSession => finish_session(server, query),
+        Local::Unsupported(reason) => Err(Error::NotImplemented(reason)),
+    }
+}
+
+fn finish_session(server: &Server, query: &str) -> Result<Response<Bytes>, Error> {
+    let name = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "session_id");
+    let (_, name) = name.ok_or_else(|| Error::BadRequest("the query has no session_id".into()))?;
+    server.exchanges.planner.router.finish_session(&name);
+    let body = json!({"status": "ok", "session_id": name});
+    Ok(respond::json(StatusCode::OK, &body))
+}

@@ -1,0 +1,134 @@
+//! The state that all shards share, including whether the process is draining or has been replaced.
+
+use std::sync::{
+    Arc,
+    atomic::{
+        AtomicBool,
+        Ordering::{Relaxed, SeqCst},
+    },
+};
+
+use anyhow::Result;
+use arc_swap::ArcSwapOption;
+use tokio::time::Instant;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::task::TaskTracker;
+
+use super::tls;
+use crate::{
+    config::{Config, Keys},
+    exchange,
+    fleet::Fleet,
+    telemetry::span::Tracer,
+    upstream::{Tls, Upstream},
+};
+
+pub(crate) struct Server {
+    pub config: Arc<Config>,
+    pub fleet: Arc<Fleet>,
+    pub exchanges: Arc<exchange::Shared>,
+    pub(super) keys: Keys,
+    pub(super) client_tls: Option<TlsAcceptor>,
+    worker_tls: Arc<Tls>,
+    terminating: AtomicBool,
+    /// A successor has its copy of the fleet, so an edit made here would be lost.
+    fleet_offered: AtomicBool,
+    /// When another process took over the ports.
+    replaced: ArcSwapOption<Instant>,
+    pub(super) connections: TaskTracker,
+}
+
+/// The files that the flags name, read before any port is taken.
+pub(crate) struct Credentials {
+    keys: Keys,
+    client_tls: Option<TlsAcceptor>,
+    worker_tls: Tls,
+}
+
+impl Credentials {
+    pub fn read(config: &Config) -> Result<Self> {
+        Ok(Self {
+            keys: config.access.read_keys()?,
+            client_tls: tls::acceptor(&config.access)?,
+            worker_tls: Tls::trusting(config.access.worker_ca_path.as_deref())?,
+        })
+    }
+}
+
+impl Server {
+    pub fn new(
+        config: Arc<Config>,
+        fleet: Arc<Fleet>,
+        credentials: Credentials,
+        tracer: Option<Tracer>,
+    ) -> Self {
+        exchange::export_cleanup_zeros();
+        Self {
+            exchanges: Arc::new(exchange::Shared::new(&config, tracer)),
+            config,
+            fleet,
+            keys: credentials.keys,
+            client_tls: credentials.client_tls,
+            worker_tls: Arc::new(credentials.worker_tls),
+            terminating: AtomicBool::new(false),
+            fleet_offered: AtomicBool::new(false),
+            replaced: ArcSwapOption::empty(),
+            connections: TaskTracker::new(),
+        }
+    }
+
+    /// Connections to workers, for the calling thread.
+    pub fn upstream(&self) -> Upstream {
+        Upstream::new(self.worker_tls.clone(), self.keys.worker.clone())
+    }
+
+    /// From now on probes and new requests get 503.
+    pub fn terminate(&self) {
+        self.terminating.store(true, Relaxed);
+    }
+
+    /// While replaced, every response asks its client to reconnect.
+    pub fn set_replaced(&self, replaced: bool) {
+        self.replaced.store(replaced.then(|| Instant::now().into()));
+    }
+
+    pub fn set_fleet_offered(&self, offered: bool) {
+        self.fleet_offered.store(offered, SeqCst);
+    }
+
+    pub(super) fn is_fleet_offered(&self) -> bool {
+        self.fleet_offered.load(SeqCst)
+    }
+
+    pub(super) fn replaced_at(&self) -> Option<Instant> {
+        self.replaced.load().as_deref().copied()
+    }
+
+    pub async fn until_no_work(&self) {
+        // Closing only lets the wait end. Work can still be added.
+        self.exchanges.work.close();
+        self.exchanges.work.wait().await;
+    }
+
+    /// Waits until there is no work and no client is connected.
+    pub async fn until_quiet(&self) {
+        self.connections.close();
+        while !(self.connections.is_empty() && self.exchanges.work.is_empty()) {
+            self.connections.wait().await;
+            self.until_no_work().await;
+        }
+    }
+
+    /// Why no request can be served, or `None` if one can.
+    pub fn unready_reason(&self) -> Option<String> {
+        match self.is_terminating() {
+            true => Some("shutting down".to_owned()),
+            false => self.fleet.snapshot().unready_reason(),
+        }
+    }
+
+    /// Once another process has the ports, there is no reason to refuse what still comes here.
+    pub(super) fn is_terminating(&self) -> bool {
+        self.terminating.load(Relaxed) && self.replaced_at().is_none()
+    }
+}

@@ -1,0 +1,106 @@
+//! Runs a shard on a thread of its own. The control thread gives it a listener, and takes that away
+//! again in a takeover.
+
+use std::{net::TcpListener, rc::Rc, sync::Arc, thread, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::spawn_local,
+    time::{MissedTickBehavior, interval},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::error;
+
+use super::{connection, shard::Shard, state::Server};
+use crate::{
+    kernel::{self, Pinning, ShardLoad},
+    runtime,
+    telemetry::SharedMetrics,
+};
+
+/// A listener to accept from until told to stop.
+struct Listening {
+    listener: TcpListener,
+    stop: CancellationToken,
+    /// Dropped once the listener has been emptied and closed.
+    _done: oneshot::Sender<()>,
+}
+
+/// The control thread's end of a shard.
+pub(crate) struct ShardHandle {
+    listeners: mpsc::UnboundedSender<Listening>,
+    current: Option<(CancellationToken, oneshot::Receiver<()>)>,
+}
+
+impl ShardHandle {
+    /// Returns once the shard can serve, together with the metrics that it will write.
+    pub fn start(
+        server: Arc<Server>,
+        index: u32,
+        pinning: Option<Arc<Pinning>>,
+    ) -> Result<(Self, SharedMetrics)> {
+        let metrics = SharedMetrics::default();
+        let reader = metrics.clone();
+        // The channel gets one message each time that the process takes the ports.
+        let (listeners, inbox) = mpsc::unbounded_channel();
+        let (report, started) = std::sync::mpsc::sync_channel(1);
+        let main = move || {
+            kernel::shorten_time_slice();
+            let Ok(runtime) = runtime::build().map_err(|error| report.send(Err(error))) else {
+                return;
+            };
+            let _ = report.send(Ok(()));
+            let load = pinning.map(|pinning| ShardLoad::new(pinning, index));
+            runtime.block_on(run(Shard::new(server, metrics, load), inbox));
+        };
+        thread::Builder::new()
+            .name(format!("shard-{index}"))
+            .spawn(main)?;
+        started.recv()?.context("cannot start a shard")?;
+        Ok((
+            Self {
+                listeners,
+                current: None,
+            },
+            reader,
+        ))
+    }
+
+    pub fn accept_from(&mut self, listener: TcpListener) {
+        let (stop, (done, stopped)) = (CancellationToken::new(), oneshot::channel());
+        self.current = Some((stop.clone(), stopped));
+        let _ = self.listeners.send(Listening {
+            listener,
+            stop,
+            _done: done,
+        });
+    }
+
+    pub async fn stop_accepting(&mut self) {
+        if let Some((stop, stopped)) = &mut self.current {
+            stop.cancel();
+            let _ = stopped.await;
+        }
+        self.current = None;
+    }
+}
+
+/// Never returns. The thread ends with the process, so that no request is dropped half-way.
+async fn run(shard: Rc<Shard>, mut inbox: mpsc::UnboundedReceiver<Listening>) {
+    let mut seconds = interval(Duration::from_secs(1));
+    seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            Some(listening) = inbox.recv() => drop(spawn_local(listen(shard.clone(), listening))),
+            _ = seconds.tick() => shard.tick(),
+        }
+    }
+}
+
+async fn listen(shard: Rc<Shard>, listening: Listening) {
+    match tokio::net::TcpListener::from_std(listening.listener) {
+        Ok(listener) => connection::accept(&shard, listener, &listening.stop).await,
+        Err(error) => error!("a shard cannot listen: {error}"),
+    }
+}

@@ -1,0 +1,170 @@
+//! One thread's HTTP client for workers. It hands out connections for legs, and makes the proxy's
+//! own requests, such as health probes.
+
+use std::{rc::Rc, sync::Arc};
+
+use bytes::Bytes;
+use hyper::{
+    HeaderMap, Method, Request, StatusCode,
+    header::{AUTHORIZATION, HOST, HeaderValue},
+    http::uri::PathAndQuery,
+};
+use serde_json::Value;
+use tokio::time::timeout;
+use tokio_util::either::Either;
+
+use super::{connection::HttpConnection, dial, pool::Pool, reply::Connection, tls::Tls};
+use crate::{
+    body::Chunks,
+    config::{HealthChecks, Key},
+    error::{Deadline, Fault, LegError},
+    fleet::Worker,
+};
+
+/// The longest answer to one of the proxy's own requests. `/metrics` has about 60 KiB for each rank.
+const MAX_ANSWER: usize = 8 << 20;
+
+pub(crate) struct Upstream {
+    pool: Rc<Pool>,
+    tls: Arc<Tls>,
+    api_key: Option<Key>,
+}
+
+/// Whether a request may use an idle connection from the pool.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reuse {
+    Allowed,
+    Never,
+}
+
+impl Upstream {
+    pub fn new(tls: Arc<Tls>, api_key: Option<Key>) -> Self {
+        let pool = Rc::default();
+        Self { pool, tls, api_key }
+    }
+
+    pub async fn connect(
+        &self,
+        worker: &Arc<Worker>,
+        reuse: Reuse,
+    ) -> Result<Connection, LegError> {
+        if reuse == Reuse::Allowed
+            && let Some(http) = self.pool.take(worker.id)
+        {
+            return Ok(Connection::new(http, self.pool.clone()));
+        }
+        // Boxed, so that a request's future need not have room for a TLS handshake.
+        let http = Box::pin(dial::open(worker, &self.tls)).await?;
+        Ok(Connection::new(http, self.pool.clone()))
+    }
+
+    /// The `Authorization` header that `--api-key` puts on every request.
+    pub fn authorization(&self) -> Option<&HeaderValue> {
+        self.api_key.as_ref().map(Key::authorization)
+    }
+
+    pub fn request(
+        &self,
+        worker: &Worker,
+        method: Method,
+        target: PathAndQuery,
+        mut headers: HeaderMap,
+        body: Chunks,
+    ) -> Request<Chunks> {
+        headers.insert(HOST, worker.host_header.clone());
+        if let Some(authorization) = self.authorization() {
+            headers.insert(AUTHORIZATION, authorization.clone());
+        }
+        let mut request = Request::new(body);
+        *request.method_mut() = method;
+        *request.uri_mut() = target.into();
+        *request.headers_mut() = headers;
+        request
+    }
+
+    /// Fails unless the worker answers 200 within the timeout of health checks.
+    pub async fn get(
+        &self,
+        worker: &Arc<Worker>,
+        target: &PathAndQuery,
+        checks: &HealthChecks,
+    ) -> Result<Bytes, LegError> {
+        let answer = timeout(checks.timeout, self.fetch(worker, target)).await;
+        match answer.map_err(|_| Fault::Late(Deadline::Probe))?? {
+            (StatusCode::OK, body) => Ok(body),
+            (status, _) => Err(Fault::Status(status).into()),
+        }
+    }
+
+    /// Returns `None` if asking again might get an answer, and JSON's null if the worker refuses.
+    pub async fn get_json(
+        &self,
+        worker: &Arc<Worker>,
+        path: &'static str,
+        checks: &HealthChecks,
+    ) -> Option<Value> {
+        let target = PathAndQuery::from_static(path);
+        let answer = self.get(worker, &target, checks).await;
+        match answer.map_err(|error| error.fault) {
+            Ok(body) => Some(serde_json::from_slice(&body).unwrap_or_default()),
+            Err(Fault::Status(StatusCode::TOO_MANY_REQUESTS)) => None,
+            Err(Fault::Status(status)) if !status.is_server_error() => Some(Value::Null),
+            Err(_) => None,
+        }
+    }
+
+    async fn fetch(
+        &self,
+        worker: &Arc<Worker>,
+        target: &PathAndQuery,
+    ) -> Result<(StatusCode, Bytes), LegError> {
+        let mut reuse = Reuse::Allowed;
+        loop {
+            let request = self.request(
+                worker,
+                Method::GET,
+                target.clone(),
+                HeaderMap::new(),
+                Chunks::default(),
+            );
+            match self.connect(worker, reuse).await?.send(request, None).await {
+                Err(error) if error.fault == Fault::Stale => reuse = Reuse::Never,
+                Err(error) => return Err(error),
+                Ok(mut response) => {
+                    let body = response.body_mut().read_up_to(MAX_ANSWER).await?;
+                    return Ok((response.status(), body));
+                }
+            }
+        }
+    }
+
+    pub async fn is_healthy(&self, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
+        self.get(worker, &checks.endpoint, checks).await.is_ok()
+    }
+
+    /// Queries a worker's Mooncake bootstrap server, which has a port of its own and neither TLS nor
+    /// a key. The caller bounds the wait.
+    pub async fn query_bootstrap(
+        &self,
+        worker: &Arc<Worker>,
+        port: u16,
+    ) -> Result<Bytes, LegError> {
+        let (stream, _) = dial::tcp(&worker.spec.endpoint.host, port, None).await?;
+        let http = HttpConnection::over(Either::Left(stream), worker, None).await?;
+        let mut request = Request::new(Chunks::default());
+        *request.uri_mut() = PathAndQuery::from_static("/query").into();
+        request
+            .headers_mut()
+            .insert(HOST, worker.host_header.clone());
+        // The connection gets a pool of its own, so that no leg is ever sent to this port.
+        let mut response = Connection::new(http, Rc::default())
+            .send(request, None)
+            .await?;
+        response.body_mut().read_up_to(MAX_ANSWER).await
+    }
+
+    /// Call this about once a second.
+    pub fn close_idle_connections(&self) {
+        self.pool.close_expired();
+    }
+}

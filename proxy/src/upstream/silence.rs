@@ -1,0 +1,41 @@
+//! Notices that a connection has received nothing for a few seconds.
+//!
+//! It counts the ticks of a slow timer instead of reading the clock, so a token costs one store.
+
+use std::{pin::Pin, task::Context, time::Duration};
+
+use tokio::time::{Instant, Sleep, sleep};
+
+const TICK: Duration = Duration::from_secs(2);
+/// The first tick can come at any moment, so this many mean 2 to 4 seconds.
+const SILENT_AFTER_TICKS: u8 = 2;
+
+pub(super) struct SilenceTimer {
+    timer: Pin<Box<Sleep>>,
+    ticks: u8,
+}
+
+impl SilenceTimer {
+    pub fn new() -> Self {
+        Self {
+            timer: Box::pin(sleep(TICK)),
+            ticks: 0,
+        }
+    }
+
+    /// Counts a tick that is due, and has `cx` woken at the next.
+    pub fn advance(&mut self, cx: &mut Context<'_>) {
+        while self.timer.as_mut().poll(cx).is_ready() {
+            self.ticks = self.ticks.saturating_add(1);
+            self.timer.as_mut().reset(Instant::now() + TICK);
+        }
+    }
+
+    pub fn restart(&mut self) {
+        self.ticks = 0;
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.ticks >= SILENT_AFTER_TICKS
+    }
+}
