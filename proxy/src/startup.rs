@@ -1,12 +1,10 @@
 //! Puts the parts together. The calling thread becomes the control thread.
 
-use std::{net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc, time::Duration};
+use std::{net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tokio::{task::spawn_local, time::timeout};
-use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
@@ -18,7 +16,8 @@ use crate::{
         scrape::Exporter,
         signals::Signals,
         takeover::{PortOwnership, TakeoverState},
-        traces, upkeep,
+        traces::TraceExport,
+        upkeep,
     },
     discovery::kubernetes,
     fleet::{Fleet, WorkerSpec},
@@ -26,12 +25,12 @@ use crate::{
     listen::Ports,
     runtime,
     server::{Credentials, Server, ShardHandle},
-    telemetry::{log, series, span::Tracer},
+    supervisor,
+    telemetry::{log, series},
 };
 
 /// For the default of `--max-concurrent-requests`. It takes half a megabyte in the kernel.
 const PRESIZED_FILES: u64 = 65_536;
-const LAST_SPANS_WITHIN: Duration = Duration::from_secs(2);
 
 pub(crate) fn run(config: Config, warnings: &[String]) -> Result<ExitCode> {
     let room = make_room_for_files();
@@ -44,7 +43,13 @@ pub(crate) fn run(config: Config, warnings: &[String]) -> Result<ExitCode> {
         warn!("cannot raise the limit on open files: {error}");
     }
     let runtime = runtime::build()?;
-    let result = runtime.block_on(serve(Arc::new(config)));
+    let result = runtime.block_on(async {
+        tokio::select! {
+            biased;
+            () = supervisor::failure() => Ok(ExitCode::FAILURE),
+            result = serve(Arc::new(config)) => result,
+        }
+    });
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
@@ -67,6 +72,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let signals = Signals::listen()?;
     let recorder = series::install()?;
     let credentials = Credentials::read(&config)?;
+    let traces = TraceExport::start(&config.telemetry)?;
     let api_server = kubernetes::client(&config).await?;
     let instance = config
         .takeover
@@ -89,7 +95,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
             .collect(),
         estate.fleet,
     );
-    let (tracer, spans) = config.telemetry.enable_trace.then(Tracer::new).unzip();
+    let tracer = traces.as_ref().map(TraceExport::tracer);
     let server = Arc::new(Server::new(
         config.clone(),
         fleet.clone(),
@@ -121,20 +127,14 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
 
     api_server.inspect(|client| kubernetes::start(client, &config, &fleet));
-    let (collector, exiting) = (
-        config.telemetry.otlp_traces_endpoint.clone(),
-        CancellationToken::new(),
-    );
-    let export = spans.map(|spans| spawn_local(traces::export(collector, spans, exiting.clone())));
-    spawn_local(probes::run(config, fleet, server.upstream()));
-    spawn_local(upkeep::run(exporter, guarded));
+    supervisor::spawn_forever("the prober", probes::run(config, fleet, server.upstream()));
+    supervisor::spawn_forever("the upkeep task", upkeep::run(exporter, guarded));
     if let Some(listener) = instance {
-        spawn_local(instance::answer(listener, server));
+        supervisor::spawn_forever("the instance socket", instance::answer(listener, server));
     }
     let code = lifecycle::run(node, title, signals).await;
-    exiting.cancel();
-    if let Some(export) = export {
-        let _ = timeout(LAST_SPANS_WITHIN, export).await;
+    if let Some(traces) = traces {
+        traces.finish().await;
     }
     code
 }

@@ -27,6 +27,7 @@ mod routing;
 mod status;
 mod stored;
 mod streams;
+mod supervision;
 mod support;
 mod takeover;
 mod traces;

@@ -20,9 +20,10 @@ pub(crate) struct Telemetry {
     /// Export a span for each request, with one child for each leg
     #[arg(long)]
     pub enable_trace: bool,
-    /// The OTLP collector: HOST:PORT for gRPC, or a URL with a path for HTTP
-    #[arg(long, value_name = "ADDRESS", default_value = "localhost:4317", value_parser = collector)]
-    pub otlp_traces_endpoint: Uri,
+    /// The OTLP collector: HOST:PORT for gRPC, or a URL with a path or port 4318 for HTTP. Use
+    /// https:// for TLS. The default is what the OTEL_EXPORTER_OTLP_* variables say, or localhost:4317
+    #[arg(long, value_name = "ADDRESS", value_parser = collector)]
+    pub otlp_traces_endpoint: Option<Uri>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -41,17 +42,21 @@ pub(crate) enum LogFormat {
     Json,
 }
 
+/// Returns an `http` or `https` URL. Its path is `/` for gRPC, and anything else for OTLP over HTTP.
 fn collector(text: &str) -> Result<Uri, &'static str> {
-    let rest = match text.split_once("://") {
-        None => text,
-        Some(("http" | "grpc", rest)) => rest,
-        Some(_) => {
-            return Err("traces are sent without TLS: name a collector on this node or network");
-        }
+    const EXPECTED: &str = "expected HOST:PORT, or a URL such as http://HOST:4318/v1/traces";
+    let parse = |url: String| url.parse::<Uri>().map_err(|_| EXPECTED);
+    let (scheme, rest) = text.split_once("://").unwrap_or(("grpc", text));
+    let url = match scheme {
+        "grpc" | "http" => parse(format!("http://{rest}"))?,
+        "https" => parse(text.to_owned())?,
+        _ => return Err(EXPECTED),
     };
-    let uri = format!("http://{rest}")
-        .parse::<Uri>()
-        .ok()
-        .filter(|uri| uri.port_u16().is_some());
-    uri.ok_or("expected HOST:PORT, or a URL such as http://HOST:4318/v1/traces")
+    match (scheme, url.port_u16(), url.path()) {
+        ("grpc" | "http", None, _) => Err(EXPECTED),
+        ("http" | "https", Some(4318), "/") => {
+            parse(format!("{}/v1/traces", text.trim_end_matches('/')))
+        }
+        _ => Ok(url),
+    }
 }

@@ -4,7 +4,6 @@ use std::{cell::RefCell, net::TcpListener, rc::Rc, sync::Arc};
 
 use anyhow::Result;
 use futures_util::future::join_all;
-use tokio::task::spawn_local;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
@@ -14,6 +13,7 @@ use crate::{
     kernel::{Kernel, XdpLink},
     listen::Ports,
     server::{Server, ShardHandle},
+    supervisor,
 };
 
 pub(crate) struct Node {
@@ -50,7 +50,8 @@ impl Node {
         if self.side_ports.is_none() {
             let scrapes = self.ports.metrics.listen()?;
             let stop = CancellationToken::new();
-            spawn_local(
+            supervisor::spawn(
+                "the metrics listener",
                 self.exporter
                     .clone()
                     .serve(tokio::net::TcpListener::from_std(scrapes)?, stop.clone()),
@@ -59,7 +60,10 @@ impl Node {
                 let registrations = tokio::net::TcpListener::from_std(port.listen()?)?;
                 let discovery =
                     discovery::serve(registrations, server.config.clone(), server.fleet.clone());
-                spawn_local(stop.clone().run_until_cancelled_owned(discovery));
+                supervisor::spawn(
+                    "the registration listener",
+                    stop.clone().run_until_cancelled_owned(discovery),
+                );
             }
             self.side_ports = Some(stop.drop_guard());
             server.fleet.hear_heartbeats(true);

@@ -3,10 +3,7 @@
 use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::future::join;
-use tokio::{
-    task::spawn_local,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::reports;
@@ -16,6 +13,7 @@ use crate::{
     error::{Deadline, Fault},
     fleet::{Fleet, HealthStatus, Worker},
     handoff::learn_models,
+    supervisor,
     upstream::Upstream,
 };
 
@@ -54,7 +52,7 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
         {
             let (prober, worker, needs_engines) =
                 (prober.clone(), member.worker.clone(), member.needs_engines);
-            spawn_local(async move {
+            supervisor::spawn(format!("the prober of {}", worker.name), async move {
                 let Prober {
                     config,
                     fleet,

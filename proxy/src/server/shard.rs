@@ -9,13 +9,12 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
-use tracing::error;
 
 use super::{Server, connection};
 use crate::{
     handoff::Handoff,
     kernel::{self, Pinning, ShardLoad},
-    listen, runtime,
+    listen, runtime, supervisor,
     telemetry::{ShardMetrics, SharedMetrics},
 };
 
@@ -58,7 +57,8 @@ impl ShardHandle {
             };
             let _ = report.send(Ok(()));
             let load = pinning.map(|pinning| ShardLoad::new(pinning, index));
-            runtime.block_on(Shard::new(server, dials, load).run(inbox));
+            let serve = async { Shard::new(server, dials, load).run(inbox).await };
+            runtime.block_on(supervisor::run_forever(format!("shard {index}"), serve));
         };
         thread::Builder::new()
             .name(format!("shard-{index}"))
@@ -119,7 +119,7 @@ impl Shard {
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                Some(assignment) = inbox.recv() => drop(spawn_local(self.clone().accept(assignment))),
+                Some(assignment) = inbox.recv() => supervisor::spawn("a client listener", self.clone().accept(assignment)),
                 _ = seconds.tick() => {
                     self.handoff.second_passed();
                     self.load.iter().for_each(ShardLoad::reconcile);
@@ -136,7 +136,9 @@ impl Shard {
         } = assignment;
         let listener = match tokio::net::TcpListener::from_std(listener) {
             Ok(listener) => listener,
-            Err(error) => return error!("a shard cannot listen: {error}"),
+            Err(error) => {
+                return supervisor::fail("a shard", format_args!("cannot listen: {error}"));
+            }
         };
         listen::accept_until(listener, &stop, |stream, peer| {
             let open = OpenConnection::new(self.clone());

@@ -1,49 +1,27 @@
-//! Spans of a trace. Each queues itself for export when it is dropped.
-
-use std::time::SystemTime;
+//! The spans of a request and its legs, as thin wrappers around the OpenTelemetry SDK's.
+//!
+//! A span ends and is queued for export when it is dropped, so no exit path can forget it. Spans are
+//! boxed, so that a request without one carries only an empty pointer.
 
 use hyper::header::{HeaderName, HeaderValue};
-use opentelemetry_proto::tonic::{
-    common::v1::{AnyValue, KeyValue, any_value::Value},
-    trace::v1::{self as otlp, span::SpanKind, status::StatusCode},
+use opentelemetry::{
+    Context, KeyValue, TraceFlags,
+    trace::{Span as _, SpanContext, SpanKind, Status, TraceContextExt, TraceState, Tracer as _},
 };
-use tokio::sync::mpsc;
-
-use super::series;
+use opentelemetry_sdk::trace::SdkTracer;
 
 pub(crate) const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
-/// Spans that wait for the collector. Past this many they are dropped.
-const MAX_WAITING: usize = 8192;
-
-pub(crate) type Finished = mpsc::Receiver<otlp::Span>;
-
 #[derive(Clone)]
-pub(crate) struct Tracer(mpsc::Sender<otlp::Span>);
+pub(crate) struct Tracer(SdkTracer);
 
 pub(crate) struct Span {
     tracer: Tracer,
-    trace: u128,
-    id: u64,
-    data: otlp::Span,
+    inner: opentelemetry_sdk::trace::Span,
 }
 
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_nanos() as u64
-}
-
-pub(crate) fn attribute(key: &str, value: Value) -> KeyValue {
-    KeyValue {
-        key: key.to_owned(),
-        value: Some(AnyValue { value: Some(value) }),
-        ..KeyValue::default()
-    }
-}
-
-/// The trace, the parent span and whether it is sampled.
+/// Returns the trace's id, the parent span's id and whether the trace is sampled. The SDK's parser
+/// is not used, because it accepts ids of the wrong length.
 fn read_traceparent(header: &HeaderValue) -> Option<(u128, u64, bool)> {
     let mut parts = header.to_str().ok()?.split('-');
     let mut hex = |digits| {
@@ -57,86 +35,68 @@ fn read_traceparent(header: &HeaderValue) -> Option<(u128, u64, bool)> {
 }
 
 impl Tracer {
-    pub fn new() -> (Self, Finished) {
-        let (sender, finished) = mpsc::channel(MAX_WAITING);
-        (Self(sender), finished)
+    pub fn new(tracer: SdkTracer) -> Self {
+        Self(tracer)
     }
 
-    /// `None` if the caller's trace is not sampled.
+    /// Starts a request's span. Returns `None` if neither the caller nor the sampler wants the
+    /// trace. If only the sampler declines, the span is not exported, but its legs still tell
+    /// workers not to sample.
     pub fn request(&self, name: String, traceparent: Option<&HeaderValue>) -> Option<Box<Span>> {
-        match traceparent.and_then(read_traceparent) {
-            Some((trace, parent, sampled)) => {
-                sampled.then(|| self.span(name, SpanKind::Server, trace, Some(parent)))
-            }
-            None => Some(self.span(name, SpanKind::Server, rand::random(), None)),
-        }
+        let caller = traceparent.and_then(read_traceparent);
+        let parent = caller.map(|(trace, span, sampled)| {
+            let flags = TraceFlags::default().with_sampled(sampled);
+            SpanContext::new(trace.into(), span.into(), flags, true, TraceState::NONE)
+        });
+        let caller_declined = parent.as_ref().is_some_and(|parent| !parent.is_sampled());
+        let span = self.start(name, SpanKind::Server, parent);
+        (span.inner.is_recording() || !caller_declined).then(|| Box::new(span))
     }
 
-    fn span(&self, name: String, kind: SpanKind, trace: u128, parent: Option<u64>) -> Box<Span> {
-        let id = rand::random::<u64>().max(1);
-        let data = otlp::Span {
-            trace_id: trace.to_be_bytes().into(),
-            span_id: id.to_be_bytes().into(),
-            parent_span_id: parent
-                .map(|parent| parent.to_be_bytes().into())
-                .unwrap_or_default(),
-            name,
-            kind: kind.into(),
-            start_time_unix_nano: now(),
-            ..otlp::Span::default()
-        };
-        Box::new(Span {
+    fn start(&self, name: String, kind: SpanKind, parent: Option<SpanContext>) -> Span {
+        let context = parent.map_or_else(Context::new, |parent| {
+            Context::new().with_remote_span_context(parent)
+        });
+        let builder = self.0.span_builder(name).with_kind(kind);
+        Span {
             tracer: self.clone(),
-            trace,
-            id,
-            data,
-        })
+            inner: builder.start_with_context(&self.0, &context),
+        }
     }
 }
 
 impl Span {
+    /// Starts a child span for one request to a worker.
     pub fn leg(&self, name: &str) -> Box<Self> {
-        self.tracer
-            .span(name.to_owned(), SpanKind::Client, self.trace, Some(self.id))
+        let parent = Some(self.inner.span_context().clone());
+        Box::new(self.tracer.start(name.to_owned(), SpanKind::Client, parent))
     }
 
     /// The header that makes a worker's spans children of this one.
     pub fn traceparent(&self) -> HeaderValue {
-        HeaderValue::try_from(format!("00-{:032x}-{:016x}-01", self.trace, self.id))
+        let context = self.inner.span_context();
+        let (trace, span) = (context.trace_id(), context.span_id());
+        let sampled = u8::from(context.is_sampled());
+        HeaderValue::try_from(format!("00-{trace}-{span}-{sampled:02x}"))
             .expect("hex digits are ASCII")
     }
 
     pub fn text(&mut self, key: &str, value: impl ToString) {
-        self.data
-            .attributes
-            .push(attribute(key, Value::StringValue(value.to_string())));
+        if self.inner.is_recording() {
+            self.inner
+                .set_attribute(KeyValue::new(key.to_owned(), value.to_string()));
+        }
     }
 
     pub fn number(&mut self, key: &str, value: impl Into<i64>) {
-        self.data
-            .attributes
-            .push(attribute(key, Value::IntValue(value.into())));
+        if self.inner.is_recording() {
+            self.inner
+                .set_attribute(KeyValue::new(key.to_owned(), value.into()));
+        }
     }
 
     pub fn fail(&mut self, why: impl ToString) {
-        self.data.status = Some(otlp::Status {
-            message: why.to_string(),
-            code: StatusCode::Error.into(),
-        });
-    }
-}
-
-impl Drop for Span {
-    fn drop(&mut self) {
-        self.data.end_time_unix_nano = now();
-        if self
-            .tracer
-            .0
-            .try_send(std::mem::take(&mut self.data))
-            .is_err()
-        {
-            metrics::counter!(series::SPANS_DROPPED).increment(1);
-        }
+        self.inner.set_status(Status::error(why.to_string()));
     }
 }
 

@@ -1,7 +1,8 @@
-//! Watches the other daemons' Leases.
+//! Watches the other daemons' Leases, and adds their workers to the fleet.
 //!
-//! Time passes here only as this daemon's own renewals come back through the watch. So an API
-//! server that is away makes nobody seem dead, and no two clocks need agree.
+//! A daemon is taken for dead when it has missed several renewals. Time is measured by counting this
+//! daemon's own renewals as they come back through the watch. An outage of the API server therefore
+//! makes no daemon seem dead, and the nodes' clocks need not agree.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -23,8 +24,8 @@ use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
 use super::{
-    CALL_WITHIN, Setbacks,
-    record::{self, Author, MISSED_RENEWALS},
+    calls::{CALL_TIMEOUT, CallFailures},
+    record::{self, MISSED_RENEWALS, OwnLease},
 };
 use crate::{
     config::Config,
@@ -39,15 +40,16 @@ const DELETE_AFTER: Duration = Duration::from_secs(3600);
 struct Peer {
     spec: LeaseSpec,
     version: Option<String>,
-    /// Renewals of ours since its last. `None` once it is taken for dead.
+    /// How often this daemon has renewed since the peer last did. `None` if the peer is dead.
     missed: Option<u32>,
-    /// What was last wrong with its record, so that it is logged once.
+    /// The last problem with the peer's record, kept so that it is logged once.
     fault: Option<Invalid>,
-    /// Its workers that another daemon has yet to let go of. Its next write may be minutes away.
+    /// The peer's workers that another daemon still lists. They are claimed again after each batch,
+    /// because the peer's next write may be minutes away.
     contested: Vec<WorkerReport>,
 }
 
-struct Roster {
+struct PeerTable {
     own: Arc<str>,
     config: Arc<Config>,
     peers: BTreeMap<Arc<str>, Peer>,
@@ -56,31 +58,31 @@ struct Roster {
     last_tick: Instant,
 }
 
-pub(super) async fn follow(client: Client, author: Author, config: Arc<Config>, fleet: Arc<Fleet>) {
-    let (leases, setbacks) = (
+pub(super) async fn follow(client: Client, own: OwnLease, config: Arc<Config>, fleet: Arc<Fleet>) {
+    let (leases, mut failures) = (
         Api::<Lease>::default_namespaced(client),
-        Setbacks::of("watch_leases"),
+        CallFailures::new("watch_leases"),
     );
-    let wanted = watcher::Config::default().labels(&author.selector());
+    let wanted = watcher::Config::default().labels(&own.selector());
     let mut events = pin!(watcher(leases.clone(), wanted));
-    let mut roster = Roster {
-        own: author.lease,
+    let mut table = PeerTable {
+        own: own.lease,
         config,
         peers: BTreeMap::new(),
         listed: HashSet::new(),
         last_tick: Instant::now(),
     };
     loop {
-        let batch = setbacks.next_batch(&mut events, &fleet).await;
+        let batch = failures.next_batch(&mut events, &fleet).await;
         {
             let mut hearing = fleet.hearing();
             batch
                 .into_iter()
-                .for_each(|event| roster.take(event, &mut hearing));
-            roster.renew_claims(&mut hearing);
+                .for_each(|event| table.apply(event, &mut hearing));
+            table.renew_claims(&mut hearing);
         }
-        fleet.set_daemons(roster.daemons());
-        if let Some((name, resource_version)) = roster.take_garbage() {
+        fleet.set_daemons(table.daemons());
+        if let Some((name, resource_version)) = table.take_expired() {
             let preconditions = Some(Preconditions {
                 resource_version,
                 uid: None,
@@ -90,16 +92,16 @@ pub(super) async fn follow(client: Client, author: Author, config: Arc<Config>, 
                 ..DeleteParams::default()
             };
             if let Ok(Err(error)) =
-                timeout(CALL_WITHIN, leases.delete(&name, &unless_renewed)).await
+                timeout(CALL_TIMEOUT, leases.delete(&name, &unless_renewed)).await
             {
-                setbacks.note(error);
+                failures.record(error);
             }
         }
     }
 }
 
-/// By the two clocks, which is good enough where a mistake costs only some probes or one write.
-fn silence(spec: &LeaseSpec) -> Duration {
+/// Compares two nodes' clocks, so it is used only where a mistake costs some probes or one write.
+fn time_since_renewal(spec: &LeaseSpec) -> Duration {
     let since = spec
         .renew_time
         .as_ref()
@@ -107,7 +109,7 @@ fn silence(spec: &LeaseSpec) -> Duration {
     since.map_or(Duration::MAX, |since| since.try_into().unwrap_or_default())
 }
 
-impl Roster {
+impl PeerTable {
     fn daemons(&self) -> u32 {
         1 + self
             .peers
@@ -116,7 +118,7 @@ impl Roster {
             .count() as u32
     }
 
-    fn take(&mut self, event: Event<Lease>, hearing: &mut RemoteUpdate<'_>) {
+    fn apply(&mut self, event: Event<Lease>, hearing: &mut RemoteUpdate<'_>) {
         let name =
             |lease: &Lease| Arc::<str>::from(lease.metadata.name.as_deref().unwrap_or_default());
         match event {
@@ -151,7 +153,8 @@ impl Roster {
         }
     }
 
-    /// Writes that only bring news come faster than renewals, and do not count.
+    /// Counts one renewal of our own Lease. Writes for a change of workers come sooner than a
+    /// renewal is due, and are not counted.
     fn tick(&mut self, hearing: &mut RemoteUpdate<'_>) {
         if self.last_tick.elapsed() < record::period(self.daemons()).mul_f64(0.9) {
             return;
@@ -182,17 +185,17 @@ impl Roster {
         }) {
             return;
         }
-        let lasts = Duration::from_secs(
+        let duration = Duration::from_secs(
             spec.lease_duration_seconds
                 .unwrap_or(0)
                 .unsigned_abs()
                 .into(),
         );
-        let lives = known.map_or_else(
-            || silence(&spec) < lasts,
+        let is_alive = known.map_or_else(
+            || time_since_renewal(&spec) < duration,
             |known| known.spec.renew_time != spec.renew_time || known.missed.is_some(),
         );
-        if lives && known.is_none_or(|known| known.missed.is_none()) {
+        if is_alive && known.is_none_or(|known| known.missed.is_none()) {
             info!("daemon {name} shares its workers");
         }
 
@@ -215,7 +218,7 @@ impl Roster {
             }
         }
         let testimonies = entries.into_iter().flatten().collect();
-        let contested = if lives {
+        let contested = if is_alive {
             hearing.believe(&name, testimonies)
         } else {
             hearing.adopt(&name, testimonies);
@@ -227,15 +230,15 @@ impl Roster {
             Peer {
                 spec,
                 version,
-                missed: lives.then_some(0),
+                missed: is_alive.then_some(0),
                 fault,
                 contested,
             },
         );
     }
 
-    /// A Lease to delete, if this is the first of the living daemons by name.
-    fn take_garbage(&mut self) -> Option<(Arc<str>, Option<String>)> {
+    /// Returns a long-dead Lease to delete. Only the living daemon whose name sorts first does so.
+    fn take_expired(&mut self) -> Option<(Arc<str>, Option<String>)> {
         if self
             .peers
             .iter()
@@ -243,9 +246,9 @@ impl Roster {
         {
             return None;
         }
-        let mut garbage = self.peers.extract_if(.., |_, peer| {
-            peer.missed.is_none() && silence(&peer.spec) > DELETE_AFTER
+        let mut expired = self.peers.extract_if(.., |_, peer| {
+            peer.missed.is_none() && time_since_renewal(&peer.spec) > DELETE_AFTER
         });
-        garbage.next().map(|(name, peer)| (name, peer.version))
+        expired.next().map(|(name, peer)| (name, peer.version))
     }
 }

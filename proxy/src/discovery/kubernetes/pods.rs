@@ -1,4 +1,4 @@
-//! Takes the ready pods of one role as workers.
+//! Watches the pods of one role, and makes the ready ones workers.
 
 use std::{collections::HashMap, pin::pin, sync::Arc};
 
@@ -12,7 +12,7 @@ use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
-use super::Setbacks;
+use super::calls::CallFailures;
 use crate::{
     config::{Config, NamedWorker},
     endpoint::{Endpoint, parse_port},
@@ -21,10 +21,11 @@ use crate::{
     telemetry::series,
 };
 
-/// vllm-router's name for it.
+/// The annotation that vllm-router reads too.
 const BOOTSTRAP_PORT: &str = "vllm.ai/bootstrap-port";
 
-/// A whole pod takes tens of kilobytes, and a megabyte of code to read.
+/// Only the fields that are needed. A whole pod takes tens of kilobytes of memory, and its parser a
+/// megabyte of code.
 type SlimPod = Object<NotUsed, Status>;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -49,10 +50,10 @@ pub(super) async fn follow(
     role: Role,
     labels: String,
 ) {
-    let (flags, kind, setbacks) = (
+    let (flags, kind, mut failures) = (
         &config.kubernetes,
         ApiResource::erase::<Pod>(&()),
-        Setbacks::of("watch_pods"),
+        CallFailures::new("watch_pods"),
     );
     let pods: Api<SlimPod> = match &flags.service_discovery_namespace {
         Some(namespace) => Api::namespaced_with(client, namespace, &kind),
@@ -64,17 +65,17 @@ pub(super) async fn follow(
         wanted = wanted.fields(&format!("spec.nodeName={node}"));
     }
 
-    let (mut ready, mut is_whole) = (HashMap::new(), false);
+    let (mut ready, mut is_complete) = (HashMap::new(), false);
     loop {
-        // A watch can lose events without failing, so now and then it is begun anew.
+        // A watch can lose events without failing, so the pods are listed again now and then.
         let relist_at = Instant::now() + flags.relist.mul_f64(1.0 - fastrand::f64() / 4.0);
         let mut events = pin!(watcher(pods.clone(), wanted.clone()));
-        while let Ok(batch) = timeout_at(relist_at, setbacks.next_batch(&mut events, &fleet)).await
+        while let Ok(batch) = timeout_at(relist_at, failures.next_batch(&mut events, &fleet)).await
         {
             for event in batch {
                 match event {
-                    Event::Init => (ready, is_whole) = (HashMap::new(), false),
-                    Event::InitDone => is_whole = true,
+                    Event::Init => (ready, is_complete) = (HashMap::new(), false),
+                    Event::InitDone => is_complete = true,
                     Event::Delete(pod) => drop(ready.remove(&pod.metadata.uid)),
                     Event::Apply(pod) | Event::InitApply(pod) => {
                         ready.remove(&pod.metadata.uid);
@@ -87,7 +88,7 @@ pub(super) async fn follow(
                     }
                 }
             }
-            if is_whole {
+            if is_complete {
                 fleet.set_pods(role, ready.values());
             }
         }

@@ -1,4 +1,4 @@
-//! Keeps this daemon's Lease: written when its workers change, and otherwise only to renew it.
+//! Writes this daemon's Lease when its workers change, and otherwise just often enough to renew it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,46 +10,46 @@ use kube::{
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    CALL_WITHIN, Setbacks,
-    record::{self, Author},
+    calls::{CALL_TIMEOUT, CallFailures},
+    record::{self, OwnLease},
 };
 use crate::fleet::{Fleet, WorkerReport};
 
-/// Also the least time between two writes.
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// How often the workers are checked for a change, and so the least time between two writes.
+const CHECK_EVERY: Duration = Duration::from_millis(500);
 
-pub(super) async fn run(client: Client, author: Author, fleet: Arc<Fleet>) {
-    let (leases, setbacks) = (
+pub(super) async fn run(client: Client, own: OwnLease, fleet: Arc<Fleet>) {
+    let (leases, mut failures) = (
         Api::<Lease>::default_namespaced(client),
-        Setbacks::of("write_lease"),
+        CallFailures::new("write_lease"),
     );
     let manager = PatchParams::apply("pdproxy").force();
     let mut written: Option<(Vec<WorkerReport>, Instant)> = None;
     loop {
-        sleep(LOOK_EVERY).await;
+        sleep(CHECK_EVERY).await;
         // After a takeover the Lease is the successor's.
         if !fleet.hears_heartbeats() {
             written = None;
             continue;
         }
         let (workers, period) = (fleet.testify(), record::period(fleet.daemons()));
-        // Loads change all the time, so they only ride along.
+        // Loads change all the time, so a change in load alone does not cause a write.
         let without_loads = workers.iter().map(|worker| WorkerReport {
             reports: Vec::new(),
             ..worker.clone()
         });
-        let news: Vec<_> = without_loads.collect();
+        let current: Vec<_> = without_loads.collect();
         if written
             .as_ref()
-            .is_some_and(|(known, at)| *known == news && at.elapsed() < period)
+            .is_some_and(|(known, at)| *known == current && at.elapsed() < period)
         {
             continue;
         }
-        let lease = Patch::Apply(author.write(&workers, period));
-        match timeout(CALL_WITHIN, leases.patch(&author.lease, &manager, &lease)).await {
-            Ok(Ok(_)) => written = Some((news, Instant::now())),
-            Ok(Err(error)) => setbacks.endure(error, &fleet).await,
-            Err(late) => setbacks.endure(late, &fleet).await,
+        let lease = Patch::Apply(own.write(&workers, period));
+        match timeout(CALL_TIMEOUT, leases.patch(&own.lease, &manager, &lease)).await {
+            Ok(Ok(_)) => written = Some((current, Instant::now())),
+            Ok(Err(error)) => failures.back_off(error, &fleet).await,
+            Err(late) => failures.back_off(late, &fleet).await,
         }
     }
 }

@@ -1,7 +1,7 @@
-//! A daemon's Lease, and the record of its workers in it.
+//! Writes and reads the record of a daemon's workers, which is an annotation on its Lease.
 //!
-//! Daemons of different releases read each other's during a roll-out. So a member may be added to
-//! version 1 only with a default, and none may change its meaning.
+//! Daemons of different releases read each other's records during a roll-out. So a field may be
+//! added to version 1 only with a default, and none may change its meaning.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,8 +28,8 @@ const MAX_RECORD: usize = 250 << 10;
 
 /// Renewals that a daemon may miss before it is taken for dead.
 pub(super) const MISSED_RENEWALS: u32 = 3;
-/// Of all daemons together. Each goes to every daemon, so a fixed period would cost the API
-/// server the square of their number.
+/// The rate for all daemons together. Every renewal is sent to every daemon, so with a fixed period
+/// the API server's work would grow with the square of their number.
 const RENEWALS_PER_SECOND: u32 = 5;
 const SHORTEST_PERIOD: Duration = Duration::from_secs(2);
 
@@ -45,14 +45,14 @@ struct Record<T> {
 }
 
 #[derive(Clone)]
-pub(super) struct Author {
+pub(super) struct OwnLease {
     fleet: String,
     pub lease: Arc<str>,
     /// Differs for each process, so that a restart shows.
     holder: String,
 }
 
-impl Author {
+impl OwnLease {
     pub fn new(fleet: &str, node: &str) -> Self {
         let holder = format!("{node}/{:016x}", fastrand::u64(..));
         Self {
@@ -136,7 +136,7 @@ pub(super) fn read(
     Ok(record.workers.into_iter().map(read).collect())
 }
 
-/// What reading a registration would have ensured, beyond what the types do.
+/// Applies the checks that a registration has to pass, where the types do not enforce them.
 fn check(
     WorkerReport {
         spec,
@@ -158,7 +158,7 @@ fn check(
     require(
         spec.moriio
             .as_ref()
-            .is_none_or(|moriio| is_sound(moriio, spec.dp_size)),
+            .is_none_or(|moriio| is_valid_moriio(moriio, spec.dp_size)),
         "moriio",
         "has sizes or ports that cannot be",
     )?;
@@ -194,7 +194,7 @@ fn is_size(size: u16) -> bool {
     (1..=MAX_PARALLEL_SIZE).contains(&size)
 }
 
-fn is_sound(moriio: &MoriioSpec, own_ranks: u16) -> bool {
+fn is_valid_moriio(moriio: &MoriioSpec, own_ranks: u16) -> bool {
     let (dp, tp, per_node) = (moriio.dp_size, moriio.tp_size, moriio.ranks_per_node());
     let has_ports = |base: u16| base > 0 && base.checked_add(tp - 1).is_some();
     let hosts = moriio.span.as_ref().map_or(0, |span| span.hosts.len());
@@ -240,7 +240,7 @@ mod tests {
     #[test]
     fn a_version_1_record_is_read_whole_and_written_alike() {
         let lease =
-            Author::new("fleet", "node").write(&[read_one(&version_1()).unwrap()], period(3));
+            OwnLease::new("fleet", "node").write(&[read_one(&version_1()).unwrap()], period(3));
         let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
         assert_eq!(serde_json::from_str::<Value>(written).unwrap(), version_1());
         assert_eq!(lease.metadata.name.unwrap(), "fleet.node");
