@@ -8,7 +8,7 @@ pub fn events(stream: &[u8], steps: &[u8]) {
     crate::handoff::events::check_any_split(stream, steps);
 }
 
-pub fn gate(stream: &[u8], steps: &[u8]) {
+pub fn zmtp(stream: &[u8], steps: &[u8]) {
     crate::discovery::frames::check_any_split(stream, steps);
 }
 

@@ -1,4 +1,7 @@
-//! Listening sockets.
+//! Opens the listening sockets, and accepts connections from them.
+//!
+//! Listeners use `SO_REUSEPORT`, so that each shard has its own and a new process can listen beside
+//! the one that it replaces.
 
 use std::{
     io,
@@ -68,8 +71,8 @@ impl Ports {
 }
 
 impl Port {
-    /// `SO_REUSEPORT` would let a second proxy bind in silence, so this first binds without it,
-    /// unless the address is one that a predecessor has offered.
+    /// Checks that the address is free. With `SO_REUSEPORT` a second proxy could bind it unnoticed,
+    /// so the check binds without that option, unless the address is inherited in a takeover.
     pub fn claim(
         purpose: &'static str,
         address: &ListenAddress,
@@ -88,7 +91,7 @@ impl Port {
         Ok(Self { purpose, address })
     }
 
-    /// One more listener in this port's group.
+    /// Opens one more listener on this port.
     pub fn listen(&self) -> Result<TcpListener> {
         let listen = || {
             let socket = bind(self.address, true)?;
@@ -122,7 +125,8 @@ fn bind(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Waits for a connection. With no descriptor to spare, connections wait in the kernel's queue.
+/// Waits for a connection. While the process is out of file descriptors, connections wait in the
+/// kernel's queue.
 pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> (TcpStream, SocketAddr) {
     let mut reported = false;
     loop {
@@ -139,7 +143,8 @@ pub(crate) async fn accept(listener: &tokio::net::TcpListener) -> (TcpStream, So
     }
 }
 
-/// Closing a listener resets the connections in its queue, so those are taken first.
+/// Passes each connection to `serve` until `stop` is cancelled. Closing a listener resets the
+/// connections in its queue, so those are accepted first.
 pub(crate) async fn accept_until(
     listener: tokio::net::TcpListener,
     stop: &CancellationToken,

@@ -1,11 +1,14 @@
-//! The runtime that each shard and the control thread has.
+//! Builds the single-threaded runtime that each shard and the control thread runs.
+//!
+//! Long jobs go to the runtime's helper threads, which have a low priority so that they delay no
+//! token.
 
 use std::io;
 
 use rustix::process::{getpriority_process, setpriority_process};
 use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 
-/// Low enough that a waking shard goes first, and still a tenth of a core that is full.
+/// At this niceness a shard that wakes runs first, and a helper still gets a tenth of a busy core.
 const HELPERS_NICENESS: i32 = 10;
 /// Helpers look up names, scan and free huge bodies, and render scrapes.
 const MAX_HELPERS: usize = 512;

@@ -1,4 +1,7 @@
-//! Puts the parts together. The calling thread becomes the control thread.
+//! Starts the proxy: builds each part, starts the shards and the background tasks, and opens the
+//! ports.
+//!
+//! The calling thread becomes the control thread, and stays here until the process exits.
 
 use std::{net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc};
 
@@ -29,17 +32,18 @@ use crate::{
     telemetry::{log, series},
 };
 
-/// For the default of `--max-concurrent-requests`. It takes half a megabyte in the kernel.
+/// The size to which the table of file descriptors is grown at the start. This covers the default
+/// `--max-concurrent-requests`, and takes half a megabyte in the kernel.
 const PRESIZED_FILES: u64 = 65_536;
 
 pub(crate) fn run(config: Config, warnings: &[String]) -> Result<ExitCode> {
-    let room = make_room_for_files();
+    let file_limit = raise_file_limit();
     let _flush = log::init(&config.telemetry);
-    // Whatever the log level, no flag is ignored in silence.
+    // These are logged at every level, so that no flag is ignored in silence.
     for warning in warnings {
         warn!(target: log::FLAGS, "{warning}");
     }
-    if let Err(error) = room {
+    if let Err(error) = file_limit {
         warn!("cannot raise the limit on open files: {error}");
     }
     let runtime = runtime::build()?;
@@ -56,18 +60,19 @@ pub(crate) fn run(config: Config, warnings: &[String]) -> Result<ExitCode> {
 }
 
 /// Every stream takes two descriptors, and the usual soft limit is 1024.
-fn make_room_for_files() -> rustix::io::Result<()> {
+fn raise_file_limit() -> rustix::io::Result<()> {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     setrlimit(Resource::Nofile, limit)?;
-    // Once there are threads, each doubling of the kernel's table of descriptors stalls the shard
-    // for milliseconds. Using a high number now makes it large at once.
+    // Once there are threads, each doubling of the kernel's table of descriptors stalls a shard for
+    // milliseconds. Using a high descriptor now grows the table in one step.
     let highest = limit.maximum.unwrap_or(u64::MAX).min(PRESIZED_FILES) - 1;
     let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest as i32);
     Ok(())
 }
 
-/// All that can fail comes before the ports are joined, so that a predecessor never notices.
+/// Everything that can fail is done before listening starts, so a failed start does not disturb the
+/// process that is being replaced.
 async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let signals = Signals::listen()?;
     let recorder = series::install()?;
@@ -80,20 +85,20 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         .as_deref()
         .map(instance::bind)
         .transpose()?;
-    let (title, estate, ports) = obtain_ports(&config).await?;
+    let (ownership, inherited, ports) = obtain_ports(&config).await?;
 
     let guarded = GuardedPorts {
         discovery: ports.discovery.map(|port| port.address),
         clients: config.xdp.syn_rate.map(|_| ports.clients.address),
     };
-    let kernel = Kernel::attach(&config, guarded, estate.xdp)?;
+    let kernel = Kernel::attach(&config, guarded, inherited.xdp)?;
     let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
     let named = config.workers.named()?.into_iter();
     fleet.populate(
         named
             .map(|worker| WorkerSpec::named(worker, &config.workers))
             .collect(),
-        estate.fleet,
+        inherited.fleet,
     );
     let tracer = traces.as_ref().map(TraceExport::tracer);
     let server = Arc::new(Server::new(
@@ -103,15 +108,20 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         tracer,
     ));
     let start = |index| ShardHandle::start(server.clone(), index, kernel.pinning().cloned());
-    let (shards, dials): (Vec<_>, Vec<_>) = (0..config.serving.shards())
+    let (shards, shard_metrics): (Vec<_>, Vec<_>) = (0..config.serving.shards())
         .map(start)
         .collect::<Result<_>>()?;
-    let exporter = Rc::new(Exporter::new(server.clone(), kernel, dials, recorder));
+    let exporter = Rc::new(Exporter::new(
+        server.clone(),
+        kernel,
+        shard_metrics,
+        recorder,
+    ));
 
     let mut node = Node::new(exporter.clone(), ports, shards);
-    let mut title = title.confirm(ports.clients.address)?;
+    let mut ownership = ownership.confirm(ports.clients.address)?;
     let steers = node.take_ports(config.serving.ebpf == EbpfMode::Require)?;
-    title.announce_switch(steers).await;
+    ownership.announce_switch(steers).await;
     info!(
         "pdproxy {} serves on {} with {} shards; metrics are on {}{}",
         env!("CARGO_PKG_VERSION"),
@@ -132,32 +142,33 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     if let Some(listener) = instance {
         supervisor::spawn_forever("the instance socket", instance::answer(listener, server));
     }
-    let code = lifecycle::run(node, title, signals).await;
+    let code = lifecycle::run(node, ownership, signals).await;
     if let Some(traces) = traces {
         traces.finish().await;
     }
     code
 }
 
-/// From a predecessor if there is one and `--takeover` allows it, else for being free.
+/// Takes the ports over from a running pdproxy if `--takeover` allows that. Otherwise they must be
+/// free.
 async fn obtain_ports(config: &Config) -> Result<(PortOwnership, TakeoverState, Ports)> {
     let address = config.serving.client_address();
     if config.takeover.enabled
         && let Ok(clients) = address.resolve()
-        && let Some((title, estate)) = PortOwnership::inherit(clients)
+        && let Some((ownership, inherited)) = PortOwnership::inherit(clients)
             .await
             .with_context(|| format!("cannot take over {clients}"))?
     {
         info!(
             "taking over {clients} with {} workers",
-            estate.fleet.workers.len()
+            inherited.fleet.workers.len()
         );
-        let ports = Ports::claim(config, &estate.addresses)?;
-        return Ok((title, estate, ports));
+        let ports = Ports::claim(config, &inherited.addresses)?;
+        return Ok((ownership, inherited, ports));
     }
     let ports = Ports::claim(config, &[])?;
     let clients: SocketAddr = ports.clients.address;
-    let title = PortOwnership::claim(clients)
+    let ownership = PortOwnership::claim(clients)
         .with_context(|| format!("cannot listen for clients on {clients}: port in use"))?;
-    Ok((title, TakeoverState::default(), ports))
+    Ok((ownership, TakeoverState::default(), ports))
 }

@@ -1,4 +1,5 @@
-//! `pdproxy doctor`: what this node can do, and how to fix each miss. It attaches nothing.
+//! `pdproxy doctor` checks whether this node can run the proxy, and says how to fix each problem.
+//! It attaches no program, so it is safe to run beside a proxy that is serving.
 
 use std::{fs::File, path::Path, process::ExitCode};
 
@@ -17,11 +18,11 @@ use crate::{
 
 /// Two descriptors for each of the default 32,768 concurrent requests.
 const ENOUGH_FILES: u64 = 65_536;
-const GRANT: &str = "add BPF and NET_ADMIN to the container's capabilities, or run `setcap cap_bpf,cap_net_admin+ep` on the binary";
+const CAPABILITY_FIX: &str = "add BPF and NET_ADMIN to the container's capabilities, or run `setcap cap_bpf,cap_net_admin+ep` on the binary";
 
 #[derive(Default)]
 struct Report {
-    has_misses: bool,
+    has_problems: bool,
 }
 
 impl Report {
@@ -32,7 +33,7 @@ impl Report {
         );
         if let Some(fix) = fix {
             println!("{:<22} fix: {fix}", "");
-            self.has_misses = true;
+            self.has_problems = true;
         }
     }
 
@@ -60,7 +61,7 @@ pub(crate) fn run(config: &Config) -> ExitCode {
     );
     check_ports(&mut report, config);
     check_interfaces(&mut report, config);
-    if report.has_misses {
+    if report.has_problems {
         ExitCode::FAILURE
     } else {
         ExitCode::SUCCESS
@@ -98,7 +99,7 @@ fn check_kernel(report: &mut Report) {
         report.line(
             name,
             if held { "held" } else { "not held" },
-            (!held).then_some(GRANT),
+            (!held).then_some(CAPABILITY_FIX),
         );
     }
 

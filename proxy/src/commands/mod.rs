@@ -1,4 +1,4 @@
-//! What the binary does besides serving.
+//! The subcommands, which inspect a node or a running proxy, or print workers' settings.
 
 pub(crate) mod doctor;
 pub(crate) mod probe;

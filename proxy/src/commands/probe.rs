@@ -1,4 +1,4 @@
-//! `pdproxy probe`: asks one process, by name, whether it is ready or alive.
+//! `pdproxy probe` asks one process, chosen by name, whether it is ready or alive.
 
 use std::{io::Read, os::unix::net::UnixStream, process::ExitCode, time::Duration};
 

@@ -1,4 +1,4 @@
-//! `pdproxy status`: the status page as a table.
+//! `pdproxy status` fetches a running proxy's status and prints it as a table.
 
 use std::{
     io::{self, Read, Write},
@@ -15,7 +15,7 @@ use crate::{
     control::status::{PATH, Status, WorkerStatus},
 };
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER: u64 = 256 << 20;
 const COLUMNS: [&str; 11] = [
     "WORKER",
@@ -66,8 +66,8 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
 }
 
 fn fetch(address: &ListenAddress) -> Result<Status> {
-    let mut stream = TcpStream::connect_timeout(&address.resolve()?, PATIENCE)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let mut stream = TcpStream::connect_timeout(&address.resolve()?, TIMEOUT)?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(format!("GET {PATH} HTTP/1.0\r\n\r\n").as_bytes())?;
     let answer = io::read_to_string(stream.take(MAX_ANSWER))?;
     let (_, body) = answer
@@ -76,11 +76,11 @@ fn fetch(address: &ListenAddress) -> Result<Status> {
     serde_json::from_str(body).context("the answer is not a status")
 }
 
-fn figure(value: Option<f64>, decimals: usize) -> String {
+fn format_number(value: Option<f64>, decimals: usize) -> String {
     value.map_or("-".to_owned(), |value| format!("{value:.decimals$}"))
 }
 
-/// A model's name comes from a worker, and must not steer the terminal.
+/// A model's name comes from a worker, so control characters are kept from the terminal.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
@@ -102,26 +102,26 @@ fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 11]> {
             rank.work.to_string(),
             rank.kv_usage
                 .map_or("-".to_owned(), |share| format!("{:.0}%", 100.0 * share)),
-            figure(rank.first_output_ms, 1),
-            figure(worker.rtt_ms, 2),
-            figure(worker.retransmits.map(|count| count as f64), 0),
+            format_number(rank.first_output_ms, 1),
+            format_number(worker.rtt_ms, 2),
+            format_number(worker.retransmits.map(|count| count as f64), 0),
         ]
     })
 }
 
 fn render(status: &Status) -> String {
-    let verdict = status
+    let readiness = status
         .unready
         .as_ref()
         .map_or("ready".to_owned(), |reason| format!("not ready: {reason}"));
-    let mut text = format!("pdproxy {} is {verdict}\n", status.version);
+    let mut text = format!("pdproxy {} is {readiness}\n", status.version);
     if let Some(now) = status.trends.last() {
         text += &format!(
             "Each second: {:.1} requests, {:.1} failures, {:.0} events. First token: {} ms; oldest wait {} ms. Daemons: {}\n",
             now.requests,
             now.failures,
             now.events,
-            figure(now.first_token_ms, 1),
+            format_number(now.first_token_ms, 1),
             status.oldest_wait_ms,
             status.daemons,
         );

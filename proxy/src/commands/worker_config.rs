@@ -1,5 +1,6 @@
-//! `pdproxy worker-config`: each MoRI-IO worker's `--kv-transfer-config`, with ports that cannot
-//! collide.
+//! `pdproxy worker-config` prints each MoRI-IO worker's `--kv-transfer-config`.
+//!
+//! Each worker needs two ranges of ports, and this command chooses ranges that do not overlap.
 
 use std::{collections::HashMap, ops::Range, process::ExitCode, str::FromStr};
 
@@ -127,11 +128,11 @@ fn check(options: &Options) -> Result<()> {
 
 /// The ports in use on each host.
 #[derive(Default)]
-struct Taken<'a>(HashMap<&'a Host, Vec<Range<u32>>>);
+struct UsedPorts<'a>(HashMap<&'a Host, Vec<Range<u32>>>);
 
-impl<'a> Taken<'a> {
-    /// The lowest range from `first` that is free on all of the hosts.
-    fn take(&mut self, hosts: &'a [Host], first: u16, width: u32) -> Option<u16> {
+impl<'a> UsedPorts<'a> {
+    /// Reserves the lowest range at or above `first` that is free on all of the hosts.
+    fn reserve(&mut self, hosts: &'a [Host], first: u16, width: u32) -> Option<u16> {
         let mut start = u32::from(first);
         let in_use = || hosts.iter().filter_map(|host| self.0.get(host)).flatten();
         while let Some(blocker) =
@@ -162,15 +163,15 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
                 .map(|instance| ("kv_consumer", instance)),
         )
         .collect();
-    let mut taken = Taken::default();
-    taken.take(
+    let mut used = UsedPorts::default();
+    used.reserve(
         std::slice::from_ref(&options.proxy.host),
         options.proxy.port,
         1,
     );
     for (_, Instance { http, nodes, .. }) in &workers {
         ensure!(
-            taken.take(nodes, http.port, 1) == Some(http.port),
+            used.reserve(nodes, http.port, 1) == Some(http.port),
             "port {} is used twice on one of {http}'s nodes",
             http.port
         );
@@ -181,8 +182,7 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
         let ranks_per_node = u32::from(instance.dp) / instance.nodes.len() as u32;
         let width = ranks_per_node * u32::from(instance.tp) * u32::from(instance.pp);
         let mut base = || {
-            taken
-                .take(&instance.nodes, options.first_port, width)
+            used.reserve(&instance.nodes, options.first_port, width)
                 .context("the ports run past 65535: lower --first-port")
         };
         let mut extra = json!({

@@ -1,4 +1,4 @@
-//! Flags for logs, metrics and traces.
+//! Declares the flags for logs, metrics and traces.
 
 use clap::{Args, ValueEnum};
 use hyper::Uri;
@@ -20,8 +20,9 @@ pub(crate) struct Telemetry {
     /// Export a span for each request, with one child for each leg
     #[arg(long)]
     pub enable_trace: bool,
-    /// The OTLP collector: HOST:PORT for gRPC, or a URL with a path or port 4318 for HTTP. Use
-    /// https:// for TLS. The default is what the OTEL_EXPORTER_OTLP_* variables say, or localhost:4317
+    /// The OTLP collector: HOST:PORT for gRPC, or a URL with a path or port 4318 for HTTP. Use an
+    /// https URL for TLS. The default is what the OTEL_EXPORTER_OTLP_* variables say, or
+    /// localhost:4317
     #[arg(long, value_name = "ADDRESS", value_parser = collector)]
     pub otlp_traces_endpoint: Option<Uri>,
 }
@@ -42,7 +43,7 @@ pub(crate) enum LogFormat {
     Json,
 }
 
-/// Returns an `http` or `https` URL. Its path is `/` for gRPC, and anything else for OTLP over HTTP.
+/// Returns an `http` or `https` URL. Its path is `/` for gRPC, and anything else for HTTP.
 fn collector(text: &str) -> Result<Uri, &'static str> {
     const EXPECTED: &str = "expected HOST:PORT, or a URL such as http://HOST:4318/v1/traces";
     let parse = |url: String| url.parse::<Uri>().map_err(|_| EXPECTED);

@@ -1,5 +1,7 @@
-//! Answers `pdproxy probe`. During a surge two pods share the node's ports, so an HTTP probe could
-//! reach either. This socket reaches only the process with the given name.
+//! Answers `pdproxy probe` on a Unix socket that is named after this process.
+//!
+//! During a rolling update two pods share the node's ports, so an HTTP probe could reach either
+//! one. This socket reaches only the process that was started with the given `--instance`.
 
 use std::{
     io,
@@ -30,7 +32,7 @@ pub(crate) fn bind(name: &str) -> Result<UnixListener> {
 pub(crate) async fn answer(listener: UnixListener, server: Arc<Server>) {
     loop {
         match listener.accept().await {
-            // One short line into an empty buffer never waits.
+            // The answer is short and the socket's buffer is empty, so this write never waits.
             Ok((mut stream, _)) => {
                 let answer = server.unready_reason().unwrap_or_else(|| READY.to_owned());
                 let _ = stream.write_all(answer.as_bytes()).await;

@@ -1,4 +1,8 @@
-//! A process's life: it owns the ports until it is told to stop or is replaced, then drains.
+//! Runs the process from the moment that it serves until it exits.
+//!
+//! The process serves until a signal tells it to stop or a successor takes over its ports. It then
+//! drains, which means that it finishes the requests that are open. If the successor dies during
+//! the drain, this process takes the ports back.
 
 use std::{future::pending, process::ExitCode, time::Duration};
 
@@ -13,82 +17,98 @@ use super::{
 };
 use crate::timer::NEVER;
 
-/// After a switch, time for handshakes that were under way to reach our queue.
-const HANDSHAKES: Duration = Duration::from_millis(200);
-/// Time for an earlier owner to listen again before we stop.
-const HAND_BACK: Duration = Duration::from_millis(500);
+/// How long to keep listening after a takeover, so that TCP handshakes under way can complete.
+const HANDSHAKE_GRACE: Duration = Duration::from_millis(200);
+/// How long to keep listening while an earlier owner opens its listeners again.
+const HAND_BACK_GRACE: Duration = Duration::from_millis(500);
 
 struct Lifecycle {
     node: Node,
     signals: Signals,
-    /// When the drain that a signal began runs out of time.
+    /// The deadline of the drain, once a signal has started one.
     stop_by: Option<Instant>,
 }
 
 enum Next {
-    Own(PortOwnership),
+    Serve(PortOwnership),
     /// With no successor, an earlier owner is taking the ports back.
     StepDown(Option<Successor>),
     Exit(ExitCode),
 }
 
-pub(crate) async fn run(node: Node, title: PortOwnership, signals: Signals) -> Result<ExitCode> {
-    let mut life = Lifecycle {
+pub(crate) async fn run(
+    node: Node,
+    ownership: PortOwnership,
+    signals: Signals,
+) -> Result<ExitCode> {
+    let mut lifecycle = Lifecycle {
         node,
         signals,
         stop_by: None,
     };
-    let mut next = Next::Own(title);
+    let mut next = Next::Serve(ownership);
     loop {
         next = match next {
-            Next::Own(title) => life.own(title).await?,
-            Next::StepDown(successor) => life.step_down(successor).await?,
+            Next::Serve(ownership) => lifecycle.serve(ownership).await?,
+            Next::StepDown(successor) => lifecycle.step_down(successor).await?,
             Next::Exit(code) => return Ok(code),
         };
     }
 }
 
 impl Lifecycle {
-    /// After a signal the listeners stay open, so that probes are told 503 rather than refused.
-    async fn own(&mut self, mut title: PortOwnership) -> Result<Next> {
+    /// Serves as the owner of the ports. After a signal the listeners stay open, so that probes get
+    /// a 503 rather than a refused connection.
+    async fn serve(&mut self, mut ownership: PortOwnership) -> Result<Next> {
         let server = self.node.server.clone();
         loop {
             tokio::select! {
-                // An offer is seen through, as the suitor goes ahead even if a signal comes meanwhile.
-                suitor = title.next_suitor() => {
-                    if let Some(successor) = self.offer(&title, suitor).await? {
+                // Once begun, an offer is finished even if a signal arrives, because the other
+                // process goes ahead regardless.
+                requester = ownership.next_takeover_request() => {
+                    if let Some(successor) = self.offer(&ownership, requester).await? {
                         return Ok(Next::StepDown(Some(successor)));
                     }
                 }
                 () = self.signals.next() => {
-                    if let Some(exit) = self.signalled() {
+                    if let Some(exit) = self.on_signal() {
                         return Ok(exit);
                     }
-                    if title.has_standby() {
+                    if ownership.has_standby() {
                         return Ok(Next::StepDown(None));
                     }
                     server.terminate();
                 }
                 () = server.until_no_work(), if self.stop_by.is_some() => return Ok(Next::Exit(ExitCode::SUCCESS)),
-                () = sleep_until(self.stop_by.unwrap_or_else(|| Instant::now() + NEVER)) => return Ok(self.out_of_time()),
+                () = sleep_until(self.stop_by.unwrap_or_else(|| Instant::now() + NEVER)) => return Ok(self.on_drain_timeout()),
             }
         }
     }
 
-    async fn offer(&mut self, title: &PortOwnership, suitor: Channel) -> Result<Option<Successor>> {
+    async fn offer(
+        &mut self,
+        ownership: &PortOwnership,
+        requester: Channel,
+    ) -> Result<Option<Successor>> {
         self.node.server.set_fleet_offered(true);
-        let offer = async { title.offer(suitor, self.node.estate()?).await };
+        let offer = async {
+            ownership
+                .offer(requester, self.node.takeover_state()?)
+                .await
+        };
         match offer.await {
             Ok(successor) => Ok(Some(successor)),
             Err(error) => {
                 warn!("a takeover failed, so this process goes on serving: {error:#}");
-                // It may have got as far as attaching its own programs.
+                // The other process may already have attached its eBPF programs, so ours are
+                // attached again.
                 self.resume().map(|()| None)
             }
         }
     }
 
-    /// `--ebpf require` is for starting. It is not worth the streams that are open now.
+    /// Takes the ports back. `--ebpf require` is not enforced here, because exiting would cut the
+    /// open streams.
     fn resume(&mut self) -> Result<()> {
         self.node.take_ports(false)?;
         self.node.server.set_replaced(false);
@@ -96,7 +116,7 @@ impl Lifecycle {
         Ok(())
     }
 
-    /// Serves what is open while another process takes what is new.
+    /// Finishes the open requests while another process accepts the new connections.
     async fn step_down(&mut self, successor: Option<Successor>) -> Result<Next> {
         let (server, clients) = (self.node.server.clone(), self.node.ports.clients.address);
         info!(
@@ -105,39 +125,39 @@ impl Lifecycle {
         );
         server.set_replaced(true);
         server.set_fleet_offered(true);
-        self.node.leave_side_ports();
+        self.node.close_control_ports();
         let began = Instant::now();
-        let mut leave_by = self
+        let mut exit_by = self
             .stop_by
             .unwrap_or(began + server.config.deadlines.drain);
         let listen_until = began
             + if successor.is_some() {
-                HANDSHAKES
+                HANDSHAKE_GRACE
             } else {
-                HAND_BACK
+                HAND_BACK_GRACE
             };
 
         // A process that was told to stop will not take the ports back.
         let successor = successor.filter(|_| self.stop_by.is_none());
         let mut steers = successor.as_ref().is_some_and(|successor| successor.steers);
-        let mut reclaim =
-            successor.map(|successor| Box::pin(PortOwnership::outlast(clients, successor.channel)));
+        let mut reclaim = successor
+            .map(|successor| Box::pin(PortOwnership::wait_for_release(clients, successor.channel)));
         loop {
             if reclaim.is_none() {
-                self.node.leave_xdp();
+                self.node.release_xdp();
             }
             let lingers = server.config.takeover.linger && self.stop_by.is_none();
             let node = &mut self.node;
             let drain = async {
-                // While the successor steers, our listeners get nothing, and if it dies they get
-                // everything with no gap.
+                // While the successor's eBPF program steers connections, our listeners get none.
+                // They stay open so that they take over with no gap if the successor dies.
                 match (steers, lingers) {
                     (true, true) => pending().await,
                     (true, false) => server.until_quiet().await,
                     (false, _) => {}
                 }
                 sleep_until(listen_until).await;
-                node.leave_client_port().await;
+                node.close_client_port().await;
                 server.until_quiet().await;
                 sleep(if lingers { NEVER } else { Duration::ZERO }).await;
             };
@@ -149,31 +169,31 @@ impl Lifecycle {
             };
             tokio::select! {
                 biased;
-                succession = reclaimed => match succession {
-                    TakeoverOutcome::Ours(title) => {
+                outcome = reclaimed => match outcome {
+                    TakeoverOutcome::Reclaimed(ownership) => {
                         warn!("the process that took over has ended, so this one serves again");
-                        return self.resume().map(|()| Next::Own(title));
+                        return self.resume().map(|()| Next::Serve(ownership));
                     }
                     // The new owner may have no program to keep connections off our listeners.
-                    TakeoverOutcome::Anothers(owner) => {
-                        (reclaim, steers) = (Some(Box::pin(PortOwnership::outlast(clients, owner))), false);
+                    TakeoverOutcome::PassedOn(owner) => {
+                        (reclaim, steers) = (Some(Box::pin(PortOwnership::wait_for_release(clients, owner))), false);
                     }
                 },
                 () = drain => return Ok(Next::Exit(ExitCode::SUCCESS)),
-                () = sleep_until(leave_by), if !lingers => return Ok(self.out_of_time()),
+                () = sleep_until(exit_by), if !lingers => return Ok(self.on_drain_timeout()),
                 () = self.signals.next() => {
-                    if let Some(exit) = self.signalled() {
+                    if let Some(exit) = self.on_signal() {
                         return Ok(exit);
                     }
                     (reclaim, steers) = (None, false);
-                    leave_by = self.stop_by.filter(|_| lingers).unwrap_or(leave_by);
+                    exit_by = self.stop_by.filter(|_| lingers).unwrap_or(exit_by);
                 }
             }
         }
     }
 
-    /// The first signal starts the clock, and the second ends the process.
-    fn signalled(&mut self) -> Option<Next> {
+    /// The first signal starts the drain, and the second ends the process at once.
+    fn on_signal(&mut self) -> Option<Next> {
         let server = &self.node.server;
         let open = server.handoffs.work.len();
         if self
@@ -188,7 +208,7 @@ impl Lifecycle {
         None
     }
 
-    fn out_of_time(&self) -> Next {
+    fn on_drain_timeout(&self) -> Next {
         let open = self.node.server.handoffs.work.len();
         warn!("--drain-timeout-secs has passed: cutting {open} requests and clean-ups");
         Next::Exit(ExitCode::SUCCESS)

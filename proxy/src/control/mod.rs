@@ -1,4 +1,6 @@
-//! The control thread's work, kept off the shards so that none of it delays a token.
+//! The control thread's work: health probes, metrics, trace export, signals and takeovers.
+//!
+//! This work is kept off the shards, so that none of it delays a token.
 
 pub(crate) mod instance;
 pub(crate) mod lifecycle;

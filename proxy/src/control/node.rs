@@ -1,4 +1,6 @@
-//! This process's hold on the node's ports, which it can let go of and take up again.
+//! Opens and closes this process's listeners, and points the eBPF programs at them.
+//!
+//! A process closes them when a successor takes over, and opens them again if the successor dies.
 
 use std::{cell::RefCell, net::TcpListener, rc::Rc, sync::Arc};
 
@@ -25,7 +27,7 @@ pub(crate) struct Node {
     /// Duplicates of the shards' listeners, to attach the reuseport program through.
     client_listeners: Vec<TcpListener>,
     /// Dropping this closes the discovery and metrics ports.
-    side_ports: Option<DropGuard>,
+    control_ports: Option<DropGuard>,
 }
 
 impl Node {
@@ -38,16 +40,16 @@ impl Node {
             exporter,
             shards,
             client_listeners: Vec::new(),
-            side_ports: None,
+            control_ports: None,
         }
     }
 
-    /// Joins whichever ports it is not on, and draws new connections to itself. Returns whether the
-    /// kernel sends it all of them.
+    /// Listens on each port that is not open yet, and attaches this process's eBPF programs.
+    /// Returns whether the kernel now sends every new client connection to this process.
     pub fn take_ports(&mut self, needs_ebpf: bool) -> Result<bool> {
         let server = self.server.clone();
-        // The client port comes last, as joining it is the switch.
-        if self.side_ports.is_none() {
+        // The client port is opened last, because clients start to arrive as soon as it is.
+        if self.control_ports.is_none() {
             let scrapes = self.ports.metrics.listen()?;
             let stop = CancellationToken::new();
             supervisor::spawn(
@@ -65,7 +67,7 @@ impl Node {
                     stop.clone().run_until_cancelled_owned(discovery),
                 );
             }
-            self.side_ports = Some(stop.drop_guard());
+            self.control_ports = Some(stop.drop_guard());
             server.fleet.hear_heartbeats(true);
         }
         if self.client_listeners.is_empty() {
@@ -80,7 +82,7 @@ impl Node {
         let guarded = kernel
             .guard
             .as_ref()
-            .map_or(Ok(()), |guard| guard.assert_program());
+            .map_or(Ok(()), |guard| guard.install_program());
         let steered = kernel
             .steer_to(&self.client_listeners)
             .and_then(|steered| guarded.map(|()| steered));
@@ -93,25 +95,26 @@ impl Node {
         }
     }
 
-    /// For a process that will not serve again. Its hold on the link would keep a dead successor's
-    /// program on the interface, and the next one's off it.
-    pub fn leave_xdp(&self) {
+    /// Closes the XDP link, once this process will not serve again. Otherwise the link would keep a
+    /// dead successor's program on the interface, and the next process could not attach its own.
+    pub fn release_xdp(&self) {
         self.kernel.borrow_mut().guard = None;
     }
 
-    /// Workers then reconnect to the successor. None expires here meanwhile.
-    pub fn leave_side_ports(&mut self) {
+    /// Closes the discovery and metrics ports. Workers reconnect to the successor, so this process
+    /// stops expiring them.
+    pub fn close_control_ports(&mut self) {
         self.server.fleet.hear_heartbeats(false);
-        self.side_ports = None;
+        self.control_ports = None;
     }
 
     /// Returns once the connections that were queued have been accepted.
-    pub async fn leave_client_port(&mut self) {
+    pub async fn close_client_port(&mut self) {
         self.client_listeners.clear();
         join_all(self.shards.iter_mut().map(ShardHandle::stop_accepting)).await;
     }
 
-    pub fn estate(&self) -> Result<TakeoverState> {
+    pub fn takeover_state(&self) -> Result<TakeoverState> {
         let kernel = self.kernel.borrow();
         let xdp = kernel.guard.as_ref().map(|guard| {
             let XdpLink {

@@ -1,4 +1,4 @@
-//! The metrics port: Prometheus's scrapes, and the status page.
+//! Serves the metrics port, which has Prometheus's scrapes and the status page.
 
 use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 
@@ -18,12 +18,12 @@ use tokio::{net::TcpListener, sync::Semaphore, task::JoinError, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    status::{self, Trends},
+    status::{self, Status, Trends},
     worker_series,
 };
 use crate::{
     fleet::Worker,
-    kernel::{Guard, Kernel},
+    kernel::{Kernel, XdpGuard},
     listen,
     server::Server,
     telemetry::{Awaiting, GapReader, SharedMetrics, log, series},
@@ -31,16 +31,16 @@ use crate::{
 
 const MAX_CONNECTIONS: usize = 64;
 /// Each connection serves one scrape, within this time.
-const SCRAPE_WITHIN: Duration = Duration::from_secs(10);
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The page can load nothing from elsewhere.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 
 pub(crate) struct Exporter {
     pub server: Arc<Server>,
     pub kernel: Rc<RefCell<Kernel>>,
-    pub(super) shards: Vec<SharedMetrics>,
-    pub(super) gaps: RefCell<Vec<GapReader>>,
-    pub(super) trends: RefCell<Trends>,
+    shards: Vec<SharedMetrics>,
+    gaps: RefCell<Vec<GapReader>>,
+    trends: RefCell<Trends>,
     recorder: PrometheusHandle,
 }
 
@@ -62,7 +62,7 @@ impl Exporter {
         }
     }
 
-    /// Folds samples into their histograms. Unless this runs now and then, they pile up.
+    /// Moves recorded samples into their histograms. They pile up unless this is called regularly.
     pub fn upkeep(&self) {
         self.gaps
             .borrow_mut()
@@ -71,18 +71,17 @@ impl Exporter {
         self.recorder.run_upkeep();
     }
 
-    pub(super) fn longest_wait(&self, awaiting: Awaiting) -> Duration {
-        self.shards
-            .iter()
-            .map(|shard| shard.waits.get(awaiting))
-            .max()
-            .unwrap_or_default()
+    pub fn sample_trends(&self) {
+        let events = self.gaps.borrow().iter().map(|reader| reader.events).sum();
+        self.trends
+            .borrow_mut()
+            .sample(&self.shards, events, &self.server.fleet);
     }
 
     pub async fn serve(self: Rc<Self>, listener: TcpListener, stop: CancellationToken) {
-        let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         listen::accept_until(listener, &stop, |stream, _| {
-            let Ok(seat) = seats.clone().try_acquire_owned() else {
+            let Ok(permit) = permits.clone().try_acquire_owned() else {
                 return;
             };
             let exporter = self.clone();
@@ -91,17 +90,17 @@ impl Exporter {
                 let mut http = http1::Builder::new();
                 http.keep_alive(false).header_read_timeout(None);
                 let _ = timeout(
-                    SCRAPE_WITHIN,
+                    SCRAPE_TIMEOUT,
                     http.serve_connection(TokioIo::new(stream), service),
                 )
                 .await;
-                drop(seat);
+                drop(permit);
             });
         })
         .await;
     }
 
-    /// A scraper is answered on any path, as vllm-router's listener does.
+    /// Like vllm-router, this answers a scraper on any path.
     async fn respond(
         &self,
         request: Request<Incoming>,
@@ -116,9 +115,13 @@ impl Exporter {
             "/" if !is_scraper => ("text/html; charset=utf-8", Full::from(status::PAGE)),
             status::PATH => (
                 "application/json",
-                serde_json::to_string(&self.status())
-                    .unwrap_or_default()
-                    .into(),
+                serde_json::to_string(&Status::new(
+                    &self.server,
+                    &self.shards,
+                    &self.trends.borrow(),
+                ))
+                .unwrap_or_default()
+                .into(),
             ),
             _ => (
                 "text/plain; version=0.0.4; charset=utf-8",
@@ -138,7 +141,7 @@ impl Exporter {
 
     async fn scrape(&self) -> Result<String, JoinError> {
         self.upkeep();
-        let text = self.recorder.render() + &series::render_once(|| self.record_present_state());
+        let text = self.recorder.render() + &series::render_once(|| self.record_current_state());
         let workers = {
             let own_only = self.server.config.telemetry.own_worker_metrics;
             let is_exported_elsewhere =
@@ -153,7 +156,7 @@ impl Exporter {
         Ok(text + &workers.await?)
     }
 
-    fn record_present_state(&self) {
+    fn record_current_state(&self) {
         let (server, kernel) = (&self.server, self.kernel.borrow());
         gauge!(series::READY).set(u8::from(server.unready_reason().is_none()));
         gauge!(series::DAEMONS).set(server.fleet.daemons());
@@ -163,7 +166,7 @@ impl Exporter {
         counter!(series::LOG_DROPPED).absolute(log::dropped_lines());
         for awaiting in Awaiting::ALL {
             gauge!(series::OLDEST_WAITING, "awaiting" => awaiting.label())
-                .set(self.longest_wait(awaiting));
+                .set(SharedMetrics::longest_wait(&self.shards, awaiting));
         }
         for (shard, pinned) in kernel
             .pinning()
@@ -173,7 +176,7 @@ impl Exporter {
         {
             counter!(series::EBPF_PINNED, "shard" => shard.to_string()).absolute(pinned);
         }
-        for (reason, dropped) in kernel.guard.iter().flat_map(Guard::drops) {
+        for (reason, dropped) in kernel.guard.iter().flat_map(XdpGuard::drops) {
             counter!(series::XDP_DROPPED, "reason" => reason).absolute(dropped);
         }
     }

@@ -1,4 +1,4 @@
-//! SIGTERM and SIGINT, which mean the same.
+//! Listens for SIGTERM and SIGINT. Both ask the process to shut down.
 
 use std::io;
 

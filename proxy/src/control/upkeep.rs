@@ -1,4 +1,5 @@
-//! What the control thread does by the clock.
+//! Runs the control thread's periodic jobs: expiring silent workers, advancing warm-ups, collecting
+//! the shards' metrics and updating the XDP program's tables.
 
 use std::{rc::Rc, time::Duration};
 
@@ -15,7 +16,7 @@ const TICKS_PER_ADDRESS_CHECK: u64 = 10;
 
 pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
     let fleet = &exporter.server.fleet;
-    let mut was_fine = true;
+    let mut last_succeeded = true;
     for tick in 1.. {
         sleep(TICK).await;
         fleet.expire();
@@ -35,7 +36,10 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
             if tick % TICKS_PER_ADDRESS_CHECK == 0 {
                 result = result.and(guard.follow_addresses(ports));
             }
-            if let (true, Err(error)) = (std::mem::replace(&mut was_fine, result.is_ok()), result) {
+            if let (true, Err(error)) = (
+                std::mem::replace(&mut last_succeeded, result.is_ok()),
+                result,
+            ) {
                 warn!("cannot update XDP's tables: {error:#}");
             }
         }

@@ -1,4 +1,6 @@
-//! Each worker's series, recorded afresh for every scrape so that they go when it does.
+//! Renders the Prometheus series of each worker and slot.
+//!
+//! They are recorded anew for every scrape, so a worker's series disappear when the worker does.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
@@ -8,15 +10,15 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::{
     fleet::{Member, Worker},
-    kernel::{Guard, WorkerCounter},
+    kernel::{WorkerCounter, XdpGuard},
     role::Role,
     telemetry::series,
 };
 
-/// On a helper thread, as a thousand slots take milliseconds.
+/// Renders on a helper thread, because a thousand slots take milliseconds.
 pub(super) fn render<'a>(
     members: impl Iterator<Item = &'a Arc<Member>>,
-    guard: Option<&Guard>,
+    guard: Option<&XdpGuard>,
 ) -> JoinHandle<String> {
     let arrivals = |member: &Member| guard?.arrivals_from(member.worker.last_address()?);
     let members: Vec<_> = members
@@ -72,7 +74,7 @@ fn record_worker(member: &Member, arrivals: Option<Arrivals>) {
 fn record_slots(worker: &Worker, labels: &[Label]) {
     let reports = worker.reports();
     for (rank, load) in worker.loads.iter().enumerate() {
-        // A daemon among a thousand may never have used most slots.
+        // In a large fleet, a daemon never uses most of the other daemons' slots.
         if worker.is_remote() && load.legs_begun() == 0 {
             continue;
         }
@@ -94,12 +96,13 @@ fn record_traffic(counter: &WorkerCounter, labels: &[Label]) {
     let Some(traffic) = counter.read() else {
         return;
     };
-    let going = |direction: &'static str| [labels, &[Label::new("direction", direction)]].concat();
-    counter!(series::EBPF_BYTES, going("tx")).absolute(traffic.tx_bytes);
-    counter!(series::EBPF_BYTES, going("rx")).absolute(traffic.rx_bytes);
-    counter!(series::EBPF_SEGMENTS, going("rx")).absolute(traffic.rx_segments);
+    let with_direction =
+        |direction: &'static str| [labels, &[Label::new("direction", direction)]].concat();
+    counter!(series::EBPF_BYTES, with_direction("tx")).absolute(traffic.tx_bytes);
+    counter!(series::EBPF_BYTES, with_direction("rx")).absolute(traffic.rx_bytes);
+    counter!(series::EBPF_SEGMENTS, with_direction("rx")).absolute(traffic.rx_segments);
     if counter.watches_senders() {
-        counter!(series::EBPF_SEGMENTS, going("tx")).absolute(traffic.tx_segments);
+        counter!(series::EBPF_SEGMENTS, with_direction("tx")).absolute(traffic.tx_segments);
         counter!(series::EBPF_RETRANSMITS, labels.iter()).absolute(traffic.retransmits);
     }
     if traffic.rtt_micros > 0 {

@@ -1,5 +1,6 @@
-//! Follows the framing of a ZMTP stream, to refuse what the zeromq crate must never see: it
-//! reserves as much memory as a frame announces, and aborts the process if that fails.
+//! Checks the frames of a ZMTP stream before the zeromq crate sees them.
+//!
+//! That crate reserves as much memory as a frame announces, and aborts the process if it cannot.
 
 /// A heartbeat is about 130 bytes.
 const MAX_MESSAGE: u64 = 4096;
@@ -26,14 +27,14 @@ enum Expecting {
     Body { bytes_left: u64 },
 }
 
-pub(super) struct FrameGuard {
+pub(super) struct FrameChecker {
     expecting: Expecting,
     flags: u8,
     message_bytes: u64,
     message_frames: u8,
 }
 
-impl FrameGuard {
+impl FrameChecker {
     pub fn new() -> Self {
         Self {
             expecting: Expecting::Greeting { seen: 0 },
@@ -108,13 +109,13 @@ impl FrameGuard {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn check_any_split(frames: &[u8], steps: &[u8]) {
     let stream = [&sample_greeting()[..], frames].concat();
-    let (mut guard, mut passed, mut verdict) = (FrameGuard::new(), 0, Ok(()));
+    let (mut checker, mut passed, mut verdict) = (FrameChecker::new(), 0, Ok(()));
     let mut steps = steps.iter().cycle().map(|&step| usize::from(step) + 1);
     while passed < stream.len() && verdict.is_ok() {
         let end = stream.len().min(passed + steps.next().unwrap_or(1));
-        verdict = guard.check(&stream[passed..end]).map(|()| passed = end);
+        verdict = checker.check(&stream[passed..end]).map(|()| passed = end);
     }
-    assert_eq!(verdict, FrameGuard::new().check(&stream));
+    assert_eq!(verdict, FrameChecker::new().check(&stream));
 
     let mut rest = stream[..passed].get(GREETING..).unwrap_or_default();
     let (mut held_bytes, mut held_frames) = (0, 0);
@@ -147,7 +148,7 @@ mod tests {
     use super::*;
 
     fn judge(frames: &[u8]) -> Result<(), Violation> {
-        FrameGuard::new().check(&[&sample_greeting()[..], frames].concat())
+        FrameChecker::new().check(&[&sample_greeting()[..], frames].concat())
     }
 
     #[test]
@@ -159,7 +160,7 @@ mod tests {
         assert_eq!(judge(&b"\x01\x00".repeat(5)), Err(Violation::TooLarge));
         assert_eq!(judge(b"\x01\x00\x04\x00"), Err(Violation::NotZmtp));
         assert_eq!(
-            FrameGuard::new().check(b"GET / HTTP/1.1"),
+            FrameChecker::new().check(b"GET / HTTP/1.1"),
             Err(Violation::NotZmtp)
         );
     }

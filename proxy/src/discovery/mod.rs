@@ -1,7 +1,10 @@
-//! Finds workers by their ZMQ heartbeats, and tells the fleet. `kubernetes` has the other ways.
+//! Finds workers and adds them to the fleet.
+//!
+//! This file accepts the ZMQ heartbeats with which workers register themselves. The `kubernetes`
+//! module finds workers through the API server instead.
 
+mod connection;
 pub(crate) mod frames;
-mod gate;
 pub(crate) mod kubernetes;
 mod nodes;
 pub(crate) mod registration;
@@ -14,7 +17,8 @@ use tracing::warn;
 use self::{frames::Violation, registration::Invalid};
 use crate::{config::Config, fleet::Fleet, listen, telemetry::series};
 
-/// Refusals remembered so as to log each once. Past this many, new ones are only counted.
+/// How many refusals are remembered, so that each is logged once. Past this, new ones are only
+/// counted.
 const MAX_REMEMBERED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
@@ -49,9 +53,9 @@ struct Registrar {
     logged: RefCell<HashSet<(IpAddr, Refusal)>>,
 }
 
-/// Takes registrations until dropped, which also closes the workers' connections.
+/// Accepts registrations until the future is dropped, which also closes the workers' connections.
 pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc<Fleet>) {
-    let seats = Arc::new(Semaphore::new(2 * config.limits.max_workers as usize));
+    let permits = Arc::new(Semaphore::new(2 * config.limits.max_workers as usize));
     let registrar = Rc::new(Registrar {
         config,
         fleet,
@@ -72,20 +76,21 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
             registrar.refuse(peer, Refusal::NotAllowed);
             continue;
         }
-        let Ok(seat) = seats.clone().try_acquire_owned() else {
+        let Ok(permit) = permits.clone().try_acquire_owned() else {
             registrar.refuse(peer, Refusal::TooManyConnections);
             continue;
         };
         let registrar = registrar.clone();
         connections.spawn_local(async move {
-            let heard = gate::receive(stream, |payload| match registrar.register(payload) {
-                Ok(()) => metrics::counter!(series::REGISTRATIONS).increment(1),
-                Err(refusal) => registrar.refuse(peer, refusal),
-            });
-            if let Err(violation) = heard.await {
+            let received =
+                connection::receive(stream, |payload| match registrar.register(payload) {
+                    Ok(()) => metrics::counter!(series::REGISTRATIONS).increment(1),
+                    Err(refusal) => registrar.refuse(peer, refusal),
+                });
+            if let Err(violation) = received.await {
                 registrar.refuse(peer, Refusal::Protocol(violation));
             }
-            drop(seat);
+            drop(permit);
         });
     }
 }
@@ -93,12 +98,12 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
 impl Registrar {
     fn register(&self, payload: &[u8]) -> Result<(), Refusal> {
         let flags = &self.config.workers;
-        let heard = registration::parse(payload, flags, self.config.access.worker_tls)
+        let parsed = registration::parse(payload, flags, self.config.access.worker_tls)
             .map_err(Refusal::Invalid)?;
-        let servers = nodes::spread(heard.spec, flags).map_err(Refusal::Invalid)?;
+        let servers = nodes::api_servers(parsed.spec, flags).map_err(Refusal::Invalid)?;
         servers
             .into_iter()
-            .try_for_each(|spec| self.fleet.register(spec, heard.lifetime))
+            .try_for_each(|spec| self.fleet.register(spec, parsed.lifetime))
             .map_err(|_| Refusal::TooManyWorkers)
     }
 

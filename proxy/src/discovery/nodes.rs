@@ -1,4 +1,7 @@
-//! A MoRI-IO instance registers once, from its first node. This adds what flags say of the others.
+//! Expands the registration of a MoRI-IO instance that spans several nodes.
+//!
+//! Such an instance registers only once, from its first node. The other nodes come from
+//! `--moriio-nodes`.
 
 use super::registration::Invalid;
 use crate::{
@@ -7,12 +10,15 @@ use crate::{
     fleet::{MoriioSpec, Span, WorkerSpec},
 };
 
-/// One spec for each of the instance's API servers.
-pub(super) fn spread(mut spec: WorkerSpec, flags: &Workers) -> Result<Vec<WorkerSpec>, Invalid> {
+/// Returns one spec for each of the instance's API servers.
+pub(super) fn api_servers(
+    mut spec: WorkerSpec,
+    flags: &Workers,
+) -> Result<Vec<WorkerSpec>, Invalid> {
     let Some(mut moriio) = spec.moriio.take() else {
         return Ok(vec![spec]);
     };
-    let is_its_list = |Nodes(nodes): &&Nodes| {
+    let names_this_instance = |Nodes(nodes): &&Nodes| {
         let (host, port) = &nodes[0];
         (*host == spec.endpoint.host || *host == moriio.host)
             && port.is_none_or(|port| port == spec.endpoint.port)
@@ -20,7 +26,7 @@ pub(super) fn spread(mut spec: WorkerSpec, flags: &Workers) -> Result<Vec<Worker
     let nodes = flags
         .moriio_nodes
         .iter()
-        .find(is_its_list)
+        .find(names_this_instance)
         .map_or(&[][..], |Nodes(nodes)| nodes);
     let ranks_per_node = match (flags.ranks_per_node(spec.role), nodes.len()) {
         (1, 0) => moriio.dp_size,
@@ -56,7 +62,7 @@ pub(super) fn spread(mut spec: WorkerSpec, flags: &Workers) -> Result<Vec<Worker
         })
     });
     let endpoints: Vec<_> = [spec.endpoint.clone()].into_iter().chain(others).collect();
-    // With headless nodes, the one API server takes the instance's own ranks in its header.
+    // If the other nodes are headless, the one API server serves all of the instance's ranks.
     let ranks_each = if endpoints.len() == 1 {
         moriio.dp_size
     } else {

@@ -1,4 +1,6 @@
-//! Reads a worker's heartbeat. Nothing leaves here unless it is safe in a header and in an id.
+//! Parses and validates a worker's heartbeat.
+//!
+//! Its values later go into headers and request ids, so a value that is not safe there is refused.
 
 use std::time::Duration;
 
@@ -14,11 +16,12 @@ use crate::{
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Registration {
     pub spec: WorkerSpec,
-    /// Covers two missed beats, and half a period more.
+    /// How long the worker stays without another heartbeat: two missed beats, and half a period
+    /// more.
     pub lifetime: Duration,
 }
 
-/// Names the field and never quotes it, so it is safe to log.
+/// Why a registration was refused. It never quotes the value, so it is safe to log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[error("{field} {problem}")]
 pub(crate) struct Invalid {
@@ -26,8 +29,8 @@ pub(crate) struct Invalid {
     pub problem: &'static str,
 }
 
-/// All three forms in one: MoRI-IO's today, its form in vLLM 0.19, and P2pNccl's three keys.
-/// Keys that later releases add are ignored.
+/// The fields of all three forms of heartbeat: MoRI-IO's current one, its form in vLLM 0.19, and
+/// P2pNccl's. Keys that later releases add are ignored.
 #[derive(Deserialize)]
 struct Payload {
     r#type: Option<String>,

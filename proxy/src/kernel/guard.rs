@@ -1,4 +1,6 @@
-//! User space's half of the XDP program: attaching it, and keeping its tables current.
+//! Attaches the XDP program and keeps its tables current.
+//!
+//! The program drops unwanted SYNs to the proxy's ports, and counts the packets that workers send.
 
 use std::{
     collections::{HashMap as Table, HashSet},
@@ -20,9 +22,8 @@ use tracing::info;
 
 use super::{
     interfaces::Interface,
-    program,
+    object::{program, take_map},
     syscalls::{self, XdpMode},
-    take_map,
 };
 use crate::config::Config;
 
@@ -32,7 +33,7 @@ pub(crate) struct XdpLink {
     pub descriptor: OwnedFd,
 }
 
-pub(crate) struct Guard {
+pub(crate) struct XdpGuard {
     program: ProgramFd,
     link: XdpLink,
     arrivals: PerCpuHashMap<MapData, TcpEnd, Arrivals>,
@@ -70,12 +71,13 @@ fn tcp_end(address: SocketAddr) -> TcpEnd {
 #[derive(Clone, Copy)]
 pub(crate) struct GuardedPorts {
     pub discovery: Option<SocketAddr>,
-    /// Only if there is a rate to enforce.
+    /// Set only if there is a SYN rate to enforce.
     pub clients: Option<SocketAddr>,
 }
 
 impl GuardedPorts {
-    /// A wildcard stands for the host's own addresses only: a node also forwards its pods' packets.
+    /// Expands a wildcard to the host's own addresses, so that packets which the node forwards to
+    /// its pods are left alone.
     fn on_this_host(self) -> std::io::Result<Table<TcpEnd, u32>> {
         let own: Vec<_> = if_addrs::get_if_addrs()?
             .iter()
@@ -104,7 +106,7 @@ impl GuardedPorts {
     }
 }
 
-impl Guard {
+impl XdpGuard {
     /// With a predecessor's link on the same interface, the program is swapped into that link.
     pub(super) fn attach(
         ebpf: &mut Ebpf,
@@ -160,12 +162,12 @@ impl Guard {
             },
             program,
         };
-        guard.assert_program()?;
+        guard.install_program()?;
         Ok(guard)
     }
 
     /// Puts this process's program into the link, in place of a predecessor's or a successor's.
-    pub fn assert_program(&self) -> Result<()> {
+    pub fn install_program(&self) -> Result<()> {
         syscalls::update_link(self.link.descriptor.as_fd(), self.program.as_fd())
             .context("cannot update the XDP link")
     }
@@ -174,7 +176,7 @@ impl Guard {
         &self.link
     }
 
-    /// The host's addresses come and go.
+    /// Updates the guarded addresses, because the host's addresses can change.
     pub fn follow_addresses(&mut self, ports: GuardedPorts) -> Result<()> {
         update_guarded(&mut self.guarded, ports)
     }
@@ -230,7 +232,8 @@ fn update_guarded(map: &mut HashMap<MapData, TcpEnd, u32>, ports: GuardedPorts) 
         .try_for_each(|(end, rule)| map.insert(end, rule, 0))?)
 }
 
-/// A driver may lack XDP altogether, or only at the interface's MTU.
+/// Tries native mode and then generic mode, because a driver may not support XDP, or not at the
+/// interface's MTU.
 fn link(program: BorrowedFd<'_>, interface: &Interface) -> Result<XdpLink> {
     let attach = |mode| syscalls::link_xdp(program, interface.index, mode).map(|link| (link, mode));
     let attached = attach(XdpMode::Native).or_else(|_| attach(XdpMode::Generic));

@@ -1,4 +1,7 @@
-//! Loads the eBPF programs, attaches them and reads their maps. The proxy serves without any.
+//! Loads the eBPF programs, attaches them and reads their maps.
+//!
+//! The programs balance connections over shards, measure the traffic to workers and filter packets.
+//! Each is optional, and the proxy serves without those that cannot be attached.
 
 pub(crate) mod cgroup;
 mod guard;
@@ -15,14 +18,14 @@ use aya::Ebpf;
 use tracing::{info, warn};
 
 pub(crate) use self::{
-    guard::{Guard, GuardedPorts, XdpLink},
+    guard::{GuardedPorts, XdpGuard, XdpLink},
     object::{explain, trial_load},
     pinning::{Pinning, ShardLoad},
     syscalls::shorten_time_slice,
     traffic::{CountedSocket, Traffic, WorkerCounter},
 };
 use self::{
-    object::{program, take_map},
+    object::{ARRIVALS, GUARD, PINNING, SENDER},
     pinning::Steering,
 };
 use crate::{
@@ -30,26 +33,21 @@ use crate::{
     telemetry::series,
 };
 
-const PINNING: &str = "sk_reuseport";
-const ARRIVALS: &str = "socket_filter";
-const SENDER: &str = "sock_ops";
-const GUARD: &str = "xdp";
-
 /// Everything is detached when this is dropped or the process ends, however it ends.
 #[derive(Default)]
 pub(crate) struct Kernel {
     programs: Option<Ebpf>,
     steering: Option<Steering>,
     pub traffic: Option<Arc<Traffic>>,
-    pub guard: Option<Guard>,
+    pub guard: Option<XdpGuard>,
 }
 
 /// The programs that could not be attached, and why.
 #[derive(Default)]
-struct Misses(Vec<String>);
+struct AttachFailures(Vec<String>);
 
-impl Misses {
-    fn note<T>(&mut self, program: &'static str, result: Result<T>) -> Option<T> {
+impl AttachFailures {
+    fn check<T>(&mut self, program: &'static str, result: Result<T>) -> Option<T> {
         set_attached(program, result.is_ok());
         result
             .map_err(|error| self.0.push(format!("{program}: {}", explain(&error))))
@@ -62,8 +60,8 @@ fn set_attached(program: &'static str, attached: bool) {
 }
 
 impl Kernel {
-    /// Does all that can fail before any port is joined. Must run inside the control thread's
-    /// runtime, which forwards the programs' log.
+    /// Loads and attaches everything that does not need a listener. This must run on the control
+    /// thread's runtime, which forwards the programs' log.
     pub fn attach(
         config: &Config,
         ports: GuardedPorts,
@@ -87,33 +85,35 @@ impl Kernel {
         {
             set_attached(program, false);
         }
-        let (mut kernel, mut misses) = (Self::default(), Misses::default());
+        let (mut kernel, mut failures) = (Self::default(), AttachFailures::default());
         if mode == EbpfMode::Off {
             return Ok(kernel);
         }
 
         match object::load(config.serving.shards(), interface.is_some()) {
-            Err(error) => misses.0.push(format!("the programs: {}", explain(&error))),
+            Err(error) => failures
+                .0
+                .push(format!("the programs: {}", explain(&error))),
             Ok(mut ebpf) => {
-                kernel.steering = misses.note(PINNING, Steering::load(&mut ebpf));
-                kernel.traffic = misses.note(ARRIVALS, Traffic::load(&mut ebpf).map(Arc::new));
+                kernel.steering = failures.check(PINNING, Steering::load(&mut ebpf));
+                kernel.traffic = failures.check(ARRIVALS, Traffic::load(&mut ebpf).map(Arc::new));
                 if let Some(traffic) = &kernel.traffic {
-                    misses.note(SENDER, traffic.watch_senders(&mut ebpf));
+                    failures.check(SENDER, traffic.watch_senders(&mut ebpf));
                 }
                 if let Some(interface) = &interface {
-                    kernel.guard = misses.note(
+                    kernel.guard = failures.check(
                         GUARD,
-                        Guard::attach(&mut ebpf, config, interface, ports, inherited),
+                        XdpGuard::attach(&mut ebpf, config, interface, ports, inherited),
                     );
                 }
                 kernel.programs = Some(ebpf);
             }
         }
-        let misses = misses.0.join("; ");
+        let failures = failures.0.join("; ");
         match mode {
-            _ if misses.is_empty() => info!("eBPF programs attached"),
-            EbpfMode::Require => bail!("--ebpf require: cannot attach {misses}"),
-            _ => warn!("serving without some or all of eBPF: cannot attach {misses}"),
+            _ if failures.is_empty() => info!("eBPF programs attached"),
+            EbpfMode::Require => bail!("--ebpf require: cannot attach {failures}"),
+            _ => warn!("serving without some or all of eBPF: cannot attach {failures}"),
         }
         Ok(kernel)
     }
@@ -122,8 +122,9 @@ impl Kernel {
         self.steering.as_ref().map(|steering| &steering.pinning)
     }
 
-    /// Has every new connection to the port go to one of these listeners, one for each shard,
-    /// whoever else listens there. False if there is no program to do that.
+    /// Sends every new connection on the port to one of these listeners, even if another process
+    /// listens there too. There is one listener for each shard. Returns false if the program is not
+    /// loaded.
     pub fn steer_to(&mut self, listeners: &[TcpListener]) -> Result<bool> {
         let (Some(ebpf), Some(steering)) = (&mut self.programs, &mut self.steering) else {
             return Ok(false);

@@ -1,4 +1,4 @@
-//! The compiled programs that the binary embeds.
+//! Opens the compiled eBPF object that the binary embeds, and finds its programs and maps.
 
 use std::{io, time::Duration};
 
@@ -10,7 +10,15 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 
-use super::pinning::PER_SHARD_MAPS;
+use crate::supervisor;
+
+// The names by which metrics and messages refer to the programs.
+pub(super) const PINNING: &str = "sk_reuseport";
+pub(super) const ARRIVALS: &str = "socket_filter";
+pub(super) const SENDER: &str = "sock_ops";
+pub(super) const GUARD: &str = "xdp";
+
+pub(super) const PER_SHARD_MAPS: [&str; 3] = ["LISTENERS", "PINNED", "RELEASED"];
 
 /// Creates the maps. Each program is loaded by whoever attaches it.
 fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
@@ -21,7 +29,7 @@ fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
         loader.map_max_entries(map, shards);
     }
     if !with_xdp {
-        // It is allocated in full, which takes megabytes.
+        // The kernel allocates this map in full, which takes megabytes.
         loader.map_max_entries("SOURCES", 1);
     }
     let object = aya::include_bytes_aligned!(concat!(
@@ -31,12 +39,12 @@ fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
     Ok(loader.load(object)?)
 }
 
-/// Also forwards the programs' log to ours.
+/// Opens the object, and forwards the programs' log to ours.
 pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
     let mut ebpf = open(shards, with_xdp)?;
     // The logger owns its map, so it must be alive before the programs that use the map load.
     let mut logger = EbpfLogger::init(&mut ebpf)?;
-    tokio::task::spawn_local(async move {
+    supervisor::spawn_forever("the eBPF log reader", async move {
         loop {
             tokio::time::sleep(Duration::from_millis(500)).await;
             logger.flush();
@@ -45,30 +53,31 @@ pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
     Ok(ebpf)
 }
 
-/// Has the verifier judge each program, and attaches none.
+/// Loads each program to see whether the verifier accepts it, and attaches none.
 pub(crate) fn trial_load() -> Result<[(&'static str, Result<()>); 4]> {
     let ebpf = &mut open(1, false)?;
     Ok([
         (
-            super::PINNING,
+            PINNING,
             program::<SkReuseport>(ebpf, "pin_connection").and_then(|program| Ok(program.load()?)),
         ),
         (
-            super::ARRIVALS,
+            ARRIVALS,
             program::<SocketFilter>(ebpf, "count_arrivals").and_then(|program| Ok(program.load()?)),
         ),
         (
-            super::SENDER,
+            SENDER,
             program::<SockOps>(ebpf, "watch_sender").and_then(|program| Ok(program.load()?)),
         ),
         (
-            super::GUARD,
+            GUARD,
             program::<Xdp>(ebpf, "guard_node").and_then(|program| Ok(program.load()?)),
         ),
     ])
 }
 
-/// A missing capability is EPERM. A program that the verifier rejects is not, and keeps its log.
+/// Describes a failure to load. EPERM means a missing capability. Any other error is shown in full,
+/// with the verifier's log.
 pub(crate) fn explain(error: &anyhow::Error) -> String {
     let cause = error.root_cause();
     match cause

@@ -1,4 +1,7 @@
-//! User space's half of connection pinning: telling the kernel which connections are over.
+//! Attaches the program that gives each new connection to the least loaded shard.
+//!
+//! The program counts the connections that it pins to each shard. It cannot see them close, so each
+//! shard reports that through a map.
 
 use std::{
     cell::Cell,
@@ -14,17 +17,15 @@ use aya::{
 };
 use tracing::Level;
 
-use super::{program, take_map};
-use crate::lock;
-
-pub(super) const PER_SHARD_MAPS: [&str; 3] = ["LISTENERS", "PINNED", "RELEASED"];
+use super::object::{PER_SHARD_MAPS, program, take_map};
+use crate::mutex::lock;
 
 pub(crate) struct Pinning {
     pinned: Array<MapData, u64>,
     released: Mutex<Array<MapData, u64>>,
 }
 
-/// The control thread's means of attaching the program.
+/// What the control thread needs to attach the program.
 pub(super) struct Steering {
     program: &'static str,
     listeners: ReusePortSockArray<MapData>,
@@ -69,13 +70,14 @@ impl Pinning {
     }
 }
 
-/// One shard's account with the kernel, which takes its load to be pinned less released.
+/// Reports one shard's load to the kernel, which computes it as connections pinned minus
+/// connections released.
 pub(crate) struct ShardLoad {
     pinning: Arc<Pinning>,
     shard: u32,
     open: Cell<u64>,
-    /// Picks that were accepted or written off.
-    settled: Cell<u64>,
+    /// Pinned connections that the shard has accepted, or has stopped expecting.
+    accounted: Cell<u64>,
     pinned_at_last_reconcile: Cell<u64>,
 }
 
@@ -85,14 +87,14 @@ impl ShardLoad {
             pinning,
             shard,
             open: Cell::new(0),
-            settled: Cell::new(0),
+            accounted: Cell::new(0),
             pinned_at_last_reconcile: Cell::new(0),
         }
     }
 
     pub fn accepted(&self) {
         self.open.update(|open| open + 1);
-        self.settled.update(|settled| settled + 1);
+        self.accounted.update(|accounted| accounted + 1);
     }
 
     pub fn closed(&self) {
@@ -100,20 +102,20 @@ impl ShardLoad {
         self.publish();
     }
 
-    /// Writes off picks that a whole interval has not turned into connections (a SYN that was
-    /// never followed up), and allows for connections that came without a pick.
+    /// Corrects the count. A SYN that never became a connection is forgotten after a whole
+    /// interval, and a connection that the program did not pin is allowed for.
     pub fn reconcile(&self) {
         let Ok(pinned) = self.pinning.pinned.get(&self.shard, 0) else {
             return;
         };
         let overdue = self.pinned_at_last_reconcile.replace(pinned);
-        self.settled
-            .update(|settled| settled.clamp(overdue, pinned));
+        self.accounted
+            .update(|accounted| accounted.clamp(overdue, pinned));
         self.publish();
     }
 
     fn publish(&self) {
-        let released = self.settled.get().wrapping_sub(self.open.get());
+        let released = self.accounted.get().wrapping_sub(self.open.get());
         // A failed write only skews the balance until the next one.
         let _ = lock(&self.pinning.released).set(self.shard, released, 0);
     }

@@ -1,4 +1,5 @@
-//! The calls that no crate of ours offers in a form that we can use.
+//! Makes the system calls that no dependency offers in a usable form. The proxy's `unsafe` code is
+//! here.
 #![expect(unsafe_code, reason = "this is the kernel boundary")]
 
 use std::{
@@ -25,8 +26,8 @@ pub(super) fn attach_filter(socket: BorrowedFd<'_>, program: BorrowedFd<'_>) -> 
     }
 }
 
-/// Asks that this thread, on waking, go ahead of others on its core. Its share of the core stays
-/// the same. Linux before 6.12 ignores this, and so does a refusal, as nothing depends on it.
+/// Asks the scheduler to run this thread ahead of others when it wakes. Its share of the core stays
+/// the same. Linux before 6.12 ignores the request. A refusal is harmless, so it is not reported.
 pub(crate) fn shorten_time_slice() {
     const SLICE_NANOS: u64 = 300_000;
     const SIZE: usize = size_of::<libc::sched_attr>();
@@ -37,7 +38,8 @@ pub(crate) fn shorten_time_slice() {
             && attributes.sched_policy == libc::SCHED_OTHER as u32
         {
             attributes.sched_runtime = SLICE_NANOS;
-            // Its helper threads are among those that it should go ahead of.
+            // Helper threads must not inherit the short slice, or the shard could not go ahead of
+            // them.
             attributes.sched_flags = libc::SCHED_FLAG_RESET_ON_FORK as u64;
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }

@@ -1,4 +1,7 @@
-//! Ties upstream sockets to their workers' counters in the kernel, and reads those counters.
+//! Measures the TCP traffic to each worker.
+//!
+//! This module tells the kernel's programs which worker a socket belongs to, and reads their
+//! counters.
 
 use std::{
     fs::File,
@@ -18,8 +21,12 @@ use aya::{
 use pdproxy_ebpf::{MAX_WORKERS, SocketProgress, WorkerTraffic};
 use socket2::SockRef;
 
-use super::{cgroup, program, syscalls, take_map};
-use crate::lock;
+use super::{
+    cgroup,
+    object::{program, take_map},
+    syscalls,
+};
+use crate::mutex::lock;
 
 pub(crate) struct Traffic {
     filter: ProgramFd,
@@ -80,7 +87,7 @@ impl WorkerCounter {
         self.traffic.watches_senders.load(Relaxed)
     }
 
-    /// Counts a socket that has yet to connect. One that cannot be counted works all the same.
+    /// Starts counting a socket, before it connects. A socket that cannot be counted still works.
     pub fn count(self: &Arc<Self>, socket: SockRef<'_>) -> Option<CountedSocket> {
         let cookie = socket.cookie().ok()?;
         let progress = SocketProgress {

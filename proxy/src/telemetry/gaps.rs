@@ -1,5 +1,7 @@
-//! Gaps between events, summed per shard. The `metrics` histogram keeps every sample until its
-//! next upkeep and is shared between threads, which is too dear for each token.
+//! Measures the time between a stream's events, in buckets that each shard has to itself.
+//!
+//! A `metrics` histogram is shared between threads and keeps every sample until its next upkeep,
+//! which costs too much for each token. The control thread copies these buckets into one instead.
 
 use std::{
     sync::{
@@ -9,16 +11,13 @@ use std::{
     time::Duration,
 };
 
-use super::series;
+use super::series::{self, GAP_BOUNDS_MICROS};
 
-pub(super) const GAP_BOUNDS_MICROS: [u64; 15] = [
-    1_000, 2_500, 5_000, 10_000, 15_000, 20_000, 30_000, 50_000, 75_000, 100_000, 250_000, 500_000,
-    1_000_000, 5_000_000, 30_000_000,
-];
 const BUCKETS: usize = GAP_BOUNDS_MICROS.len() + 1;
 
-/// A bucket is one word, so that a reader never sees a count without its sum: the count above
-/// these bits and microseconds in them. Both may wrap, as only differences are read.
+/// A bucket is one word, so that a reader never sees a count without its sum. This many low bits
+/// hold the sum in microseconds, and the rest hold the count. Both may wrap, because only
+/// differences are read.
 const SUM_BITS: u32 = 40;
 
 /// Written by one shard only.
@@ -46,7 +45,7 @@ impl GapRecorder {
 pub(crate) struct GapReader {
     recorder: Arc<GapRecorder>,
     seen: [u64; BUCKETS],
-    /// All that have been published.
+    /// The number of events that have been published so far.
     pub events: u64,
 }
 

@@ -1,5 +1,6 @@
-//! Series that a shard records for every request. Finding one by its name and labels costs more
-//! than recording to it, so each is found once.
+//! Caches the handles of the series that a shard records for every request.
+//!
+//! Finding a series by its name and labels costs more than recording to it, so each is found once.
 
 use std::cell::RefCell;
 

@@ -1,4 +1,6 @@
-//! The log, on standard error. No prompt, key or other client text may be written to it.
+//! Sets up the log, which a thread of its own writes to standard error.
+//!
+//! No prompt, key or other text from a client may be written to the log.
 
 use std::{
     io::{self, IsTerminal},

@@ -1,4 +1,5 @@
-//! Logs, metrics and traces.
+//! Records what the proxy does, as log lines, Prometheus series and spans. The `control` module
+//! exports the series and the spans.
 
 mod gaps;
 mod handles;
@@ -9,7 +10,7 @@ pub(crate) mod span;
 mod waiting;
 
 pub(crate) use self::{
-    gaps::{GapReader, GapRecorder},
+    gaps::GapReader,
     shard::{ShardMetrics, SharedMetrics},
-    waiting::{Awaiting, WaitingRequests},
+    waiting::Awaiting,
 };

@@ -1,9 +1,8 @@
-//! Every Prometheus series, with its help text. No label takes its value from client text.
+//! Declares every Prometheus series, with its help text. No label takes its value from a client.
 
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use super::gaps::GAP_BOUNDS_MICROS;
 use crate::{body::DecodeOnlyReason, error::Fault};
 
 macro_rules! series {
@@ -125,7 +124,12 @@ const DURATION_BOUNDS: [f64; 20] = [
     240.0, 600.0, 1200.0, 1800.0,
 ];
 
-/// vllm-router's, so that queries which name a bucket go on working.
+pub(super) const GAP_BOUNDS_MICROS: [u64; 15] = [
+    1_000, 2_500, 5_000, 10_000, 15_000, 20_000, 30_000, 50_000, 75_000, 100_000, 250_000, 500_000,
+    1_000_000, 5_000_000, 30_000_000,
+];
+
+/// These are vllm-router's buckets, so that queries which name a bucket go on working.
 const PD_DURATION_BOUNDS: [f64; 20] = [
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 30.0, 45.0, 60.0,
     90.0, 120.0, 180.0, 240.0,
@@ -158,8 +162,8 @@ fn export_zeros() {
     }
 }
 
-/// Renders what `record` records on a recorder of its own, so that nothing of it outlives this
-/// scrape. Series of departed workers go away that way.
+/// Runs `record` against a temporary recorder and renders the result. Nothing outlives the scrape,
+/// so the series of departed workers disappear.
 pub(crate) fn render_once(record: impl FnOnce()) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {

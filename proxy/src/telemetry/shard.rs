@@ -1,4 +1,4 @@
-//! What one shard measures, and the control thread's view of that.
+//! Holds the metrics that one shard records, and the part of them that the control thread reads.
 
 use std::{
     sync::{
@@ -11,7 +11,10 @@ use std::{
 use metrics::{Counter, Histogram};
 
 use super::{
-    GapRecorder, WaitingRequests, gaps::GapReader, handles::Handles, series, waiting::LongestWaits,
+    gaps::{GapReader, GapRecorder},
+    handles::Handles,
+    series,
+    waiting::{Awaiting, LongestWaits, WaitingRequests},
 };
 use crate::error::{Error, Outcome};
 
@@ -24,7 +27,7 @@ pub(crate) struct Totals {
     pub first_token_micros: AtomicU64,
 }
 
-/// The parts that another thread reads.
+/// The part of a shard's metrics that the control thread reads.
 #[derive(Clone, Default)]
 pub(crate) struct SharedMetrics {
     gaps: Arc<GapRecorder>,
@@ -35,6 +38,11 @@ pub(crate) struct SharedMetrics {
 impl SharedMetrics {
     pub fn gap_reader(&self) -> GapReader {
         GapReader::new(self.gaps.clone())
+    }
+
+    pub fn longest_wait(shards: &[Self], awaiting: Awaiting) -> Duration {
+        let waits = shards.iter().map(|shard| shard.waits.get(awaiting));
+        waits.max().unwrap_or_default()
     }
 }
 

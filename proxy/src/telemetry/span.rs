@@ -1,7 +1,7 @@
 //! The spans of a request and its legs, as thin wrappers around the OpenTelemetry SDK's.
 //!
-//! A span ends and is queued for export when it is dropped, so no exit path can forget it. Spans are
-//! boxed, so that a request without one carries only an empty pointer.
+//! A span ends and is queued for export when it is dropped, so no exit path can forget it. Spans
+//! are boxed, so that a request without one carries only an empty pointer.
 
 use hyper::header::{HeaderName, HeaderValue};
 use opentelemetry::{

@@ -1,4 +1,6 @@
-//! How long the oldest request of each kind has been waiting.
+//! Tracks how long the oldest waiting request has waited.
+//!
+//! A histogram learns of a wait only when it ends, so it cannot show a request that is stuck.
 
 use std::{
     cell::RefCell,
@@ -14,10 +16,10 @@ use tokio::time::Instant;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Awaiting {
-    /// One of `--max-concurrent-requests`.
+    /// A place among the `--max-concurrent-requests`.
     Turn,
     FirstToken,
-    /// The whole of one that is not a stream.
+    /// The whole response, for a request that is not streamed.
     Answer,
 }
 
@@ -33,7 +35,7 @@ impl Awaiting {
     }
 }
 
-/// One shard's longest waits at its last look, in milliseconds.
+/// One shard's longest waits when it last published them, in milliseconds.
 #[derive(Default)]
 pub(crate) struct LongestWaits([AtomicU64; 3]);
 
@@ -49,7 +51,8 @@ pub(crate) struct WaitingRequests {
     longest: Arc<LongestWaits>,
 }
 
-pub(crate) struct Waiter<'a>(&'a WaitingRequests, usize);
+/// Counts a request as waiting until it is dropped.
+pub(crate) struct WaitGuard<'a>(&'a WaitingRequests, usize);
 
 impl WaitingRequests {
     pub fn new(longest: Arc<LongestWaits>) -> Self {
@@ -59,8 +62,8 @@ impl WaitingRequests {
         }
     }
 
-    pub fn enter(&self, awaiting: Awaiting, since: Instant) -> Waiter<'_> {
-        Waiter(self, self.requests.borrow_mut().insert((awaiting, since)))
+    pub fn enter(&self, awaiting: Awaiting, since: Instant) -> WaitGuard<'_> {
+        WaitGuard(self, self.requests.borrow_mut().insert((awaiting, since)))
     }
 
     pub fn publish(&self) {
@@ -79,7 +82,7 @@ impl WaitingRequests {
     }
 }
 
-impl Drop for Waiter<'_> {
+impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
         self.0.requests.borrow_mut().remove(self.1);
     }

@@ -1,4 +1,4 @@
-//! What the status page and `pdproxy status` show.
+//! Builds `/status.json`, which the status page and `pdproxy status` both display.
 
 mod trends;
 
@@ -6,8 +6,11 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::trends::Sample;
 pub(super) use self::trends::Trends;
-use super::scrape::Exporter;
-use crate::{fleet::Member, telemetry::Awaiting};
+use crate::{
+    fleet::Member,
+    server::Server,
+    telemetry::{Awaiting, SharedMetrics},
+};
 
 pub(crate) const PATH: &str = "/status.json";
 pub(super) const PAGE: &str = include_str!("page.html");
@@ -18,7 +21,7 @@ pub(crate) struct Status {
     /// Why no request can be served.
     pub unready: Option<String>,
     pub daemons: u32,
-    /// Of the requests that await a turn or a first token.
+    /// The longest wait among requests that are queued or have had no first token.
     pub oldest_wait_ms: u64,
     pub warnings: Vec<String>,
     /// From the oldest to the latest.
@@ -33,11 +36,11 @@ pub(crate) struct WorkerStatus {
     pub model: Option<String>,
     pub state: String,
     pub cause: Option<String>,
-    /// The Lease of the daemon that it belongs to, if that is another.
+    /// The name of the owning daemon's Lease, if the worker belongs to another daemon.
     pub daemon: Option<String>,
     pub rtt_ms: Option<f64>,
     pub retransmits: Option<u64>,
-    /// Its open legs at each sample.
+    /// The worker's open legs at each sample.
     pub trend: Vec<u16>,
     pub ranks: Vec<RankStatus>,
 }
@@ -50,12 +53,13 @@ pub(crate) struct RankStatus {
     pub first_output_ms: Option<f64>,
 }
 
-impl Exporter {
-    pub(super) fn status(&self) -> Status {
-        let (fleet, trends) = (&self.server.fleet, self.trends.borrow());
+impl Status {
+    pub(super) fn new(server: &Server, shards: &[SharedMetrics], trends: &Trends) -> Self {
+        let fleet = &server.fleet;
+        let longest_wait = |awaiting| SharedMetrics::longest_wait(shards, awaiting);
         let snapshot = fleet.snapshot();
         let members = snapshot.members().iter();
-        let of_workers = members.clone().flat_map(|member| {
+        let worker_warnings = members.clone().flat_map(|member| {
             member
                 .warnings
                 .iter()
@@ -66,17 +70,16 @@ impl Exporter {
             .obstacle
             .iter()
             .map(|text| format!("Some prefill slots have no decode partner: {text}"));
-        Status {
+        Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            unready: self.server.unready_reason(),
+            unready: server.unready_reason(),
             daemons: fleet.daemons(),
-            oldest_wait_ms: self
-                .longest_wait(Awaiting::Turn)
-                .max(self.longest_wait(Awaiting::FirstToken))
+            oldest_wait_ms: longest_wait(Awaiting::Turn)
+                .max(longest_wait(Awaiting::FirstToken))
                 .as_millis() as u64,
-            warnings: obstacle.chain(of_workers).collect(),
+            warnings: obstacle.chain(worker_warnings).collect(),
             trends: trends.samples.iter().copied().collect(),
-            workers: members.map(|member| describe(member, &trends)).collect(),
+            workers: members.map(|member| describe(member, trends)).collect(),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The last few minutes, so that the status page opens with a past.
+//! Keeps samples from the last five minutes, so that the status page's charts are full when it
+//! opens.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -8,17 +9,20 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::{control::scrape::Exporter, fleet::WorkerId, telemetry::SharedMetrics};
+use crate::{
+    fleet::{Fleet, WorkerId},
+    telemetry::SharedMetrics,
+};
 
 const SAMPLES: usize = 150;
 
-/// Rates are for each second.
+/// Rates are per second.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Sample {
     pub requests: f64,
     pub failures: f64,
     pub events: f64,
-    /// The mean, if any stream began.
+    /// The mean time to a first token, if any stream began.
     pub first_token_ms: Option<f64>,
 }
 
@@ -36,10 +40,11 @@ fn push<T>(samples: &mut VecDeque<T>, sample: T) {
     samples.push_back(sample);
 }
 
-impl Exporter {
-    pub fn sample_trends(&self) {
+impl Trends {
+    /// `events` is the number of stream events that have been relayed since the start.
+    pub fn sample(&mut self, shards: &[SharedMetrics], events: u64, fleet: &Fleet) {
         let sum = |total: fn(&SharedMetrics) -> &AtomicU64| {
-            self.shards
+            shards
                 .iter()
                 .map(|shard| total(shard).load(Relaxed))
                 .sum::<u64>()
@@ -47,19 +52,18 @@ impl Exporter {
         let totals = [
             sum(|shard| &shard.totals.requests),
             sum(|shard| &shard.totals.failures),
-            self.gaps.borrow().iter().map(|reader| reader.events).sum(),
+            events,
             sum(|shard| &shard.totals.first_tokens),
             sum(|shard| &shard.totals.first_token_micros),
         ];
-        let trends = &mut *self.trends.borrow_mut();
-        let Some((then, before)) = trends.last.replace((Instant::now(), totals)) else {
+        let Some((then, before)) = self.last.replace((Instant::now(), totals)) else {
             return;
         };
         let rate =
             |index: usize| (totals[index] - before[index]) as f64 / then.elapsed().as_secs_f64();
         let first_token_ms = (totals[3] > before[3]).then(|| rate(4) / rate(3) / 1e3);
         push(
-            &mut trends.samples,
+            &mut self.samples,
             Sample {
                 requests: rate(0),
                 failures: rate(1),
@@ -68,14 +72,14 @@ impl Exporter {
             },
         );
 
-        let mut before = std::mem::take(&mut trends.legs);
-        for member in self.server.fleet.snapshot().members() {
+        let mut before = std::mem::take(&mut self.legs);
+        for member in fleet.snapshot().members() {
             let mut legs = before.remove(&member.worker.id).unwrap_or_default();
             push(
                 &mut legs,
                 member.worker.open_legs().try_into().unwrap_or(u16::MAX),
             );
-            trends.legs.insert(member.worker.id, legs);
+            self.legs.insert(member.worker.id, legs);
         }
     }
 }

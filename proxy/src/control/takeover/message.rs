@@ -1,7 +1,8 @@
-//! What two processes say to each other in a takeover: lines of JSON, some with descriptors.
+//! Sends and receives the messages of a takeover. Each is a line of JSON, and some carry file
+//! descriptors.
 //!
-//! Each release must take over from the one before. So add only members that have a default, and
-//! raise [`VERSION`] for anything else.
+//! Each release must be able to take over from the one before. So add only fields that have a
+//! default, and raise [`VERSION`] for any other change.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
@@ -26,21 +27,23 @@ use crate::fleet::FleetRecord;
 
 pub(super) const VERSION: u32 = 1;
 
-/// A fleet of the most workers takes about a megabyte.
+/// The largest fleet's record takes about a megabyte.
 const MAX_MESSAGE: usize = 64 << 20;
-/// Covers a successor's start-up, most of which is the verifier's time.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// Long enough for a successor to start, which is mostly the eBPF verifier's time.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The first message, to the process that owns the ports.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Request {
     TakeOver,
-    /// From an earlier owner that is still running: it will take the ports back if this one ends.
+    /// Sent by an earlier owner that is still running, and will take the ports back if the receiver
+    /// ends.
     StandBy,
 }
 
-/// Comes with the takeover socket's listener, and then the XDP link if there is one.
+/// The owner's answer. Its descriptors are the takeover socket's listener, and then the XDP link if
+/// there is one.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub version: u32,
@@ -53,7 +56,8 @@ pub(super) struct Offer {
 /// The successor is serving. It keeps the connection open for as long as it owns the ports.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Switched {
-    /// Its reuseport program sends it every new client connection.
+    /// Whether the successor's reuseport program sends every new client connection to the
+    /// successor.
     pub steers: bool,
 }
 
@@ -98,7 +102,7 @@ impl Channel {
             let sent = self.0.async_io(Interest::WRITABLE, first).await?;
             self.0.write_all(&line[sent..]).await
         };
-        Ok(timeout(PATIENCE, send)
+        Ok(timeout(MESSAGE_TIMEOUT, send)
             .await
             .context("the other process does not read")??)
     }
@@ -114,7 +118,7 @@ impl Channel {
             }
             Ok(())
         };
-        timeout(PATIENCE, receive)
+        timeout(MESSAGE_TIMEOUT, receive)
             .await
             .context("the other process does not answer")??;
         let message = serde_json::from_slice(&line)

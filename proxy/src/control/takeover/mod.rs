@@ -1,4 +1,4 @@
-//! Passing the ports from one process to the next.
+//! Passes the ports from a running process to its successor, so that an upgrade refuses no client.
 //!
 //! Whoever listens on the takeover socket owns the ports. It is an abstract Unix socket named after
 //! the client address, so it is shared exactly where the ports are, and a crash leaves nothing.
@@ -27,9 +27,10 @@ pub(crate) use self::message::Channel;
 use self::message::{Offer, Request, Switched, VERSION};
 use crate::{fleet::FleetRecord, kernel::XdpLink};
 
-/// Most earlier owners that can wait on this one. The oldest is let go, and asks again.
+/// The most earlier owners that can wait for this one to end. Past this the oldest is disconnected,
+/// and connects again.
 const MAX_STANDING_BY: usize = 64;
-const PAUSE: Duration = Duration::from_millis(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 fn address(clients: SocketAddr) -> io::Result<UnixAddress> {
     UnixAddress::from_abstract_name(format!("pdproxy/takeover/{clients}"))
@@ -59,10 +60,11 @@ pub(crate) fn has_owner(clients: SocketAddr) -> bool {
     address(clients).is_ok_and(|address| net::UnixListener::bind_addr(&address).is_err())
 }
 
-/// The right to the ports.
+/// The takeover socket. Holding it makes this process the owner of the ports.
 pub(crate) struct PortOwnership {
     listener: UnixListener,
-    /// Closing these tells earlier owners to take the ports back.
+    /// Connections to earlier owners that are still running. When these close, one of those
+    /// processes takes the ports back.
     standing_by: Vec<Channel>,
 }
 
@@ -80,7 +82,7 @@ pub(crate) struct Successor {
 }
 
 impl PortOwnership {
-    /// Fails with `AddrInUse` if another process has it.
+    /// Fails with `AddrInUse` if another process owns the ports.
     pub fn claim(clients: SocketAddr) -> io::Result<Self> {
         let listener = listen(net::UnixListener::bind_addr(&address(clients)?)?)?;
         Ok(Self {
@@ -89,8 +91,8 @@ impl PortOwnership {
         })
     }
 
-    /// Asks the owner for its title, or returns `None` if there is no owner. It goes on serving as
-    /// before until [`Self::announce_switch`].
+    /// Asks the current owner for the ports, or returns `None` if there is no owner. The owner goes
+    /// on serving until [`Self::announce_switch`] is called.
     pub async fn inherit(clients: SocketAddr) -> Result<Option<(Self, TakeoverState)>> {
         let mut channel = match connect(&address(clients)?) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
@@ -117,7 +119,7 @@ impl PortOwnership {
                 interface,
                 descriptor,
             });
-        let estate = TakeoverState {
+        let state = TakeoverState {
             fleet: offer.fleet,
             addresses: offer.addresses,
             xdp,
@@ -127,11 +129,12 @@ impl PortOwnership {
                 listener,
                 standing_by: vec![channel],
             },
-            estate,
+            state,
         )))
     }
 
-    /// A predecessor that has hung up has either died, or given up on us and kept the ports.
+    /// Checks that the takeover still stands. A predecessor that has hung up has either died, or
+    /// stopped waiting and kept the ports.
     pub fn confirm(self, clients: SocketAddr) -> Result<Self> {
         if self.standing_by.iter().all(Channel::is_open) {
             return Ok(self);
@@ -141,7 +144,7 @@ impl PortOwnership {
             .context("the running pdproxy gave up waiting for this one, and keeps the ports")
     }
 
-    /// Tells the predecessor, if there is one and it still lives, to let go.
+    /// Tells the predecessor, if there is one, that this process is serving and that it can drain.
     pub async fn announce_switch(&mut self, steers: bool) {
         for predecessor in &mut self.standing_by {
             let _ = predecessor.send(&Switched { steers }, &[]).await;
@@ -154,7 +157,7 @@ impl PortOwnership {
     }
 
     /// Waits for a process that wants to take over.
-    pub async fn next_suitor(&mut self) -> Channel {
+    pub async fn next_takeover_request(&mut self) -> Channel {
         loop {
             match self.next_request().await {
                 Ok((Request::TakeOver, channel)) => return channel,
@@ -167,7 +170,7 @@ impl PortOwnership {
                 }
                 Err(error) => {
                     warn!("refused a takeover: {error:#}");
-                    sleep(PAUSE).await;
+                    sleep(RETRY_PAUSE).await;
                 }
             }
         }
@@ -178,13 +181,13 @@ impl PortOwnership {
         Ok((channel.receive().await?.0, channel))
     }
 
-    /// Succeeds once the suitor is serving.
-    pub async fn offer(&self, mut channel: Channel, estate: TakeoverState) -> Result<Successor> {
+    /// Sends this process's state to a would-be successor. Succeeds once the successor is serving.
+    pub async fn offer(&self, mut channel: Channel, state: TakeoverState) -> Result<Successor> {
         let TakeoverState {
             fleet,
             addresses,
             xdp,
-        } = estate;
+        } = state;
         let offer = Offer {
             version: VERSION,
             fleet,
@@ -198,27 +201,28 @@ impl PortOwnership {
         Ok(Successor { channel, steers })
     }
 
-    /// Waits until the owner lets go of the ports, and finds out what has become of them.
-    pub async fn outlast(clients: SocketAddr, mut owner: Channel) -> TakeoverOutcome {
+    /// Waits until the current owner gives up the ports. Then claims them, or connects to the
+    /// process that got them.
+    pub async fn wait_for_release(clients: SocketAddr, mut owner: Channel) -> TakeoverOutcome {
         owner.closed().await;
         loop {
-            if let Ok(title) = Self::claim(clients) {
-                return TakeoverOutcome::Ours(title);
+            if let Ok(ownership) = Self::claim(clients) {
+                return TakeoverOutcome::Reclaimed(ownership);
             }
-            sleep(PAUSE).await;
+            sleep(RETRY_PAUSE).await;
             let stand_by = async {
                 let mut channel = Channel::new(connect(&address(clients)?)?)?;
                 channel.send(&Request::StandBy, &[]).await.map(|()| channel)
             };
             if let Ok(channel) = stand_by.await {
-                return TakeoverOutcome::Anothers(channel);
+                return TakeoverOutcome::PassedOn(channel);
             }
         }
     }
 }
 
 pub(crate) enum TakeoverOutcome {
-    Ours(PortOwnership),
-    /// They were passed on, to the process at the other end.
-    Anothers(Channel),
+    Reclaimed(PortOwnership),
+    /// Another process owns the ports now, and this is a connection to it.
+    PassedOn(Channel),
 }

@@ -1,8 +1,8 @@
 //! Watches the other daemons' Leases, and adds their workers to the fleet.
 //!
-//! A daemon is taken for dead when it has missed several renewals. Time is measured by counting this
-//! daemon's own renewals as they come back through the watch. An outage of the API server therefore
-//! makes no daemon seem dead, and the nodes' clocks need not agree.
+//! A daemon is taken for dead when it has missed several renewals. Time is measured by counting
+//! this daemon's own renewals as they come back through the watch. An outage of the API server
+//! therefore makes no daemon seem dead, and the nodes' clocks need not agree.
 
 use std::{
     collections::{BTreeMap, HashSet},

@@ -1,6 +1,7 @@
 //! Finds workers through the Kubernetes API server, as pods and in other daemons' Leases.
 //!
-//! While the API server cannot be reached, the fleet stays as it is, so known workers go on serving.
+//! While the API server cannot be reached, the fleet stays as it is, so known workers go on
+//! serving.
 
 mod calls;
 mod leases;

@@ -1,7 +1,8 @@
-//! Stands between one TCP connection and the zeromq crate's ROUTER, which gets only checked bytes.
+//! Receives the messages of one registration connection.
 //!
-//! Each connection has a ROUTER of its own. That tells us whose message is whose, and whatever the
-//! crate keeps for a peer goes when the peer does.
+//! The bytes are checked first, and only then passed to a ROUTER socket of the zeromq crate. Each
+//! connection has a ROUTER of its own, so we know which peer sent a message, and whatever the crate
+//! keeps for that peer is freed when it leaves.
 
 use std::{
     io,
@@ -19,12 +20,12 @@ use tokio::{
 };
 use zeromq::{RouterSocket, Socket, SocketRecv};
 
-use super::frames::{FrameGuard, Violation};
+use super::frames::{FrameChecker, Violation};
 
 /// Workers send their first heartbeat at once.
-const FIRST_MESSAGE_WITHIN: Duration = Duration::from_secs(10);
-/// Longer than any worker's lifetime without a beat. ZMQ reconnects by itself.
-const NEXT_MESSAGE_WITHIN: Duration = Duration::from_secs(30);
+const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A worker expires sooner than this without a heartbeat. ZMQ reconnects by itself.
+const NEXT_MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Calls `deliver` with each message's payload, until the peer leaves, falls silent or misbehaves.
 pub(super) async fn receive(
@@ -39,9 +40,9 @@ pub(super) async fn receive(
     let mut from_router = AsyncReadExt::chain(&first_byte[..], from_router);
 
     let inbound = async {
-        let (mut guard, mut buffer) = (FrameGuard::new(), [0; 512]);
+        let (mut checker, mut buffer) = (FrameChecker::new(), [0; 512]);
         while let Ok(length @ 1..) = from_peer.read(&mut buffer).await {
-            guard.check(&buffer[..length])?;
+            checker.check(&buffer[..length])?;
             if to_router.write_all(&buffer[..length]).await.is_err() {
                 break;
             }
@@ -51,10 +52,10 @@ pub(super) async fn receive(
         std::future::pending().await
     };
     let messages = async {
-        let mut patience = FIRST_MESSAGE_WITHIN;
-        while let Ok(Ok(message)) = timeout(patience, router.recv()).await {
+        let mut limit = FIRST_MESSAGE_TIMEOUT;
+        while let Ok(Ok(message)) = timeout(limit, router.recv()).await {
             deliver(message.iter().last().map_or(&[], |payload| payload));
-            patience = NEXT_MESSAGE_WITHIN;
+            limit = NEXT_MESSAGE_TIMEOUT;
         }
     };
     tokio::select! {
@@ -65,7 +66,7 @@ pub(super) async fn receive(
     }
 }
 
-/// A ROUTER whose only connection is the one returned, with the first byte that it sent.
+/// Returns a new ROUTER, its only connection, and the first byte that the ROUTER sent on it.
 async fn private_router() -> io::Result<(RouterSocket, UnixStream, [u8; 1])> {
     let address =
         SocketAddr::from_abstract_name(format!("pdproxy/router/{:032x}", rand::random::<u128>()))?;
@@ -79,8 +80,9 @@ async fn private_router() -> io::Result<(RouterSocket, UnixStream, [u8; 1])> {
         .bind_listener(listener)
         .await
         .map_err(io::Error::other)?;
-    // Its greeting shows that it has accepted us. Then the listener goes, so nobody can follow.
-    let first_byte = timeout(FIRST_MESSAGE_WITHIN, stream.read_u8()).await??;
+    // The ROUTER's greeting shows that it has accepted our connection. The listener is then closed,
+    // so that no other process can connect.
+    let first_byte = timeout(FIRST_MESSAGE_TIMEOUT, stream.read_u8()).await??;
     router.unbind(endpoint).await.map_err(io::Error::other)?;
     Ok((router, stream, [first_byte]))
 }

@@ -3,6 +3,6 @@
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // The first bytes say where the rest is split.
     if let Some((steps, stream)) = input.split_at_checked(4) {
-        pdproxy::fuzz::gate(stream, steps);
+        pdproxy::fuzz::zmtp(stream, steps);
     }
 });
