@@ -6,10 +6,7 @@
 use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::future::join;
-use tokio::{
-    task::spawn_local,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::reports;
@@ -19,6 +16,7 @@ use crate::{
     error::{Deadline, Fault, LegError},
     exchange::learn_models,
     fleet::{Fleet, HealthStatus, Worker},
+    supervisor,
     upstream::Upstream,
 };
 
@@ -53,11 +51,9 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
         let members = snapshot.members().iter();
         for member in members.clone() {
             if !watched.contains(&member.worker.id) {
-                spawn_local(
-                    prober
-                        .clone()
-                        .watch(member.worker.clone(), member.needs_engines),
-                );
+                let name = format!("the prober of {}", member.worker.name);
+                let worker = member.worker.clone();
+                supervisor::spawn(name, prober.clone().watch(worker, member.needs_engines));
             }
         }
         watched = members.map(|member| member.worker.id).collect();

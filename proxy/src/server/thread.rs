@@ -6,16 +6,14 @@ use std::{net::TcpListener, rc::Rc, sync::Arc, thread, time::Duration};
 use anyhow::{Context, Result};
 use tokio::{
     sync::{mpsc, oneshot},
-    task::spawn_local,
     time::{MissedTickBehavior, interval},
 };
 use tokio_util::sync::CancellationToken;
-use tracing::error;
 
 use super::{connection, shard::Shard, state::Server};
 use crate::{
     kernel::{self, Pinning, ShardLoad},
-    runtime,
+    runtime, supervisor,
     telemetry::SharedMetrics,
 };
 
@@ -52,7 +50,8 @@ impl ShardHandle {
             };
             let _ = report.send(Ok(()));
             let load = pinning.map(|pinning| ShardLoad::new(pinning, index));
-            runtime.block_on(run(Shard::new(server, metrics, load), inbox));
+            let serve = async { run(Shard::new(server, metrics, load), inbox).await };
+            runtime.block_on(supervisor::run_forever(format!("shard {index}"), serve));
         };
         thread::Builder::new()
             .name(format!("shard-{index}"))
@@ -92,7 +91,9 @@ async fn run(shard: Rc<Shard>, mut inbox: mpsc::UnboundedReceiver<Listening>) {
     seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            Some(listening) = inbox.recv() => drop(spawn_local(listen(shard.clone(), listening))),
+            Some(listening) = inbox.recv() => {
+                supervisor::spawn("a client listener", listen(shard.clone(), listening));
+            }
             _ = seconds.tick() => shard.tick(),
         }
     }
@@ -101,6 +102,6 @@ async fn run(shard: Rc<Shard>, mut inbox: mpsc::UnboundedReceiver<Listening>) {
 async fn listen(shard: Rc<Shard>, listening: Listening) {
     match tokio::net::TcpListener::from_std(listening.listener) {
         Ok(listener) => connection::accept(&shard, listener, &listening.stop).await,
-        Err(error) => error!("a shard cannot listen: {error}"),
+        Err(error) => supervisor::fail("a shard", format_args!("cannot listen: {error}")),
     }
 }
