@@ -1,4 +1,5 @@
-//! Flags for keys and certificates.
+//! These flags give the proxy its keys and certificates. Keys have a type of their own, which keeps
+//! them out of the log and compares them in constant time.
 
 use std::{
     fmt, fs,
@@ -18,28 +19,28 @@ pub(crate) struct Access {
     /// File that holds --api-key
     #[arg(long, value_name = "PATH", conflicts_with = "api_key")]
     api_key_file: Option<PathBuf>,
-    /// Token that clients must present, except to the probes
+    /// Token that clients must present on every route except the health probes
     #[arg(long, value_name = "KEY")]
     client_api_key: Option<String>,
     /// File that holds --client-api-key
     #[arg(long, value_name = "PATH", conflicts_with = "client_api_key")]
     client_api_key_file: Option<PathBuf>,
-    /// Token that opens the routes which change workers to callers beyond loopback
+    /// Token that lets a caller on any address use the routes that change workers, which otherwise answer only on loopback
     #[arg(long, value_name = "KEY")]
     admin_api_key: Option<String>,
     /// File that holds --admin-api-key
     #[arg(long, value_name = "PATH", conflicts_with = "admin_api_key")]
     admin_api_key_file: Option<PathBuf>,
-    /// PEM certificate chain; clients then connect with TLS
+    /// Certificate chain in PEM; with it, clients must connect with TLS
     #[arg(long, value_name = "PATH", requires = "tls_key_path")]
     pub tls_cert_path: Option<PathBuf>,
-    /// PEM private key of that certificate
+    /// Private key of --tls-cert-path, in PEM
     #[arg(long, value_name = "PATH", requires = "tls_cert_path")]
     pub tls_key_path: Option<PathBuf>,
     /// Use https for workers that register without a scheme, as vLLM's do
     #[arg(long)]
     pub worker_tls: bool,
-    /// PEM authorities that sign the workers' certificates [default: the system's]
+    /// Certificate authorities that sign the workers' certificates, in PEM [default: the system's]
     #[arg(long, value_name = "PATH")]
     pub worker_ca_path: Option<PathBuf>,
 }
@@ -110,7 +111,7 @@ impl Key {
         &self.0
     }
 
-    /// Takes the same time wherever a token of the right length differs.
+    /// Compares in constant time, so that timing reveals nothing about the key except its length.
     pub fn matches(&self, token: &[u8]) -> bool {
         self.0.as_bytes()[SCHEME.len()..].ct_eq(token).into()
     }

@@ -1,22 +1,23 @@
-//! vllm-router's flags that do nothing here. Each is warned about or refused, and none is ignored.
+//! Some of vllm-router's flags have no counterpart here. The proxy still parses them, so that it
+//! can warn about each one or refuse to start, instead of ignoring it silently.
 
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, ArgMatches};
 
-enum Verdict {
-    /// Why it has no effect.
+pub(super) enum Handling {
+    /// The proxy starts, and gives this reason why the flag has no effect.
     Warn(&'static str),
-    /// What to do instead.
+    /// The proxy exits, and gives this advice on what to use instead.
     Refuse(&'static str),
 }
 
-const FLAGS: &[(Verdict, &[&str])] = &[
+pub(super) const FLAGS: &[(Handling, &[&str])] = &[
     (
-        Verdict::Warn("the index of prefixes has a fixed size (--prefix-index-bytes)"),
+        Handling::Warn("the index of prefixes has a fixed size (--prefix-index-bytes)"),
         &["eviction-interval-secs"],
     ),
     (
-        Verdict::Warn("it tunes kv_aware, which is not supported"),
+        Handling::Warn("it tunes kv_aware, which is not supported"),
         &[
             "router-temperature",
             "kv-penalty-host",
@@ -31,7 +32,7 @@ const FLAGS: &[(Verdict, &[&str])] = &[
         ],
     ),
     (
-        Verdict::Warn(
+        Handling::Warn(
             "the proxy starts at once, and admits each worker as soon as its /health answers",
         ),
         &[
@@ -40,15 +41,15 @@ const FLAGS: &[(Verdict, &[&str])] = &[
         ],
     ),
     (
-        Verdict::Warn("the log goes to standard error"),
+        Handling::Warn("the log goes to standard error"),
         &["log-dir"],
     ),
     (
-        Verdict::Warn("there is only one implementation"),
+        Handling::Warn("there is only one implementation"),
         &["mini-lb"],
     ),
     (
-        Verdict::Refuse(
+        Handling::Refuse(
             "put such logic in a gateway in front, or use --client-api-key for access control",
         ),
         &[
@@ -58,11 +59,11 @@ const FLAGS: &[(Verdict, &[&str])] = &[
         ],
     ),
     (
-        Verdict::Warn("requests are always routed by their model"),
+        Handling::Warn("requests are always routed by their model"),
         &["enable-igw"],
     ),
     (
-        Verdict::Refuse("use --max-concurrent-requests and --queue-size to limit load"),
+        Handling::Refuse("use --max-concurrent-requests and --queue-size to limit load"),
         &[
             "enable-program-scheduling",
             "program-scheduling-config-json",
@@ -82,14 +83,16 @@ pub(super) fn arguments() -> impl Iterator<Item = Arg> {
     })
 }
 
-/// Returns the warnings.
+/// Fails if a refused flag was given, and otherwise returns a warning for each flag that was.
 pub(super) fn check(matches: &ArgMatches) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
-    for (verdict, names) in FLAGS {
+    for (handling, names) in FLAGS {
         for name in names.iter().filter(|name| matches.contains_id(name)) {
-            match verdict {
-                Verdict::Warn(reason) => warnings.push(format!("--{name} has no effect: {reason}")),
-                Verdict::Refuse(instead) => bail!("--{name} is not supported: {instead}"),
+            match handling {
+                Handling::Warn(reason) => {
+                    warnings.push(format!("--{name} has no effect: {reason}"))
+                }
+                Handling::Refuse(instead) => bail!("--{name} is not supported: {instead}"),
             }
         }
     }

@@ -1,22 +1,22 @@
-//! Flags for finding workers through Kubernetes.
+//! These flags find workers through Kubernetes, either as pods or in the Leases of other daemons.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::{Workers, values::positive_seconds};
+use super::{values::positive_seconds, workers::Workers};
 use crate::role::Role;
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Kubernetes {
-    /// Share this node's workers with the other daemons of this name, through Leases
+    /// Name of a fleet; daemons that are given the same name share their workers through Leases
     #[arg(id = "kubernetes-fleet", long, value_name = "NAME", requires = "node_name", value_parser = |text: &str| name(text, 63))]
     pub fleet: Option<String>,
     /// This node's name in Kubernetes
     #[arg(long, value_name = "NAME", value_parser = |text: &str| name(text, 189))]
     pub node_name: Option<String>,
-    /// Take the pods that the selectors match as workers
+    /// Use the pods that match the selectors as workers
     #[arg(long)]
     pub service_discovery: bool,
     /// Labels of pods that serve whole requests
@@ -28,10 +28,10 @@ pub(crate) struct Kubernetes {
     /// Labels of decode pods
     #[arg(long, value_name = "KEY=VALUE", num_args = 1.., value_parser = label)]
     decode_selector: Vec<String>,
-    /// The pods' HTTP port
+    /// HTTP port of the worker pods
     #[arg(long, value_name = "PORT", default_value_t = 80, value_parser = clap::value_parser!(u16).range(1..))]
     pub service_discovery_port: u16,
-    /// The pods' namespace [default: all]
+    /// Namespace of the worker pods [default: all namespaces]
     #[arg(long, value_name = "NAME", value_parser = |text: &str| name(text, 63))]
     pub service_discovery_namespace: Option<String>,
     /// Longest time between two full listings of the pods
@@ -39,25 +39,25 @@ pub(crate) struct Kubernetes {
     pub relist: Duration,
 }
 
-fn name(text: &str, longest: usize) -> Result<String, String> {
-    let is_plain =
+fn name(text: &str, max_length: usize) -> Result<String, String> {
+    let is_allowed =
         |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
-    let is_name = (1..=longest).contains(&text.len())
-        && text.bytes().all(is_plain)
+    let is_name = (1..=max_length).contains(&text.len())
+        && text.bytes().all(is_allowed)
         && text.trim_matches(['-', '.']) == text;
     is_name.then(|| text.to_owned()).ok_or_else(|| {
-        format!("expected up to {longest} lower-case letters, digits, dashes and dots")
+        format!("expected up to {max_length} lower-case letters, digits, dashes and dots")
     })
 }
 
 fn label(text: &str) -> Result<String, &'static str> {
-    let is_plain = |part: &str| {
+    let is_allowed = |part: &str| {
         part.bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
     };
     let pair = text
         .split_once('=')
-        .filter(|(key, value)| !key.is_empty() && is_plain(key) && is_plain(value));
+        .filter(|(key, value)| !key.is_empty() && is_allowed(key) && is_allowed(value));
     pair.map(|_| text.to_owned())
         .ok_or("expected a label such as app=vllm")
 }
@@ -116,11 +116,11 @@ impl Kubernetes {
                 !self.service_discovery && self.service_discovery_namespace.is_some(),
             ),
         ];
-        let idle = selectors
+        let unused = selectors
             .into_iter()
             .chain(others)
-            .filter(|&(_, is_idle)| is_idle);
-        Ok(idle
+            .filter(|&(_, is_unused)| is_unused);
+        Ok(unused
             .map(|(flag, _)| format!("{flag} has no effect: {reason}"))
             .collect())
     }

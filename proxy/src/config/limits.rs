@@ -1,4 +1,4 @@
-//! Flags that bound what clients and workers can make the proxy hold.
+//! These flags limit how much memory and how many requests and workers the proxy takes on.
 
 use std::time::Duration;
 
@@ -8,25 +8,25 @@ use super::values::{at_least_one, seconds};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Limits {
-    /// Largest request body
+    /// Maximum size of a request body
     #[arg(long, value_name = "BYTES", default_value_t = 512 << 20)]
     pub max_payload_size: usize,
-    /// Most memory held by all request bodies together
+    /// Maximum memory for all request bodies together
     #[arg(long, value_name = "BYTES", default_value_t = 2 << 30)]
     pub max_buffered_bytes: usize,
-    /// Most requests served at once
+    /// Maximum number of requests that are served at once
     #[arg(long, value_name = "N", default_value = "32768", value_parser = at_least_one)]
     pub max_concurrent_requests: u32,
-    /// Most requests that wait beyond those; 0 refuses them at once
+    /// Maximum number of requests that wait once --max-concurrent-requests is reached; with 0, they are refused at once
     #[arg(long, value_name = "N", default_value_t = 100)]
     pub queue_size: u32,
-    /// Longest wait in that queue
+    /// Longest time that a request waits in the queue
     #[arg(id = "queue-timeout-secs", long, value_name = "SECS", default_value = "60", value_parser = seconds)]
     pub queue_timeout: Duration,
-    /// Most requests admitted each second [default: no limit]
+    /// Maximum number of requests admitted each second; despite the name, it counts requests [default: no limit]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     pub rate_limit_tokens_per_second: Option<u32>,
-    /// Most workers known at once; twice as many registration connections may be open
+    /// Maximum number of workers; twice as many registration connections may be open
     #[arg(long, value_name = "N", default_value = "4096", value_parser = at_least_one)]
     pub max_workers: u32,
 }

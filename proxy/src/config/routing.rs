@@ -1,4 +1,5 @@
-//! Flags for choosing slots.
+//! These flags select and tune the policies that choose a slot, which is one DP rank of one worker,
+//! for each leg of a request.
 
 use std::time::Duration;
 
@@ -10,25 +11,25 @@ use crate::role::Role;
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Routing {
-    /// How a slot is chosen for each leg [default: cache_aware, and least_loaded for decode]
+    /// How a worker and DP rank are chosen for each leg [default: cache_aware, and least_loaded for decode]
     #[arg(long)]
     policy: Option<PolicyName>,
-    /// The same for prefill legs only
+    /// Overrides --policy for prefill legs
     #[arg(long, value_name = "POLICY")]
     prefill_policy: Option<PolicyName>,
-    /// The same for decode legs only
+    /// Overrides --policy for decode legs
     #[arg(long, value_name = "POLICY")]
     decode_policy: Option<PolicyName>,
-    /// cache_aware heeds a cached prefix only if it is at least this share of the prompt
+    /// cache_aware ignores a cached prefix that is less than this share of the prompt
     #[arg(long, value_name = "SHARE", default_value = "0.3", value_parser = fraction)]
     pub cache_threshold: f64,
-    /// cache_aware passes over a slot that has this many more requests than the emptiest...
+    /// cache_aware takes the emptiest slot if its first choice has this many more requests, and also exceeds --balance-rel-threshold
     #[arg(long, value_name = "N", default_value_t = 64)]
     pub balance_abs_threshold: u32,
-    /// ...and also this many times as many
+    /// cache_aware takes the emptiest slot if its first choice has this many times as many requests, and also exceeds --balance-abs-threshold
     #[arg(long, value_name = "FACTOR", default_value = "1.5", value_parser = multiplier)]
     pub balance_rel_threshold: f64,
-    /// Most prompt text that a slot is taken to have cached; its /metrics may say less
+    /// Maximum amount of prompt text that one slot is assumed to have cached; a smaller cache size in the worker's /metrics overrides it
     #[arg(long, value_name = "BYTES", default_value_t = 32 << 20)]
     pub max_tree_size: u64,
     /// Memory for cache_aware's index of prefixes
@@ -41,13 +42,13 @@ pub(crate) struct Routing {
     /// Time between readings of a worker's /metrics; 0 turns them off
     #[arg(id = "load-check-interval-secs", long, value_name = "SECS", default_value = "1", value_parser = seconds)]
     load_check_interval: Duration,
-    /// Time over which a worker that joins a busy fleet comes up to its share
+    /// Time over which a worker that joins a busy fleet is brought up to its full share of requests
     #[arg(id = "warm-up-secs", long, value_name = "SECS", default_value = "30", value_parser = seconds)]
     pub warm_up: Duration,
-    /// A prompt of fewer tokens than this, by estimate, goes to decode alone
+    /// Let a decode worker serve a request alone if its prompt is estimated to have fewer tokens than this
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub min_prefill_tokens: u64,
-    /// While no prefill worker is healthy, have decode serve alone instead of answering 503
+    /// While no prefill worker is healthy, let decode workers serve requests alone instead of answering 503
     #[arg(long)]
     pub decode_fallback: bool,
     /// Say in response headers which slots served a request, and why
@@ -66,28 +67,28 @@ pub(crate) enum PolicyName {
     ConsistentHash,
     RendezvousHash,
     StickyLeastLoaded,
-    /// Parsed only to be refused by name.
+    /// vllm-router has this policy. It is parsed so that the error can name a replacement.
     #[value(hide = true)]
     KvAware,
 }
 
 impl Routing {
     pub fn policy(&self, role: Role) -> PolicyName {
-        let (own, default) = match role {
+        let (for_role, default) = match role {
             Role::Prefill => (self.prefill_policy, PolicyName::CacheAware),
             Role::Decode => (self.decode_policy, PolicyName::LeastLoaded),
             Role::Regular => (None, PolicyName::CacheAware),
         };
-        own.or(self.policy).unwrap_or(default)
+        for_role.or(self.policy).unwrap_or(default)
     }
 
-    /// `None` if nothing would use what a worker of this role reports.
+    /// Returns `None` if the checks are off, or if this role's policy would not use their results.
     pub fn load_check_interval(&self, role: Role) -> Option<Duration> {
-        let is_blind = matches!(
+        let ignores_load = matches!(
             self.policy(role),
             PolicyName::RoundRobin | PolicyName::Random
         );
-        Some(self.load_check_interval).filter(|interval| !is_blind && !interval.is_zero())
+        Some(self.load_check_interval).filter(|interval| !ignores_load && !interval.is_zero())
     }
 
     /// Returns a warning for each flag that has no effect.
@@ -102,16 +103,16 @@ impl Routing {
                 "{flag} kv_aware is not supported: use cache_aware"
             );
         }
-        let for_two_legs = [
+        let need_disaggregation = [
             (prefill.0, prefill.1.is_some()),
             (decode.0, decode.1.is_some()),
             ("--min-prefill-tokens", self.min_prefill_tokens > 0),
             ("--decode-fallback", self.decode_fallback),
         ];
-        let idle = for_two_legs
+        let unused = need_disaggregation
             .into_iter()
             .filter(|&(_, given)| given && !disaggregated);
-        Ok(idle
+        Ok(unused
             .map(|(flag, _)| format!("{flag} has no effect: it needs --vllm-pd-disaggregation"))
             .collect())
     }

@@ -1,4 +1,5 @@
-//! Parsers for the values of flags.
+//! These functions parse the values of flags. Each checks its range, so that the rest of the proxy
+//! can use a duration or a count without checking it again.
 
 use std::{
     fmt, io,
@@ -21,7 +22,7 @@ pub(crate) struct ListenAddress {
 impl ListenAddress {
     pub fn new(host: &str, port: u16) -> Self {
         let host = match host.trim_matches(['[', ']']) {
-            // ZMQ's spelling of every interface.
+            // ZMQ addresses use `*` for every interface.
             "*" => "0.0.0.0",
             host => host,
         };
@@ -29,7 +30,7 @@ impl ListenAddress {
         Self { host, port }
     }
 
-    /// Prefers IPv4 for a name such as `localhost`, as vLLM's heartbeat speaks nothing else.
+    /// Prefers IPv4 for a name such as `localhost`, because vLLM sends heartbeats only over IPv4.
     pub fn resolve(&self) -> io::Result<SocketAddr> {
         let addresses = (self.host.as_str(), self.port).to_socket_addrs()?;
         let preferred = addresses.min_by_key(SocketAddr::is_ipv6);
@@ -57,7 +58,7 @@ impl fmt::Display for ListenAddress {
     }
 }
 
-/// A CIDR block, or one address.
+/// Parses a CIDR block or a single address.
 pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {
     let single = || text.parse::<IpAddr>().map(IpNet::from);
     let network = text.parse().or_else(|_| single());
@@ -83,7 +84,7 @@ pub(super) fn positive_seconds(text: &str) -> Result<Duration, String> {
     number_within(text, 0.001..=NEVER.as_secs_f64()).map(Duration::from_secs_f64)
 }
 
-/// Seconds, where 0 turns the limit off.
+/// Parses a time limit in seconds, where 0 means no limit.
 pub(super) fn seconds_or_never(text: &str) -> Result<Duration, String> {
     seconds(text).map(|limit| if limit.is_zero() { NEVER } else { limit })
 }
@@ -105,7 +106,8 @@ pub(super) fn at_least_one(text: &str) -> Result<u32, &'static str> {
     count.ok_or("expected a whole number from 1 to 4294967295")
 }
 
-/// Larger than any DP or TP size in use, and small enough to keep a slot for each rank.
+/// The limit on DP and TP sizes. It is larger than any size in use, and small enough that the proxy
+/// can keep a slot for each rank.
 pub(crate) const MAX_PARALLEL_SIZE: u16 = 1024;
 
 pub(crate) fn parallel_size(text: &str) -> Result<u16, &'static str> {

@@ -1,4 +1,5 @@
-//! vLLM version numbers, as far as ordering them against releases needs.
+//! What a worker can do depends on its vLLM release. This module parses just enough of a version
+//! string to tell whether it comes before or after a given release.
 
 use std::{fmt, str::FromStr};
 

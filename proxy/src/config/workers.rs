@@ -1,4 +1,4 @@
-//! Flags that say which workers there are and how they are paired.
+//! These flags say which workers there are, which connector they use and how they are paired.
 
 use std::str::FromStr;
 
@@ -6,7 +6,10 @@ use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 
-use super::{ListenAddress, VllmVersion, values};
+use super::{
+    values::{self, ListenAddress},
+    version::VllmVersion,
+};
 use crate::{
     endpoint::{Endpoint, Host, parse_port},
     role::Role,
@@ -14,42 +17,42 @@ use crate::{
 
 #[derive(Debug, Args)]
 pub(crate) struct Workers {
-    /// Run each request as a prefill leg and a decode leg
+    /// Split each request into two legs: one request to a prefill worker and one to a decode worker
     #[arg(id = "vllm-pd-disaggregation", long)]
     pub disaggregated: bool,
     /// The KV connector that the workers use
     #[arg(long, value_name = "CONNECTOR", default_value = "nixl")]
     pub kv_connector: ConnectorName,
-    /// Where workers register over ZMQ, such as 0.0.0.0:36367
+    /// Address on which workers register over ZMQ, such as 0.0.0.0:36367
     #[arg(long, value_name = "HOST:PORT")]
     pub vllm_discovery_address: Option<ListenAddress>,
     /// Networks that may register workers
     #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network,
         default_value = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,::1/128,fc00::/7")]
     pub discovery_allow: Vec<IpNet>,
-    /// A prefill worker, with the port of Mooncake's bootstrap server or `none`; repeat for more
+    /// A prefill worker's URL, optionally followed by its Mooncake bootstrap port or `none`; repeat for more workers
     #[arg(long, value_name = "URL [PORT]", num_args = 1..)]
     prefill: Vec<String>,
-    /// A decode worker; repeat for more
+    /// A decode worker's URL; repeat for more workers
     #[arg(long, value_name = "URL", num_args = 1..)]
     decode: Vec<String>,
     /// Workers that serve whole requests, without --vllm-pd-disaggregation
     #[arg(long, value_name = "URL", num_args = 0..)]
     worker_urls: Vec<String>,
-    /// DP ranks behind each worker's URL; with MoRI-IO, the ranks on each node
+    /// Number of DP ranks behind each worker's URL; with MoRI-IO, the number on each node
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::parallel_size)]
     pub intra_node_data_parallel_size: u16,
-    /// The same for prefill workers only
+    /// Overrides --intra-node-data-parallel-size for prefill workers
     #[arg(long, value_name = "N", value_parser = values::parallel_size)]
     prefill_dp_size: Option<u16>,
-    /// The same for decode workers only
+    /// Overrides --intra-node-data-parallel-size for decode workers
     #[arg(long, value_name = "N", value_parser = values::parallel_size)]
     decode_dp_size: Option<u16>,
     /// The nodes of one MoRI-IO instance in rank order, each with the port of its API server if it
     /// has one; repeat for each instance
     #[arg(long, value_name = "HOST[:PORT],...", num_args = 1..)]
     pub moriio_nodes: Vec<Nodes>,
-    /// The DP size that MoRI-IO instances are expected to register; another draws a warning
+    /// The DP size that MoRI-IO instances are expected to register; any other size causes a warning
     #[arg(long, value_name = "N", value_parser = values::parallel_size)]
     pub moriio_dp_size: Option<u16>,
     /// Order of the legs in MoRI-IO WRITE, NIXL push and Mooncake; `auto` is concurrent where that is safe
@@ -74,7 +77,7 @@ pub(crate) enum WriteOrder {
     Serial,
 }
 
-/// The first node is the one that registers.
+/// The nodes of one MoRI-IO instance, in rank order. Only the first one registers.
 #[derive(Clone, Debug)]
 pub(crate) struct Nodes(pub Vec<(Host, Option<u16>)>);
 
@@ -122,12 +125,12 @@ impl Workers {
     }
 
     pub fn ranks_per_node(&self, role: Role) -> u16 {
-        let own = match role {
+        let for_role = match role {
             Role::Prefill => self.prefill_dp_size,
             Role::Decode => self.decode_dp_size,
             Role::Regular => None,
         };
-        own.unwrap_or(self.intra_node_data_parallel_size)
+        for_role.unwrap_or(self.intra_node_data_parallel_size)
     }
 
     pub fn named(&self) -> Result<Vec<NamedWorker>> {
@@ -163,10 +166,10 @@ impl Workers {
         Ok(named)
     }
 
-    /// Refuses what contradicts itself, and returns a warning for each flag that has no effect.
+    /// Fails if the flags contradict each other, and returns a warning for each flag that has no effect.
     pub(super) fn check(&self) -> Result<Vec<String>> {
-        let names_pairs = !self.prefill.is_empty() || !self.decode.is_empty();
-        let discovers = self.vllm_discovery_address.is_some();
+        let has_prefill_or_decode = !self.prefill.is_empty() || !self.decode.is_empty();
+        let has_discovery = self.vllm_discovery_address.is_some();
         if self.disaggregated {
             ensure!(
                 self.worker_urls.is_empty(),
@@ -174,12 +177,12 @@ impl Workers {
             );
         } else {
             ensure!(
-                !names_pairs && !discovers,
+                !has_prefill_or_decode && !has_discovery,
                 "--prefill, --decode and --vllm-discovery-address need --vllm-pd-disaggregation"
             );
         }
         ensure!(
-            discovers || !self.uses_moriio(),
+            has_discovery || !self.uses_moriio(),
             "--kv-connector moriio needs --vllm-discovery-address, as only a registration gives a worker's transfer ports"
         );
         ensure!(
@@ -189,7 +192,7 @@ impl Workers {
         self.named()?;
 
         let mut warnings = Vec::new();
-        if names_pairs && self.uses_moriio() {
+        if has_prefill_or_decode && self.uses_moriio() {
             warnings.push("--prefill and --decode have no effect with MoRI-IO, whose workers register themselves".to_owned());
         }
         Ok(warnings)

@@ -1,0 +1,95 @@
+//! `Config` gathers every group of flags into one command line. Loading it also checks the flags
+//! against each other, so that a mistake stops the proxy before it opens a port.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+use super::{
+    access::Access,
+    compat, environment,
+    failures::{Breaker, Deadlines, HealthChecks, Retries},
+    kubernetes::Kubernetes,
+    limits::Limits,
+    routing::Routing,
+    serving::Serving,
+    takeover::Takeover,
+    telemetry::Telemetry,
+    workers::Workers,
+    xdp::Xdp,
+};
+
+/// The node-level data plane for disaggregated vLLM.
+#[derive(Debug, Parser)]
+#[command(name = "pdproxy", version, args_override_self = true, after_help = OTHER_COMMANDS)]
+pub(crate) struct Config {
+    #[command(flatten, next_help_heading = "Serving")]
+    pub serving: Serving,
+    #[command(flatten, next_help_heading = "Workers")]
+    pub workers: Workers,
+    #[command(flatten, next_help_heading = "Kubernetes")]
+    pub kubernetes: Kubernetes,
+    #[command(flatten, next_help_heading = "Routing")]
+    pub routing: Routing,
+    #[command(flatten, next_help_heading = "Deadlines")]
+    pub deadlines: Deadlines,
+    #[command(flatten, next_help_heading = "Retries")]
+    pub retries: Retries,
+    #[command(flatten, next_help_heading = "Ejection")]
+    pub breaker: Breaker,
+    #[command(flatten, next_help_heading = "Health checks")]
+    pub health: HealthChecks,
+    #[command(flatten, next_help_heading = "Limits")]
+    pub limits: Limits,
+    #[command(flatten, next_help_heading = "Keys and TLS")]
+    pub access: Access,
+    #[command(flatten, next_help_heading = "Logs, metrics and traces")]
+    pub telemetry: Telemetry,
+    #[command(flatten, next_help_heading = "Upgrades")]
+    pub takeover: Takeover,
+    #[command(flatten, next_help_heading = "XDP")]
+    pub xdp: Xdp,
+}
+
+const OTHER_COMMANDS: &str = "\
+Other commands:
+  pdproxy doctor [OPTIONS]  Check what this node supports, and say how to fix what is missing
+  pdproxy probe             Ask one process whether it is ready or alive
+  pdproxy status            Print a running proxy's workers as a table
+  pdproxy worker-config     Print each MoRI-IO worker's --kv-transfer-config
+
+Every flag can also come from a variable: PDPROXY_KV_HOLD_SECS=90 is --kv-hold-secs 90.";
+
+impl Config {
+    /// Reads the arguments and the environment, and also returns a warning for each flag that has
+    /// no effect. If a flag does not parse, clap prints the error and exits the process.
+    pub fn load(mut arguments: Vec<OsString>) -> Result<(Self, Vec<String>)> {
+        let command = Self::command().args(compat::arguments());
+        environment::add_flags(&command, &mut arguments)?;
+        let matches = command.get_matches_from(arguments);
+        let config = Self::from_arg_matches(&matches)?;
+        let warnings = [
+            compat::check(&matches)?,
+            config.workers.check()?,
+            config.kubernetes.check(&config.workers)?,
+            config.routing.check(config.workers.disaggregated)?,
+        ]
+        .concat();
+        Ok((config, warnings))
+    }
+}
+
+impl Config {
+    #[cfg(any(test, feature = "benchmarks"))]
+    pub fn for_plain_workers(flags: &str) -> Self {
+        Self::parse_from(["pdproxy"].into_iter().chain(flags.split_whitespace()))
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn for_test(flags: &str) -> Self {
+        let required = "pdproxy --vllm-pd-disaggregation --kv-connector moriio \
+                        --vllm-discovery-address 127.0.0.1:0";
+        Self::parse_from(required.split_whitespace().chain(flags.split_whitespace()))
+    }
+}
