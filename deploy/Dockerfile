@@ -10,8 +10,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates libcap2-bin \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /src/target/release/pdproxy /usr/local/bin/
-# A user other than root gets capabilities only from a file that has them. Such a file cannot be
-# run in a container that lacks them, so it is a second copy.
+# A process that is not root gets the capabilities for eBPF only if they are set on its binary. Such
+# a binary cannot run in a container that lacks them, so they are set on a second copy.
 RUN cp /usr/local/bin/pdproxy /usr/local/bin/pdproxy-ebpf \
     && setcap cap_bpf,cap_net_admin+ep /usr/local/bin/pdproxy-ebpf
 USER 65532:65532

@@ -33,7 +33,7 @@ for index in "${!nodes[@]}"; do
 done
 echo "Once its workers have started, the proxy serves on http://${addresses[0]}:$PORT"
 
-# Before the time limit, the proxy finishes its streams while the workers still run. Slurm ends
-# them with this script.
+# Slurm sends SIGTERM shortly before the time limit (see --signal above). Only the proxy is stopped,
+# so that it can finish its streams. Slurm ends the workers when this script exits.
 trap 'kill -TERM "$proxy"; wait "$proxy"; exit' TERM
 wait "$proxy"

@@ -4,5 +4,5 @@ description: The node-level data plane for disaggregated vLLM
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# The first release in which a DaemonSet can surge by default.
+# Upgrades need a DaemonSet's maxSurge, which is enabled by default from Kubernetes 1.22.
 kubeVersion: ">=1.22.0-0"

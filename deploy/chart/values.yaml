@@ -1,55 +1,66 @@
 image:
   # No image is published. Build one from deploy/Dockerfile.
   repository: pdproxy
-  # Empty means the chart's appVersion.
+  # If this is empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# moriio, nixl or mooncake.
+# The KV connector that the workers use: moriio, nixl or mooncake.
 connector: moriio
 
-# All three are on the host's network.
+# The proxy runs on the host network, so these ports are opened on every node's own address. Workers
+# register on the discovery port, which only moriio uses.
 ports:
   clients: 30000
   discovery: 36367
   metrics: 29000
 
-# A registered worker is sent prompts and keys, so only the node's own address may register. Workers
-# that are not on the host's network need their pod network here, which lets in every pod on it.
+# More networks from which workers may register, as CIDR blocks. A registered worker is sent prompts
+# and keys, so by default only the node's own address may register. If your workers do not use the
+# host network, list their pod network here. Every pod on that network can then register.
 alsoAllowToRegister: []
 
 # With nixl and mooncake, workers are the pods in this namespace that have these labels.
 pods:
+  # The workers' HTTP port.
   port: 8000
-  # Lists, because Helm would merge a map of yours into the default.
+  # The labels are lists of KEY=VALUE. If they were maps, Helm would add your labels to the default
+  # ones instead of replacing them.
   prefill: [pdproxy/role=prefill]
   decode: [pdproxy/role=decode]
 
-# auto, require or off. With off, the container has no capability.
+# Whether to load the eBPF programs: auto, require or off. With off, the container is given no
+# capabilities.
 ebpf: auto
+# The network interface to attach XDP to. If this is empty, XDP is off.
 xdpInterface: ""
 
+# How long a pod that is stopping waits for its open streams. Its grace period is 30 s longer.
 drainTimeoutSeconds: 600
+# The format of the log: json or text.
 logFormat: json
+# More flags for the proxy. docs/flags.md lists them all.
 extraArgs: []
-# A Secret whose keys are variables, such as PDPROXY_API_KEY.
+# The name of a Secret whose entries become environment variables, such as PDPROXY_API_KEY.
 envFromSecret: ""
 
 resources:
   requests: {cpu: 500m, memory: 256Mi}
 priorityClassName: ""
-# A daemon must run on every node that has workers.
+# The selector and the tolerations must let the proxy run on every node that has workers.
 nodeSelector: {}
 tolerations:
   - {key: amd.com/gpu, operator: Exists}
   - {key: nvidia.com/gpu, operator: Exists}
 
+# The Service through which clients reach the proxy.
 service:
   type: ClusterIP
   port: 80
 
-# These two need the Prometheus Operator.
+# podMonitor has Prometheus scrape the proxy, and alerts installs the rules in files/alerts.yaml.
+# Both need the Prometheus Operator.
 podMonitor:
   enabled: false
   interval: 15s
@@ -58,11 +69,13 @@ alerts:
   enabled: false
   labels: {}
 
-# One prefill and one decode pod for MoRI-IO, each on one GPU. Add what your nodes need for RDMA.
+# This starts one prefill pod and one decode pod for MoRI-IO, each on one GPU. Add whatever resources
+# your nodes need for RDMA.
 exampleWorkers:
   enabled: false
   image: vllm/vllm-openai-rocm:v0.35.0
   model: Qwen/Qwen3-8B
+  # Set this to true for MoRI-IO READ instead of WRITE.
   readMode: false
   resources:
     limits: {amd.com/gpu: 1}

@@ -31,7 +31,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.role }} worker {{ $labels.worker }} is down or ejected."
-      # A dead worker's series go when it expires or its pod does, which ends the alert above.
+      # A dead worker's series disappear when its registration expires or its pod is removed. That
+      # ends the alert above, so this one watches the number of workers instead.
       - alert: PdproxyWorkersLost
         expr: sum by (role) (max by (worker, role) (pdproxy_worker_healthy)) / max_over_time(sum by (role) (max by (worker, role) (pdproxy_worker_healthy))[1h:15s]) <= 0.75
         for: 10m
@@ -43,7 +44,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.worker }} has a warning, such as a port overlap. /workers has the cure."
+          summary: "{{ $labels.worker }} has a warning, such as a port overlap. /workers says how to fix it."
       - alert: PdproxyBlocksMayBeStranded
         expr: sum by (action) (increase(pdproxy_cleanups_total{result!="ok"}[15m])) > 0
         for: 1m

@@ -32,11 +32,12 @@ spec:
         runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
-        # It declares no ports: on the host's network they would keep the surge pod off the node.
+        # The container declares no ports. On the host network, declared ports would stop the new pod
+        # from being scheduled beside the old one during an upgrade.
         - name: pdproxy
           image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          # A user other than root gets capabilities only from a file that has them.
+          # pdproxy-ebpf is a copy of the binary with file capabilities, which a non-root process needs.
           command: [{{ ternary "pdproxy" "pdproxy-ebpf" (eq $ebpf "off") }}]
           args:
             - --vllm-pd-disaggregation
@@ -76,7 +77,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: PDPROXY_INSTANCE
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            # As variables, these reach `pdproxy status` too.
+            # These are variables rather than flags so that `pdproxy status` in the pod sees them too.
             - name: PDPROXY_PROMETHEUS_HOST
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             - name: PDPROXY_PROMETHEUS_PORT
@@ -85,7 +86,7 @@ spec:
           envFrom:
             - secretRef: {name: {{ quote . }}}
           {{- end }}
-          # During a surge, an HTTP probe could be answered by the other pod.
+          # During an upgrade two pods share the ports, so the wrong one could answer an HTTP probe.
           readinessProbe:
             exec: {command: [pdproxy, probe, readiness]}
             periodSeconds: 2

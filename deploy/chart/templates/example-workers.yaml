@@ -2,7 +2,7 @@
 {{- if ne .Values.connector "moriio" }}
 {{- fail "exampleWorkers needs the connector moriio" }}
 {{- end }}
-{{- /* The two may share a node, so their ports differ. `pdproxy worker-config` lays out larger sizes. */}}
+{{- /* The two pods may share a node, so their ports differ. For larger workers, `pdproxy worker-config` chooses ports. */}}
 {{- $prefill := dict "name" "prefill" "role" "kv_producer" "http" 8100 "handshake" 26000 "notify" 26100 }}
 {{- $decode := dict "name" "decode" "role" "kv_consumer" "http" 8200 "handshake" 26200 "notify" 26300 }}
 {{- range list $prefill $decode }}
@@ -15,7 +15,7 @@ metadata:
   namespace: {{ $.Release.Namespace | quote }}
   labels: {pdproxy/role: {{ .name }}}
 spec:
-  # So it registers from the node's own address, with the node's own daemon.
+  # On the host network, the worker registers from the node's address, which the node's daemon allows.
   hostNetwork: true
   dnsPolicy: ClusterFirstWithHostNet
   automountServiceAccountToken: false

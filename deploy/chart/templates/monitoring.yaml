@@ -12,7 +12,7 @@ spec:
       {{- include "pdproxy.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - interval: {{ .Values.podMonitor.interval }}
-      # The pod declares no port, so the address is made here.
+      # The pod declares no port, so these rules build the address to scrape.
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ .Values.ports.metrics }}"}
         - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ .Values.ports.metrics }}"}
