@@ -1,4 +1,4 @@
-# Sourced by setup and run, which set $here to this folder.
+# Sourced by setup, run and manual, which set $here to this folder.
 
 export REAL_VLLM_HOME=${REAL_VLLM_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/pdproxy-e2e}
 export REAL_VLLM_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct

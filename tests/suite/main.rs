@@ -14,6 +14,7 @@ mod kernel;
 mod kubernetes;
 mod limits;
 mod logs;
+mod manual;
 mod migrating;
 mod models;
 mod network;

@@ -20,6 +20,8 @@ enum Task {
     Demo(demo::Options),
     /// Run every test; further arguments go to `cargo test`
     Test(Rest),
+    /// Regenerate docs/flags.md from the flags' definitions
+    Docs,
     /// Check formatting and lints, of the eBPF programs and the Python too
     Lint,
     /// Rebuild the eBPF object that the proxy embeds
@@ -32,7 +34,7 @@ enum Task {
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N and --mode read|write
     Chaos(Rest),
-    /// Check the proxy against real vLLM engines on the CPU, which takes 8 GB of disk; takes modes
+    /// Check the proxy against real vLLM engines on the CPU, which takes 8 GB of disk; takes modes, or `manual` for the getting-started page
     E2e(Rest),
     /// Fuzz the parsers
     Fuzz(fuzz::Options),
@@ -50,6 +52,9 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo(options) => demo::run(&options),
         Task::Test(rest) => test(&rest),
+        Task::Docs => run(
+            cargo("test --locked --package pdproxy --lib config::reference").env("UPDATE_DOCS", "1"),
+        ),
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Bench(rest) if rest.arguments.first().is_some_and(|suite| suite == "micro") => {
@@ -62,12 +67,7 @@ fn main() -> Result<()> {
                 .args(rest.arguments))
         }
         Task::Chaos(rest) => run(release_tool("pdproxy-chaos")?.args(rest.arguments)),
-        Task::E2e(rest) => {
-            run(&mut cargo("build --locked --package pdproxy"))?;
-            run(command(shell::root().join("tests/e2e/run"))
-                .arg(target_dir().join("debug/pdproxy"))
-                .args(rest.arguments))
-        }
+        Task::E2e(rest) => e2e(&rest),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Vmtest(options) => vmtest::run_tests(&options),
     }
@@ -84,6 +84,21 @@ fn test(rest: &Rest) -> Result<()> {
         tests.env("RUST_TEST_THREADS", "4");
     }
     run(tests.args(&rest.arguments))
+}
+
+/// With no arguments, this runs the getting-started page and then every mode.
+fn e2e(rest: &Rest) -> Result<()> {
+    let only_manual = rest.arguments == ["manual"];
+    if only_manual || rest.arguments.is_empty() {
+        run(&mut command(shell::root().join("tests/e2e/manual")))?;
+    }
+    if only_manual {
+        return Ok(());
+    }
+    run(&mut cargo("build --locked --package pdproxy"))?;
+    run(command(shell::root().join("tests/e2e/run"))
+        .arg(target_dir().join("debug/pdproxy"))
+        .args(&rest.arguments))
 }
 
 fn lint() -> Result<()> {
