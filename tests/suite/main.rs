@@ -15,6 +15,7 @@ mod kernel;
 mod kubernetes;
 mod limits;
 mod logs;
+mod manual;
 mod migrating;
 mod models;
 mod network;
