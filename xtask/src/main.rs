@@ -4,6 +4,8 @@ mod btf;
 mod demo;
 mod ebpf;
 mod fuzz;
+#[cfg(test)]
+mod imports;
 mod python;
 mod shell;
 mod vmtest;
