@@ -86,7 +86,10 @@ fn policies(criterion: &mut Criterion) {
                     body.prompt(Api::Completions),
                 );
                 let placement = router.place(
-                    &fleet.snapshot().eligible_for(ask.model.as_deref()).alone,
+                    &fleet
+                        .snapshot()
+                        .eligible_for(ask.model.as_deref())
+                        .standalone,
                     &ask,
                     &[],
                 )?;

@@ -62,7 +62,7 @@ impl Node {
                 spawn_local(stop.clone().run_until_cancelled_owned(discovery));
             }
             self.side_ports = Some(stop.drop_guard());
-            server.fleet.hear_heartbeats(true);
+            server.fleet.set_receives_heartbeats(true);
         }
         if self.client_listeners.is_empty() {
             for shard in &mut self.shards {
@@ -97,7 +97,7 @@ impl Node {
 
     /// Workers then reconnect to the successor. None expires here meanwhile.
     pub fn leave_side_ports(&mut self) {
-        self.server.fleet.hear_heartbeats(false);
+        self.server.fleet.set_receives_heartbeats(false);
         self.side_ports = None;
     }
 

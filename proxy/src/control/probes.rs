@@ -87,8 +87,7 @@ impl Prober {
         let checks = &self.config.health;
         let mut learned = Learned::default();
         let mut last_fault = None;
-        if worker.is_remote()
-            && !(worker.is_orphan() && worker.condition() == HealthStatus::Starting)
+        if worker.is_remote() && !(worker.is_orphan() && worker.health() == HealthStatus::Starting)
         {
             self.rest(worker).await;
         }
@@ -102,7 +101,7 @@ impl Prober {
             if !worker.is_remote() || worker.is_orphan() {
                 self.learn(worker, result, &mut learned, needs_engines)
                     .await;
-            } else if needs_engines && !worker.condition().answers() {
+            } else if needs_engines && !worker.health().passes_probes() {
                 // We forgot them when it went down, and its daemon's next word may be minutes away.
                 self.learn_engines(worker, result).await;
             }
@@ -114,7 +113,7 @@ impl Prober {
                 Err(fault) => self.fleet.probed(worker, Err(&fault.into())),
             }
             // A worker that never gets traffic should not be a mystery, nor fill the log as it loads.
-            if let (HealthStatus::Starting, Err(fault)) = (worker.condition(), result)
+            if let (HealthStatus::Starting, Err(fault)) = (worker.health(), result)
                 && last_fault
                     .replace(fault.label())
                     .is_none_or(|last| last != fault.label())
@@ -123,14 +122,14 @@ impl Prober {
             }
 
             sleep(SOON.min(checks.interval)).await;
-            let is_in_doubt = worker.condition().answers() != result.is_ok()
-                || worker.condition() == HealthStatus::Ejected;
+            let is_in_doubt = worker.health().passes_probes() != result.is_ok()
+                || worker.health() == HealthStatus::Ejected;
             if worker.is_remote() && !is_in_doubt {
                 self.rest(worker).await;
-            } else if result.is_ok() && worker.condition() == HealthStatus::Healthy {
+            } else if result.is_ok() && worker.health() == HealthStatus::Healthy {
                 let _ = timeout(
                     checks.interval.saturating_sub(SOON),
-                    worker.suspected.notified(),
+                    worker.probe_now.notified(),
                 )
                 .await;
             }
@@ -141,13 +140,13 @@ impl Prober {
     /// only where its daemon's word will not do.
     async fn rest(&self, worker: &Worker) {
         let interval = self.config.health.interval;
-        while timeout(interval, worker.suspected.notified())
+        while timeout(interval, worker.probe_now.notified())
             .await
             .is_err()
         {
             let outage = worker
                 .last_outage()
-                .filter(|_| !worker.condition().answers());
+                .filter(|_| !worker.health().passes_probes());
             let odds = intervals_per_turn(
                 outage.map(|began| began.elapsed()),
                 interval,
@@ -167,7 +166,7 @@ impl Prober {
         needs_engines: bool,
     ) {
         // A worker that was down may have come back as another release.
-        if !worker.condition().answers() {
+        if !worker.health().passes_probes() {
             *learned = Learned::default();
         }
         if probe.is_ok() && !learned.version {
@@ -197,8 +196,7 @@ impl Prober {
         let version = answer["version"]
             .as_str()
             .and_then(|text| text.parse().ok());
-        self.fleet
-            .learn(worker, |identity| identity.version = version);
+        self.fleet.learn(worker, |info| info.version = version);
         if version.is_none()
             && worker.spec.moriio.is_some()
             && self.config.workers.assume_vllm_version.is_none()
@@ -230,8 +228,7 @@ impl Prober {
                 .and_then(|answer| connector::read_bootstrap(&answer))
                 .unwrap_or_default(),
         };
-        self.fleet
-            .learn(worker, |identity| identity.engines = engines);
+        self.fleet.learn(worker, |info| info.engines = engines);
     }
 }
 

@@ -30,8 +30,8 @@ pub(super) async fn follow(
     };
     let (path, mut prompt_tokens) = (PathAndQuery::from_static("/metrics"), 0.0);
     loop {
-        let asked = worker.marks();
-        let answer = match worker.condition().answers() {
+        let asked = worker.leg_counts();
+        let answer = match worker.health().passes_probes() {
             true => upstream.get(worker, &path, &config.health).await.ok(),
             false => None,
         };
@@ -42,7 +42,7 @@ pub(super) async fn follow(
         {
             worker.forget_prefixes();
         }
-        fleet.reported(worker, reading.unwrap_or_default().ranks, &asked);
+        fleet.record_load_reports(worker, reading.unwrap_or_default().ranks, &asked);
         sleep(interval).await;
     }
 }

@@ -14,12 +14,12 @@ pub(crate) struct EligibleSlots {
     /// Prefill slots that have a partner.
     pub prefill: SlotSet,
     /// Slots that can serve a whole request with no transfer.
-    pub alone: SlotSet,
+    pub standalone: SlotSet,
     /// Every serving slot.
-    pub any: SlotSet,
+    pub serving: SlotSet,
     partners: HashMap<(Option<Class>, u64), Arc<SlotSet>>,
     /// Why some prefill slot has no partner.
-    pub obstacle: Option<String>,
+    pub pairing_problem: Option<String>,
 }
 
 /// Prefill slots with the same key have the same partners.
@@ -35,14 +35,14 @@ impl EligibleSlots {
         let mut partners = HashMap::new();
         // Classes with the same partners share one set, so that they share its turns.
         let mut sets: HashMap<Vec<WorkerId>, Arc<SlotSet>> = HashMap::new();
-        let mut obstacle = None;
+        let mut pairing_problem = None;
         let mut prefill = SlotSet::of(serving_as(Role::Prefill), previous.map(|old| &old.prefill));
         prefill.slots.retain(|slot| {
             let set = partners.entry(partner_key(slot)).or_insert_with(|| {
                 let (fit, unfit): (Vec<_>, Vec<_>) = serving_as(Role::Decode)
                     .partition(|decode| pairing::obstacle(slot, decode).is_none());
                 if let ([], [decode, ..]) = (&fit[..], &unfit[..]) {
-                    obstacle = obstacle.take().or(pairing::obstacle(slot, decode));
+                    pairing_problem = pairing_problem.take().or(pairing::obstacle(slot, decode));
                 }
                 let ids = fit.iter().map(|member| member.worker.id).collect();
                 // Where one set has become two, only one of them keeps its count.
@@ -63,14 +63,14 @@ impl EligibleSlots {
         };
         Self {
             prefill,
-            alone: SlotSet::of(
+            standalone: SlotSet::of(
                 serving().filter(serves_alone),
-                previous.map(|old| &old.alone),
+                previous.map(|old| &old.standalone),
             ),
-            any: SlotSet::of(serving(), previous.map(|old| &old.any)),
+            serving: SlotSet::of(serving(), previous.map(|old| &old.serving)),
             members,
             partners,
-            obstacle,
+            pairing_problem,
         }
     }
 
@@ -101,7 +101,7 @@ impl EligibleSlots {
                 (self.serving_count(role) == 0)
                     .then(|| format!("no healthy {role} workers{detail}"))
             });
-        self.obstacle
+        self.pairing_problem
             .clone()
             .unwrap_or_else(|| missing.collect::<Vec<_>>().join(", "))
     }

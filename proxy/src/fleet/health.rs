@@ -18,7 +18,7 @@ pub(crate) enum HealthStatus {
 
 impl HealthStatus {
     /// Whether its probes pass.
-    pub fn answers(self) -> bool {
+    pub fn passes_probes(self) -> bool {
         matches!(self, Self::Healthy | Self::Ejected)
     }
 
@@ -34,7 +34,7 @@ impl HealthStatus {
 
 #[derive(Debug)]
 pub(super) struct Health {
-    pub condition: HealthStatus,
+    pub status: HealthStatus,
     /// Probes in a row that speak against the present condition.
     contrary_probes: u32,
     failed_legs: u32,
@@ -53,7 +53,7 @@ pub(super) struct Health {
 impl Health {
     pub fn new() -> Self {
         Self {
-            condition: HealthStatus::Starting,
+            status: HealthStatus::Starting,
             contrary_probes: 0,
             failed_legs: 0,
             last_failed_leg: None,
@@ -65,10 +65,10 @@ impl Health {
     }
 
     /// As a predecessor found it. An ejection starts anew.
-    pub fn inherited(condition: HealthStatus) -> Self {
-        let last_failed_leg = (condition == HealthStatus::Ejected).then(Instant::now);
+    pub fn inherited(status: HealthStatus) -> Self {
+        let last_failed_leg = (status == HealthStatus::Ejected).then(Instant::now);
         Self {
-            condition,
+            status,
             last_failed_leg,
             ..Self::new()
         }
@@ -79,7 +79,7 @@ impl Health {
         let ejection_is_over = self
             .last_failed_leg
             .is_none_or(|at| now >= at + breaker.ejection);
-        match self.condition {
+        match self.status {
             HealthStatus::Down => {
                 self.contrary_probes += 1;
                 if self.contrary_probes >= checks.success_threshold {
@@ -95,7 +95,7 @@ impl Health {
 
     pub fn probe_failed(&mut self, checks: &HealthChecks, was_refused: bool) {
         self.refused_last_probe = was_refused;
-        match self.condition {
+        match self.status {
             HealthStatus::Starting | HealthStatus::Down => self.contrary_probes = 0,
             HealthStatus::Healthy | HealthStatus::Ejected => {
                 self.contrary_probes += 1;
@@ -110,7 +110,7 @@ impl Health {
     /// from before the worker's last recovery is ignored, or old failures would keep ejecting it.
     pub fn leg_failed(&mut self, breaker: &Breaker, failed_at: Instant, now: Instant) {
         let is_outdated = Some(failed_at) < self.healthy_since;
-        if self.condition != HealthStatus::Healthy || breaker.disabled || is_outdated {
+        if self.status != HealthStatus::Healthy || breaker.disabled || is_outdated {
             return;
         }
         self.latest_failure = self.latest_failure.max(Some(failed_at));
@@ -121,7 +121,7 @@ impl Health {
         }
         self.failed_legs += 1;
         if self.probation > 0 || self.failed_legs >= breaker.failure_threshold {
-            self.condition = HealthStatus::Ejected;
+            self.status = HealthStatus::Ejected;
             self.failed_legs = 0;
             self.probation = breaker.success_threshold;
         }
@@ -129,7 +129,7 @@ impl Health {
 
     /// A leg that ended before the last failure does not show that the worker has recovered.
     pub fn leg_succeeded(&mut self, ended_at: Instant) {
-        if self.condition == HealthStatus::Healthy && Some(ended_at) >= self.latest_failure {
+        if self.status == HealthStatus::Healthy && Some(ended_at) >= self.latest_failure {
             self.failed_legs = 0;
             self.probation = self.probation.saturating_sub(1);
         }
@@ -137,7 +137,7 @@ impl Health {
 
     /// Whether it is down because its server no longer listens.
     pub fn has_stopped(&self) -> bool {
-        self.condition == HealthStatus::Down && self.refused_last_probe
+        self.status == HealthStatus::Down && self.refused_last_probe
     }
 
     /// False when a good leg would change nothing.
@@ -150,8 +150,8 @@ impl Health {
         self.healthy_since = Some(now);
     }
 
-    fn enter(&mut self, condition: HealthStatus) {
-        self.condition = condition;
+    fn enter(&mut self, status: HealthStatus) {
+        self.status = status;
         self.contrary_probes = 0;
     }
 }
@@ -180,7 +180,7 @@ mod tests {
                 _ => now += Duration::from_secs(1),
             }
         }
-        health.condition
+        health.status
     }
 
     #[test]

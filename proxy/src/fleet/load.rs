@@ -48,7 +48,7 @@ pub(crate) struct LoadReport {
 #[repr(C, align(64))]
 pub(crate) struct Load {
     /// A hash of the worker's address and the rank.
-    pub identity: u64,
+    pub hash: u64,
     own: AtomicU64,
     /// Work that the engine reports beyond ours.
     foreign: AtomicU64,
@@ -72,9 +72,9 @@ pub(crate) struct LegCounts {
 }
 
 impl Load {
-    pub(super) fn new(identity: u64) -> Self {
+    pub(super) fn new(hash: u64) -> Self {
         Self {
-            identity,
+            hash,
             own: 0.into(),
             foreign: 0.into(),
             handicap: 0.into(),

@@ -13,9 +13,9 @@ use crate::{
 
 pub(crate) struct Member {
     pub worker: Arc<Worker>,
-    pub condition: HealthStatus,
-    pub duty: AdminState,
-    pub identity: WorkerInfo,
+    pub health: HealthStatus,
+    pub admin_state: AdminState,
+    pub info: WorkerInfo,
     pub capabilities: Capabilities,
     /// See `Models::family`.
     pub(super) family: u64,
@@ -49,11 +49,10 @@ pub(super) fn describe_all(
     };
     let healthy = members
         .iter()
-        .filter(|member| member.serving && member.condition == HealthStatus::Healthy);
+        .filter(|member| member.serving && member.health == HealthStatus::Healthy);
     let covered: HashSet<_> = healthy.map(job).collect();
     for member in members.iter_mut().filter(|_| heed_ejections) {
-        member.serving &=
-            member.condition == HealthStatus::Healthy || !covered.contains(&job(member));
+        member.serving &= member.health == HealthStatus::Healthy || !covered.contains(&job(member));
     }
     members.into_iter().map(Arc::new).collect()
 }
@@ -62,16 +61,16 @@ impl Member {
     fn describe(worker: &Arc<Worker>, ports: PortReport, flags: &Workers) -> Self {
         let (spec, state) = (&worker.spec, worker.state());
         let capabilities = Capabilities::of(
-            flags.assume_vllm_version.or(state.identity.version),
+            flags.assume_vllm_version.or(state.info.version),
             spec.moriio.as_ref(),
         );
         let mut member = Self {
             worker: worker.clone(),
-            condition: state.health.condition,
-            duty: state.duty,
-            identity: state.identity.clone(),
+            health: state.health.status,
+            admin_state: state.admin_state,
+            info: state.info.clone(),
             capabilities,
-            family: state.identity.models.family(),
+            family: state.info.models.family(),
             serving: false,
             notifiable: capabilities.takes_notify_messages && !ports.notify_is_unsafe,
             needs_engines: flags.kv_connector == ConnectorName::Mooncake
@@ -79,8 +78,9 @@ impl Member {
             warnings: ports.warnings,
         };
         let defect = member.defect();
-        member.serving =
-            member.condition.answers() && member.duty == AdminState::Active && defect.is_none();
+        member.serving = member.health.passes_probes()
+            && member.admin_state == AdminState::Active
+            && defect.is_none();
         member
             .warnings
             .extend(defect.into_iter().chain(member.doubts(flags)));
@@ -88,8 +88,8 @@ impl Member {
     }
 
     pub fn state(&self) -> &'static str {
-        match self.duty {
-            AdminState::Active => self.condition.name(),
+        match self.admin_state {
+            AdminState::Active => self.health.name(),
             AdminState::Drained => "drained",
             AdminState::Leaving => "leaving",
         }
@@ -97,11 +97,11 @@ impl Member {
 
     /// Why it can serve nothing although it answers.
     pub(super) fn defect(&self) -> Option<String> {
-        if !self.condition.answers() {
+        if !self.health.passes_probes() {
             return None;
         }
         let mut engines = self
-            .identity
+            .info
             .engines
             .iter()
             .take(self.worker.spec.dp_size.into());
@@ -116,7 +116,7 @@ impl Member {
 
     /// Flags that seem not to fit it.
     fn doubts(&self, flags: &Workers) -> impl Iterator<Item = String> + use<> {
-        let (spec, engines) = (&self.worker.spec, self.identity.engines.len());
+        let (spec, engines) = (&self.worker.spec, self.info.engines.len());
         let unused_ranks = (engines > spec.dp_size.into()).then(|| {
             format!(
                 "it has {engines} DP ranks, of which {} get traffic: set --prefill-dp-size",

@@ -52,7 +52,7 @@ pub(crate) enum Refusal {
     #[error("its next heartbeat would bring it back: drain it, or stop it")]
     Registers,
     #[error("{0}")]
-    Misfit(&'static str),
+    ConfigConflict(&'static str),
 }
 
 impl Fleet {
@@ -93,7 +93,7 @@ impl Fleet {
     pub fn add(&self, spec: WorkerSpec) -> Result<Arc<Worker>, Refusal> {
         let mut table = lock(&self.table);
         let known = table.workers.get(&spec.endpoint.to_string());
-        if known.is_some_and(|known| known.state().duty != AdminState::Leaving) {
+        if known.is_some_and(|known| known.state().admin_state != AdminState::Leaving) {
             return Err(Refusal::Exists);
         }
         let worker = self.insert(&mut table, spec, Origin::Api)?;
@@ -111,11 +111,11 @@ impl Fleet {
             let mut state = worker.state();
             let is_ours = worker.origin == Origin::Pod && worker.spec.role == role;
             match fresh.get(name) {
-                _ if state.duty == AdminState::Leaving || worker.is_remote() => {}
+                _ if state.admin_state == AdminState::Leaving || worker.is_remote() => {}
                 Some(&spec) if !is_ours || *spec == worker.spec => drop(fresh.remove(name)),
                 None if is_ours => {
                     info!("{role} worker {name} is draining: its pod is no longer ready");
-                    (state.duty, has_changed) = (AdminState::Leaving, true);
+                    (state.admin_state, has_changed) = (AdminState::Leaving, true);
                 }
                 _ => {}
             }
@@ -139,8 +139,8 @@ impl Fleet {
         spec: WorkerSpec,
         origin: Origin,
     ) -> Result<Arc<Worker>, Refusal> {
-        if let Some(misfit) = spec.misfit(&self.config.workers) {
-            return Err(Refusal::Misfit(misfit));
+        if let Some(conflict) = spec.config_conflict(&self.config.workers) {
+            return Err(Refusal::ConfigConflict(conflict));
         }
         let name = spec.endpoint.to_string();
         if table.workers.len() >= self.config.limits.max_workers as usize
@@ -156,30 +156,31 @@ impl Fleet {
         if let Some(replaced) = table.workers.insert(name, worker.clone()) {
             replaced.depart();
             let (old, mut new) = (replaced.state(), worker.state());
-            if old.duty == AdminState::Drained {
-                (new.duty, new.said_to_be_drained) = (old.duty, old.said_to_be_drained);
+            if old.admin_state == AdminState::Drained {
+                (new.admin_state, new.said_to_be_drained) =
+                    (old.admin_state, old.said_to_be_drained);
             }
         }
         Ok(worker)
     }
 
     /// `name` is `host:port`.
-    pub fn assign(&self, name: &str, duty: AdminState) -> Result<(), Refusal> {
+    pub fn set_admin_state(&self, name: &str, admin_state: AdminState) -> Result<(), Refusal> {
         let mut table = lock(&self.table);
         let worker = table
             .workers
             .get(name)
-            .filter(|worker| worker.state().duty != AdminState::Leaving);
+            .filter(|worker| worker.state().admin_state != AdminState::Leaving);
         let worker = worker.ok_or(Refusal::Unknown)?.clone();
-        match (duty, worker.origin) {
+        match (admin_state, worker.origin) {
             (AdminState::Leaving, Origin::Heartbeat { .. } | Origin::Lease) => {
                 return Err(Refusal::Registers);
             }
             (AdminState::Leaving, Origin::Flag) => drop(table.removed.insert(name.to_owned())),
             _ => {}
         }
-        worker.state().duty = duty;
-        let change = match duty {
+        worker.state().admin_state = admin_state;
+        let change = match admin_state {
             AdminState::Active => "undrained",
             AdminState::Drained => "drained",
             AdminState::Leaving => "removed",
@@ -192,8 +193,8 @@ impl Fleet {
     }
 
     /// While heartbeats go elsewhere nobody expires, and afterwards everyone gets a whole lifetime.
-    pub fn hear_heartbeats(&self, hears: bool) {
-        self.hears_heartbeats.store(hears, Relaxed);
+    pub fn set_receives_heartbeats(&self, hears: bool) {
+        self.receives_heartbeats.store(hears, Relaxed);
         lock(&self.table)
             .workers
             .values()
@@ -201,28 +202,29 @@ impl Fleet {
     }
 
     /// False while another process has the ports.
-    pub fn hears_heartbeats(&self) -> bool {
-        self.hears_heartbeats.load(Relaxed)
+    pub fn receives_heartbeats(&self) -> bool {
+        self.receives_heartbeats.load(Relaxed)
     }
 
     /// Lets go of removed workers that are idle, and of those whose heartbeat has stopped. The open
     /// streams of the latter go on.
     pub fn expire(&self) {
-        let hears_heartbeats = self.hears_heartbeats();
+        let receives_heartbeats = self.receives_heartbeats();
         let is_gone = |worker: &Worker| {
             let state = worker.state();
             match worker.origin {
                 Origin::Heartbeat { lifetime_ms } => {
-                    hears_heartbeats && state.last_heard.elapsed().as_millis() > lifetime_ms.into()
+                    receives_heartbeats
+                        && state.last_heard.elapsed().as_millis() > lifetime_ms.into()
                 }
                 // With no daemon to say otherwise, it may come back in another role.
-                Origin::Lease if state.voucher.is_none() => match state.health.condition {
+                Origin::Lease if state.voucher.is_none() => match state.health.status {
                     HealthStatus::Starting => state.last_heard.elapsed() > ORPHAN_PATIENCE,
-                    condition => condition == HealthStatus::Down,
+                    health => health == HealthStatus::Down,
                 },
                 Origin::Lease => false,
                 Origin::Flag | Origin::Api | Origin::Pod => {
-                    state.duty == AdminState::Leaving && worker.open_legs() == 0
+                    state.admin_state == AdminState::Leaving && worker.open_legs() == 0
                 }
             }
         };

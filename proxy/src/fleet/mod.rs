@@ -64,7 +64,7 @@ pub(crate) struct Fleet {
     table: Mutex<Table>,
     snapshot: ArcSwap<Snapshot>,
     /// False while another process gets the heartbeats.
-    hears_heartbeats: AtomicBool,
+    receives_heartbeats: AtomicBool,
     daemons: AtomicU32,
     /// Rung for each new snapshot.
     pub changed: Notify,
@@ -85,7 +85,7 @@ impl Fleet {
             config,
             traffic,
             table: Mutex::default(),
-            hears_heartbeats: AtomicBool::new(true),
+            receives_heartbeats: AtomicBool::new(true),
             daemons: AtomicU32::new(1),
             changed: Notify::new(),
         }
@@ -101,7 +101,7 @@ impl Fleet {
         // Without heartbeats we would not learn that it came back in another role.
         let state = worker.state();
         let may_have_restarted =
-            !self.hears_heartbeats() && state.last_outage > Some(state.last_heard);
+            !self.receives_heartbeats() && state.last_outage > Some(state.last_heard);
         drop(state);
         !may_have_restarted
             && self
@@ -113,9 +113,9 @@ impl Fleet {
     /// Records something that a worker has said of itself.
     pub fn learn(&self, worker: &Worker, change: impl FnOnce(&mut WorkerInfo)) {
         let mut state = worker.state();
-        let before = state.identity.clone();
-        change(&mut state.identity);
-        let has_changed = state.identity != before;
+        let before = state.info.clone();
+        change(&mut state.info);
+        let has_changed = state.info != before;
         drop(state);
         if has_changed {
             self.publish(&lock(&self.table));
@@ -124,7 +124,12 @@ impl Fleet {
 
     /// Takes in what a worker's ranks report, with the marks made when it was asked. With no
     /// reports, the last ones are forgotten.
-    pub fn reported(&self, worker: &Worker, reports: Vec<LoadReport>, asked: &[LegCounts]) {
+    pub fn record_load_reports(
+        &self,
+        worker: &Worker,
+        reports: Vec<LoadReport>,
+        asked: &[LegCounts],
+    ) {
         for (rank, load) in worker.loads.iter().enumerate() {
             match reports.get(rank).zip(asked.get(rank)) {
                 Some((report, &asked)) => load.absorb(
@@ -171,10 +176,10 @@ impl Fleet {
         change: impl FnOnce(&mut Health),
     ) {
         let mut state = worker.state();
-        let before = state.health.condition;
+        let before = state.health.status;
         change(&mut state.health);
         worker.watched.store(state.health.is_watched(), Relaxed);
-        let after = state.health.condition;
+        let after = state.health.status;
         if after == before {
             return;
         }
@@ -185,10 +190,10 @@ impl Fleet {
             HealthStatus::Starting | HealthStatus::Healthy => {}
         }
         drop(state);
-        let (role, name, condition) = (worker.spec.role, &worker.name, after.name());
+        let (role, name, health) = (worker.spec.role, &worker.name, after.name());
         match error {
-            Some(error) => warn!("{role} worker {name} is {condition}: it {error}"),
-            None => info!("{role} worker {name} is {condition}"),
+            Some(error) => warn!("{role} worker {name} is {health}: it {error}"),
+            None => info!("{role} worker {name} is {health}"),
         }
         self.publish(&lock(&self.table));
     }
@@ -206,8 +211,8 @@ impl Fleet {
         for (name, warning) in warnings(&fresh).filter(|warning| !known.contains(warning)) {
             warn!("worker {name}: {warning}");
         }
-        if let Some(obstacle) = &fresh.whole.obstacle
-            && fresh.whole.obstacle != previous.whole.obstacle
+        if let Some(obstacle) = &fresh.all_models.pairing_problem
+            && fresh.all_models.pairing_problem != previous.all_models.pairing_problem
         {
             warn!("some prefill slots have no decode partner: {obstacle}");
         }

@@ -51,9 +51,9 @@ pub(super) fn defect(member: &Member) -> Option<String> {
 pub(super) fn obstacle(prefill: &Slot, decode: &Member) -> Option<String> {
     if !prefill
         .member
-        .identity
+        .info
         .models
-        .shares_weights_with(&decode.identity.models)
+        .shares_weights_with(&decode.info.models)
     {
         return Some("prefill and decode serve different models".to_owned());
     }

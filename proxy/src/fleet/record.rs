@@ -19,12 +19,14 @@ pub(crate) struct WorkerRecord {
     #[serde(flatten)]
     spec: WorkerSpec,
     origin: Origin,
-    duty: AdminState,
+    #[serde(rename = "duty")]
+    admin_state: AdminState,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     said_to_be_drained: bool,
-    condition: HealthStatus,
+    #[serde(rename = "condition")]
+    health: HealthStatus,
     #[serde(flatten)]
-    identity: WorkerInfo,
+    info: WorkerInfo,
 }
 
 impl Fleet {
@@ -32,15 +34,15 @@ impl Fleet {
         let table = lock(&self.table);
         let workers = table.workers.values().map(|worker| {
             let state = worker.state();
-            let (duty, condition, identity) =
-                (state.duty, state.health.condition, state.identity.clone());
+            let (admin_state, health, info) =
+                (state.admin_state, state.health.status, state.info.clone());
             WorkerRecord {
                 spec: worker.spec.clone(),
                 origin: worker.origin,
-                duty,
+                admin_state,
                 said_to_be_drained: state.said_to_be_drained,
-                condition,
-                identity,
+                health,
+                info,
             }
         });
         FleetRecord {
@@ -61,7 +63,7 @@ impl Fleet {
         let others = inherited
             .workers
             .iter()
-            .filter(|record| record.duty != AdminState::Leaving)
+            .filter(|record| record.admin_state != AdminState::Leaving)
             .filter(|record| match record.origin {
                 Origin::Flag => false,
                 Origin::Pod => self.config.kubernetes.service_discovery,
@@ -78,15 +80,15 @@ impl Fleet {
         for record in inherited
             .workers
             .into_iter()
-            .filter(|record| record.duty != AdminState::Leaving)
+            .filter(|record| record.admin_state != AdminState::Leaving)
         {
             if let Some(worker) = table.workers.get(&record.spec.endpoint.to_string()) {
                 let mut state = worker.state();
                 state.said_to_be_drained = record.said_to_be_drained;
-                (state.health, state.identity, state.duty) = (
-                    Health::inherited(record.condition),
-                    record.identity,
-                    record.duty,
+                (state.health, state.info, state.admin_state) = (
+                    Health::inherited(record.health),
+                    record.info,
+                    record.admin_state,
                 );
             }
         }

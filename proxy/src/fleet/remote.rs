@@ -20,10 +20,11 @@ pub(crate) struct WorkerReport {
     #[serde(flatten)]
     pub spec: WorkerSpec,
     /// Its probes pass.
-    pub answers: bool,
+    #[serde(rename = "answers")]
+    pub passes_probes: bool,
     pub drained: bool,
     #[serde(flatten)]
-    pub identity: WorkerInfo,
+    pub info: WorkerInfo,
     /// By rank.
     pub reports: Vec<LoadReport>,
 }
@@ -31,7 +32,7 @@ pub(crate) struct WorkerReport {
 /// The daemon that speaks for a worker, and the last that it said.
 pub(super) struct Reporter {
     daemon: Arc<str>,
-    pub answers: bool,
+    pub passes_probes: bool,
 }
 
 /// Changes to the workers of other daemons, which take effect together when this is dropped.
@@ -43,7 +44,7 @@ pub(crate) struct RemoteUpdate<'a> {
 
 impl Fleet {
     /// Of the workers that this daemon found by itself.
-    pub fn testify(&self) -> Vec<WorkerReport> {
+    pub fn local_worker_reports(&self) -> Vec<WorkerReport> {
         let table = lock(&self.table);
         let own = table
             .workers
@@ -53,16 +54,16 @@ impl Fleet {
             let state = worker.state();
             WorkerReport {
                 spec: worker.spec.clone(),
-                answers: state.health.condition.answers(),
-                drained: state.duty != AdminState::Active,
-                identity: state.identity.clone(),
+                passes_probes: state.health.status.passes_probes(),
+                drained: state.admin_state != AdminState::Active,
+                info: state.info.clone(),
                 reports: state.reports.clone(),
             }
         })
         .collect()
     }
 
-    pub fn hearing(&self) -> RemoteUpdate<'_> {
+    pub fn remote_update(&self) -> RemoteUpdate<'_> {
         RemoteUpdate {
             fleet: self,
             table: lock(&self.table),
@@ -82,7 +83,7 @@ impl Fleet {
 
 impl RemoteUpdate<'_> {
     /// Takes a daemon's word for all of its workers, and returns what [`Self::claim`] does.
-    pub fn believe(
+    pub fn replace_workers(
         &mut self,
         daemon: &Arc<str>,
         testimonies: Vec<WorkerReport>,
@@ -124,7 +125,7 @@ impl RemoteUpdate<'_> {
     pub fn adopt(&mut self, daemon: &Arc<str>, testimonies: Vec<WorkerReport>) {
         for testimony in testimonies
             .into_iter()
-            .filter(|testimony| testimony.answers && !testimony.drained)
+            .filter(|testimony| testimony.passes_probes && !testimony.drained)
         {
             if !self
                 .table
@@ -137,7 +138,7 @@ impl RemoteUpdate<'_> {
     }
 
     /// Its workers stay for as long as they pass our own probes.
-    pub fn disbelieve(&mut self, daemon: &str) {
+    pub fn mark_daemon_lost(&mut self, daemon: &str) {
         for worker in self
             .table
             .workers
@@ -174,20 +175,20 @@ impl RemoteUpdate<'_> {
     /// Only a change of word is followed, so that what this daemon has found or been told stands.
     fn follow(&self, worker: &Worker, daemon: &Arc<str>, testimony: WorkerReport) -> bool {
         let WorkerReport {
-            answers,
+            passes_probes,
             drained,
-            mut identity,
+            mut info,
             reports,
             ..
         } = testimony;
         let mut state = worker.state();
-        let before = (state.health.condition, state.duty, state.identity.clone());
+        let before = (state.health.status, state.admin_state, state.info.clone());
         let said = state.voucher.replace(Reporter {
             daemon: daemon.clone(),
-            answers,
+            passes_probes,
         });
-        if said.is_none_or(|said| said.answers != answers) {
-            match (answers, state.health.condition) {
+        if said.is_none_or(|said| said.passes_probes != passes_probes) {
+            match (passes_probes, state.health.status) {
                 (true, HealthStatus::Starting | HealthStatus::Down) => {
                     state.health = Health::inherited(HealthStatus::Healthy)
                 }
@@ -200,7 +201,7 @@ impl RemoteUpdate<'_> {
             }
         }
         if std::mem::replace(&mut state.said_to_be_drained, drained) != drained {
-            state.duty = if drained {
+            state.admin_state = if drained {
                 AdminState::Drained
             } else {
                 AdminState::Active
@@ -208,12 +209,13 @@ impl RemoteUpdate<'_> {
         }
         // With NIXL, an engine is what prefill's own answers say it is.
         if self.fleet.config.workers.kv_connector != ConnectorName::Mooncake {
-            identity.engines = state.identity.engines.clone();
+            info.engines = state.info.engines.clone();
         }
-        state.identity = identity;
-        let has_changed = before != (state.health.condition, state.duty, state.identity.clone());
+        state.info = info;
+        let has_changed = before != (state.health.status, state.admin_state, state.info.clone());
         drop(state);
-        self.fleet.reported(worker, reports, &worker.marks());
+        self.fleet
+            .record_load_reports(worker, reports, &worker.leg_counts());
         has_changed
     }
 }
@@ -254,7 +256,7 @@ impl Worker {
     pub fn needs_no_probe(&self) -> bool {
         let state = self.state();
         state.voucher.as_ref().is_some_and(|voucher| {
-            !voucher.answers || state.health.condition == HealthStatus::Healthy
+            !voucher.passes_probes || state.health.status == HealthStatus::Healthy
         })
     }
 }
@@ -272,15 +274,15 @@ mod tests {
     fn word(dp_size: u16, drained: bool) -> Vec<WorkerReport> {
         vec![WorkerReport {
             spec: WorkerSpec::for_test("10.0.0.1:8100", dp_size, 1, 0),
-            answers: true,
+            passes_probes: true,
             drained,
-            identity: WorkerInfo::default(),
+            info: WorkerInfo::default(),
             reports: Vec::new(),
         }]
     }
 
-    fn duty(fleet: &Fleet) -> AdminState {
-        fleet.snapshot().members()[0].duty
+    fn admin_state(fleet: &Fleet) -> AdminState {
+        fleet.snapshot().members()[0].admin_state
     }
 
     #[test]
@@ -288,35 +290,45 @@ mod tests {
         let daemon = "a".into();
         let drained = || {
             let fleet = fleet();
-            fleet.hearing().believe(&daemon, word(1, true));
-            assert_eq!(duty(&fleet), AdminState::Drained);
+            fleet
+                .remote_update()
+                .replace_workers(&daemon, word(1, true));
+            assert_eq!(admin_state(&fleet), AdminState::Drained);
             fleet
         };
         let (silent, successor) = (drained(), fleet());
-        silent.hearing().disbelieve(&daemon);
+        silent.remote_update().mark_daemon_lost(&daemon);
         successor.populate(Vec::new(), drained().record());
         for (fleet, dp_size) in [(silent, 1), (drained(), 2), (successor, 1)] {
-            fleet.hearing().believe(&daemon, word(dp_size, false));
-            assert_eq!(duty(&fleet), AdminState::Active);
+            fleet
+                .remote_update()
+                .replace_workers(&daemon, word(dp_size, false));
+            assert_eq!(admin_state(&fleet), AdminState::Active);
         }
     }
 
     #[test]
     fn a_drain_at_this_daemon_stands_against_an_unchanged_word() {
         let (fleet, daemon) = (fleet(), "a".into());
-        fleet.hearing().believe(&daemon, word(1, false));
-        fleet.assign("10.0.0.1:8100", AdminState::Drained).unwrap();
-        fleet.hearing().believe(&daemon, word(1, false));
-        assert_eq!(duty(&fleet), AdminState::Drained);
+        fleet
+            .remote_update()
+            .replace_workers(&daemon, word(1, false));
+        fleet
+            .set_admin_state("10.0.0.1:8100", AdminState::Drained)
+            .unwrap();
+        fleet
+            .remote_update()
+            .replace_workers(&daemon, word(1, false));
+        assert_eq!(admin_state(&fleet), AdminState::Drained);
     }
 
     #[test]
     fn a_worker_that_moves_is_claimed_once_its_old_daemon_lets_go() {
         let (fleet, old, new) = (fleet(), "old".into(), "new".into());
-        fleet.hearing().believe(&old, word(1, false));
-        let contested = fleet.hearing().believe(&new, word(1, false));
-        fleet.hearing().believe(&old, Vec::new());
-        assert_eq!(fleet.hearing().claim(&new, contested), []);
+        fleet.remote_update().replace_workers(&old, word(1, false));
+        let contested = fleet.remote_update().replace_workers(&new, word(1, false));
+        fleet.remote_update().replace_workers(&old, Vec::new());
+        assert_eq!(fleet.remote_update().claim(&new, contested), []);
         assert_eq!(fleet.snapshot().members()[0].worker.daemon(), Some(new));
     }
 }

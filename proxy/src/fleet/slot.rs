@@ -31,7 +31,7 @@ impl Slot {
 
     pub fn engine(&self) -> Option<&str> {
         self.member
-            .identity
+            .info
             .engines
             .get(usize::from(self.rank))?
             .as_deref()

@@ -13,7 +13,7 @@ const MAX_MISSED_MODELS: usize = 1024;
 
 pub(crate) struct Snapshot {
     /// All workers, whatever they serve.
-    pub whole: Arc<EligibleSlots>,
+    pub all_models: Arc<EligibleSlots>,
     by_model: HashMap<String, Arc<EligibleSlots>>,
     /// Models whose last worker has left, and until when they are expected back.
     missed: HashMap<String, Instant>,
@@ -28,25 +28,25 @@ impl Snapshot {
         let line_up = |heed_ejections| {
             EligibleSlots::of(
                 describe_all(workers, &config.workers, heed_ejections),
-                previous.map(|old| &*old.whole),
+                previous.map(|old| &*old.all_models),
             )
         };
-        let mut whole = line_up(true);
+        let mut all_models = line_up(true);
         // The workers that stand in for an ejected one may be unable to pair.
         let is_left_out =
-            |member: &Arc<Member>| member.condition == HealthStatus::Ejected && !member.serving;
+            |member: &Arc<Member>| member.health == HealthStatus::Ejected && !member.serving;
         if config.workers.disaggregated
-            && whole.prefill.slots.is_empty()
-            && whole.members.iter().any(is_left_out)
+            && all_models.prefill.slots.is_empty()
+            && all_models.members.iter().any(is_left_out)
         {
-            whole = line_up(false);
+            all_models = line_up(false);
         }
-        let whole = Arc::new(whole);
-        let by_model = lineups_by_model(&whole, previous);
-        let unlisted = whole
+        let all_models = Arc::new(all_models);
+        let by_model = lineups_by_model(&all_models, previous);
+        let unlisted = all_models
             .members
             .iter()
-            .filter(|member| member.identity.models.is_unknown());
+            .filter(|member| member.info.models.is_unknown());
         Self {
             missed: previous
                 .map(|old| old.missed_among(&by_model))
@@ -56,7 +56,7 @@ impl Snapshot {
                 previous.map(|old| &*old.unlisted),
             )),
             by_model,
-            whole,
+            all_models,
             disaggregated: config.workers.disaggregated,
             decode_fallback: config.routing.decode_fallback,
         }
@@ -70,7 +70,7 @@ impl Snapshot {
         let served = self
             .members()
             .iter()
-            .flat_map(|member| member.identity.models.aliases());
+            .flat_map(|member| member.info.models.aliases());
         let still_missed = self.missed.iter().map(|(name, &until)| (name, until));
         served
             .map(|name| (name, now + MISS_A_MODEL_FOR))
@@ -85,7 +85,7 @@ impl Snapshot {
     /// loads on demand. So it goes to a worker all the same, which serves it or gives its own 404.
     pub fn eligible_for(&self, model: Option<&str>) -> &EligibleSlots {
         let Some(model) = model else {
-            return &self.whole;
+            return &self.all_models;
         };
         let is_missed = || {
             self.missed
@@ -95,12 +95,12 @@ impl Snapshot {
         match self.by_model.get(model) {
             Some(eligible) => eligible,
             None if is_missed() || self.why_unready(&self.unlisted).is_none() => &self.unlisted,
-            None => &self.whole,
+            None => &self.all_models,
         }
     }
 
     pub fn members(&self) -> &[Arc<Member>] {
-        &self.whole.members
+        &self.all_models.members
     }
 
     pub fn member(&self, id: WorkerId) -> Option<&Arc<Member>> {
@@ -109,11 +109,11 @@ impl Snapshot {
 
     /// Why no request can be served, or `None` if one can. It names no address.
     pub fn unready_reason(&self) -> Option<String> {
-        self.why_unready(&self.whole)
+        self.why_unready(&self.all_models)
     }
 
     pub fn why_unready(&self, eligible: &EligibleSlots) -> Option<String> {
-        let can_serve_alone = !eligible.alone.slots.is_empty();
+        let can_serve_alone = !eligible.standalone.slots.is_empty();
         if !self.disaggregated {
             return (!can_serve_alone).then(|| "no healthy workers".to_owned());
         }
@@ -125,12 +125,12 @@ impl Snapshot {
 
 /// Models with the same workers share one lineup, and a fleet with one model needs no other.
 fn lineups_by_model(
-    whole: &Arc<EligibleSlots>,
+    all_models: &Arc<EligibleSlots>,
     previous: Option<&Snapshot>,
 ) -> HashMap<String, Arc<EligibleSlots>> {
     let (mut listing, mut unlisted) = (HashMap::<&String, Vec<usize>>::new(), Vec::new());
-    for (index, member) in whole.members.iter().enumerate() {
-        let models = &member.identity.models;
+    for (index, member) in all_models.members.iter().enumerate() {
+        let models = &member.info.models;
         unlisted.extend(models.is_unknown().then_some(index));
         models
             .names
@@ -138,8 +138,10 @@ fn lineups_by_model(
             .for_each(|name| listing.entry(name).or_default().push(index));
     }
 
-    let mut lineups =
-        HashMap::from([((0..whole.members.len()).collect::<Vec<_>>(), whole.clone())]);
+    let mut lineups = HashMap::from([(
+        (0..all_models.members.len()).collect::<Vec<_>>(),
+        all_models.clone(),
+    )]);
     let mut lineup_of = |name: &String, mut indices: Vec<usize>| {
         indices.extend(&unlisted);
         indices.sort_unstable();
@@ -147,7 +149,7 @@ fn lineups_by_model(
         let eligible = lineups.entry(indices).or_insert_with_key(|indices| {
             let members: Vec<_> = indices
                 .iter()
-                .map(|&index| whole.members[index].clone())
+                .map(|&index| all_models.members[index].clone())
                 .collect();
             let ids = |members: &[Arc<Member>]| {
                 members
@@ -159,7 +161,7 @@ fn lineups_by_model(
             let old = previous.and_then(|old| {
                 old.by_model
                     .get(name)
-                    .filter(|eligible| !Arc::ptr_eq(eligible, &old.whole))
+                    .filter(|eligible| !Arc::ptr_eq(eligible, &old.all_models))
             });
             let old = old.filter(|old| ids(&old.members) == ids(&members));
             Arc::new(EligibleSlots::of(members, old.map(|old| &**old)))

@@ -98,7 +98,7 @@ impl WorkerSpec {
     }
 
     /// Why it cannot be part of a fleet with these flags.
-    pub fn misfit(&self, flags: &Workers) -> Option<&'static str> {
+    pub fn config_conflict(&self, flags: &Workers) -> Option<&'static str> {
         let sizes = self
             .moriio
             .iter()

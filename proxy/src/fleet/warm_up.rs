@@ -16,7 +16,7 @@ pub(super) struct WarmUp {
 impl Fleet {
     /// Begins for each worker that serves in `fresh` and did not before.
     pub(super) fn begin_warm_ups(&self, previous: &Snapshot, fresh: &Snapshot) {
-        let peers = &previous.whole.any.slots;
+        let peers = &previous.all_models.serving.slots;
         let served: HashSet<_> = peers.iter().map(|slot| slot.worker().id).collect();
         for member in fresh
             .members()

@@ -35,7 +35,7 @@ pub(crate) struct Worker {
     pub failures: AtomicU64,
     pub ejections: AtomicU64,
     /// Asks for a probe ahead of its time.
-    pub suspected: Notify,
+    pub probe_now: Notify,
     /// Cancelled when the worker leaves the fleet.
     pub departed: CancellationToken,
     /// By DP rank.
@@ -48,8 +48,8 @@ pub(crate) struct Worker {
 
 pub(super) struct State {
     pub health: Health,
-    pub duty: AdminState,
-    pub identity: WorkerInfo,
+    pub admin_state: AdminState,
+    pub info: WorkerInfo,
     pub last_heard: Instant,
     /// Where its name last led.
     last_address: Option<SocketAddr>,
@@ -67,7 +67,7 @@ impl State {
     /// It may come back as another engine.
     pub fn note_outage(&mut self, worker: &Worker) {
         self.last_outage = Some(Instant::now());
-        self.identity.engines.clear();
+        self.info.engines.clear();
         worker.forget_prefixes();
     }
 }
@@ -102,14 +102,14 @@ impl Worker {
             legs: AtomicU64::new(0),
             failures: AtomicU64::new(0),
             ejections: AtomicU64::new(0),
-            suspected: Notify::new(),
+            probe_now: Notify::new(),
             departed: CancellationToken::new(),
             watched: AtomicBool::new(false),
             served: AtomicBool::new(false),
             state: Mutex::new(State {
                 health: Health::new(),
-                duty: AdminState::Active,
-                identity: WorkerInfo::default(),
+                admin_state: AdminState::Active,
+                info: WorkerInfo::default(),
                 last_heard: Instant::now(),
                 last_address: None,
                 last_outage: None,
@@ -127,8 +127,8 @@ impl Worker {
         lock(&self.state)
     }
 
-    pub fn condition(&self) -> HealthStatus {
-        self.state().health.condition
+    pub fn health(&self) -> HealthStatus {
+        self.state().health.status
     }
 
     /// The kind of fault that took it out, while it is out.
@@ -136,7 +136,7 @@ impl Worker {
         let state = self.state();
         state
             .cause
-            .filter(|_| state.health.condition != HealthStatus::Healthy)
+            .filter(|_| state.health.status != HealthStatus::Healthy)
     }
 
     /// By rank, or none if it does not report.
@@ -144,7 +144,7 @@ impl Worker {
         self.state().reports.clone()
     }
 
-    pub fn marks(&self) -> Vec<LegCounts> {
+    pub fn leg_counts(&self) -> Vec<LegCounts> {
         self.loads.iter().map(|load| load.mark()).collect()
     }
 
@@ -174,7 +174,7 @@ impl Worker {
     /// Counts a failed leg, and has the worker probed at once in case it is dying.
     pub fn note_failure(&self) {
         self.failures.fetch_add(1, Relaxed);
-        self.suspected.notify_one();
+        self.probe_now.notify_one();
     }
 
     /// Records that it has answered a leg, which shows that it is alive even if its probes are slow.

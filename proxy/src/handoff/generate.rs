@@ -180,10 +180,10 @@ impl Handoff {
         let flags = &self.config.routing;
         // One that has just failed this request may be dead before its probes say so.
         let is_healthy = |slot: &Slot| {
-            slot.member.condition == HealthStatus::Healthy
+            slot.member.health == HealthStatus::Healthy
                 && !attempts.avoid().contains(&slot.worker().id)
         };
-        if eligible.alone.slots.is_empty() {
+        if eligible.standalone.slots.is_empty() {
             None
         } else if ask.prompt.tokens < flags.min_prefill_tokens {
             Some(DecodeOnlyReason::ShortPrompt)

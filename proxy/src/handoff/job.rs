@@ -90,7 +90,7 @@ pub(super) struct Destination<'a> {
 impl<'a> From<&'a Slot> for Destination<'a> {
     fn from(slot: &'a Slot) -> Self {
         let worker = slot.worker();
-        let has_ranks = worker.spec.dp_size > 1 || slot.member.identity.engines.len() > 1;
+        let has_ranks = worker.spec.dp_size > 1 || slot.member.info.engines.len() > 1;
         let rank = has_ranks.then_some(slot.rank);
         Self { worker, rank }
     }

@@ -165,11 +165,10 @@ impl Legs {
         if self.delivery == Delivery::Mooncake || engine.as_deref() == prefill.engine() {
             return true;
         }
-        self.handoff.fleet.learn(prefill.worker(), |identity| {
-            identity
-                .engines
+        self.handoff.fleet.learn(prefill.worker(), |info| {
+            info.engines
                 .resize(prefill.worker().spec.dp_size.into(), None);
-            identity.engines[usize::from(prefill.rank)] = engine.map(Into::into);
+            info.engines[usize::from(prefill.rank)] = engine.map(Into::into);
         });
         false
     }

@@ -35,8 +35,8 @@ pub(crate) async fn learn_models(
 ) -> bool {
     let answer = upstream.ask(worker, "/v1/models", checks).await;
     if let Some(models) = answer.as_ref().map(Models::read) {
-        fleet.learn(worker, |identity| {
-            (identity.model, identity.models) = (models.names.first().cloned(), models)
+        fleet.learn(worker, |info| {
+            (info.model, info.models) = (models.names.first().cloned(), models)
         });
     }
     answer.is_some()
@@ -69,7 +69,7 @@ impl Handoff {
         let serving = snapshot.members().iter().filter(|member| member.serving);
         let spokesmen: Vec<_> = serving
             .filter(|member| {
-                let asked = lists.entry(&member.identity.models.names).or_default();
+                let asked = lists.entry(&member.info.models.names).or_default();
                 *asked += 1;
                 *asked <= SPOKESMEN
             })

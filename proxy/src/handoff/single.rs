@@ -120,8 +120,11 @@ impl Handoff {
         let snapshot = self.fleet.snapshot();
         let eligible = snapshot.eligible_for(ask.model.as_deref());
         let placement = match audience {
-            Audience::AnyWorker => policy::in_turn(&eligible.any, attempts.avoid()),
-            Audience::OneEngine(_) => self.router().place(&eligible.alone, ask, attempts.avoid()),
+            Audience::AnyWorker => policy::in_turn(&eligible.serving, attempts.avoid()),
+            Audience::OneEngine(_) => {
+                self.router()
+                    .place(&eligible.standalone, ask, attempts.avoid())
+            }
         };
         placement.ok_or_else(|| attempts.or_last_failure(nobody_for(audience, &snapshot, eligible)))
     }
@@ -184,7 +187,7 @@ impl Handoff {
         snapshot
             .members()
             .iter()
-            .filter(|member| member.condition.answers())
+            .filter(|member| member.health.passes_probes())
             .cloned()
             .collect()
     }

@@ -109,7 +109,7 @@ impl Handoff {
             ..self.plain(&head, &|_, _| Chunks::default())
         };
         let candidates: Vec<_> = stores
-            .filter(|member| member.condition.answers())
+            .filter(|member| member.health.passes_probes())
             .cloned()
             .collect();
         let answers = self.ask_each(&candidates, lookup).await;

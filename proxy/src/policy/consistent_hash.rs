@@ -12,8 +12,7 @@ fn position(hash: u64) -> u32 {
 
 fn ring_of(set: &SlotSet) -> Box<[(u32, u32)]> {
     let points = set.slots.iter().zip(0..).flat_map(|(slot, index)| {
-        (0..POINTS_PER_SLOT)
-            .map(move |point| (position(hash::join(slot.load.identity, point)), index))
+        (0..POINTS_PER_SLOT).map(move |point| (position(hash::join(slot.load.hash, point)), index))
     });
     let mut ring: Box<[_]> = points.collect();
     ring.sort_unstable();

@@ -132,7 +132,7 @@ impl Router {
     }
 
     /// Whether any policy in use goes by sessions.
-    pub fn heeds_sessions(&self) -> bool {
+    pub fn uses_sessions(&self) -> bool {
         use PolicyName::{ConsistentHash, RendezvousHash, StickyLeastLoaded};
         [Role::Prefill, Role::Decode, Role::Regular]
             .into_iter()

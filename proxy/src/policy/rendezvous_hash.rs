@@ -6,7 +6,7 @@ use crate::{fleet::Slot, hash};
 /// Lower is better.
 #[inline]
 pub(super) fn score(key: u64, slot: &Slot) -> u64 {
-    hash::join(key, slot.load.identity)
+    hash::join(key, slot.load.hash)
 }
 
 pub(super) fn choose(candidates: Candidates<'_>, key: u64) -> Option<Placement> {

@@ -51,7 +51,7 @@ impl Rig {
             body.prompt(Api::Completions),
         );
         self.router
-            .place(&self.fleet.snapshot().whole.alone, &ask, avoid)
+            .place(&self.fleet.snapshot().all_models.standalone, &ask, avoid)
             .unwrap()
     }
 
@@ -136,7 +136,7 @@ fn a_hash_moves_only_the_keys_of_a_worker_that_leaves_and_overflows_when_one_key
         };
         let before = homes();
         rig.fleet
-            .assign("10.0.0.1:8002", AdminState::Drained)
+            .set_admin_state("10.0.0.1:8002", AdminState::Drained)
             .unwrap();
         assert!(
             before

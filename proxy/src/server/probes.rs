@@ -20,17 +20,17 @@ pub(super) async fn answer(shard: &Shard, probe: Probe) -> Answer {
             respond::text(StatusCode::OK, "All servers healthy")
         }
         (Probe::Liveness, _) | (Probe::Health, None) => respond::text(StatusCode::OK, "OK"),
-        (Probe::Readiness, unready) => readiness(server, &snapshot.whole, unready),
-        (Probe::HealthGenerate, None) => Box::pin(probe_a_pair(shard, &snapshot.whole)).await,
+        (Probe::Readiness, unready) => readiness(server, &snapshot.all_models, unready),
+        (Probe::HealthGenerate, None) => Box::pin(probe_a_pair(shard, &snapshot.all_models)).await,
         (_, Some(reason)) if server.is_terminating() || !discovers => {
             respond::text(UNAVAILABLE, reason)
         }
         (_, Some(_)) => {
             let [prefill, decode] =
-                [Role::Prefill, Role::Decode].map(|role| snapshot.whole.serving_count(role));
+                [Role::Prefill, Role::Decode].map(|role| snapshot.all_models.serving_count(role));
             let obstacle = snapshot
-                .whole
-                .obstacle
+                .all_models
+                .pairing_problem
                 .as_ref()
                 .map(|text| format!(" ({text})"))
                 .unwrap_or_default();
@@ -71,7 +71,9 @@ fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) ->
 /// Without disaggregation, the pair is one worker.
 async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Answer {
     let prefill = fleet.prefill.slots.first();
-    let last = prefill.map_or(Some(&fleet.alone), |prefill| fleet.partners_of(prefill));
+    let last = prefill.map_or(Some(&fleet.standalone), |prefill| {
+        fleet.partners_of(prefill)
+    });
     let workers: Vec<_> = prefill
         .into_iter()
         .chain(last.and_then(|set| set.slots.first()))

@@ -142,7 +142,7 @@ impl Call<'_> {
     ) -> Result<Answer, Error> {
         let bytes = self.admit(&head.headers).await?;
         let handoff = &self.shard.handoff;
-        let heeds_sessions = handoff.router().heeds_sessions();
+        let uses_sessions = handoff.router().uses_sessions();
         let mut head = Head {
             method: head.method,
             target: head
@@ -150,7 +150,7 @@ impl Call<'_> {
                 .path_and_query()
                 .cloned()
                 .unwrap_or(PathAndQuery::from_static("/")),
-            session: heeds_sessions
+            session: uses_sessions
                 .then(|| policy::session_in_headers(&head.headers))
                 .flatten(),
             headers: head.headers,
@@ -162,7 +162,7 @@ impl Call<'_> {
             head.headers
                 .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             let body = bulk::scan(bytes).await?;
-            if heeds_sessions && head.session.is_none() {
+            if uses_sessions && head.session.is_none() {
                 head.session = body.session().map(|name| hash::of(name.as_bytes()));
             }
             Ok::<_, Error>(body)

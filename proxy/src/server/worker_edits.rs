@@ -143,16 +143,19 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
 
 /// Removing what is not there succeeds, so that a script can repeat itself.
 fn remove(server: &Server, url: &str) -> Result<(), String> {
-    match server.fleet.assign(&name_of(url)?, AdminState::Leaving) {
+    match server
+        .fleet
+        .set_admin_state(&name_of(url)?, AdminState::Leaving)
+    {
         Ok(()) | Err(Refusal::Unknown) => Ok(()),
         Err(refusal) => Err(format!("Worker {url} cannot be removed: {refusal}")),
     }
 }
 
-fn assign(server: &Server, url: &str, duty: AdminState, done: &str) -> Answer {
+fn assign(server: &Server, url: &str, admin_state: AdminState, done: &str) -> Answer {
     match name_of(url)
         .ok()
-        .and_then(|name| server.fleet.assign(&name, duty).ok())
+        .and_then(|name| server.fleet.set_admin_state(&name, admin_state).ok())
     {
         Some(()) => as_json(Ok(format!("Worker {url} {done}")), ""),
         None => not_found(url),

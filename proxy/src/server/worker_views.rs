@@ -16,7 +16,7 @@ pub(super) fn show(server: &Server, view: View, url: &str) -> Answer {
     let staying = snapshot
         .members()
         .iter()
-        .filter(|member| member.duty != AdminState::Leaving);
+        .filter(|member| member.admin_state != AdminState::Leaving);
     let all_ranks = staying.flat_map(|member| {
         ranks(member).map(move |(url, load)| (member.worker.spec.role, url, load))
     });
@@ -63,8 +63,8 @@ fn all(snapshot: &Snapshot) -> Value {
         .collect();
     let count = |role| {
         snapshot
-            .whole
-            .any
+            .all_models
+            .serving
             .slots
             .iter()
             .filter(|slot| slot.worker().spec.role == role)
@@ -93,8 +93,8 @@ fn entry(member: &Member, url: &str, load: u32) -> Value {
     let spec = &member.worker.spec;
     let mut entry = json!({
         "url": url,
-        "model_id": member.identity.model.as_deref().unwrap_or("unknown"),
-        "models": member.identity.models.names,
+        "model_id": member.info.model.as_deref().unwrap_or("unknown"),
+        "models": member.info.models.names,
         "worker_type": spec.role.name(),
         "is_healthy": member.serving,
         "load": load,
@@ -102,7 +102,7 @@ fn entry(member: &Member, url: &str, load: u32) -> Value {
         "priority": 50,
         "cost": 1.0,
         "state": member.state(),
-        "vllm_version": member.identity.version,
+        "vllm_version": member.info.version,
         "transfer_mode": spec.mode().map(|mode| mode.to_string()),
         "dp_size": spec.dp_size,
         "tp_size": spec.moriio.as_ref().map(|moriio| moriio.tp_size),

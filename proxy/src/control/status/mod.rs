@@ -62,8 +62,8 @@ impl Exporter {
                 .map(|text| format!("{}: {text}", member.worker.name))
         });
         let obstacle = snapshot
-            .whole
-            .obstacle
+            .all_models
+            .pairing_problem
             .iter()
             .map(|text| format!("Some prefill slots have no decode partner: {text}"));
         Status {
@@ -101,7 +101,7 @@ fn describe(member: &Member, trends: &Trends) -> WorkerStatus {
     WorkerStatus {
         name: worker.name.clone(),
         role: worker.spec.role.name().to_owned(),
-        model: member.identity.model.clone(),
+        model: member.info.model.clone(),
         state: member.state().to_owned(),
         cause: worker.cause().map(str::to_owned),
         daemon: worker.daemon().map(|name| name.to_string()),

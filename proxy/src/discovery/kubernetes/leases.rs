@@ -73,7 +73,7 @@ pub(super) async fn follow(client: Client, author: Author, config: Arc<Config>, 
     loop {
         let batch = setbacks.next_batch(&mut events, &fleet).await;
         {
-            let mut hearing = fleet.hearing();
+            let mut hearing = fleet.remote_update();
             batch
                 .into_iter()
                 .for_each(|event| roster.take(event, &mut hearing));
@@ -125,7 +125,7 @@ impl Roster {
             Event::Apply(lease) => self.read(name(&lease), lease, hearing),
             Event::Delete(lease) => {
                 self.peers.remove(&name(&lease));
-                hearing.disbelieve(&name(&lease));
+                hearing.mark_daemon_lost(&name(&lease));
             }
             Event::Init => self.listed.clear(),
             Event::InitApply(lease) => {
@@ -136,7 +136,7 @@ impl Roster {
                 let gone = self
                     .peers
                     .extract_if(.., |name, _| !self.listed.contains(name));
-                gone.for_each(|(name, _)| hearing.disbelieve(&name));
+                gone.for_each(|(name, _)| hearing.mark_daemon_lost(&name));
             }
         }
     }
@@ -162,7 +162,7 @@ impl Roster {
                 warn!(
                     "daemon {name} has stopped renewing its Lease: its workers stay while they pass probes"
                 );
-                hearing.disbelieve(name);
+                hearing.mark_daemon_lost(name);
             }
             peer.missed = peer
                 .missed
@@ -201,7 +201,7 @@ impl Roster {
         if record.is_err()
             || known.is_some_and(|known| known.spec.holder_identity != spec.holder_identity)
         {
-            hearing.disbelieve(&name);
+            hearing.mark_daemon_lost(&name);
         }
         let entries = record.unwrap_or_else(|invalid| vec![Err(invalid)]);
         let fault = entries
@@ -216,7 +216,7 @@ impl Roster {
         }
         let testimonies = entries.into_iter().flatten().collect();
         let contested = if lives {
-            hearing.believe(&name, testimonies)
+            hearing.replace_workers(&name, testimonies)
         } else {
             hearing.adopt(&name, testimonies);
             Vec::new()

@@ -28,11 +28,14 @@ pub(super) async fn run(client: Client, author: Author, fleet: Arc<Fleet>) {
     loop {
         sleep(LOOK_EVERY).await;
         // After a takeover the Lease is the successor's.
-        if !fleet.hears_heartbeats() {
+        if !fleet.receives_heartbeats() {
             written = None;
             continue;
         }
-        let (workers, period) = (fleet.testify(), record::period(fleet.daemons()));
+        let (workers, period) = (
+            fleet.local_worker_reports(),
+            record::period(fleet.daemons()),
+        );
         // Loads change all the time, so they only ride along.
         let without_loads = workers.iter().map(|worker| WorkerReport {
             reports: Vec::new(),

@@ -80,7 +80,7 @@ impl Author {
             let mut workers = workers.to_vec();
             workers
                 .iter_mut()
-                .for_each(|worker| worker.identity.models.names = Arc::default());
+                .for_each(|worker| worker.info.models.names = Arc::default());
             text = encode(workers);
         }
         Lease {
@@ -140,7 +140,7 @@ pub(super) fn read(
 fn check(
     WorkerReport {
         spec,
-        identity,
+        info,
         reports,
         ..
     }: &WorkerReport,
@@ -162,21 +162,21 @@ fn check(
         "moriio",
         "has sizes or ports that cannot be",
     )?;
-    spec.misfit(flags).map_or(Ok(()), |problem| {
+    spec.config_conflict(flags).map_or(Ok(()), |problem| {
         Err(Invalid {
             field: "a worker does not fit:",
             problem,
         })
     })?;
 
-    let mut names = identity
+    let mut names = info
         .engines
         .iter()
         .flatten()
         .map(|engine| &**engine)
-        .chain(identity.model.as_deref());
+        .chain(info.model.as_deref());
     let is_bounded =
-        identity.models.is_within_limits() && identity.engines.len() <= MAX_PARALLEL_SIZE.into();
+        info.models.is_within_limits() && info.engines.len() <= MAX_PARALLEL_SIZE.into();
     require(
         is_bounded && names.all(|name| name.len() <= 1024),
         "a name",
