@@ -1,4 +1,4 @@
-//! The APIs that generate text, and what each needs changed on a leg.
+//! Lists the APIs that generate text, and makes the changes that each needs in the body of a leg.
 
 use super::{Chunks, JsonBody, member::Key, splice::Edit};
 
@@ -26,7 +26,7 @@ impl Api {
 /// How much a leg asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Output {
-    /// Whatever the client did.
+    /// As much as the client asked for.
     AsAsked,
     /// One token, and no stream.
     OneToken,

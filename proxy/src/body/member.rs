@@ -1,6 +1,22 @@
-//! The members that the proxy cares about, and where they lie in a body.
+//! Lists the JSON members that the proxy reads or changes, and records where they lie in a body.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
+
+/// Returns the text of a JSON string, or `None` for any other value and for one of more than `limit`
+/// bytes. The limit keeps a client from having a huge string copied.
+#[inline]
+pub(super) fn unquote(value: &[u8], limit: usize) -> Option<Cow<'_, [u8]>> {
+    match value {
+        _ if value.len() > limit => None,
+        [b'"', plain @ .., b'"'] if !plain.contains(&b'\\') => Some(plain.into()),
+        _ => Some(
+            serde_json::from_slice::<String>(value)
+                .ok()?
+                .into_bytes()
+                .into(),
+        ),
+    }
+}
 
 macro_rules! keys {
     ($($variant:ident = $name:literal,)*) => {
@@ -71,13 +87,7 @@ impl Key {
     pub fn parse(quoted: &[u8]) -> Option<Self> {
         // The longest name, with every letter written as a six-byte escape.
         const LONGEST: usize = 2 + 6 * "max_completion_tokens".len();
-        if quoted.len() > LONGEST {
-            return None;
-        }
-        if quoted.contains(&b'\\') {
-            return Self::named(serde_json::from_slice::<String>(quoted).ok()?.as_bytes());
-        }
-        Self::named(&quoted[1..quoted.len() - 1])
+        Self::named(&unquote(quoted, LONGEST)?)
     }
 
     /// Whether vLLM hands this object's members on to the engine, transfer params included.
@@ -93,8 +103,10 @@ impl Key {
 pub(super) struct Object {
     /// From the opening brace to just after the closing one.
     pub span: Range<usize>,
-    /// Only those with a [`Key`], in order, repeats included.
+    /// The members that have a [`Key`], in order and including repeats.
     pub members: Vec<Member>,
+    /// Whether the object has no member at all, with or without a [`Key`].
+    pub is_empty: bool,
 }
 
 #[derive(Debug)]
@@ -105,10 +117,22 @@ pub(super) struct Member {
     pub value: Range<usize>,
     /// The value's own members, if it is an object that reaches the engine.
     pub inner: Option<Object>,
+    pub summary: Option<Summary>,
+}
+
+/// A fact about the inside of a value. The scan notes it, so that nothing reads the value again.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Summary {
+    /// A prompt is a list of two or more texts or lists, rather than one text or one list of ids.
+    SeveralPrompts,
+    /// `tools` is a list, and the client runs every tool in it.
+    OnlyClientTools,
+    /// `session_params` has a `session_id`, whose value lies here.
+    SessionId(Range<usize>),
 }
 
 impl Object {
-    /// Of repeated members the last counts, as in Python.
+    /// If a member is repeated, the last one counts, as in Python.
     pub fn last(&self, key: Key) -> Option<&Member> {
         self.members.iter().rfind(|member| member.key == key)
     }

@@ -1,15 +1,18 @@
-//! The names in a body that routing goes by: its model and its session.
+//! Reads the two names in a body that routing depends on: the model and the session.
 
 use std::borrow::Cow;
 
 use memchr::memmem;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 
-use super::{JsonBody, member::Key};
+use super::{
+    JsonBody,
+    member::{Key, Summary},
+};
 
-/// Anything longer names nothing, and is not worth decoding.
+/// A longer value is not treated as a name, and is never decoded.
 const MAX_NAME: usize = 4096;
+/// A form's fields come before or after its file, so only this much of each end is searched.
+const FORM_SEARCH_BYTES: usize = 1 << 20;
 
 /// The text of a string, however it is escaped, or the digits of a number.
 fn name(value: &[u8]) -> Option<Cow<'_, str>> {
@@ -27,17 +30,12 @@ impl JsonBody {
         name(self.value(Key::Model)?)
     }
 
-    /// From the members that vllm-router reads, in its order.
+    /// Takes the session from the members that vllm-router reads, in the same order.
     pub fn session(&self) -> Option<Cow<'_, str>> {
-        #[derive(Deserialize)]
-        struct Params<'a> {
-            #[serde(borrow)]
-            session_id: &'a RawValue,
-        }
-        let params = self
-            .value(Key::SessionParams)
-            .and_then(|params| serde_json::from_slice::<Params<'_>>(params).ok());
-        let nested = params.map(|params| params.session_id.get().as_bytes());
+        let nested = match self.summary(Key::SessionParams) {
+            Some(Summary::SessionId(value)) => Some(&self.bytes[value.clone()]),
+            _ => None,
+        };
         let others = [Key::User, Key::SessionId, Key::UserId].map(|key| self.value(key));
         [nested].into_iter().chain(others).flatten().find_map(name)
     }
@@ -45,7 +43,12 @@ impl JsonBody {
 
 /// The `model` field of a multipart form.
 pub(crate) fn model_in_form(form: &[u8]) -> Option<&str> {
-    let part = &form[memmem::find(form, b"; name=\"model\"\r\n")?..];
+    let find_in = |start: usize| {
+        let window = &form[start..form.len().min(start + FORM_SEARCH_BYTES)];
+        Some(start + memmem::find(window, b"; name=\"model\"\r\n")?)
+    };
+    let start = find_in(0).or_else(|| find_in(form.len().checked_sub(FORM_SEARCH_BYTES)?))?;
+    let part = &form[start..form.len().min(start + MAX_NAME)];
     let value = &part[memmem::find(part, b"\r\n\r\n")? + 4..];
     str::from_utf8(&value[..memchr::memchr(b'\r', value)?]).ok()
 }
@@ -86,5 +89,9 @@ mod tests {
                      --b\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\nwhisper\r\n--b--";
         assert_eq!(model_in_form(form), Some("whisper"));
         assert_eq!(model_in_form(&form[..80]), None);
+        let file = vec![b'x'; 3 * FORM_SEARCH_BYTES];
+        for parts in [[&file, &form[..]], [form, &file]] {
+            assert_eq!(model_in_form(&parts.concat()), Some("whisper"));
+        }
     }
 }

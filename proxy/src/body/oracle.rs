@@ -60,9 +60,9 @@ fn strip_params(object: &mut Map<String, Value>) {
     }
 }
 
-fn parse(pieces: Chunks) -> Map<String, Value> {
-    let length = pieces.len();
-    let bytes: Vec<u8> = pieces.flatten().collect();
+fn parse(chunks: Chunks) -> Map<String, Value> {
+    let length = chunks.len();
+    let bytes: Vec<u8> = chunks.flatten().collect();
     assert_eq!(bytes.len(), length);
     serde_json::from_slice(&bytes).expect("a leg is valid JSON")
 }

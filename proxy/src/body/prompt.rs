@@ -1,8 +1,8 @@
-//! A prompt as it lies in the body, and a guess at its tokens that needs no tokenizer.
+//! Finds the prompt in a body, and estimates its length in tokens without a tokenizer.
 
 use super::{Api, JsonBody, member::Key};
 
-/// About right for English and for code.
+/// This is about right for English and for code.
 pub(crate) const BYTES_PER_TOKEN: u64 = 4;
 /// An image or a sound in base64 makes few tokens for its size.
 const MEDIA_BYTES_PER_TOKEN: u64 = 256;
@@ -10,6 +10,8 @@ const MEDIA_BYTES_PER_TOKEN: u64 = 256;
 const SAMPLE_FROM: usize = 16 << 10;
 const WINDOWS: usize = 32;
 const WINDOW: usize = 64;
+/// Only this much of a salt is hashed. Confusing two longer salts at worst costs a cache hit.
+const MAX_SALT: usize = 4096;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Prompt<'a> {
@@ -49,7 +51,7 @@ impl JsonBody {
             Api::Messages => [Key::Tools, Key::System, Key::Messages].map(value),
             Api::Responses => [Key::Tools, Key::Instructions, Key::Input].map(value),
         };
-        // One prompt is the same in a list of one as by itself.
+        // Skip opening brackets, so that a list of one prompt hashes like the prompt itself.
         let parts = parts.map(|part| {
             let opening = part
                 .iter()
@@ -57,9 +59,10 @@ impl JsonBody {
                 .take_while(|byte| b"[ \t\r\n".contains(byte));
             &part[opening.count()..]
         });
+        let salt = value(Key::CacheSalt);
         let mut prompt = Prompt {
             parts,
-            salt: value(Key::CacheSalt),
+            salt: &salt[..salt.len().min(MAX_SALT)],
             ..Prompt::default()
         };
         for part in parts {
@@ -86,16 +89,16 @@ fn media_bytes(part: &[u8]) -> u64 {
     if part.len() < SAMPLE_FROM {
         return 0;
     }
-    let stretches = part.chunks_exact(part.len() / WINDOWS);
-    stretches
-        .filter(|stretch| is_media(stretch))
-        .map(|stretch| stretch.len() as u64)
+    let sections = part.chunks_exact(part.len() / WINDOWS);
+    sections
+        .filter(|section| is_media(section))
+        .map(|section| section.len() as u64)
         .sum()
 }
 
-/// Whether its middle looks like base64.
-fn is_media(stretch: &[u8]) -> bool {
-    let window = stretch[stretch.len() / 2..]
+/// Whether the middle of these bytes looks like base64.
+fn is_media(section: &[u8]) -> bool {
+    let window = section[section.len() / 2..]
         .get(..WINDOW)
         .unwrap_or_default();
     window

@@ -1,18 +1,23 @@
-//! One pass over a JSON object that checks its grammar and finds the members with a [`Key`].
+//! Makes one pass over a JSON object, to check its grammar and find the members that have a [`Key`].
 //!
-//! The inside of strings is left for the worker to judge, which is what makes a long prompt cheap.
-//! Like Python's parser, this takes `NaN`, `Infinity` and `-Infinity` for numbers.
+//! The inside of strings is left for the worker to check, which makes a long prompt cheap to scan.
+//! Like Python's parser, the scanner accepts `NaN`, `Infinity` and `-Infinity` as numbers.
+
+use std::ops::Range;
 
 use super::{
-    member::{Key, Member, Object},
+    member::{Key, Member, Object, Summary, unquote},
     skip,
 };
 
 pub(super) const MAX_DEPTH: usize = 128;
-/// After something odd in a list of numbers, this many bytes are read one by one.
-const CAREFUL_STRETCH: usize = 128;
+/// When the fast path stops in a list of numbers, this many bytes are read before it is tried
+/// again.
+const SLOW_PATH_BYTES: usize = 128;
 /// Bounds the member list of a body that repeats one key without end.
 const MAX_KNOWN_MEMBERS: usize = 256;
+/// No nested key or tool type that the scanner looks for is longer, even if it is written in escapes.
+const MAX_WORD: usize = 256;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum ScanError {
@@ -40,14 +45,14 @@ pub(super) fn object(bytes: &[u8]) -> Result<Object> {
     }
 }
 
-/// Whether a scanned value is a list of two or more strings or lists, rather than one text or one
-/// list of token ids.
-pub(super) fn lists_several(value: &[u8]) -> bool {
-    let mut scanner = Scanner::new(value);
-    scanner.eat(b'[')
-        && matches!(scanner.peek_token(), Some(b'"' | b'['))
-        && scanner.value(0).is_ok()
-        && scanner.peek_token() == Some(b',')
+/// Whether a tool's `type` is certainly not one of those that vLLM runs itself.
+fn is_client_tool(tool_type: &[u8]) -> bool {
+    let server_tools = ["mcp", "web_search", "code_interpreter", "container"];
+    unquote(tool_type, MAX_WORD).is_some_and(|name| {
+        !server_tools
+            .iter()
+            .any(|tool| name.starts_with(tool.as_bytes()))
+    })
 }
 
 struct Scanner<'a> {
@@ -118,16 +123,29 @@ impl<'a> Scanner<'a> {
         let start = self.at;
         let mut members = Vec::new();
         let mut more = self.enter(depth, b'}')?;
+        let is_empty = !more;
         while more {
             let member_start = self.at;
             let quoted = self.key()?;
             let key = find_members.then(|| Key::parse(quoted)).flatten();
-            let is_object = self.peek_token() == Some(b'{');
+            let first_byte = self.peek_token();
             let value_start = self.at;
-            let inner = match is_object && key.is_some_and(Key::reaches_engine) {
-                true => Some(self.object(depth + 1, true)?),
-                false => self.value(depth).map(|()| None)?,
-            };
+            let (mut inner, mut summary) = (None, None);
+            match (key, first_byte) {
+                (Some(key), Some(b'{')) if key.reaches_engine() => {
+                    inner = Some(self.object(depth + 1, true)?)
+                }
+                (Some(Key::SessionParams), Some(b'{')) => {
+                    summary = self
+                        .find_member(depth + 1, "session_id")?
+                        .map(Summary::SessionId);
+                }
+                (Some(Key::Tools), Some(b'[')) => summary = self.tools(depth + 1)?,
+                (Some(Key::Prompt | Key::PromptEmbeds), Some(b'[')) => {
+                    summary = self.prompts(depth + 1)?
+                }
+                _ => self.value(depth)?,
+            }
             let value = value_start..self.at;
             more = self.has_more(b'}')?;
             if let Some(key) = key {
@@ -141,11 +159,61 @@ impl<'a> Scanner<'a> {
                     span,
                     value,
                     inner,
+                    summary,
                 });
             }
         }
         let span = start..self.at;
-        Ok(Object { span, members })
+        Ok(Object {
+            span,
+            members,
+            is_empty,
+        })
+    }
+
+    /// Steps over an object, and returns where the value of its last member with this name lies.
+    fn find_member(&mut self, depth: usize, name: &str) -> Result<Option<Range<usize>>> {
+        let (mut more, mut found) = (self.enter(depth, b'}')?, None);
+        while more {
+            let is_wanted =
+                unquote(self.key()?, MAX_WORD).is_some_and(|key| *key == *name.as_bytes());
+            self.peek_token();
+            let start = self.at;
+            self.value(depth)?;
+            if is_wanted {
+                found = Some(start..self.at);
+            }
+            more = self.has_more(b'}')?;
+        }
+        Ok(found)
+    }
+
+    /// Steps over a list of tools.
+    fn tools(&mut self, depth: usize) -> Result<Option<Summary>> {
+        let (mut more, mut only_client_tools) = (self.enter(depth, b']')?, true);
+        while more {
+            only_client_tools &= match self.peek_token() {
+                Some(b'{') => self
+                    .find_member(depth + 1, "type")?
+                    .is_none_or(|value| is_client_tool(&self.bytes[value])),
+                _ => self.value(depth).map(|()| false)?,
+            };
+            more = self.has_more(b']')?;
+        }
+        Ok(only_client_tools.then_some(Summary::OnlyClientTools))
+    }
+
+    /// Steps over a list of prompts or of token ids.
+    fn prompts(&mut self, depth: usize) -> Result<Option<Summary>> {
+        let mut more = self.enter(depth, b']')?;
+        let mut has_several = false;
+        if more && matches!(self.peek_token(), Some(b'"' | b'[')) {
+            self.value(depth)?;
+            more = self.has_more(b']')?;
+            has_several = more;
+        }
+        self.elements(depth, more)?;
+        Ok(has_several.then_some(Summary::SeveralPrompts))
     }
 
     /// Steps over a key and its colon, and returns the key with its quotes.
@@ -164,14 +232,19 @@ impl<'a> Scanner<'a> {
     }
 
     fn array(&mut self, depth: usize) -> Result<()> {
-        let mut more = self.enter(depth, b']')?;
+        let more = self.enter(depth, b']')?;
+        self.elements(depth, more)
+    }
+
+    /// Steps over the rest of an array, if there is `more` of it.
+    fn elements(&mut self, depth: usize, mut more: bool) -> Result<()> {
         let mut skip_from = 0;
         while more {
             if let Some(b'0'..=b'9') = self.peek_token()
                 && self.at >= skip_from
             {
                 self.at += skip::token_ids(&self.bytes[self.at..]);
-                skip_from = self.at + CAREFUL_STRETCH;
+                skip_from = self.at + SLOW_PATH_BYTES;
             }
             self.value(depth)?;
             more = self.has_more(b']')?;

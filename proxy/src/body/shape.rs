@@ -1,9 +1,15 @@
-//! What kind of answer a body asks for.
+//! Reads what kind of answer a body asks for, and whether a KV transfer can serve it.
 //!
-//! vLLM coerces values (`"n": "2"` asks for two), so anything not plainly harmless is taken for
-//! the case that is always right: no transfer.
+//! vLLM coerces values, so `"n": "2"` asks for two choices. A request with a doubtful value is
+//! therefore served without a transfer, which is always correct.
 
-use super::{Api, JsonBody, member::Key, scan};
+use super::{
+    Api, JsonBody,
+    member::{Key, Summary},
+};
+
+/// No more of a response's id is read. Even if it is all escapes, such an id is too long to look up.
+const MAX_RESPONSE_ID: usize = 8 << 10;
 
 /// Why decode serves a request without a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,11 +69,12 @@ impl DecodeOnlyReason {
 
 impl JsonBody {
     pub fn streams(&self) -> bool {
-        let text = self.value(Key::Stream).map(String::from_utf8_lossy);
-        text.is_some_and(|text| {
-            let word = text.trim_matches('"');
+        self.value(Key::Stream).is_some_and(|value| {
+            let ([b'"', word @ .., b'"'] | word) = value;
             let spellings = ["true", "1", "1.0", "t", "y", "yes", "on"];
-            spellings.iter().any(|yes| word.eq_ignore_ascii_case(yes))
+            spellings
+                .iter()
+                .any(|yes| word.eq_ignore_ascii_case(yes.as_bytes()))
         })
     }
 
@@ -76,8 +83,15 @@ impl JsonBody {
         self.value(Key::IncludeReasoning) == Some(b"false")
     }
 
+    /// An id that is too long to be valid is cut short, and is still too long.
     pub fn previous_response(&self) -> Option<String> {
-        serde_json::from_slice(self.value(Key::PreviousResponseId)?).ok()
+        match self.value(Key::PreviousResponseId)? {
+            [b'"', id @ ..] if id.len() > MAX_RESPONSE_ID => {
+                Some(String::from_utf8_lossy(&id[..MAX_RESPONSE_ID]).into_owned())
+            }
+            value @ [b'"', ..] => serde_json::from_slice(value).ok(),
+            _ => None,
+        }
     }
 
     /// One transfer carries one sequence, and decode ignores it when it must score the prompt.
@@ -89,7 +103,10 @@ impl JsonBody {
         let value = |key| sampling.value(&self.bytes, key);
         let is_on = |key| value(key).is_some_and(|value| !matches!(value, b"false" | b"0"));
         let above_one = |key| value(key).is_some_and(|value| !matches!(value, b"1" | b"1.0"));
-        let is_list = |key| value(key).is_some_and(scan::lists_several);
+        let is_list = |key| self.summary(key) == Some(&Summary::SeveralPrompts);
+        // After it runs a tool, vLLM starts another engine request with the same transfer params.
+        let may_run_tools = value(Key::Tools).is_some()
+            && self.summary(Key::Tools) != Some(&Summary::OnlyClientTools);
         // Chat's `top_logprobs` defaults to 0, so `echo` alone makes it score the prompt.
         let echoes_logprobs =
             is_on(Key::Echo) && (api == Api::Chat || value(Key::Logprobs).is_some());
@@ -110,26 +127,10 @@ impl JsonBody {
             && (is_on(Key::Background) || value(Key::PreviousResponseId).is_some())
         {
             Some(DecodeOnlyReason::StoredState)
-        } else if api == Api::Responses && value(Key::Tools).is_some_and(has_server_tool) {
+        } else if api == Api::Responses && may_run_tools {
             Some(DecodeOnlyReason::ServerTools)
         } else {
             None
         }
     }
-}
-
-/// After running such a tool, vLLM starts another engine request with the same transfer params.
-fn has_server_tool(tools: &[u8]) -> bool {
-    #[derive(serde::Deserialize)]
-    struct Tool {
-        #[serde(default)]
-        r#type: String,
-    }
-    let runs_on_worker = |tool: &Tool| {
-        ["mcp", "web_search", "code_interpreter", "container"]
-            .iter()
-            .any(|kind| tool.r#type.starts_with(kind))
-    };
-    serde_json::from_slice::<Vec<Tool>>(tools)
-        .map_or(true, |tools| tools.iter().any(runs_on_worker))
 }

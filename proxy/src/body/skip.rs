@@ -1,23 +1,23 @@
-//! Passes over the long, plain stretches of a prompt a block at a time.
+//! Skips long runs of plain text or token ids 64 bytes at a time, so that a long prompt scans quickly.
 //!
-//! Each byte is judged by its neighbours with no branch, which the compiler turns into vector
-//! instructions. The widest that the CPU has are chosen at run time.
+//! Each byte is tested against its neighbours with no branch, which the compiler turns into vector
+//! instructions. The widest instructions that the CPU has are chosen at run time.
 
 use multiversion::multiversion;
 
 const BLOCK: usize = 64;
 
-/// How many bytes of `bytes[1..bytes.len() - 1]`, in whole blocks, have none that is `odd` between
-/// its two neighbours.
+/// Returns the length of the leading full blocks of `bytes[1..]` in which `stops` is false for
+/// every byte. `stops` is given the byte before, the byte itself and the byte after.
 #[inline(always)]
-fn plain_blocks(bytes: &[u8], odd: impl Fn(u8, u8, u8) -> bool) -> usize {
+fn plain_blocks(bytes: &[u8], stops: impl Fn(u8, u8, u8) -> bool) -> usize {
     let mut length = 0;
     while let Some(window) = bytes[length..].first_chunk::<{ BLOCK + 2 }>() {
-        let mut oddities = 0;
+        let mut must_stop = 0;
         for at in 0..BLOCK {
-            oddities |= u8::from(odd(window[at], window[at + 1], window[at + 2]));
+            must_stop |= u8::from(stops(window[at], window[at + 1], window[at + 2]));
         }
-        if oddities != 0 {
+        if must_stop != 0 {
             break;
         }
         length += BLOCK;
@@ -25,8 +25,8 @@ fn plain_blocks(bytes: &[u8], odd: impl Fn(u8, u8, u8) -> bool) -> usize {
     length
 }
 
-/// How far a string certainly goes on, from the third of these bytes. A quote after exactly one
-/// backslash is part of it.
+/// Returns how many bytes, from the third on, are certainly still inside a string. A quote after
+/// exactly one backslash does not end the string.
 #[multiversion(targets("x86_64+avx512bw+avx512vl", "x86_64+avx2"))]
 pub(super) fn text(bytes: &[u8]) -> usize {
     plain_blocks(bytes, |second_before, before, byte| {
@@ -34,8 +34,8 @@ pub(super) fn text(bytes: &[u8]) -> usize {
     })
 }
 
-/// Given a list from the start of an element, the length of a run of whole numbers, each with its
-/// comma after it.
+/// `bytes` starts at an element of a list. Returns the length of a run of whole numbers that are
+/// each followed by a comma.
 #[multiversion(targets("x86_64+avx512bw+avx512vl", "x86_64+avx2"))]
 pub(super) fn token_ids(bytes: &[u8]) -> usize {
     let is_digit = |byte: u8| byte.wrapping_sub(b'0') < 10;

@@ -1,4 +1,4 @@
-//! Builds a leg's body from slices of the client's and the few members that change.
+//! Builds a leg's body from slices of the client's body and the few members that change.
 
 use std::{collections::VecDeque, ops::Range};
 
@@ -9,7 +9,7 @@ use super::member::{Key, Object};
 /// Shorter slices are copied beside their neighbours, which is cheaper than another `iovec`.
 const SHARE_FROM: usize = 1024;
 
-/// A body in order. It shares the client's buffer, so cloning it copies no prompt.
+/// A body as a list of slices. They share the client's buffer, so a clone copies no prompt.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Chunks(VecDeque<Bytes>);
 
@@ -22,7 +22,7 @@ impl Chunks {
         self.0.is_empty()
     }
 
-    /// The next piece, or as much of it as fits.
+    /// Takes the next chunk, or its first `limit` bytes.
     pub fn take_up_to(&mut self, limit: usize) -> Option<Bytes> {
         match self.0.front_mut()? {
             long if long.len() > limit => Some(long.split_to(limit)),
@@ -46,7 +46,7 @@ impl Iterator for Chunks {
     }
 }
 
-/// Changes to an object, beyond the removal of whatever could steer a transfer.
+/// Changes to an object. Members that could redirect a KV transfer are removed in any case.
 #[derive(Default)]
 pub(super) struct Edit<'a> {
     /// Members to give a raw JSON value, or with `None` to remove.
@@ -58,19 +58,19 @@ pub(super) struct Edit<'a> {
 pub(super) fn apply(source: &Bytes, root: &Object, edit: &Edit<'_>) -> Chunks {
     let mut writer = Writer {
         source,
-        pieces: VecDeque::new(),
+        chunks: VecDeque::new(),
         copied: BytesMut::with_capacity(SHARE_FROM),
     };
     writer.keep(0..root.span.start);
     writer.object(root, edit, true);
     writer.keep(root.span.end..source.len());
-    writer.finish_piece();
-    Chunks(writer.pieces)
+    writer.finish_chunk();
+    Chunks(writer.chunks)
 }
 
 struct Writer<'a> {
     source: &'a Bytes,
-    pieces: VecDeque<Bytes>,
+    chunks: VecDeque<Bytes>,
     copied: BytesMut,
 }
 
@@ -99,7 +99,9 @@ impl Writer<'_> {
                 self.keep(member.value.end..member.span.end);
             }
         }
-        self.members(kept_from..object.span.end - 1, &mut empty);
+        if !object.is_empty {
+            self.members(kept_from..object.span.end - 1, &mut empty);
+        }
         for (key, value) in edit.members {
             if let Some(value) = value {
                 self.separate(&mut empty);
@@ -111,10 +113,9 @@ impl Writer<'_> {
         self.text("}");
     }
 
-    /// Keeps a run of members. Between two that were taken out, the range is reversed.
+    /// Keeps a run of members. The range is empty between two members that were both removed.
     fn members(&mut self, range: Range<usize>, empty: &mut bool) {
-        let run = self.source.get(range.clone()).unwrap_or_default();
-        if !run.trim_ascii_start().is_empty() {
+        if !range.is_empty() {
             self.separate(empty);
             self.keep(range);
         }
@@ -130,8 +131,8 @@ impl Writer<'_> {
         if range.len() < SHARE_FROM {
             self.copied.extend_from_slice(&self.source[range]);
         } else {
-            self.finish_piece();
-            self.pieces.push_back(self.source.slice(range));
+            self.finish_chunk();
+            self.chunks.push_back(self.source.slice(range));
         }
     }
 
@@ -139,9 +140,9 @@ impl Writer<'_> {
         self.copied.extend_from_slice(text.as_bytes());
     }
 
-    fn finish_piece(&mut self) {
+    fn finish_chunk(&mut self) {
         if !self.copied.is_empty() {
-            self.pieces.push_back(self.copied.split().freeze());
+            self.chunks.push_back(self.copied.split().freeze());
         }
     }
 }

@@ -1,3 +1,5 @@
+//! Tests the scanner and the splicer, on generated bodies and on chosen ones.
+
 use bytes::Bytes;
 use proptest::prelude::*;
 
@@ -8,8 +10,8 @@ fn scan(text: &str) -> Result<JsonBody, ScanError> {
     JsonBody::scan(Bytes::copy_from_slice(text.as_bytes()))
 }
 
-fn text(pieces: Chunks) -> String {
-    String::from_utf8(pieces.flatten().collect()).unwrap()
+fn text(chunks: Chunks) -> String {
+    String::from_utf8(chunks.flatten().collect()).unwrap()
 }
 
 fn space() -> impl Strategy<Value = &'static str> {
@@ -28,6 +30,9 @@ fn object_of(value: impl Strategy<Value = String>) -> impl Strategy<Value = Stri
         r"vllm_\u0078args",
         "max_tokens",
         "prompt",
+        "tools",
+        "type",
+        "session_params",
         "other",
         r#"a\"b"#,
         "",
@@ -119,7 +124,7 @@ fn a_long_prompt_is_shared_rather_than_copied() {
         JsonBody::scan(source.clone())
             .unwrap()
             .leg(Api::Completions, Output::OneToken, additions);
-    assert!(leg.any(|piece| piece.len() > 5000 && source.as_ptr_range().contains(&piece.as_ptr())));
+    assert!(leg.any(|chunk| chunk.len() > 5000 && source.as_ptr_range().contains(&chunk.as_ptr())));
 }
 
 #[test]
@@ -134,6 +139,34 @@ fn nesting_and_repeats_are_bounded() {
 #[test]
 fn only_single_sequences_without_prompt_logprobs_get_a_transfer() {
     let cases = [
+        (
+            Api::Responses,
+            r#"{"tools":[{"\u0074ype" : "\u0077eb_search_preview"}]}"#,
+            Some(ServerTools),
+        ),
+        (
+            Api::Responses,
+            r#"{"tools":[{"type":"function","type":"mcp"}]}"#,
+            Some(ServerTools),
+        ),
+        (
+            Api::Responses,
+            r#"{"tools":[{"type":7}]}"#,
+            Some(ServerTools),
+        ),
+        (
+            Api::Responses,
+            r#"{"tools":["function"]}"#,
+            Some(ServerTools),
+        ),
+        (Api::Responses, r#"{"tools":{}}"#, Some(ServerTools)),
+        (
+            Api::Responses,
+            r#"{"tools":[ {}, {"parameters":{"type":"mcp"}} ]}"#,
+            None,
+        ),
+        (Api::Responses, r#"{"tools":[]}"#, None),
+        (Api::Responses, r#"{"tools":null}"#, None),
         (
             Api::Responses,
             r#"{"tools":[{"type":"function"},{"type":"mcp"}]}"#,

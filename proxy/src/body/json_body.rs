@@ -1,0 +1,48 @@
+//! Holds a client's JSON body together with the result of scanning it.
+
+use bytes::Bytes;
+
+use super::{
+    Chunks, ScanError,
+    member::{Key, Object, Summary},
+    scan,
+    splice::{self, Edit},
+};
+
+/// A JSON object, with the places of the few members that the proxy reads or changes.
+pub(crate) struct JsonBody {
+    pub(super) bytes: Bytes,
+    pub(super) root: Object,
+}
+
+impl JsonBody {
+    /// This is the only step whose time grows with the body without limit, so a huge body is scanned
+    /// off the shard. Every other method reads a bounded part of the body.
+    pub fn scan(bytes: Bytes) -> Result<Self, ScanError> {
+        let bytes = match bytes.starts_with("\u{feff}".as_bytes()) {
+            true => bytes.slice(3..),
+            false => bytes,
+        };
+        let root = scan::object(&bytes)?;
+        Ok(Self { bytes, root })
+    }
+
+    /// Returns the body without the members that a client could use to redirect a KV transfer.
+    pub fn sanitized(&self) -> Chunks {
+        self.splice(&Edit::default())
+    }
+
+    pub(super) fn splice(&self, edit: &Edit<'_>) -> Chunks {
+        splice::apply(&self.bytes, &self.root, edit)
+    }
+
+    /// The raw value of a top-level member, unless it is absent or null.
+    pub(super) fn value(&self, key: Key) -> Option<&[u8]> {
+        self.root.value(&self.bytes, key)
+    }
+
+    /// What the scan noted about the inside of a top-level member.
+    pub(super) fn summary(&self, key: Key) -> Option<&Summary> {
+        self.root.last(key)?.summary.as_ref()
+    }
+}
