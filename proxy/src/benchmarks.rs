@@ -1,4 +1,5 @@
-//! Criterion benchmarks of the scanner and the policies. This is not an API.
+//! Measures the scanner and the policies with Criterion. The module is public only so that the
+//! benchmark binary can call it.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -80,7 +81,7 @@ fn policies(criterion: &mut Criterion) {
         group.bench_function(policy, |bencher| {
             bencher.iter(|| {
                 let (body, session) = requests.next()?;
-                let ask = PlacementRequest::new(
+                let request = PlacementRequest::new(
                     body.model(),
                     Some(crate::hash::join(session, 1)),
                     body.prompt(Api::Completions),
@@ -88,12 +89,12 @@ fn policies(criterion: &mut Criterion) {
                 let placement = router.place(
                     &fleet
                         .snapshot()
-                        .eligible_for(ask.model.as_deref())
+                        .eligible_for(request.model.as_deref())
                         .standalone,
-                    &ask,
+                    &request,
                     &[],
                 )?;
-                let uncached = ask.prompt.tokens - placement.cached;
+                let uncached = request.prompt.tokens - placement.cached;
                 open.push_back(placement.slot.reserve(Cost {
                     uncached,
                     context: 0,

@@ -1,4 +1,5 @@
-//! Where a worker is. These types hold only text that is safe in a header, an id, a label or JSON.
+//! Parses and checks the addresses of workers. These types hold only text that is safe to put in a
+//! header, a request id, a metric label or JSON.
 
 use std::{
     fmt,
@@ -12,13 +13,13 @@ use serde::{Deserialize, Serialize};
 #[serde(into = "String", try_from = "String")]
 pub(crate) enum Host {
     Ip(IpAddr),
-    /// Letters, digits, dots and dashes. Only a URL that an operator gives may have underscores,
-    /// which could spell an id's markers.
+    /// A name has letters, digits, dots and dashes. Underscores could imitate the markers in a
+    /// request id, so only a URL from an operator may have them.
     Name(Box<str>),
 }
 
-/// A registered worker is sent prompts and keys, so some addresses are never a worker's. The
-/// link-local ones include the clouds' metadata services.
+/// Refuses addresses that cannot be a worker's, because a registered worker is sent prompts and
+/// keys. The link-local ranges include the clouds' metadata services.
 pub(crate) fn check_worker_ip(ip: IpAddr) -> Result<(), &'static str> {
     const EC2_METADATA: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
     match ip.to_canonical() {
@@ -90,7 +91,8 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    /// Reads `host:port`, with or without a scheme. `tls` holds where there is none.
+    /// Reads `host:port`, with or without a scheme. TLS is used if `tls` is set or the scheme is
+    /// `https`.
     pub fn parse(text: &str, tls: bool) -> Result<Self, &'static str> {
         let (tls, authority) = match text.split_once("://") {
             Some(("http", rest)) => (tls, rest),

@@ -1,4 +1,5 @@
-//! Hashes that every process agrees on, so that separate daemons place a request alike.
+//! Provides hashes that are the same in every process, so that separate daemons choose the same slot
+//! for a request.
 
 pub(crate) use xxhash_rust::xxh3::xxh3_64 as of;
 

@@ -1,4 +1,4 @@
-//! Which part of a request a worker runs.
+//! Names the part of a request that a worker runs.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use std::fmt;
 pub(crate) enum Role {
     Prefill,
     Decode,
-    /// All of it, without disaggregation.
+    /// The worker runs whole requests, without disaggregation.
     Regular,
 }
 

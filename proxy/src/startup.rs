@@ -126,6 +126,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         CancellationToken::new(),
     );
     let export = spans.map(|spans| spawn_local(traces::export(collector, spans, exiting.clone())));
+    spawn_local(fleet.clone().publish_snapshots());
     spawn_local(probes::run(config, fleet, server.upstream()));
     spawn_local(upkeep::run(exporter, guarded));
     if let Some(listener) = instance {

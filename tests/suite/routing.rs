@@ -166,6 +166,47 @@ async fn a_refused_prompt_pushes_no_prefix_out() {
     );
 }
 
+/// Sends a prompt that prefill refuses, and waits until the proxy has finished with it.
+async fn refuse(cluster: &Cluster, body: &Value) {
+    cluster.prefill[0].fail_once(Fault::BadRequest);
+    cluster
+        .proxy
+        .post("/v1/completions", body)
+        .await
+        .error(400)
+        .await;
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn a_refused_prompt_leaves_the_prefix_that_it_shares_cached() {
+    let cluster = routed(Mode::NixlPull, &[CACHE], &[""], "--max-tree-size 40000").await;
+    let with_system_text = |rest: &str| {
+        request_body(
+            Api::Completions,
+            &("system text ".repeat(200) + rest),
+            5,
+            false,
+        )
+    };
+    prefill_of(&cluster, Api::Completions, &with_system_text("first")).await;
+    refuse(&cluster, &with_system_text(&"too long ".repeat(9000))).await;
+    let (_, reason) = prefill_of(&cluster, Api::Completions, &with_system_text("second")).await;
+    assert_eq!(reason, "cached_prefix");
+}
+
+#[tokio::test]
+async fn a_refused_prompt_never_counts_as_cached() {
+    let cluster = routed(Mode::NixlPull, &[CACHE], &[""], "").await;
+    let [refused, other] = ["refused ", "another one "]
+        .map(|words| request_body(Api::Completions, &words.repeat(500), 5, false));
+    refuse(&cluster, &refused).await;
+    // This moves the cache's clock past the time at which the refused prompt was recorded.
+    prefill_of(&cluster, Api::Completions, &other).await;
+    let (_, reason) = prefill_of(&cluster, Api::Completions, &refused).await;
+    assert_eq!(reason, "new_prefix");
+}
+
 /// Once a second reading has begun, one that began after this call has been taken in.
 async fn until_read_again(sim: &Sim) {
     let scrapes = sim.observed().scrapes.get();

@@ -1,21 +1,24 @@
-//! What each vLLM release can do. This is the only place that compares versions.
+//! Lists what each vLLM release can do. This is the only place that compares versions.
 
 use super::MoriioSpec;
 use crate::config::VllmVersion;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Capabilities {
-    /// As decode, it prefills for itself when given no params, rather than assume remote KV.
+    /// A decode worker that gets no params computes the prompt itself, and does not wait for KV.
     pub serves_without_params: bool,
-    /// Its notify ports take `release` and `write_failed`. An unknown message ends the listener.
+    /// The notify ports take `release` and `write_failed`. An unknown message would end the
+    /// listener.
     pub takes_notify_messages: bool,
-    /// In READ it reads from the prefill rank that it is told, not always from rank 0.
+    /// In READ mode, decode reads from the prefill rank that it is given, and not always from rank
+    /// 0.
     pub reads_any_rank: bool,
-    /// It spaces DP ranks' ports by the TP size. Older releases give several GPUs the same port.
+    /// The DP ranks' ports are spaced by the TP size. Older releases give several GPUs the same
+    /// port.
     pub spaces_ports_by_tp: bool,
-    /// It dials a peer's ranks on the nodes in `remote_hosts`.
+    /// The worker connects to a peer's ranks on the nodes in `remote_hosts`.
     pub reaches_several_nodes: bool,
-    /// It needs `remote_port` in its params, and every port as a number.
+    /// The worker needs `remote_port` in its params, and every port as a number.
     pub needs_numeric_ports: bool,
 }
 
@@ -40,7 +43,7 @@ const V0_35: Capabilities = Capabilities {
     needs_numeric_ports: false,
 };
 
-/// Newest first. A release between two rows gets the older row.
+/// The newest release comes first. A release between two rows gets the older row.
 const RELEASES: [(VllmVersion, Capabilities); 2] = [
     (VllmVersion::release(0, 35), V0_35),
     (VllmVersion::release(0, 20), V0_20),
@@ -51,7 +54,7 @@ pub(crate) const NEEDS_BASELINE: &str =
     "vLLM 0.35 or later (--assume-vllm-version vouches for a development build)";
 
 impl Capabilities {
-    /// An unknown version is taken for the oldest that registers in the same form.
+    /// An unknown version is treated as the oldest release that registers in the same format.
     pub fn of(version: Option<VllmVersion>, moriio: Option<&MoriioSpec>) -> Self {
         let row = RELEASES.iter().find(|(since, _)| version >= Some(*since));
         match moriio {

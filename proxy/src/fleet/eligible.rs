@@ -1,15 +1,15 @@
-//! The slots that can serve one model, arranged by what they can be asked to do.
+//! Sorts the slots that can serve one model into sets, by the kind of leg that they can take.
 
 use std::{collections::HashMap, sync::Arc};
 
 use super::{
     Member, Slot, SlotSet, WorkerId,
-    pairing::{self, Class},
+    pairing::{self, TransferSettings},
 };
-use crate::role::Role;
+use crate::{config::Routing, role::Role};
 
 pub(crate) struct EligibleSlots {
-    /// Those that do not serve now are here too.
+    /// The model's workers, including those that get no traffic now.
     pub members: Vec<Arc<Member>>,
     /// Prefill slots that have a partner.
     pub prefill: SlotSet,
@@ -17,42 +17,47 @@ pub(crate) struct EligibleSlots {
     pub standalone: SlotSet,
     /// Every serving slot.
     pub serving: SlotSet,
-    partners: HashMap<(Option<Class>, u64), Arc<SlotSet>>,
+    partners: HashMap<(Option<TransferSettings>, u64), Arc<SlotSet>>,
     /// Why some prefill slot has no partner.
     pub pairing_problem: Option<String>,
 }
 
 /// Prefill slots with the same key have the same partners.
-fn partner_key(slot: &Slot) -> (Option<Class>, u64) {
-    (Class::of(&slot.member, slot.rank), slot.member.family)
+fn partner_key(slot: &Slot) -> (Option<TransferSettings>, u64) {
+    (
+        TransferSettings::of(&slot.member, slot.rank),
+        slot.member.family,
+    )
 }
 
 impl EligibleSlots {
-    pub(super) fn of(members: Vec<Arc<Member>>, previous: Option<&Self>) -> Self {
+    pub(super) fn of(members: Vec<Arc<Member>>, flags: &Routing, previous: Option<&Self>) -> Self {
         let serving = || members.iter().filter(|member| member.serving);
         let serving_as = |role| serving().filter(move |member| member.worker.spec.role == role);
 
         let mut partners = HashMap::new();
-        // Classes with the same partners share one set, so that they share its turns.
+        // Prefill slots with the same partners share one set, and so one round-robin counter.
         let mut sets: HashMap<Vec<WorkerId>, Arc<SlotSet>> = HashMap::new();
         let mut pairing_problem = None;
         let mut prefill = SlotSet::of(serving_as(Role::Prefill), previous.map(|old| &old.prefill));
         prefill.slots.retain(|slot| {
             let set = partners.entry(partner_key(slot)).or_insert_with(|| {
-                let (fit, unfit): (Vec<_>, Vec<_>) = serving_as(Role::Decode)
-                    .partition(|decode| pairing::obstacle(slot, decode).is_none());
-                if let ([], [decode, ..]) = (&fit[..], &unfit[..]) {
-                    pairing_problem = pairing_problem.take().or(pairing::obstacle(slot, decode));
+                let (compatible, incompatible): (Vec<_>, Vec<_>) = serving_as(Role::Decode)
+                    .partition(|decode| pairing::problem(slot, decode).is_none());
+                if let ([], [decode, ..]) = (&compatible[..], &incompatible[..]) {
+                    pairing_problem = pairing_problem.take().or(pairing::problem(slot, decode));
                 }
-                let ids = fit.iter().map(|member| member.worker.id).collect();
-                // Where one set has become two, only one of them keeps its count.
+                let ids = compatible.iter().map(|member| member.worker.id).collect();
+                // If a set has split in two, only one of them may keep its counter.
                 let is_free =
                     |old: &&SlotSet| sets.values().all(|set| !Arc::ptr_eq(&set.turn, &old.turn));
                 let old = previous
                     .and_then(|old| old.partners_of(slot))
                     .filter(is_free);
                 sets.entry(ids)
-                    .or_insert_with(|| Arc::new(SlotSet::of(fit.into_iter(), old)))
+                    .or_insert_with(|| {
+                        Arc::new(SlotSet::of(compatible.into_iter(), old).with_ring(flags, old))
+                    })
                     .clone()
             });
             !set.slots.is_empty()
@@ -61,12 +66,11 @@ impl EligibleSlots {
         let serves_alone = |member: &&Arc<Member>| {
             member.worker.spec.role != Role::Prefill && member.capabilities.serves_without_params
         };
+        let old_standalone = previous.map(|old| &old.standalone);
         Self {
-            prefill,
-            standalone: SlotSet::of(
-                serving().filter(serves_alone),
-                previous.map(|old| &old.standalone),
-            ),
+            prefill: prefill.with_ring(flags, previous.map(|old| &old.prefill)),
+            standalone: SlotSet::of(serving().filter(serves_alone), old_standalone)
+                .with_ring(flags, old_standalone),
             serving: SlotSet::of(serving(), previous.map(|old| &old.serving)),
             members,
             partners,
@@ -89,14 +93,16 @@ impl EligibleSlots {
         self.with_role(role).filter(|member| member.serving).count()
     }
 
-    /// Why there is no pair. It names no address.
+    /// Explains why no prefill slot has a partner. Clients see the text, so it names no address.
     pub fn why_no_pair(&self) -> String {
         let missing = [Role::Prefill, Role::Decode]
             .into_iter()
             .filter_map(|role| {
-                let defect = self.with_role(role).find_map(|member| member.defect());
-                let detail = defect
-                    .map(|defect| format!(" ({defect})"))
+                let reason = self
+                    .with_role(role)
+                    .find_map(|member| member.unusable_reason());
+                let detail = reason
+                    .map(|reason| format!(" ({reason})"))
                     .unwrap_or_default();
                 (self.serving_count(role) == 0)
                     .then(|| format!("no healthy {role} workers{detail}"))

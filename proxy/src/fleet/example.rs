@@ -1,4 +1,4 @@
-//! A fleet with no workers behind it, for unit tests and benchmarks.
+//! Builds a fleet with no servers behind it, for unit tests and benchmarks.
 
 use std::sync::Arc;
 

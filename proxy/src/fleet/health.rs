@@ -1,4 +1,5 @@
-//! One worker's health: what its probes say, and whether failed legs have ejected it.
+//! Decides a worker's health from its probes and its legs. Failed probes mark a worker down, and
+//! failed legs eject it for a time even if its probes pass.
 
 use tokio::time::Instant;
 
@@ -7,17 +8,16 @@ use crate::config::{Breaker, HealthChecks};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum HealthStatus {
-    /// Registered, but `/health` has never answered 200.
+    /// The worker's `/health` has not answered 200 yet.
     Starting,
     Healthy,
-    /// Its probes fail.
+    /// The worker's probes fail.
     Down,
-    /// Its probes pass, but its legs failed.
+    /// The worker's probes pass, but its legs failed.
     Ejected,
 }
 
 impl HealthStatus {
-    /// Whether its probes pass.
     pub fn passes_probes(self) -> bool {
         matches!(self, Self::Healthy | Self::Ejected)
     }
@@ -35,16 +35,16 @@ impl HealthStatus {
 #[derive(Debug)]
 pub(super) struct Health {
     pub status: HealthStatus,
-    /// Probes in a row that speak against the present condition.
+    /// The number of probes in a row that contradict `status`.
     contrary_probes: u32,
     failed_legs: u32,
     /// When a failed leg was last reported.
     last_failed_leg: Option<Instant>,
     /// When the latest of the reported legs really failed.
     latest_failure: Option<Instant>,
-    /// Good legs still to come before an ejection is forgiven.
+    /// After an ejection, one failure ejects the worker again until this many legs have succeeded.
     probation: u32,
-    /// When it last became healthy.
+    /// When the worker last became healthy.
     healthy_since: Option<Instant>,
     /// Whether nothing listened on its port at the last probe.
     refused_last_probe: bool,
@@ -64,7 +64,7 @@ impl Health {
         }
     }
 
-    /// As a predecessor found it. An ejection starts anew.
+    /// Starts from the status that another process found. An ejection runs its full time again.
     pub fn inherited(status: HealthStatus) -> Self {
         let last_failed_leg = (status == HealthStatus::Ejected).then(Instant::now);
         Self {
@@ -135,13 +135,13 @@ impl Health {
         }
     }
 
-    /// Whether it is down because its server no longer listens.
+    /// Whether the worker is down because its server no longer listens.
     pub fn has_stopped(&self) -> bool {
         self.status == HealthStatus::Down && self.refused_last_probe
     }
 
     /// False when a good leg would change nothing.
-    pub fn is_watched(&self) -> bool {
+    pub fn has_recent_failures(&self) -> bool {
         self.failed_legs > 0 || self.probation > 0
     }
 

@@ -1,9 +1,9 @@
-//! A worker as one snapshot sees it.
+//! Copies each worker's state for one snapshot, and decides whether the worker gets traffic.
 
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    AdminState, Capabilities, HealthStatus, Worker, WorkerInfo, pairing,
+    AdminState, Capabilities, HealthStatus, NEEDS_BASELINE, Worker, WorkerInfo,
     ports::{self, PortReport},
 };
 use crate::{
@@ -19,9 +19,9 @@ pub(crate) struct Member {
     pub capabilities: Capabilities,
     /// See `Models::family`.
     pub(super) family: u64,
-    /// It gets traffic.
+    /// Whether the worker gets traffic.
     pub serving: bool,
-    /// It takes notify messages, and they can reach no other worker.
+    /// Whether the worker takes notify messages, and no other worker could receive them instead.
     pub notifiable: bool,
     /// Decode must be told which engine runs its prefill, so a rank serves only once that is known.
     pub needs_engines: bool,
@@ -31,10 +31,10 @@ pub(crate) struct Member {
 pub(super) fn describe_all(
     workers: &[Arc<Worker>],
     flags: &Workers,
-    heed_ejections: bool,
+    exclude_ejected: bool,
 ) -> Vec<Arc<Member>> {
     let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
-    let reports = workers.iter().zip(ports::survey(&specs));
+    let reports = workers.iter().zip(ports::find_collisions(&specs));
     let mut members: Vec<_> = reports
         .map(|(worker, ports)| Member::describe(worker, ports, flags))
         .collect();
@@ -51,7 +51,7 @@ pub(super) fn describe_all(
         .iter()
         .filter(|member| member.serving && member.health == HealthStatus::Healthy);
     let covered: HashSet<_> = healthy.map(job).collect();
-    for member in members.iter_mut().filter(|_| heed_ejections) {
+    for member in members.iter_mut().filter(|_| exclude_ejected) {
         member.serving &= member.health == HealthStatus::Healthy || !covered.contains(&job(member));
     }
     members.into_iter().map(Arc::new).collect()
@@ -77,13 +77,15 @@ impl Member {
                 && spec.role == Role::Prefill,
             warnings: ports.warnings,
         };
-        let defect = member.defect();
+        let unusable_reason = member.unusable_reason();
         member.serving = member.health.passes_probes()
             && member.admin_state == AdminState::Active
-            && defect.is_none();
-        member
-            .warnings
-            .extend(defect.into_iter().chain(member.doubts(flags)));
+            && unusable_reason.is_none();
+        member.warnings.extend(
+            unusable_reason
+                .into_iter()
+                .chain(member.flag_warnings(flags)),
+        );
         member
     }
 
@@ -95,8 +97,8 @@ impl Member {
         }
     }
 
-    /// Why it can serve nothing although it answers.
-    pub(super) fn defect(&self) -> Option<String> {
+    /// Why the worker can serve nothing although its probes pass.
+    pub(super) fn unusable_reason(&self) -> Option<String> {
         if !self.health.passes_probes() {
             return None;
         }
@@ -110,12 +112,16 @@ impl Member {
                 "its Mooncake bootstrap server names no engine: check the port after its URL"
                     .to_owned(),
             ),
-            false => pairing::defect(self),
+            false => {
+                let moriio = self.worker.spec.moriio.as_ref()?;
+                (moriio.has_dp_and_tp() && !self.capabilities.spaces_ports_by_tp)
+                    .then(|| format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}"))
+            }
         }
     }
 
-    /// Flags that seem not to fit it.
-    fn doubts(&self, flags: &Workers) -> impl Iterator<Item = String> + use<> {
+    /// Warns of flags that do not seem to match the worker.
+    fn flag_warnings(&self, flags: &Workers) -> impl Iterator<Item = String> + use<> {
         let (spec, engines) = (&self.worker.spec, self.info.engines.len());
         let unused_ranks = (engines > spec.dp_size.into()).then(|| {
             format!(

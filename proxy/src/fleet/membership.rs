@@ -1,4 +1,5 @@
-//! Workers joining and leaving: by heartbeat, by flag, as pods or by hand.
+//! Adds and removes workers. A worker can come from a heartbeat, a flag, a pod or an API call, and
+//! where it came from decides when it is removed.
 
 use std::{
     collections::BTreeMap,
@@ -6,41 +7,16 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{Fleet, HealthStatus, Table, Worker, WorkerSpec};
+use super::{AdminState, Fleet, HealthStatus, Origin, Worker, WorkerSpec, registry::Table};
 use crate::{kernel::Traffic, lock, role::Role};
 
 /// How long a dead daemon's worker has to pass its first probe.
-const ORPHAN_PATIENCE: Duration = Duration::from_secs(30);
+const ORPHAN_PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Origin {
-    /// It expires after this long without one.
-    Heartbeat {
-        lifetime_ms: u32,
-    },
-    Flag,
-    Api,
-    Pod,
-    /// Another daemon has it.
-    Lease,
-}
-
-/// What the operator wants of a worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum AdminState {
-    Active,
-    /// It gets no new requests.
-    Drained,
-    /// The same, and it goes once its last leg has ended.
-    Leaving,
-}
-
+/// Why a change to the set of workers was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("there are --max-workers already")]
@@ -50,13 +26,13 @@ pub(crate) enum Refusal {
     #[error("there is no such worker")]
     Unknown,
     #[error("its next heartbeat would bring it back: drain it, or stop it")]
-    Registers,
+    SendsHeartbeats,
     #[error("{0}")]
     ConfigConflict(&'static str),
 }
 
 impl Fleet {
-    /// Adds a worker, or keeps it for another `lifetime`.
+    /// Handles a heartbeat: adds the worker, or keeps it for another `lifetime`.
     pub fn register(&self, spec: WorkerSpec, lifetime: Duration) -> Result<(), Refusal> {
         let mut table = lock(&self.table);
         let event = match table.workers.get(&spec.endpoint.to_string()) {
@@ -67,7 +43,7 @@ impl Fleet {
             Some(known) if known.spec != spec => "changed its registration",
             _ => "registered",
         };
-        let worker = self.insert(
+        let worker = self.insert_worker(
             &mut table,
             spec,
             Origin::Heartbeat {
@@ -86,7 +62,8 @@ impl Fleet {
             spec.dp_size,
             moriio.unwrap_or_default()
         );
-        self.publish(&table);
+        drop(table);
+        self.publish();
         Ok(())
     }
 
@@ -96,23 +73,24 @@ impl Fleet {
         if known.is_some_and(|known| known.state().admin_state != AdminState::Leaving) {
             return Err(Refusal::Exists);
         }
-        let worker = self.insert(&mut table, spec, Origin::Api)?;
+        let worker = self.insert_worker(&mut table, spec, Origin::Api)?;
         info!("{} worker {} was added", worker.spec.role, worker.name);
-        self.publish(&table);
+        drop(table);
+        self.publish();
         Ok(worker)
     }
 
-    /// Makes these the pods of a role. Those that are no longer among them drain.
+    /// Sets the ready pods of a role. Workers whose pod is not among them are drained and removed.
     pub fn set_pods<'a>(&self, role: Role, pods: impl Iterator<Item = &'a WorkerSpec>) {
-        let mut fresh: BTreeMap<_, _> =
+        let mut new_pods: BTreeMap<_, _> =
             pods.map(|spec| (spec.endpoint.to_string(), spec)).collect();
         let (mut table, mut has_changed) = (lock(&self.table), false);
         for (name, worker) in &table.workers {
             let mut state = worker.state();
             let is_ours = worker.origin == Origin::Pod && worker.spec.role == role;
-            match fresh.get(name) {
+            match new_pods.get(name) {
                 _ if state.admin_state == AdminState::Leaving || worker.is_remote() => {}
-                Some(&spec) if !is_ours || *spec == worker.spec => drop(fresh.remove(name)),
+                Some(&spec) if !is_ours || *spec == worker.spec => drop(new_pods.remove(name)),
                 None if is_ours => {
                     info!("{role} worker {name} is draining: its pod is no longer ready");
                     (state.admin_state, has_changed) = (AdminState::Leaving, true);
@@ -120,20 +98,21 @@ impl Fleet {
                 _ => {}
             }
         }
-        for (name, spec) in fresh {
-            match self.insert(&mut table, spec.clone(), Origin::Pod) {
+        for (name, spec) in new_pods {
+            match self.insert_worker(&mut table, spec.clone(), Origin::Pod) {
                 Ok(_) => info!("{role} worker {name} is a ready pod"),
                 Err(refusal) => warn!("worker {name} is left out: {refusal}"),
             }
             has_changed = true;
         }
         if has_changed {
-            self.publish(&table);
+            drop(table);
+            self.publish();
         }
     }
 
-    /// Replaces any worker at the same address, whose drain carries over.
-    pub(super) fn insert(
+    /// Replaces any worker at the same address. If that worker was drained, so is the new one.
+    pub(super) fn insert_worker(
         &self,
         table: &mut Table,
         spec: WorkerSpec,
@@ -157,8 +136,8 @@ impl Fleet {
             replaced.depart();
             let (old, mut new) = (replaced.state(), worker.state());
             if old.admin_state == AdminState::Drained {
-                (new.admin_state, new.said_to_be_drained) =
-                    (old.admin_state, old.said_to_be_drained);
+                (new.admin_state, new.reported_as_drained) =
+                    (old.admin_state, old.reported_as_drained);
             }
         }
         Ok(worker)
@@ -174,7 +153,7 @@ impl Fleet {
         let worker = worker.ok_or(Refusal::Unknown)?.clone();
         match (admin_state, worker.origin) {
             (AdminState::Leaving, Origin::Heartbeat { .. } | Origin::Lease) => {
-                return Err(Refusal::Registers);
+                return Err(Refusal::SendsHeartbeats);
             }
             (AdminState::Leaving, Origin::Flag) => drop(table.removed.insert(name.to_owned())),
             _ => {}
@@ -186,28 +165,23 @@ impl Fleet {
             AdminState::Leaving => "removed",
         };
         info!("{} worker {name} was {change}", worker.spec.role);
-        self.publish(&table);
         drop(table);
-        self.expire();
+        self.publish();
         Ok(())
     }
 
-    /// While heartbeats go elsewhere nobody expires, and afterwards everyone gets a whole lifetime.
-    pub fn set_receives_heartbeats(&self, hears: bool) {
-        self.receives_heartbeats.store(hears, Relaxed);
+    /// No worker expires while heartbeats go to another process. When they come back, every worker
+    /// gets a full lifetime.
+    pub fn set_receives_heartbeats(&self, receives: bool) {
+        self.receives_heartbeats.store(receives, Relaxed);
         lock(&self.table)
             .workers
             .values()
             .for_each(|worker| worker.state().last_heard = Instant::now());
     }
 
-    /// False while another process has the ports.
-    pub fn receives_heartbeats(&self) -> bool {
-        self.receives_heartbeats.load(Relaxed)
-    }
-
-    /// Lets go of removed workers that are idle, and of those whose heartbeat has stopped. The open
-    /// streams of the latter go on.
+    /// Drops removed workers once they are idle, and workers whose heartbeat has stopped. Streams
+    /// that are open on a dropped worker continue.
     pub fn expire(&self) {
         let receives_heartbeats = self.receives_heartbeats();
         let is_gone = |worker: &Worker| {
@@ -217,9 +191,9 @@ impl Fleet {
                     receives_heartbeats
                         && state.last_heard.elapsed().as_millis() > lifetime_ms.into()
                 }
-                // With no daemon to say otherwise, it may come back in another role.
-                Origin::Lease if state.voucher.is_none() => match state.health.status {
-                    HealthStatus::Starting => state.last_heard.elapsed() > ORPHAN_PATIENCE,
+                // A worker whose daemon is gone could restart in another role unnoticed.
+                Origin::Lease if state.reporter.is_none() => match state.health.status {
+                    HealthStatus::Starting => state.last_heard.elapsed() > ORPHAN_PROBE_TIMEOUT,
                     health => health == HealthStatus::Down,
                 },
                 Origin::Lease => false,
@@ -240,7 +214,8 @@ impl Fleet {
             worker.depart();
         }
         if table.workers.len() != before {
-            self.publish(&table);
+            drop(table);
+            self.publish();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The models that a worker serves.
+//! Lists the models that a worker serves, so that a request goes to a worker that has its model.
 
 use std::sync::Arc;
 
@@ -10,17 +10,18 @@ use crate::hash;
 const MAX_MODELS: usize = 1024;
 const MAX_NAME: usize = 256;
 
-/// Empty while unknown, and such a worker is taken to serve whatever is asked for.
+/// The list is empty until it is known. Until then, the worker is assumed to serve every model.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Models {
     /// What requests may name: the model's aliases, and its LoRA adapters.
     pub names: Arc<[String]>,
-    /// Hashes of the aliases. The weights' path would not do: unlike models are mounted at the same one.
+    /// Hashes of the aliases, which identify the weights. The weights' path cannot, because
+    /// different models are often mounted at the same path.
     bases: Arc<[u64]>,
 }
 
 impl Models {
-    /// From an answer of `/v1/models`.
+    /// Reads an answer from `/v1/models`.
     pub fn read(answer: &Value) -> Self {
         let cards = || {
             answer["data"]
@@ -41,7 +42,7 @@ impl Models {
         }
     }
 
-    /// For a list that did not come through [`Self::read`].
+    /// Checks a list that did not come from [`Self::read`], such as one in another daemon's Lease.
     pub fn is_within_limits(&self) -> bool {
         self.names.len() <= MAX_MODELS
             && self.bases.len() <= MAX_MODELS
@@ -59,12 +60,12 @@ impl Models {
             .filter(|name| self.bases.contains(&hash::of(name.as_bytes())))
     }
 
-    /// Workers with the same family can pair with the same others.
+    /// A hash of the base models. Workers with the same hash can pair with the same other workers.
     pub(super) fn family(&self) -> u64 {
         self.bases.iter().copied().fold(0, hash::join)
     }
 
-    /// Whether the KV of one can mean anything to the other.
+    /// Whether KV that one worker computed can be valid on the other.
     pub(super) fn shares_weights_with(&self, other: &Self) -> bool {
         self.bases.is_empty()
             || other.bases.is_empty()

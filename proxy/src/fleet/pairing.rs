@@ -1,11 +1,11 @@
-//! Which prefill slots and decode workers can transfer KV between them. Only MoRI-IO's workers say
-//! more of themselves than their model, so with other connectors nothing else is checked.
+//! Decides which prefill slots and decode workers can transfer KV between them. Only MoRI-IO workers
+//! report their transfer settings, so with other connectors only the model is compared.
 
 use super::{Capabilities, Member, Mode, NEEDS_BASELINE, Slot};
 
-/// All that decides whom a slot can pair with. Prefill slots that share it share their partners.
+/// The settings that decide which workers a slot can pair with.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Class {
+pub(super) struct TransferSettings {
     mode: Mode,
     tp_size: u16,
     is_first_rank: bool,
@@ -14,14 +14,14 @@ pub(super) struct Class {
     capabilities: Capabilities,
 }
 
-impl Class {
+impl TransferSettings {
     pub fn of(member: &Member, rank: u16) -> Option<Self> {
         let moriio = member.worker.spec.moriio.as_ref()?;
         Some(Self {
             mode: moriio.mode,
             tp_size: moriio.tp_size,
             is_first_rank: moriio.first_rank + rank == 0,
-            has_dp_and_tp: moriio.dp_size > 1 && moriio.tp_size > 1,
+            has_dp_and_tp: moriio.has_dp_and_tp(),
             spans_nodes: moriio.span.is_some(),
             capabilities: member.capabilities,
         })
@@ -40,15 +40,8 @@ impl Class {
     }
 }
 
-/// Why a worker can serve nothing at all.
-pub(super) fn defect(member: &Member) -> Option<String> {
-    Class::of(member, 0)
-        .filter(|class| class.has_dp_and_tp && !class.capabilities.spaces_ports_by_tp)
-        .map(|_| format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}"))
-}
-
 /// Why a transfer to this worker would hang or give wrong text.
-pub(super) fn obstacle(prefill: &Slot, decode: &Member) -> Option<String> {
+pub(super) fn problem(prefill: &Slot, decode: &Member) -> Option<String> {
     if !prefill
         .member
         .info
@@ -58,18 +51,21 @@ pub(super) fn obstacle(prefill: &Slot, decode: &Member) -> Option<String> {
         return Some("prefill and decode serve different models".to_owned());
     }
     let (prefill, decode) = (
-        Class::of(&prefill.member, prefill.rank)?,
-        Class::of(decode, 0)?,
+        TransferSettings::of(&prefill.member, prefill.rank)?,
+        TransferSettings::of(decode, 0)?,
     );
-    let (ours, theirs) = (prefill.tp_size, decode.tp_size);
+    let (prefill_tp, decode_tp) = (prefill.tp_size, decode.tp_size);
     if prefill.mode != decode.mode {
         Some(format!(
             "prefill runs {} but decode runs {}",
             prefill.mode, decode.mode
         ))
-    } else if !ours.max(theirs).is_multiple_of(ours.min(theirs)) {
+    } else if !prefill_tp
+        .max(decode_tp)
+        .is_multiple_of(prefill_tp.min(decode_tp))
+    {
         Some(format!(
-            "neither of the TP sizes {ours} and {theirs} divides the other"
+            "neither of the TP sizes {prefill_tp} and {decode_tp} divides the other"
         ))
     } else if prefill.mode == Mode::Read && prefill.spans_nodes {
         Some("READ cannot fetch from a prefill instance on several nodes: use WRITE".to_owned())

@@ -6,18 +6,19 @@ use std::{collections::HashMap, ops::Range};
 use super::WorkerSpec;
 use crate::endpoint::{Endpoint, Host};
 
-/// Each warning names one other worker, and a host may have hundreds.
+/// Limits a worker's warnings. Each names one other worker, and a host may have hundreds.
 const MAX_WARNINGS: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct PortReport {
-    /// Certain collisions, each with its cure.
+    /// Describes each collision that is certain, and how to fix it.
     pub warnings: Vec<String>,
-    /// A message for one of its ranks could reach something else, or has nowhere known to go.
+    /// Whether a notify message for one of the worker's ranks could reach something else, or has no
+    /// known address.
     pub notify_is_unsafe: bool,
 }
 
-struct Claim<'a> {
+struct PortRange<'a> {
     index: usize,
     endpoint: &'a Endpoint,
     setting: &'static str,
@@ -29,10 +30,10 @@ fn overlap(a: &Range<u32>, b: &Range<u32>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-/// One report for each worker, in the same order.
-pub(super) fn survey(specs: &[&WorkerSpec]) -> Vec<PortReport> {
+/// Returns one report for each worker, in the same order.
+pub(super) fn find_collisions(specs: &[&WorkerSpec]) -> Vec<PortReport> {
     let mut reports = vec![PortReport::default(); specs.len()];
-    let mut hosts: HashMap<&Host, Vec<Claim<'_>>> = HashMap::new();
+    let mut hosts: HashMap<&Host, Vec<PortRange<'_>>> = HashMap::new();
     for (index, spec) in specs.iter().enumerate() {
         let Some(moriio) = &spec.moriio else { continue };
         // A registration alone does not say how many ranks are on its host: one, or all.
@@ -55,7 +56,7 @@ pub(super) fn survey(specs: &[&WorkerSpec]) -> Vec<PortReport> {
                         u32::from(base)
                             ..u32::from(base) + u32::from(ranks) * u32::from(moriio.tp_size)
                     };
-                    Claim {
+                    PortRange {
                         index,
                         endpoint: &spec.endpoint,
                         setting,
@@ -66,10 +67,10 @@ pub(super) fn survey(specs: &[&WorkerSpec]) -> Vec<PortReport> {
         }
     }
 
-    for claims in hosts.values_mut() {
-        claims.sort_by_key(|claim| claim.possible.start);
-        for (position, low) in claims.iter().enumerate() {
-            let above = claims[position + 1..].iter();
+    for ranges in hosts.values_mut() {
+        ranges.sort_by_key(|range| range.possible.start);
+        for (position, low) in ranges.iter().enumerate() {
+            let above = ranges[position + 1..].iter();
             for high in above.take_while(|high| overlap(&low.possible, &high.possible)) {
                 report(&mut reports[low.index], low, high);
                 report(&mut reports[high.index], high, low);
@@ -80,7 +81,7 @@ pub(super) fn survey(specs: &[&WorkerSpec]) -> Vec<PortReport> {
     reports
 }
 
-fn report(report: &mut PortReport, own: &Claim<'_>, other: &Claim<'_>) {
+fn report(report: &mut PortReport, own: &PortRange<'_>, other: &PortRange<'_>) {
     report.notify_is_unsafe |= own.setting == "notify_port";
     if overlap(&own.certain, &other.certain) && report.warnings.len() < MAX_WARNINGS {
         let width = own.possible.len().max(other.possible.len());
@@ -99,7 +100,7 @@ mod tests {
 
     /// The first worker's report, beside a second one with its bases `distance` higher.
     fn beside(first: &WorkerSpec, host: &str, distance: u16) -> (usize, bool) {
-        let report = &survey(&[
+        let report = &find_collisions(&[
             first,
             &WorkerSpec::for_test(&format!("{host}:8200"), 1, 1, distance),
         ])[0];
@@ -138,7 +139,7 @@ mod tests {
     fn a_handshake_range_can_collide_with_a_notify_range() {
         let mut spec = sized(1, 8);
         spec.moriio.as_mut().unwrap().notify_port = 6305;
-        let report = &survey(&[&spec])[0];
+        let report = &find_collisions(&[&spec])[0];
         assert!(report.warnings[0].contains("handshake_port 6301 overlaps the notify_port 6305"));
         assert!(report.notify_is_unsafe);
     }

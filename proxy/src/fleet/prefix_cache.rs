@@ -1,14 +1,18 @@
-//! What is known of a slot's prefix cache as a whole. `policy::prefix_index` has its contents.
+//! Estimates how far a slot's prefix cache has turned over. `policy::prefix_index` records which
+//! prefixes the cache holds.
+//!
+//! The cache's *clock* counts the tokens that have entered it. A prefix is taken to be evicted once
+//! the clock has advanced by the cache's capacity since the prefix was last used.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 #[repr(C)]
 pub(crate) struct PrefixCache {
     id: AtomicU32,
-    /// In tokens.
-    capacity: AtomicU32,
-    /// Tokens that have entered it. A prefix is gone once a whole capacity has come after it.
+    capacity_tokens: AtomicU32,
     clock: AtomicU64,
+    /// The highest value that the clock has been wound back from.
+    peak_clock: AtomicU64,
 }
 
 fn fresh_id() -> u32 {
@@ -17,46 +21,54 @@ fn fresh_id() -> u32 {
 }
 
 impl PrefixCache {
-    pub const ID_BITS: u32 = 20;
+    pub const ID_BITS: u32 = 19;
 
     pub(super) fn new() -> Self {
         Self {
             id: fresh_id().into(),
-            capacity: u32::MAX.into(),
+            capacity_tokens: u32::MAX.into(),
             clock: 0.into(),
+            peak_clock: 0.into(),
         }
     }
 
-    /// Names its present contents. Never 0.
+    /// Identifies the cache in the index. It is never 0.
     #[inline]
     pub fn id(&self) -> u32 {
         self.id.load(Relaxed)
     }
 
-    /// Whatever the index says that it holds, it no longer does.
+    /// Takes a new id, so that no entry in the index refers to this cache any more.
     pub fn forget(&self) {
         self.id.store(fresh_id(), Relaxed);
     }
 
     pub fn capacity(&self) -> u64 {
-        self.capacity.load(Relaxed).into()
+        self.capacity_tokens.load(Relaxed).into()
     }
 
     pub(super) fn set_capacity(&self, tokens: Option<u32>) {
-        self.capacity.store(tokens.unwrap_or(u32::MAX), Relaxed);
+        self.capacity_tokens
+            .store(tokens.unwrap_or(u32::MAX), Relaxed);
     }
 
     pub fn clock(&self) -> u64 {
         self.clock.load(Relaxed)
     }
 
-    /// Returns the clock after these tokens.
+    /// Prefixes may carry a time up to this one, even while the clock is behind it.
+    pub fn peak_clock(&self) -> u64 {
+        self.peak_clock.load(Relaxed)
+    }
+
+    /// Advances the clock by these tokens, and returns its new value.
     pub fn admit(&self, tokens: u64) -> u64 {
         self.clock.fetch_add(tokens, Relaxed) + tokens
     }
 
-    /// Undoes [`Self::admit`]. What was recorded since counts as gone until the clock is back there.
+    /// Undoes [`Self::admit`].
     pub fn retract(&self, tokens: u64) {
+        self.peak_clock.fetch_max(self.clock(), Relaxed);
         self.clock.fetch_sub(tokens, Relaxed);
     }
 }

@@ -1,5 +1,5 @@
-//! The fleet as one process describes it to its successor. See `control::takeover` for how this may
-//! change.
+//! Describes the fleet to the process that takes over, and starts a fleet from such a record.
+//! `control::takeover` says how the format may change between releases.
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -10,7 +10,7 @@ use crate::lock;
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FleetRecord {
     pub workers: Vec<WorkerRecord>,
-    /// Workers from flags that were removed by hand, as `host:port`.
+    /// The `host:port` of each worker that flags name and an operator has removed.
     removed: Vec<String>,
 }
 
@@ -21,8 +21,12 @@ pub(crate) struct WorkerRecord {
     origin: Origin,
     #[serde(rename = "duty")]
     admin_state: AdminState,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    said_to_be_drained: bool,
+    #[serde(
+        rename = "said_to_be_drained",
+        default,
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    reported_as_drained: bool,
     #[serde(rename = "condition")]
     health: HealthStatus,
     #[serde(flatten)]
@@ -40,7 +44,7 @@ impl Fleet {
                 spec: worker.spec.clone(),
                 origin: worker.origin,
                 admin_state,
-                said_to_be_drained: state.said_to_be_drained,
+                reported_as_drained: state.reported_as_drained,
                 health,
                 info,
             }
@@ -51,8 +55,8 @@ impl Fleet {
         }
     }
 
-    /// Starts with the workers that our flags name and a predecessor's others, each as the
-    /// predecessor found it, so that they serve at once.
+    /// Adds the workers that this process's flags name, and those that the previous process found
+    /// in other ways. Each keeps its inherited health, so that it can serve at once.
     pub fn populate(&self, mut flagged: Vec<WorkerSpec>, inherited: FleetRecord) {
         let mut table = lock(&self.table);
         for gone in flagged.extract_if(.., |spec| {
@@ -73,7 +77,7 @@ impl Fleet {
         let others = others.map(|record| (record.spec.clone(), record.origin));
         for (spec, origin) in others.chain(flagged.into_iter().map(|spec| (spec, Origin::Flag))) {
             let name = spec.endpoint.to_string();
-            if let Err(refusal) = self.insert(&mut table, spec, origin) {
+            if let Err(refusal) = self.insert_worker(&mut table, spec, origin) {
                 warn!("worker {name} is left out: {refusal}");
             }
         }
@@ -84,7 +88,7 @@ impl Fleet {
         {
             if let Some(worker) = table.workers.get(&record.spec.endpoint.to_string()) {
                 let mut state = worker.state();
-                state.said_to_be_drained = record.said_to_be_drained;
+                state.reported_as_drained = record.reported_as_drained;
                 (state.health, state.info, state.admin_state) = (
                     Health::inherited(record.health),
                     record.info,
@@ -92,7 +96,8 @@ impl Fleet {
                 );
             }
         }
-        self.publish(&table);
+        drop(table);
+        self.publish();
     }
 }
 

@@ -1,49 +1,41 @@
-//! Workers that belong to other daemons, and what this one tells those of its own.
+//! Applies what other daemons report about their workers, and makes this daemon's reports for them.
+//! The reports let every daemon route to every worker without probing them all.
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{collections::HashSet, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::{
-    AdminState, Fleet, HealthStatus, LoadReport, Origin, Table, Worker, WorkerInfo, WorkerSpec,
-    health::Health,
+    AdminState, Fleet, HealthStatus, LoadReport, Origin, Worker, WorkerInfo, WorkerSpec,
+    health::Health, worker_state::Reporter,
 };
 use crate::{config::ConnectorName, lock};
 
-/// What a worker's own daemon says of it. It is stored in Leases: see `discovery::kubernetes::record`.
+/// What a daemon reports about one of its workers. `discovery::kubernetes::record` stores it in the
+/// daemon's Lease.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct WorkerReport {
     #[serde(flatten)]
     pub spec: WorkerSpec,
-    /// Its probes pass.
     #[serde(rename = "answers")]
     pub passes_probes: bool,
     pub drained: bool,
     #[serde(flatten)]
     pub info: WorkerInfo,
-    /// By rank.
+    /// One load report for each rank.
     pub reports: Vec<LoadReport>,
 }
 
-/// The daemon that speaks for a worker, and the last that it said.
-pub(super) struct Reporter {
-    daemon: Arc<str>,
-    pub passes_probes: bool,
-}
-
-/// Changes to the workers of other daemons, which take effect together when this is dropped.
+/// A batch of changes to other daemons' workers. Dropping it publishes them in one snapshot.
 pub(crate) struct RemoteUpdate<'a> {
     fleet: &'a Fleet,
-    table: std::sync::MutexGuard<'a, Table>,
+
     has_changed: bool,
 }
 
 impl Fleet {
-    /// Of the workers that this daemon found by itself.
+    /// Describes the workers that this daemon discovered itself.
     pub fn local_worker_reports(&self) -> Vec<WorkerReport> {
         let table = lock(&self.table);
         let own = table
@@ -66,104 +58,91 @@ impl Fleet {
     pub fn remote_update(&self) -> RemoteUpdate<'_> {
         RemoteUpdate {
             fleet: self,
-            table: lock(&self.table),
+
             has_changed: false,
         }
-    }
-
-    /// The living daemons that share this fleet, this one included.
-    pub fn daemons(&self) -> u32 {
-        self.daemons.load(Relaxed)
-    }
-
-    pub fn set_daemons(&self, count: u32) {
-        self.daemons.store(count.max(1), Relaxed);
     }
 }
 
 impl RemoteUpdate<'_> {
-    /// Takes a daemon's word for all of its workers, and returns what [`Self::claim`] does.
+    /// Applies a daemon's full list of workers, and removes those that it no longer lists. Returns
+    /// the same as [`Self::claim`].
     pub fn replace_workers(
         &mut self,
         daemon: &Arc<str>,
-        testimonies: Vec<WorkerReport>,
+        reports: Vec<WorkerReport>,
     ) -> Vec<WorkerReport> {
-        let named: HashSet<_> = testimonies
+        let named: HashSet<_> = reports
             .iter()
-            .map(|testimony| testimony.spec.endpoint.to_string())
+            .map(|report| report.spec.endpoint.to_string())
             .collect();
-        let dropped = self.table.workers.extract_if(.., |name, worker| {
-            worker.is_vouched_by(daemon) && !named.contains(name)
+        let mut table = lock(&self.fleet.table);
+        let dropped = table.workers.extract_if(.., |name, worker| {
+            worker.is_reported_by(daemon) && !named.contains(name)
         });
         for (name, worker) in dropped {
             info!("{} worker {name} has left {daemon}", worker.spec.role);
             worker.depart();
             self.has_changed = true;
         }
-        self.claim(daemon, testimonies)
+        drop(table);
+        self.claim(daemon, reports)
     }
 
-    /// Returns those for whose address this daemon, or another that lives, still speaks.
-    pub fn claim(
-        &mut self,
-        daemon: &Arc<str>,
-        testimonies: Vec<WorkerReport>,
-    ) -> Vec<WorkerReport> {
+    /// Applies a daemon's reports, except those about an address that belongs to this daemon or to
+    /// another live one. Those are returned, to be tried again later.
+    pub fn claim(&mut self, daemon: &Arc<str>, reports: Vec<WorkerReport>) -> Vec<WorkerReport> {
         let mut contested = Vec::new();
-        for testimony in testimonies {
-            let known = self.table.workers.get(&testimony.spec.endpoint.to_string());
-            if known.is_some_and(|known| !known.is_orphan() && !known.is_vouched_by(daemon)) {
-                contested.push(testimony);
-            } else if let Some(worker) = self.worker_for(daemon, &testimony.spec) {
-                self.has_changed |= self.follow(&worker, daemon, testimony);
+        for report in reports {
+            let known = self.find(&report.spec);
+            if known.is_some_and(|known| !known.is_orphan() && !known.is_reported_by(daemon)) {
+                contested.push(report);
+            } else if let Some(worker) = self.find_or_add(daemon, &report.spec) {
+                self.has_changed |= self.apply_report(&worker, daemon, report);
             }
         }
         contested
     }
 
-    /// For a daemon that was dead before this one began: its workers must pass a probe first.
-    pub fn adopt(&mut self, daemon: &Arc<str>, testimonies: Vec<WorkerReport>) {
-        for testimony in testimonies
+    /// Adds the workers of a daemon that died before this one started. They get no traffic until
+    /// they pass a probe.
+    pub fn adopt(&mut self, daemon: &Arc<str>, reports: Vec<WorkerReport>) {
+        for report in reports
             .into_iter()
-            .filter(|testimony| testimony.passes_probes && !testimony.drained)
+            .filter(|report| report.passes_probes && !report.drained)
         {
-            if !self
-                .table
-                .workers
-                .contains_key(&testimony.spec.endpoint.to_string())
-            {
-                self.worker_for(daemon, &testimony.spec);
+            if self.find(&report.spec).is_none() {
+                self.find_or_add(daemon, &report.spec);
             }
         }
     }
 
-    /// Its workers stay for as long as they pass our own probes.
+    /// The daemon's workers stay in the fleet for as long as they pass this daemon's probes.
     pub fn mark_daemon_lost(&mut self, daemon: &str) {
-        for worker in self
-            .table
+        for worker in lock(&self.fleet.table)
             .workers
             .values()
-            .filter(|worker| worker.is_vouched_by(daemon))
+            .filter(|worker| worker.is_reported_by(daemon))
         {
-            worker.state().voucher = None;
+            worker.state().reporter = None;
             worker.loads.iter().for_each(|load| load.forget_report());
         }
     }
 
-    /// Finds it or adds it, unless the fleet refuses.
-    fn worker_for(&mut self, daemon: &str, spec: &WorkerSpec) -> Option<Arc<Worker>> {
+    fn find(&self, spec: &WorkerSpec) -> Option<Arc<Worker>> {
+        let table = lock(&self.fleet.table);
+        table.workers.get(&spec.endpoint.to_string()).cloned()
+    }
+
+    /// Returns `None` if the worker is new and the fleet refuses it.
+    fn find_or_add(&mut self, daemon: &str, spec: &WorkerSpec) -> Option<Arc<Worker>> {
         let name = spec.endpoint.to_string();
-        if let Some(known) = self
-            .table
-            .workers
-            .get(&name)
-            .filter(|known| known.spec == *spec)
-        {
-            return Some(known.clone());
+        if let Some(known) = self.find(spec).filter(|known| known.spec == *spec) {
+            return Some(known);
         }
-        let inserted = self
-            .fleet
-            .insert(&mut self.table, spec.clone(), Origin::Lease);
+        let inserted =
+            self.fleet
+                .insert_worker(&mut lock(&self.fleet.table), spec.clone(), Origin::Lease);
         match &inserted {
             Ok(_) => info!("{} worker {name} is known through {daemon}", spec.role),
             Err(refusal) => warn!("worker {name} of {daemon} is left out: {refusal}"),
@@ -172,22 +151,23 @@ impl RemoteUpdate<'_> {
         inserted.ok()
     }
 
-    /// Only a change of word is followed, so that what this daemon has found or been told stands.
-    fn follow(&self, worker: &Worker, daemon: &Arc<str>, testimony: WorkerReport) -> bool {
+    /// Returns whether the worker changed. Health and drains are applied only when the report
+    /// differs from the last, so that a repeated report does not undo a local probe or drain.
+    fn apply_report(&self, worker: &Worker, daemon: &Arc<str>, report: WorkerReport) -> bool {
         let WorkerReport {
             passes_probes,
             drained,
             mut info,
             reports,
             ..
-        } = testimony;
+        } = report;
         let mut state = worker.state();
         let before = (state.health.status, state.admin_state, state.info.clone());
-        let said = state.voucher.replace(Reporter {
+        let previous = state.reporter.replace(Reporter {
             daemon: daemon.clone(),
             passes_probes,
         });
-        if said.is_none_or(|said| said.passes_probes != passes_probes) {
+        if previous.is_none_or(|previous| previous.passes_probes != passes_probes) {
             match (passes_probes, state.health.status) {
                 (true, HealthStatus::Starting | HealthStatus::Down) => {
                     state.health = Health::inherited(HealthStatus::Healthy)
@@ -195,19 +175,19 @@ impl RemoteUpdate<'_> {
                 (false, HealthStatus::Healthy | HealthStatus::Ejected) => {
                     state.health = Health::inherited(HealthStatus::Down);
                     state.cause = Some("its_daemon_says_so");
-                    state.note_outage(worker);
+                    worker.note_outage(&mut state);
                 }
                 _ => {}
             }
         }
-        if std::mem::replace(&mut state.said_to_be_drained, drained) != drained {
+        if std::mem::replace(&mut state.reported_as_drained, drained) != drained {
             state.admin_state = if drained {
                 AdminState::Drained
             } else {
                 AdminState::Active
             };
         }
-        // With NIXL, an engine is what prefill's own answers say it is.
+        // With NIXL, each daemon learns the engines from prefill's answers, which are more recent.
         if self.fleet.config.workers.kv_connector != ConnectorName::Mooncake {
             info.engines = state.info.engines.clone();
         }
@@ -223,41 +203,8 @@ impl RemoteUpdate<'_> {
 impl Drop for RemoteUpdate<'_> {
     fn drop(&mut self) {
         if self.has_changed {
-            self.fleet.publish(&self.table);
+            self.fleet.publish();
         }
-    }
-}
-
-impl Worker {
-    fn is_vouched_by(&self, daemon: &str) -> bool {
-        self.state()
-            .voucher
-            .as_ref()
-            .is_some_and(|voucher| *voucher.daemon == *daemon)
-    }
-
-    /// It belongs to another daemon.
-    pub fn is_remote(&self) -> bool {
-        self.origin == Origin::Lease
-    }
-
-    pub fn is_orphan(&self) -> bool {
-        self.is_remote() && self.state().voucher.is_none()
-    }
-
-    pub fn daemon(&self) -> Option<Arc<str>> {
-        self.state()
-            .voucher
-            .as_ref()
-            .map(|voucher| voucher.daemon.clone())
-    }
-
-    /// Its daemon lives, and nothing that we have seen speaks against that daemon's word.
-    pub fn needs_no_probe(&self) -> bool {
-        let state = self.state();
-        state.voucher.as_ref().is_some_and(|voucher| {
-            !voucher.passes_probes || state.health.status == HealthStatus::Healthy
-        })
     }
 }
 
@@ -271,7 +218,7 @@ mod tests {
         Fleet::new(Arc::new(Config::for_test(flags)), None)
     }
 
-    fn word(dp_size: u16, drained: bool) -> Vec<WorkerReport> {
+    fn reports(dp_size: u16, drained: bool) -> Vec<WorkerReport> {
         vec![WorkerReport {
             spec: WorkerSpec::for_test("10.0.0.1:8100", dp_size, 1, 0),
             passes_probes: true,
@@ -292,7 +239,7 @@ mod tests {
             let fleet = fleet();
             fleet
                 .remote_update()
-                .replace_workers(&daemon, word(1, true));
+                .replace_workers(&daemon, reports(1, true));
             assert_eq!(admin_state(&fleet), AdminState::Drained);
             fleet
         };
@@ -302,31 +249,35 @@ mod tests {
         for (fleet, dp_size) in [(silent, 1), (drained(), 2), (successor, 1)] {
             fleet
                 .remote_update()
-                .replace_workers(&daemon, word(dp_size, false));
+                .replace_workers(&daemon, reports(dp_size, false));
             assert_eq!(admin_state(&fleet), AdminState::Active);
         }
     }
 
     #[test]
-    fn a_drain_at_this_daemon_stands_against_an_unchanged_word() {
+    fn a_drain_at_this_daemon_outlasts_an_unchanged_report() {
         let (fleet, daemon) = (fleet(), "a".into());
         fleet
             .remote_update()
-            .replace_workers(&daemon, word(1, false));
+            .replace_workers(&daemon, reports(1, false));
         fleet
             .set_admin_state("10.0.0.1:8100", AdminState::Drained)
             .unwrap();
         fleet
             .remote_update()
-            .replace_workers(&daemon, word(1, false));
+            .replace_workers(&daemon, reports(1, false));
         assert_eq!(admin_state(&fleet), AdminState::Drained);
     }
 
     #[test]
     fn a_worker_that_moves_is_claimed_once_its_old_daemon_lets_go() {
         let (fleet, old, new) = (fleet(), "old".into(), "new".into());
-        fleet.remote_update().replace_workers(&old, word(1, false));
-        let contested = fleet.remote_update().replace_workers(&new, word(1, false));
+        fleet
+            .remote_update()
+            .replace_workers(&old, reports(1, false));
+        let contested = fleet
+            .remote_update()
+            .replace_workers(&new, reports(1, false));
         fleet.remote_update().replace_workers(&old, Vec::new());
         assert_eq!(fleet.remote_update().claim(&new, contested), []);
         assert_eq!(fleet.snapshot().members()[0].worker.daemon(), Some(new));

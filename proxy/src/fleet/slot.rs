@@ -1,18 +1,19 @@
-//! Slots, and the sets of them that a policy chooses from.
+//! Defines slots, and the sets of them that a policy chooses from.
 
 use std::sync::{
-    Arc, OnceLock,
+    Arc,
     atomic::{AtomicU32, AtomicUsize},
 };
 
-use super::{Cost, Load, Member, Reservation, Worker};
+use super::{Cost, Load, Member, Reservation, Worker, hash_ring::HashRing};
+use crate::config::{PolicyName, Routing};
 
 /// One DP rank of one worker.
 #[derive(Clone)]
 pub(crate) struct Slot {
     pub member: Arc<Member>,
     pub rank: u16,
-    /// The worker has it too. Here it is one step away for a choice that reads a thousand.
+    /// The same as `worker().loads[rank]`. Policies read it for every slot, so it is kept at hand.
     pub load: Arc<Load>,
 }
 
@@ -42,15 +43,15 @@ impl Slot {
     }
 }
 
-/// Slots to choose among, with neighbours on different workers where possible.
+/// Slots to choose among. They are sorted by rank, so that round robin alternates between workers.
 pub(crate) struct SlotSet {
     pub slots: Vec<Slot>,
-    /// Choices made so far, by all shards. The next snapshot goes on with the same count.
+    /// The number of choices that all shards have made. The next snapshot shares this counter.
     pub turn: Arc<AtomicUsize>,
-    /// A moving average that `cache_aware` keeps.
+    /// The share of slots that are busy, as a moving average that `cache_aware` keeps.
     pub busy_share: Arc<AtomicU32>,
-    /// Points on the hash ring and the slots that own them, once a policy has needed that.
-    pub ring: OnceLock<Box<[(u32, u32)]>>,
+    /// Present only if the slots' policy is `consistent_hash`.
+    pub ring: Option<Arc<HashRing>>,
 }
 
 impl SlotSet {
@@ -70,7 +71,20 @@ impl SlotSet {
             busy_share: previous
                 .map(|set| set.busy_share.clone())
                 .unwrap_or_default(),
-            ring: OnceLock::new(),
+            ring: None,
         }
+    }
+
+    /// Adds a hash ring if the slots' policy needs one. The slots must not change after this.
+    pub(super) fn with_ring(mut self, flags: &Routing, previous: Option<&Self>) -> Self {
+        let role = self.slots.first().map(|slot| slot.worker().spec.role);
+        if role.is_some_and(|role| flags.policy(role) == PolicyName::ConsistentHash) {
+            let hashes = self.slots.iter().map(|slot| slot.load.hash).collect();
+            self.ring = Some(HashRing::new(
+                hashes,
+                previous.and_then(|set| set.ring.as_ref()),
+            ));
+        }
+        self
     }
 }

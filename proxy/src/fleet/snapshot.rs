@@ -1,59 +1,63 @@
-//! The fleet at one moment, arranged for choosing slots. Shards read it without a lock.
+//! An immutable view of the fleet, arranged for choosing slots. Shards read it without a lock.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{EligibleSlots, HealthStatus, Member, Worker, WorkerId, member::describe_all};
-use crate::config::Config;
+use crate::config::{Config, Routing};
 
-/// While a model's workers restart, its clients should hear 503 and try again, rather than 404.
-const MISS_A_MODEL_FOR: Duration = Duration::from_secs(30 * 60);
-const MAX_MISSED_MODELS: usize = 1024;
+/// For this long after a model's last worker has left, its clients get 503 rather than 404. The
+/// workers may be restarting, and a 503 tells clients to try again.
+const REMEMBER_MODELS_FOR: Duration = Duration::from_secs(30 * 60);
+const MAX_DEPARTED_MODELS: usize = 1024;
 
 pub(crate) struct Snapshot {
     /// All workers, whatever they serve.
     pub all_models: Arc<EligibleSlots>,
     by_model: HashMap<String, Arc<EligibleSlots>>,
-    /// Models whose last worker has left, and until when they are expected back.
-    missed: HashMap<String, Instant>,
+    /// Models whose last worker has left, and until when they are remembered.
+    departed_models: HashMap<String, Instant>,
     /// The workers whose models are unknown.
-    unlisted: Arc<EligibleSlots>,
+    unknown_models: Arc<EligibleSlots>,
     disaggregated: bool,
     decode_fallback: bool,
 }
 
 impl Snapshot {
     pub(super) fn build(workers: &[Arc<Worker>], config: &Config, previous: Option<&Self>) -> Self {
-        let line_up = |heed_ejections| {
+        let build_slots = |exclude_ejected| {
             EligibleSlots::of(
-                describe_all(workers, &config.workers, heed_ejections),
+                describe_all(workers, &config.workers, exclude_ejected),
+                &config.routing,
                 previous.map(|old| &*old.all_models),
             )
         };
-        let mut all_models = line_up(true);
-        // The workers that stand in for an ejected one may be unable to pair.
+        let mut all_models = build_slots(true);
+        // The healthy workers may be unable to pair, and then the ejected ones are better than
+        // none.
         let is_left_out =
             |member: &Arc<Member>| member.health == HealthStatus::Ejected && !member.serving;
         if config.workers.disaggregated
             && all_models.prefill.slots.is_empty()
             && all_models.members.iter().any(is_left_out)
         {
-            all_models = line_up(false);
+            all_models = build_slots(false);
         }
         let all_models = Arc::new(all_models);
-        let by_model = lineups_by_model(&all_models, previous);
-        let unlisted = all_models
+        let by_model = slots_by_model(&all_models, &config.routing, previous);
+        let unknown_models = all_models
             .members
             .iter()
             .filter(|member| member.info.models.is_unknown());
         Self {
-            missed: previous
-                .map(|old| old.missed_among(&by_model))
+            departed_models: previous
+                .map(|old| old.models_absent_from(&by_model))
                 .unwrap_or_default(),
-            unlisted: Arc::new(EligibleSlots::of(
-                unlisted.cloned().collect(),
-                previous.map(|old| &*old.unlisted),
+            unknown_models: Arc::new(EligibleSlots::of(
+                unknown_models.cloned().collect(),
+                &config.routing,
+                previous.map(|old| &*old.unknown_models),
             )),
             by_model,
             all_models,
@@ -62,7 +66,7 @@ impl Snapshot {
         }
     }
 
-    fn missed_among(
+    fn models_absent_from(
         &self,
         present: &HashMap<String, Arc<EligibleSlots>>,
     ) -> HashMap<String, Instant> {
@@ -71,30 +75,36 @@ impl Snapshot {
             .members()
             .iter()
             .flat_map(|member| member.info.models.aliases());
-        let still_missed = self.missed.iter().map(|(name, &until)| (name, until));
+        let already_departed = self
+            .departed_models
+            .iter()
+            .map(|(name, &until)| (name, until));
         served
-            .map(|name| (name, now + MISS_A_MODEL_FOR))
-            .chain(still_missed)
+            .map(|name| (name, now + REMEMBER_MODELS_FOR))
+            .chain(already_departed)
             .filter(|&(name, until)| until > now && !present.contains_key(name))
             .map(|(name, until)| (name.clone(), until))
-            .take(MAX_MISSED_MODELS)
+            .take(MAX_DEPARTED_MODELS)
             .collect()
     }
 
-    /// A name that no worker lists may be an adapter that was just loaded, or one that a worker
-    /// loads on demand. So it goes to a worker all the same, which serves it or gives its own 404.
+    /// Returns the slots that may serve a model. A name that no worker lists may be an adapter that
+    /// was just loaded or is loaded on demand, so it still goes to a worker, which serves it or
+    /// answers 404.
     pub fn eligible_for(&self, model: Option<&str>) -> &EligibleSlots {
         let Some(model) = model else {
             return &self.all_models;
         };
-        let is_missed = || {
-            self.missed
+        let has_departed = || {
+            self.departed_models
                 .get(model)
                 .is_some_and(|&until| until > Instant::now())
         };
         match self.by_model.get(model) {
             Some(eligible) => eligible,
-            None if is_missed() || self.why_unready(&self.unlisted).is_none() => &self.unlisted,
+            None if has_departed() || self.why_unready(&self.unknown_models).is_none() => {
+                &self.unknown_models
+            }
             None => &self.all_models,
         }
     }
@@ -107,7 +117,8 @@ impl Snapshot {
         self.members().iter().find(|member| member.worker.id == id)
     }
 
-    /// Why no request can be served, or `None` if one can. It names no address.
+    /// Why no request can be served, or `None` if one can. Clients see the text, so it names no
+    /// address.
     pub fn unready_reason(&self) -> Option<String> {
         self.why_unready(&self.all_models)
     }
@@ -123,30 +134,33 @@ impl Snapshot {
     }
 }
 
-/// Models with the same workers share one lineup, and a fleet with one model needs no other.
-fn lineups_by_model(
+/// Models with the same workers share one `EligibleSlots`, so a fleet with one model builds no
+/// second one.
+fn slots_by_model(
     all_models: &Arc<EligibleSlots>,
+    flags: &Routing,
     previous: Option<&Snapshot>,
 ) -> HashMap<String, Arc<EligibleSlots>> {
-    let (mut listing, mut unlisted) = (HashMap::<&String, Vec<usize>>::new(), Vec::new());
+    let (mut workers_by_model, mut unknown_models) =
+        (HashMap::<&String, Vec<usize>>::new(), Vec::new());
     for (index, member) in all_models.members.iter().enumerate() {
         let models = &member.info.models;
-        unlisted.extend(models.is_unknown().then_some(index));
+        unknown_models.extend(models.is_unknown().then_some(index));
         models
             .names
             .iter()
-            .for_each(|name| listing.entry(name).or_default().push(index));
+            .for_each(|name| workers_by_model.entry(name).or_default().push(index));
     }
 
-    let mut lineups = HashMap::from([(
+    let mut by_workers = HashMap::from([(
         (0..all_models.members.len()).collect::<Vec<_>>(),
         all_models.clone(),
     )]);
-    let mut lineup_of = |name: &String, mut indices: Vec<usize>| {
-        indices.extend(&unlisted);
+    let mut slots_for = |name: &String, mut indices: Vec<usize>| {
+        indices.extend(&unknown_models);
         indices.sort_unstable();
         indices.dedup();
-        let eligible = lineups.entry(indices).or_insert_with_key(|indices| {
+        let eligible = by_workers.entry(indices).or_insert_with_key(|indices| {
             let members: Vec<_> = indices
                 .iter()
                 .map(|&index| all_models.members[index].clone())
@@ -157,19 +171,20 @@ fn lineups_by_model(
                     .map(|member| member.worker.id)
                     .collect::<Vec<_>>()
             };
-            // Two lineups that shared their turns could each see only every other one.
+            // Reuse counters only from the same set of workers. Two sets that shared a round-robin
+            // counter could each skip half of their slots.
             let old = previous.and_then(|old| {
                 old.by_model
                     .get(name)
                     .filter(|eligible| !Arc::ptr_eq(eligible, &old.all_models))
             });
             let old = old.filter(|old| ids(&old.members) == ids(&members));
-            Arc::new(EligibleSlots::of(members, old.map(|old| &**old)))
+            Arc::new(EligibleSlots::of(members, flags, old.map(|old| &**old)))
         });
         eligible.clone()
     };
-    listing
+    workers_by_model
         .into_iter()
-        .map(|(name, indices)| (name.clone(), lineup_of(name, indices)))
+        .map(|(name, indices)| (name.clone(), slots_for(name, indices)))
         .collect()
 }

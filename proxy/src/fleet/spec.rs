@@ -1,4 +1,5 @@
-//! What a worker is. These types are also what a takeover passes on: see `control::takeover`.
+//! Describes a worker as it was registered or configured. A takeover passes these types to the next
+//! process, so `control::takeover` limits how they may change.
 
 use std::fmt;
 
@@ -16,13 +17,13 @@ pub(crate) struct WorkerSpec {
     pub role: Role,
     #[serde(rename = "url")]
     pub endpoint: Endpoint,
-    /// The ranks that its rank header can name.
+    /// The number of DP ranks that the server's rank header can name.
     pub dp_size: u16,
-    /// Present exactly in a MoRI-IO fleet.
+    /// Present in a MoRI-IO fleet, and in no other.
     pub moriio: Option<MoriioSpec>,
-    /// Mooncake's, on a prefill worker.
+    /// The port of a Mooncake prefill worker's bootstrap server.
     pub bootstrap_port: Option<u16>,
-    /// From a three-key registration: where P2pNccl listens, as `host:port`.
+    /// The `host:port` where P2pNccl listens, if the worker's registration gave one.
     pub p2p_address: Option<String>,
 }
 
@@ -36,12 +37,12 @@ pub(crate) struct MoriioSpec {
     pub handshake_port: u16,
     pub notify_port: u16,
     pub tp_size: u16,
-    /// Of the whole instance.
+    /// The DP size of the whole instance.
     pub dp_size: u16,
     /// The instance's rank that this API server calls 0.
     pub first_rank: u16,
     pub span: Option<Span>,
-    /// It registered in the form of vLLM 0.19.
+    /// Whether the worker registered in the format of vLLM 0.19.
     pub old_form: bool,
 }
 
@@ -49,7 +50,7 @@ pub(crate) struct MoriioSpec {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Span {
     pub ranks_per_node: u16,
-    /// In rank order. Empty if the operator has not named them.
+    /// The nodes in rank order. The list is empty if the operator has not named them.
     pub hosts: Vec<Host>,
 }
 
@@ -97,7 +98,7 @@ impl WorkerSpec {
         self.moriio.as_ref().map(|moriio| moriio.mode)
     }
 
-    /// Why it cannot be part of a fleet with these flags.
+    /// Why the worker cannot be part of a fleet with these flags.
     pub fn config_conflict(&self, flags: &Workers) -> Option<&'static str> {
         let sizes = self
             .moriio
@@ -126,6 +127,10 @@ impl MoriioSpec {
     pub fn zmq_address(&self) -> String {
         let (host, handshake, notify) = (&self.host, self.handshake_port, self.notify_port);
         format!("host:{host},handshake:{handshake},notify:{notify}")
+    }
+
+    pub(super) fn has_dp_and_tp(&self) -> bool {
+        self.dp_size > 1 && self.tp_size > 1
     }
 
     pub fn ranks_per_node(&self) -> u16 {

@@ -1,4 +1,5 @@
-//! One worker, shared by every thread. A changed registration makes a new one.
+//! One worker, as all threads share it. When a worker registers with other settings, it gets a new
+//! `Worker` with a new id.
 
 use std::{
     net::SocketAddr,
@@ -9,17 +10,16 @@ use std::{
 };
 
 use hyper::header::HeaderValue;
-use serde::{Deserialize, Serialize};
+
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    AdminState, HealthStatus, LegCounts, Load, LoadReport, Models, Origin, WorkerSpec,
-    health::Health, remote::Reporter, warm_up::WarmUp,
+    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, worker_state::WorkerState,
 };
-use crate::{config::VllmVersion, hash, kernel::WorkerCounter, lock};
+use crate::{hash, kernel::WorkerCounter, lock};
 
-/// Never reused within a process.
+/// An id is never reused within a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WorkerId(u64);
 
@@ -34,53 +34,16 @@ pub(crate) struct Worker {
     pub legs: AtomicU64,
     pub failures: AtomicU64,
     pub ejections: AtomicU64,
-    /// Asks for a probe ahead of its time.
+    /// Notified to have the worker probed ahead of schedule.
     pub probe_now: Notify,
     /// Cancelled when the worker leaves the fleet.
     pub departed: CancellationToken,
-    /// By DP rank.
+    /// One for each DP rank.
     pub loads: Box<[Arc<Load>]>,
-    /// Mirrors `Health::is_watched`, so that a good leg usually takes no lock.
-    pub(super) watched: AtomicBool,
+    /// A copy of `Health::has_recent_failures`, so that a good leg usually takes no lock.
+    pub(super) has_recent_failures: AtomicBool,
     pub(super) served: AtomicBool,
-    state: Mutex<State>,
-}
-
-pub(super) struct State {
-    pub health: Health,
-    pub admin_state: AdminState,
-    pub info: WorkerInfo,
-    pub last_heard: Instant,
-    /// Where its name last led.
-    last_address: Option<SocketAddr>,
-    pub last_outage: Option<Instant>,
-    /// Why it was last taken out.
-    pub cause: Option<&'static str>,
-    pub warm_up: Option<WarmUp>,
-    pub reports: Vec<LoadReport>,
-    pub voucher: Option<Reporter>,
-    /// By its own daemon. This outlasts the voucher, so that a later undrain is seen as a change.
-    pub said_to_be_drained: bool,
-}
-
-impl State {
-    /// It may come back as another engine.
-    pub fn note_outage(&mut self, worker: &Worker) {
-        self.last_outage = Some(Instant::now());
-        self.info.engines.clear();
-        worker.forget_prefixes();
-    }
-}
-
-/// What a worker answers when asked.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct WorkerInfo {
-    pub version: Option<VllmVersion>,
-    pub model: Option<String>,
-    #[serde(default, skip_serializing_if = "Models::is_unknown")]
-    pub models: Models,
-    /// By rank, what a concurrent decode leg is told of the engine that runs its prefill.
-    pub engines: Vec<Option<Arc<str>>>,
+    state: Mutex<WorkerState>,
 }
 
 impl Worker {
@@ -104,26 +67,14 @@ impl Worker {
             ejections: AtomicU64::new(0),
             probe_now: Notify::new(),
             departed: CancellationToken::new(),
-            watched: AtomicBool::new(false),
+            has_recent_failures: AtomicBool::new(false),
             served: AtomicBool::new(false),
-            state: Mutex::new(State {
-                health: Health::new(),
-                admin_state: AdminState::Active,
-                info: WorkerInfo::default(),
-                last_heard: Instant::now(),
-                last_address: None,
-                last_outage: None,
-                cause: None,
-                warm_up: None,
-                reports: Vec::new(),
-                voucher: None,
-                said_to_be_drained: false,
-            }),
+            state: Mutex::new(WorkerState::new()),
             spec,
         }
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, WorkerState> {
         lock(&self.state)
     }
 
@@ -131,7 +82,7 @@ impl Worker {
         self.state().health.status
     }
 
-    /// The kind of fault that took it out, while it is out.
+    /// The kind of fault that made the worker unhealthy, or `None` while it is healthy.
     pub fn cause(&self) -> Option<&'static str> {
         let state = self.state();
         state
@@ -139,13 +90,13 @@ impl Worker {
             .filter(|_| state.health.status != HealthStatus::Healthy)
     }
 
-    /// By rank, or none if it does not report.
+    /// The latest load report of each rank. The list is empty if the worker reports none.
     pub fn reports(&self) -> Vec<LoadReport> {
         self.state().reports.clone()
     }
 
     pub fn leg_counts(&self) -> Vec<LegCounts> {
-        self.loads.iter().map(|load| load.mark()).collect()
+        self.loads.iter().map(|load| load.leg_counts()).collect()
     }
 
     pub(super) fn depart(&self) {
@@ -153,7 +104,7 @@ impl Worker {
         self.departed.cancel();
     }
 
-    /// When its probes last began to fail, or it left the fleet.
+    /// When the worker last went down, or when it left the fleet.
     pub fn last_outage(&self) -> Option<Instant> {
         self.state().last_outage
     }
@@ -166,7 +117,8 @@ impl Worker {
         self.state().last_address = Some(address);
     }
 
-    /// Whether its server has stopped listening. Legs that are still open will get no answer.
+    /// Whether the worker's server has stopped listening. Legs that are still open will get no
+    /// answer.
     pub fn has_stopped(&self) -> bool {
         self.state().health.has_stopped()
     }
@@ -177,7 +129,7 @@ impl Worker {
         self.probe_now.notify_one();
     }
 
-    /// Records that it has answered a leg, which shows that it is alive even if its probes are slow.
+    /// Records that the worker answered a leg, and so is alive even if its probes are slow.
     pub fn note_served(&self) {
         if !self.served.load(Relaxed) {
             self.served.store(true, Relaxed);
@@ -189,13 +141,52 @@ impl Worker {
         self.served.swap(false, Relaxed)
     }
 
-    /// This process's, on all ranks.
+    /// The number of legs that this process has open on all of the worker's ranks.
     pub fn open_legs(&self) -> u32 {
         self.loads.iter().map(|load| load.legs()).sum()
     }
 
-    /// For when it has restarted, or was told to empty its caches.
+    /// Call this when the worker has restarted or emptied its caches.
     pub fn forget_prefixes(&self) {
         self.loads.iter().for_each(|load| load.cache.forget());
+    }
+
+    /// Forgets the worker's engines and prefixes, because it may come back as a new process.
+    pub(super) fn note_outage(&self, state: &mut WorkerState) {
+        state.last_outage = Some(Instant::now());
+        state.info.engines.clear();
+        self.forget_prefixes();
+    }
+
+    pub(super) fn is_reported_by(&self, daemon: &str) -> bool {
+        self.state()
+            .reporter
+            .as_ref()
+            .is_some_and(|reporter| *reporter.daemon == *daemon)
+    }
+
+    /// Whether the worker belongs to another daemon.
+    pub fn is_remote(&self) -> bool {
+        self.origin == Origin::Lease
+    }
+
+    /// Whether the worker belongs to another daemon that is gone.
+    pub fn is_orphan(&self) -> bool {
+        self.is_remote() && self.state().reporter.is_none()
+    }
+
+    pub fn daemon(&self) -> Option<Arc<str>> {
+        self.state()
+            .reporter
+            .as_ref()
+            .map(|reporter| reporter.daemon.clone())
+    }
+
+    /// Whether a live daemon reports on the worker, and nothing seen here contradicts that daemon.
+    pub fn needs_no_probe(&self) -> bool {
+        let state = self.state();
+        state.reporter.as_ref().is_some_and(|reporter| {
+            !reporter.passes_probes || state.health.status == HealthStatus::Healthy
+        })
     }
 }

@@ -65,7 +65,7 @@ impl Handoff {
             .as_ref()
             .is_ok_and(|answer| answer.status().is_client_error())
         {
-            trail.retract_unless_prefilled();
+            trail.retract_unless_prefilled(self.router());
         }
         self.measure(&job, ask.prompt.tokens, &result);
         result
@@ -110,6 +110,7 @@ impl Handoff {
         attempts: &mut Attempts<'_>,
     ) -> Result<Answer, Error> {
         let reason = loop {
+            self.fleet.until_published().await;
             let (pair, loads) = match self.plan(ask, attempts)? {
                 Plan::Transfer(pair, loads) => (pair, loads),
                 Plan::Alone(reason) => break reason,

@@ -58,6 +58,7 @@ impl Handoff {
         stream::iter(&members)
             .for_each_concurrent(MAX_FAN_OUT, learn)
             .await;
+        self.fleet.until_published().await;
     }
 
     /// Workers are asked rather than remembered, so that they judge the client's key.

@@ -91,6 +91,7 @@ impl Handoff {
         attempts: &mut Attempts<'_>,
     ) -> Result<Answer, Error> {
         loop {
+            self.fleet.until_published().await;
             let placement = self.place_single(audience, ask, attempts)?;
             let mut single = single;
             single.cost.uncached = single.cost.uncached.saturating_sub(placement.cached);

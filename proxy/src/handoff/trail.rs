@@ -53,10 +53,12 @@ impl Trail {
     }
 
     /// For a request that a worker has refused.
-    pub(super) fn retract_unless_prefilled(&self) {
+    pub(super) fn retract_unless_prefilled(&self, router: &crate::policy::Router) {
         let steps = self.steps.borrow();
         let prefill = steps.prefill.iter().filter(|_| steps.prefilled.is_none());
-        prefill.chain(&steps.decode).for_each(Placement::retract);
+        prefill
+            .chain(&steps.decode)
+            .for_each(|placement| router.retract(placement));
     }
 
     /// Those that have ended, in order and with no gap between.

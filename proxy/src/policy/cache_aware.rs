@@ -1,10 +1,13 @@
-//! The slot with the least expected wait: the work that it has, and what it lacks of this prompt.
+//! The `cache_aware` policy takes the slot with the shortest expected wait. That wait is the work that
+//! the slot already has, plus the part of the prompt that is not in its prefix cache.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    Candidates, Placement, PlacementRequest, Reason,
-    prefix_index::{Entry, PrefixIndex, WAYS},
+    Placement, PlacementRequest, Reason,
+    candidates::Candidates,
+    index_entry::Entry,
+    prefix_index::{PrefixIndex, WAYS},
     prefixes::{Prefix, Prefixes},
     rendezvous_hash,
 };
@@ -14,8 +17,9 @@ use crate::{
     fleet::{PrefixCache, SlotSet},
 };
 
-/// Most slots that are asked, one by one, whether they hold a widespread prefix.
-const MAX_PROBES: usize = 16;
+/// The most slots that are looked up one by one for a widespread prefix.
+const MAX_LOOKUPS: usize = 16;
+/// The value of `SlotSet::busy_share` when every slot is busy.
 const ALL_BUSY: u32 = 1 << 16;
 const WEIGHT_SCALE: u64 = 16;
 const MAX_WEIGHT: u64 = 8;
@@ -25,17 +29,19 @@ pub(super) struct CacheAware {
     max_cache_tokens: u64,
 }
 
-/// What the index says of one prompt.
+/// The caches that the index lists for the prefixes of one prompt.
 struct Matches<'a> {
     policy: &'a CacheAware,
-    /// Each cache's longest prefix in tokens, and then shorter ones that it was given since.
+    /// For each cache, its longest matching prefix in tokens, followed by any shorter prefixes that
+    /// it has used more recently.
     held: Vec<(Entry, u64)>,
-    /// A bit for each of those caches, so that most others are ruled out at once.
+    /// A Bloom filter of those caches, which rules out most others without a search.
     filter: [u64; 8],
-    /// The longest prefix with more holders than the index lists.
+    /// The longest prefix that more caches hold than one bucket of the index can list.
     widespread: Option<Prefix>,
-    /// The first block that no slot was given. Prompts that only begin alike differ in it.
-    novel: u64,
+    /// The hash of the first block that no slot has. It breaks ties, because prompts that only
+    /// begin alike differ in this block.
+    first_new_block: u64,
 }
 
 impl CacheAware {
@@ -50,12 +56,12 @@ impl CacheAware {
         &self,
         flags: &Routing,
         candidates: Candidates<'_>,
-        ask: &PlacementRequest<'_>,
+        request: &PlacementRequest<'_>,
     ) -> Option<Placement> {
-        let (prefixes, tokens) = (ask.prefixes(), ask.prompt.tokens);
+        let (prefixes, tokens) = (request.prefixes(), request.prompt.tokens);
         let matches = Matches::find(self, prefixes);
-        let worth_heeding = (tokens as f64 * flags.cache_threshold) as u64;
-        let heeded = |cached: u64| if cached >= worth_heeding { cached } else { 0 };
+        let min_match = (tokens as f64 * flags.cache_threshold) as u64;
+        let above_threshold = |cached: u64| if cached >= min_match { cached } else { 0 };
 
         let weight = weight_of_new_work(candidates.set);
         let cost = |uncached: u64| uncached * weight / WEIGHT_SCALE;
@@ -63,12 +69,12 @@ impl CacheAware {
         // Among equal waits, the slot that has the prefix saves the work.
         let (mut best, mut best_rank) = (None, (u64::MAX, u64::MAX, u64::MAX));
         let (mut most_cached, mut fewest_requests, mut busy) = (0, u32::MAX, 0);
-        let (whole_cost, mut least_work) = (cost(tokens), u64::MAX);
+        let (full_cost, mut least_work) = (cost(tokens), u64::MAX);
         for slot in candidates.iter() {
             let work = slot.load.work();
-            let (mut cached, mut wait) = (0, work + whole_cost);
+            let (mut cached, mut wait) = (0, work + full_cost);
             if matches.may_list(slot.load.cache.id()) {
-                cached = heeded(matches.listed(&slot.load.cache));
+                cached = above_threshold(matches.listed(&slot.load.cache));
                 wait = work + cost(tokens - cached);
                 most_cached = most_cached.max(cached);
             }
@@ -76,7 +82,7 @@ impl CacheAware {
                 let rank = (
                     wait,
                     tokens - cached,
-                    rendezvous_hash::score(matches.novel, slot),
+                    rendezvous_hash::score(matches.first_new_block, slot),
                 );
                 if rank < best_rank {
                     (best, best_rank) = (Some(slot), rank);
@@ -94,19 +100,19 @@ impl CacheAware {
 
         if let Some(widespread) = matches
             .widespread
-            .filter(|prefix| heeded(prefix.tokens) > 0)
+            .filter(|prefix| above_threshold(prefix.tokens) > 0)
         {
             let cost_if_held = cost(tokens - widespread.tokens);
-            let (mut work_to_beat, mut probes) = (best_rank.0.saturating_sub(cost_if_held), 0);
+            let (mut work_to_beat, mut lookups) = (best_rank.0.saturating_sub(cost_if_held), 0);
             let mut others = candidates.in_turn();
             while work_to_beat > least_work
-                && probes < MAX_PROBES
+                && lookups < MAX_LOOKUPS
                 && let Some(other) = others.find(|other| other.load.work() < work_to_beat)
             {
                 if matches.cached(&other.load.cache) >= widespread.tokens {
                     (slot, work_to_beat) = (other, other.load.work());
                 }
-                probes += 1;
+                lookups += 1;
             }
         }
 
@@ -120,41 +126,51 @@ impl CacheAware {
         }
         let cache = &slot.load.cache;
         let cached = matches.cached(cache);
-        let reason = match heeded(cached) {
+        let reason = match above_threshold(cached) {
             _ if is_imbalanced => Reason::Imbalance,
             0 if most_cached == 0 => Reason::NewPrefix,
-            heeded if heeded < most_cached => Reason::Spill,
+            counted if counted < most_cached => Reason::Spill,
             _ => Reason::CachedPrefix,
         };
 
-        // Recorded before the leg leaves, so that the next request with this prefix can follow it.
-        let (id, clock) = (cache.id(), cache.admit(tokens - cached));
-        prefixes
-            .blocks
-            .iter()
-            .for_each(|prefix| self.index.record(prefix.hash, id, clock));
+        // Record the prompt before its leg is sent, so that the next request with this prefix
+        // follows it.
+        let recorded = self
+            .index
+            .record(prefixes, cache, tokens - cached, self.capacity_of(cache));
         Some(Placement {
             slot: slot.clone(),
             reason,
             cached,
-            admitted: tokens - cached,
+            recorded: Some(recorded),
         })
     }
 
+    pub fn retract(&self, placement: &Placement) {
+        if let Some(recorded) = &placement.recorded {
+            self.index.retract(recorded, &placement.slot.load.cache);
+        }
+    }
+
+    fn capacity_of(&self, cache: &PrefixCache) -> u64 {
+        cache.capacity().min(self.max_cache_tokens)
+    }
+
     fn still_holds(&self, cache: &PrefixCache, entry: Entry) -> bool {
-        entry.age(cache.clock()) < cache.capacity().min(self.max_cache_tokens)
+        entry.age(cache) < self.capacity_of(cache)
     }
 }
 
-/// A token computed again also delays whatever comes to its slot until that is next idle. In a
-/// queue that is busy a share of the time, that multiplies its cost by 1 / (1 - share). Without
-/// this, spills add load, which causes more spills.
+/// A token that is computed again also delays every request that reaches its slot before the slot
+/// is next idle. In a queue that is busy for a share of the time, that multiplies the token's cost
+/// by 1 / (1 - share). Without this weight, spills would add load and so cause more spills.
 fn weight_of_new_work(set: &SlotSet) -> u64 {
     let idle_share = u64::from(ALL_BUSY - set.busy_share.load(Relaxed));
     (WEIGHT_SCALE * u64::from(ALL_BUSY) / idle_share.max(1)).min(MAX_WEIGHT * WEIGHT_SCALE)
 }
 
-/// One busy slot is left out, as a hot prefix's own queue says nothing of the slot it would spill to.
+/// One busy slot is left out, because a popular prefix's own queue says nothing about the slot that
+/// it would spill to.
 fn note_busy_slots(set: &SlotSet, busy: usize) {
     let share = (busy.saturating_sub(1) * ALL_BUSY as usize)
         .checked_div(set.slots.len() - 1)
@@ -174,21 +190,21 @@ impl<'a> Matches<'a> {
             held: Vec::new(),
             filter: [0; 8],
             widespread: None,
-            novel: prefixes.whole,
+            first_new_block: prefixes.prompt_hash,
         };
-        for &prefix in prefixes.blocks.iter().rev() {
+        for &prefix in prefixes.blocks().iter().rev() {
             let mut holders = 0;
             for entry in policy.index.holders(prefix.hash) {
                 holders += 1;
                 let longer = matches.entries_of(entry.cache()).next_back();
-                if longer.is_none_or(|(longer, _)| !longer.is_as_old_as(entry)) {
+                if longer.is_none_or(|(longer, _)| !longer.has_same_stamp(entry)) {
                     let (word, bit) = filter_bit(entry.cache());
                     matches.filter[word] |= bit;
                     matches.held.push((entry, prefix.tokens));
                 }
             }
             if matches.held.is_empty() {
-                matches.novel = prefix.hash;
+                matches.first_new_block = prefix.hash;
             }
             // Other prefixes may have taken a place or two in its bucket.
             if holders >= WAYS - 2 {
@@ -210,7 +226,7 @@ impl<'a> Matches<'a> {
             .filter(move |(entry, _)| entry.cache() == cache)
     }
 
-    /// The tokens that a cache has, going by the latest holders alone.
+    /// How many of the prompt's tokens a cache holds, counting only the entries in `held`.
     #[inline(never)]
     fn listed(&self, cache: &PrefixCache) -> u64 {
         let held = self

@@ -1,4 +1,5 @@
-//! The slots that one choice may fall on.
+//! Narrows a set of slots to those that one choice may take, leaving out workers that have already
+//! failed the request.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -24,7 +25,8 @@ impl<'a> Candidates<'a> {
         self.avoid.is_empty() || !self.avoids(slot)
     }
 
-    /// Only retries come here. Kept apart, it leaves the loops over all slots small enough to inline.
+    /// Only retries call this. Keeping it apart leaves the loops over all slots small enough to
+    /// inline.
     #[cold]
     fn avoids(self, slot: &Slot) -> bool {
         self.avoid.contains(&slot.worker().id)
@@ -37,7 +39,8 @@ impl<'a> Candidates<'a> {
             .filter(move |slot| self.includes(slot))
     }
 
-    /// Starts one further on each time. All shards share the count, so the spread is exact.
+    /// Iterates from one slot further on at each call. All shards share the counter, so the spread
+    /// is even.
     pub fn in_turn(self) -> impl Iterator<Item = &'a Slot> {
         let turn = self.set.turn.fetch_add(1, Relaxed);
         let (before, from) = self

@@ -1,6 +1,6 @@
-//! The slot with the least work. Ties go round in turn.
+//! The `least_loaded` policy takes the slot with the least work, and breaks ties by round robin.
 
-use super::{Candidates, Placement, Reason};
+use super::{Placement, Reason, candidates::Candidates};
 
 pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
     let slot = candidates.in_turn().min_by_key(|slot| slot.load.work())?;

@@ -1,6 +1,7 @@
-//! The less busy of two slots drawn at random. Daemons with the same stale view do not all agree.
+//! The `power_of_two` policy takes the less busy of two random slots. This keeps daemons that have
+//! the same stale view of the load from all choosing the same slot.
 
-use super::{Candidates, Placement, Reason};
+use super::{Placement, Reason, candidates::Candidates};
 
 pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
     let count = candidates.count();

@@ -1,47 +1,39 @@
-//! Which caches were last given which prefixes: a table of fixed size, with no lock.
+//! Records which caches were given which prefixes, in a table of fixed size that takes no lock.
 //!
-//! A prefix's bucket lists its latest holders first. Shards that write one bucket at once may lose
-//! or repeat an entry, which costs a cache hit at worst.
+//! A prefix's bucket lists the caches that hold it, latest first. Shards that write one bucket at the
+//! same time may lose or repeat an entry, which at worst costs a cache hit.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::{
+    index_entry::{Entry, Stamp, TOKENS_PER_TICK},
+    prefixes::Prefixes,
+};
 use crate::{fleet::PrefixCache, hash};
 
-/// Entries in a bucket, which is one cache line.
+/// The number of entries in a bucket, which fills one cache line.
 pub(super) const WAYS: usize = 8;
-const STAMP_BITS: u32 = 22;
-/// Stamps count in these, and so wrap after a billion tokens.
-const TOKENS_PER_TICK: u64 = 256;
-const TAG_SHIFT: u32 = STAMP_BITS + PrefixCache::ID_BITS;
+/// A prompt's blocks were last used at few different times: its system text at one, the earlier
+/// turns of its conversation at another. Blocks beyond this many such runs join the last run.
+const MAX_RUNS: usize = 4;
 
-/// From the top: some bits of the prefix's hash, a cache's id, and that cache's clock.
-#[derive(Clone, Copy)]
-pub(super) struct Entry(u64);
-
-fn stamp(clock: u64) -> u64 {
-    (clock / TOKENS_PER_TICK) % (1 << STAMP_BITS)
+/// What [`PrefixIndex::record`] changed, so that [`PrefixIndex::retract`] can undo it.
+#[derive(Clone)]
+pub(super) struct RecordedPrompt {
+    prefixes: Prefixes,
+    cache: u32,
+    /// How far the cache's clock was advanced.
+    admitted: u64,
+    stamp: Stamp,
+    /// The stamps that were overwritten. Each comes with the index of the first block that had it.
+    old_stamps: [Option<(u8, Stamp)>; MAX_RUNS],
 }
 
-impl Entry {
-    fn new(prefix: u64, cache: u32, clock: u64) -> Self {
-        Self(prefix << TAG_SHIFT | u64::from(cache) << STAMP_BITS | stamp(clock))
-    }
-
-    fn is_of(self, prefix: u64) -> bool {
-        self.0 != 0 && (self.0 ^ prefix << TAG_SHIFT) >> TAG_SHIFT == 0
-    }
-
-    pub fn cache(self) -> u32 {
-        (self.0 >> STAMP_BITS) as u32 % (1 << PrefixCache::ID_BITS)
-    }
-
-    pub fn is_as_old_as(self, other: Self) -> bool {
-        (self.0 ^ other.0).is_multiple_of(1 << STAMP_BITS)
-    }
-
-    /// Tokens that have entered its cache since.
-    pub fn age(self, clock: u64) -> u64 {
-        stamp(clock).wrapping_sub(self.0) % (1 << STAMP_BITS) * TOKENS_PER_TICK
+impl RecordedPrompt {
+    fn old_stamp(&self, block: usize) -> Option<Stamp> {
+        let mut runs = self.old_stamps.iter().flatten();
+        let (_, stamp) = runs.rfind(|&&(first, _)| usize::from(first) <= block)?;
+        Some(*stamp)
     }
 }
 
@@ -69,44 +61,131 @@ impl PrefixIndex {
         &self.words[self.start + index * WAYS..][..WAYS]
     }
 
-    /// The latest holders. If they fill the bucket there may be more: see [`Self::earlier_holder`].
+    /// The caches that were last given a prefix. If they fill the bucket, [`Self::earlier_holder`]
+    /// can find others.
     pub fn holders(&self, prefix: u64) -> impl Iterator<Item = Entry> {
         let entries = self
             .bucket(prefix)
             .iter()
             .map(|word| Entry(word.load(Relaxed)));
-        entries.filter(move |entry| entry.is_of(prefix))
+        entries.filter(move |entry| entry.has_key(prefix))
     }
 
     /// Finds a holder that later ones have pushed out of the prefix's bucket.
     pub fn earlier_holder(&self, prefix: u64, cache: u32) -> Option<Entry> {
-        self.holders(hash::join(prefix, cache.into()))
-            .find(|entry| entry.cache() == cache)
+        let (entry, _) = self.find(overflow_key(prefix, cache), cache)?;
+        Some(entry)
     }
 
-    pub fn record(&self, prefix: u64, cache: u32, clock: u64) {
-        if let Some(pushed_out) = self.push(prefix, Entry::new(prefix, cache, clock))
-            && pushed_out.is_of(prefix)
-        {
-            let own_key = hash::join(prefix, pushed_out.cache().into());
-            self.push(
-                own_key,
-                Entry(own_key << TAG_SHIFT | (pushed_out.0 % (1 << TAG_SHIFT))),
-            );
-        }
-    }
-
-    /// Puts an entry first, in place of its older self or else of the last, which is returned.
-    fn push(&self, key: u64, entry: Entry) -> Option<Entry> {
-        let mut carried = entry.0;
-        for word in self.bucket(key) {
-            let found = word.load(Relaxed);
-            word.store(carried, Relaxed);
-            if found == 0 || (found ^ entry.0) >> STAMP_BITS == 0 {
-                return None;
+    /// Records that a cache is given a prompt, of which it lacks `new_tokens`.
+    pub fn record(
+        &self,
+        prefixes: &Prefixes,
+        cache: &PrefixCache,
+        new_tokens: u64,
+        capacity: u64,
+    ) -> RecordedPrompt {
+        // This much evicts everything. More would only leave a retraction more to wind back.
+        let admitted = new_tokens.min(capacity + TOKENS_PER_TICK);
+        let (id, stamp) = (cache.id(), Stamp::at(cache.admit(admitted)));
+        let (mut old_stamps, mut runs, mut last_stamp) = ([None; MAX_RUNS], 0, None);
+        for (prefix, block) in prefixes.blocks().iter().zip(0..=u8::MAX) {
+            if let Some(old) = self.record_prefix(prefix.hash, id, stamp)
+                && last_stamp.replace(old) != Some(old)
+                && runs < MAX_RUNS
+            {
+                old_stamps[runs] = Some((block, old));
+                runs += 1;
             }
-            carried = found;
         }
-        Some(Entry(carried))
+        RecordedPrompt {
+            prefixes: prefixes.clone(),
+            cache: id,
+            admitted,
+            stamp,
+            old_stamps,
+        }
+    }
+
+    /// Returns the stamp that the cache had for this prefix before.
+    fn record_prefix(&self, prefix: u64, cache: u32, stamp: Stamp) -> Option<Stamp> {
+        let entry = Entry::new(prefix, cache, stamp);
+        let displaced = self.push(prefix, entry);
+        if displaced.has_same_key_and_cache(entry) {
+            let reused = displaced.with_use_added().with_stamp(stamp);
+            self.bucket(prefix)[0].store(reused.0, Relaxed);
+            return Some(displaced.stamp());
+        }
+        if displaced.has_key(prefix) {
+            let key = overflow_key(prefix, displaced.cache());
+            self.push(key, displaced.with_key(key));
+        }
+        None
+    }
+
+    /// Puts an entry first in its bucket, and returns the one that made room for it. That is an
+    /// older version of the same entry, or else an empty entry, or else the bucket's last.
+    fn push(&self, key: u64, entry: Entry) -> Entry {
+        let mut carried = entry;
+        for word in self.bucket(key) {
+            let found = Entry(word.load(Relaxed));
+            word.store(carried.0, Relaxed);
+            carried = found;
+            if found.0 == 0 || found.has_same_key_and_cache(entry) {
+                break;
+            }
+        }
+        carried
+    }
+
+    /// Undoes [`Self::record`]. Blocks that only this prompt used are removed, and the others get
+    /// their older stamps back, unless a later prompt has stamped them since.
+    pub fn retract(&self, recorded: &RecordedPrompt, cache: &PrefixCache) {
+        if cache.id() != recorded.cache {
+            return;
+        }
+        cache.retract(recorded.admitted);
+        for (block, prefix) in recorded.prefixes.blocks().iter().enumerate() {
+            let keys = [prefix.hash, overflow_key(prefix.hash, recorded.cache)];
+            let Some((entry, words)) = keys
+                .into_iter()
+                .find_map(|key| self.find(key, recorded.cache))
+            else {
+                continue;
+            };
+            let is_latest_use = entry.stamp() == recorded.stamp;
+            if is_latest_use && entry.uses() == 1 {
+                remove_first(words);
+            } else {
+                let old_stamp = recorded.old_stamp(block).filter(|_| is_latest_use);
+                let restored = entry
+                    .with_use_removed()
+                    .with_stamp(old_stamp.unwrap_or(entry.stamp()));
+                words[0].store(restored.0, Relaxed);
+            }
+        }
+    }
+
+    /// Returns a cache's entry for a key, and the bucket from that entry on.
+    fn find(&self, key: u64, cache: u32) -> Option<(Entry, &[AtomicU64])> {
+        let bucket = self.bucket(key);
+        (0..WAYS)
+            .map(|way| (Entry(bucket[way].load(Relaxed)), &bucket[way..]))
+            .find(|(entry, _)| entry.has_key(key) && entry.cache() == cache)
+    }
+}
+
+/// The key under which a cache's entry is kept once later holders have filled the prefix's bucket.
+fn overflow_key(prefix: u64, cache: u32) -> u64 {
+    hash::join(prefix, cache.into())
+}
+
+/// Moves the later entries up, because `push` takes an empty entry for the end of the bucket.
+fn remove_first(words: &[AtomicU64]) {
+    for (way, word) in words.iter().enumerate() {
+        word.store(
+            words.get(way + 1).map_or(0, |next| next.load(Relaxed)),
+            Relaxed,
+        );
     }
 }

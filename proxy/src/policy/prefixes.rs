@@ -1,25 +1,32 @@
-//! Hashes of a prompt's beginnings, at lengths that do not depend on what follows.
+//! Hashes the prefixes of a prompt. Where a block ends does not depend on what follows it, so prompts
+//! that begin alike get the same hashes.
+
+use std::rc::Rc;
 
 use crate::{body::Prompt, hash};
 
-const FIRST_BLOCKS: usize = 256;
-/// Later blocks grow with the length so far, so a long prompt has few, and a match is still
-/// measured to within this fraction.
+const MIN_BLOCK_BYTES: usize = 256;
+/// A later block is the length so far divided by this. A long prompt then has few blocks, and a
+/// match is still measured to within that fraction.
 const GROWTH: usize = 32;
-/// About a million tokens. Hashing more would hold up the shard's streams.
+/// This is about a million tokens. Hashing more would hold up the shard's streams.
 const MAX_HASHED: usize = 4 << 20;
+/// More blocks than `MAX_HASHED` bytes can make.
+const MAX_BLOCKS: usize = 256;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Prefix {
     pub hash: u64,
     pub tokens: u64,
 }
 
+/// A clone shares the list, so a placement can keep it at no cost after the body is gone.
+#[derive(Clone)]
 pub(super) struct Prefixes {
-    /// From the shortest to the longest.
-    pub blocks: Vec<Prefix>,
-    /// Includes the part after the last whole block.
-    pub whole: u64,
+    /// `None` saves an allocation for a prompt that is shorter than one block.
+    blocks: Option<Rc<[Prefix]>>,
+    /// This hash includes the part after the last full block.
+    pub prompt_hash: u64,
 }
 
 impl Prefixes {
@@ -28,16 +35,16 @@ impl Prefixes {
         if length == 0 {
             // Such requests have nothing in common, so they should not gather on one slot.
             return Self {
-                blocks: Vec::new(),
-                whole: fastrand::u64(..),
+                blocks: None,
+                prompt_hash: fastrand::u64(..),
             };
         }
         let (block_tokens, mut tokens) = (prompt.block_tokens(), 0.0);
-        let mut blocks = Vec::with_capacity((length / FIRST_BLOCKS).min(8 * GROWTH));
+        let (mut blocks, mut count) = ([Prefix::default(); MAX_BLOCKS], 0);
         let (mut chain, mut done) = (hash::join(model, hash::of(prompt.salt)), 0);
         for mut rest in prompt.parts {
-            while !rest.is_empty() && done < MAX_HASHED {
-                let size = FIRST_BLOCKS.max(done / GROWTH);
+            while !rest.is_empty() && done < MAX_HASHED && count < MAX_BLOCKS {
+                let size = MIN_BLOCK_BYTES.max(done / GROWTH);
                 let (block, after) = rest.split_at(size.min(rest.len()));
                 (chain, done, rest) = (
                     hash::join(chain, hash::of(block)),
@@ -47,16 +54,22 @@ impl Prefixes {
                 tokens += block_tokens(block);
                 // The last block holds the closing bracket, which a longer prompt will not have.
                 if done < length {
-                    blocks.push(Prefix {
+                    blocks[count] = Prefix {
                         hash: chain,
                         tokens: (tokens as u64).min(prompt.tokens),
-                    });
+                    };
+                    count += 1;
                 }
             }
         }
         Self {
-            blocks,
-            whole: chain,
+            blocks: (count > 0).then(|| blocks[..count].into()),
+            prompt_hash: chain,
         }
+    }
+
+    /// One prefix for each full block, from the shortest to the longest.
+    pub fn blocks(&self) -> &[Prefix] {
+        self.blocks.as_deref().unwrap_or_default()
     }
 }

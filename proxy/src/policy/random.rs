@@ -1,6 +1,6 @@
-//! Any slot, with equal chances.
+//! The `random` policy gives every slot an equal chance.
 
-use super::{Candidates, Placement, Reason};
+use super::{Placement, Reason, candidates::Candidates};
 
 pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
     let index = fastrand::choice(0..candidates.count())?;

@@ -1,6 +1,7 @@
-//! Each key scores every slot, and takes the best that has room.
+//! The `rendezvous_hash` policy. A key gives every slot a score, and goes to the best slot that is not
+//! overloaded.
 
-use super::{Candidates, Placement, bounded};
+use super::{Placement, bounded, candidates::Candidates};
 use crate::{fleet::Slot, hash};
 
 /// Lower is better.

@@ -1,4 +1,4 @@
-//! What a policy may know of a request.
+//! Collects what the policies need to know about a request.
 
 use std::{borrow::Cow, cell::OnceCell};
 
@@ -7,7 +7,7 @@ use hyper::HeaderMap;
 use super::prefixes::Prefixes;
 use crate::{body::Prompt, hash};
 
-/// vllm-router's, in its order.
+/// The headers that vllm-router takes a session from, in its order of preference.
 const SESSION_HEADERS: [&str; 6] = [
     "x-session-id",
     "x-user-id",
@@ -17,7 +17,7 @@ const SESSION_HEADERS: [&str; 6] = [
     "x-trace-id",
 ];
 
-/// A hash of the session's name.
+/// Returns a hash of the session's name.
 pub(crate) fn session_in_headers(headers: &HeaderMap) -> Option<u64> {
     let mut values = SESSION_HEADERS
         .into_iter()
@@ -30,7 +30,7 @@ pub(crate) fn session_in_headers(headers: &HeaderMap) -> Option<u64> {
 #[derive(Default)]
 pub(crate) struct PlacementRequest<'a> {
     pub model: Option<Cow<'a, str>>,
-    /// A hash of its name.
+    /// A hash of the session's name.
     pub session: Option<u64>,
     pub prompt: Prompt<'a>,
     prefixes: OnceCell<Prefixes>,
@@ -50,14 +50,14 @@ impl<'a> PlacementRequest<'a> {
         hash::of(self.model.as_deref().unwrap_or_default().as_bytes())
     }
 
-    /// Hashed once, however many legs and attempts ask.
+    /// The prompt is hashed once, however many legs and attempts are placed.
     pub(super) fn prefixes(&self) -> &Prefixes {
         self.prefixes
             .get_or_init(|| Prefixes::of(&self.prompt, self.model_hash()))
     }
 
-    /// With no session, equal prompts go to the same place.
+    /// The key for the hash policies. Without a session, equal prompts get the same key.
     pub(super) fn hash_key(&self) -> u64 {
-        self.session.unwrap_or_else(|| self.prefixes().whole)
+        self.session.unwrap_or_else(|| self.prefixes().prompt_hash)
     }
 }

@@ -1,6 +1,6 @@
-//! Every slot in turn.
+//! The `round_robin` policy takes the slots in turn.
 
-use super::{Candidates, Placement, Reason};
+use super::{Placement, Reason, candidates::Candidates};
 
 pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
     Some(Placement::new(candidates.in_turn().next()?, Reason::Turn))

@@ -1,4 +1,5 @@
-//! A session stays on its slot, and a new one takes the slot with the fewest sessions.
+//! The `sticky_least_loaded` policy keeps a session on its slot, and gives a new session the slot
+//! that has the fewest sessions.
 
 use std::{
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
@@ -7,28 +8,28 @@ use std::{
 
 use lru::LruCache;
 
-use super::{Candidates, Placement, PlacementRequest, Reason, least_loaded};
+use super::{Placement, PlacementRequest, Reason, candidates::Candidates, least_loaded};
 use crate::{fleet::Load, hash, lock, role::Role};
 
 /// Past this, the session that has been idle longest is forgotten.
 const MAX_SESSIONS: usize = 131_072;
-/// A session has a seat for each role and model that it uses.
-const MAX_SEATS: usize = 8;
+/// A session has one assignment for each role and model that it uses, up to this many.
+const MAX_ASSIGNMENTS: usize = 8;
 
 pub(super) struct Sessions {
-    /// By the hash of their names.
+    /// The key is the hash of the session's name.
     table: Mutex<LruCache<u64, Session>>,
     idle_limit: Duration,
 }
 
 struct Session {
     last_used: Instant,
-    seats: Vec<Assignment>,
+    assignments: Vec<Assignment>,
 }
 
-/// Counts among its slot's sessions until dropped.
+/// Counts as one of its slot's sessions until it is dropped.
 struct Assignment {
-    purpose: (Role, u64),
+    role_and_model: (Role, u64),
     load: Arc<Load>,
 }
 
@@ -49,10 +50,10 @@ impl Sessions {
     pub fn choose(
         &self,
         candidates: Candidates<'_>,
-        ask: &PlacementRequest<'_>,
+        request: &PlacementRequest<'_>,
         role: Role,
     ) -> Option<Placement> {
-        let Some(name) = ask.session else {
+        let Some(name) = request.session else {
             return least_loaded::choose(candidates);
         };
         let (mut table, now) = (lock(&self.table), Instant::now());
@@ -65,28 +66,33 @@ impl Sessions {
         }
         let session = table.get_or_insert_mut(name, || Session {
             last_used: now,
-            seats: Vec::new(),
+            assignments: Vec::new(),
         });
         session.last_used = now;
 
-        let purpose = (role, ask.model_hash());
-        if let Some(seat) = session.seats.iter().find(|seat| seat.purpose == purpose)
+        let role_and_model = (role, request.model_hash());
+        if let Some(assignment) = session
+            .assignments
+            .iter()
+            .find(|assignment| assignment.role_and_model == role_and_model)
             && let Some(slot) = candidates
                 .iter()
-                .find(|slot| Arc::ptr_eq(&slot.load, &seat.load))
+                .find(|slot| Arc::ptr_eq(&slot.load, &assignment.load))
         {
             return Some(Placement::new(slot, Reason::Session));
         }
-        session.seats.retain(|seat| seat.purpose != purpose);
-        session.seats.truncate(MAX_SEATS - 1);
+        session
+            .assignments
+            .retain(|assignment| assignment.role_and_model != role_and_model);
+        session.assignments.truncate(MAX_ASSIGNMENTS - 1);
         let slot = candidates
             .in_turn()
             .min_by_key(|slot| (slot.load.sessions.load(Relaxed), slot.load.work()))?;
         slot.load.sessions.fetch_add(1, Relaxed);
-        session.seats.insert(
+        session.assignments.insert(
             0,
             Assignment {
-                purpose,
+                role_and_model,
                 load: slot.load.clone(),
             },
         );

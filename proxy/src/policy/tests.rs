@@ -1,3 +1,5 @@
+//! Tests the policies on fleets with no servers behind them.
+
 use std::collections::{HashMap, HashSet};
 
 use serde_json::json;
@@ -6,11 +8,11 @@ use super::*;
 use crate::{
     body::{Api, JsonBody},
     config::Config,
-    fleet::{AdminState, Cost, Fleet, Reservation},
+    fleet::{AdminState, Cost, Fleet, Reservation, WorkerId},
     hash,
 };
 
-struct Rig {
+struct Fixture {
     fleet: Fleet,
     router: Router,
 }
@@ -35,7 +37,7 @@ fn occupy(placement: &Placement, uncached: u64) -> Reservation {
     })
 }
 
-impl Rig {
+impl Fixture {
     fn new(flags: &str, workers: u16) -> Self {
         Self {
             fleet: Fleet::example(flags, workers, 1),
@@ -45,13 +47,17 @@ impl Rig {
 
     fn place_avoiding(&self, session: Option<&str>, prompt: &str, avoid: &[WorkerId]) -> Placement {
         let body = JsonBody::scan(json!({"prompt": prompt}).to_string().into()).unwrap();
-        let ask = PlacementRequest::new(
+        let request = PlacementRequest::new(
             None,
             session.map(|name| hash::of(name.as_bytes())),
             body.prompt(Api::Completions),
         );
         self.router
-            .place(&self.fleet.snapshot().all_models.standalone, &ask, avoid)
+            .place(
+                &self.fleet.snapshot().all_models.standalone,
+                &request,
+                avoid,
+            )
             .unwrap()
     }
 
@@ -79,11 +85,11 @@ const POLICIES: [&str; 8] = [
 fn every_policy_spreads_unrelated_requests_and_keeps_off_a_failed_worker_if_it_can() {
     fastrand::seed(1);
     for policy in POLICIES {
-        let rig = Rig::new(&format!("--policy {policy}"), 4);
+        let fixture = Fixture::new(&format!("--policy {policy}"), 4);
         let mut counts = HashMap::<_, u32>::new();
         for index in 0..2000 {
             *counts
-                .entry(port(&rig.place_avoiding(
+                .entry(port(&fixture.place_avoiding(
                     Some(&index.to_string()),
                     &text(index, 100),
                     &[],
@@ -95,7 +101,7 @@ fn every_policy_spreads_unrelated_requests_and_keeps_off_a_failed_worker_if_it_c
             "{policy}: {counts:?}"
         );
 
-        let ids: Vec<_> = rig
+        let ids: Vec<_> = fixture
             .fleet
             .snapshot()
             .members()
@@ -104,7 +110,7 @@ fn every_policy_spreads_unrelated_requests_and_keeps_off_a_failed_worker_if_it_c
             .collect();
         for index in 0..20 {
             let place =
-                |avoid| rig.place_avoiding(Some(&index.to_string()), &text(index, 100), avoid);
+                |avoid| fixture.place_avoiding(Some(&index.to_string()), &text(index, 100), avoid);
             assert_eq!(place(&ids[1..]).slot.worker().id, ids[0], "{policy}");
             assert!(ids.contains(&place(&ids).slot.worker().id));
         }
@@ -114,11 +120,11 @@ fn every_policy_spreads_unrelated_requests_and_keeps_off_a_failed_worker_if_it_c
 #[test]
 fn load_is_work_and_not_a_count() {
     for policy in ["least_loaded", "power_of_two", "cache_aware"] {
-        let rig = Rig::new(&format!("--policy {policy}"), 2);
-        let long = rig.prompt(&text("long", 100));
+        let fixture = Fixture::new(&format!("--policy {policy}"), 2);
+        let long = fixture.prompt(&text("long", 100));
         let mut open = vec![occupy(&long, 100_000)];
         for index in 0..20 {
-            let short = rig.prompt(&text(index, 100));
+            let short = fixture.prompt(&text(index, 100));
             assert_ne!(port(&short), port(&long), "{policy}");
             open.push(occupy(&short, 100));
         }
@@ -128,14 +134,15 @@ fn load_is_work_and_not_a_count() {
 #[test]
 fn a_hash_moves_only_the_keys_of_a_worker_that_leaves_and_overflows_when_one_key_is_hot() {
     for policy in ["consistent_hash", "rendezvous_hash"] {
-        let rig = Rig::new(&format!("--policy {policy}"), 5);
+        let fixture = Fixture::new(&format!("--policy {policy}"), 5);
         let homes = || {
             (0..500)
-                .map(|key| port(&rig.session(key)))
+                .map(|key| port(&fixture.session(key)))
                 .collect::<Vec<_>>()
         };
         let before = homes();
-        rig.fleet
+        fixture
+            .fleet
             .set_admin_state("10.0.0.1:8002", AdminState::Drained)
             .unwrap();
         assert!(
@@ -147,7 +154,7 @@ fn a_hash_moves_only_the_keys_of_a_worker_that_leaves_and_overflows_when_one_key
         );
 
         let placed = (0..40)
-            .map(|_| rig.session("hot"))
+            .map(|_| fixture.session("hot"))
             .map(|placement| (occupy(&placement, 1000), placement));
         let placed: Vec<_> = placed.collect();
         let at_home = placed
@@ -165,38 +172,37 @@ fn a_hash_moves_only_the_keys_of_a_worker_that_leaves_and_overflows_when_one_key
 
 #[test]
 fn a_session_keeps_its_slot_until_it_is_finished_or_idle() {
-    let rig = Rig::new("--policy sticky_least_loaded", 3);
-    let homes = ["a", "b", "c"].map(|name| port(&rig.session(name)));
+    let fixture = Fixture::new("--policy sticky_least_loaded", 3);
+    let homes = ["a", "b", "c"].map(|name| port(&fixture.session(name)));
     assert_eq!(HashSet::from(homes).len(), 3);
-    let again = rig.session("b");
+    let again = fixture.session("b");
     let _busy = occupy(&again, 1_000_000);
     assert_eq!(
-        (port(&rig.session("b")), again.reason),
+        (port(&fixture.session("b")), again.reason),
         (homes[1], Reason::Session)
     );
-    rig.router.finish_session("b");
-    assert_eq!(port(&rig.session("d")), homes[1]);
+    fixture.router.finish_session("b");
+    assert_eq!(port(&fixture.session("d")), homes[1]);
 
-    let rig = Rig {
-        router: Router {
-            sessions: Sessions::new(std::time::Duration::ZERO),
-            ..rig.router
-        },
-        ..rig
+    let mut flags = Config::for_test("--policy sticky_least_loaded").routing;
+    flags.session_idle = std::time::Duration::ZERO;
+    let fixture = Fixture {
+        router: Router::new(&flags),
+        ..fixture
     };
     assert_eq!(
-        [rig.session("a").reason, rig.session("a").reason],
+        [fixture.session("a").reason, fixture.session("a").reason],
         [Reason::NewSession; 2]
     );
 }
 
 #[test]
 fn a_hot_prefix_spills_just_when_waiting_costs_more_than_recomputing() {
-    let rig = Rig::new("", 3);
+    let fixture = Fixture::new("", 3);
     let prompt = |index| text("system", 4096) + &text(index, 128);
-    let home = rig.prompt(&prompt(0));
+    let home = fixture.prompt(&prompt(0));
     let _queue = occupy(&home, 3800);
-    let patient = rig.prompt(&prompt(1));
+    let patient = fixture.prompt(&prompt(1));
     assert_eq!(
         (port(&patient), patient.reason),
         (port(&home), Reason::CachedPrefix)
@@ -208,7 +214,7 @@ fn a_hot_prefix_spills_just_when_waiting_costs_more_than_recomputing() {
     );
 
     let _more = occupy(&home, 400);
-    let spilled = rig.prompt(&prompt(2));
+    let spilled = fixture.prompt(&prompt(2));
     assert_eq!(
         (
             port(&spilled) != port(&home),
@@ -217,7 +223,7 @@ fn a_hot_prefix_spills_just_when_waiting_costs_more_than_recomputing() {
         ),
         (true, Reason::Spill, 0)
     );
-    let follower = rig.prompt(&prompt(3));
+    let follower = fixture.prompt(&prompt(3));
     assert_eq!(
         (port(&follower), follower.reason),
         (port(&spilled), Reason::CachedPrefix)
@@ -226,10 +232,10 @@ fn a_hot_prefix_spills_just_when_waiting_costs_more_than_recomputing() {
 
 #[test]
 fn a_prefix_on_more_slots_than_a_bucket_lists_still_hits_on_all_of_them() {
-    let rig = Rig::new("", 64);
+    let fixture = Fixture::new("", 64);
     let prompt = |index| text("system", 2048) + &text(index, 128);
     let fill = |round: usize| -> Vec<_> {
-        let placed = (0..64).map(|index| rig.prompt(&prompt(64 * round + index)));
+        let placed = (0..64).map(|index| fixture.prompt(&prompt(64 * round + index)));
         placed
             .map(|placement| (occupy(&placement, 10_000), placement))
             .collect()
@@ -250,7 +256,7 @@ fn a_prefix_on_more_slots_than_a_bucket_lists_still_hits_on_all_of_them() {
     drop(placed);
     let mut open = Vec::new();
     for index in 1000..1064 {
-        let placement = rig.prompt(&prompt(index));
+        let placement = fixture.prompt(&prompt(index));
         assert_eq!(placement.slot.load.work(), 0);
         open.push(occupy(&placement, 128));
     }
@@ -258,7 +264,7 @@ fn a_prefix_on_more_slots_than_a_bucket_lists_still_hits_on_all_of_them() {
 
 #[test]
 fn separate_daemons_agree_on_an_unseen_prefix() {
-    let (one, another) = (Rig::new("", 8), Rig::new("", 8));
+    let (one, another) = (Fixture::new("", 8), Fixture::new("", 8));
     for index in 0..50 {
         let first_turn = text(index, 200);
         let second_turn = first_turn.clone() + &text("more", 200);
@@ -272,10 +278,11 @@ fn separate_daemons_agree_on_an_unseen_prefix() {
 #[test]
 fn vllm_routers_thresholds_keep_their_sense() {
     let reason = |flags, legs| {
-        let rig = Rig::new(flags, 2);
-        let home = rig.prompt(&(text("shared", 4000) + &text("a", 6000)));
+        let fixture = Fixture::new(flags, 2);
+        let home = fixture.prompt(&(text("shared", 4000) + &text("a", 6000)));
         let _open: Vec<_> = (0..legs).map(|_| occupy(&home, 0)).collect();
-        rig.prompt(&(text("shared", 4000) + &text("b", 6000)))
+        fixture
+            .prompt(&(text("shared", 4000) + &text("b", 6000)))
             .reason
     };
     assert_eq!(reason("--cache-threshold 0.3", 10), Reason::CachedPrefix);
@@ -290,10 +297,10 @@ fn vllm_routers_thresholds_keep_their_sense() {
 #[test]
 fn a_prefix_is_forgotten_when_a_cache_or_the_index_has_turned_over() {
     let survives = |flags, others| {
-        let rig = Rig::new(flags, 1);
-        rig.prompt(&text("first", 1000));
-        (0..others).for_each(|index| drop(rig.prompt(&text(index, 1000))));
-        rig.prompt(&text("first", 1000)).cached > 0
+        let fixture = Fixture::new(flags, 1);
+        fixture.prompt(&text("first", 1000));
+        (0..others).for_each(|index| drop(fixture.prompt(&text(index, 1000))));
+        fixture.prompt(&text("first", 1000)).cached > 0
     };
     assert!(survives("--max-tree-size 40000", 9));
     assert!(!survives("--max-tree-size 40000", 11));
@@ -303,33 +310,110 @@ fn a_prefix_is_forgotten_when_a_cache_or_the_index_has_turned_over() {
 
 #[test]
 fn a_long_match_that_has_expired_does_not_hide_a_short_one_that_is_in_use() {
-    let rig = Rig::new("--max-tree-size 40000", 1);
+    let fixture = Fixture::new("--max-tree-size 40000", 1);
     let prompt = |index| text("system", 2000) + &text(index, 1000);
-    (0..12).for_each(|index| drop(rig.prompt(&prompt(index))));
-    let cached = rig.prompt(&prompt(0)).cached;
+    (0..12).for_each(|index| drop(fixture.prompt(&prompt(index))));
+    let cached = fixture.prompt(&prompt(0)).cached;
+    assert!((1900..=2000).contains(&cached), "{cached}");
+}
+
+/// A worker whose cache holds 10,000 tokens.
+fn one_small_cache() -> Fixture {
+    Fixture::new("--max-tree-size 40000", 1)
+}
+
+/// The system text that these prompts share is 2,000 tokens long.
+fn with_system_text(name: &str, tokens: usize) -> String {
+    text("system", 2000) + &text(name, tokens)
+}
+
+#[track_caller]
+fn assert_only_system_text_is_cached(fixture: &Fixture, prompt: &str) {
+    let cached = fixture.prompt(prompt).cached;
     assert!((1900..=2000).contains(&cached), "{cached}");
 }
 
 #[test]
+fn a_retracted_prompt_keeps_shared_prefixes_evicts_nothing_and_leaves_no_block_of_its_own() {
+    for tokens in [100, 3000, 50_000] {
+        let (fixture, refused) = (one_small_cache(), with_system_text("refused", tokens));
+        fixture.prompt(&text("unrelated", 1000));
+        fixture.prompt(&with_system_text("served", 100));
+        for _ in 0..5 {
+            fixture.router.retract(&fixture.prompt(&refused));
+        }
+        assert!(fixture.prompt(&text("unrelated", 1000)).cached > 900);
+        assert_only_system_text_is_cached(&fixture, &refused);
+    }
+}
+
+#[test]
+fn a_late_retraction_keeps_what_was_placed_in_between() {
+    // The shortest of these leaves the clock within one tick, so both prompts get the same stamp.
+    for tokens in [1, 1000] {
+        let (fixture, refused) = (one_small_cache(), with_system_text("refused", 5000));
+        let placement = fixture.prompt(&refused);
+        fixture.prompt(&with_system_text("served", tokens));
+        fixture.prompt(&text("unrelated", 1000));
+        fixture.router.retract(&placement);
+        assert!(fixture.prompt(&text("unrelated", 1000)).cached > 900);
+        assert_only_system_text_is_cached(&fixture, &refused);
+    }
+}
+
+#[test]
+fn overlapping_prompts_can_be_retracted_in_either_order() {
+    for order in [[0, 1], [1, 0]] {
+        for second in ["first", "second"] {
+            let fixture = one_small_cache();
+            fixture.prompt(&with_system_text("served", 100));
+            let prompts = ["first", second].map(|name| with_system_text(name, 50_000));
+            let placements = prompts.each_ref().map(|prompt| fixture.prompt(prompt));
+            for index in order {
+                fixture.router.retract(&placements[index]);
+            }
+            assert_only_system_text_is_cached(&fixture, &prompts[1]);
+        }
+    }
+}
+
+#[test]
+fn a_retracted_prompt_neither_revives_a_prefix_nor_prolongs_its_life() {
+    for (before, after) in [(11, 0), (6, 5)] {
+        let fixture = one_small_cache();
+        let fill = |name, count| {
+            (0..count).for_each(|index| drop(fixture.prompt(&text(format!("{name}{index}"), 1000))))
+        };
+        fixture.prompt(&with_system_text("served", 100));
+        fill("before", before);
+        fixture
+            .router
+            .retract(&fixture.prompt(&with_system_text("refused", 3000)));
+        fill("after", after);
+        assert_eq!(fixture.prompt(&with_system_text("next", 100)).cached, 0);
+    }
+}
+
+#[test]
 fn text_before_an_image_is_worth_its_tokens() {
-    let rig = Rig::new("", 1);
+    let fixture = Fixture::new("", 1);
     let prompt = |image: &str| text("system", 2000) + &image.repeat(100_000);
-    rig.prompt(&prompt("iVBORw0KGgo+"));
-    let cached = rig.prompt(&prompt("R0lGODlhAQAB")).cached;
+    fixture.prompt(&prompt("iVBORw0KGgo+"));
+    let cached = fixture.prompt(&prompt("R0lGODlhAQAB")).cached;
     assert!((1900..=2000).contains(&cached), "{cached}");
 }
 
 #[test]
 fn a_worker_that_joins_a_busy_fleet_is_not_flooded() {
     let share = |flags: &str| {
-        let rig = Rig::new(flags, 3);
+        let fixture = Fixture::new(flags, 3);
         let place = || {
             (0..120)
-                .map(|_| rig.prompt(""))
+                .map(|_| fixture.prompt(""))
                 .map(|placement| (occupy(&placement, 1000), port(&placement)))
         };
         let _busy: Vec<_> = place().collect();
-        rig.fleet.add_example("10.0.0.1:8003", 1);
+        fixture.fleet.add_example("10.0.0.1:8003", 1);
         place()
             .collect::<Vec<_>>()
             .iter()

@@ -1,4 +1,5 @@
-//! The routes that add, remove and drain workers, in vllm-router's shapes.
+//! Serves the routes that add, remove and drain workers, with the same requests and answers as
+//! vllm-router. An edit is answered only once routing reflects it.
 
 use std::time::Duration;
 
@@ -16,7 +17,12 @@ use crate::{
     role::Role,
 };
 
-/// vllm-router's other members (`model_id`, `priority`, `cost`, `labels`) steer nothing here.
+/// A description of a worker is far shorter. A longer body is not parsed, as that would copy it.
+const MAX_BODY: usize = 64 << 10;
+/// How long an edit waits for the control thread to publish it.
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// vllm-router's other members (`model_id`, `priority`, `cost`, `labels`) are ignored.
 #[derive(Default, Deserialize)]
 struct NewWorker {
     url: String,
@@ -33,12 +39,8 @@ pub(super) async fn apply(
     query: &str,
     body: &[u8],
 ) -> Answer {
-    match edit {
-        Edit::Add => {
-            let worker = serde_json::from_slice(body)
-                .map_err(|error| format!("The body does not describe a worker: {error}"));
-            as_json(add(server, worker).await, "ADD_WORKER_FAILED")
-        }
+    let answer = match edit {
+        Edit::Add => as_json(add(server, from_body(body)).await, "ADD_WORKER_FAILED"),
         Edit::AddByQuery => as_text(add(server, from_query(query)).await),
         Edit::Remove => as_json(
             remove(server, url).map(|()| format!("Worker {url} removed successfully")),
@@ -49,9 +51,17 @@ pub(super) async fn apply(
                 .and_then(|NewWorker { url, .. }| remove(server, &url).map(|()| url));
             as_text(removed.map(|url| format!("Successfully removed worker: {url}")))
         }
-        Edit::Drain => assign(server, url, AdminState::Drained, "drained"),
-        Edit::Undrain => assign(server, url, AdminState::Active, "undrained"),
+        Edit::Drain => set_admin_state(server, url, AdminState::Drained, "drained"),
+        Edit::Undrain => set_admin_state(server, url, AdminState::Active, "undrained"),
+    };
+    if answer.status().is_success() && !server.fleet.is_published_within(PUBLISH_TIMEOUT).await {
+        let error = "The change was made, but routing does not reflect it yet";
+        return respond::json(
+            StatusCode::SERVICE_UNAVAILABLE,
+            &json!({"error": error, "code": "CHANGE_PENDING"}),
+        );
     }
+    answer
 }
 
 fn as_json(result: Result<String, String>, code: &str) -> Answer {
@@ -81,6 +91,16 @@ pub(super) fn not_found(url: &str) -> Answer {
     )
 }
 
+fn from_body(body: &[u8]) -> Result<NewWorker, String> {
+    if body.len() > MAX_BODY {
+        return Err(format!(
+            "The body does not describe a worker: it is over {MAX_BODY} bytes"
+        ));
+    }
+    serde_json::from_slice(body)
+        .map_err(|error| format!("The body does not describe a worker: {error}"))
+}
+
 fn from_query(query: &str) -> Result<NewWorker, String> {
     let members = form_urlencoded::parse(query.as_bytes()).map(|(key, value)| {
         let value = value
@@ -92,7 +112,8 @@ fn from_query(query: &str) -> Result<NewWorker, String> {
         .map_err(|error| format!("The query does not describe a worker: {error}"))
 }
 
-/// The fleet's name for a URL. One of a worker's ranks, as `/workers` lists them, means the worker.
+/// Returns the `host:port` that the fleet knows a worker by. A rank after the URL, as `/workers`
+/// lists it, is ignored.
 pub(super) fn name_of(url: &str) -> Result<String, String> {
     let without_rank = url
         .rsplit_once('@')
@@ -105,7 +126,7 @@ fn parse(url: &str) -> Result<Endpoint, String> {
     Endpoint::from_url(url).map_err(|problem| format!("The URL {problem}"))
 }
 
-/// Scripts send requests next, so this gives a running worker the time to be admitted.
+/// Waits up to one probe timeout for the worker to get traffic, because scripts send requests next.
 async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<String, String> {
     let NewWorker {
         url,
@@ -128,6 +149,7 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
         refusal => format!("Worker {url} cannot be added: {refusal}"),
     })?;
     let admitted = async {
+        server.fleet.is_published_within(PUBLISH_TIMEOUT).await;
         while server
             .fleet
             .snapshot()
@@ -141,7 +163,7 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
     Ok(format!("Successfully added worker: {url}"))
 }
 
-/// Removing what is not there succeeds, so that a script can repeat itself.
+/// Removing an unknown worker succeeds, so that a script can be run twice.
 fn remove(server: &Server, url: &str) -> Result<(), String> {
     match server
         .fleet
@@ -152,7 +174,7 @@ fn remove(server: &Server, url: &str) -> Result<(), String> {
     }
 }
 
-fn assign(server: &Server, url: &str, admin_state: AdminState, done: &str) -> Answer {
+fn set_admin_state(server: &Server, url: &str, admin_state: AdminState, done: &str) -> Answer {
     match name_of(url)
         .ok()
         .and_then(|name| server.fleet.set_admin_state(&name, admin_state).ok())

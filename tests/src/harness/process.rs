@@ -106,9 +106,18 @@ impl Process {
 
     /// Time on a CPU, of all threads, in user space and in the kernel.
     pub fn cpu_time(&self) -> Duration {
+        self.cpu_time_of("")
+    }
+
+    /// The same, of the threads whose name starts with `prefix`.
+    pub fn cpu_time_of(&self, prefix: &str) -> Duration {
         let threads = fs::read_dir(format!("/proc/{}/task", self.id())).expect("the process lives");
         let nanos = threads.filter_map(|thread| {
-            let stat = fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
+            let path = thread.ok()?.path();
+            fs::read_to_string(path.join("comm"))
+                .ok()
+                .filter(|name| name.starts_with(prefix))?;
+            let stat = fs::read_to_string(path.join("schedstat")).ok()?;
             stat.split(' ').next()?.parse::<u64>().ok()
         });
         Duration::from_nanos(nanos.sum())

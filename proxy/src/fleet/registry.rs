@@ -1,0 +1,238 @@
+//! Holds the table of workers, records what probes and legs show about them, and builds the
+//! snapshot that requests are routed by.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+    thread::{self, ThreadId},
+};
+
+use arc_swap::{ArcSwap, Guard};
+use tokio::{sync::Notify, time::Instant};
+use tracing::{info, warn};
+
+use super::{
+    HealthStatus, LegCounts, LoadReport, Snapshot, Worker, WorkerInfo, health::Health,
+    pending::PendingChanges, warm_up,
+};
+use crate::{
+    config::Config,
+    error::{Fault, LegError},
+    kernel::Traffic,
+    lock,
+    role::Role,
+};
+
+pub(crate) struct Fleet {
+    pub(super) config: Arc<Config>,
+    pub(super) traffic: Option<Arc<Traffic>>,
+    /// Lock this before any worker's state, never after. Shards lock it to add or drain a worker,
+    /// so it is not held while a snapshot is built.
+    pub(super) table: Mutex<Table>,
+    snapshot: ArcSwap<Snapshot>,
+    /// Only this thread builds snapshots.
+    control_thread: ThreadId,
+    pub(super) pending: PendingChanges,
+    pub(super) receives_heartbeats: AtomicBool,
+    daemons: AtomicU32,
+    /// Notified after each new snapshot.
+    pub changed: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// The key is `host:port`, because a server has one role at a time.
+    pub workers: BTreeMap<String, Arc<Worker>>,
+    /// Workers named by flags that an operator has removed. They stay out after a takeover.
+    pub removed: BTreeSet<String>,
+}
+
+impl Fleet {
+    /// The calling thread is taken to be the control thread.
+    pub fn new(config: Arc<Config>, traffic: Option<Arc<Traffic>>) -> Self {
+        Self {
+            snapshot: ArcSwap::from_pointee(Snapshot::build(&[], &config, None)),
+            config,
+            traffic,
+            table: Mutex::default(),
+            control_thread: thread::current().id(),
+            pending: PendingChanges::default(),
+            receives_heartbeats: AtomicBool::new(true),
+            daemons: AtomicU32::new(1),
+            changed: Notify::new(),
+        }
+    }
+
+    /// Do not hold the result across an `await`. Clone the `Arc` for that.
+    pub fn snapshot(&self) -> Guard<Arc<Snapshot>> {
+        self.snapshot.load()
+    }
+
+    /// False while another process has the ports, and so gets the workers' heartbeats.
+    pub fn receives_heartbeats(&self) -> bool {
+        self.receives_heartbeats.load(Relaxed)
+    }
+
+    /// The number of live daemons that share this fleet, including this one.
+    pub fn daemons(&self) -> u32 {
+        self.daemons.load(Relaxed)
+    }
+
+    pub fn set_daemons(&self, count: u32) {
+        self.daemons.store(count.max(1), Relaxed);
+    }
+
+    /// Whether a notify message would reach this worker, and no other, if sent now.
+    pub fn can_notify(&self, worker: &Worker) -> bool {
+        // Without heartbeats, a worker could restart in another role unnoticed.
+        let state = worker.state();
+        let may_have_restarted =
+            !self.receives_heartbeats() && state.last_outage > Some(state.last_heard);
+        drop(state);
+        !may_have_restarted
+            && self
+                .snapshot()
+                .member(worker.id)
+                .is_some_and(|member| member.notifiable)
+    }
+
+    /// Records what a worker has reported about itself, such as its version, models or engines.
+    pub fn learn(&self, worker: &Worker, change: impl FnOnce(&mut WorkerInfo)) {
+        let mut state = worker.state();
+        let before = state.info.clone();
+        change(&mut state.info);
+        let has_changed = state.info != before;
+        drop(state);
+        if has_changed {
+            self.publish();
+        }
+    }
+
+    /// Records a load report for each rank. `counts` are the worker's leg counts from when the
+    /// reports were requested. An empty `reports` clears the previous ones.
+    pub fn record_load_reports(
+        &self,
+        worker: &Worker,
+        reports: Vec<LoadReport>,
+        counts: &[LegCounts],
+    ) {
+        for (rank, load) in worker.loads.iter().enumerate() {
+            match reports.get(rank).zip(counts.get(rank)) {
+                Some((report, &counts)) => load.apply_report(
+                    report,
+                    counts,
+                    worker.spec.role != Role::Prefill,
+                    self.daemons(),
+                ),
+                None => load.forget_report(),
+            }
+        }
+        worker.state().reports = reports;
+    }
+
+    pub fn probed(&self, worker: &Worker, result: Result<(), &LegError>) {
+        let Config {
+            health: checks,
+            breaker,
+            ..
+        } = &*self.config;
+        self.update_health(worker, result.err(), |health| match result {
+            Ok(()) => health.probe_passed(checks, breaker, Instant::now()),
+            Err(error) => health.probe_failed(checks, error.fault.is_refusal()),
+        });
+    }
+
+    /// Counts a leg that failed at the given time towards ejecting its worker.
+    pub fn leg_failed(&self, worker: &Worker, fault: Fault, failed_at: Instant) {
+        self.update_health(worker, Some(&fault.into()), |health| {
+            health.leg_failed(&self.config.breaker, failed_at, Instant::now())
+        });
+    }
+
+    pub fn leg_succeeded(&self, worker: &Worker, ended_at: Instant) {
+        if worker.has_recent_failures.load(Relaxed) {
+            self.update_health(worker, None, |health| health.leg_succeeded(ended_at));
+        }
+    }
+
+    fn update_health(
+        &self,
+        worker: &Worker,
+        error: Option<&LegError>,
+        change: impl FnOnce(&mut Health),
+    ) {
+        let mut state = worker.state();
+        let before = state.health.status;
+        change(&mut state.health);
+        worker
+            .has_recent_failures
+            .store(state.health.has_recent_failures(), Relaxed);
+        let after = state.health.status;
+        if after == before {
+            return;
+        }
+        state.cause = error.map(|error| error.fault.label());
+        match after {
+            HealthStatus::Down => worker.note_outage(&mut state),
+            HealthStatus::Ejected => drop(worker.ejections.fetch_add(1, Relaxed)),
+            HealthStatus::Starting | HealthStatus::Healthy => {}
+        }
+        drop(state);
+        let (role, name, health) = (worker.spec.role, &worker.name, after.name());
+        match error {
+            Some(error) => warn!("{role} worker {name} is {health}: it {error}"),
+            None => info!("{role} worker {name} is {health}"),
+        }
+        self.publish();
+    }
+
+    pub fn continue_warm_ups(&self) {
+        for member in self.snapshot().members() {
+            warm_up::advance(&member.worker, self.config.routing.warm_up);
+        }
+    }
+
+    /// Brings the snapshot up to date. The caller must not hold the table's lock.
+    ///
+    /// Building a large fleet's snapshot would stall a shard's streams, so a shard only asks the
+    /// control thread for one.
+    pub(super) fn publish(&self) {
+        if thread::current().id() == self.control_thread {
+            self.rebuild_snapshot();
+        } else {
+            self.pending.add();
+        }
+    }
+
+    fn rebuild_snapshot(&self) {
+        let workers: Vec<_> = lock(&self.table).workers.values().cloned().collect();
+        let previous = self.snapshot.load_full();
+        let fresh = Arc::new(Snapshot::build(&workers, &self.config, Some(&previous)));
+        warm_up::begin(&previous, &fresh, self.config.routing.warm_up);
+        self.snapshot.store(fresh.clone());
+        self.changed.notify_one();
+
+        let known: HashSet<_> = warnings(&previous).collect();
+        for (name, warning) in warnings(&fresh).filter(|warning| !known.contains(warning)) {
+            warn!("worker {name}: {warning}");
+        }
+        if let Some(problem) = &fresh.all_models.pairing_problem
+            && fresh.all_models.pairing_problem != previous.all_models.pairing_problem
+        {
+            warn!("some prefill slots have no decode partner: {problem}");
+        }
+    }
+}
+
+fn warnings(snapshot: &Snapshot) -> impl Iterator<Item = (&String, &String)> {
+    let members = snapshot.members().iter();
+    members.flat_map(|member| {
+        member
+            .warnings
+            .iter()
+            .map(|text| (&member.worker.name, text))
+    })
+}

@@ -1,0 +1,135 @@
+//! Adds a leg's work to its slot for as long as the leg is open. Dropping the reservation removes
+//! the work, so no way of ending a request can leave it behind.
+
+use std::sync::Arc;
+
+use super::{Load, Worker, load::CONTEXT_PER_UNIT};
+
+/// What any leg costs, however short.
+const WORK_PER_LEG: u64 = 64;
+
+/// What a leg adds to its slot's work.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cost {
+    /// Tokens that the slot must prefill before the first output.
+    pub uncached: u64,
+    /// Tokens that the slot holds while it decodes.
+    pub context: u64,
+}
+
+pub(crate) struct Reservation {
+    pub worker: Arc<Worker>,
+    rank: u16,
+    /// Work that ends with the first output.
+    prefill_work: u64,
+    /// Work that ends with the leg.
+    decode_work: u64,
+}
+
+impl Reservation {
+    pub(super) fn new(worker: Arc<Worker>, rank: u16, cost: Cost) -> Self {
+        let (prefill_work, decode_work) = (
+            cost.uncached,
+            WORK_PER_LEG + cost.context / CONTEXT_PER_UNIT,
+        );
+        let reservation = Self {
+            worker,
+            rank,
+            prefill_work,
+            decode_work,
+        };
+        reservation.load().begin_leg(prefill_work + decode_work);
+        reservation
+    }
+
+    fn load(&self) -> &Load {
+        &self.worker.loads[usize::from(self.rank)]
+    }
+
+    /// Call this at the leg's first output, which shows that its prompt has been computed.
+    pub fn prefilled(&mut self) {
+        let work = std::mem::take(&mut self.prefill_work);
+        self.load().remove_work(work);
+    }
+
+    /// Adds generated tokens to the leg's context.
+    pub fn grow(&mut self, tokens: u64) {
+        self.decode_work += tokens / CONTEXT_PER_UNIT;
+        self.load().add_work(tokens / CONTEXT_PER_UNIT);
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.load().end_leg(self.prefill_work + self.decode_work);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::{LoadReport, Origin, WorkerSpec};
+
+    fn worker() -> Arc<Worker> {
+        Arc::new(Worker::new(
+            WorkerSpec::for_test("10.0.0.1:8100", 1, 1, 0),
+            Origin::Flag,
+            None,
+        ))
+    }
+
+    #[test]
+    fn a_leg_weighs_its_prompt_until_its_first_output_and_then_its_growing_context() {
+        let worker = worker();
+        let mut leg = Reservation::new(
+            worker.clone(),
+            0,
+            Cost {
+                uncached: 1000,
+                context: 1600,
+            },
+        );
+        assert_eq!(worker.loads[0].work(), 1164);
+        leg.prefilled();
+        leg.grow(320);
+        assert_eq!(worker.loads[0].work(), 184);
+        drop(leg);
+        assert_eq!((worker.loads[0].work(), worker.loads[0].legs()), (0, 0));
+    }
+
+    #[test]
+    fn a_report_adds_only_what_our_own_legs_cannot_explain() {
+        let worker = worker();
+        let (load, leg) = (&worker.loads[0], || {
+            Reservation::new(
+                worker.clone(),
+                0,
+                Cost {
+                    uncached: 960,
+                    context: 0,
+                },
+            )
+        });
+        let before = leg();
+        let counts = load.leg_counts();
+        drop((before, leg()));
+        let work = |requests, kv_usage, decodes| {
+            load.apply_report(
+                &LoadReport {
+                    requests,
+                    kv_usage,
+                    kv_tokens: Some(160_000),
+                    ..LoadReport::default()
+                },
+                counts,
+                decodes,
+                1,
+            );
+            load.work()
+        };
+        assert_eq!(work(2, 0.5, false), 0);
+        assert_eq!(work(5, 0.5, false), 3 * 1024);
+        assert_eq!(work(2, 0.5, true), 5000);
+        assert_eq!(work(2, 1.0, false), 32 * 1024);
+    }
+}

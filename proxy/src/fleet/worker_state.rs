@@ -1,0 +1,94 @@
+//! The facts about a worker that change while it runs, and the types that describe them.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::{LoadReport, Models, health::Health};
+use crate::config::VllmVersion;
+
+/// How a worker came to be in the fleet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Origin {
+    /// The worker expires after this long without a heartbeat.
+    Heartbeat {
+        lifetime_ms: u32,
+    },
+    Flag,
+    Api,
+    Pod,
+    /// Another daemon lists the worker in its Lease.
+    Lease,
+}
+
+/// What the operator wants of a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum AdminState {
+    Active,
+    /// The worker gets no new requests.
+    Drained,
+    /// The worker gets no new requests, and is removed once its last leg has ended.
+    Leaving,
+}
+
+/// What a worker has reported about itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct WorkerInfo {
+    pub version: Option<VllmVersion>,
+    pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Models::is_unknown")]
+    pub models: Models,
+    /// The engine of each rank. A concurrent decode leg must name the engine that runs its prefill.
+    pub engines: Vec<Option<Arc<str>>>,
+}
+
+/// The daemon that reports on a remote worker, and the health that it last reported.
+pub(super) struct Reporter {
+    pub daemon: Arc<str>,
+    pub passes_probes: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct WarmUp {
+    pub began: Instant,
+    pub initial_work: u64,
+}
+
+pub(super) struct WorkerState {
+    pub health: Health,
+    pub admin_state: AdminState,
+    pub info: WorkerInfo,
+    pub last_heard: Instant,
+    /// The address that the worker's name last resolved to.
+    pub last_address: Option<SocketAddr>,
+    pub last_outage: Option<Instant>,
+    /// The kind of fault that last made the worker unhealthy.
+    pub cause: Option<&'static str>,
+    pub warm_up: Option<WarmUp>,
+    pub reports: Vec<LoadReport>,
+    pub reporter: Option<Reporter>,
+    /// What the worker's own daemon last reported. This is kept when that daemon is lost, so that a
+    /// later undrain is seen as a change.
+    pub reported_as_drained: bool,
+}
+
+impl WorkerState {
+    pub fn new() -> Self {
+        Self {
+            health: Health::new(),
+            admin_state: AdminState::Active,
+            info: WorkerInfo::default(),
+            last_heard: Instant::now(),
+            last_address: None,
+            last_outage: None,
+            cause: None,
+            warm_up: None,
+            reports: Vec::new(),
+            reporter: None,
+            reported_as_drained: false,
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The result of a policy's choice: a slot, and the reason for it.
+
+use super::prefix_index::RecordedPrompt;
+use crate::fleet::Slot;
+
+/// Why a slot was chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    Turn,
+    Random,
+    LeastWork,
+    BetterOfTwo,
+    Hash,
+    /// The slot that the hash names has too much to do.
+    HashOverflow,
+    Session,
+    NewSession,
+    CachedPrefix,
+    NewPrefix,
+    /// Waiting for the slot that has the prefix would take longer than computing it again.
+    Spill,
+    Imbalance,
+    /// The worker stores the response that the request is about.
+    StoredState,
+}
+
+impl Reason {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Turn => "turn",
+            Self::Random => "random",
+            Self::LeastWork => "least_work",
+            Self::BetterOfTwo => "better_of_two",
+            Self::Hash => "hash",
+            Self::HashOverflow => "hash_overflow",
+            Self::Session => "session",
+            Self::NewSession => "new_session",
+            Self::CachedPrefix => "cached_prefix",
+            Self::NewPrefix => "new_prefix",
+            Self::Spill => "spill",
+            Self::Imbalance => "imbalance",
+            Self::StoredState => "stored_state",
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Placement {
+    pub slot: Slot,
+    pub reason: Reason,
+    /// Prompt tokens that the slot is expected to have already.
+    pub cached: u64,
+    /// What `cache_aware` added to its index, for `Router::retract` to undo.
+    pub(super) recorded: Option<RecordedPrompt>,
+}
+
+impl Placement {
+    pub fn new(slot: &Slot, reason: Reason) -> Self {
+        Self {
+            slot: slot.clone(),
+            reason,
+            cached: 0,
+            recorded: None,
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A huge body costs no memory beyond its own size, and is not read at length on a shard.
+
+use crate::support::*;
+
+const SIZE: usize = 24 << 20;
+
+/// Repeats `filler` between `start` and `end`, up to about [`SIZE`] bytes.
+fn body(start: &str, filler: &[u8], end: &str) -> Vec<u8> {
+    [
+        start.as_bytes(),
+        &filler.repeat(SIZE / filler.len()),
+        end.as_bytes(),
+    ]
+    .concat()
+}
+
+#[tokio::test]
+async fn no_part_of_a_body_is_copied_or_parsed_into_memory() {
+    let form = "--b\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\n";
+    let mut copied = Vec::new();
+    for (path, start, filler, end, status) in [
+        ("/v1/responses", r#"{"tools":["#, &b"{},"[..], "{}]}", 503),
+        (
+            "/v1/responses",
+            r#"{"tools":[{"type":""#,
+            b"a",
+            r#""}]}"#,
+            503,
+        ),
+        (
+            "/v1/responses",
+            r#"{"previous_response_id":""#,
+            b"a",
+            r#""}"#,
+            400,
+        ),
+        ("/v1/completions", r#"{"stream":""#, b"\xff", r#""}"#, 503),
+        (
+            "/v1/completions",
+            r#"{"session_params":{"\n"#,
+            b"a",
+            r#"":1}}"#,
+            503,
+        ),
+        ("/v1/audio/transcriptions", form, b"a", "\r\n--b--", 503),
+        ("/workers", r#"{"url":""#, b"a", r#""}"#, 400),
+    ] {
+        let proxy = proxy("--worker-urls --policy consistent_hash").await;
+        let before = proxy.process.memory("VmHWM");
+        let content_type = match start == form {
+            true => "multipart/form-data; boundary=b",
+            false => "application/json",
+        };
+        let (line, headers) = (format!("POST {path}"), [("content-type", content_type)]);
+        let reply = proxy.send(&line, &headers, body(start, filler, end)).await;
+        assert_eq!(reply.status, status, "{start}");
+        let growth = (proxy.process.memory("VmHWM") - before) as usize;
+        if growth > SIZE * 3 / 2 {
+            copied.push(format!("{start} took {} MiB", growth >> 20));
+        }
+    }
+    assert!(copied.is_empty(), "{copied:#?}");
+}
+
+/// A helper thread scans each of these bodies once. A shard that read the same bytes again would
+/// use about as much CPU as the helper.
+#[tokio::test]
+async fn a_shard_does_not_read_a_body_again_after_a_helper_has_scanned_it() {
+    let mut read_again = Vec::new();
+    for (path, start, filler, end) in [
+        ("/v1/responses", r#"{"tools":[{"a":["#, "0.5,", "0]}]}"),
+        ("/v1/completions", r#"{"prompt":[["#, "0.5,", "0],[1]]}"),
+        (
+            "/v1/completions",
+            r#"{"session_params":{"a":["#,
+            "0.5,",
+            "0]}}",
+        ),
+        ("/v1/embeddings", "{", " ", r#""input":"a"}"#),
+    ] {
+        let proxy = proxy("--worker-urls --policy consistent_hash").await;
+        let body = body(start, filler.as_bytes(), end);
+        let reply = proxy.send(&format!("POST {path}"), &[], body).await;
+        assert_eq!(reply.status, 503, "{start}");
+        let [shard, helper] = ["shard", "helper"].map(|name| proxy.process.cpu_time_of(name));
+        if shard > helper / 2 {
+            read_again.push(format!(
+                "{start} took {shard:?} on shards, {helper:?} on helpers"
+            ));
+        }
+    }
+    assert!(read_again.is_empty(), "{read_again:#?}");
+}
