@@ -63,7 +63,7 @@ async fn no_part_of_a_body_is_copied_or_parsed_into_memory() {
 }
 
 /// A helper thread scans each of these bodies once. A shard that read the same bytes again would
-/// use about as much CPU as the helper.
+/// use CPU of the same order as the helper.
 #[tokio::test]
 async fn a_shard_does_not_read_a_body_again_after_a_helper_has_scanned_it() {
     let mut read_again = Vec::new();
@@ -83,7 +83,7 @@ async fn a_shard_does_not_read_a_body_again_after_a_helper_has_scanned_it() {
         let reply = proxy.send(&format!("POST {path}"), &[], body).await;
         assert_eq!(reply.status, 503, "{start}");
         let [shard, helper] = ["shard", "helper"].map(|name| proxy.process.cpu_time_of(name));
-        if shard > helper / 2 {
+        if shard > helper / 4 {
             read_again.push(format!(
                 "{start} took {shard:?} on shards, {helper:?} on helpers"
             ));

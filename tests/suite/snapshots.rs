@@ -1,7 +1,7 @@
 //! The control thread builds every snapshot, even when a shard made the change.
 //!
 //! These fleets have so many slots that one snapshot costs far more CPU than a few requests, so the
-//! thread that used the most CPU is the one that built it.
+//! thread that used most of the CPU is the one that built it.
 
 use crate::support::*;
 
@@ -23,9 +23,9 @@ async fn add_wide_worker(proxy: &Proxy, role: Role, flags: &str) -> Sim {
 }
 
 /// One prefill and two decode workers, beside 24,576 slots for a model that no request names.
-async fn large_fleet(flags: &str) -> (Cluster, Vec<Sim>) {
+async fn large_fleet(prefill: &str, flags: &str) -> (Cluster, Vec<Sim>) {
     let flags = format!("{NO_BACKGROUND_WORK} {flags}");
-    let cluster = cluster(Mode::NixlPull, &[""], &["", ""], &flags).await;
+    let cluster = cluster(Mode::NixlPull, &[prefill], &["", ""], &flags).await;
     let mut others = Vec::new();
     for _ in 0..24 {
         others.push(add_wide_worker(&cluster.proxy, Role::Decode, "--model other").await);
@@ -47,22 +47,27 @@ async fn assert_control_thread_does_the_work(proxy: &Proxy, change: impl Future<
     let after = cpu_times();
     let (shards, control) = (after[0] - before[0], after[1] - before[1]);
     assert!(
-        shards < control,
+        shards < control / 2,
         "shards took {shards:?}, and the control thread {control:?}"
     );
 }
 
 #[tokio::test]
 async fn a_new_nixl_engine_is_published_by_the_control_thread() {
-    let (cluster, _others) = large_fleet("").await;
-    let first_request = cluster.assert_serves(Api::Completions, false);
-    assert_control_thread_does_the_work(&cluster.proxy, first_request).await;
+    let (cluster, _others) = large_fleet("--dp 4", "").await;
+    // The first answer from each rank names its engine.
+    assert_control_thread_does_the_work(&cluster.proxy, async {
+        for _ in 0..4 {
+            cluster.assert_serves(Api::Completions, false).await;
+        }
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn an_ejection_is_published_by_the_control_thread() {
     let flags = "--cb-failure-threshold 1 --cb-timeout-duration-secs 3600";
-    let (cluster, _others) = large_fleet(flags).await;
+    let (cluster, _others) = large_fleet("", flags).await;
     let serve_two = async || {
         for _ in 0..2 {
             cluster.assert_serves(Api::Completions, false).await;
@@ -79,7 +84,7 @@ async fn an_ejection_is_published_by_the_control_thread() {
 
 #[tokio::test]
 async fn an_edit_is_published_by_the_control_thread_before_it_is_answered() {
-    let (cluster, _others) = large_fleet("").await;
+    let (cluster, _others) = large_fleet("", "").await;
     let (proxy, path) = (
         &cluster.proxy,
         format!("/workers/{}", url(&cluster.decode[0])),

@@ -34,7 +34,7 @@ impl PendingChanges {
     }
 
     /// Call this after the change has been made.
-    pub fn add(&self) {
+    pub fn note_change(&self) {
         self.counts.send_modify(|counts| {
             counts.made += 1;
             counts.last_made_at = Some(Instant::now());
@@ -80,11 +80,11 @@ mod tests {
     #[tokio::test]
     async fn a_change_made_during_a_rebuild_waits_for_the_next_but_holds_up_no_earlier_waiter() {
         let (pending, limit) = (PendingChanges::default(), Duration::from_secs(3600));
-        pending.add();
+        pending.note_change();
         let mut earlier = pin!(pending.until_published(limit));
         assert_eq!(earlier.as_mut().now_or_never(), None);
 
-        pending.publish_next(|| pending.add()).await;
+        pending.publish_next(|| pending.note_change()).await;
         assert_eq!(earlier.now_or_never(), Some(true));
         assert!(pending.is_pending());
         assert!(!pending.until_published(Duration::ZERO).await);

@@ -203,7 +203,7 @@ impl Fleet {
         if thread::current().id() == self.control_thread {
             self.rebuild_snapshot();
         } else {
-            self.pending.add();
+            self.pending.note_change();
         }
     }
 
