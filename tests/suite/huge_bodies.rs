@@ -83,7 +83,7 @@ async fn a_shard_does_not_read_a_body_again_after_a_helper_has_scanned_it() {
         let reply = proxy.send(&format!("POST {path}"), &[], body).await;
         assert_eq!(reply.status, 503, "{start}");
         let [shard, helper] = ["shard", "helper"].map(|name| proxy.process.cpu_time_of(name));
-        if shard > helper / 4 {
+        if shard > helper / 6 {
             read_again.push(format!(
                 "{start} took {shard:?} on shards, {helper:?} on helpers"
             ));

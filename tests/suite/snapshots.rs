@@ -15,7 +15,7 @@ fn url(sim: &Sim) -> String {
 
 /// Adds a worker, and tells the proxy that it has 1,024 ranks.
 async fn add_wide_worker(proxy: &Proxy, role: Role, flags: &str) -> Sim {
-    let sim = Sim::start(worker(role, Mode::NixlPull, flags)).unwrap();
+    let sim = Sim::start(worker(role, Mode::NixlPush, flags)).unwrap();
     let role = format!("{role:?}").to_lowercase();
     let new = json!({"url": url(&sim), "worker_type": role, "dp_size": 1024});
     assert_eq!(proxy.post("/workers", &new).await.status, 200);
@@ -25,7 +25,7 @@ async fn add_wide_worker(proxy: &Proxy, role: Role, flags: &str) -> Sim {
 /// One prefill and two decode workers, beside 24,576 slots for a model that no request names.
 async fn large_fleet(prefill: &str, flags: &str) -> (Cluster, Vec<Sim>) {
     let flags = format!("{NO_BACKGROUND_WORK} {flags}");
-    let cluster = cluster(Mode::NixlPull, &[prefill], &["", ""], &flags).await;
+    let cluster = cluster(Mode::NixlPush, &[prefill], &["", ""], &flags).await;
     let mut others = Vec::new();
     for _ in 0..24 {
         others.push(add_wide_worker(&cluster.proxy, Role::Decode, "--model other").await);
@@ -55,7 +55,7 @@ async fn assert_control_thread_does_the_work(proxy: &Proxy, change: impl Future<
 #[tokio::test]
 async fn a_new_nixl_engine_is_published_by_the_control_thread() {
     let (cluster, _others) = large_fleet("--dp 4", "").await;
-    // The first answer from each rank names its engine.
+    // In push mode, the first answer from each rank names its engine.
     assert_control_thread_does_the_work(&cluster.proxy, async {
         for _ in 0..4 {
             cluster.assert_serves(Api::Completions, false).await;
