@@ -5,7 +5,9 @@
 
 use crate::support::*;
 
-const NO_BACKGROUND_WORK: &str = "--health-check-interval-secs 3600 --load-check-interval-secs 0";
+/// Each worker is probed only once, so on a busy machine that probe must not time out.
+const NO_BACKGROUND_WORK: &str = "--health-check-interval-secs 3600 --health-check-timeout-secs 60 \
+                                  --load-check-interval-secs 0";
 /// The control thread is the main thread, which has the program's name.
 const CONTROL_THREAD: &str = "pdproxy";
 
