@@ -137,6 +137,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
 
     api_server.inspect(|client| kubernetes::start(client, &config, &fleet));
+    supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
     supervisor::spawn_forever("the prober", probes::run(config, fleet, server.upstream()));
     supervisor::spawn_forever("the upkeep task", upkeep::run(exporter, guarded));
     if let Some(listener) = instance {

@@ -25,7 +25,7 @@ mod xdp;
 pub(crate) use self::{
     access::{Access, Key, Keys},
     command_line::Config,
-    failures::{Breaker, HealthChecks},
+    failures::{Breaker, Deadlines, HealthChecks, Retries},
     limits::Limits,
     routing::{PolicyName, Routing},
     serving::EbpfMode,

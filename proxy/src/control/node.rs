@@ -68,7 +68,7 @@ impl Node {
                 );
             }
             self.control_ports = Some(stop.drop_guard());
-            server.fleet.hear_heartbeats(true);
+            server.fleet.set_receives_heartbeats(true);
         }
         if self.client_listeners.is_empty() {
             for shard in &mut self.shards {
@@ -104,7 +104,7 @@ impl Node {
     /// Closes the discovery and metrics ports. Workers reconnect to the successor, so this process
     /// stops expiring them.
     pub fn close_control_ports(&mut self) {
-        self.server.fleet.hear_heartbeats(false);
+        self.server.fleet.set_receives_heartbeats(false);
         self.control_ports = None;
     }
 

@@ -90,7 +90,7 @@ impl Prober {
         let checks = &self.config.health;
         let mut learned = Learned::default();
         let mut last_fault = None;
-        let needs_first_probe = worker.is_orphan() && worker.condition() == HealthStatus::Starting;
+        let needs_first_probe = worker.is_orphan() && worker.health() == HealthStatus::Starting;
         if worker.is_remote() && !needs_first_probe {
             self.wait_for_a_reason_to_probe(worker).await;
         }
@@ -99,26 +99,26 @@ impl Prober {
             let probe = result.as_ref().map_err(|error| error.fault).copied();
             if !worker.is_remote() || worker.is_orphan() {
                 self.learn(worker, probe, &mut learned, needs_engines).await;
-            } else if needs_engines && !worker.condition().answers() {
+            } else if needs_engines && !worker.health().passes_probes() {
                 // We forgot its engines when it went down, and its daemon may not report for minutes.
                 self.learn_engines(worker, probe).await;
             }
             self.record(worker, &result);
             // Say why a new worker gets no traffic, but only once for each kind of fault.
-            if let (HealthStatus::Starting, Err(error)) = (worker.condition(), &result)
+            if let (HealthStatus::Starting, Err(error)) = (worker.health(), &result)
                 && last_fault.replace(error.fault.label()) != Some(error.fault.label())
             {
                 info!("worker {} is not ready yet: it {error}", worker.name);
             }
 
             sleep(MIN_PAUSE.min(checks.interval)).await;
-            let is_in_doubt = worker.condition().answers() != result.is_ok()
-                || worker.condition() == HealthStatus::Ejected;
+            let is_in_doubt = worker.health().passes_probes() != result.is_ok()
+                || worker.health() == HealthStatus::Ejected;
             if worker.is_remote() && !is_in_doubt {
                 self.wait_for_a_reason_to_probe(worker).await;
-            } else if result.is_ok() && worker.condition() == HealthStatus::Healthy {
+            } else if result.is_ok() && worker.health() == HealthStatus::Healthy {
                 let rest_of_interval = checks.interval.saturating_sub(MIN_PAUSE);
-                let _ = timeout(rest_of_interval, worker.suspected.notified()).await;
+                let _ = timeout(rest_of_interval, worker.probe_now.notified()).await;
             }
         }
     }
@@ -143,11 +143,11 @@ impl Prober {
     /// ours still open, and by the daemons in turns if its own daemon's reports cannot be relied on.
     async fn wait_for_a_reason_to_probe(&self, worker: &Worker) {
         let interval = self.config.health.interval;
-        while timeout(interval, worker.suspected.notified())
+        while timeout(interval, worker.probe_now.notified())
             .await
             .is_err()
         {
-            let is_down = !worker.condition().answers();
+            let is_down = !worker.health().passes_probes();
             let outage = worker.last_outage().filter(|_| is_down);
             let outage = outage.map(|began| began.elapsed());
             let odds = intervals_per_turn(outage, interval, self.fleet.daemons());
@@ -166,7 +166,7 @@ impl Prober {
         needs_engines: bool,
     ) {
         // A worker that was down may have come back as another release.
-        if !worker.condition().answers() {
+        if !worker.health().passes_probes() {
             *learned = Learned::default();
         }
         if probe.is_ok() && !learned.version {
@@ -196,8 +196,7 @@ impl Prober {
         let version = answer["version"]
             .as_str()
             .and_then(|text| text.parse().ok());
-        self.fleet
-            .learn(worker, |identity| identity.version = version);
+        self.fleet.learn(worker, |info| info.version = version);
         if version.is_none()
             && worker.spec.moriio.is_some()
             && self.config.workers.assume_vllm_version.is_none()
@@ -231,8 +230,7 @@ impl Prober {
                 .and_then(|answer| connector::read_bootstrap(&answer))
                 .unwrap_or_default(),
         };
-        self.fleet
-            .learn(worker, |identity| identity.engines = engines);
+        self.fleet.learn(worker, |info| info.engines = engines);
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) async fn send(
     let snapshot = Arc::clone(&context.fleet.snapshot());
     let members = snapshot.members().iter();
     let members: Vec<_> = members
-        .filter(|member| member.condition.answers())
+        .filter(|member| member.health.passes_probes())
         .cloned()
         .collect();
     let limit = TimeLimit::until_first_output(&context.config.deadlines, false);
@@ -62,4 +62,5 @@ async fn relearn_models(context: &ShardContext, members: &[Arc<Member>]) {
     stream::iter(members)
         .for_each_concurrent(MAX_FAN_OUT, learn)
         .await;
+    fleet.until_published().await;
 }

@@ -89,7 +89,7 @@ impl<'a> LegSender<'a> {
         let mut headers = request.headers.clone();
         let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
         headers.insert(headers::REQUEST_ID, request_id);
-        let has_ranks = worker.spec.dp_size > 1 || slot.member.identity.engines.len() > 1;
+        let has_ranks = worker.spec.dp_size > 1 || slot.member.info.engines.len() > 1;
         let rank = (pins_rank && has_ranks).then_some(slot.rank);
         if let Some(rank) = rank {
             headers.insert(headers::RANK, rank.into());

@@ -209,6 +209,8 @@ impl Exchange {
         let mut history = History::default();
         context.retry_budget.refill_for_a_request();
         loop {
+            // An ejection or a new engine that a shard has just found must be in the snapshot.
+            context.fleet.until_published().await;
             history.prefilled_on = self.transfer.as_ref().and_then(Transfer::fetchable_prefill);
             let plan = match self.plan(wanted, &history)? {
                 NextStep::Attempt(plan) => plan,
@@ -418,7 +420,7 @@ impl Exchange {
         }
         blame::judge_workers(&self.context.fleet, &self.record, &self.failures);
         for placement in &self.unused_placements {
-            placement.retract();
+            self.context.shared.planner.router.retract(placement);
         }
         self.record.finish(&self.context.metrics);
     }

@@ -57,7 +57,7 @@ pub(super) async fn merge_lists(
     let serving = snapshot.members().iter().filter(|member| member.serving);
     let to_ask: Vec<_> = serving
         .filter(|member| {
-            let list = &member.identity.models.names;
+            let list = &member.info.models.names;
             let count = workers_by_list.entry(list).or_default();
             *count += 1;
             *count <= WORKERS_PER_LIST

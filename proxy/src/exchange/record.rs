@@ -133,7 +133,10 @@ impl RequestRecord {
     pub fn note_output(&mut self, stream_opened: Option<Instant>) {
         self.stream_opened = stream_opened;
         self.first_output = Some(Instant::now());
-        self.workers().for_each(|worker| worker.note_served());
+        for placement in self.prefill.iter_mut().chain(&mut self.decode) {
+            placement.confirm();
+            placement.slot.worker().note_served();
+        }
     }
 
     /// Records the metrics of a request for generated text, once it has its answer or its error.

@@ -73,7 +73,7 @@ impl ClientRequest {
         bytes: Bytes,
         router: &Router,
     ) -> Result<Self, Error> {
-        let uses_sessions = router.heeds_sessions();
+        let uses_sessions = router.uses_sessions();
         let (mut headers, mut session) = (head.headers, None);
         if uses_sessions {
             session = policy::session_in_headers(&headers);

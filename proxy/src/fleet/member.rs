@@ -1,9 +1,9 @@
-//! A worker as one snapshot sees it.
+//! Copies each worker's state for one snapshot, and decides whether the worker gets traffic.
 
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    AdminState, Capabilities, HealthStatus, Worker, WorkerInfo, pairing,
+    AdminState, Capabilities, HealthStatus, NEEDS_BASELINE, Worker, WorkerInfo,
     ports::{self, PortReport},
 };
 use crate::{
@@ -13,15 +13,15 @@ use crate::{
 
 pub(crate) struct Member {
     pub worker: Arc<Worker>,
-    pub condition: HealthStatus,
-    pub duty: AdminState,
-    pub identity: WorkerInfo,
+    pub health: HealthStatus,
+    pub admin_state: AdminState,
+    pub info: WorkerInfo,
     pub capabilities: Capabilities,
     /// See `Models::family`.
     pub(super) family: u64,
-    /// It gets traffic.
+    /// Whether the worker gets traffic.
     pub serving: bool,
-    /// It takes notify messages, and they can reach no other worker.
+    /// Whether the worker takes notify messages, and no other worker could receive them instead.
     pub notifiable: bool,
     /// Decode must be told which engine runs its prefill, so a rank serves only once that is known.
     pub needs_engines: bool,
@@ -31,10 +31,10 @@ pub(crate) struct Member {
 pub(super) fn describe_all(
     workers: &[Arc<Worker>],
     flags: &Workers,
-    heed_ejections: bool,
+    exclude_ejected: bool,
 ) -> Vec<Arc<Member>> {
     let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
-    let reports = workers.iter().zip(ports::survey(&specs));
+    let reports = workers.iter().zip(ports::find_collisions(&specs));
     let mut members: Vec<_> = reports
         .map(|(worker, ports)| Member::describe(worker, ports, flags))
         .collect();
@@ -49,11 +49,10 @@ pub(super) fn describe_all(
     };
     let healthy = members
         .iter()
-        .filter(|member| member.serving && member.condition == HealthStatus::Healthy);
+        .filter(|member| member.serving && member.health == HealthStatus::Healthy);
     let covered: HashSet<_> = healthy.map(job).collect();
-    for member in members.iter_mut().filter(|_| heed_ejections) {
-        member.serving &=
-            member.condition == HealthStatus::Healthy || !covered.contains(&job(member));
+    for member in members.iter_mut().filter(|_| exclude_ejected) {
+        member.serving &= member.health == HealthStatus::Healthy || !covered.contains(&job(member));
     }
     members.into_iter().map(Arc::new).collect()
 }
@@ -62,46 +61,49 @@ impl Member {
     fn describe(worker: &Arc<Worker>, ports: PortReport, flags: &Workers) -> Self {
         let (spec, state) = (&worker.spec, worker.state());
         let capabilities = Capabilities::of(
-            flags.assume_vllm_version.or(state.identity.version),
+            flags.assume_vllm_version.or(state.info.version),
             spec.moriio.as_ref(),
         );
         let mut member = Self {
             worker: worker.clone(),
-            condition: state.health.condition,
-            duty: state.duty,
-            identity: state.identity.clone(),
+            health: state.health.status,
+            admin_state: state.admin_state,
+            info: state.info.clone(),
             capabilities,
-            family: state.identity.models.family(),
+            family: state.info.models.family(),
             serving: false,
             notifiable: capabilities.takes_notify_messages && !ports.notify_is_unsafe,
             needs_engines: flags.kv_connector == ConnectorName::Mooncake
                 && spec.role == Role::Prefill,
             warnings: ports.warnings,
         };
-        let defect = member.defect();
-        member.serving =
-            member.condition.answers() && member.duty == AdminState::Active && defect.is_none();
-        member
-            .warnings
-            .extend(defect.into_iter().chain(member.doubts(flags)));
+        let unusable_reason = member.unusable_reason();
+        member.serving = member.health.passes_probes()
+            && member.admin_state == AdminState::Active
+            && unusable_reason.is_none();
+        member.warnings.extend(
+            unusable_reason
+                .into_iter()
+                .chain(member.flag_warnings(flags)),
+        );
         member
     }
 
     pub fn state(&self) -> &'static str {
-        match self.duty {
-            AdminState::Active => self.condition.name(),
+        match self.admin_state {
+            AdminState::Active => self.health.name(),
             AdminState::Drained => "drained",
             AdminState::Leaving => "leaving",
         }
     }
 
-    /// Why it can serve nothing although it answers.
-    pub(super) fn defect(&self) -> Option<String> {
-        if !self.condition.answers() {
+    /// Why the worker can serve nothing although its probes pass.
+    pub(super) fn unusable_reason(&self) -> Option<String> {
+        if !self.health.passes_probes() {
             return None;
         }
         let mut engines = self
-            .identity
+            .info
             .engines
             .iter()
             .take(self.worker.spec.dp_size.into());
@@ -110,13 +112,17 @@ impl Member {
                 "its Mooncake bootstrap server names no engine: check the port after its URL"
                     .to_owned(),
             ),
-            false => pairing::defect(self),
+            false => {
+                let moriio = self.worker.spec.moriio.as_ref()?;
+                (moriio.has_dp_and_tp() && !self.capabilities.spaces_ports_by_tp)
+                    .then(|| format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}"))
+            }
         }
     }
 
-    /// Flags that seem not to fit it.
-    fn doubts(&self, flags: &Workers) -> impl Iterator<Item = String> + use<> {
-        let (spec, engines) = (&self.worker.spec, self.identity.engines.len());
+    /// Warns of flags that do not seem to match the worker.
+    fn flag_warnings(&self, flags: &Workers) -> impl Iterator<Item = String> + use<> {
+        let (spec, engines) = (&self.worker.spec, self.info.engines.len());
         let unused_ranks = (engines > spec.dp_size.into()).then(|| {
             format!(
                 "it has {engines} DP ranks, of which {} get traffic: set --prefill-dp-size",

@@ -1,5 +1,5 @@
-//! The fleet as one process describes it to its successor. See `control::takeover` for how this may
-//! change.
+//! Describes the fleet to the process that takes over, and starts a fleet from such a record.
+//! `control::takeover` says how the format may change between releases.
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -10,7 +10,7 @@ use crate::lock;
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FleetRecord {
     pub workers: Vec<WorkerRecord>,
-    /// Workers from flags that were removed by hand, as `host:port`.
+    /// The `host:port` of each worker that flags name and an operator has removed.
     removed: Vec<String>,
 }
 
@@ -19,12 +19,18 @@ pub(crate) struct WorkerRecord {
     #[serde(flatten)]
     spec: WorkerSpec,
     origin: Origin,
-    duty: AdminState,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    said_to_be_drained: bool,
-    condition: HealthStatus,
+    #[serde(rename = "duty")]
+    admin_state: AdminState,
+    #[serde(
+        rename = "said_to_be_drained",
+        default,
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    reported_as_drained: bool,
+    #[serde(rename = "condition")]
+    health: HealthStatus,
     #[serde(flatten)]
-    identity: WorkerInfo,
+    info: WorkerInfo,
 }
 
 impl Fleet {
@@ -32,15 +38,15 @@ impl Fleet {
         let table = lock(&self.table);
         let workers = table.workers.values().map(|worker| {
             let state = worker.state();
-            let (duty, condition, identity) =
-                (state.duty, state.health.condition, state.identity.clone());
+            let (admin_state, health, info) =
+                (state.admin_state, state.health.status, state.info.clone());
             WorkerRecord {
                 spec: worker.spec.clone(),
                 origin: worker.origin,
-                duty,
-                said_to_be_drained: state.said_to_be_drained,
-                condition,
-                identity,
+                admin_state,
+                reported_as_drained: state.reported_as_drained,
+                health,
+                info,
             }
         });
         FleetRecord {
@@ -49,8 +55,8 @@ impl Fleet {
         }
     }
 
-    /// Starts with the workers that our flags name and a predecessor's others, each as the
-    /// predecessor found it, so that they serve at once.
+    /// Adds the workers that this process's flags name, and those that the previous process found
+    /// in other ways. Each keeps its inherited health, so that it can serve at once.
     pub fn populate(&self, mut flagged: Vec<WorkerSpec>, inherited: FleetRecord) {
         let mut table = lock(&self.table);
         for gone in flagged.extract_if(.., |spec| {
@@ -61,7 +67,7 @@ impl Fleet {
         let others = inherited
             .workers
             .iter()
-            .filter(|record| record.duty != AdminState::Leaving)
+            .filter(|record| record.admin_state != AdminState::Leaving)
             .filter(|record| match record.origin {
                 Origin::Flag => false,
                 Origin::Pod => self.config.kubernetes.service_discovery,
@@ -71,26 +77,27 @@ impl Fleet {
         let others = others.map(|record| (record.spec.clone(), record.origin));
         for (spec, origin) in others.chain(flagged.into_iter().map(|spec| (spec, Origin::Flag))) {
             let name = spec.endpoint.to_string();
-            if let Err(refusal) = self.insert(&mut table, spec, origin) {
+            if let Err(refusal) = self.insert_worker(&mut table, spec, origin) {
                 warn!("worker {name} is left out: {refusal}");
             }
         }
         for record in inherited
             .workers
             .into_iter()
-            .filter(|record| record.duty != AdminState::Leaving)
+            .filter(|record| record.admin_state != AdminState::Leaving)
         {
             if let Some(worker) = table.workers.get(&record.spec.endpoint.to_string()) {
                 let mut state = worker.state();
-                state.said_to_be_drained = record.said_to_be_drained;
-                (state.health, state.identity, state.duty) = (
-                    Health::inherited(record.condition),
-                    record.identity,
-                    record.duty,
+                state.reported_as_drained = record.reported_as_drained;
+                (state.health, state.info, state.admin_state) = (
+                    Health::inherited(record.health),
+                    record.info,
+                    record.admin_state,
                 );
             }
         }
-        self.publish(&table);
+        drop(table);
+        self.publish();
     }
 }
 

@@ -52,7 +52,7 @@ impl Planner {
                 Ok(single(placement, decode_cost(tokens), None))
             }
             Need::AnyWorker => {
-                let placement = policy::in_turn(&decision.eligible.any, &history.failed);
+                let placement = policy::in_turn(&decision.eligible.serving, &history.failed);
                 Ok(single(
                     placement.ok_or_else(no_workers)?,
                     Cost::default(),
@@ -132,14 +132,14 @@ impl Decision<'_> {
             return Some(DecodeOnlyReason::PrefillKeptNothing);
         }
         // The reasons below are preferences, so they yield if no decode worker can serve alone.
-        if self.eligible.alone.slots.is_empty() {
+        if self.eligible.standalone.slots.is_empty() {
             return None;
         }
         let flags = &self.planner.config.routing;
         let mut prefill = self.eligible.prefill.slots.iter();
         // A worker that has just failed this request may be dead before its probes say so.
         let is_healthy = |slot: &Slot| {
-            slot.member.condition == HealthStatus::Healthy
+            slot.member.health == HealthStatus::Healthy
                 && !self.history.failed.contains(&slot.worker().id)
         };
         // A READ is safe only if decode shows that it began before prefill's hold ended.
@@ -183,7 +183,7 @@ impl Decision<'_> {
     /// Chooses a slot that can serve a whole request. `what` names the request in the error.
     fn one_engine(&self, what: &str) -> Result<Placement, Error> {
         let eligible = self.eligible;
-        self.place(&eligible.alone).ok_or_else(|| {
+        self.place(&eligible.standalone).ok_or_else(|| {
             let mut decode = eligible.with_role(Role::Decode);
             if eligible.serving_count(Role::Decode) == 0 {
                 Error::Unavailable(self.snapshot.why_unready(eligible).unwrap_or_default())
@@ -210,7 +210,9 @@ impl Decision<'_> {
     fn find_stored(&self) -> Result<NextStep, Error> {
         let members = self.snapshot.members().iter();
         let workers: Vec<_> = members
-            .filter(|member| member.worker.spec.role != Role::Prefill && member.condition.answers())
+            .filter(|member| {
+                member.worker.spec.role != Role::Prefill && member.health.passes_probes()
+            })
             .cloned()
             .collect();
         match workers.is_empty() {

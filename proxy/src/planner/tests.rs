@@ -223,7 +223,9 @@ fn what_prefill_did_decides_the_next_plan() {
     assert_eq!(case.plan(text), "d3 fetches");
 
     for name in ["d1:80", "d3:80"] {
-        case.fleet.assign(name, AdminState::Drained).unwrap();
+        case.fleet
+            .set_admin_state(name, AdminState::Drained)
+            .unwrap();
     }
     assert_eq!(case.plan(text), "p2 to d2, Concurrent");
 
@@ -234,7 +236,9 @@ fn what_prefill_did_decides_the_next_plan() {
 #[test]
 fn a_stored_response_is_served_only_by_the_worker_that_has_it() {
     let mut case = Case::new("", "p1 d1 d2 d3:old d4:starting").after_failures_of("d2");
-    case.fleet.assign("d2:80", AdminState::Drained).unwrap();
+    case.fleet
+        .set_admin_state("d2:80", AdminState::Drained)
+        .unwrap();
     let [on_d2, on_d3] = ["d2", "d3"].map(|name| case.id_stored_on(name));
     let follow_up = |id| {
         Need::Generation(Generation {

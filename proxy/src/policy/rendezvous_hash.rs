@@ -1,12 +1,13 @@
-//! Each key scores every slot, and takes the best that has room.
+//! The `rendezvous_hash` policy. A key gives every slot a score, and goes to the best slot that is not
+//! overloaded.
 
-use super::{Candidates, Placement, bounded};
+use super::{Placement, bounded, candidates::Candidates};
 use crate::{fleet::Slot, hash};
 
 /// Lower is better.
 #[inline]
 pub(super) fn score(key: u64, slot: &Slot) -> u64 {
-    hash::join(key, slot.load.identity)
+    hash::join(key, slot.load.hash)
 }
 
 pub(super) fn choose(candidates: Candidates<'_>, key: u64) -> Option<Placement> {

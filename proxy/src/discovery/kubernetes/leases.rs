@@ -75,11 +75,11 @@ pub(super) async fn follow(client: Client, own: OwnLease, config: Arc<Config>, f
     loop {
         let batch = failures.next_batch(&mut events, &fleet).await;
         {
-            let mut hearing = fleet.hearing();
+            let mut update = fleet.remote_update();
             batch
                 .into_iter()
-                .for_each(|event| table.apply(event, &mut hearing));
-            table.renew_claims(&mut hearing);
+                .for_each(|event| table.apply(event, &mut update));
+            table.renew_claims(&mut update);
         }
         fleet.set_daemons(table.daemons());
         if let Some((name, resource_version)) = table.take_expired() {
@@ -118,44 +118,44 @@ impl PeerTable {
             .count() as u32
     }
 
-    fn apply(&mut self, event: Event<Lease>, hearing: &mut RemoteUpdate<'_>) {
+    fn apply(&mut self, event: Event<Lease>, update: &mut RemoteUpdate<'_>) {
         let name =
             |lease: &Lease| Arc::<str>::from(lease.metadata.name.as_deref().unwrap_or_default());
         match event {
-            Event::Apply(lease) if name(&lease) == self.own => self.tick(hearing),
+            Event::Apply(lease) if name(&lease) == self.own => self.tick(update),
             Event::InitApply(lease) if name(&lease) == self.own => {}
-            Event::Apply(lease) => self.read(name(&lease), lease, hearing),
+            Event::Apply(lease) => self.read(name(&lease), lease, update),
             Event::Delete(lease) => {
                 self.peers.remove(&name(&lease));
-                hearing.disbelieve(&name(&lease));
+                update.mark_daemon_lost(&name(&lease));
             }
             Event::Init => self.listed.clear(),
             Event::InitApply(lease) => {
                 self.listed.insert(name(&lease));
-                self.read(name(&lease), lease, hearing);
+                self.read(name(&lease), lease, update);
             }
             Event::InitDone => {
                 let gone = self
                     .peers
                     .extract_if(.., |name, _| !self.listed.contains(name));
-                gone.for_each(|(name, _)| hearing.disbelieve(&name));
+                gone.for_each(|(name, _)| update.mark_daemon_lost(&name));
             }
         }
     }
 
-    fn renew_claims(&mut self, hearing: &mut RemoteUpdate<'_>) {
+    fn renew_claims(&mut self, update: &mut RemoteUpdate<'_>) {
         for (name, peer) in self
             .peers
             .iter_mut()
             .filter(|(_, peer)| peer.missed.is_some())
         {
-            peer.contested = hearing.claim(name, std::mem::take(&mut peer.contested));
+            peer.contested = update.claim(name, std::mem::take(&mut peer.contested));
         }
     }
 
     /// Counts one renewal of our own Lease. Writes for a change of workers come sooner than a
     /// renewal is due, and are not counted.
-    fn tick(&mut self, hearing: &mut RemoteUpdate<'_>) {
+    fn tick(&mut self, update: &mut RemoteUpdate<'_>) {
         if self.last_tick.elapsed() < record::period(self.daemons()).mul_f64(0.9) {
             return;
         }
@@ -165,7 +165,7 @@ impl PeerTable {
                 warn!(
                     "daemon {name} has stopped renewing its Lease: its workers stay while they pass probes"
                 );
-                hearing.disbelieve(name);
+                update.mark_daemon_lost(name);
             }
             peer.missed = peer
                 .missed
@@ -174,7 +174,7 @@ impl PeerTable {
         }
     }
 
-    fn read(&mut self, name: Arc<str>, lease: Lease, hearing: &mut RemoteUpdate<'_>) {
+    fn read(&mut self, name: Arc<str>, lease: Lease, update: &mut RemoteUpdate<'_>) {
         let (spec, known) = (
             lease.spec.clone().unwrap_or_default(),
             self.peers.get(&name),
@@ -204,7 +204,7 @@ impl PeerTable {
         if record.is_err()
             || known.is_some_and(|known| known.spec.holder_identity != spec.holder_identity)
         {
-            hearing.disbelieve(&name);
+            update.mark_daemon_lost(&name);
         }
         let entries = record.unwrap_or_else(|invalid| vec![Err(invalid)]);
         let fault = entries
@@ -217,11 +217,11 @@ impl PeerTable {
                 warn!("refused some or all of the Lease {name}: {fault}");
             }
         }
-        let testimonies = entries.into_iter().flatten().collect();
+        let reports = entries.into_iter().flatten().collect();
         let contested = if is_alive {
-            hearing.believe(&name, testimonies)
+            update.replace_workers(&name, reports)
         } else {
-            hearing.adopt(&name, testimonies);
+            update.adopt(&name, reports);
             Vec::new()
         };
         let version = lease.metadata.resource_version;

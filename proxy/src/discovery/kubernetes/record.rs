@@ -80,7 +80,7 @@ impl OwnLease {
             let mut workers = workers.to_vec();
             workers
                 .iter_mut()
-                .for_each(|worker| worker.identity.models.names = Arc::default());
+                .for_each(|worker| worker.info.models.names = Arc::default());
             text = encode(workers);
         }
         Lease {
@@ -127,11 +127,11 @@ pub(super) fn read(
         "is not one that this release knows",
     )?;
     let read = |worker| {
-        let mut testimony: WorkerReport =
+        let mut report: WorkerReport =
             serde_json::from_value(worker).map_err(|_| malformed("a worker"))?;
         // No record may make us send prompts in the clear.
-        testimony.spec.endpoint.tls |= config.access.worker_tls;
-        check(&testimony, &config.workers).map(|()| testimony)
+        report.spec.endpoint.tls |= config.access.worker_tls;
+        check(&report, &config.workers).map(|()| report)
     };
     Ok(record.workers.into_iter().map(read).collect())
 }
@@ -140,7 +140,7 @@ pub(super) fn read(
 fn check(
     WorkerReport {
         spec,
-        identity,
+        info,
         reports,
         ..
     }: &WorkerReport,
@@ -162,21 +162,21 @@ fn check(
         "moriio",
         "has sizes or ports that cannot be",
     )?;
-    spec.misfit(flags).map_or(Ok(()), |problem| {
+    spec.config_conflict(flags).map_or(Ok(()), |problem| {
         Err(Invalid {
             field: "a worker does not fit:",
             problem,
         })
     })?;
 
-    let mut names = identity
+    let mut names = info
         .engines
         .iter()
         .flatten()
         .map(|engine| &**engine)
-        .chain(identity.model.as_deref());
+        .chain(info.model.as_deref());
     let is_bounded =
-        identity.models.is_within_limits() && identity.engines.len() <= MAX_PARALLEL_SIZE.into();
+        info.models.is_within_limits() && info.engines.len() <= MAX_PARALLEL_SIZE.into();
     require(
         is_bounded && names.all(|name| name.len() <= 1024),
         "a name",
@@ -273,8 +273,8 @@ mod tests {
 
     #[test]
     fn a_record_cannot_turn_tls_off() {
-        let testimony = read_with("--worker-tls", &version_1()).unwrap();
-        assert_eq!(testimony.spec.endpoint.url(), "https://10.0.0.2:8200");
+        let report = read_with("--worker-tls", &version_1()).unwrap();
+        assert_eq!(report.spec.endpoint.url(), "https://10.0.0.2:8200");
     }
 
     #[test]
