@@ -82,7 +82,7 @@ tests:
         exp_alerts:
           - exp_labels: {worker: "w:1", severity: "warning"}
             exp_annotations:
-              summary: "w:1 has a warning, such as a port overlap. /workers has the cure."
+              summary: "w:1 has a warning, such as a port overlap. /workers says how to fix it."
   - interval: 1m
     input_series:
       - {series: 'pdproxy_cleanups_total{action="release",result="failed"}', values: 1x10 2+1x30}

@@ -163,3 +163,20 @@ async fn a_stream_that_its_client_leaves_does_not_clear_a_workers_failures() {
     cluster.complete(true).await.text().await;
     until_state(&cluster.proxy, &cluster.decode[0], "ejected").await;
 }
+
+#[tokio::test]
+async fn a_failing_worker_is_ejected_while_the_retried_streams_are_still_open() {
+    let decode = ["--fault 5xx", "--step-ms 600000"];
+    let cluster = cluster(
+        Mode::Read,
+        &[""],
+        &decode,
+        "--cb-timeout-duration-secs 3600",
+    )
+    .await;
+    let mut streams = Vec::new();
+    for _ in 0..12 {
+        streams.push(cluster.complete(true).await);
+    }
+    assert_eq!(legs(&cluster.decode[0]).len(), 3);
+}

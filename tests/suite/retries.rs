@@ -302,3 +302,53 @@ async fn a_leg_is_still_watched_after_its_worker_has_expired() {
     cluster.decode[0].fail(Fault::Terminate).await;
     assert!(stream.text().await.contains("shut down"));
 }
+
+#[tokio::test]
+async fn keep_alive_comments_do_not_hide_that_a_worker_has_shut_down() {
+    let cluster = cluster(Mode::Read, &[SHORT_HOLD], &["--keep-alive-ms 100"], "").await;
+    let decode = &cluster.decode[0];
+    decode.fail_once(Fault::StallMidStream);
+    let begun = cluster.complete(true).await;
+    decode.fail_once(Fault::StallAfterHeaders);
+    let shut_down = async {
+        until_legs(decode, 2).await;
+        decode.fail(Fault::Terminate).await;
+    };
+    let (waiting, ()) = tokio::join!(cluster.complete(true), shut_down);
+    assert!(waiting.error(502).await.contains("shut down"));
+    assert!(begun.text().await.contains("shut down"));
+}
+
+#[tokio::test]
+async fn blocks_are_not_fetched_from_a_prefill_that_died_with_its_decode() {
+    let flags = format!("{NO_PROBES} --kv-hold-secs 60 --retry-initial-backoff-ms 1000");
+    let mut cluster = cluster(Mode::Read, &["", ""], &["", ""], &flags).await;
+    cluster.decode[0].fail(Fault::Refuse).await;
+    let (proxy, body) = (&cluster.proxy, request_body(Api::Chat, "hello", 5, true));
+    // Round robin gives one of two requests the decode worker that refuses.
+    for _ in 0..2 {
+        let before = cluster
+            .prefill
+            .iter()
+            .map(|sim| legs(sim).len())
+            .collect::<Vec<_>>();
+        let kill_its_prefill = async {
+            proxy.process.logs("could not be reached").await;
+            for (sim, before) in cluster.prefill.iter_mut().zip(before) {
+                if legs(sim).len() > before {
+                    sim.kill();
+                }
+            }
+            std::future::pending().await
+        };
+        let generated = tokio::select! {
+            reply = proxy.post("/v1/chat/completions", &body) => reply.generated().await,
+            never = kill_its_prefill => never,
+        };
+        assert_eq!(generated.text, expected_text(Api::Chat, &body, 5));
+        if proxy.metric("pdproxy_retries_total").await > 0.0 {
+            break;
+        }
+    }
+    assert_eq!(proxy.metric("pdproxy_retries_total").await, 1.0);
+}

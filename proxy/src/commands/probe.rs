@@ -10,8 +10,10 @@ use crate::control::instance;
 #[derive(Parser)]
 #[command(name = "pdproxy probe")]
 pub(crate) struct Options {
+    /// What to check
     #[arg(default_value = "readiness")]
     check: Check,
+    /// The name that the process was started with
     #[arg(long, value_name = "NAME", env = "PDPROXY_INSTANCE")]
     instance: String,
 }

@@ -19,6 +19,7 @@ const WORKER: &str = "HOST:PORT[,tp=N][,dp=N][,pp=N][,node=HOST]...";
 #[derive(Parser)]
 #[command(name = "pdproxy worker-config")]
 pub(crate) struct Options {
+    /// Whether decode reads the KV or prefill writes it
     #[arg(long, ignore_case = true)]
     mode: Mode,
     /// The proxy's --vllm-discovery-address, as workers reach it
@@ -27,7 +28,7 @@ pub(crate) struct Options {
     /// A prefill worker's HTTP address and sizes; `dp` counts all nodes, and `node` names each further one
     #[arg(long, value_name = WORKER)]
     prefill: Vec<Instance>,
-    /// The same for a decode worker
+    /// A decode worker's HTTP address and sizes, in the same form as --prefill
     #[arg(long, value_name = WORKER)]
     decode: Vec<Instance>,
     /// Where each host's ranges start; the default lies below the ports that Linux hands out itself

@@ -152,7 +152,7 @@ async fn free_decode(transfer: &Transfer) {
         (_, Decode::Unsent | Decode::Loaded | Decode::Refused) => return,
         (Prefill::Unsent | Prefill::Refused, _) => false,
         (Prefill::Holding { .. }, Decode::Abandoned)
-            if !transfer.timed_out && is_prefill_alive(transfer).await =>
+            if !transfer.timed_out && transfer.is_prefill_alive().await =>
         {
             return watch_prefill(transfer);
         }
@@ -200,7 +200,7 @@ async fn prefill_again(transfer: &mut Transfer, request: &ClientRequest) {
     // If prefill has been down, it is another engine now, and this request may be why it died.
     let prefill = transfer.pair.prefill.clone();
     let connect = context.upstream.connect(prefill.worker(), Reuse::Never);
-    if is_prefill_alive(transfer).await
+    if transfer.is_prefill_alive().await
         && let Ok(connection) = connect.await
     {
         let sender = LegSender::new(&context, request, None);
@@ -208,13 +208,6 @@ async fn prefill_again(transfer: &mut Transfer, request: &ClientRequest) {
         let _ = timeout(hold, transfer.prefill.end()).await;
     }
     count(PREFILL_LEG, transfer.prefilled_at().is_some());
-}
-
-/// Whether prefill passes a health check now, and has not been down since the transfer began.
-async fn is_prefill_alive(transfer: &Transfer) -> bool {
-    let (context, worker) = (&transfer.context, transfer.pair.prefill.worker());
-    let checks = &context.config.health;
-    context.upstream.is_healthy(worker, checks).await && worker.last_outage() < Some(transfer.began)
 }
 
 fn count(action: &'static str, has_worked: bool) {

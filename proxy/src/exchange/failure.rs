@@ -21,6 +21,7 @@ pub(super) struct LegFailure {
     pub error: LegError,
     pub blame: Blame,
     pub at: Instant,
+    is_after_output: bool,
 }
 
 impl LegFailure {
@@ -30,6 +31,7 @@ impl LegFailure {
             worker: worker.clone(),
             blame: error.fault.blame(),
             at: Instant::now(),
+            is_after_output: false,
             error,
         }
     }
@@ -38,6 +40,7 @@ impl LegFailure {
     /// tried. So breaking off counts against it without that comparison.
     pub fn after_output(worker: &Arc<Worker>, error: LegError) -> Self {
         let mut failure = Self::new(worker, error);
+        failure.is_after_output = true;
         if matches!(failure.error.fault, Fault::Closed | Fault::ErrorEvent) {
             failure.blame = Blame::Worker;
         }
@@ -54,7 +57,12 @@ impl LegFailure {
     pub fn log(&self, id: AttemptId, request: Option<&ClientRequest>, context: &ShardContext) {
         let Self { worker, error, .. } = self;
         let (role, name) = (worker.spec.role, &worker.name);
-        let line = format!("request {id}: {role} worker {name} {error}");
+        let when = if self.is_after_output {
+            "in mid-stream, "
+        } else {
+            ""
+        };
+        let line = format!("request {id}: {when}{role} worker {name} {error}");
         let (Some(Cause::WorkerMessage(message)), Some(request)) = (error.cause.clone(), request)
         else {
             return warn!("{line}");

@@ -47,6 +47,7 @@ use crate::{
     body::Api,
     connector::AttemptId,
     error::{Error, Fault, LegError, Outcome},
+    fleet::Slot,
     planner::{History, NextStep, Plan, PlanRequest},
     policy::Placement,
     respond,
@@ -65,8 +66,10 @@ pub(crate) struct Exchange {
     request: Option<Rc<ClientRequest>>,
     /// The two legs of the current attempt, with the load that they put on their slots.
     transfer: Option<Transfer>,
+    /// What the attempts so far have found, for the next plan.
+    history: History,
     retries: Retries,
-    /// Every leg that has failed so far.
+    /// The failed legs that have not been judged yet.
     failures: Vec<LegFailure>,
     /// Slots that were chosen for the prompt, but never computed it.
     unused_placements: Vec<Placement>,
@@ -90,6 +93,7 @@ impl Exchange {
             permit: None,
             request: None,
             transfer: None,
+            history: History::default(),
             retries: Retries::default(),
             failures: Vec::new(),
             unused_placements: Vec::new(),
@@ -206,18 +210,16 @@ impl Exchange {
     ) -> Result<Answer, Error> {
         let context = self.context.clone();
         let limit = TimeLimit::until_first_output(&context.config.deadlines, request.streams);
-        let mut history = History::default();
         context.retry_budget.refill_for_a_request();
         loop {
             // An ejection or a new engine that a shard has just found must be in the snapshot.
             context.fleet.until_published().await;
-            history.prefilled_on = self.transfer.as_ref().and_then(Transfer::fetchable_prefill);
-            let plan = match self.plan(wanted, &history)? {
+            let plan = match self.plan(wanted)? {
                 NextStep::Attempt(plan) => plan,
                 NextStep::FindStored(workers) => {
                     let sender = LegSender::new(&context, request, self.record.span());
                     let search = stored::find_worker(sender, workers, self.record.id, limit);
-                    history.stored_on = Some(Box::pin(search).await?);
+                    self.history.stored_on = Some(Box::pin(search).await?);
                     continue;
                 }
             };
@@ -228,23 +230,26 @@ impl Exchange {
                     return Ok(answer);
                 }
                 Ok(None) => {
+                    self.note_unsent_legs();
                     self.end_transfer();
-                    history.prefill_kept_nothing = true;
+                    self.history.prefill_kept_nothing = true;
                 }
                 Err(failure) => {
-                    history.failed.push(failure.worker.id);
                     let pause = self.prepare_retry(failure, limit)?;
                     sleep(pause).await;
+                    self.history.prefilled_on = Box::pin(self.fetchable_prefill()).await;
                 }
             }
         }
     }
 
-    fn plan(&mut self, wanted: &PlanRequest<'_>, history: &History) -> Result<NextStep, Error> {
+    fn plan(&mut self, wanted: &PlanRequest<'_>) -> Result<NextStep, Error> {
         let ShardContext { fleet, shared, .. } = &*self.context;
         // When no slot is left, the failure that led to that tells the client more.
         let last_failure = || self.failures.last().map(LegFailure::to_error);
-        let step = shared.planner.plan(wanted, &fleet.snapshot(), history);
+        let step = shared
+            .planner
+            .plan(wanted, &fleet.snapshot(), &self.history);
         match step.map_err(|error| last_failure().unwrap_or(error))? {
             NextStep::Attempt(Plan::Transfer(plan))
                 if shared.cleanups.len() >= cleanup::MAX_PENDING =>
@@ -262,7 +267,7 @@ impl Exchange {
     /// Sends a plan's legs and waits for the first output.
     async fn attempt(&mut self, plan: Plan, request: &ClientRequest, limit: TimeLimit) -> Attempt {
         // Whatever closed one pooled connection has probably closed the others too.
-        let reuse = match self.failures.is_empty() {
+        let reuse = match self.history.failed.is_empty() {
             true => Reuse::Allowed,
             false => Reuse::Never,
         };
@@ -302,18 +307,11 @@ impl Exchange {
     /// Records a failed attempt. Returns the pause before the next one, or else the client's error.
     fn prepare_retry(&mut self, failure: LegFailure, limit: TimeLimit) -> Result<Duration, Error> {
         let (fault, error) = (failure.error.fault, failure.to_error());
+        self.history.failed.push(failure.worker.id);
         self.note_failure(failure);
-        if let Some(transfer) = &self.transfer {
-            let (prefill, decode) = (&self.record.prefill, &self.record.decode);
-            let unsent = [
-                prefill.as_ref().filter(|_| !transfer.has_sent_prefill()),
-                decode.as_ref().filter(|_| !transfer.has_sent_decode()),
-            ];
-            self.unused_placements
-                .extend(unsent.into_iter().flatten().cloned());
-            if transfer.fetchable_prefill().is_none() {
-                self.end_transfer();
-            }
+        self.note_unsent_legs();
+        if !self.transfer.as_ref().is_some_and(Transfer::is_fetchable) {
+            self.end_transfer();
         }
         let ShardContext {
             config,
@@ -326,7 +324,32 @@ impl Exchange {
             .ok_or(error)
     }
 
-    /// Logs a failed leg now. Whether it counts against its worker is decided in [`Self::settle`].
+    /// The prefill slot of a failed attempt, if the next attempt can use its blocks. Prefill may have
+    /// died together with decode, and a read from a dead worker would hang the partner.
+    async fn fetchable_prefill(&mut self) -> Option<Slot> {
+        let transfer = self.transfer.as_ref()?;
+        let prefill = &transfer.pair.prefill;
+        if !transfer.is_prefill_alive().await {
+            self.history.failed.push(prefill.worker().id);
+            return None;
+        }
+        transfer.is_fetchable().then(|| prefill.clone())
+    }
+
+    fn note_unsent_legs(&mut self) {
+        let Some(transfer) = &self.transfer else {
+            return;
+        };
+        let (prefill, decode) = (&self.record.prefill, &self.record.decode);
+        let unsent = [
+            prefill.as_ref().filter(|_| !transfer.has_sent_prefill()),
+            decode.as_ref().filter(|_| !transfer.has_sent_decode()),
+        ];
+        self.unused_placements
+            .extend(unsent.into_iter().flatten().cloned());
+    }
+
+    /// Logs a failed leg. Whether it counts against its worker is decided later, in `blame.rs`.
     fn note_failure(&mut self, failure: LegFailure) {
         failure.log(self.record.id, self.request.as_deref(), &self.context);
         if failure.error.fault != Fault::NoSockets {
@@ -339,6 +362,8 @@ impl Exchange {
         let record = &mut self.record;
         if answer.status().is_success() {
             record.note_output(answer.body().head_arrived());
+            // A stream can last minutes, and until its end a broken worker would keep its traffic.
+            blame::judge_failures(&self.context.fleet, record, self.failures.drain(..));
         } else if answer.status().is_client_error() {
             let prefill = record.prefill.iter().filter(|_| record.prefilled.is_none());
             self.unused_placements
@@ -418,7 +443,7 @@ impl Exchange {
         if self.has_sent_early_head() {
             self.record.status = Some(StatusCode::OK);
         }
-        blame::judge_workers(&self.context.fleet, &self.record, &self.failures);
+        blame::judge_workers(&self.context.fleet, &self.record, self.failures.drain(..));
         for placement in &self.unused_placements {
             self.context.shared.planner.router.retract(placement);
         }

@@ -54,6 +54,8 @@ pub(super) struct RequestRecord {
     pub decode: Option<Placement>,
     decode_only: Option<DecodeOnlyReason>,
     began: Option<Instant>,
+    /// When its decode leg turned to another worker, if it did.
+    redirected: Option<Instant>,
     pub prefilled: Option<Instant>,
     /// When a stream's worker sent its head.
     stream_opened: Option<Instant>,
@@ -76,6 +78,7 @@ impl RequestRecord {
             decode: None,
             decode_only: None,
             began: None,
+            redirected: None,
             prefilled: None,
             stream_opened: None,
             first_output: None,
@@ -112,6 +115,7 @@ impl RequestRecord {
         self.decode_only = decode_only;
         // A fetch goes on with the same prefill, and so with the same id.
         if matches!(plan, Plan::Fetch { .. }) {
+            self.redirected = Some(Instant::now());
             return;
         }
         // Workers remember the ids of finished transfers, so a retry needs a new one.
@@ -156,7 +160,7 @@ impl RequestRecord {
         if let (Some(first_token), Some(decode), Some(could_begin)) = (
             self.first_token(),
             &self.decode,
-            self.prefilled.or(self.began),
+            self.began.max(self.prefilled).max(self.redirected),
         ) {
             metrics.first_token(first_token - self.arrived);
             for (phase, length) in self.phases() {

@@ -26,7 +26,7 @@ use crate::{
     fleet::Reservation,
     role::Role,
     timer::LazyTimer,
-    upstream::Reply,
+    upstream::{MAX_SILENCE, Reply},
 };
 
 /// A plain answer up to this size is read whole before any of it is sent, so a cut can be retried.
@@ -115,7 +115,6 @@ impl AnswerBody {
         if let Rest::Events(stream) = &mut self.rest {
             stream.hold_until(Progress::Output).await?;
             stream.load.prefilled();
-            stream.last_event = Instant::now();
             self.held = std::mem::take(&mut stream.held).freeze();
         }
         Ok(())
@@ -248,7 +247,7 @@ impl EventStream {
                 return Err(Fault::Unusable("more than 16 MiB of events without output").into());
             }
             let chunk = self.reply.next().await.ok_or(Fault::Closed)??;
-            let mut failure = None;
+            let (before, mut failure) = (self.events, None);
             let whole = self.framer.push(chunk, |event| {
                 let kind = count(event, &mut self.events, &mut self.ending);
                 if self.progress < Progress::Output {
@@ -260,6 +259,10 @@ impl EventStream {
                 }
             })?;
             failure.map_or(Ok(()), Err)?;
+            match self.events > before {
+                true => self.last_event = Instant::now(),
+                false => self.check_worker_has_not_stopped()?,
+            }
             self.held.extend_from_slice(&whole);
         }
         Ok(())
@@ -302,12 +305,23 @@ impl EventStream {
             let gaps = &self.context.metrics.gaps;
             gaps.record(now - self.last_event, self.events - before);
             self.last_event = now;
+        } else {
+            self.check_worker_has_not_stopped()?;
         }
         let steps = self.events / GROWTH_STEP - before / GROWTH_STEP;
         if steps > 0 {
             self.load.grow(steps * GROWTH_STEP);
         }
         Ok(whole)
+    }
+
+    /// The connection notices a stopped worker by its silence, but vLLM's keep-alive comments go on
+    /// after its engine has stopped. So this is checked for data that holds no event.
+    fn check_worker_has_not_stopped(&self) -> Result<(), Fault> {
+        match self.last_event.elapsed() > MAX_SILENCE && self.load.worker.has_stopped() {
+            true => Err(Fault::Stopped),
+            false => Ok(()),
+        }
     }
 }
 

@@ -8,9 +8,6 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use super::leg::{LegSender, TimeLimit};
 use crate::{connector::AttemptId, error::Error, fleet::Member, planner::no_workers};
 
-/// Longer than any id of ours or of vLLM's.
-const MAX_ID: usize = 1024;
-
 /// Asks every candidate. If none has the response, this returns the first, which will then refuse
 /// the request in vLLM's own words.
 pub(super) async fn find_worker(
@@ -19,12 +16,10 @@ pub(super) async fn find_worker(
     id: AttemptId,
     limit: TimeLimit,
 ) -> Result<Arc<Member>, Error> {
-    let response = sender.request.stored_response();
-    let target = response
-        .filter(|response| response.len() <= MAX_ID)
-        .map(|response| utf8_percent_encode(response, NON_ALPHANUMERIC))
-        .and_then(|response| PathAndQuery::try_from(format!("/v1/responses/{response}")).ok())
-        .ok_or_else(|| Error::BadRequest("the response's id is too long".into()))?;
+    let response = sender.request.stored_response().unwrap_or_default();
+    let response = utf8_percent_encode(response, NON_ALPHANUMERIC);
+    let target = PathAndQuery::try_from(format!("/v1/responses/{response}"))
+        .map_err(|_| Error::BadRequest("the response's id does not fit in a URL".into()))?;
     let request = &sender.request.get_instead(target);
     let sender = LegSender { request, ..sender };
     let answers = sender.send_to_each(&candidates, id, limit).await;

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     body::{Api, Output},
     connector::{AttemptId, Delivery, Order, Pair, PrefillParams, WorkerMark},
-    error::{Deadline, Fault, LegError},
+    error::{Blame, Deadline, Fault, LegError},
     fleet::{Reservation, Slot},
     planner::{PlannedLeg, TransferPlan},
     upstream::{Connection, Reuse},
@@ -130,7 +130,7 @@ impl Transfer {
         result.unwrap_or_else(|_| Err(self.time_out()))
     }
 
-    /// Sends [fetchable](Self::fetchable_prefill) blocks to another decode slot.
+    /// Sends [fetchable](Self::is_fetchable) blocks to another decode slot.
     pub async fn fetch_to(
         &mut self,
         sender: LegSender<'_>,
@@ -327,15 +327,27 @@ impl Transfer {
             Prefill::Unsent | Prefill::Running(_) => &self.pair.prefill,
             _ => &self.pair.decode,
         };
-        LegFailure::new(late.worker(), self.limit.fault())
+        let mut failure = LegFailure::new(late.worker(), self.limit.fault());
+        if !self.has_sent_prefill() {
+            // Earlier attempts used up the time, and this one was still connecting.
+            failure.blame = Blame::Nobody;
+        }
+        failure
     }
 
-    /// Prefill's slot, if no decode worker has seen the blocks and any partner could still take them.
-    pub fn fetchable_prefill(&self) -> Option<Slot> {
-        let is_unclaimed = Instant::now() < self.unclaimed_until()?;
-        let connector = self.context.connector();
-        (is_unclaimed && connector.any_partner_can_fetch(&self.pair, self.prefill.params()?))
-            .then(|| self.pair.prefill.clone())
+    /// Whether no decode worker has seen prefill's blocks, and any partner could still take them.
+    pub fn is_fetchable(&self) -> bool {
+        let (connector, now) = (self.context.connector(), Instant::now());
+        let params = self.prefill.params();
+        self.unclaimed_until().is_some_and(|until| now < until)
+            && params.is_some_and(|params| connector.any_partner_can_fetch(&self.pair, params))
+    }
+
+    /// Whether prefill passes a health check now, and has not been down since the transfer began.
+    pub async fn is_prefill_alive(&self) -> bool {
+        let (context, worker) = (&self.context, self.pair.prefill.worker());
+        let checks = &context.config.health;
+        context.upstream.is_healthy(worker, checks).await && worker.last_outage() < Some(self.began)
     }
 
     /// If prefill holds blocks and no decode leg was sent, the last moment to send one.

@@ -51,7 +51,7 @@ const RELEASES: [(VllmVersion, Capabilities); 2] = [
 
 /// Ends every message about something that a worker is too old for.
 pub(crate) const NEEDS_BASELINE: &str =
-    "vLLM 0.35 or later (--assume-vllm-version vouches for a development build)";
+    "vLLM 0.35 or later (for a development build, set --assume-vllm-version)";
 
 impl Capabilities {
     /// An unknown version is treated as the oldest release that registers in the same format.

@@ -106,7 +106,7 @@ impl Health {
         }
     }
 
-    /// Legs are reported when their request ends, which can be minutes after `failed_at`. A failure
+    /// A failure is reported once its retry has output, which can be minutes after `failed_at`. A failure
     /// from before the worker's last recovery is ignored, or old failures would keep ejecting it.
     pub fn leg_failed(&mut self, breaker: &Breaker, failed_at: Instant, now: Instant) {
         let is_outdated = Some(failed_at) < self.healthy_since;

@@ -102,8 +102,8 @@ impl ShardLoad {
         self.publish();
     }
 
-    /// Corrects the count. A SYN that never became a connection is forgotten after a whole
-    /// interval, and a connection that the program did not pin is allowed for.
+    /// Corrects the shard's count of connections. It drops SYNs that have not become connections
+    /// within a whole interval, and stops counting accepts that the program did not send here.
     pub fn reconcile(&self) {
         let Ok(pinned) = self.pinning.pinned.get(&self.shard, 0) else {
             return;

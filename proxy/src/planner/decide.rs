@@ -16,6 +16,9 @@ use crate::{
     role::Role,
 };
 
+/// Longer than any id of ours or of vLLM's.
+const MAX_RESPONSE_ID: usize = 1024;
+
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
     config: Arc<Config>,
@@ -61,7 +64,7 @@ impl Planner {
             }
             Need::StoredResponse(id) => Ok(match decision.storing_worker(id) {
                 Some(placement) => single(placement, Cost::default(), None),
-                None => decision.find_stored()?,
+                None => decision.find_stored(id)?,
             }),
         }
     }
@@ -165,7 +168,7 @@ impl Decision<'_> {
         let placement = match generation.previous_response {
             None => self.one_engine(what)?,
             Some(id) => match self.storing_worker(id) {
-                None => return self.find_stored(),
+                None => return self.find_stored(id),
                 Some(found) if found.slot.member.capabilities.serves_without_params => found,
                 Some(_) => return Err(too_old_for(what)),
             },
@@ -207,7 +210,10 @@ impl Decision<'_> {
         Some(Placement::new(&Slot::new(member, 0), Reason::StoredState))
     }
 
-    fn find_stored(&self) -> Result<NextStep, Error> {
+    fn find_stored(&self, id: &str) -> Result<NextStep, Error> {
+        if id.len() > MAX_RESPONSE_ID {
+            return Err(Error::BadRequest("the response's id is too long".into()));
+        }
         let members = self.snapshot.members().iter();
         let workers: Vec<_> = members
             .filter(|member| {

@@ -206,7 +206,8 @@ impl<'a> Matches<'a> {
             if matches.held.is_empty() {
                 matches.first_new_block = prefix.hash;
             }
-            // Other prefixes may have taken a place or two in its bucket.
+            // A bucket is shared with other prefixes, so one that is nearly full of this prefix
+            // may already have lost some of its holders.
             if holders >= WAYS - 2 {
                 matches.widespread = matches.widespread.or(Some(prefix));
             }

@@ -85,7 +85,7 @@ impl PrefixIndex {
         new_tokens: u64,
         capacity: u64,
     ) -> RecordedPrompt {
-        // This much evicts everything. More would only leave a retraction more to wind back.
+        // One capacity of new tokens already evicts everything, so a longer prompt counts as that.
         let admitted = new_tokens.min(capacity + TOKENS_PER_TICK);
         let (id, stamp) = (cache.id(), Stamp::at(cache.admit(admitted)));
         let (mut old_stamps, mut runs, mut last_stamp) = ([None; MAX_RUNS], 0, None);

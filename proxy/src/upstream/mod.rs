@@ -15,5 +15,6 @@ pub(crate) mod zmq;
 pub(crate) use self::{
     client::{Reuse, Upstream},
     reply::{Connection, Reply},
+    silence::MAX_SILENCE,
     tls::Tls,
 };

@@ -6,7 +6,8 @@ use std::{pin::Pin, task::Context, time::Duration};
 
 use tokio::time::{Instant, Sleep, sleep};
 
-const TICK: Duration = Duration::from_secs(2);
+/// How long a leg on a worker that has stopped may be silent. It is also the timer's period.
+pub(crate) const MAX_SILENCE: Duration = Duration::from_secs(2);
 /// The first tick can come at any moment, so this many mean 2 to 4 seconds.
 const SILENT_AFTER_TICKS: u8 = 2;
 
@@ -18,7 +19,7 @@ pub(super) struct SilenceTimer {
 impl SilenceTimer {
     pub fn new() -> Self {
         Self {
-            timer: Box::pin(sleep(TICK)),
+            timer: Box::pin(sleep(MAX_SILENCE)),
             ticks: 0,
         }
     }
@@ -27,7 +28,7 @@ impl SilenceTimer {
     pub fn advance(&mut self, cx: &mut Context<'_>) {
         while self.timer.as_mut().poll(cx).is_ready() {
             self.ticks = self.ticks.saturating_add(1);
-            self.timer.as_mut().reset(Instant::now() + TICK);
+            self.timer.as_mut().reset(Instant::now() + MAX_SILENCE);
         }
     }
 

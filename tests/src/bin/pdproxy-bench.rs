@@ -22,6 +22,9 @@ struct Options {
     /// The pdproxy binary
     #[arg(long)]
     proxy: PathBuf,
+    /// Another pdproxy binary to measure in the same run, such as the last release
+    #[arg(long)]
+    baseline: Option<PathBuf>,
     /// The folder that has `vllm-router` and `smg`
     #[arg(long)]
     python_programs: PathBuf,
@@ -115,6 +118,11 @@ async fn main() -> Result<()> {
                 .iter()
                 .any(|name| name.eq_ignore_ascii_case(subject.name))
     });
+    all.extend(
+        options
+            .baseline
+            .map(|program| subject("baseline", Kind::Pdproxy, program, "")),
+    );
     for missing in all.extract_if(.., |subject| !subject.program.exists()) {
         eprintln!(
             "{} is left out: there is no {}",

@@ -107,6 +107,9 @@ pub struct SimConfig {
     /// Time for which a parser holds back a stream's first text, after the engine has begun
     #[arg(long = "reasoning-ms", default_value = "0", value_parser = milliseconds)]
     pub reasoning_time: Duration,
+    /// Time between the comments that a stalled stream sends [default: none]
+    #[arg(long = "keep-alive-ms", value_parser = milliseconds)]
+    pub keep_alive: Option<Duration>,
     /// How long prefill holds blocks that nobody takes
     #[arg(long = "defer-timeout-ms", default_value = "60000", value_parser = milliseconds)]
     pub defer_timeout: Duration,

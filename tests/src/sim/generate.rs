@@ -221,6 +221,17 @@ impl Run {
         }
     }
 
+    /// The API server's keep-alive comments do not depend on the engine.
+    async fn stall(&self, out: &Writer) -> io::Result<()> {
+        let Some(period) = self.engine.config.keep_alive else {
+            return pending().await;
+        };
+        loop {
+            take(period).await;
+            out.write(": keep-alive\n\n").await;
+        }
+    }
+
     async fn stream(self, out: Writer) -> io::Result<()> {
         let output = self.output();
         let fail = async || match output.failure() {
@@ -232,7 +243,7 @@ impl Run {
         };
         out.write(output.accepted()).await;
         let loaded = match self.fault {
-            Some(Fault::StallAfterHeaders) => return pending().await,
+            Some(Fault::StallAfterHeaders) => return self.stall(&out).await,
             Some(Fault::ErrorBeforeOutput) => None,
             _ => self.load().await,
         };
@@ -251,7 +262,7 @@ impl Run {
                 self.engine.next_step().await;
             }
             match self.fault.filter(|_| position == TOKENS_BEFORE_FAULT) {
-                Some(Fault::StallMidStream) => return pending().await,
+                Some(Fault::StallMidStream) => return self.stall(&out).await,
                 Some(Fault::EndEarly) => return Ok(()),
                 Some(Fault::ErrorMidStream) => return fail().await,
                 Some(Fault::Flood) => {

@@ -76,7 +76,8 @@ impl OwnLease {
         };
         let mut text = encode(workers.to_vec());
         if text.len() > MAX_RECORD {
-            // Only lists of adapters grow like that, and a worker with none serves whatever is asked.
+            // Only long lists of adapters make a record this large. Leaving the names out is safe,
+            // because other daemons then take the worker to serve every model.
             let mut workers = workers.to_vec();
             workers
                 .iter_mut()
