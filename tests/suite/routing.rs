@@ -131,6 +131,7 @@ async fn a_workers_prefixes_are_forgotten_when_it_restarts_or_is_flushed() {
         ["new_prefix", "cached_prefix"]
     );
 
+    cluster.until_settled().await;
     assert_eq!(
         cluster
             .proxy
@@ -141,10 +142,44 @@ async fn a_workers_prefixes_are_forgotten_when_it_restarts_or_is_flushed() {
     );
     assert_eq!(reason(&cluster).await, "new_prefix");
 
+    cluster.until_settled().await;
     cluster.decode[0].fail_once(Fault::InternalError);
     let partly_flushed = cluster.proxy.send("POST /flush_cache", &[], "").await;
     assert!(partly_flushed.status >= 500);
     assert_eq!(reason(&cluster).await, "new_prefix");
+}
+
+#[tokio::test]
+async fn a_worker_that_keeps_its_cache_fails_a_reset_and_keeps_its_prefixes() {
+    let flags = "--health-failure-threshold 1000";
+    let cluster = routed(Mode::NixlPull, &[CACHE], &[""], flags).await;
+    let body = request_body(Api::Completions, &"remember me ".repeat(200), 5, false);
+    prefill_of(&cluster, Api::Completions, &body).await;
+    cluster.until_settled().await;
+
+    // This request goes straight to prefill, and holds blocks there until it is dropped.
+    let prefill = &cluster.prefill[0];
+    prefill.fail_once(Fault::StallMidStream);
+    let mut other = Client::connect(prefill.config.address()).await.unwrap();
+    let stalled = request_body(Api::Completions, "a", 5, true).to_string();
+    let json = [("content-type", "application/json")];
+    let _stream = other.send(COMPLETIONS, &json, stalled).await.unwrap();
+    until_blocks_held(prefill).await;
+
+    let reset = cluster
+        .proxy
+        .send("POST /reset_prefix_cache", &[], "")
+        .await;
+    assert_eq!(
+        (reset.status, reset.json().await),
+        (200, json!({"success": false}))
+    );
+    let flush = cluster.proxy.send("POST /flush_cache", &[], "").await;
+    assert!(flush.error(503).await.contains("kept its cache"));
+    assert_eq!(
+        prefill_of(&cluster, Api::Completions, &body).await.1,
+        "cached_prefix"
+    );
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use hyper::StatusCode;
+use serde_json::Value;
 
 use super::{
     context::ShardContext,
@@ -29,28 +30,54 @@ pub(super) async fn send(
         .collect();
     let limit = TimeLimit::until_first_output(&context.config.deadlines, false);
     let results = sender.send_to_each(&members, id, limit).await;
+    let completion = |result: &_| Completion::of(result, effect);
     match effect {
         Effect::Nothing => {}
         // Even after a failure, since some workers may have taken an adapter that others refused.
         Effect::Models => relearn_models(context, &members).await,
         Effect::Caches | Effect::FlushedCaches => {
             let results = members.iter().zip(&results);
-            for (member, _) in results.filter(|(_, result)| is_success(result)) {
+            for (member, _) in results.filter(|(_, result)| completion(result) == Completion::Done)
+            {
                 member.worker.forget_prefixes();
             }
         }
     }
-    let worst = results.into_iter().min_by_key(is_success);
+    let worst = results.into_iter().min_by_key(completion);
     let result = worst.unwrap_or_else(|| Err(no_workers()));
-    if effect == Effect::FlushedCaches && is_success(&result) {
-        let done = respond::text(StatusCode::OK, "Cache flushed on all servers");
-        return Ok(done.map(AnswerBody::from));
+    // The callers of `/flush_cache` read only the status.
+    match (effect, completion(&result)) {
+        (Effect::FlushedCaches, Completion::Done) => {
+            let done = respond::text(StatusCode::OK, "Cache flushed on all servers");
+            Ok(done.map(AnswerBody::from))
+        }
+        (Effect::FlushedCaches, Completion::CacheKept) => Err(Error::Unavailable(
+            "a worker kept its cache, because requests still hold blocks".into(),
+        )),
+        _ => result,
     }
-    result
 }
 
-fn is_success(result: &Result<Answer, Error>) -> bool {
-    matches!(result, Ok(answer) if answer.status().is_success())
+/// What one worker did with the request, from worst to best.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Completion {
+    Failed,
+    /// While blocks are held, vLLM answers a reset with 200 and `{"success": false}`.
+    CacheKept,
+    Done,
+}
+
+impl Completion {
+    fn of(result: &Result<Answer, Error>, effect: Effect) -> Self {
+        let body = match result {
+            Ok(answer) if answer.status().is_success() => answer.body().whole().unwrap_or_default(),
+            _ => return Self::Failed,
+        };
+        // Older releases answer with an empty body.
+        let is_kept = matches!(effect, Effect::Caches | Effect::FlushedCaches)
+            && serde_json::from_slice(body).is_ok_and(|body: Value| body["success"] == false);
+        if is_kept { Self::CacheKept } else { Self::Done }
+    }
 }
 
 /// The next request may name an adapter that was just loaded, so this cannot wait for a probe.

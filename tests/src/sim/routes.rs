@@ -142,6 +142,7 @@ fn post(engine: &Engine, head: &Parts, body: &Value) -> Reply {
         ("/detokenize", None) => {
             reply::json(&json!({"prompt": tokenizer::decode(&body["tokens"])}))
         }
+        ("/reset_prefix_cache", None) => reset_prefix_cache(engine),
         (path, None) if path.ends_with("/render") => rendered(path, body),
         (path, None) => match path.strip_suffix("/cancel") {
             Some(path) => stored_response(engine, path),
@@ -153,10 +154,21 @@ fn post(engine: &Engine, head: &Parts, body: &Value) -> Reply {
     }
 }
 
+/// An engine keeps its cache while any block is held. Older releases do not say so.
+fn reset_prefix_cache(engine: &Engine) -> Reply {
+    let success = engine.shared.observed.blocks_used.get() == 0;
+    if success {
+        engine.empty_caches();
+    }
+    match engine.config.is_before_0_35() {
+        true => reply::text(StatusCode::OK, String::new()),
+        false => reply::json(&json!({"success": success})),
+    }
+}
+
 fn change(engine: &Engine, path: &str, body: &Value) {
     let adapter = body["lora_name"].as_str();
     match path {
-        "/reset_prefix_cache" => engine.empty_caches(),
         "/v1/load_lora_adapter" => engine
             .adapters
             .borrow_mut()
