@@ -112,6 +112,9 @@ async fn other_routes_go_to_one_worker_with_their_body_untouched() {
         "/v1/responses/render",
         "/v1/embeddings",
         "/v2/rerank",
+        "/generative_scoring",
+        "/v1/decisions",
+        "/v1/systemone",
     ];
     for path in paths {
         assert_eq!(
