@@ -74,6 +74,7 @@ fn sample(line: &str) -> Option<(&str, &str, f64)> {
 impl Reading {
     fn of(text: &str, ranks: usize) -> Self {
         let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, LoadReport>::new(), 0.0);
+        let mut stated_sizes = BTreeMap::new();
         for (name, labels, value) in text.lines().filter_map(sample) {
             let number = |name| label(labels, name).and_then(|text| text.parse::<u32>().ok());
             let engine = || number("engine").unwrap_or(0) as u16;
@@ -93,6 +94,8 @@ impl Reading {
                     report.kv_tokens = size
                         .and_then(|(blocks, tokens)| blocks.checked_mul(tokens))
                         .filter(|&tokens| tokens > 0);
+                    let stated = number("kv_cache_size_tokens").filter(|&tokens| tokens > 0);
+                    stated_sizes.extend(stated.map(|tokens| (engine(), tokens)));
                     report.lacks_prefix_cache =
                         label(labels, "enable_prefix_caching") == Some("False");
                 }
@@ -100,10 +103,12 @@ impl Reading {
                 _ => {}
             }
         }
-        // Each engine's line gives the total blocks of all engines behind its API server.
+        // Each engine's line gives the total blocks of all engines behind its API server. A size
+        // in tokens is for one engine, and unlike the blocks it is right for hybrid models too.
         let count = engines.len() as u32;
-        for report in engines.values_mut() {
-            report.kv_tokens = report.kv_tokens.map(|tokens| tokens / count);
+        for (engine, report) in &mut engines {
+            let from_blocks = report.kv_tokens.map(|tokens| tokens / count);
+            report.kv_tokens = stated_sizes.get(engine).copied().or(from_blocks);
         }
         // A second node numbers its engines from its first rank, so we go by their order. If we
         // see the worker as one slot, it balances over its engines itself, and they are summed.
@@ -142,6 +147,15 @@ vllm:prompt_tokens_total{engine="10"} 7.0
 vllm:cache_config_info{block_size="16",enable_prefix_caching="False",engine="9",mamba_block_size="None",num_gpu_blocks="100"} 1.0
 vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="10",num_gpu_blocks="None"} 1.0
 "#;
+
+    #[test]
+    fn a_cache_size_in_tokens_is_preferred_to_the_blocks_and_is_not_divided() {
+        let text = r#"vllm:cache_config_info{block_size="16",engine="0",kv_cache_size_tokens="300",num_gpu_blocks="100"} 1.0
+vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="None",num_gpu_blocks="100"} 1.0"#;
+        let ranks = Reading::of(text, 2).ranks;
+        let sizes: Vec<_> = ranks.iter().map(|rank| rank.kv_tokens).collect();
+        assert_eq!(sizes, [Some(300), Some(800)]);
+    }
 
     #[test]
     fn engines_are_ranks_in_their_order_and_junk_is_left_out() {

@@ -8,6 +8,10 @@ pub(super) fn render(engine: &Engine) -> String {
         0 => config.blocks.into(),
         tokens => tokens / TOKENS_PER_BLOCK,
     };
+    let size = match config.is_before_0_35() {
+        true => String::new(),
+        false => format!("kv_cache_size_tokens=\"{}\",", blocks * TOKENS_PER_BLOCK),
+    };
     // vLLM lists the sum for each engine.
     let blocks = blocks * config.ranks().len() as u64;
     let mut text = String::new();
@@ -26,7 +30,7 @@ pub(super) fn render(engine: &Engine) -> String {
             );
         }
         text += &format!(
-            "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"True\",engine=\"{rank}\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"
+            "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"True\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         );
     }
     for (name, counter) in [
