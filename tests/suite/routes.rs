@@ -58,6 +58,25 @@ async fn probes_are_ready_only_with_a_usable_pair() {
 }
 
 #[tokio::test]
+async fn health_generate_asks_the_engines_or_else_an_older_workers_health() {
+    let flags = "--health-failure-threshold 1000000 --health-check-timeout-secs 30";
+    let cluster = cluster(Mode::NixlPull, &["--vllm-version 0.26.0"], &[""], flags).await;
+    let status = async |path| cluster.proxy.get(path).await.status;
+    for (sim, fault) in [
+        (&cluster.decode[0], Fault::Hung),
+        (&cluster.prefill[0], Fault::Unhealthy),
+    ] {
+        assert_eq!(status("/health_generate").await, 200);
+        sim.fail(fault).await;
+        assert_eq!(
+            [status("/health").await, status("/health_generate").await],
+            [200, 503]
+        );
+        sim.heal();
+    }
+}
+
+#[tokio::test]
 async fn workers_lists_each_rank_with_its_load() {
     let cluster = cluster(Mode::Read, &[""], &["--dp 2 --step-ms 1000"], "").await;
     let _stream = cluster.complete(true).await;

@@ -75,7 +75,7 @@ async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Response<Bytes> {
         shard
             .context
             .upstream
-            .is_healthy(worker, &shard.server.config.health)
+            .can_generate(worker, &shard.server.config.health)
     });
     let (status, verdict) = match !workers.is_empty() && !join_all(probes).await.contains(&false) {
         true => (StatusCode::OK, "passed"),

@@ -142,6 +142,18 @@ impl Upstream {
         self.get(worker, &checks.endpoint, checks).await.is_ok()
     }
 
+    /// Asks whether each of the worker's engines can run the model, which `/health` does not show.
+    /// Older releases lack that route, and get a health check instead.
+    pub async fn can_generate(&self, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
+        let target = PathAndQuery::from_static("/health_generate");
+        match self.get(worker, &target, checks).await {
+            Err(error) if error.fault == Fault::Status(StatusCode::NOT_FOUND) => {
+                self.is_healthy(worker, checks).await
+            }
+            answer => answer.is_ok(),
+        }
+    }
+
     /// Queries a worker's Mooncake bootstrap server, which has a port of its own and neither TLS nor
     /// a key. The caller bounds the wait.
     pub async fn query_bootstrap(

@@ -14,6 +14,8 @@ pub enum Fault {
     Unhealthy,
     /// Take 5 s over /health
     SlowHealth,
+    /// Answer no request and fail /health_generate, while /health passes
+    Hung,
     /// Send no heartbeat
     NoHeartbeat,
     /// Answer /v1/models with 401, as to a proxy that has no key
@@ -63,6 +65,7 @@ impl Fault {
                 | Self::Terminate
                 | Self::Unhealthy
                 | Self::SlowHealth
+                | Self::Hung
                 | Self::NoHeartbeat
                 | Self::Unlisted
         )

@@ -43,6 +43,9 @@ pub(super) async fn serve(
     headers: &HeaderMap,
     body: Value,
 ) -> io::Result<Reply> {
+    if engine.has(Fault::Hung) {
+        return pending().await;
+    }
     let fault = engine.shared.faults.lock().unwrap().draw();
     let refuse = |status| Ok(reply::error(status, "a simulated fault"));
     match fault {

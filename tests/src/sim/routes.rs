@@ -86,6 +86,13 @@ async fn get(engine: &Engine, path: &str) -> Reply {
             };
             reply::text(status, String::new())
         }
+        "/health_generate" if !config.is_before_0_35() => {
+            let faults = [Fault::Unhealthy, Fault::Hung];
+            match faults.into_iter().any(|fault| engine.has(fault)) {
+                true => reply::error(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
+                false => reply::text(StatusCode::OK, String::new()),
+            }
+        }
         "/version" => reply::json(&json!({"version": config.vllm_version})),
         "/v1/models" if engine.has(Fault::Unlisted) => {
             reply::error(StatusCode::UNAUTHORIZED, "Unauthorized")
