@@ -70,6 +70,9 @@ pub(crate) enum Fault {
     Restarted,
     #[error("sent an error event")]
     ErrorEvent,
+    /// The form that a 503 takes once a stream's head has been sent.
+    #[error("sent an error event that says it is unavailable")]
+    BusyEvent,
     #[error("sent {0}")]
     Unusable(&'static str),
     #[error("{0}")]
@@ -170,6 +173,14 @@ impl Fault {
         self == Self::Unreachable(io::ErrorKind::ConnectionRefused)
     }
 
+    /// Whether the worker turned the leg away, as vLLM does with a full queue or a paused engine.
+    pub fn is_busy(self) -> bool {
+        matches!(
+            self,
+            Self::Status(StatusCode::SERVICE_UNAVAILABLE) | Self::BusyEvent
+        )
+    }
+
     /// False if the leg certainly never left the proxy.
     pub fn may_have_arrived(self) -> bool {
         !matches!(
@@ -192,6 +203,7 @@ impl Fault {
             // A silent stream is the only sign of a hung engine.
             Self::Late(_) => Blame::Worker,
             Self::NoSockets | Self::Stale | Self::Restarted | Self::Stopped => Blame::Nobody,
+            Self::Status(StatusCode::SERVICE_UNAVAILABLE) | Self::BusyEvent => Blame::Nobody,
             Self::Closed | Self::Status(_) | Self::ErrorEvent | Self::Unusable(_) => {
                 Blame::WorkerIfAnotherSucceeds
             }
@@ -209,7 +221,7 @@ impl Fault {
             Self::Restarted => "restarted",
             Self::Stopped => "stopped",
             Self::Status(_) => "status_5xx",
-            Self::ErrorEvent => "error_event",
+            Self::ErrorEvent | Self::BusyEvent => "error_event",
             Self::Unusable(_) => "unusable_answer",
             Self::Late(_) => "timeout",
         }
@@ -275,6 +287,7 @@ impl Error {
             Self::Leg { fault, .. } => match fault {
                 Fault::Late(_) => StatusCode::GATEWAY_TIMEOUT,
                 Fault::NoSockets => StatusCode::SERVICE_UNAVAILABLE,
+                _ if fault.is_busy() => StatusCode::SERVICE_UNAVAILABLE,
                 _ => StatusCode::BAD_GATEWAY,
             },
         }

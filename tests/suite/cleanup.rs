@@ -138,7 +138,7 @@ async fn decode_is_freed_at_once_when_prefill_certainly_will_not_write() {
         &format!("{ONE_ATTEMPT} --kv-hold-secs 600"),
     )
     .await;
-    for (fault, status) in [(Fault::BadRequest, 400), (Fault::Busy, 502)] {
+    for (fault, status) in [(Fault::BadRequest, 400), (Fault::Busy, 503)] {
         cluster.prefill[0].fail_once(fault);
         cluster.complete(true).await.error(status).await;
         cluster.until_settled().await;

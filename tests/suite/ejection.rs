@@ -35,18 +35,55 @@ async fn a_worker_that_fails_what_others_serve_is_ejected_despite_its_health() {
 
 #[tokio::test]
 async fn an_ejected_worker_is_probed_back() {
-    let cluster = cluster(Mode::Write, &["--fault busy", ""], &[""], "").await;
+    let cluster = cluster(Mode::Write, &["--fault 5xx", ""], &[""], "").await;
     serve(&cluster, 8).await;
     cluster
         .proxy
         .process
-        .logs("is ejected: it answered 503")
+        .logs("is ejected: it answered 500")
         .await;
     cluster.prefill[0].heal();
     cluster.until_all_serve().await;
     let before = legs(&cluster.prefill[0]).len();
     serve(&cluster, 4).await;
     assert_eq!(legs(&cluster.prefill[0]).len(), before + 2);
+}
+
+#[tokio::test]
+async fn busy_workers_are_passed_over_without_blame_and_the_last_gives_503() {
+    let flags = "--cb-failure-threshold 1 --health-failure-threshold 1000";
+    for (fault, is_prefill) in [
+        (Fault::Busy, true),
+        (Fault::Busy, false),
+        (Fault::Paused, false),
+    ] {
+        let cluster = cluster(Mode::Read, &[""; 3], &[""; 3], flags).await;
+        let sims = if is_prefill {
+            &cluster.prefill
+        } else {
+            &cluster.decode
+        };
+        sims[0].fail(fault).await;
+        sims[1].fail(fault).await;
+        for api in [Api::Completions, Api::Chat, Api::Messages] {
+            for stream in [true, false, true] {
+                cluster.assert_serves(api, stream).await;
+            }
+        }
+
+        sims[2].fail(fault).await;
+        let before = leg_count(sims);
+        let reply = cluster.complete(true).await;
+        assert_eq!(reply.header("retry-after"), Some("1"), "{fault:?}");
+        reply.error(503).await;
+        // Each worker is tried, and one of them again.
+        assert_eq!(leg_count(sims) - before, 4);
+        cluster.until_settled().await;
+        assert_eq!(
+            cluster.proxy.metric("pdproxy_worker_ejections_total").await,
+            0.0
+        );
+    }
 }
 
 #[tokio::test]

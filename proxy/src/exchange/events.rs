@@ -186,6 +186,13 @@ pub(super) fn blames_request(event: &[u8]) -> bool {
     })
 }
 
+/// Whether an error event stands for a 503, which asks the caller to try another worker.
+pub(super) fn says_busy(event: &[u8]) -> bool {
+    parse_data(event).is_some_and(|data: Value| {
+        data["error"]["code"] == 503 || data["error"]["type"] == "overloaded_error"
+    })
+}
+
 fn parse_data<'a, T: Deserialize<'a>>(event: &'a [u8]) -> Option<T> {
     let mut data = serde_json::Deserializer::from_slice(data(event)?);
     T::deserialize(&mut data).ok()

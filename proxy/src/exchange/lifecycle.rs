@@ -307,11 +307,16 @@ impl Exchange {
     /// Records a failed attempt. Returns the pause before the next one, or else the client's error.
     fn prepare_retry(&mut self, failure: LegFailure, limit: TimeLimit) -> Result<Duration, Error> {
         let (fault, error) = (failure.error.fault, failure.to_error());
+        // A worker gets a second attempt only when no other is left to try.
+        let are_all_busy = fault.is_busy() && self.history.failed.contains(&failure.worker.id);
         self.history.failed.push(failure.worker.id);
         self.note_failure(failure);
         self.note_unsent_legs();
         if !self.transfer.as_ref().is_some_and(Transfer::is_fetchable) {
             self.end_transfer();
+        }
+        if are_all_busy {
+            return Err(error);
         }
         let ShardContext {
             config,
@@ -362,6 +367,7 @@ impl Exchange {
         let record = &mut self.record;
         if answer.status().is_success() {
             record.note_output(answer.body().head_arrived());
+            self.retries.refund_after_busy(&self.context.retry_budget);
             // A stream can last minutes, and until its end a broken worker would keep its traffic.
             blame::judge_failures(&self.context.fleet, record, self.failures.drain(..));
         } else if answer.status().is_client_error() {

@@ -254,7 +254,11 @@ impl EventStream {
                     self.progress = self.progress.max(self.format.progress(kind, event));
                     if self.ending == Ending::WorkerError {
                         let message = events::data(event).and_then(events::error_message);
-                        failure = Some(Fault::ErrorEvent.with_message(message));
+                        let fault = match events::says_busy(event) {
+                            true => Fault::BusyEvent,
+                            false => Fault::ErrorEvent,
+                        };
+                        failure.get_or_insert(fault.with_message(message));
                     }
                 }
             })?;

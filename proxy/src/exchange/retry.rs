@@ -14,6 +14,8 @@ const MAX_ARRIVALS: u32 = 2;
 #[derive(Default)]
 pub(super) struct Retries {
     arrivals: u32,
+    /// How many retries were paid for because a worker was busy.
+    after_busy: u32,
     /// Made at the first failure.
     backoff: Option<Box<ExponentialBackoff>>,
 }
@@ -33,6 +35,10 @@ impl Retries {
         attempts: u32,
         deadline: Instant,
     ) -> Option<Duration> {
+        if fault.is_busy() {
+            // The attempt was counted when it was sent, but a worker that turns it away is unharmed.
+            self.arrivals = self.arrivals.saturating_sub(1);
+        }
         // Any pool has stale connections, so replacing one needs no pause and no budget.
         let is_free = fault == Fault::Stale;
         let pause = match is_free {
@@ -45,8 +51,15 @@ impl Retries {
             && (is_free || (attempts < flags.max_attempts() && budget.withdraw()));
         is_allowed.then(|| {
             metrics::counter!(series::RETRIES, "fault" => fault.label()).increment(1);
+            self.after_busy += u32::from(fault.is_busy());
             pause
         })
+    }
+
+    /// Call this once the request is served. A busy worker is never ejected, so without a refund it
+    /// would use up the budget while other workers have room.
+    pub fn refund_after_busy(&self, budget: &RetryBudget) {
+        budget.deposit(self.after_busy.into());
     }
 
     fn back_off(&mut self, flags: &config::Retries) -> Option<Duration> {
@@ -112,6 +125,27 @@ mod tests {
             budget.withdraw()
         });
         assert_eq!(earned.count(), 200);
+    }
+
+    #[test]
+    fn only_a_retry_that_gets_past_a_busy_worker_is_refunded() {
+        let flags = config::Config::for_test("").retries;
+        let deadline = Instant::now() + Duration::from_secs(3600);
+        let allowed = |fault, is_served: bool| {
+            let budget = RetryBudget::full();
+            let retried = (0..2000).filter_map(|_| {
+                let mut retries = Retries::default();
+                retries.next_pause(&flags, &budget, fault, 1, deadline)?;
+                if is_served {
+                    retries.refund_after_busy(&budget);
+                }
+                Some(())
+            });
+            retried.count()
+        };
+        assert_eq!(allowed(Fault::BusyEvent, true), 2000);
+        assert_eq!(allowed(Fault::BusyEvent, false), 512);
+        assert_eq!(allowed(Fault::ErrorEvent, true), 512);
     }
 
     #[test]

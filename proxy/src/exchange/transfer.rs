@@ -427,7 +427,7 @@ impl Decode {
         *self = match result.as_ref().map_err(|error| error.fault) {
             Ok(answer) if answer.body().ending() == Ending::RequestError => Self::Refused,
             Ok(answer) if answer.status().is_success() => Self::Loaded,
-            Ok(_) | Err(Fault::Status(_) | Fault::ErrorEvent) => Self::Refused,
+            Ok(_) | Err(Fault::Status(_) | Fault::ErrorEvent | Fault::BusyEvent) => Self::Refused,
             Err(Fault::Closed | Fault::Stale | Fault::Stopped) => Self::Lost,
             Err(_) => Self::Abandoned,
         };

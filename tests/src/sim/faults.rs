@@ -34,6 +34,8 @@ pub enum Fault {
     QuotingError,
     /// Answer 503
     Busy,
+    /// Answer 503 from the engine, as a paused one does: a stream gets it as an error event
+    Paused,
     /// Never answer
     StallBeforeHeaders,
     /// Send what comes before the engine's first output, then nothing

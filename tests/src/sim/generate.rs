@@ -60,6 +60,9 @@ pub(super) async fn serve(
             return Ok(reply::error(StatusCode::INTERNAL_SERVER_ERROR, &message));
         }
         Some(Fault::Busy) => return refuse(StatusCode::SERVICE_UNAVAILABLE),
+        Some(Fault::Paused) if body["stream"] != true => {
+            return refuse(StatusCode::SERVICE_UNAVAILABLE);
+        }
         Some(Fault::Restart) => {
             engine.crashed.notify_one();
             return pending().await;
@@ -237,7 +240,7 @@ impl Run {
 
     async fn stream(self, out: Writer) -> io::Result<()> {
         let output = self.output();
-        let fail = async || match output.failure() {
+        let fail = async |status| match output.failure(status) {
             Some(events) => {
                 out.write(events).await;
                 Ok(())
@@ -247,12 +250,13 @@ impl Run {
         out.write(output.accepted()).await;
         let loaded = match self.fault {
             Some(Fault::StallAfterHeaders) => return self.stall(&out).await,
+            Some(Fault::Paused) => return fail(503).await,
             Some(Fault::ErrorBeforeOutput) => None,
             _ => self.load().await,
         };
         out.write(output.started()).await;
         let Some(loaded) = loaded else {
-            return fail().await;
+            return fail(500).await;
         };
         take(self.engine.config.reasoning_time).await;
         if let Some(pace) = self.engine.config.pace {
@@ -267,7 +271,7 @@ impl Run {
             match self.fault.filter(|_| position == TOKENS_BEFORE_FAULT) {
                 Some(Fault::StallMidStream) => return self.stall(&out).await,
                 Some(Fault::EndEarly) => return Ok(()),
-                Some(Fault::ErrorMidStream) => return fail().await,
+                Some(Fault::ErrorMidStream) => return fail(500).await,
                 Some(Fault::Flood) => {
                     out.write(format!("data: {}", "x".repeat(FLOOD_BYTES)))
                         .await

@@ -20,10 +20,10 @@ pub fn text(kv: Digest, tokens: u64) -> String {
 }
 
 pub(super) fn error_json(status: u16, message: &str) -> Value {
-    let kind = if status >= 500 {
-        "InternalServerError"
-    } else {
-        "BadRequestError"
+    let kind = match status {
+        503 => "ServiceUnavailableError",
+        500.. => "InternalServerError",
+        _ => "BadRequestError",
     };
     json!({"error": {"message": message, "type": kind, "param": null, "code": status}})
 }
@@ -200,17 +200,20 @@ impl<'a> Output<'a> {
     }
 
     /// How the stream reports a failure. Responses has no way: its body is cut off.
-    pub fn failure(&self) -> Option<String> {
-        let message = "Internal server error";
+    pub fn failure(&self, status: u16) -> Option<String> {
+        let (kind, message) = match status {
+            503 => ("overloaded_error", "Generation is paused"),
+            _ => ("api_error", "Internal server error"),
+        };
         match self.request.api {
             Api::Responses => None,
             Api::Messages => Some(named(
                 "error",
-                json!({"error": {"type": "api_error", "message": message}}),
+                json!({"error": {"type": kind, "message": message}}),
             )),
             _ => Some(format!(
                 "data: {}\n\ndata: [DONE]\n\n",
-                error_json(500, message)
+                error_json(status, message)
             )),
         }
     }
