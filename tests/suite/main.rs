@@ -28,6 +28,7 @@ mod retries;
 mod routes;
 mod routing;
 mod snapshots;
+mod sockets;
 mod status;
 mod stored;
 mod streams;

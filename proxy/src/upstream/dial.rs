@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_util::either::Either;
 
-use super::{connection::HttpConnection, tls::Tls};
+use super::{addresses, connection::HttpConnection, tls::Tls};
 use crate::{
     endpoint::{Host, check_worker_ip},
     error::{Fault, LegError},
@@ -63,20 +63,17 @@ pub(super) async fn tcp(
             .map_err(|error| classify(error, Fault::Unresolved))?
             .collect(),
     };
-    let mut last_error = Fault::Unresolved.into();
-    for address in addresses {
-        if check_worker_ip(address.ip()).is_err() {
-            continue;
+    let allowed = addresses
+        .into_iter()
+        .filter(|address| check_worker_ip(address.ip()).is_ok());
+    let connected = addresses::connect_to_any(allowed, |address| connect(address, counter)).await;
+    connected.map_err(|error| match error {
+        Some(error) => {
+            let unreachable = Fault::Unreachable(error.kind());
+            classify(error, unreachable)
         }
-        match connect(address, counter).await {
-            Ok(connected) => return Ok(connected),
-            Err(error) => {
-                let unreachable = Fault::Unreachable(error.kind());
-                last_error = classify(error, unreachable);
-            }
-        }
-    }
-    Err(last_error)
+        None => Fault::Unresolved.into(),
+    })
 }
 
 /// Separates the proxy's own lack of sockets, which is not the worker's fault, from `otherwise`.

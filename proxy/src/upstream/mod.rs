@@ -2,6 +2,7 @@
 //!
 //! Each thread has its own [`Upstream`], so a connection is never shared or locked.
 
+mod addresses;
 mod client;
 mod connection;
 mod dial;

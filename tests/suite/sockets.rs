@@ -1,0 +1,54 @@
+//! Workers that are known by name, and peers that fall silent. A test that looks up a name gives
+//! the proxy a hosts file of its own, in a network namespace from which no resolver can be reached.
+
+use std::{fs, process::Command};
+
+use crate::support::{netns::Netns, *};
+
+/// A proxy in front of one plain worker on 127.0.0.1, which it knows only by name.
+struct Named {
+    cluster: Cluster,
+    etc: tempfile::TempDir,
+}
+
+impl Named {
+    /// Call this inside a network namespace.
+    async fn start(name: &str, hosts: &str, flags: &str) -> Self {
+        let etc = tempfile::tempdir().unwrap();
+        fs::write(etc.path().join("hosts"), hosts).unwrap();
+        fs::write(etc.path().join("nsswitch.conf"), "hosts: files\n").unwrap();
+        fs::write(etc.path().join("host.conf"), "multi on\n").unwrap();
+        let mut command = Command::new("unshare");
+        command
+            .args([
+                "--mount",
+                "sh",
+                "-ec",
+                r#"mount --bind "$0" /etc; exec "$@""#,
+            ])
+            .arg(etc.path())
+            .args([BINARY, "--ebpf", "off", "--shards", "1"]);
+
+        let sim = Sim::start(worker(Role::Regular, Mode::NixlPull, "")).unwrap();
+        let flags = format!("--worker-urls http://{name}:{} {flags}", sim.config.port);
+        let cluster = Cluster {
+            proxy: Proxy::spawn(command, Ports::free(), &flags).started().await,
+            prefill: Vec::new(),
+            decode: vec![sim],
+        };
+        let cluster = cluster.ready().await;
+        Self { cluster, etc }
+    }
+}
+
+#[tokio::test]
+async fn a_dead_worker_goes_down_although_its_name_has_an_unusable_address() {
+    let Some(_cgroup) = privileged() else { return };
+    let host = Netns::create();
+    host.run("echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6");
+    let _inside = host.enter();
+    let mut named = Named::start("worker", "127.0.0.1 worker\n::1 worker\n", "").await;
+    named.cluster.decode[0].kill();
+    let proxy = &named.cluster.proxy;
+    proxy.until_metric("pdproxy_worker_healthy", 0.0).await;
+}
