@@ -52,3 +52,13 @@ async fn a_dead_worker_goes_down_although_its_name_has_an_unusable_address() {
     let proxy = &named.cluster.proxy;
     proxy.until_metric("pdproxy_worker_healthy", 0.0).await;
 }
+
+#[tokio::test]
+async fn a_worker_is_reached_although_its_first_address_is_silent() {
+    let Some(_cgroup) = privileged() else { return };
+    let host = Netns::create();
+    host.run("nft 'add table ip6 loss; add chain ip6 loss in { type filter hook input priority 0; policy drop; }'");
+    let _inside = host.enter();
+    let named = Named::start("worker", "::1 worker\n127.0.0.1 worker\n", "").await;
+    named.cluster.assert_serves(Api::Chat, true).await;
+}
