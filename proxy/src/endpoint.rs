@@ -55,10 +55,12 @@ impl Host {
                     .bytes()
                     .all(|b| b.is_ascii_alphanumeric() || punctuation.contains(&b))
         };
+        // A final dot is kept, because it tells the resolver to skip its search list.
+        let name = text.strip_suffix('.').unwrap_or(text);
         // Resolvers read `2852039166` and `0xa9.1` as addresses.
-        let last = text.rsplit('.').next().unwrap_or(text).to_ascii_lowercase();
+        let last = name.rsplit('.').next().unwrap_or(name).to_ascii_lowercase();
         let is_number = last.bytes().all(|b| b.is_ascii_digit()) || last.starts_with("0x");
-        match text.len() <= 253 && text.split('.').all(is_label) && !is_number {
+        match name.len() <= 253 && name.split('.').all(is_label) && !is_number {
             true => Ok(Self::Name(text.to_ascii_lowercase().into())),
             false => Err("has a host that is neither an IP address nor a DNS name"),
         }
@@ -198,6 +200,9 @@ mod tests {
             "a\r\nb",
             "a,notify:1",
             "a..b",
+            "a..",
+            ".",
+            "127.0.0.1.",
             "",
         ] {
             assert!(host.parse::<Host>().is_err(), "{host:?}");
@@ -208,6 +213,7 @@ mod tests {
             "::1",
             "2001:db8::1",
             "node-7.pods.example",
+            "node-7.pods.example.",
         ] {
             assert_eq!(host.parse::<Host>().unwrap().to_string(), host);
         }

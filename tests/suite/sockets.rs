@@ -62,3 +62,25 @@ async fn a_worker_is_reached_although_its_first_address_is_silent() {
     let named = Named::start("worker", "::1 worker\n127.0.0.1 worker\n", "").await;
     named.cluster.assert_serves(Api::Chat, true).await;
 }
+
+#[tokio::test]
+async fn a_name_with_a_final_dot_is_served_while_its_lookups_fail() {
+    let Some(_cgroup) = privileged() else { return };
+    let host = Netns::create();
+    let _inside = host.enter();
+    let flags = "--health-check-timeout-secs 30";
+    let named = Named::start("worker.test.", "127.0.0.1 worker.test.\n", flags).await;
+    fs::write(named.etc.path().join("hosts"), "").unwrap();
+
+    // This route always opens a new connection. Three probes outlast the reuse of a lookup.
+    let (proxy, probes) = (
+        &named.cluster.proxy,
+        &named.cluster.decode[0].observed().health_checks,
+    );
+    let before = probes.get();
+    eventually("it has been probed three times", async || {
+        probes.get() >= before + 3
+    })
+    .await;
+    assert_eq!(proxy.send("POST /start_profile", &[], "").await.status, 200);
+}

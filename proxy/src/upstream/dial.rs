@@ -7,12 +7,12 @@ use rustix::io::Errno;
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    net::{TcpSocket, TcpStream, lookup_host},
+    net::{TcpSocket, TcpStream},
     time::timeout,
 };
 use tokio_util::either::Either;
 
-use super::{addresses, connection::HttpConnection, tls::Tls};
+use super::{addresses, connection::HttpConnection, names, tls::Tls};
 use crate::{
     endpoint::{Host, check_worker_ip},
     error::{Fault, LegError},
@@ -50,7 +50,7 @@ pub(super) async fn open(worker: &Arc<Worker>, tls: &Tls) -> Result<Box<HttpConn
     opened.map_err(|_| Fault::Unreachable(io::ErrorKind::TimedOut))?
 }
 
-/// Tries each of the host's addresses. A name is looked up anew for every connection.
+/// Connects to any of the host's addresses. The caller bounds the wait.
 pub(super) async fn tcp(
     host: &Host,
     port: u16,
@@ -58,33 +58,34 @@ pub(super) async fn tcp(
 ) -> Result<(TcpStream, Option<CountedSocket>), LegError> {
     let addresses = match host {
         Host::Ip(ip) => vec![SocketAddr::new(*ip, port)],
-        Host::Name(name) => lookup_host((&**name, port))
-            .await
-            .map_err(|error| classify(error, Fault::Unresolved))?
-            .collect(),
+        Host::Name(name) => {
+            let found = names::resolve(name).await;
+            let found = found.map_err(|error| classify(&error, Fault::Unresolved).caused_by(error));
+            let mut addresses = found?.to_vec();
+            addresses
+                .iter_mut()
+                .for_each(|address| address.set_port(port));
+            addresses
+        }
     };
     let allowed = addresses
         .into_iter()
         .filter(|address| check_worker_ip(address.ip()).is_ok());
     let connected = addresses::connect_to_any(allowed, |address| connect(address, counter)).await;
     connected.map_err(|error| match error {
-        Some(error) => {
-            let unreachable = Fault::Unreachable(error.kind());
-            classify(error, unreachable)
-        }
+        Some(error) => classify(&error, Fault::Unreachable(error.kind())).caused_by(error),
         None => Fault::Unresolved.into(),
     })
 }
 
 /// Separates the proxy's own lack of sockets, which is not the worker's fault, from `otherwise`.
-fn classify(error: io::Error, otherwise: Fault) -> LegError {
-    let fault = match Errno::from_io_error(&error) {
+fn classify(error: &io::Error, otherwise: Fault) -> Fault {
+    match Errno::from_io_error(error) {
         Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM | Errno::ADDRNOTAVAIL) => {
             Fault::NoSockets
         }
         _ => otherwise,
-    };
-    fault.caused_by(error)
+    }
 }
 
 async fn connect(

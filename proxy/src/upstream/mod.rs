@@ -6,6 +6,7 @@ mod addresses;
 mod client;
 mod connection;
 mod dial;
+mod names;
 mod pool;
 mod reply;
 mod silence;
