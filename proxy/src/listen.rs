@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -20,6 +20,12 @@ use crate::config::{Config, ListenAddress};
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 
+/// The kernel also gives up on a live client that reads nothing. With this margin, the proxy's own
+/// `--client-timeout-secs` comes first.
+const SILENCE_MARGIN: Duration = Duration::from_secs(5);
+/// Keeps the socket options within the ranges that the kernel accepts.
+const MAX_SILENCE: Duration = Duration::from_secs(86_400);
+
 pub(crate) const PORT_IN_USE: &str = "port in use";
 
 /// An address that was free when it was claimed.
@@ -27,6 +33,8 @@ pub(crate) const PORT_IN_USE: &str = "port in use";
 pub(crate) struct Port {
     purpose: &'static str,
     pub address: SocketAddr,
+    /// A connection is closed once its peer's host has acknowledged nothing for this long.
+    max_silence: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -39,8 +47,12 @@ pub(crate) struct Ports {
 impl Ports {
     pub fn claim(config: &Config, inherited: &[SocketAddr]) -> Result<Self> {
         let discovery = config.workers.vllm_discovery_address.as_ref();
+        let max_silence = config.deadlines.client.saturating_add(SILENCE_MARGIN);
         let ports = Self {
-            clients: Port::claim("clients", &config.serving.client_address(), inherited)?,
+            clients: Port {
+                max_silence: Some(max_silence.min(MAX_SILENCE)),
+                ..Port::claim("clients", &config.serving.client_address(), inherited)?
+            },
             discovery: discovery
                 .map(|address| Port::claim("worker registrations", address, inherited))
                 .transpose()?,
@@ -84,19 +96,28 @@ impl Port {
         let port = Self {
             purpose,
             address: resolved,
+            max_silence: None,
         };
         let bound = bind(resolved, inherited.contains(&resolved))
             .and_then(|socket| TcpListener::from(socket).local_addr());
         let address = bound.map_err(|error| port.explain(&error))?;
-        Ok(Self { purpose, address })
+        Ok(Self { address, ..port })
     }
 
     /// Opens one more listener on this port.
     pub fn listen(&self) -> Result<TcpListener> {
         let listen = || {
             let socket = bind(self.address, true)?;
-            // Accepted connections inherit this, which saves a system call on each.
+            // Accepted connections inherit these options, which saves system calls on each.
             socket.set_tcp_nodelay(true)?;
+            if let Some(max_silence) = self.max_silence {
+                // A client that waits for its answer has only keep-alives to acknowledge.
+                let keepalive = TcpKeepalive::new()
+                    .with_time(max_silence / 3)
+                    .with_interval(max_silence / 5);
+                socket.set_tcp_keepalive(&keepalive)?;
+                socket.set_tcp_user_timeout(Some(max_silence))?;
+            }
             socket.set_nonblocking(true)?;
             socket.listen(BACKLOG)?;
             Ok(socket.into())

@@ -84,3 +84,37 @@ async fn a_name_with_a_final_dot_is_served_while_its_lookups_fail() {
     .await;
     assert_eq!(proxy.send("POST /start_profile", &[], "").await.status, 200);
 }
+
+#[tokio::test]
+async fn decode_stops_working_for_a_client_whose_host_has_vanished() {
+    let Some(_cgroup) = privileged() else { return };
+    let [clients, host] = [(); 2].map(|()| Netns::create());
+    host.cable(&clients, "front");
+    host.run("ip address add 10.77.1.1/24 dev front");
+    clients.run("ip address add 10.77.1.2/24 dev front");
+    let _inside = host.enter();
+    let flags = "--host 0.0.0.0 --client-timeout-secs 3 --health-failure-threshold 1000";
+    let cluster = cluster(Mode::Read, &[""], &["--step-ms 200"], flags).await;
+
+    // The stream always has data in flight, and the other connection never has any.
+    let mut connections = Vec::new();
+    for stream in [true, false] {
+        let body = request_body(Api::Completions, "hello", 10_000, stream).to_string();
+        let request = format!(
+            "{COMPLETIONS} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        let _inside = clients.enter();
+        connections.push(
+            raw(
+                ([10, 77, 1, 1], cluster.proxy.ports.clients.port()).into(),
+                request,
+            )
+            .await,
+        );
+    }
+    let running = &cluster.decode[0].observed().running;
+    eventually("decode runs both", async || running.get() == 2).await;
+    clients.run("nft 'add table ip loss; add chain ip loss in { type filter hook input priority 0; policy drop; }'");
+    cluster.until_settled().await;
+}
