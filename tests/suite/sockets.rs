@@ -118,3 +118,18 @@ async fn decode_stops_working_for_a_client_whose_host_has_vanished() {
     clients.run("nft 'add table ip loss; add chain ip loss in { type filter hook input priority 0; policy drop; }'");
     cluster.until_settled().await;
 }
+
+#[tokio::test]
+async fn a_worker_that_is_slow_to_read_a_large_body_has_not_vanished() {
+    let flags = "--disable-retries --health-failure-threshold 1000";
+    let cluster = cluster(Mode::Read, &["--fault slow-to-read"], &[""], flags).await;
+    // The first body fits in the proxy's send buffer, and the second does not.
+    let complete = async |padding: usize| {
+        let mut body = request_body(Api::Completions, "hello", 5, false);
+        body["padding"] = "x".repeat(padding).into();
+        let reply = cluster.proxy.post("/v1/completions", &body).await;
+        let status = reply.status;
+        assert_eq!(status, 200, "{}", reply.text().await);
+    };
+    tokio::join!(complete(1 << 20), complete(8 << 20));
+}

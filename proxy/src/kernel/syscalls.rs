@@ -5,25 +5,70 @@
 use std::{
     io,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    time::Duration,
 };
 
 /// aya attaches only through the loader's own handle, which the shards cannot share.
 pub(super) fn attach_filter(socket: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
-    let program = program.as_raw_fd();
-    // SAFETY: both descriptors are open, and the value is the `int` that the option expects.
+    set_option(
+        socket.as_raw_fd(),
+        libc::SOL_SOCKET,
+        libc::SO_ATTACH_BPF,
+        program.as_raw_fd(),
+    )
+}
+
+fn set_option(
+    socket: RawFd,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: libc::c_int,
+) -> io::Result<()> {
+    // SAFETY: the kernel reads only the `int` whose address and size it is given.
     let result = unsafe {
         libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_ATTACH_BPF,
-            (&raw const program).cast(),
-            size_of_val(&program) as libc::socklen_t,
+            socket,
+            level,
+            name,
+            (&raw const value).cast(),
+            size_of_val(&value) as libc::socklen_t,
         )
     };
     match result {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// Whether a TCP socket has data to send, and its peer answers but has no room for that data.
+pub(crate) fn is_peer_full(socket: RawFd) -> bool {
+    let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: the struct is plain integers, and the kernel writes at most `length` bytes of it.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::getsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &raw mut length,
+        );
+        info
+    };
+    // A back-off with nothing in flight comes from window probes. `tcpi_probes` counts those that
+    // are unanswered. If the call failed, all of these are 0.
+    info.tcpi_backoff > 0 && info.tcpi_unacked == 0 && info.tcpi_probes < 2
+}
+
+/// socket2 needs to borrow the socket, which is not possible once hyper owns it.
+pub(crate) fn set_user_timeout(socket: RawFd, timeout: Option<Duration>) -> io::Result<()> {
+    let milliseconds = timeout.unwrap_or_default().as_millis() as libc::c_int;
+    set_option(
+        socket,
+        libc::IPPROTO_TCP,
+        libc::TCP_USER_TIMEOUT,
+        milliseconds,
+    )
 }
 
 /// Asks the scheduler to run this thread ahead of others when it wakes. Its share of the core stays

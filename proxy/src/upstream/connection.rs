@@ -9,6 +9,7 @@ use std::{
     error::Error as _,
     future::poll_fn,
     io,
+    os::fd::AsRawFd,
     pin::{Pin, pin},
     rc::Rc,
     sync::Arc,
@@ -27,7 +28,7 @@ use tokio::{net::TcpStream, task::yield_now};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::{silence::SilenceTimer, waker::ConnectionWaker};
+use super::{silence::SilenceTimer, user_timeout::UserTimeout, waker::ConnectionWaker};
 use crate::{
     body::Chunks,
     error::{Fault, LegError},
@@ -86,6 +87,8 @@ pub(super) struct HttpConnection {
     driver: Option<http1::Connection<TokioIo<Stream>, LegBody>>,
     waker: ConnectionWaker,
     silence: SilenceTimer,
+    user_timeout: UserTimeout,
+    awaits_head: bool,
     allowance: Rc<Cell<usize>>,
     was_used: bool,
     /// Declared after the driver, so that it is dropped after the socket closes.
@@ -98,6 +101,10 @@ impl HttpConnection {
         worker: &Arc<Worker>,
         counted: Option<CountedSocket>,
     ) -> Result<Box<Self>, LegError> {
+        let socket = match &stream {
+            Either::Left(tcp) => tcp.as_raw_fd(),
+            Either::Right(tls) => tls.get_ref().0.as_raw_fd(),
+        };
         let (sender, driver) = http1::handshake(TokioIo::new(stream))
             .await
             .map_err(|error| Fault::Unreachable(io::ErrorKind::Other).caused_by(error))?;
@@ -107,6 +114,8 @@ impl HttpConnection {
             driver: Some(driver),
             waker: ConnectionWaker::new(),
             silence: SilenceTimer::new(),
+            user_timeout: UserTimeout::of(socket),
+            awaits_head: false,
             allowance: Rc::default(),
             was_used: false,
             _counted: counted,
@@ -118,6 +127,7 @@ impl HttpConnection {
         let sent = Instant::now();
         let was_pooled = std::mem::replace(&mut self.was_used, true);
         self.silence.restart();
+        self.awaits_head = true;
         let allowance = self.allowance.clone();
         let request = request.map(|chunks| LegBody { chunks, allowance });
         let mut response = pin!(self.sender.send_request(request));
@@ -129,6 +139,7 @@ impl HttpConnection {
             }
         });
         let result = result.await;
+        self.awaits_head = false;
         self.silence.restart();
         result.map_err(|mut error| {
             if error.fault == Fault::Closed && was_pooled && sent.elapsed() < STALE_WITHIN {
@@ -175,7 +186,9 @@ impl HttpConnection {
             return false;
         };
         self.allowance.set(BYTES_PER_TURN);
-        self.silence.advance(&mut cx);
+        if self.silence.advance(&mut cx) && self.driver.is_some() {
+            self.user_timeout.update(self.awaits_head);
+        }
         if let Some(driver) = &mut self.driver
             && Pin::new(driver).poll(&mut cx).is_ready()
         {

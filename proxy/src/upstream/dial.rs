@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_util::either::Either;
 
-use super::{addresses, connection::HttpConnection, names, tls::Tls};
+use super::{addresses, connection::HttpConnection, names, tls::Tls, user_timeout::VANISHED_AFTER};
 use crate::{
     endpoint::{Host, check_worker_ip},
     error::{Fault, LegError},
@@ -23,8 +23,6 @@ use crate::{
 /// Leaves room for one lost SYN, which is sent again after a second.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A host that has acknowledged nothing for this long is gone.
-const VANISHED_AFTER: Duration = Duration::from_secs(10);
 /// We send nothing during a stream, so only keep-alives give the host something to acknowledge.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(4))

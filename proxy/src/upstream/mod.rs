@@ -11,6 +11,7 @@ mod pool;
 mod reply;
 mod silence;
 mod tls;
+mod user_timeout;
 mod waker;
 pub(crate) mod zmq;
 

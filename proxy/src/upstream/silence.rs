@@ -24,12 +24,15 @@ impl SilenceTimer {
         }
     }
 
-    /// Counts a tick that is due, and has `cx` woken at the next.
-    pub fn advance(&mut self, cx: &mut Context<'_>) {
+    /// Counts a tick that is due, and has `cx` woken at the next. Returns whether one was due.
+    pub fn advance(&mut self, cx: &mut Context<'_>) -> bool {
+        let mut has_ticked = false;
         while self.timer.as_mut().poll(cx).is_ready() {
             self.ticks = self.ticks.saturating_add(1);
             self.timer.as_mut().reset(Instant::now() + MAX_SILENCE);
+            has_ticked = true;
         }
+        has_ticked
     }
 
     pub fn restart(&mut self) {

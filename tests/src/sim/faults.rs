@@ -16,6 +16,8 @@ pub enum Fault {
     SlowHealth,
     /// Answer no request and fail /health_generate, while /health passes
     Hung,
+    /// Read nothing of a POST's body for 14 s, as an API server does whose event loop is blocked
+    SlowToRead,
     /// Send no heartbeat
     NoHeartbeat,
     /// Answer /v1/models with 401, as to a proxy that has no key
@@ -68,6 +70,7 @@ impl Fault {
                 | Self::Unhealthy
                 | Self::SlowHealth
                 | Self::Hung
+                | Self::SlowToRead
                 | Self::NoHeartbeat
                 | Self::Unlisted
         )

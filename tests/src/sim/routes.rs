@@ -18,6 +18,9 @@ use super::{
 
 pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io::Result<Reply> {
     let (head, body) = request.into_parts();
+    if head.method == "POST" && engine.has(Fault::SlowToRead) {
+        tokio::time::sleep(Duration::from_secs(14)).await;
+    }
     let bytes = body.collect().await.map_err(io::Error::other)?.to_bytes();
     let (config, path) = (&engine.config, head.uri.path());
     if config.record && head.headers.contains_key("x-request-id") {
