@@ -156,6 +156,24 @@ async fn a_worker_that_serves_is_not_taken_out_for_slow_probes() {
 }
 
 #[tokio::test]
+async fn one_flowing_stream_keeps_a_worker_with_slow_probes_in() {
+    let cluster = cluster(Mode::Read, &[""], &["--step-ms 20"], "").await;
+    let (decode, body) = (
+        &cluster.decode[0],
+        request_body(Api::Completions, "a", 10_000, true),
+    );
+    let mut stream = cluster.proxy.post("/v1/completions", &body).await;
+    decode.fail(Fault::SlowHealth).await;
+    let probes = decode.observed().health_checks.get();
+    eventually("three probes have timed out", async || {
+        stream.chunk().await.unwrap();
+        decode.observed().health_checks.get() > probes + 3
+    })
+    .await;
+    serve(&cluster, 1).await;
+}
+
+#[tokio::test]
 async fn a_request_that_kills_engines_kills_two_at_most() {
     let cluster = cluster(Mode::Read, &["--fault restart"; 4], &[""], "--shards 1").await;
     cluster.complete(false).await.error(502).await;

@@ -309,6 +309,7 @@ impl EventStream {
             let gaps = &self.context.metrics.gaps;
             gaps.record(now - self.last_event, self.events - before);
             self.last_event = now;
+            self.load.worker.note_served();
         } else {
             self.check_worker_has_not_stopped()?;
         }

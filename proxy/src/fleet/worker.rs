@@ -136,7 +136,7 @@ impl Worker {
         }
     }
 
-    /// Whether a leg has succeeded since the last call.
+    /// Whether a leg has had output since the last call.
     pub fn take_served(&self) -> bool {
         self.served.swap(false, Relaxed)
     }
