@@ -64,6 +64,9 @@ pub(crate) enum Fault {
     /// does that on SIGTERM, and then waits for us to close the leg.
     #[error("shut down without answering")]
     Stopped,
+    /// Only a probe finds this.
+    #[error("is asleep")]
+    Asleep,
     #[error("answered {0}")]
     Status(StatusCode),
     #[error("has restarted since it last answered")]
@@ -202,7 +205,9 @@ impl Fault {
             Self::Late(Deadline::Request | Deadline::KvHoldUnconfirmed) => Blame::Nobody,
             // A silent stream is the only sign of a hung engine.
             Self::Late(_) => Blame::Worker,
-            Self::NoSockets | Self::Stale | Self::Restarted | Self::Stopped => Blame::Nobody,
+            Self::NoSockets | Self::Stale | Self::Restarted | Self::Stopped | Self::Asleep => {
+                Blame::Nobody
+            }
             Self::Status(StatusCode::SERVICE_UNAVAILABLE) | Self::BusyEvent => Blame::Nobody,
             Self::Closed | Self::Status(_) | Self::ErrorEvent | Self::Unusable(_) => {
                 Blame::WorkerIfAnotherSucceeds
@@ -220,6 +225,7 @@ impl Fault {
             Self::Vanished => "vanished",
             Self::Restarted => "restarted",
             Self::Stopped => "stopped",
+            Self::Asleep => "asleep",
             Self::Status(_) => "status_5xx",
             Self::ErrorEvent | Self::BusyEvent => "error_event",
             Self::Unusable(_) => "unusable_answer",

@@ -174,6 +174,33 @@ async fn one_flowing_stream_keeps_a_worker_with_slow_probes_in() {
 }
 
 #[tokio::test]
+async fn a_sleeping_engine_gets_no_requests_until_it_wakes_but_a_paused_one_does() {
+    let flags = "--health-check-interval-secs 0.1 --health-check-timeout-secs 30";
+    let cluster = cluster(Mode::Read, &[""], &["--can-sleep"; 2], flags).await;
+    let (sleeper, paused) = (&cluster.decode[0], &cluster.decode[1]);
+    sleeper.fail(Fault::Asleep).await;
+    paused.fail(Fault::BrieflyPaused).await;
+    let probes = paused.observed().health_checks.get();
+    eventually(
+        "the paused worker has been probed three times",
+        async || paused.observed().health_checks.get() > probes + 3,
+    )
+    .await;
+    cluster
+        .proxy
+        .until_metric("pdproxy_worker_state cause=asleep", 1.0)
+        .await;
+    until_state(&cluster.proxy, sleeper, "down").await;
+    serve(&cluster, 4).await;
+    assert_eq!([legs(sleeper).len(), legs(paused).len()], [0, 4]);
+
+    sleeper.heal();
+    cluster.until_all_serve().await;
+    serve(&cluster, 4).await;
+    assert_eq!(legs(sleeper).len(), 2);
+}
+
+#[tokio::test]
 async fn a_request_that_kills_engines_kills_two_at_most() {
     let cluster = cluster(Mode::Read, &["--fault restart"; 4], &[""], "--shards 1").await;
     cluster.complete(false).await.error(502).await;

@@ -9,6 +9,7 @@ pub(crate) mod probes;
 mod reports;
 pub(crate) mod scrape;
 pub(crate) mod signals;
+mod sleep;
 pub(crate) mod status;
 pub(crate) mod takeover;
 pub(crate) mod traces;

@@ -9,7 +9,7 @@ use futures_util::future::join;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::reports;
+use super::{reports, sleep::SleepState};
 use crate::{
     config::Config,
     connector,
@@ -90,12 +90,13 @@ impl Prober {
         let checks = &self.config.health;
         let mut learned = Learned::default();
         let mut last_fault = None;
+        let mut sleep_state = SleepState::default();
         let needs_first_probe = worker.is_orphan() && worker.health() == HealthStatus::Starting;
         if worker.is_remote() && !needs_first_probe {
             self.wait_for_a_reason_to_probe(worker).await;
         }
         loop {
-            let result = self.probe(worker).await;
+            let result = self.probe_with_sleep(worker, &mut sleep_state).await;
             let probe = result.as_ref().map_err(|error| error.fault).copied();
             if !worker.is_remote() || worker.is_orphan() {
                 self.learn(worker, probe, &mut learned, needs_engines).await;
@@ -128,6 +129,28 @@ impl Prober {
         worker.take_served();
         let answer = self.upstream.get(worker, &checks.endpoint, checks).await;
         answer.map(drop)
+    }
+
+    /// Like [`Self::probe`], but a worker that is asleep fails.
+    async fn probe_with_sleep(
+        &self,
+        worker: &Arc<Worker>,
+        state: &mut SleepState,
+    ) -> Result<(), LegError> {
+        if let Err(error) = self.probe(worker).await {
+            // The worker may come back with other settings.
+            if *state == SleepState::CannotSleep {
+                *state = SleepState::default();
+            }
+            return Err(error);
+        }
+        state
+            .update(&self.upstream, worker, &self.config.health)
+            .await;
+        match state {
+            SleepState::Asleep => Err(Fault::Asleep.into()),
+            SleepState::Awake | SleepState::CannotSleep => Ok(()),
+        }
     }
 
     fn record(&self, worker: &Worker, probe: &Result<(), LegError>) {

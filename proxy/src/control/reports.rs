@@ -71,6 +71,15 @@ fn sample(line: &str) -> Option<(&str, &str, f64)> {
     Some((name, labels.trim_end_matches('}'), value))
 }
 
+/// Whether a worker's metrics give the sleep state of its engines, and all of them are awake.
+pub(super) fn says_awake(text: &str) -> bool {
+    let samples = text.lines().filter_map(sample);
+    let awake = samples.filter(|&(name, labels, _)| {
+        name == "engine_sleep_state" && label(labels, "sleep_state") == Some("awake")
+    });
+    awake.map(|(_, _, value)| value).reduce(f64::min) == Some(1.0)
+}
+
 impl Reading {
     fn of(text: &str, ranks: usize) -> Self {
         let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, LoadReport>::new(), 0.0);

@@ -121,6 +121,9 @@ pub struct SimConfig {
     pub faults: Vec<(Fault, f64)>,
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
+    /// Serve /is_sleeping, as vLLM does with VLLM_SERVER_DEV_MODE=1
+    #[arg(long)]
+    pub can_sleep: bool,
     /// Keep every request, for a test to look at.
     #[arg(skip)]
     pub record: bool,

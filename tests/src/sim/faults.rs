@@ -18,6 +18,10 @@ pub enum Fault {
     Hung,
     /// Read nothing of a POST's body for 14 s, as an API server does whose event loop is blocked
     SlowToRead,
+    /// Turn requests away and report being asleep, while /health passes
+    Asleep,
+    /// Keep serving, but answer /is_sleeping with true, as during a pause that queues requests
+    BrieflyPaused,
     /// Send no heartbeat
     NoHeartbeat,
     /// Answer /v1/models with 401, as to a proxy that has no key
@@ -70,6 +74,8 @@ impl Fault {
                 | Self::Unhealthy
                 | Self::SlowHealth
                 | Self::Hung
+                | Self::Asleep
+                | Self::BrieflyPaused
                 | Self::SlowToRead
                 | Self::NoHeartbeat
                 | Self::Unlisted

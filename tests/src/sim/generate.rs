@@ -46,7 +46,10 @@ pub(super) async fn serve(
     if engine.has(Fault::Hung) {
         return pending().await;
     }
-    let fault = engine.shared.faults.lock().unwrap().draw();
+    let fault = match engine.has(Fault::Asleep) {
+        true => Some(Fault::Paused),
+        false => engine.shared.faults.lock().unwrap().draw(),
+    };
     let refuse = |status| Ok(reply::error(status, "a simulated fault"));
     match fault {
         Some(Fault::Reset) => return Err(hang_up()),

@@ -1,6 +1,6 @@
 //! The simulated worker's `/metrics`.
 
-use super::{cache::TOKENS_PER_BLOCK, engine::Engine};
+use super::{Fault, cache::TOKENS_PER_BLOCK, engine::Engine};
 
 pub(super) fn render(engine: &Engine) -> String {
     let (observed, config) = (&engine.shared.observed, &engine.config);
@@ -29,6 +29,10 @@ pub(super) fn render(engine: &Engine) -> String {
                 config.model
             );
         }
+        let awake = u8::from(!engine.has(Fault::Asleep));
+        text += &format!(
+            "vllm:engine_sleep_state{{engine=\"{rank}\",sleep_state=\"awake\"}} {awake}.0\n"
+        );
         text += &format!(
             "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"True\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         );

@@ -90,11 +90,15 @@ async fn get(engine: &Engine, path: &str) -> Reply {
             reply::text(status, String::new())
         }
         "/health_generate" if !config.is_before_0_35() => {
-            let faults = [Fault::Unhealthy, Fault::Hung];
+            let faults = [Fault::Unhealthy, Fault::Hung, Fault::Asleep];
             match faults.into_iter().any(|fault| engine.has(fault)) {
                 true => reply::error(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
                 false => reply::text(StatusCode::OK, String::new()),
             }
+        }
+        "/is_sleeping" if config.can_sleep => {
+            let is_sleeping = engine.has(Fault::Asleep) || engine.has(Fault::BrieflyPaused);
+            reply::json(&json!({"is_sleeping": is_sleeping}))
         }
         "/version" => reply::json(&json!({"version": config.vllm_version})),
         "/v1/models" if engine.has(Fault::Unlisted) => {

@@ -1,0 +1,52 @@
+//! Finds out whether a worker's engine has been put to sleep, which its `/health` does not show.
+
+use std::sync::Arc;
+
+use hyper::http::uri::PathAndQuery;
+
+use super::reports;
+use crate::{config::HealthChecks, fleet::Worker, upstream::Upstream};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum SleepState {
+    #[default]
+    Awake,
+    Asleep,
+    /// The worker lacks `/is_sleeping`, and so `/sleep` too. It is not asked again.
+    CannotSleep,
+}
+
+impl SleepState {
+    /// Asks the worker. Without an answer, the state stays as it was.
+    pub async fn update(
+        &mut self,
+        upstream: &Upstream,
+        worker: &Arc<Worker>,
+        checks: &HealthChecks,
+    ) {
+        if *self == Self::CannotSleep {
+            return;
+        }
+        let Some(answer) = upstream.get_json(worker, "/is_sleeping", checks).await else {
+            return;
+        };
+        *self = match answer["is_sleeping"].as_bool() {
+            None => Self::CannotSleep,
+            Some(false) => Self::Awake,
+            Some(true)
+                if *self == Self::Awake && is_only_paused(upstream, worker, checks).await =>
+            {
+                Self::Awake
+            }
+            Some(true) => Self::Asleep,
+        };
+    }
+}
+
+/// `/is_sleeping` is also true during a pause for new weights, when an engine may queue requests
+/// on purpose. Only its metrics tell the two apart.
+async fn is_only_paused(upstream: &Upstream, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
+    let target = PathAndQuery::from_static("/metrics");
+    let metrics = upstream.get(worker, &target, checks).await;
+    metrics.is_ok_and(|text| reports::says_awake(&String::from_utf8_lossy(&text)))
+}
