@@ -200,6 +200,26 @@ async fn routes_that_change_workers_go_to_all_and_report_any_failure() {
 }
 
 #[tokio::test]
+async fn a_final_slash_is_ignored_and_not_forwarded() {
+    let cluster = pair(Mode::Read, "").await;
+    let body = request_body(Api::Chat, "hello", 5, false);
+    for end in ["", "?next=/"] {
+        let reply = cluster
+            .proxy
+            .post(&format!("/v1/chat/completions/{end}"), &body)
+            .await;
+        assert_eq!(
+            reply.generated().await.text,
+            expected_text(Api::Chat, &body, 5)
+        );
+        for sim in cluster.workers() {
+            assert_eq!(last_leg(sim).target, format!("/v1/chat/completions{end}"));
+        }
+    }
+    assert_eq!(cluster.proxy.get("/health/").await.status, 200);
+}
+
+#[tokio::test]
 async fn unsupported_and_unknown_routes_reach_no_worker() {
     let cluster = pair(Mode::Read, "").await;
     for (line, status) in [

@@ -112,6 +112,7 @@ async fn handle(shard: &Shard, peer: IpAddr, request: Request<Incoming>) -> Resp
     let client_id = config.serving.request_id_headers.iter().find_map(copy);
     let origin = copy(&ORIGIN);
 
+    routes::strip_final_slash(&mut head.uri);
     let found = routes::find(&head.method, head.uri.path());
     let route = found.as_ref().map_or("unknown", |found| found.route.name);
     let caller = config.telemetry.access_log.then(|| {

@@ -1,6 +1,6 @@
 //! The table of routes. It says who answers each one, and who may call it.
 
-use hyper::Method;
+use hyper::{Method, Uri};
 use percent_encoding::percent_decode_str;
 
 use super::auth::AccessLevel;
@@ -234,6 +234,21 @@ impl Route {
     fn takes(&self, method: &Method) -> bool {
         method.as_str() == self.method
             || (method == Method::HEAD && matches!(self.handler, Handler::Local(Local::Probe(_))))
+    }
+}
+
+/// Removes a final slash from the path. Workers must not see it either, as vLLM would answer with
+/// a redirect to its own address.
+pub(super) fn strip_final_slash(uri: &mut Uri) {
+    let Some(path) = uri.path().strip_suffix('/').filter(|path| !path.is_empty()) else {
+        return;
+    };
+    let target = match uri.query() {
+        Some(query) => format!("{path}?{query}"),
+        None => path.to_owned(),
+    };
+    if let Ok(stripped) = target.parse() {
+        *uri = stripped;
     }
 }
 
