@@ -52,6 +52,10 @@ pub(crate) struct History {
     pub stored_on: Option<Arc<Member>>,
 }
 
+#[allow(
+    clippy::large_enum_variant,
+    reason = "boxing would cost every request an allocation"
+)]
 pub(crate) enum NextStep {
     Attempt(Plan),
     /// Ask these workers which of them stores the response, and then plan again.
