@@ -1,10 +1,17 @@
 //! Notices that a connection has received nothing for a few seconds.
 //!
-//! It counts the ticks of a slow timer instead of reading the clock, so a token costs one store.
+//! It counts the ticks of a slow timer instead of reading the clock, so a token costs almost nothing.
 
-use std::{pin::Pin, task::Context, time::Duration};
+use std::{
+    pin::{Pin, pin},
+    task::Context,
+    time::Duration,
+};
 
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::{
+    task::unconstrained,
+    time::{Instant, Sleep, sleep},
+};
 
 /// How long a leg on a worker that has stopped may be silent. It is also the timer's period.
 pub(crate) const MAX_SILENCE: Duration = Duration::from_secs(2);
@@ -13,6 +20,7 @@ const SILENT_AFTER_TICKS: u8 = 2;
 
 pub(super) struct SilenceTimer {
     timer: Pin<Box<Sleep>>,
+    is_armed: bool,
     ticks: u8,
 }
 
@@ -20,13 +28,18 @@ impl SilenceTimer {
     pub fn new() -> Self {
         Self {
             timer: Box::pin(sleep(MAX_SILENCE)),
+            is_armed: false,
             ticks: 0,
         }
     }
 
-    /// Counts a tick that is due, and has `cx` woken at the next.
+    /// Counts a tick that is due, and has `cx` woken at the next. `cx` must always have the same waker.
     pub fn advance(&mut self, cx: &mut Context<'_>) {
-        while self.timer.as_mut().poll(cx).is_ready() {
+        if std::mem::replace(&mut self.is_armed, true) && !self.timer.is_elapsed() {
+            return;
+        }
+        // Tokio would not arm the timer if this task had used up its share of polls.
+        while pin!(unconstrained(self.timer.as_mut())).poll(cx).is_ready() {
             self.ticks = self.ticks.saturating_add(1);
             self.timer.as_mut().reset(Instant::now() + MAX_SILENCE);
         }
