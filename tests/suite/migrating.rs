@@ -6,15 +6,15 @@ use crate::support::*;
 
 const GUIDE: &str = include_str!("../../docs/migrating.md");
 
-/// Each flag in the guide's table, as it is written there with a value, and its verdict.
-fn documented_flags() -> Vec<(&'static str, &'static str)> {
+/// Each flag or variable in one of the guide's tables, as it is written there, and its verdict.
+fn documented(heading: &str) -> Vec<(&'static str, &'static str)> {
     let table = GUIDE
         .split("\n## ")
-        .find(|section| section.starts_with("Flags"))
+        .find(|section| section.starts_with(heading))
         .unwrap();
     let rows = table
         .lines()
-        .filter(|line| line.starts_with("| `--"))
+        .filter(|line| line.starts_with("| `"))
         .map(|line| line.split(" | ").collect::<Vec<_>>());
     rows.flat_map(|cells| {
         cells[0]
@@ -34,7 +34,7 @@ fn name(flag: &str) -> &str {
 async fn every_flag_does_what_the_guide_says() {
     let folder = tempfile::tempdir().unwrap();
     let nowhere = crate::api_server::kubeconfig(folder.path(), free_ports(1), "none", None);
-    for (flag, verdict) in documented_flags() {
+    for (flag, verdict) in [documented("Flags"), documented("The Rust binary")].concat() {
         let fleet = if matches!(name(flag), "--worker-urls" | "--selector") {
             ""
         } else {
@@ -65,6 +65,10 @@ async fn every_flag_does_what_the_guide_says() {
         };
         command.env("KUBECONFIG", &nowhere);
         command.args(format!("{fleet} {pods} {example} {ours}").split_whitespace());
+        command.arg(format!(
+            "--otlp-traces-endpoint=127.0.0.1:{}",
+            free_ports(1)
+        ));
         let mut process = Process::start(command);
         if verdict == "refused" {
             assert!(!process.exit().await.success());
@@ -81,6 +85,58 @@ async fn every_flag_does_what_the_guide_says() {
             .log()
             .contains(&format!("WARN flags: {} has no effect: ", name(flag)));
         assert_eq!(if warned { "warning" } else { "works" }, verdict, "{flag}");
+    }
+}
+
+/// Starts the proxy, and returns the guide's word for what it did about `name`.
+async fn verdict_on(name: &str, command: Command) -> &'static str {
+    let mut process = Proxy::spawn(command, Ports::free(), "").process;
+    eventually("the proxy starts or refuses to", async || {
+        ["serves on", "is not supported: "]
+            .iter()
+            .any(|words| process.log().contains(words))
+    })
+    .await;
+    if process.log().starts_with(&format!("error: {name} ")) {
+        assert!(!process.exit().await.success());
+        "refused"
+    } else if process.log().contains(&format!("{name} has no effect: ")) {
+        "warning"
+    } else {
+        "works"
+    }
+}
+
+#[tokio::test]
+async fn every_variable_does_what_the_guide_says() {
+    let variables = documented("vllm-router's variables");
+    assert!(variables.contains(&("API_KEY_VALIDATION_URLS", "refused")));
+    for (name, verdict) in variables {
+        let mut command = binary();
+        command.env(name, "1");
+        assert_eq!(verdict_on(name, command).await, verdict, "{name}");
+    }
+}
+
+#[tokio::test]
+async fn key_validation_in_an_env_file_is_refused_too() {
+    const NAME: &str = "API_KEY_VALIDATION_URLS";
+    let folder = tempfile::tempdir().unwrap();
+    let below = folder.path().join("below");
+    // A Python environment often has this name, and does not hide the file above it.
+    std::fs::create_dir_all(below.join(".env")).unwrap();
+    for (text, variable, verdict) in [
+        (format!("A=b\n{NAME}=url\n"), None, "refused"),
+        (format!("export {NAME} = \"url\"\r\n"), None, "refused"),
+        (format!("# {NAME}=url\n{NAME}=''\n"), None, "works"),
+        (format!("{NAME}=url\n"), Some(""), "works"),
+    ] {
+        std::fs::write(folder.path().join(".env"), &text).unwrap();
+        let mut command = binary();
+        command
+            .current_dir(&below)
+            .envs(variable.map(|value| (NAME, value)));
+        assert_eq!(verdict_on(NAME, command).await, verdict, "{text}");
     }
 }
 
@@ -104,7 +160,7 @@ fn the_guide_covers_every_flag_that_vllm_router_lists() {
         .collect();
     assert!(theirs.len() > 60);
     assert_eq!(
-        documented_flags()
+        documented("Flags")
             .into_iter()
             .map(|(flag, _)| name(flag))
             .collect::<BTreeSet<_>>(),

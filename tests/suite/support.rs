@@ -17,6 +17,8 @@ pub const COMPLETIONS: &str = "POST /v1/completions";
 pub fn binary_with_default_policies() -> Command {
     let mut command = Command::new(BINARY);
     command.args(["--ebpf", "off", "--shards", "2"]);
+    // Developers often have these set, and the proxy warns about them.
+    command.env_remove("RUST_LOG").env_remove("OPENAI_API_KEY");
     command
 }
 

@@ -393,12 +393,25 @@ async fn a_batch_that_gets_no_answer_is_dropped_at_the_timeout() {
 
 #[tokio::test]
 async fn workers_are_told_not_to_sample_what_the_sampler_declined() {
+    let sampler = "OTEL_TRACES_SAMPLER=parentbased_traceidratio OTEL_TRACES_SAMPLER_ARG=0";
+    assert_only_the_callers_trace_is_sampled(sampler, "").await;
+}
+
+#[tokio::test]
+async fn the_sampling_ratio_flag_overrides_the_variable_and_follows_the_caller() {
+    assert_only_the_callers_trace_is_sampled(
+        "OTEL_TRACES_SAMPLER=always_on",
+        "--otel-sampling-ratio 0",
+    )
+    .await;
+}
+
+async fn assert_only_the_callers_trace_is_sampled(sampler: &str, flags: &str) {
     let Some(collector) = Collector::start("").await else {
         return;
     };
-    let variables = collector.variables("http", "grpc")
-        + " OTEL_TRACES_SAMPLER=parentbased_traceidratio OTEL_TRACES_SAMPLER_ARG=0";
-    let cluster = traced_pair(&variables, "").await;
+    let variables = format!("{} {sampler}", collector.variables("http", "grpc"));
+    let cluster = traced_pair(&variables, flags).await;
     cluster.assert_serves(Api::Chat, true).await;
     for sim in cluster.workers() {
         assert!(

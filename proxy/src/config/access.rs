@@ -59,6 +59,10 @@ pub(crate) struct Keys {
 }
 
 impl Access {
+    pub(super) fn has_worker_key(&self) -> bool {
+        self.api_key.is_some() || self.api_key_file.is_some()
+    }
+
     pub fn read_keys(&self) -> Result<Keys> {
         let read = |flag: &str, given: &Option<String>, file: &Option<PathBuf>| {
             Key::read(given.as_deref(), file.as_deref()).with_context(|| flag.to_owned())

@@ -8,7 +8,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::{
     access::Access,
-    compat, environment,
+    compat, compat_variables, environment,
     failures::{Breaker, Deadlines, HealthChecks, Retries},
     kubernetes::Kubernetes,
     limits::Limits,
@@ -71,6 +71,9 @@ impl Config {
         let config = Self::from_arg_matches(&matches)?;
         let warnings = [
             compat::check(&matches)?,
+            compat_variables::check(
+                config.workers.disaggregated && !config.access.has_worker_key(),
+            )?,
             config.workers.check()?,
             config.kubernetes.check(&config.workers)?,
             config.routing.check(config.workers.disaggregated)?,

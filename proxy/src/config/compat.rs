@@ -11,10 +11,13 @@ pub(super) enum Handling {
     Refuse(&'static str),
 }
 
+pub(super) const USE_A_CLIENT_KEY: &str =
+    "use --client-api-key, or check keys in a gateway in front";
+
 pub(super) const FLAGS: &[(Handling, &[&str])] = &[
     (
         Handling::Warn("the index of prefixes has a fixed size (--prefix-index-bytes)"),
-        &["eviction-interval-secs"],
+        &["eviction-interval-secs", "eviction-interval"],
     ),
     (
         Handling::Warn("it tunes kv_aware, which is not supported"),
@@ -68,6 +71,34 @@ pub(super) const FLAGS: &[(Handling, &[&str])] = &[
             "enable-program-scheduling",
             "program-scheduling-config-json",
         ],
+    ),
+    (
+        Handling::Refuse(USE_A_CLIENT_KEY),
+        &["api-key-validation-urls"],
+    ),
+    (
+        Handling::Refuse("run the encoder inside the prefill workers"),
+        &["epd-config"],
+    ),
+    (
+        Handling::Warn("every worker is treated as a vLLM server"),
+        &["backend", "runtime"],
+    ),
+    (
+        Handling::Warn("the proxy stores no responses"),
+        &["history-backend"],
+    ),
+    (
+        Handling::Warn("profiling is started with POST /start_profile"),
+        &["profile"],
+    ),
+    (
+        Handling::Warn("a connection to a worker is reused only within 2 s"),
+        &["pool-idle-timeout-secs"],
+    ),
+    (
+        Handling::Warn("spans cannot be left out by path"),
+        &["otel-excluded-paths"],
     ),
 ];
 

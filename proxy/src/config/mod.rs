@@ -7,6 +7,7 @@
 mod access;
 mod command_line;
 mod compat;
+mod compat_variables;
 mod environment;
 mod failures;
 mod kubernetes;

@@ -3,6 +3,8 @@
 use clap::{Args, ValueEnum};
 use hyper::Uri;
 
+use super::values::fraction;
+
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Telemetry {
     /// Least severe level that is logged
@@ -25,6 +27,10 @@ pub(crate) struct Telemetry {
     /// localhost:4317
     #[arg(long, value_name = "ADDRESS", value_parser = collector)]
     pub otlp_traces_endpoint: Option<Uri>,
+    /// Share of the requests without a traceparent header that are traced, from 0 to 1. The default
+    /// is what OTEL_TRACES_SAMPLER says, or all of them
+    #[arg(long, value_name = "RATIO", value_parser = fraction)]
+    pub otel_sampling_ratio: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -15,8 +15,8 @@ use opentelemetry_sdk::{
     error::{OTelSdkError, OTelSdkResult},
     resource::{EnvResourceDetector, TelemetryResourceDetector},
     trace::{
-        BatchConfigBuilder, BatchSpanProcessor, SdkTracerProvider, Span, SpanData, SpanExporter,
-        SpanProcessor,
+        BatchConfigBuilder, BatchSpanProcessor, Sampler, SdkTracerProvider, Span, SpanData,
+        SpanExporter, SpanProcessor,
     },
 };
 use tokio::{runtime::Handle, sync::Semaphore, task::spawn_blocking, time::timeout};
@@ -64,9 +64,13 @@ impl TraceExport {
             batches: BatchSpanProcessor::new(exporter, batching.build()),
             free_places,
         };
-        let provider = SdkTracerProvider::builder()
+        let mut provider = SdkTracerProvider::builder()
             .with_resource(resource)
             .with_span_processor(processor);
+        if let Some(ratio) = flags.otel_sampling_ratio {
+            let without_parent = Box::new(Sampler::TraceIdRatioBased(ratio));
+            provider = provider.with_sampler(Sampler::ParentBased(without_parent));
+        }
         Ok(Some(Self(provider.build())))
     }
 
