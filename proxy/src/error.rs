@@ -17,7 +17,7 @@ pub(crate) enum Error {
     #[error("missing or wrong API key")]
     Unauthorized,
     #[error(
-        "this route answers only loopback (browsers excepted), or a caller with the admin API key"
+        "this route answers only loopback and the networks in --admin-allow (browsers excepted), or a caller with the admin API key"
     )]
     Forbidden,
     #[error("no such route")]

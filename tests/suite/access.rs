@@ -6,7 +6,7 @@ use rustls::{
     ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, pki_types::PrivateKeyDer,
 };
 
-use crate::support::*;
+use crate::support::{netns::Netns, *};
 
 const BODY: &str = r#"{"prompt":"a private prompt"}"#;
 
@@ -183,4 +183,38 @@ async fn a_worker_with_an_untrusted_certificate_gets_nothing() {
             .workers()
             .all(|sim| sim.observed().health_checks.get() == 0)
     );
+}
+
+#[tokio::test]
+async fn an_engine_adds_itself_only_from_a_network_in_admin_allow() {
+    if privileged().is_none() {
+        return;
+    }
+    let host = Netns::create();
+    host.run("ip address add 10.9.0.1/32 dev lo; ip address add 10.8.0.1/32 dev lo");
+    let _inside = host.enter();
+    // On this listener, IPv4 callers have IPv4-mapped addresses.
+    let flags = "--kv-connector nixl --vllm-pd-disaggregation --host :: --admin-allow fd00::/64 10.9.0.0/24";
+    let proxy = proxy(flags).await;
+    let engine = Sim::start(worker(Role::Decode, Mode::NixlPull, "")).unwrap();
+    let url = format!("http://{}", engine.config.address());
+    let body = json!({"url": url, "worker_type": "decode"}).to_string();
+    // A connection to one of the host's own addresses also comes from that address.
+    let add_from = async |address: [u8; 4], headers: &[(&str, &str)]| {
+        let client = Client::connect((address, proxy.ports.clients.port()).into()).await;
+        client
+            .unwrap()
+            .send("POST /workers", headers, body.clone())
+            .await
+            .unwrap()
+    };
+
+    let refusal = add_from([10, 8, 0, 1], &[]).await.error(403).await;
+    assert!(refusal.contains("--admin-allow"), "{refusal}");
+    let browser = [("origin", "https://page.example")];
+    add_from([10, 9, 0, 1], &browser).await.error(403).await;
+    assert!(workers(&proxy).await.is_empty());
+
+    assert_eq!(add_from([10, 9, 0, 1], &[]).await.status, 200);
+    until_state(&proxy, &engine, "healthy").await;
 }

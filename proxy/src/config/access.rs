@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use hyper::header::HeaderValue;
+use ipnet::IpNet;
 use subtle::ConstantTimeEq;
+
+use super::values;
 
 #[derive(Args)]
 pub(crate) struct Access {
@@ -25,12 +28,15 @@ pub(crate) struct Access {
     /// File that holds --client-api-key
     #[arg(long, value_name = "PATH", conflicts_with = "client_api_key")]
     client_api_key_file: Option<PathBuf>,
-    /// Token that lets a caller on any address use the routes that change workers, which otherwise answer only on loopback
+    /// Token that lets a caller on any address use the routes that change workers, which otherwise answer only loopback and --admin-allow
     #[arg(long, value_name = "KEY")]
     admin_api_key: Option<String>,
     /// File that holds --admin-api-key
     #[arg(long, value_name = "PATH", conflicts_with = "admin_api_key")]
     admin_api_key_file: Option<PathBuf>,
+    /// Networks that, like loopback, may use the routes that change workers without a key
+    #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network)]
+    pub admin_allow: Vec<IpNet>,
     /// Certificate chain in PEM; with it, clients must connect with TLS
     #[arg(long, value_name = "PATH", requires = "tls_key_path")]
     pub tls_cert_path: Option<PathBuf>,

@@ -6,6 +6,7 @@ use hyper::{
     HeaderMap,
     header::{AUTHORIZATION, HeaderName, ORIGIN},
 };
+use ipnet::IpNet;
 
 use crate::{
     config::{Key, Keys},
@@ -24,6 +25,7 @@ pub(super) enum AccessLevel {
 /// This also removes the proxy's own keys from the headers, so that no worker learns them.
 pub(super) fn check(
     keys: &Keys,
+    admin_networks: &[IpNet],
     needed: AccessLevel,
     peer: IpAddr,
     headers: &mut HeaderMap,
@@ -34,14 +36,17 @@ pub(super) fn check(
         _ if is_admin => Ok(()),
         AccessLevel::Client if is_client => Ok(()),
         AccessLevel::Client => Err(Error::Unauthorized),
-        // Any web page can make a browser on this host call loopback.
-        AccessLevel::Admin
-            if peer.to_canonical().is_loopback() && !headers.contains_key(ORIGIN) =>
-        {
+        // Any web page can make a browser send a request from a trusted address.
+        AccessLevel::Admin if is_trusted(peer, admin_networks) && !headers.contains_key(ORIGIN) => {
             Ok(())
         }
         AccessLevel::Admin => Err(Error::Forbidden),
     }
+}
+
+fn is_trusted(peer: IpAddr, networks: &[IpNet]) -> bool {
+    let peer = peer.to_canonical();
+    peer.is_loopback() || networks.iter().any(|network| network.contains(&peer))
 }
 
 fn take_key(key: Option<&Key>, headers: &mut HeaderMap) -> bool {
@@ -79,6 +84,7 @@ mod tests {
                 HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
             check(
                 keys,
+                &[],
                 AccessLevel::Admin,
                 peer.parse().unwrap(),
                 &mut headers,

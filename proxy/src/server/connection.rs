@@ -155,7 +155,13 @@ fn authorize(
 ) -> Result<(Handler, String), Error> {
     let handler = found.handler();
     if let Some(level) = handler.access_level() {
-        auth::check(&shard.server.keys, level, peer, &mut head.headers)?;
+        auth::check(
+            &shard.server.keys,
+            &shard.server.config.access.admin_allow,
+            level,
+            peer,
+            &mut head.headers,
+        )?;
     }
     if matches!(handler, Handler::Forward(_)) && shard.server.is_terminating() {
         return Err(Error::Unavailable("the proxy is shutting down".into()));
