@@ -371,3 +371,23 @@ async fn srt_slurms_launch_lines_pass_its_readiness_checks() {
             .await;
     }
 }
+
+#[tokio::test]
+async fn a_launcher_that_waits_for_add_prefill_and_add_decode_is_then_served() {
+    let cluster = Cluster::launch(binary(), Layout::new(Mode::Read, &[""], &[""]), "").await;
+    let (proxy, decode) = (&cluster.proxy, &cluster.decode[0]);
+    proxy.process.logs("Add Prefill").await;
+    proxy.process.logs("Add Decode").await;
+    cluster.assert_serves(Api::Chat, true).await;
+
+    // A launcher may count the lines, so a recovery must not repeat the words.
+    decode.fail(Fault::Unhealthy).await;
+    until_state(proxy, decode, "down").await;
+    decode.heal();
+    let healthy = format!("{} is healthy", decode.config.address());
+    eventually("the recovery is logged", async || {
+        proxy.process.log().matches(&healthy).count() >= 2
+    })
+    .await;
+    assert_eq!(proxy.process.log().matches("Add Decode").count(), 1);
+}

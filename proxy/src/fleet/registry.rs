@@ -182,11 +182,18 @@ impl Fleet {
         }
         drop(state);
         let (role, name, health) = (worker.spec.role, &worker.name, after.name());
+        self.publish();
+        // Launch scripts that were written for vllm-router wait for these words and then send
+        // requests, so the line is logged after the worker is in the snapshot.
+        let admission = match (before, after, role) {
+            (HealthStatus::Starting, HealthStatus::Healthy, Role::Prefill) => " (Add Prefill)",
+            (HealthStatus::Starting, HealthStatus::Healthy, Role::Decode) => " (Add Decode)",
+            _ => "",
+        };
         match error {
             Some(error) => warn!("{role} worker {name} is {health}: it {error}"),
-            None => info!("{role} worker {name} is {health}"),
+            None => info!("{role} worker {name} is {health}{admission}"),
         }
-        self.publish();
     }
 
     pub fn continue_warm_ups(&self) {
