@@ -1,6 +1,33 @@
 # For `promtool test rules`. All is well for ten minutes, and then each alert has its cause.
 rule_files: [../deploy/chart/files/alerts.yaml]
 tests:
+  # Proxy a dies. Proxy b is removed on purpose, and the other job is not a proxy.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="p",instance="a"}', values: 1x10 0x30}
+      - {series: 'pdproxy_ready{job="p",instance="a"}', values: 1x10 stale}
+      - {series: 'up{job="p",instance="b"}', values: 1x10 stale}
+      - {series: 'pdproxy_ready{job="p",instance="b"}', values: 1x10 stale}
+      - {series: 'up{job="other",instance="a"}', values: 0x40}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PdproxyDown}
+      - eval_time: 30m
+        alertname: PdproxyDown
+        exp_alerts:
+          - exp_labels: {job: "p", instance: "a", severity: "critical"}
+            exp_annotations:
+              summary: "The proxy on a does not answer scrapes."
+  - interval: 1m
+    input_series:
+      - {series: 'pdproxy_ready{instance="a"}', values: 1x10 stale}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PdproxyAbsent}
+      - eval_time: 30m
+        alertname: PdproxyAbsent
+        exp_alerts:
+          - exp_labels: {severity: "critical"}
+            exp_annotations:
+              summary: "Prometheus gets series from no proxy at all."
   - interval: 1m
     input_series:
       - {series: 'pdproxy_ready{instance="a"}', values: 1x10 0x30}

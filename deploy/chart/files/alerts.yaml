@@ -1,6 +1,20 @@
 groups:
   - name: pdproxy
     rules:
+      # A dead proxy exports nothing, so only these two rules can report it. The job's name is not
+      # known here, so a target counts as a proxy if it exported pdproxy_ready in the past day.
+      - alert: PdproxyDown
+        expr: (up and on (job, instance) max_over_time(pdproxy_ready[1d])) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The proxy on {{ $labels.instance }} does not answer scrapes."
+      - alert: PdproxyAbsent
+        expr: (count(pdproxy_ready) or vector(0)) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Prometheus gets series from no proxy at all."
       - alert: PdproxyNotReady
         expr: pdproxy_ready == 0
         for: 2m
