@@ -10,7 +10,8 @@ imagePullSecrets: []
 connector: moriio
 
 # The proxy runs on the host network, so these ports are opened on every node's own address. Workers
-# register on the discovery port, which only moriio uses.
+# register on the discovery port, which only moriio uses. For a new release, choose ports below 30000.
+# NodePorts start there and ephemeral ports at 32768, so a Service or a connection could take these.
 ports:
   clients: 30000
   discovery: 36367

@@ -5,8 +5,8 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 use tokio::net::UnixDatagram;
 
 use crate::{
-    api_server::{ApiServer, render_chart},
-    support::*,
+    api_server::{ApiServer, kubeconfig, render_chart},
+    support::{netns::Netns, *},
 };
 
 #[tokio::test]
@@ -309,4 +309,75 @@ async fn the_slurm_script_starts_a_fleet_and_drains_on_its_signal() {
         .await;
     proxy.process.signal(Signal::TERM);
     assert!(proxy.process.exit().await.success());
+}
+
+#[tokio::test]
+async fn the_charts_notes_warn_of_ports_that_something_else_may_take() {
+    if !has_programs(&["helm"]) {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let node_port = "ports.clients is 30000, which is by default a NodePort.";
+    let ephemeral = "ports.discovery is 36367, which is by default an ephemeral port.";
+    for (settings, expected) in [
+        ("", &[node_port, ephemeral][..]),
+        ("--set connector=nixl", &[node_port]),
+        ("--set ports.clients=28000,ports.discovery=29999", &[]),
+    ] {
+        let chart = in_repository("deploy/chart");
+        let mut helm = command(&format!(
+            "helm install pdproxy {chart} --dry-run=client {settings}"
+        ));
+        helm.env(
+            "KUBECONFIG",
+            kubeconfig(folder.path(), free_ports(1), "none", None),
+        );
+        let printed = run(helm, "").await;
+        let warnings = printed
+            .lines()
+            .filter_map(|line| line.strip_prefix("WARNING: "));
+        assert_eq!(warnings.collect::<Vec<_>>(), expected);
+    }
+}
+
+#[tokio::test]
+async fn doctor_warns_of_ports_that_something_else_may_take() {
+    if privileged().is_none() {
+        return;
+    }
+    let host = Netns::create();
+    let _inside = host.enter();
+    let doctor = |flags: &str| {
+        let output = command(&format!("{BINARY} doctor --vllm-pd-disaggregation {flags}"))
+            .output()
+            .unwrap();
+        let report = String::from_utf8(output.stdout).unwrap();
+        let warnings = report
+            .lines()
+            .filter_map(|line| line.strip_prefix("warn ")?.split(',').next());
+        let warnings = warnings.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "));
+        (output.status, warnings.collect::<Vec<_>>())
+    };
+    let (fleet, discovery) = (
+        "--kubernetes-fleet f --node-name n",
+        "--vllm-discovery-address 127.0.0.1:36367",
+    );
+    let (status, warnings) = doctor(&format!("{fleet} {discovery}"));
+    assert_eq!(
+        warnings,
+        [
+            "client port 30000 is in the default range of NodePorts",
+            "discovery port 36367 is an ephemeral port"
+        ]
+    );
+    assert_eq!(doctor(&format!("{fleet} --port 28000")), (status, vec![]));
+
+    host.run(
+        "cd /proc/sys/net/ipv4; echo 29000 60999 > ip_local_port_range; \
+         echo 30000,36000-37000 > ip_local_reserved_ports",
+    );
+    assert_eq!(
+        doctor(discovery).1,
+        ["metrics port 29000 is an ephemeral port"]
+    );
 }

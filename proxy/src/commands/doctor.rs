@@ -9,6 +9,7 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
+use super::port_ranges;
 use crate::{
     config::Config,
     control::takeover,
@@ -35,6 +36,11 @@ impl Report {
             println!("{:<22} fix: {fix}", "");
             self.has_problems = true;
         }
+    }
+
+    /// Reports a risk that does not stop the proxy from starting, and so does not fail the check.
+    fn warn(&self, subject: &str, risk: &str, fix: &str) {
+        println!("warn  {subject:<16} {risk}\n{:<22} fix: {fix}", "");
     }
 
     fn check(&mut self, subject: &str, result: Result<String, String>, fix: &str) {
@@ -157,6 +163,23 @@ fn check_ports(report: &mut Report, config: &Config) {
             result,
             &format!("stop what listens there, or change {flag}"),
         );
+        let Ok(port) = address.resolve().map(|address| address.port()) else {
+            continue;
+        };
+        if config.kubernetes.is_used() && port_ranges::NODE_PORTS.contains(&port) {
+            report.warn(
+                subject,
+                &format!("{port} is in the default range of NodePorts, so a Service could capture its traffic"),
+                &format!("give {flag} a port below {}", port_ranges::NODE_PORTS.start()),
+            );
+        }
+        if port_ranges::is_ephemeral(port) {
+            report.warn(
+                subject,
+                &format!("{port} is an ephemeral port, so an outgoing connection could take it first"),
+                &format!("give {flag} a port outside net.ipv4.ip_local_port_range, or add this one to net.ipv4.ip_local_reserved_ports"),
+            );
+        }
     }
 }
 

@@ -63,6 +63,11 @@ fn label(text: &str) -> Result<String, &'static str> {
 }
 
 impl Kubernetes {
+    /// Whether any flag needs the API server.
+    pub fn is_used(&self) -> bool {
+        self.fleet.is_some() || self.service_discovery
+    }
+
     fn all_selectors(&self) -> [(&'static str, Role, &Vec<String>); 3] {
         [
             ("--selector", Role::Regular, &self.selector),

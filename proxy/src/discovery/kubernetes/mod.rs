@@ -18,7 +18,7 @@ use crate::{config::Config, fleet::Fleet, supervisor};
 
 /// Reads the pod's service account or `KUBECONFIG`, if any flag needs the API server.
 pub(crate) async fn client(config: &Config) -> Result<Option<Client>> {
-    if config.kubernetes.fleet.is_none() && !config.kubernetes.service_discovery {
+    if !config.kubernetes.is_used() {
         return Ok(None);
     }
     let client = Client::try_default().await;
