@@ -57,6 +57,11 @@ impl ApiServer {
             "admin,admin,1,system:masters\n",
         )
         .unwrap();
+        let audit = json!({
+            "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"],
+            "rules": [{"level": "Metadata", "verbs": ["list"], "userGroups": ["system:serviceaccounts"]}],
+        });
+        fs::write(folder.path().join("audit-policy"), audit.to_string()).unwrap();
         let key = rcgen::KeyPair::generate().unwrap();
         fs::write(folder.path().join("key"), key.serialize_pem()).unwrap();
         fs::write(folder.path().join("public"), key.public_key_pem()).unwrap();
@@ -95,7 +100,8 @@ impl ApiServer {
              --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --endpoint-reconciler-type none \
              --token-auth-file {home}/tokens --authorization-mode RBAC --service-cluster-ip-range 10.96.0.0/24 \
              --service-account-issuer test --service-account-signing-key-file {home}/key \
-             --service-account-key-file {home}/public --disable-admission-plugins ServiceAccount"
+             --service-account-key-file {home}/public --disable-admission-plugins ServiceAccount \
+             --audit-policy-file {home}/audit-policy --audit-log-path {home}/audit-log"
         ))));
         self.server.as_ref().unwrap().logs("Serving securely").await;
         eventually("the API server is ready", async || {
@@ -105,6 +111,15 @@ impl ApiServer {
                 .unwrap()
         })
         .await;
+    }
+
+    /// The path and query of each listing that a proxy has asked for.
+    pub fn listings(&self) -> Vec<String> {
+        let log = fs::read_to_string(self.folder.path().join("audit-log")).unwrap_or_default();
+        let events = log.lines().flat_map(serde_json::from_str::<Value>);
+        events
+            .map(|event| event["requestURI"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     fn config_for(&self, token: &str, port: u16) -> PathBuf {

@@ -195,6 +195,11 @@ async fn a_relist_repairs_events_that_the_watch_lost() {
     api.kubectl("delete pod old --force", "").await;
     create_pod(&api, "new", "a", labels, &new).await;
     until_workers(&proxy, &[&new]).await;
+    // With this version, the API server lists from its cache.
+    eventually("a listing is recorded", async || !api.listings().is_empty()).await;
+    for listing in api.listings() {
+        assert!(listing.contains("resourceVersion=0&"), "{listing}");
+    }
     proxy
         .post(
             "/v1/completions",

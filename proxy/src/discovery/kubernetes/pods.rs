@@ -59,7 +59,10 @@ pub(super) async fn follow(
         Some(namespace) => Api::namespaced_with(client, namespace, &kind),
         None => Api::all_with(client, &kind),
     };
-    let mut wanted = watcher::Config::default().labels(&labels);
+    // The API server answers such a listing from its cache, and not by reading every pod in etcd.
+    // kube asks for that only if the listing has no page size.
+    let mut wanted = watcher::Config::default().labels(&labels).any_semantic();
+    wanted.page_size = None;
     // Where daemons share a fleet, each watches and probes only its own node's pods.
     if let Some(node) = flags.fleet.as_ref().and(flags.node_name.as_ref()) {
         wanted = wanted.fields(&format!("spec.nodeName={node}"));
