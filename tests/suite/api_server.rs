@@ -158,7 +158,12 @@ impl ApiServer {
 
     /// Runs the DaemonSet's container as a kubelet would, but on free ports and with no eBPF.
     pub async fn daemon(&self, node: &str, ports: Ports) -> Proxy {
-        let mut command = self.as_the_chart(self.port).await;
+        self.daemon_through(self.port, node, ports).await
+    }
+
+    /// The same, reaching the API server at `api_port`.
+    pub async fn daemon_through(&self, api_port: u16, node: &str, ports: Ports) -> Proxy {
+        let mut command = self.as_the_chart(api_port).await;
         let container =
             self.get("daemonset pdproxy").await["spec"]["template"]["spec"]["containers"][0].take();
         for argument in container["args"].as_array().unwrap() {

@@ -139,8 +139,9 @@ async fn each_daemon_takes_its_nodes_pods_and_a_terminating_one_drains() {
     until_workers(&a, &[&prefill]).await;
 }
 
-/// Relays to a port. A change of `deafen` makes the connections open by then fall silent.
-async fn relay(listener: TcpListener, port: u16, deafen: watch::Receiver<()>) {
+/// Relays to a port. A change of `deafen` makes the connections open by then fall silent. Each is
+/// closed once it has sent `swallowed` more bytes.
+async fn relay(listener: TcpListener, port: u16, deafen: watch::Receiver<()>, swallowed: u64) {
     while let Ok((mut near, _)) = listener.accept().await {
         let mut deafen = deafen.clone();
         deafen.mark_unchanged();
@@ -150,7 +151,7 @@ async fn relay(listener: TcpListener, port: u16, deafen: watch::Receiver<()>) {
                 .unwrap();
             tokio::select! {
                 _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}
-                _ = deafen.changed() => drop(tokio::io::copy(&mut near, &mut tokio::io::sink()).await),
+                _ = deafen.changed() => drop(tokio::io::copy(&mut near.take(swallowed), &mut tokio::io::sink()).await),
             }
         });
     }
@@ -169,7 +170,7 @@ async fn a_relist_repairs_events_that_the_watch_lost() {
         .as_the_chart(listener.local_addr().unwrap().port())
         .await;
     let (deafen, deafened) = watch::channel(());
-    tokio::spawn(relay(listener, api.port, deafened));
+    tokio::spawn(relay(listener, api.port, deafened, u64::MAX));
     let [old, new] = [2, 3].map(|host| start(Role::Regular, Mode::NixlPull, host, port));
     let labels = json!({"app": "vllm", "tier": "gpu"});
     create_pod(&api, "old", "a", labels.clone(), &old).await;
@@ -208,4 +209,43 @@ async fn a_relist_repairs_events_that_the_watch_lost() {
         .await
         .generated()
         .await;
+}
+
+/// As when another API server takes over the address: it refuses what is sent on an old connection,
+/// but a watch sends nothing and so never finds out.
+#[tokio::test]
+async fn watches_start_again_when_a_daemons_own_renewal_does_not_come_back() {
+    let port = free_ports(1);
+    let Some(api) = ApiServer::with_chart(&format!("--set connector=nixl,pods.port={port}")).await
+    else {
+        return;
+    };
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (relay_port, (deafen, deafened)) =
+        (listener.local_addr().unwrap().port(), watch::channel(()));
+    tokio::spawn(relay(listener, api.port, deafened, 1));
+    let [first, own, remote] =
+        [2, 3, 4].map(|host| start(Role::Decode, Mode::NixlPull, host, port));
+    let labels = json!({"pdproxy/role": "decode"});
+    let (a, _b) = tokio::join!(
+        api.daemon_through(relay_port, "a", Ports::free()),
+        api.daemon("b", Ports::free())
+    );
+    create_pod(&api, "first", "a", labels.clone(), &first).await;
+    until_workers(&a, &[&first]).await;
+    // A daemon that joins later shows that the watch of Leases is open, and not just its listing.
+    a.until_metric("pdproxy_daemons", 2.0).await;
+    let _c = api.daemon("c", Ports::free()).await;
+    a.until_metric("pdproxy_daemons", 3.0).await;
+
+    deafen.send(()).unwrap();
+    create_pod(&api, "own", "a", labels.clone(), &own).await;
+    create_pod(&api, "remote", "b", labels, &remote).await;
+    until_workers(&a, &[&first, &own, &remote]).await;
+    a.process.logs("own renewal did not come back").await;
+    assert!(
+        a.metric("pdproxy_kubernetes_errors_total operation=watch_leases")
+            .await
+            >= 1.0
+    );
 }

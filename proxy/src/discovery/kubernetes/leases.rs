@@ -26,6 +26,7 @@ use tracing::{info, warn};
 use super::{
     calls::{CALL_TIMEOUT, CallFailures},
     record::{self, MISSED_RENEWALS, OwnLease},
+    stall::StallDetector,
 };
 use crate::{
     config::Config,
@@ -36,6 +37,8 @@ use crate::{
 
 /// A dead daemon's Lease is how a new daemon learns of its workers, so it is kept for a while.
 const DELETE_AFTER: Duration = Duration::from_secs(3600);
+/// A large fleet's listing can be slow, and asking again would only add to the API server's load.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Peer {
     spec: LeaseSpec,
@@ -53,27 +56,48 @@ struct PeerTable {
     own: Arc<str>,
     config: Arc<Config>,
     peers: BTreeMap<Arc<str>, Peer>,
+    is_listing: bool,
     /// While the Leases are being listed, those seen so far.
     listed: HashSet<Arc<str>>,
     last_tick: Instant,
 }
 
-pub(super) async fn follow(client: Client, own: OwnLease, config: Arc<Config>, fleet: Arc<Fleet>) {
+pub(super) async fn follow(
+    client: Client,
+    own: OwnLease,
+    config: Arc<Config>,
+    fleet: Arc<Fleet>,
+    stalls: Arc<StallDetector>,
+) {
     let (leases, mut failures) = (
         Api::<Lease>::default_namespaced(client),
         CallFailures::new("watch_leases"),
     );
     let wanted = watcher::Config::default().labels(&own.selector());
-    let mut events = pin!(watcher(leases.clone(), wanted));
+    let mut events = pin!(watcher(leases.clone(), wanted.clone()));
     let mut table = PeerTable {
         own: own.lease,
         config,
         peers: BTreeMap::new(),
+        is_listing: true,
         listed: HashSet::new(),
         last_tick: Instant::now(),
     };
     loop {
-        let batch = failures.next_batch(&mut events, &fleet).await;
+        let limit = if table.is_listing {
+            LISTING_TIMEOUT
+        } else {
+            CALL_TIMEOUT
+        };
+        let batch = tokio::select! {
+            biased;
+            batch = failures.next_batch(&mut events, &fleet) => batch,
+            () = stalls.detect(limit) => {
+                failures.record("this daemon's own renewal did not come back, so the watches start again");
+                events.set(watcher(leases.clone(), wanted.clone()));
+                continue;
+            }
+        };
         {
             let mut update = fleet.remote_update();
             batch
@@ -129,12 +153,13 @@ impl PeerTable {
                 self.peers.remove(&name(&lease));
                 update.mark_daemon_lost(&name(&lease));
             }
-            Event::Init => self.listed.clear(),
+            Event::Init => (self.is_listing, self.listed) = (true, HashSet::new()),
             Event::InitApply(lease) => {
                 self.listed.insert(name(&lease));
                 self.read(name(&lease), lease, update);
             }
             Event::InitDone => {
+                self.is_listing = false;
                 let gone = self
                     .peers
                     .extract_if(.., |name, _| !self.listed.contains(name));

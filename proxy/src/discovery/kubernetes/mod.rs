@@ -8,12 +8,14 @@ mod leases;
 mod pods;
 mod publish;
 mod record;
+mod stall;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use kube::Client;
 
+use self::stall::StallDetector;
 use crate::{config::Config, fleet::Fleet, supervisor};
 
 /// Reads the pod's service account or `KUBECONFIG`, if any flag needs the API server.
@@ -28,21 +30,29 @@ pub(crate) async fn client(config: &Config) -> Result<Option<Client>> {
 }
 
 pub(crate) fn start(client: &Client, config: &Arc<Config>, fleet: &Arc<Fleet>) {
+    let stalls = Arc::new(StallDetector::new());
     for (role, labels) in config.kubernetes.selectors(&config.workers) {
         supervisor::spawn_forever(
             format!("the watch of {} pods", role.name()),
-            pods::follow(client.clone(), config.clone(), fleet.clone(), role, labels),
+            pods::follow(
+                client.clone(),
+                config.clone(),
+                fleet.clone(),
+                stalls.clone(),
+                role,
+                labels,
+            ),
         );
     }
     if let (Some(name), Some(node)) = (&config.kubernetes.fleet, &config.kubernetes.node_name) {
         let own = record::OwnLease::new(name, node);
         supervisor::spawn_forever(
             "the Lease writer",
-            publish::run(client.clone(), own.clone(), fleet.clone()),
+            publish::run(client.clone(), own.clone(), fleet.clone(), stalls.clone()),
         );
         supervisor::spawn_forever(
             "the Lease watch",
-            leases::follow(client.clone(), own, config.clone(), fleet.clone()),
+            leases::follow(client.clone(), own, config.clone(), fleet.clone(), stalls),
         );
     }
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
-use super::calls::CallFailures;
+use super::{calls::CallFailures, stall::StallDetector};
 use crate::{
     config::{Config, NamedWorker},
     endpoint::{Endpoint, parse_port},
@@ -47,6 +47,7 @@ pub(super) async fn follow(
     client: Client,
     config: Arc<Config>,
     fleet: Arc<Fleet>,
+    stalls: Arc<StallDetector>,
     role: Role,
     labels: String,
 ) {
@@ -73,8 +74,12 @@ pub(super) async fn follow(
         // A watch can lose events without failing, so the pods are listed again now and then.
         let relist_at = Instant::now() + flags.relist.mul_f64(1.0 - fastrand::f64() / 4.0);
         let mut events = pin!(watcher(pods.clone(), wanted.clone()));
-        while let Ok(batch) = timeout_at(relist_at, failures.next_batch(&mut events, &fleet)).await
-        {
+        let mut relist = pin!(timeout_at(relist_at, stalls.next_stall()));
+        loop {
+            let batch = tokio::select! {
+                batch = failures.next_batch(&mut events, &fleet) => batch,
+                _ = &mut relist => break,
+            };
             for event in batch {
                 match event {
                     Event::Init => (ready, is_complete) = (HashMap::new(), false),

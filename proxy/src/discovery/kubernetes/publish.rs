@@ -12,13 +12,19 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{
     calls::{CALL_TIMEOUT, CallFailures},
     record::{self, OwnLease},
+    stall::StallDetector,
 };
 use crate::fleet::{Fleet, WorkerReport};
 
 /// How often the workers are checked for a change, and so the least time between two writes.
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
-pub(super) async fn run(client: Client, own: OwnLease, fleet: Arc<Fleet>) {
+pub(super) async fn run(
+    client: Client,
+    own: OwnLease,
+    fleet: Arc<Fleet>,
+    stalls: Arc<StallDetector>,
+) {
     let (leases, mut failures) = (
         Api::<Lease>::default_namespaced(client),
         CallFailures::new("write_lease"),
@@ -48,9 +54,12 @@ pub(super) async fn run(client: Client, own: OwnLease, fleet: Arc<Fleet>) {
         {
             continue;
         }
-        let lease = Patch::Apply(own.write(&workers, period));
+        let (lease, began) = (Patch::Apply(own.write(&workers, period)), Instant::now());
         match timeout(CALL_TIMEOUT, leases.patch(&own.lease, &manager, &lease)).await {
-            Ok(Ok(_)) => written = Some((current, Instant::now())),
+            Ok(Ok(_)) => {
+                written = Some((current, Instant::now()));
+                stalls.record_write(began);
+            }
             Ok(Err(error)) => failures.back_off(error, &fleet).await,
             Err(late) => failures.back_off(late, &fleet).await,
         }
