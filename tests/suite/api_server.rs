@@ -175,6 +175,11 @@ impl ApiServer {
                     .replace("$(NODE_NAME)", node),
             );
         }
+        let variables = container["env"].as_array().unwrap().iter();
+        command.envs(
+            variables
+                .filter_map(|variable| variable["name"].as_str().zip(variable["value"].as_str())),
+        );
         // Only the addresses are wanted, and only MoRI-IO has one for discovery.
         let skipped = if container["args"][1] == "--kv-connector=moriio" {
             3

@@ -237,3 +237,56 @@ async fn a_daemons_word_is_followed_and_a_bad_lease_harms_nobody() {
     .await;
     assert_eq!(b.metric("pdproxy_kubernetes_errors_total").await, 0.0);
 }
+
+/// Creates the Lease of a daemon that last renewed it `age` ago, and had this one worker.
+async fn create_dead_lease(api: &ApiServer, name: &str, age: &str, worker: Value) {
+    let mut date = command("date --utc +%FT%T.000000Z");
+    date.arg(format!("--date={age} ago"));
+    let record = json!({"version": 1, "workers": [worker]}).to_string();
+    let lease = json!({
+        "apiVersion": "coordination.k8s.io/v1", "kind": "Lease",
+        "spec": {"renewTime": run(date, "").await.trim(), "leaseDurationSeconds": 8},
+        "metadata": {"name": name, "labels": {"pdproxy/fleet": "pdproxy"}, "annotations": {"pdproxy/record": record}},
+    });
+    api.kubectl("create --filename -", &lease.to_string()).await;
+}
+
+#[tokio::test]
+async fn a_lease_has_an_owner_and_an_old_ones_workers_are_not_adopted() {
+    let Some(api) = ApiServer::with_chart("").await else {
+        return;
+    };
+    let a = api.daemon("a", Ports::free()).await;
+    let genuine = start(Role::Decode, &a);
+    eventually("the Lease lists a healthy worker", async || {
+        api.get("leases")
+            .await
+            .to_string()
+            .contains(r#"\"answers\":true"#)
+    })
+    .await;
+    let metadata = api.get("lease pdproxy.a").await["metadata"].take();
+    let uid = api.get("serviceaccount pdproxy").await["metadata"]["uid"].take();
+    assert_eq!(
+        metadata["ownerReferences"],
+        json!([{"apiVersion": "v1", "kind": "ServiceAccount", "name": "pdproxy", "uid": uid}])
+    );
+
+    // The first daemon would delete the old Lease before the second could read it.
+    drop(a);
+    api.kubectl("delete lease pdproxy.a", "").await;
+    let record = metadata["annotations"]["pdproxy/record"].as_str().unwrap();
+    let moved_to = |sim: &Sim| {
+        let [from, to] = [&genuine, sim].map(|sim| format!(":{}", sim.config.port));
+        serde_json::from_str::<Value>(&record.replace(&from, &to)).unwrap()["workers"][0].take()
+    };
+    let [old, recent] =
+        ["", ""].map(|flags| Sim::start(worker(Role::Decode, Mode::Write, flags)).unwrap());
+    create_dead_lease(&api, "old", "2 hours", moved_to(&old)).await;
+    create_dead_lease(&api, "recent", "5 minutes", moved_to(&recent)).await;
+
+    // Leases are listed by name, so the old one has been read when the recent one's worker is in.
+    let b = api.daemon("b", Ports::free()).await;
+    until_state(&b, &recent, "healthy").await;
+    assert_eq!((workers(&b).await.len(), probers(&old).len()), (1, 0));
+}

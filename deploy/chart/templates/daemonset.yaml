@@ -77,6 +77,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: PDPROXY_INSTANCE
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+            # This is a variable so that an older image, which lacks the flag, still starts.
+            - name: PDPROXY_LEASE_OWNER
+              value: {{ include "pdproxy.name" . | quote }}
             # These are variables rather than flags so that `pdproxy status` in the pod sees them too.
             - name: PDPROXY_PROMETHEUS_HOST
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}

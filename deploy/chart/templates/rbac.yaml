@@ -11,6 +11,11 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list, watch, create, patch, delete]
+  # The account owns the Leases, so each daemon needs its UID.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [{{ include "pdproxy.name" . | quote }}]
+    verbs: [get]
   {{- if ne .Values.connector "moriio" }}
   - apiGroups: [""]
     resources: [pods]

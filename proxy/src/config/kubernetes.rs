@@ -13,6 +13,9 @@ pub(crate) struct Kubernetes {
     /// Name of a fleet; daemons that are given the same name share their workers through Leases
     #[arg(id = "kubernetes-fleet", long, value_name = "NAME", requires = "node_name", value_parser = |text: &str| name(text, 63))]
     pub fleet: Option<String>,
+    /// Service account that owns this daemon's Lease, so that Kubernetes deletes the Lease along with it
+    #[arg(long, value_name = "NAME", requires = "kubernetes-fleet", value_parser = |text: &str| name(text, 253))]
+    pub lease_owner: Option<String>,
     /// This node's name in Kubernetes
     #[arg(long, value_name = "NAME", value_parser = |text: &str| name(text, 189))]
     pub node_name: Option<String>,

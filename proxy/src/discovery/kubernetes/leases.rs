@@ -35,7 +35,8 @@ use crate::{
     telemetry::series,
 };
 
-/// A dead daemon's Lease is how a new daemon learns of its workers, so it is kept for a while.
+/// A dead daemon's Lease is how a new daemon learns of its workers, so it is kept for a while. After
+/// that its workers are not adopted either, because their addresses may belong to others by now.
 const DELETE_AFTER: Duration = Duration::from_secs(3600);
 /// A large fleet's listing can be slow, and asking again would only add to the API server's load.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
@@ -124,7 +125,7 @@ pub(super) async fn follow(
     }
 }
 
-/// Compares two nodes' clocks, so it is used only where a mistake costs some probes or one write.
+/// Compares two nodes' clocks, so it is used only where a small error does no harm.
 fn time_since_renewal(spec: &LeaseSpec) -> Duration {
     let since = spec
         .renew_time
@@ -246,7 +247,9 @@ impl PeerTable {
         let contested = if is_alive {
             update.replace_workers(&name, reports)
         } else {
-            update.adopt(&name, reports);
+            if time_since_renewal(&spec) <= DELETE_AFTER {
+                update.adopt(&name, reports);
+            }
             Vec::new()
         };
         let version = lease.metadata.resource_version;

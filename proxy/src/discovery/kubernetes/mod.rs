@@ -5,6 +5,7 @@
 
 mod calls;
 mod leases;
+mod owner;
 mod pods;
 mod publish;
 mod record;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use kube::Client;
 
-use self::stall::StallDetector;
+use self::{owner::LeaseOwner, stall::StallDetector};
 use crate::{config::Config, fleet::Fleet, supervisor};
 
 /// Reads the pod's service account or `KUBECONFIG`, if any flag needs the API server.
@@ -46,9 +47,17 @@ pub(crate) fn start(client: &Client, config: &Arc<Config>, fleet: &Arc<Fleet>) {
     }
     if let (Some(name), Some(node)) = (&config.kubernetes.fleet, &config.kubernetes.node_name) {
         let own = record::OwnLease::new(name, node);
+        let owner = config.kubernetes.lease_owner.clone();
+        let owner = owner.map(|name| LeaseOwner::new(client.clone(), name));
         supervisor::spawn_forever(
             "the Lease writer",
-            publish::run(client.clone(), own.clone(), fleet.clone(), stalls.clone()),
+            publish::run(
+                client.clone(),
+                own.clone(),
+                owner,
+                fleet.clone(),
+                stalls.clone(),
+            ),
         );
         supervisor::spawn_forever(
             "the Lease watch",

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     calls::{CALL_TIMEOUT, CallFailures},
+    owner::LeaseOwner,
     record::{self, OwnLease},
     stall::StallDetector,
 };
@@ -22,6 +23,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 pub(super) async fn run(
     client: Client,
     own: OwnLease,
+    mut owner: Option<LeaseOwner>,
     fleet: Arc<Fleet>,
     stalls: Arc<StallDetector>,
 ) {
@@ -54,13 +56,22 @@ pub(super) async fn run(
         {
             continue;
         }
-        let (lease, began) = (Patch::Apply(own.write(&workers, period)), Instant::now());
+        let mut lease = own.write(&workers, period);
+        if let Some(owner) = &mut owner {
+            lease.metadata.owner_references = owner.reference().await.map(|owner| vec![owner]);
+        }
+        let (lease, began) = (Patch::Apply(lease), Instant::now());
         match timeout(CALL_TIMEOUT, leases.patch(&own.lease, &manager, &lease)).await {
             Ok(Ok(_)) => {
                 written = Some((current, Instant::now()));
                 stalls.record_write(began);
             }
-            Ok(Err(error)) => failures.back_off(error, &fleet).await,
+            Ok(Err(error)) => {
+                if let Some(owner) = &mut owner {
+                    owner.note_failed_write(&error);
+                }
+                failures.back_off(error, &fleet).await;
+            }
             Err(late) => failures.back_off(late, &fleet).await,
         }
     }
