@@ -37,7 +37,10 @@ ebpf: auto
 # The network interface to attach XDP to. If this is empty, XDP is off.
 xdpInterface: ""
 
-# How long a pod that is stopping waits for its open streams. Its grace period is 30 s longer.
+# How long a deleted pod goes on taking requests, while the Service stops sending them to it.
+shutdownDelaySeconds: 5
+# How long the pod then waits for its open streams. Its grace period covers both, with at least 25 s
+# to spare.
 drainTimeoutSeconds: 600
 # The format of the log: json or text.
 logFormat: json

@@ -65,6 +65,16 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
             .contains(&json!("--discovery-allow=$(HOST_IP)"))
     );
 
+    assert_eq!(
+        container["lifecycle"]["preStop"]["exec"]["command"],
+        json!(["sleep", "5"])
+    );
+    for (delay, grace) in [(0, 630), (60, 685)] {
+        let chart = render_chart(&format!("--set shutdownDelaySeconds={delay}")).await;
+        assert!(chart.contains(&format!("terminationGracePeriodSeconds: {grace}\n")));
+        assert_eq!(chart.contains("preStop"), delay > 0);
+    }
+
     // The examples' settings have the keys that real engines are started with.
     let printed = run(command(&format!("{BINARY} worker-config --mode write --proxy 127.0.0.1:36367 --prefill 127.0.0.1:8100 --decode 127.0.0.1:8200")), "").await;
     for (role, printed) in ["prefill", "decode"].into_iter().zip(printed.lines()) {

@@ -1,5 +1,6 @@
 {{- /* YAML reads a bare `off` as false. */}}
 {{- $ebpf := .Values.ebpf | default "off" }}
+{{- $delay := int .Values.shutdownDelaySeconds }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -21,7 +22,7 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       enableServiceLinks: false
       serviceAccountName: {{ include "pdproxy.name" . }}
-      terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds 30 }}
+      terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds (max 30 (add $delay 25)) }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
@@ -88,6 +89,12 @@ spec:
           {{- with .Values.envFromSecret }}
           envFrom:
             - secretRef: {name: {{ quote . }}}
+          {{- end }}
+          {{- if $delay }}
+          # Nodes go on sending connections to a deleted pod until they hear of it, so SIGTERM waits.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, {{ quote $delay }}]}
           {{- end }}
           # During an upgrade two pods share the ports, so the wrong one could answer an HTTP probe.
           readinessProbe:
