@@ -22,10 +22,15 @@ ports:
 # host network, list their pod network here. Every pod on that network can then register.
 alsoAllowToRegister: []
 
-# With nixl and mooncake, workers are the pods in this namespace that have these labels.
+# With nixl and mooncake, workers are the pods in this namespace that have these labels. If the
+# namespace has several releases, also give each pod the label pdproxy/fleet that its release's notes
+# print. Other releases then leave the pod alone.
 pods:
   # The workers' HTTP port.
   port: 8000
+  # These override the port for one role. Pods on the host network of one node need different ports.
+  prefillPort: ""
+  decodePort: ""
   # The labels are lists of KEY=VALUE. If they were maps, Helm would add your labels to the default
   # ones instead of replacing them.
   prefill: [pdproxy/role=prefill]

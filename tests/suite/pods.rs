@@ -139,6 +139,42 @@ async fn each_daemon_takes_its_nodes_pods_and_a_terminating_one_drains() {
     until_workers(&a, &[&prefill]).await;
 }
 
+#[tokio::test]
+async fn each_role_has_its_port_and_another_fleets_pod_is_left_alone() {
+    let port = free_ports(2);
+    let settings = format!(
+        "--set connector=nixl,pods.prefillPort={port},pods.decodePort={}",
+        port + 1
+    );
+    let Some(api) = ApiServer::with_chart(&settings).await else {
+        return;
+    };
+    let [prefill, decode, foreign] = [
+        (Role::Prefill, 2, port),
+        (Role::Decode, 2, port + 1),
+        (Role::Decode, 3, port + 1),
+    ]
+    .map(|(role, host, port)| start(role, Mode::NixlPull, host, port));
+    for (name, labels, sim) in [
+        (
+            "foreign",
+            json!({"pdproxy/role": "decode", "pdproxy/fleet": "other"}),
+            &foreign,
+        ),
+        (
+            "decode",
+            json!({"pdproxy/role": "decode", "pdproxy/fleet": "pdproxy"}),
+            &decode,
+        ),
+        ("prefill", json!({"pdproxy/role": "prefill"}), &prefill),
+    ] {
+        create_pod(&api, name, "a", labels, sim).await;
+    }
+    let daemon = api.daemon("a", Ports::free()).await;
+    until_workers(&daemon, &[&prefill, &decode]).await;
+    assert_eq!(foreign.observed().health_checks.get(), 0);
+}
+
 /// Relays to a port. A change of `deafen` makes the connections open by then fall silent. Each is
 /// closed once it has sent `swallowed` more bytes.
 async fn relay(listener: TcpListener, port: u16, deafen: watch::Receiver<()>, swallowed: u64) {

@@ -63,6 +63,9 @@ spec:
             - --service-discovery-namespace={{ .Release.Namespace }}
             - --service-discovery-port={{ .Values.pods.port }}
             {{- range $role := list "prefill" "decode" }}
+            {{- with get $.Values.pods (printf "%sPort" $role) }}
+            - --service-discovery-{{ $role }}-port={{ . }}
+            {{- end }}
             {{- range get $.Values.pods $role }}
             - --{{ $role }}-selector={{ . }}
             {{- end }}

@@ -33,7 +33,13 @@ pub(crate) struct Kubernetes {
     decode_selector: Vec<String>,
     /// HTTP port of the worker pods
     #[arg(long, value_name = "PORT", default_value_t = 80, value_parser = clap::value_parser!(u16).range(1..))]
-    pub service_discovery_port: u16,
+    service_discovery_port: u16,
+    /// HTTP port of the prefill pods [default: --service-discovery-port]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    service_discovery_prefill_port: Option<u16>,
+    /// HTTP port of the decode pods [default: --service-discovery-port]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    service_discovery_decode_port: Option<u16>,
     /// Namespace of the worker pods [default: all namespaces]
     #[arg(long, value_name = "NAME", value_parser = |text: &str| name(text, 63))]
     pub service_discovery_namespace: Option<String>,
@@ -69,6 +75,15 @@ impl Kubernetes {
     /// Whether any flag needs the API server.
     pub fn is_used(&self) -> bool {
         self.fleet.is_some() || self.service_discovery
+    }
+
+    pub fn pod_port(&self, role: Role) -> u16 {
+        let for_role = match role {
+            Role::Prefill => self.service_discovery_prefill_port,
+            Role::Decode => self.service_discovery_decode_port,
+            Role::Regular => None,
+        };
+        for_role.unwrap_or(self.service_discovery_port)
     }
 
     fn all_selectors(&self) -> [(&'static str, Role, &Vec<String>); 3] {
@@ -114,7 +129,16 @@ impl Kubernetes {
                 !labels.is_empty() && used.iter().all(|(other, _)| *other != role),
             )
         });
+        let has_roles = self.service_discovery && workers.disaggregated;
         let others = [
+            (
+                "--service-discovery-prefill-port",
+                !has_roles && self.service_discovery_prefill_port.is_some(),
+            ),
+            (
+                "--service-discovery-decode-port",
+                !has_roles && self.service_discovery_decode_port.is_some(),
+            ),
             (
                 "--service-discovery-port",
                 !self.service_discovery && self.service_discovery_port != 80,

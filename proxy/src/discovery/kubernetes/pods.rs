@@ -12,7 +12,7 @@ use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
-use super::{calls::CallFailures, stall::StallDetector};
+use super::{calls::CallFailures, record::FLEET_LABEL, stall::StallDetector};
 use crate::{
     config::{Config, NamedWorker},
     endpoint::{Endpoint, parse_port},
@@ -112,6 +112,17 @@ fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
     if !is_ready || status.phase != "Running" || metadata.deletion_timestamp.is_some() {
         return None;
     }
+    // A pod that names a fleet is for that fleet alone. Any fleet may use a pod that names none.
+    let pods_fleet = metadata
+        .labels
+        .as_ref()
+        .and_then(|labels| labels.get(FLEET_LABEL));
+    if pods_fleet
+        .zip(config.kubernetes.fleet.as_ref())
+        .is_some_and(|(theirs, ours)| theirs != ours)
+    {
+        return None;
+    }
     let annotation = metadata
         .annotations
         .as_ref()
@@ -121,10 +132,7 @@ fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
             .filter(|_| role == Role::Prefill)
             .map(|port| parse_port(port))
             .transpose()?;
-        let (port, tls) = (
-            config.kubernetes.service_discovery_port,
-            config.access.worker_tls,
-        );
+        let (port, tls) = (config.kubernetes.pod_port(role), config.access.worker_tls);
         let endpoint = Endpoint {
             host: status.address.parse()?,
             port,

@@ -21,7 +21,7 @@ use crate::{
 };
 
 const VERSION: u32 = 1;
-const FLEET_LABEL: &str = "pdproxy/fleet";
+pub(super) const FLEET_LABEL: &str = "pdproxy/fleet";
 const RECORD: &str = "pdproxy/record";
 /// Kubernetes allows 256 KiB for all of an object's annotations.
 const MAX_RECORD: usize = 250 << 10;
