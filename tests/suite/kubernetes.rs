@@ -252,7 +252,7 @@ async fn create_dead_lease(api: &ApiServer, name: &str, age: &str, worker: Value
 }
 
 #[tokio::test]
-async fn a_lease_has_an_owner_and_an_old_ones_workers_are_not_adopted() {
+async fn a_lease_has_an_owner_and_only_a_recent_ones_unchanged_workers_are_adopted() {
     let Some(api) = ApiServer::with_chart("").await else {
         return;
     };
@@ -289,4 +289,12 @@ async fn a_lease_has_an_owner_and_an_old_ones_workers_are_not_adopted() {
     let b = api.daemon("b", Ports::free()).await;
     until_state(&b, &recent, "healthy").await;
     assert_eq!((workers(&b).await.len(), probers(&old).len()), (1, 0));
+
+    let reused = Sim::start(worker(Role::Decode, Mode::Write, "--model other")).unwrap();
+    create_dead_lease(&api, "reused", "5 minutes", moved_to(&reused)).await;
+    eventually("it has passed some probes", async || {
+        reused.observed().health_checks.get() >= 3
+    })
+    .await;
+    assert_eq!(b.metric("pdproxy_worker_healthy").await, 1.0);
 }

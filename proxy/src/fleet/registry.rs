@@ -134,6 +134,9 @@ impl Fleet {
     }
 
     pub fn probed(&self, worker: &Worker, result: Result<(), &LegError>) {
+        if worker.state().is_unconfirmed() {
+            return;
+        }
         let Config {
             health: checks,
             breaker,

@@ -105,14 +105,16 @@ impl RemoteUpdate<'_> {
     }
 
     /// Adds the workers of a daemon that died before this one started. They get no traffic until
-    /// they pass a probe.
+    /// they pass a probe and list the model that the daemon reported.
     pub fn adopt(&mut self, daemon: &Arc<str>, reports: Vec<WorkerReport>) {
         for report in reports
             .into_iter()
             .filter(|report| report.passes_probes && !report.drained)
         {
-            if self.find(&report.spec).is_none() {
-                self.find_or_add(daemon, &report.spec);
+            if self.find(&report.spec).is_none()
+                && let Some(worker) = self.find_or_add(daemon, &report.spec)
+            {
+                worker.state().adopted_models = report.info.models;
             }
         }
     }

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{LoadReport, Models, health::Health};
+use super::{HealthStatus, LoadReport, Models, health::Health};
 use crate::config::VllmVersion;
 
 /// How a worker came to be in the fleet.
@@ -73,6 +73,8 @@ pub(super) struct WorkerState {
     /// What the worker's own daemon last reported. This is kept when that daemon is lost, so that a
     /// later undrain is seen as a change.
     pub reported_as_drained: bool,
+    /// For a worker that was adopted from a dead daemon's Lease, the models that the Lease named.
+    pub adopted_models: Models,
 }
 
 impl WorkerState {
@@ -89,6 +91,16 @@ impl WorkerState {
             reports: Vec::new(),
             reporter: None,
             reported_as_drained: false,
+            adopted_models: Models::default(),
         }
+    }
+
+    /// Whether an adopted worker has yet to list the model that its Lease named. Until it does, its
+    /// address may belong to some other server.
+    pub fn is_unconfirmed(&self) -> bool {
+        let (expected, listed) = (&self.adopted_models, &self.info.models);
+        self.health.status == HealthStatus::Starting
+            && !expected.is_unknown()
+            && (listed.is_unknown() || !listed.shares_weights_with(expected))
     }
 }
