@@ -10,7 +10,8 @@ imagePullSecrets: []
 connector: moriio
 
 # The proxy runs on the host network, so these ports are opened on every node's own address. Workers
-# register on the discovery port, which only moriio uses.
+# register on the discovery port, which only moriio uses. For a new release, choose ports below 30000.
+# NodePorts start there and ephemeral ports at 32768, so a Service or a connection could take these.
 ports:
   clients: 30000
   discovery: 36367
@@ -21,10 +22,15 @@ ports:
 # host network, list their pod network here. Every pod on that network can then register.
 alsoAllowToRegister: []
 
-# With nixl and mooncake, workers are the pods in this namespace that have these labels.
+# With nixl and mooncake, workers are the pods in this namespace that have these labels. If the
+# namespace has several releases, also give each pod the label pdproxy/fleet that its release's notes
+# print. Other releases then leave the pod alone.
 pods:
   # The workers' HTTP port.
   port: 8000
+  # These override the port for one role. Pods on the host network of one node need different ports.
+  prefillPort: ""
+  decodePort: ""
   # The labels are lists of KEY=VALUE. If they were maps, Helm would add your labels to the default
   # ones instead of replacing them.
   prefill: [pdproxy/role=prefill]
@@ -36,7 +42,10 @@ ebpf: auto
 # The network interface to attach XDP to. If this is empty, XDP is off.
 xdpInterface: ""
 
-# How long a pod that is stopping waits for its open streams. Its grace period is 30 s longer.
+# How long a deleted pod goes on taking requests, while the Service stops sending them to it.
+shutdownDelaySeconds: 5
+# How long the pod then waits for its open streams. Its grace period covers both, with at least 25 s
+# to spare.
 drainTimeoutSeconds: 600
 # The format of the log: json or text.
 logFormat: json

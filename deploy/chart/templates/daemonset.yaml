@@ -1,5 +1,6 @@
 {{- /* YAML reads a bare `off` as false. */}}
 {{- $ebpf := .Values.ebpf | default "off" }}
+{{- $delay := int .Values.shutdownDelaySeconds }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -21,7 +22,7 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       enableServiceLinks: false
       serviceAccountName: {{ include "pdproxy.name" . }}
-      terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds 30 }}
+      terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds (max 30 (add $delay 25)) }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
@@ -62,6 +63,9 @@ spec:
             - --service-discovery-namespace={{ .Release.Namespace }}
             - --service-discovery-port={{ .Values.pods.port }}
             {{- range $role := list "prefill" "decode" }}
+            {{- with get $.Values.pods (printf "%sPort" $role) }}
+            - --service-discovery-{{ $role }}-port={{ . }}
+            {{- end }}
             {{- range get $.Values.pods $role }}
             - --{{ $role }}-selector={{ . }}
             {{- end }}
@@ -77,6 +81,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: PDPROXY_INSTANCE
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+            # This is a variable so that an older image, which lacks the flag, still starts.
+            - name: PDPROXY_LEASE_OWNER
+              value: {{ include "pdproxy.name" . | quote }}
             # These are variables rather than flags so that `pdproxy status` in the pod sees them too.
             - name: PDPROXY_PROMETHEUS_HOST
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
@@ -85,6 +92,12 @@ spec:
           {{- with .Values.envFromSecret }}
           envFrom:
             - secretRef: {name: {{ quote . }}}
+          {{- end }}
+          {{- if $delay }}
+          # Nodes go on sending connections to a deleted pod until they hear of it, so SIGTERM waits.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, {{ quote $delay }}]}
           {{- end }}
           # During an upgrade two pods share the ports, so the wrong one could answer an HTTP probe.
           readinessProbe:

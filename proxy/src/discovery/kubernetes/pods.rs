@@ -12,7 +12,7 @@ use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
-use super::calls::CallFailures;
+use super::{calls::CallFailures, record::FLEET_LABEL, stall::StallDetector};
 use crate::{
     config::{Config, NamedWorker},
     endpoint::{Endpoint, parse_port},
@@ -47,6 +47,7 @@ pub(super) async fn follow(
     client: Client,
     config: Arc<Config>,
     fleet: Arc<Fleet>,
+    stalls: Arc<StallDetector>,
     role: Role,
     labels: String,
 ) {
@@ -59,7 +60,10 @@ pub(super) async fn follow(
         Some(namespace) => Api::namespaced_with(client, namespace, &kind),
         None => Api::all_with(client, &kind),
     };
-    let mut wanted = watcher::Config::default().labels(&labels);
+    // The API server answers such a listing from its cache, and not by reading every pod in etcd.
+    // kube asks for that only if the listing has no page size.
+    let mut wanted = watcher::Config::default().labels(&labels).any_semantic();
+    wanted.page_size = None;
     // Where daemons share a fleet, each watches and probes only its own node's pods.
     if let Some(node) = flags.fleet.as_ref().and(flags.node_name.as_ref()) {
         wanted = wanted.fields(&format!("spec.nodeName={node}"));
@@ -70,8 +74,12 @@ pub(super) async fn follow(
         // A watch can lose events without failing, so the pods are listed again now and then.
         let relist_at = Instant::now() + flags.relist.mul_f64(1.0 - fastrand::f64() / 4.0);
         let mut events = pin!(watcher(pods.clone(), wanted.clone()));
-        while let Ok(batch) = timeout_at(relist_at, failures.next_batch(&mut events, &fleet)).await
-        {
+        let mut relist = pin!(timeout_at(relist_at, stalls.next_stall()));
+        loop {
+            let batch = tokio::select! {
+                batch = failures.next_batch(&mut events, &fleet) => batch,
+                _ = &mut relist => break,
+            };
             for event in batch {
                 match event {
                     Event::Init => (ready, is_complete) = (HashMap::new(), false),
@@ -104,6 +112,17 @@ fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
     if !is_ready || status.phase != "Running" || metadata.deletion_timestamp.is_some() {
         return None;
     }
+    // A pod that names a fleet is for that fleet alone. Any fleet may use a pod that names none.
+    let pods_fleet = metadata
+        .labels
+        .as_ref()
+        .and_then(|labels| labels.get(FLEET_LABEL));
+    if pods_fleet
+        .zip(config.kubernetes.fleet.as_ref())
+        .is_some_and(|(theirs, ours)| theirs != ours)
+    {
+        return None;
+    }
     let annotation = metadata
         .annotations
         .as_ref()
@@ -113,10 +132,7 @@ fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
             .filter(|_| role == Role::Prefill)
             .map(|port| parse_port(port))
             .transpose()?;
-        let (port, tls) = (
-            config.kubernetes.service_discovery_port,
-            config.access.worker_tls,
-        );
+        let (port, tls) = (config.kubernetes.pod_port(role), config.access.worker_tls);
         let endpoint = Endpoint {
             host: status.address.parse()?,
             port,
