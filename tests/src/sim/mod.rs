@@ -29,7 +29,7 @@ use std::{
     rc::Rc,
     sync::{Arc, Mutex, mpsc},
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -49,6 +49,7 @@ pub use self::{
 use self::{engine::Engine, faults::Faults, peer::Peer};
 
 const RESTART_TIME: Duration = Duration::from_millis(500);
+const PORT_FREE_WITHIN: Duration = Duration::from_secs(2);
 
 struct Shared {
     observed: Observed,
@@ -169,7 +170,15 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     let explain =
         |error: io::Error| io::Error::new(error.kind(), format!("cannot bind {address}: {error}"));
-    socket.bind(address).map_err(explain)?;
+    // When another test starts a process, the child holds a copy of every socket until it execs. So
+    // a port that this worker has just closed can stay taken for a moment.
+    let give_up = Instant::now() + PORT_FREE_WITHIN;
+    while let Err(error) = socket.bind(address) {
+        if error.kind() != io::ErrorKind::AddrInUse || Instant::now() > give_up {
+            return Err(explain(error));
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
     socket.listen(65_535)
 }
 
