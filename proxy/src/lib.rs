@@ -37,6 +37,7 @@ mod telemetry;
 mod testing;
 mod timer;
 mod upstream;
+mod zmtp;
 
 #[doc(hidden)]
 pub use self::cli::main;
