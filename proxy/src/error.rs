@@ -122,7 +122,7 @@ pub(crate) enum Deadline {
     FirstToken,
     #[error("sent no token while prefill still held the prompt (--kv-hold-secs)")]
     KvHold,
-    /// The same, on an API whose stream does not show when the engine has begun.
+    /// The same, for an answer that does not show when the engine has begun.
     #[error("showed no sign of the KV while prefill still held the prompt (--kv-hold-secs)")]
     KvHoldUnconfirmed,
     #[error("fell silent (--stream-idle-timeout-secs)")]

@@ -222,3 +222,40 @@ async fn a_body_that_cannot_be_read_is_refused_with_the_cause_and_reaches_no_wor
         .await;
     assert_eq!(leg_count(&cluster.prefill) + leg_count(&cluster.decode), 0);
 }
+
+#[tokio::test]
+async fn a_clients_encoder_params_reach_workers_only_with_the_flag() {
+    let mut body = request_body(Api::Chat, "hello", 5, false);
+    let params = json!({"peer_host": "127.0.0.9"});
+    body["vllm_xargs"] = json!({"ec_transfer_params": params});
+    body["ec_transfer_params"] = params;
+    for (flags, copies) in [("", 0), ("--allow-ec-transfer-params", 2)] {
+        let cluster = pair(Mode::Write, flags).await;
+        for path in ["/v1/chat/completions", "/v1/embeddings"] {
+            assert_eq!(cluster.proxy.post(path, &body).await.status, 200);
+        }
+        assert_eq!(leg_count(&cluster.decode), 2);
+        for leg in cluster.workers().flat_map(legs) {
+            assert_eq!(leg.text().matches("peer_host").count(), copies, "{flags}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_message_that_must_call_a_named_tool_is_served_by_decode_alone() {
+    let cluster = pair(Mode::Write, "").await;
+    let mut body = request_body(Api::Messages, "hello", 5, false);
+    body["tool_choice"] = json!({"type": "tool", "name": "weather"});
+    let generated = cluster
+        .proxy
+        .post("/v1/messages", &body)
+        .await
+        .generated()
+        .await;
+    assert_eq!(generated.text, expected_text(Api::Messages, &body, 5));
+    let metrics = cluster.proxy.metrics().await;
+    assert_eq!(
+        metrics.sum("pdproxy_decode_only_total reason=forced_tool"),
+        1.0
+    );
+}

@@ -138,12 +138,10 @@ async fn decode_is_freed_at_once_when_prefill_certainly_will_not_write() {
         &format!("{ONE_ATTEMPT} --kv-hold-secs 600"),
     )
     .await;
-    for (fault, status) in [(Fault::BadRequest, 400), (Fault::Busy, 503)] {
-        cluster.prefill[0].fail_once(fault);
-        cluster.complete(true).await.error(status).await;
-        cluster.until_settled().await;
-    }
-    assert_eq!(cluster.decode[0].observed().notices(), ["write_failed"; 2]);
+    cluster.prefill[0].fail_once(Fault::Busy);
+    cluster.complete(true).await.error(503).await;
+    cluster.until_settled().await;
+    assert_eq!(cluster.decode[0].observed().notices(), ["write_failed"]);
 }
 
 #[tokio::test]
@@ -152,6 +150,7 @@ async fn when_prefills_outcome_is_unknown_decode_is_freed_only_after_the_hold() 
     for (fault, status) in [
         (Fault::Reset, 502),
         (Fault::ResetAndRun, 502),
+        (Fault::BadRequest, 400),
         (Fault::InternalError, 502),
         (Fault::StallBeforeHeaders, 504),
     ] {
@@ -255,4 +254,46 @@ async fn decode_is_freed_when_prefill_dies_after_the_client_has_left() {
         cluster.decode[0].observed().notices() == ["write_failed"]
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_prefill_that_answers_400_after_it_has_run_may_still_write() {
+    // Decode allocates within its leg's first second, and the write frees both workers.
+    let cluster = cluster(
+        Mode::Write,
+        &[HOLDS],
+        &["--queue-ms 300"],
+        "--kv-hold-secs 2",
+    )
+    .await;
+    cluster.prefill[0].fail_once(Fault::LateBadRequest);
+    cluster.complete(true).await.error(400).await;
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn the_one_token_leg_of_a_message_has_no_thinking_budget() {
+    let prefill = format!("{HOLDS} --prefill-ms 300");
+    let cluster = cluster(Mode::NixlPull, &[&prefill], &[""], "").await;
+    let mut body = request_body(Api::Messages, "hello", 2000, true);
+    body["thinking"] = json!({"type": "enabled", "budget_tokens": 1024});
+    let text = body.to_string();
+    let head = format!(
+        "POST /v1/messages HTTP/1.1\r\ncontent-length: {}",
+        text.len()
+    );
+    let client = raw(cluster.proxy.ports.clients, format!("{head}\r\n\r\n{text}")).await;
+    until_legs(&cluster.prefill[0], 1).await;
+    drop(client);
+    let freed = "pdproxy_cleanups_total action=one_token_leg result=ok";
+    cluster.proxy.until_metric(freed, 1.0).await;
+    cluster.until_settled().await;
+    assert_eq!(
+        last_leg(&cluster.prefill[0]).json()["thinking"],
+        body["thinking"]
+    );
+    assert_eq!(
+        last_leg(&cluster.decode[0]).json()["messages"],
+        body["messages"]
+    );
 }

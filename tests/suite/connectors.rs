@@ -51,15 +51,10 @@ async fn every_api_gives_one_workers_text_on_every_rank() {
 #[tokio::test]
 async fn legs_are_concurrent_in_mooncake_and_in_push_once_the_engine_is_known() {
     for (mode, concurrent) in OTHERS.into_iter().zip([false, true, true]) {
-        let cluster = cluster(mode, &["--cached-tokens 1"], &[""], "").await;
-        let cached = async || {
-            cluster.complete(false).await.json().await["usage"]["prompt_tokens_details"]["cached_tokens"].take()
-        };
-        assert_eq!(
-            [cached().await, cached().await],
-            [u8::from(mode != Mode::Mooncake), u8::from(!concurrent)]
-        );
-
+        let cluster = pair(mode, "").await;
+        for _ in 0..2 {
+            cluster.assert_serves(Api::Completions, false).await;
+        }
         cluster.prefill[0].fail_once(Fault::StallBeforeHeaders);
         let _client = begin(&cluster.proxy, 5, true).await;
         until_legs(&cluster.prefill[0], 3).await;

@@ -124,7 +124,7 @@ async fn only_prefills_own_cache_hits_are_billed_as_such() {
     for (mode, flags, cached) in [
         (Mode::Read, "", 1),
         (Mode::Write, "--write-order serial", 1),
-        (Mode::Write, "", 0),
+        (Mode::Write, "", 1),
     ] {
         let cluster = cluster(mode, &["--cached-tokens 1"], &[""], flags).await;
         let usage = cluster.complete(false).await.json().await["usage"].take();

@@ -13,7 +13,12 @@ async fn libzmq_registers_in_both_forms_and_receives_notify_messages() {
         &["--fault 4xx --fault no-heartbeat --vllm-version 0.19.0"],
         &["--fault stall-after-headers --fault no-heartbeat"],
     );
-    let cluster = Cluster::launch(binary(), layout, "--write-order concurrent").await;
+    let cluster = Cluster::launch(
+        binary(),
+        layout,
+        "--write-order concurrent --kv-hold-secs 1",
+    )
+    .await;
     let discovery = cluster.proxy.ports.discovery.to_string();
     old_form.args([
         &discovery,

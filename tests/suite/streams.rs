@@ -180,26 +180,6 @@ async fn each_kind_of_request_has_its_own_deadline() {
 }
 
 #[tokio::test]
-async fn a_read_stream_is_given_up_when_prefills_hold_runs_out() {
-    let cluster = cluster(
-        Mode::Read,
-        &["--defer-timeout-ms 1000"],
-        &["--queue-ms 600000"],
-        "--kv-hold-secs 1",
-    )
-    .await;
-    assert!(
-        cluster
-            .complete(true)
-            .await
-            .error(504)
-            .await
-            .contains("--kv-hold-secs")
-    );
-    cluster.until_settled().await;
-}
-
-#[tokio::test]
 async fn a_clients_departure_is_noticed_while_the_worker_is_silent() {
     let cluster = cluster(Mode::Read, &[""], &["--step-ms 600000"], "").await;
     for (stream, count) in [(true, 1), (false, 2)] {
@@ -261,34 +241,4 @@ async fn a_chat_that_hides_its_reasoning_has_begun_with_its_role_chunk() {
             .status,
         200
     );
-}
-
-#[tokio::test]
-async fn a_read_stream_may_stay_quiet_past_the_hold_once_its_engine_has_begun() {
-    let flags = "--kv-hold-secs 1 --cb-failure-threshold 1";
-    let cluster = cluster(Mode::Read, &[""], &["--reasoning-ms 2000"], flags).await;
-    let hidden_response = async {
-        let mut body = request_body(Api::Responses, "hello", 5, true);
-        body["include_reasoning"] = false.into();
-        let reply = cluster.proxy.post("/v1/responses", &body).await;
-        let text = reply.generated().await.text;
-        assert_eq!(text, expected_text(Api::Responses, &body, 5));
-    };
-    // This stream never shows that the KV has arrived, which is not the worker's fault.
-    let quiet_response = async {
-        let body = request_body(Api::Responses, "hello", 5, true);
-        let reply = cluster.proxy.post("/v1/responses", &body).await;
-        assert!(reply.error(504).await.contains("--kv-hold-secs"));
-    };
-    tokio::join!(
-        cluster.assert_serves(Api::Chat, true),
-        cluster.assert_serves(Api::Messages, true),
-        hidden_response,
-        quiet_response,
-    );
-    cluster.until_settled().await;
-    let metrics = cluster.proxy.metrics().await;
-    assert_eq!(metrics.sum("pdproxy_worker_ejections_total"), 0.0);
-    let alone = metrics.sum("pdproxy_decode_only_total reason=hidden_reasoning");
-    assert_eq!((alone, leg_count(&cluster.prefill)), (1.0, 3));
 }

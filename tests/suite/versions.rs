@@ -121,3 +121,88 @@ async fn an_older_worker_with_dp_and_tp_gets_no_traffic() {
             .contains("DP with TP needs vLLM 0.35")
     );
 }
+
+const OLD: &str = "--vllm-version 0.26.0";
+
+#[tokio::test]
+async fn token_generate_transfers_on_releases_that_read_only_nested_params() {
+    for mode in [Mode::NixlPull, Mode::Read, Mode::Write] {
+        let cluster = cluster(mode, &[OLD], &[OLD], "").await;
+        cluster.assert_serves(Api::Generate, true).await;
+        let mut body = request_body(Api::Generate, "hello", 5, false);
+        body["sampling_params"]["extra_args"] = json!({"own": 1, "kv_transfer_params": {"a": 1}});
+        cluster
+            .proxy
+            .post(Api::Generate.path(), &body)
+            .await
+            .generated()
+            .await;
+        let leg = last_leg(&cluster.decode[0]).json();
+        assert_eq!(leg["sampling_params"]["extra_args"]["own"], 1);
+        assert_eq!(cluster.decode[0].observed().transfers.get(), 2, "{mode:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_prompt_is_never_cut_to_a_different_length_on_each_leg() {
+    let truncated = |api, prompt: &str| {
+        let mut body = request_body(api, prompt, 5, false);
+        match api {
+            Api::Responses => body["truncation"] = "auto".into(),
+            _ => body["truncate_prompt_tokens"] = (-1).into(),
+        }
+        body
+    };
+    // The mode, the release, and the status and the transfers of a prompt that is too long.
+    for (mode, release, status, transfers) in [
+        (Mode::NixlPull, "", 200, 3),
+        (Mode::NixlPull, OLD, 200, 0),
+        (Mode::Read, OLD, 400, 0),
+    ] {
+        let flags = format!("{release} --max-model-len 100");
+        let cluster = cluster(mode, &[&flags], &[&flags], "").await;
+        let apis = [Api::Completions, Api::Chat, Api::Responses];
+        for api in apis {
+            let reply = cluster
+                .proxy
+                .post(api.path(), &truncated(api, &"word ".repeat(100)))
+                .await;
+            assert_eq!(reply.status, status, "{mode:?} {release} {api:?}");
+        }
+        assert_eq!(cluster.decode[0].observed().transfers.get(), transfers);
+        for (api, body) in apis.map(|api| (api, truncated(api, "hello"))) {
+            let generated = cluster
+                .proxy
+                .post(api.path(), &body)
+                .await
+                .generated()
+                .await;
+            assert_eq!(generated.text, expected_text(api, &body, 5));
+        }
+        cluster.until_settled().await;
+    }
+}
+
+#[tokio::test]
+async fn an_api_that_ignores_the_rank_header_avoids_a_prefill_with_several_ranks() {
+    let several = format!("{OLD} --dp 2");
+    let mixed = cluster(Mode::Write, &[&several, OLD], &[OLD], "").await;
+    for _ in 0..4 {
+        mixed.assert_serves(Api::Responses, true).await;
+    }
+    assert_eq!(legs(&mixed.prefill[0]).len(), 0);
+
+    let alone = cluster(Mode::Write, &[&several], &[OLD], "").await;
+    alone.assert_serves(Api::Generate, true).await;
+    let body = request_body(Api::Responses, "hello", 5, true);
+    let message = alone
+        .proxy
+        .post("/v1/responses", &body)
+        .await
+        .error(400)
+        .await;
+    assert!(
+        message.contains("rank") && message.contains("vLLM 0.35"),
+        "{message}"
+    );
+}

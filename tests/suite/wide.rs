@@ -105,7 +105,7 @@ async fn every_rank_of_two_prefill_and_two_decode_nodes_serves() {
 #[tokio::test]
 async fn clean_up_messages_reach_the_ranks_on_every_node() {
     for headless in [true, false] {
-        let cluster = two_by_two(Mode::Write, headless, "").await;
+        let cluster = two_by_two(Mode::Write, headless, "--kv-hold-secs 2").await;
         for sims in [&cluster.prefill, &cluster.decode] {
             for sim in sims {
                 sim.fail(Fault::BadRequest).await;

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::{
     Chunks, ScanError,
-    member::{Key, Object, Summary},
+    member::{Key, Object, Summary, unquote},
     scan,
     splice::{self, Edit},
 };
@@ -13,6 +13,7 @@ use super::{
 pub(crate) struct JsonBody {
     pub(super) bytes: Bytes,
     pub(super) root: Object,
+    keeps_ec_params: bool,
 }
 
 impl JsonBody {
@@ -24,20 +25,29 @@ impl JsonBody {
             false => bytes,
         };
         let root = scan::object(&bytes)?;
-        Ok(Self { bytes, root })
+        Ok(Self {
+            bytes,
+            root,
+            keeps_ec_params: false,
+        })
+    }
+
+    /// Lets `ec_transfer_params` through, although they name a peer that the worker will dial.
+    pub fn keep_ec_params(&mut self) {
+        self.keeps_ec_params = true;
     }
 
     pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }
 
-    /// Returns the body without the members that a client could use to redirect a KV transfer.
+    /// Returns the body without the members that a client could use to redirect a transfer.
     pub fn sanitized(&self) -> Chunks {
         self.splice(&Edit::default())
     }
 
     pub(super) fn splice(&self, edit: &Edit<'_>) -> Chunks {
-        splice::apply(&self.bytes, &self.root, edit)
+        splice::apply(&self.bytes, &self.root, edit, self.keeps_ec_params)
     }
 
     /// The raw value of a top-level member, unless it is absent or null.
@@ -48,5 +58,14 @@ impl JsonBody {
     /// What the scan noted about the inside of a top-level member.
     pub(super) fn summary(&self, key: Key) -> Option<&Summary> {
         self.root.last(key)?.summary.as_ref()
+    }
+
+    /// Whether a top-level member is an object with this `type`.
+    pub(super) fn has_type(&self, key: Key, wanted: &str) -> bool {
+        let Some(Summary::Type(value)) = self.summary(key) else {
+            return false;
+        };
+        let name = unquote(&self.bytes[value.clone()], scan::MAX_WORD);
+        name.is_some_and(|name| *name == *wanted.as_bytes())
     }
 }

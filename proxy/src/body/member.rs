@@ -46,6 +46,7 @@ keys! {
     Background = "background",
     BestOf = "best_of",
     CacheSalt = "cache_salt",
+    EcTransferParams = "ec_transfer_params",
     Echo = "echo",
     ExtraArgs = "extra_args",
     IgnoreEos = "ignore_eos",
@@ -74,8 +75,12 @@ keys! {
     Stream = "stream",
     StreamOptions = "stream_options",
     System = "system",
+    Thinking = "thinking",
     TokenIds = "token_ids",
+    ToolChoice = "tool_choice",
     Tools = "tools",
+    TruncatePromptTokens = "truncate_prompt_tokens",
+    Truncation = "truncation",
     UseBeamSearch = "use_beam_search",
     User = "user",
     UserId = "user_id",
@@ -86,7 +91,7 @@ impl Key {
     /// Recognises a key, given with its quotes, however its letters are escaped.
     pub fn parse(quoted: &[u8]) -> Option<Self> {
         // The longest name, with every letter written as a six-byte escape.
-        const LONGEST: usize = 2 + 6 * "max_completion_tokens".len();
+        const LONGEST: usize = 2 + 6 * "truncate_prompt_tokens".len();
         Self::named(&unquote(quoted, LONGEST)?)
     }
 
@@ -127,6 +132,8 @@ pub(super) enum Summary {
     SeveralPrompts,
     /// `tools` is a list, and the client runs every tool in it.
     OnlyClientTools,
+    /// `tool_choice` or `thinking` is an object with a `type`, whose value lies here.
+    Type(Range<usize>),
     /// `session_params` has a `session_id`, whose value lies here.
     SessionId(Range<usize>),
 }

@@ -16,7 +16,7 @@ mod splice;
 mod tests;
 
 pub(crate) use self::{
-    api::{Additions, Api, Output},
+    api::{Api, Changes, Output},
     json_body::JsonBody,
     names::model_in_form,
     prompt::{BYTES_PER_TOKEN, Prompt},

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use super::{Additions, Api, Chunks, JsonBody, Output, ScanError};
+use super::{Api, Changes, Chunks, JsonBody, Output, ScanError};
 
 /// Panics if the scanner refuses what `serde_json` takes, or a leg differs from the same edits
 /// made on a tree.
@@ -20,21 +20,27 @@ pub(crate) fn check(input: &[u8]) {
     strip_params(&mut tree);
     assert_eq!(parse(body.sanitized()), tree);
 
-    let additions = Additions {
-        request_id: None,
+    let changes = Changes {
         params: Some(r#"{"transfer_id":"tx"}"#),
+        nests_params: true,
+        ..Changes::default()
     };
     tree.insert("kv_transfer_params".into(), json!({"transfer_id": "tx"}));
-    assert_eq!(parse(body.leg(Api::Chat, Output::AsAsked, additions)), tree);
+    assert_eq!(parse(body.leg(Api::Chat, Output::AsAsked, changes)), tree);
 
     tree.remove("stream_options");
     tree.insert("stream".into(), false.into());
     if let Some(Value::Object(sampling)) = tree.get_mut("sampling_params") {
         sampling.insert("max_tokens".into(), 1.into());
         sampling.insert("min_tokens".into(), 1.into());
+        let extra_args = sampling.entry("extra_args").or_insert(Value::Null);
+        if !extra_args.is_object() {
+            *extra_args = json!({});
+        }
+        extra_args["kv_transfer_params"] = json!({"transfer_id": "tx"});
     }
     assert_eq!(
-        parse(body.leg(Api::Generate, Output::OneToken, additions)),
+        parse(body.leg(Api::Generate, Output::Prefill, changes)),
         tree
     );
     body.decode_only_reason(Api::Completions);
@@ -53,6 +59,7 @@ fn check_lenient(input: &[u8], body: &JsonBody) {
 
 fn strip_params(object: &mut Map<String, Value>) {
     object.remove("kv_transfer_params");
+    object.remove("ec_transfer_params");
     for key in ["extra_args", "sampling_params", "vllm_xargs"] {
         if let Some(Value::Object(inner)) = object.get_mut(key) {
             strip_params(inner);

@@ -17,7 +17,7 @@ const SLOW_PATH_BYTES: usize = 128;
 /// Bounds the member list of a body that repeats one key without end.
 const MAX_KNOWN_MEMBERS: usize = 256;
 /// No nested key or tool type that the scanner looks for is longer, even if it is written in escapes.
-const MAX_WORD: usize = 256;
+pub(super) const MAX_WORD: usize = 256;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum ScanError {
@@ -139,6 +139,9 @@ impl<'a> Scanner<'a> {
                     summary = self
                         .find_member(depth + 1, "session_id")?
                         .map(Summary::SessionId);
+                }
+                (Some(Key::ToolChoice | Key::Thinking), Some(b'{')) => {
+                    summary = self.find_member(depth + 1, "type")?.map(Summary::Type);
                 }
                 (Some(Key::Tools), Some(b'[')) => summary = self.tools(depth + 1)?,
                 (Some(Key::Prompt | Key::PromptEmbeds), Some(b'[')) => {

@@ -5,11 +5,13 @@
 
 use super::{
     Api, JsonBody,
-    member::{Key, Summary},
+    member::{Key, Object, Summary},
 };
 
 /// No more of a response's id is read. Even if it is all escapes, such an id is too long to look up.
 const MAX_RESPONSE_ID: usize = 8 << 10;
+/// Only completions have a default limit.
+const DEFAULT_COMPLETION_TOKENS: u64 = 16;
 
 /// Why decode serves a request without a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,10 +26,14 @@ pub(crate) enum DecodeOnlyReason {
     ShortPrompt,
     NoPrefill,
     HiddenReasoning,
+    ForcedTool,
+    Truncation,
+    UnpinnedRank,
+    HoldEnded,
 }
 
 impl DecodeOnlyReason {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 14] = [
         Self::SeveralChoices,
         Self::PromptList,
         Self::BeamSearch,
@@ -38,6 +44,10 @@ impl DecodeOnlyReason {
         Self::ShortPrompt,
         Self::NoPrefill,
         Self::HiddenReasoning,
+        Self::ForcedTool,
+        Self::Truncation,
+        Self::UnpinnedRank,
+        Self::HoldEnded,
     ];
 
     pub fn label(self) -> &'static str {
@@ -52,6 +62,10 @@ impl DecodeOnlyReason {
             Self::ShortPrompt => "short_prompt",
             Self::NoPrefill => "no_prefill",
             Self::HiddenReasoning => "hidden_reasoning",
+            Self::ForcedTool => "forced_tool",
+            Self::Truncation => "truncation",
+            Self::UnpinnedRank => "unpinned_rank",
+            Self::HoldEnded => "hold_ended",
         }
     }
 
@@ -67,6 +81,10 @@ impl DecodeOnlyReason {
             Self::ShortPrompt => "a short prompt",
             Self::NoPrefill => "a request with no prefill worker",
             Self::HiddenReasoning => "a response that hides its reasoning",
+            Self::ForcedTool => "a message that must call a named tool",
+            Self::Truncation => "a request whose prompt may be truncated",
+            Self::UnpinnedRank => "a request in an API whose prefill rank cannot be chosen",
+            Self::HoldEnded => "a request that outlasted prefill's hold",
         }
     }
 }
@@ -98,12 +116,56 @@ impl JsonBody {
         }
     }
 
+    /// The object that holds the sampling settings.
+    pub(super) fn sampling(&self, api: Api) -> Option<&Object> {
+        match api {
+            Api::Generate => self.root.last(Key::SamplingParams)?.inner.as_ref(),
+            _ => Some(&self.root),
+        }
+    }
+
+    /// The most tokens that the answer may have, if the body gives a plain number.
+    pub fn max_tokens(&self, api: Api) -> Option<u64> {
+        let sampling = self.sampling(api)?;
+        let value = |key| sampling.value(&self.bytes, key);
+        let limit = match api {
+            Api::Completions if sampling.last(Key::MaxTokens).is_none() => {
+                return Some(DEFAULT_COMPLETION_TOKENS);
+            }
+            Api::Responses => value(Key::MaxOutputTokens),
+            Api::Chat => value(Key::MaxCompletionTokens).or(value(Key::MaxTokens)),
+            Api::Completions | Api::Messages | Api::Generate => value(Key::MaxTokens),
+        };
+        str::from_utf8(limit.filter(|digits| digits.len() < 20)?)
+            .ok()?
+            .parse()
+            .ok()
+    }
+
+    /// Whether a long prompt is to be cut to whatever fits beside the answer.
+    pub fn truncates_to_fit(&self, api: Api) -> bool {
+        self.truncating_member(api).is_some()
+    }
+
+    pub(super) fn truncating_member(&self, api: Api) -> Option<Key> {
+        match api {
+            // vLLM takes a null for "auto".
+            Api::Responses => {
+                let value = &self.bytes[self.root.last(Key::Truncation)?.value.clone()];
+                (value != br#""disabled""#).then_some(Key::Truncation)
+            }
+            Api::Completions | Api::Chat => {
+                let length = self.value(Key::TruncatePromptTokens)?;
+                let is_fixed = length.first().is_some_and(u8::is_ascii_digit);
+                (!is_fixed).then_some(Key::TruncatePromptTokens)
+            }
+            Api::Messages | Api::Generate => None,
+        }
+    }
+
     /// One transfer carries one sequence, and decode ignores it when it must score the prompt.
     pub fn decode_only_reason(&self, api: Api) -> Option<DecodeOnlyReason> {
-        let sampling = match api {
-            Api::Generate => self.root.last(Key::SamplingParams)?.inner.as_ref()?,
-            _ => &self.root,
-        };
+        let sampling = self.sampling(api)?;
         let value = |key| sampling.value(&self.bytes, key);
         let is_on = |key| value(key).is_some_and(|value| !matches!(value, b"false" | b"0"));
         let above_one = |key| value(key).is_some_and(|value| !matches!(value, b"1" | b"1.0"));
@@ -133,6 +195,9 @@ impl JsonBody {
             Some(DecodeOnlyReason::StoredState)
         } else if api == Api::Responses && may_run_tools {
             Some(DecodeOnlyReason::ServerTools)
+        } else if api == Api::Messages && self.has_type(Key::ToolChoice, "tool") {
+            // vLLM would parse prefill's one token as the tool's input, and answer 400.
+            Some(DecodeOnlyReason::ForcedTool)
         } else {
             None
         }

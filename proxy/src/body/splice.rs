@@ -46,18 +46,24 @@ impl Iterator for Chunks {
     }
 }
 
-/// Changes to an object. Members that could redirect a KV transfer are removed in any case.
-#[derive(Default)]
+/// Changes to an object. Members that could redirect a transfer are removed in any case.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Edit<'a> {
     /// Members to give a raw JSON value, or with `None` to remove.
     pub members: &'a [(Key, Option<&'a str>)],
-    /// The same for the inside of `sampling_params`.
-    pub sampling_params: &'a [(Key, Option<&'a str>)],
+    /// Changes to the inside of one member, if that is an object.
+    pub inner: Option<(Key, &'a Edit<'a>)>,
 }
 
-pub(super) fn apply(source: &Bytes, root: &Object, edit: &Edit<'_>) -> Chunks {
+pub(super) fn apply(
+    source: &Bytes,
+    root: &Object,
+    edit: &Edit<'_>,
+    keeps_ec_params: bool,
+) -> Chunks {
     let mut writer = Writer {
         source,
+        keeps_ec_params,
         chunks: VecDeque::new(),
         copied: BytesMut::with_capacity(SHARE_FROM),
     };
@@ -70,6 +76,7 @@ pub(super) fn apply(source: &Bytes, root: &Object, edit: &Edit<'_>) -> Chunks {
 
 struct Writer<'a> {
     source: &'a Bytes,
+    keeps_ec_params: bool,
     chunks: VecDeque<Bytes>,
     copied: BytesMut,
 }
@@ -82,6 +89,7 @@ impl Writer<'_> {
         for member in &object.members {
             // vLLM parses peer addresses out of a body's `request_id` when it rejects a leg.
             let dropped = member.key == Key::KvTransferParams
+                || (member.key == Key::EcTransferParams && !self.keeps_ec_params)
                 || (is_root && member.key == Key::RequestId)
                 || edit.members.iter().any(|(key, _)| *key == member.key);
             if !dropped && member.inner.is_none() {
@@ -90,10 +98,10 @@ impl Writer<'_> {
             self.members(kept_from..member.span.start - 1, &mut empty);
             kept_from = member.span.end + 1;
             if let Some(inner) = member.inner.as_ref().filter(|_| !dropped) {
-                let mut inner_edit = Edit::default();
-                if member.key == Key::SamplingParams {
-                    inner_edit.members = edit.sampling_params;
-                }
+                let inner_edit = match edit.inner {
+                    Some((key, inner_edit)) if key == member.key => *inner_edit,
+                    _ => Edit::default(),
+                };
                 self.members(member.span.start..member.value.start, &mut empty);
                 self.object(inner, &inner_edit, false);
                 self.keep(member.value.end..member.span.end);

@@ -22,6 +22,8 @@ fn object_of(value: impl Strategy<Value = String>) -> impl Strategy<Value = Stri
     let keys = [
         "kv_transfer_params",
         r"kv\u005ftransfer_params",
+        "ec_transfer_params",
+        "tool_choice",
         "request_id",
         "stream",
         "stream_options",
@@ -116,14 +118,14 @@ fn a_long_prompt_is_shared_rather_than_copied() {
         r#"{{"prompt":"{}","stream":true}}"#,
         "x".repeat(5000)
     ));
-    let additions = Additions {
-        request_id: None,
+    let changes = Changes {
         params: Some("{}"),
+        ..Changes::default()
     };
     let mut leg =
         JsonBody::scan(source.clone())
             .unwrap()
-            .leg(Api::Completions, Output::OneToken, additions);
+            .leg(Api::Completions, Output::Prefill, changes);
     assert!(leg.any(|chunk| chunk.len() > 5000 && source.as_ptr_range().contains(&chunk.as_ptr())));
 }
 
@@ -249,5 +251,52 @@ fn only_single_sequences_without_prompt_logprobs_get_a_transfer() {
             reason,
             "{body}"
         );
+    }
+}
+
+#[test]
+fn only_a_named_tool_in_messages_forgoes_the_transfer() {
+    #[rustfmt::skip]
+    let cases = [
+        (Api::Messages, r#"{"tool_choice":{"name":"f","type":"t\u006fol"}}"#, Some(ForcedTool)),
+        (Api::Messages, r#"{"tool_choice":{"type":"auto","name":"tool"}}"#, None),
+        (Api::Messages, r#"{"tool_choice":"tool"}"#, None),
+        (Api::Chat, r#"{"tool_choice":{"type":"tool"}}"#, None),
+    ];
+    for (api, body, reason) in cases {
+        assert_eq!(
+            scan(body).unwrap().decode_only_reason(api),
+            reason,
+            "{body}"
+        );
+    }
+}
+
+#[test]
+fn only_truncation_to_what_fits_depends_on_the_leg() {
+    for (api, body, depends) in [
+        (Api::Completions, r#"{"truncate_prompt_tokens":-1}"#, true),
+        (Api::Chat, r#"{"truncate_prompt_tokens":"-1"}"#, true),
+        (Api::Chat, r#"{"truncate_prompt_tokens":100}"#, false),
+        (Api::Chat, r#"{"truncate_prompt_tokens":null}"#, false),
+        (Api::Responses, r#"{"truncation":"auto"}"#, true),
+        (Api::Responses, r#"{"truncation":null}"#, true),
+        (Api::Responses, r#"{"truncation":"disabled"}"#, false),
+        (Api::Responses, "{}", false),
+    ] {
+        assert_eq!(scan(body).unwrap().truncates_to_fit(api), depends, "{body}");
+    }
+}
+
+#[test]
+fn the_limit_on_output_is_read_where_each_api_has_it() {
+    let body = r#"{"max_tokens":1,"max_completion_tokens":2,"max_output_tokens":3,
+                   "sampling_params":{"max_tokens":4}}"#;
+    let limits = [Api::Completions, Api::Chat, Api::Responses, Api::Generate]
+        .map(|api| scan(body).unwrap().max_tokens(api));
+    assert_eq!(limits, [1, 2, 3, 4].map(Some));
+    assert_eq!(scan("{}").unwrap().max_tokens(Api::Completions), Some(16));
+    for body in ["{}", r#"{"max_tokens":null}"#, r#"{"max_tokens":"9"}"#] {
+        assert_eq!(scan(body).unwrap().max_tokens(Api::Chat), None);
     }
 }

@@ -37,6 +37,10 @@ pub(crate) struct Access {
     /// Networks that, like loopback, may use the routes that change workers without a key
     #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network)]
     pub admin_allow: Vec<IpNet>,
+    /// Forward clients' ec_transfer_params, which name an encoder that the worker then connects to
+    #[arg(long)]
+    pub allow_ec_transfer_params: bool,
+
     /// Certificate chain in PEM; with it, clients must connect with TLS
     #[arg(long, value_name = "PATH", requires = "tls_key_path")]
     pub tls_cert_path: Option<PathBuf>,

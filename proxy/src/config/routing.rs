@@ -82,13 +82,15 @@ impl Routing {
         for_role.or(self.policy).unwrap_or(default)
     }
 
-    /// Returns `None` if the checks are off, or if this role's policy would not use their results.
-    pub fn load_check_interval(&self, role: Role) -> Option<Duration> {
+    /// Returns `None` if the checks are off, or if nothing would use their results. With
+    /// `is_needed`, something other than this role's policy does.
+    pub fn load_check_interval(&self, role: Role, is_needed: bool) -> Option<Duration> {
         let ignores_load = matches!(
             self.policy(role),
             PolicyName::RoundRobin | PolicyName::Random
         );
-        Some(self.load_check_interval).filter(|interval| !ignores_load && !interval.is_zero())
+        let is_used = is_needed || !ignores_load;
+        Some(self.load_check_interval).filter(|interval| is_used && !interval.is_zero())
     }
 
     /// Returns a warning for each flag that has no effect.

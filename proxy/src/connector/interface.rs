@@ -60,6 +60,11 @@ pub(crate) trait Connector: Sync {
 }
 
 impl Delivery {
+    /// Whether a decode worker that begins after the hold would read reused blocks, and not notice.
+    pub fn must_begin_within_hold(self, prefill: &Slot) -> bool {
+        self == Self::MoriioRead && prefill.member.capabilities.hold_expires
+    }
+
     pub fn order(self, prefill: &Slot, decode: &Slot, wanted: WriteOrder) -> Order {
         // A WRITE decode leg whose prefill never runs keeps its blocks until it is sent `write_failed`.
         let takes_write_failed =

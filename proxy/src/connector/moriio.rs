@@ -66,11 +66,11 @@ impl Connector for Moriio {
             return Some(read_params(pair, answer));
         }
         // Prefill's own params would tie decode's rank to prefill's, so only the count is taken.
-        let cached = answer.and_then(|answer| answer.get("remote_prefill_cached_tokens"));
+        let cached = answer.and_then(PrefillParams::cached_tokens);
         let decode = DecodeParams {
             remote_dp_rank: instance_rank(&pair.prefill),
             is_request_leader: true,
-            remote_prefill_cached_tokens: cached.and_then(|text| text.parse().ok()).unwrap_or(0),
+            remote_prefill_cached_tokens: cached.unwrap_or(0),
         };
         Some(to_json(&Params::new(
             pair,

@@ -32,6 +32,11 @@ impl PrefillParams {
             .filter(|&value| value != "null")
     }
 
+    /// How many of the prompt's tokens prefill found in its cache. Releases before 0.31 do not say.
+    pub fn cached_tokens(&self) -> Option<u64> {
+        self.get("remote_prefill_cached_tokens")?.parse().ok()
+    }
+
     /// If the params name no blocks, decode reads nothing but still takes the prompt as computed.
     pub(super) fn names_blocks(&self) -> bool {
         let has_block = |list: &str| list.contains(|c: char| c.is_ascii_digit());

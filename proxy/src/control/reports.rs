@@ -7,7 +7,8 @@ use tokio::time::sleep;
 
 use crate::{
     config::Config,
-    fleet::{Fleet, LoadReport, Worker},
+    fleet::{Fleet, LoadReport, Mode, Worker},
+    role::Role,
     upstream::Upstream,
 };
 
@@ -21,9 +22,11 @@ pub(super) async fn follow(
     upstream: &Upstream,
     worker: &Arc<Worker>,
 ) {
+    // The planner must know whether a READ decode worker has a prefix cache to warm.
+    let is_needed = (worker.spec.role, worker.spec.mode()) == (Role::Decode, Some(Mode::Read));
     let Some(interval) = config
         .routing
-        .load_check_interval(worker.spec.role)
+        .load_check_interval(worker.spec.role, is_needed)
         .filter(|_| !worker.is_remote())
     else {
         return;

@@ -17,7 +17,7 @@ use super::{
     request::ClientRequest,
 };
 use crate::{
-    body::{Chunks, Output},
+    body::{Changes, Chunks, Output},
     config::Deadlines,
     connector::{AttemptId, WorkerMark},
     error::{Deadline, Error, Fault, LegError},
@@ -89,8 +89,7 @@ impl<'a> LegSender<'a> {
         let mut headers = request.headers.clone();
         let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
         headers.insert(headers::REQUEST_ID, request_id);
-        let has_ranks = worker.spec.dp_size > 1 || slot.member.info.engines.len() > 1;
-        let rank = (pins_rank && has_ranks).then_some(slot.rank);
+        let rank = (pins_rank && slot.member.has_several_ranks()).then_some(slot.rank);
         if let Some(rank) = rank {
             headers.insert(headers::RANK, rank.into());
         }
@@ -124,7 +123,12 @@ impl<'a> LegSender<'a> {
         let leg = async {
             let connection = context.upstream.connect(worker, reuse).await?;
             let request_id = id.to_string();
-            let body = request.leg_body(Output::AsAsked, &request_id, WorkerMark::of(worker), None);
+            let body = request.leg_body(
+                Output::AsAsked,
+                &request_id,
+                WorkerMark::of(worker),
+                Changes::default(),
+            );
             let response = self.send(connection, slot, pins_rank, &request_id, body);
             let format = request.event_format();
             let mut answer = relay::open(context, response.await?, load, format).await?;

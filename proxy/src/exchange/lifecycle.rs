@@ -36,7 +36,7 @@ use super::{
     leg::{LegSender, TimeLimit},
     models,
     record::{Caller, RequestRecord},
-    relay::{Answer, AnswerBody, Ending},
+    relay::{self, Answer, AnswerBody, Ending},
     request::{ClientRequest, Forward},
     retry::Retries,
     stored,
@@ -44,9 +44,9 @@ use super::{
     upload::Upload,
 };
 use crate::{
-    body::Api,
+    body::{Api, DecodeOnlyReason},
     connector::AttemptId,
-    error::{Error, Fault, LegError, Outcome},
+    error::{Deadline, Error, Fault, LegError, Outcome},
     fleet::Slot,
     planner::{History, NextStep, Plan, PlanRequest},
     policy::Placement,
@@ -144,7 +144,8 @@ impl Exchange {
         }
         shared.admission.check_for_room()?;
         let bytes = upload.read(&shared.uploads, &head.headers).await?;
-        let request = ClientRequest::parse(how, head, bytes, &shared.planner.router).await?;
+        let (router, access) = (&shared.planner.router, &self.context.config.access);
+        let request = ClientRequest::parse(how, head, bytes, router, access).await?;
         Ok(Rc::new(request))
     }
 
@@ -224,15 +225,29 @@ impl Exchange {
                 }
             };
             match self.attempt(plan, request, limit).await {
-                Ok(Some(answer)) => {
+                Ok(Some(mut answer)) => {
+                    let hits = self
+                        .transfer
+                        .as_mut()
+                        .and_then(|transfer| transfer.hits.take());
                     self.end_transfer();
                     self.note_answer(&answer);
+                    if let Some(hits) = hits {
+                        relay::correct_usage(&mut answer, hits).await;
+                    }
                     return Ok(answer);
                 }
                 Ok(None) => {
                     self.note_unsent_legs();
                     self.end_transfer();
-                    self.history.prefill_kept_nothing = true;
+                    self.history.decode_only = Some(DecodeOnlyReason::PrefillKeptNothing);
+                }
+                // Decode may only have been slow to finish, so this takes none of the retries.
+                Err(failure) if failure.error.fault == Fault::Late(Deadline::KvHoldUnconfirmed) => {
+                    self.note_failure(failure);
+                    self.end_transfer();
+                    self.history.prefilled_on = None;
+                    self.history.decode_only = Some(DecodeOnlyReason::HoldEnded);
                 }
                 Err(failure) => {
                     let pause = self.prepare_retry(failure, limit)?;
@@ -284,10 +299,13 @@ impl Exchange {
                 let transfer = self.transfer.insert(transfer);
                 transfer.run(sender, loads, reuse).await
             }
-            Plan::Fetch { decode } => {
+            Plan::Fetch {
+                decode,
+                warms_decode,
+            } => {
                 let transfer = self.transfer.as_mut();
                 let transfer = transfer.expect("a fetch is planned only while a transfer is kept");
-                Box::pin(transfer.fetch_to(sender, &decode, reuse)).await
+                Box::pin(transfer.fetch_to(sender, &decode, warms_decode, reuse)).await
             }
             Plan::Single { leg, pins_rank, .. } => {
                 let (slot, load) = (&leg.placement.slot, leg.reserve());

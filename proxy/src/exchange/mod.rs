@@ -25,6 +25,7 @@ mod retry;
 mod stored;
 mod transfer;
 mod upload;
+mod usage;
 
 pub(crate) use self::{
     cleanup::export_cleanup_zeros,

@@ -97,7 +97,7 @@ impl RequestRecord {
     pub fn begin_attempt(&mut self, plan: &Plan, metrics: &ShardMetrics) {
         let (prefill, decode, decode_only) = match plan {
             Plan::Transfer(plan) => (Some(&plan.prefill), &plan.decode, None),
-            Plan::Fetch { decode } => (None, decode, None),
+            Plan::Fetch { decode, .. } => (None, decode, None),
             Plan::Single {
                 leg, decode_only, ..
             } => (None, leg, *decode_only),

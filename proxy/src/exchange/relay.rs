@@ -5,6 +5,8 @@
 //! owns its connection and its slot's load, so dropping it releases both.
 
 use std::{
+    future::poll_fn,
+    mem::take,
     rc::Rc,
     task::{Context, Poll, ready},
     time::Duration,
@@ -19,6 +21,7 @@ use super::{
     context::ShardContext,
     events::{self, EventFormat, Framer, Kind, MAX_EVENT, Progress},
     headers,
+    usage::PrefillHits,
 };
 use crate::{
     connector::AttemptId,
@@ -31,6 +34,8 @@ use crate::{
 
 /// A plain answer up to this size is read whole before any of it is sent, so a cut can be retried.
 const HOLD_UP_TO: usize = 1 << 20;
+/// Generated text is held up to this size instead, because its `usage` may need correcting.
+const HOLD_TEXT_UP_TO: usize = MAX_EVENT;
 /// hyper copies each frame into a buffer that the connection then keeps, so frames stay this small.
 const MAX_FRAME: usize = 64 << 10;
 /// The body of a 5xx is read only for the log, which is not worth much memory or a late retry.
@@ -94,7 +99,8 @@ pub(super) async fn open(
         }
         _ => {
             if !is_stream {
-                body.held = reply.read_up_to(HOLD_UP_TO).await?;
+                let limit = format.map_or(HOLD_UP_TO, |_| HOLD_TEXT_UP_TO);
+                body.held = reply.read_up_to(limit).await?;
             }
             if !reply.has_ended() {
                 body.rest = Rest::Plain(Box::new(PlainBody {
@@ -109,13 +115,30 @@ pub(super) async fn open(
     Ok(Response::from_parts(head, body))
 }
 
+/// Puts prefill's cache hits into the `usage` of decode's answer, now or when it arrives.
+pub(super) async fn correct_usage(answer: &mut Answer, mut hits: PrefillHits) {
+    let body = answer.body_mut();
+    let length = body.held.len();
+    match &mut body.rest {
+        Rest::Nothing => body.held = hits.correct_json(take(&mut body.held)).await,
+        Rest::Events(stream) => {
+            poll_fn(|cx| hits.poll_correct_events(cx, &mut body.held)).await;
+            stream.hits = Some(hits);
+        }
+        Rest::Plain(_) => {}
+    }
+    if body.held.len() != length {
+        answer.headers_mut().remove(CONTENT_LENGTH);
+    }
+}
+
 impl AnswerBody {
     /// Reads a stream on to its first output. Once that has come, the answer is the client's.
     pub async fn wait_for_output(&mut self) -> Result<(), LegError> {
         if let Rest::Events(stream) = &mut self.rest {
             stream.hold_until(Progress::Output).await?;
             stream.load.prefilled();
-            self.held = std::mem::take(&mut stream.held).freeze();
+            self.held = take(&mut stream.held).freeze();
         }
         Ok(())
     }
@@ -124,7 +147,7 @@ impl AnswerBody {
     pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
         let data = match &mut self.rest {
             _ if self.held.len() > MAX_FRAME => self.held.split_to(MAX_FRAME),
-            _ if !self.held.is_empty() => std::mem::take(&mut self.held),
+            _ if !self.held.is_empty() => take(&mut self.held),
             Rest::Nothing => return Poll::Ready(None),
             Rest::Plain(body) => return body.poll_data(cx),
             Rest::Events(stream) => return stream.poll_events(cx),
@@ -212,6 +235,10 @@ struct EventStream {
     last_event: Instant,
     idle_timer: LazyTimer,
     is_closed: bool,
+    /// Present if the prompt was computed on a prefill worker.
+    hits: Option<PrefillHits>,
+    /// Events that wait for `hits`.
+    uncorrected: Bytes,
 }
 
 impl EventStream {
@@ -236,6 +263,8 @@ impl EventStream {
             last_event: now,
             idle_timer: LazyTimer::default(),
             is_closed: false,
+            hits: None,
+            uncorrected: Bytes::new(),
         })
     }
 
@@ -275,10 +304,18 @@ impl EventStream {
     /// The path of every token after the first.
     fn poll_events(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
         while !self.is_closed {
+            if !self.uncorrected.is_empty() {
+                if let Some(hits) = &mut self.hits {
+                    ready!(hits.poll_correct_events(cx, &mut self.uncorrected));
+                }
+                return Poll::Ready(Some(Ok(take(&mut self.uncorrected))));
+            }
             let error: LegError = match self.reply.poll_data(cx) {
                 Poll::Ready(Some(Ok(chunk))) => match self.take_whole_events(chunk) {
-                    Ok(events) if events.is_empty() => continue,
-                    Ok(events) => return Poll::Ready(Some(Ok(events))),
+                    Ok(events) => {
+                        self.uncorrected = events;
+                        continue;
+                    }
                     Err(fault) => fault.into(),
                 },
                 Poll::Ready(Some(Err(error))) => error,

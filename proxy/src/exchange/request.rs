@@ -11,7 +11,8 @@ use hyper::{
 
 use super::{events::EventFormat, headers, large_body};
 use crate::{
-    body::{Additions, Api, BYTES_PER_TOKEN, Chunks, JsonBody, Output, Prompt, model_in_form},
+    body::{Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, model_in_form},
+    config::Access,
     connector::WorkerMark,
     error::Error,
     hash,
@@ -72,6 +73,7 @@ impl ClientRequest {
         head: Parts,
         bytes: Bytes,
         router: &Router,
+        access: &Access,
     ) -> Result<Self, Error> {
         let uses_sessions = router.uses_sessions();
         let (mut headers, mut session) = (head.headers, None);
@@ -91,7 +93,10 @@ impl ClientRequest {
         let body = if is_json {
             // We read the body as JSON whatever the client called it, so workers must do the same.
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            let body = large_body::scan(bytes).await?;
+            let mut body = large_body::scan(bytes).await?;
+            if access.allow_ec_transfer_params {
+                body.keep_ec_params();
+            }
             if uses_sessions && session.is_none() {
                 session = body.session().map(|name| hash::of(name.as_bytes()));
             }
@@ -171,7 +176,10 @@ impl ClientRequest {
             (&Forward::Generate(api), RequestBody::Json(body)) => {
                 prompt = body.prompt(api);
                 Need::Generation(Generation {
+                    api,
                     streams: self.streams,
+                    max_tokens: body.max_tokens(api),
+                    truncates: body.truncates_to_fit(api),
                     decode_only: body.decode_only_reason(api),
                     previous_response: self.stored_response(),
                     starts_silently: api == Api::Responses
@@ -204,21 +212,27 @@ impl ClientRequest {
         })
     }
 
-    /// The body of one leg. `mark` names the worker that will store a response, and `params` are
-    /// the connector's `kv_transfer_params`.
+    /// The body of one leg. `mark` names the worker that will store a response.
     pub fn leg_body(
         &self,
         output: Output,
         request_id: &str,
         mark: WorkerMark,
-        params: Option<&str>,
+        changes: Changes<'_>,
     ) -> Chunks {
         match (&self.body, self.api()) {
             (RequestBody::Json(body), Some(api)) => {
                 let response_id = (api == Api::Responses)
                     .then(|| format!("\"{}\"", mark.response_id(request_id)));
                 let request_id = response_id.as_deref();
-                body.leg(api, output, Additions { request_id, params })
+                body.leg(
+                    api,
+                    output,
+                    Changes {
+                        request_id,
+                        ..changes
+                    },
+                )
             }
             (RequestBody::Json(body), None) => body.sanitized(),
             (RequestBody::Opaque(bytes), _) => bytes.clone().into(),

@@ -19,20 +19,21 @@ use super::{
     leg::{LegSender, TimeLimit},
     notify,
     relay::{self, Answer, Ending},
+    usage::{self, PrefillHits},
 };
 use crate::{
-    body::{Api, Output},
+    body::{Api, Changes, Output},
     connector::{AttemptId, Delivery, Order, Pair, PrefillParams, WorkerMark},
     error::{Blame, Deadline, Fault, LegError},
-    fleet::{Reservation, Slot},
+    fleet::{Cost, Reservation, Slot},
     planner::{PlannedLeg, TransferPlan},
     upstream::{Connection, Reuse},
 };
 
 /// Prefill's answer may list every token of the prompt.
 const MAX_PREFILL_ANSWER: usize = 32 << 20;
-/// A decode leg is sent only within this share of prefill's hold. Later, the blocks may belong to
-/// another prompt by the time that decode reads them.
+/// Prefill's blocks are relied on only for this share of its hold. The rest allows for the delay of
+/// prefill's answer, and for the time that decode takes to notice a closed leg.
 const USABLE_SHARE_OF_HOLD: f64 = 0.9;
 
 pub(super) struct Transfer {
@@ -47,6 +48,10 @@ pub(super) struct Transfer {
     pub decode: Decode,
     /// We gave up on decode while it was still waiting. It was not the client that left.
     pub timed_out: bool,
+    /// Prefill's cache hits, for the answer's `usage`. It is set when the prefill leg is sent.
+    pub hits: Option<PrefillHits>,
+    /// With [`TransferPlan::warms_decode`], the load of the request that follows the one-token leg.
+    after_warming: Option<Cost>,
     /// Goes into the id of a response, on both legs.
     mark: WorkerMark,
 }
@@ -110,6 +115,8 @@ impl Transfer {
             prefill: Prefill::Unsent,
             decode: Decode::Unsent,
             timed_out: false,
+            hits: None,
+            after_warming: plan.warms_decode.then_some(plan.decode.cost),
             mark: WorkerMark::of(decode.worker()),
             pair: Pair {
                 prefill,
@@ -135,8 +142,10 @@ impl Transfer {
         &mut self,
         sender: LegSender<'_>,
         decode: &PlannedLeg,
+        warms_decode: bool,
         reuse: Reuse,
     ) -> Attempt {
+        self.after_warming = warms_decode.then_some(decode.cost);
         self.pair.decode = decode.placement.slot.clone();
         self.mark = WorkerMark::of(self.pair.decode.worker());
         let result = timeout_at(self.limit.at, self.fetch(sender, decode.reserve(), reuse)).await;
@@ -185,8 +194,19 @@ impl Transfer {
     /// close idle connections.
     async fn fetch(&mut self, sender: LegSender<'_>, load: Reservation, reuse: Reuse) -> Attempt {
         let to_decode = self.connect(&self.pair.decode, reuse).await?;
-        self.send_decode(sender, to_decode, load, Output::AsAsked);
-        self.wait_for_decode().await
+        let Some(cost) = self.after_warming else {
+            self.send_decode(sender, to_decode, load, Output::AsAsked);
+            return self.wait_for_decode().await;
+        };
+        self.send_decode(sender, to_decode, load, Output::OneToken);
+        match self.wait_for_decode().await? {
+            Some(token) if token.status().is_success() => drop(token),
+            refusal => return Ok(refusal),
+        }
+        let Pair { decode, id, .. } = &self.pair;
+        let request =
+            sender.send_single(decode, decode.reserve(cost), true, *id, reuse, self.limit);
+        Box::pin(request).await.map(Some)
     }
 
     async fn connect(&self, slot: &Slot, reuse: Reuse) -> Result<Connection, LegFailure> {
@@ -199,8 +219,12 @@ impl Transfer {
         let (context, pair) = (self.context.clone(), self.pair.clone());
         let connector = context.connector();
         let (id, params) = (connector.request_id(&pair), connector.prefill_params(&pair));
-        let request = sender.request;
-        let body = request.leg_body(Output::OneToken, &id, self.mark, Some(&params));
+        let changes = self.changes(&pair.prefill, Some(&params));
+        let body = sender
+            .request
+            .leg_body(Output::Prefill, &id, self.mark, changes);
+        let (report_hits, hits) = PrefillHits::channel();
+        self.hits = Some(hits);
         let response = sender.send(to, &pair.prefill, true, &id, body);
         self.prefill = Prefill::Running(Box::pin(async move {
             let sent = Instant::now();
@@ -217,8 +241,21 @@ impl Transfer {
             context.metrics.prefill_duration.record(took);
             pair.prefill.load.record_first_output(took);
             let params = connector.read_answer(&pair, &body)?;
+            let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
+            let _ = report_hits.send(in_params.or_else(|| usage::cached_tokens(&body)));
             Ok(params.map_or(PrefillAnswer::KeptNothing, PrefillAnswer::Holding))
         }));
+    }
+
+    /// What the leg to this slot needs in its body, given the releases of both workers.
+    fn changes<'a>(&self, to: &Slot, params: Option<&'a str>) -> Changes<'a> {
+        let both = [&self.pair.prefill, &self.pair.decode].map(|slot| slot.member.capabilities);
+        Changes {
+            request_id: None,
+            params,
+            nests_params: !to.member.capabilities.generate_takes_params,
+            refuses_truncation: both.iter().any(|worker| !worker.truncates_legs_alike),
+        }
     }
 
     /// Returns how the attempt ends, or `None` if prefill holds the blocks and decode can go on.
@@ -263,11 +300,12 @@ impl Transfer {
         let connector = context.connector();
         let id = connector.request_id(pair);
         let params = connector.decode_params(pair, self.prefill.params());
-        let body = request.leg_body(output, &id, self.mark, params.as_deref());
+        let changes = self.changes(&pair.decode, params.as_deref());
+        let body = request.leg_body(output, &id, self.mark, changes);
         let response = sender.send(to, &pair.decode, true, &id, body);
         let format = request.event_format();
         let streams = request.streams && output == Output::AsAsked;
-        let hold = self.read_limit(request.api()).filter(|_| streams);
+        let hold = self.read_limit(streams && request.api() != Some(Api::Responses));
         let leg = async move {
             let open = async { relay::open(&context, response.await?, load, format).await };
             let mut answer = match hold {
@@ -286,16 +324,16 @@ impl Transfer {
     }
 
     /// A READ that decode begins after prefill's hold has ended reads reused blocks, and answers 200
-    /// with wrong text. So a stream must show by then that decode's engine has begun.
-    fn read_limit(&self, api: Option<Api>) -> Option<TimeLimit> {
-        let since = self.prefilled_at()?;
-        (self.delivery == Delivery::MoriioRead).then(|| TimeLimit {
-            at: since + self.context.config.deadlines.kv_hold,
-            kind: match api {
-                Some(Api::Responses) => Deadline::KvHoldUnconfirmed,
-                _ => Deadline::KvHold,
-            },
-        })
+    /// with wrong text. So the leg is closed unless it has shown by then that the engine has begun.
+    /// With `shows_beginning`, it does so at once, and silence therefore means that decode is stuck.
+    fn read_limit(&self, shows_beginning: bool) -> Option<TimeLimit> {
+        let at = self.usable_until()?;
+        let kind = match shows_beginning {
+            true => Deadline::KvHold,
+            false => Deadline::KvHoldUnconfirmed,
+        };
+        let is_limited = self.delivery.must_begin_within_hold(&self.pair.prefill);
+        is_limited.then_some(TimeLimit { at, kind })
     }
 
     async fn wait_for_decode(&mut self) -> Attempt {
@@ -352,9 +390,12 @@ impl Transfer {
 
     /// If prefill holds blocks and no decode leg was sent, the last moment to send one.
     pub fn unclaimed_until(&self) -> Option<Instant> {
+        self.usable_until().filter(|_| !self.has_sent_decode())
+    }
+
+    fn usable_until(&self) -> Option<Instant> {
         let hold = self.context.config.deadlines.kv_hold;
-        let since = self.prefilled_at().filter(|_| !self.has_sent_decode())?;
-        Some(since + hold.mul_f64(USABLE_SHARE_OF_HOLD))
+        Some(self.prefilled_at()? + hold.mul_f64(USABLE_SHARE_OF_HOLD))
     }
 
     pub fn prefilled_at(&self) -> Option<Instant> {
@@ -400,7 +441,8 @@ impl Prefill {
             }
             // The write may have been scheduled before the request stopped.
             Ok(PrefillAnswer::KeptNothing) => (Self::Unknown, Ok(PrefillEnd::KeptNothing)),
-            Ok(PrefillAnswer::Refused(answer)) => (Self::Refused, Ok(PrefillEnd::Refused(answer))),
+            // vLLM can answer 4xx after its engine has run, when it fails to parse the one token.
+            Ok(PrefillAnswer::Refused(answer)) => (Self::Unknown, Ok(PrefillEnd::Refused(answer))),
             // A 503 comes before the engine. A 500 can come from an engine that has begun to write.
             Err(error) if error.fault == Fault::Status(StatusCode::SERVICE_UNAVAILABLE) => {
                 (Self::Refused, Err(error))

@@ -89,6 +89,10 @@ impl Member {
         member
     }
 
+    pub fn has_several_ranks(&self) -> bool {
+        self.worker.spec.dp_size > 1 || self.info.engines.len() > 1
+    }
+
     pub fn state(&self) -> &'static str {
         match self.admin_state {
             AdminState::Active => self.health.name(),

@@ -7,7 +7,7 @@ use super::plan::{
     Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TransferPlan,
 };
 use crate::{
-    body::DecodeOnlyReason,
+    body::{Api, DecodeOnlyReason},
     config::Config,
     connector::{self, Connector, Delivery, WorkerMark},
     error::Error,
@@ -18,6 +18,8 @@ use crate::{
 
 /// Longer than any id of ours or of vLLM's.
 const MAX_RESPONSE_ID: usize = 1024;
+/// A slow pace for decode. It is used to guess whether an answer will be whole within the hold.
+const TOKENS_PER_SECOND: f64 = 10.0;
 
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
@@ -85,20 +87,47 @@ impl Decision<'_> {
         if !self.planner.config.workers.disaggregated {
             return self.without_transfer(generation, None);
         }
-        if let Some(fetch) = self.fetch() {
+        if let Some(fetch) = self.fetch(generation) {
             return Ok(fetch);
         }
-        match self.decode_only_reason(generation) {
-            Some(reason) => self.without_transfer(generation, Some(reason)),
-            None => self.transfer().ok_or_else(|| {
-                let why = self.eligible.why_no_pair();
-                Error::Unavailable(format!("no usable prefill/decode pair: {why}"))
-            }),
+        if let Some(reason) = self.decode_only_reason(generation) {
+            return self.without_transfer(generation, Some(reason));
         }
+        let no_pair = || {
+            let why = self.eligible.why_no_pair();
+            Error::Unavailable(format!("no usable prefill/decode pair: {why}"))
+        };
+        let prefill = self.place_prefill(generation.api).ok_or_else(no_pair)?;
+        if self.has_unpinned_rank(&prefill.slot, generation.api) {
+            self.planner.router.retract(&prefill);
+            return self.without_transfer(generation, Some(DecodeOnlyReason::UnpinnedRank));
+        }
+        self.transfer(prefill, generation).ok_or_else(no_pair)
     }
 
-    fn transfer(&self) -> Option<NextStep> {
-        let placement = self.place(&self.eligible.prefill)?;
+    /// Chooses a slot with an unpinned rank only if no other is left.
+    fn place_prefill(&self, api: Api) -> Option<Placement> {
+        let set = &self.eligible.prefill;
+        if !matches!(api, Api::Responses | Api::Generate) {
+            return self.place(set);
+        }
+        let unpinned = set
+            .slots
+            .iter()
+            .filter(|slot| self.has_unpinned_rank(slot, api));
+        let mut avoid: Vec<_> = unpinned.map(|slot| slot.worker().id).collect();
+        avoid.extend(&self.history.failed);
+        self.planner.router.place(set, self.request, &avoid)
+    }
+
+    /// Whether decode would be told of this rank while another might run the prompt.
+    fn has_unpinned_rank(&self, prefill: &Slot, api: Api) -> bool {
+        !prefill.member.capabilities.takes_rank(api)
+            && prefill.member.has_several_ranks()
+            && self.planner.connector.delivery(prefill) != Delivery::AfterAnswer
+    }
+
+    fn transfer(&self, placement: Placement, generation: Generation<'_>) -> Option<NextStep> {
         let decode = self.partner_of(&placement.slot)?;
         let delivery = self.planner.connector.delivery(&placement.slot);
         let wanted = self.planner.config.workers.write_order;
@@ -109,15 +138,37 @@ impl Decision<'_> {
         Some(NextStep::Attempt(Plan::Transfer(TransferPlan {
             order: delivery.order(&placement.slot, &decode.placement.slot, wanted),
             delivery,
+            warms_decode: self.warms_decode(&placement.slot, &decode.placement.slot, generation),
             prefill: PlannedLeg { placement, cost },
             decode,
         })))
     }
 
     /// Saves a second prefill when the first one's decode worker could not be reached.
-    fn fetch(&self) -> Option<NextStep> {
-        let decode = self.partner_of(self.history.prefilled_on.as_ref()?)?;
-        Some(NextStep::Attempt(Plan::Fetch { decode }))
+    fn fetch(&self, generation: Generation<'_>) -> Option<NextStep> {
+        let prefill = self.history.prefilled_on.as_ref()?;
+        let decode = self.partner_of(prefill)?;
+        let warms_decode = self.warms_decode(prefill, &decode.placement.slot, generation);
+        Some(NextStep::Attempt(Plan::Fetch {
+            decode,
+            warms_decode,
+        }))
+    }
+
+    /// A READ must show within the hold that it has begun, and only the whole answer shows that if
+    /// there is no stream. So a long answer is asked for after a leg that only fetches the KV.
+    fn warms_decode(&self, prefill: &Slot, decode: &Slot, generation: Generation<'_>) -> bool {
+        let hold = self.planner.config.deadlines.kv_hold;
+        let is_short = |tokens| tokens as f64 <= hold.as_secs_f64() * TOKENS_PER_SECOND;
+        !generation.streams
+            && self
+                .planner
+                .connector
+                .delivery(prefill)
+                .must_begin_within_hold(prefill)
+            && !generation.max_tokens.is_some_and(is_short)
+            && decode.member.capabilities.serves_without_params
+            && decode.load.cache.capacity() > 0
     }
 
     fn partner_of(&self, prefill: &Slot) -> Option<PlannedLeg> {
@@ -128,11 +179,8 @@ impl Decision<'_> {
     }
 
     fn decode_only_reason(&self, generation: Generation<'_>) -> Option<DecodeOnlyReason> {
-        if generation.decode_only.is_some() {
-            return generation.decode_only;
-        }
-        if self.history.prefill_kept_nothing {
-            return Some(DecodeOnlyReason::PrefillKeptNothing);
+        if let Some(reason) = generation.decode_only.or(self.history.decode_only) {
+            return Some(reason);
         }
         // The reasons below are preferences, so they yield if no decode worker can serve alone.
         if self.eligible.standalone.slots.is_empty() {
@@ -146,13 +194,23 @@ impl Decision<'_> {
                 && !self.history.failed.contains(&slot.worker().id)
         };
         // A READ is safe only if decode shows that it began before prefill's hold ended.
-        let is_read = |slot| self.planner.connector.delivery(slot) == Delivery::MoriioRead;
+        let is_read = |slot| {
+            self.planner
+                .connector
+                .delivery(slot)
+                .must_begin_within_hold(slot)
+        };
+        let mut serving = self.eligible.serving.slots.iter();
         if self.request.prompt.tokens < flags.min_prefill_tokens {
             Some(DecodeOnlyReason::ShortPrompt)
         } else if flags.decode_fallback && !prefill.clone().any(is_healthy) {
             Some(DecodeOnlyReason::NoPrefill)
         } else if generation.starts_silently && prefill.any(is_read) {
             Some(DecodeOnlyReason::HiddenReasoning)
+        } else if generation.truncates
+            && serving.any(|slot| !slot.member.capabilities.truncates_legs_alike)
+        {
+            Some(DecodeOnlyReason::Truncation)
         } else {
             None
         }

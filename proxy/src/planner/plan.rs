@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    body::DecodeOnlyReason,
+    body::{Api, DecodeOnlyReason},
     connector::{Delivery, Order},
     fleet::{Cost, Member, Reservation, Slot, WorkerId},
     policy::{Placement, PlacementRequest},
@@ -30,7 +30,12 @@ pub(crate) enum Need<'a> {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Generation<'a> {
+    pub api: Api,
     pub streams: bool,
+    /// The most tokens that the answer may have, if the request says.
+    pub max_tokens: Option<u64>,
+    /// A long prompt is to be cut to whatever fits beside the answer.
+    pub truncates: bool,
     /// Set if the body asks for something that a transfer cannot carry.
     pub decode_only: Option<DecodeOnlyReason>,
     /// The id of the stored response that this one continues.
@@ -44,8 +49,8 @@ pub(crate) struct Generation<'a> {
 pub(crate) struct History {
     /// Workers that failed the request. They are used again only if there is no other.
     pub failed: Vec<WorkerId>,
-    /// Prefill answered, but kept no blocks to transfer.
-    pub prefill_kept_nothing: bool,
+    /// Why another transfer would fare no better than the last one.
+    pub decode_only: Option<DecodeOnlyReason>,
     /// The prefill slot that still holds the prompt's blocks, which any of its partners can fetch.
     pub prefilled_on: Option<Slot>,
     /// The outcome of a [`NextStep::FindStored`].
@@ -67,7 +72,10 @@ pub(crate) enum Plan {
     /// Send a prefill leg and a decode leg.
     Transfer(TransferPlan),
     /// Send only a decode leg, which fetches the blocks that [`History::prefilled_on`] holds.
-    Fetch { decode: PlannedLeg },
+    Fetch {
+        decode: PlannedLeg,
+        warms_decode: bool,
+    },
     /// Send one leg, with no transfer.
     Single {
         leg: PlannedLeg,
@@ -83,6 +91,9 @@ pub(crate) struct TransferPlan {
     pub decode: PlannedLeg,
     pub delivery: Delivery,
     pub order: Order,
+    /// Decode first gets a one-token leg, which puts the KV into its prefix cache. The request then
+    /// follows with no transfer.
+    pub warms_decode: bool,
 }
 
 pub(crate) struct PlannedLeg {

@@ -22,7 +22,8 @@ struct Case {
 }
 
 impl Case {
-    /// Each of `workers` is a name, with any of the suffixes `:write`, `:old` and `:starting`.
+    /// Each of `workers` is a name, with any of the suffixes `:write`, `:old`, `:0.20`, `:dp` and
+    /// `:starting`.
     fn new(flags: &str, workers: &str) -> Self {
         let flags = format!("--policy round_robin {flags}");
         let config = Arc::new(match workers.starts_with('w') {
@@ -42,7 +43,8 @@ impl Case {
 
     fn add(&self, description: &str) {
         let name = &description[..2];
-        let mut spec = WorkerSpec::for_test(&format!("{name}:80"), 1, 1, 0);
+        let ranks = 1 + u16::from(description.contains(":dp"));
+        let mut spec = WorkerSpec::for_test(&format!("{name}:80"), ranks, 1, 0);
         match &name[..1] {
             "p" => spec.role = Role::Prefill,
             "d" => spec.role = Role::Decode,
@@ -59,6 +61,8 @@ impl Case {
         let worker = self.member(name).worker.clone();
         let version = if description.contains(":old") {
             "0.26.0"
+        } else if description.contains(":0.20") {
+            "0.20.0"
         } else {
             "0.35.0"
         };
@@ -103,14 +107,17 @@ impl Case {
         let name = |leg: &PlannedLeg| name_of(&leg.placement.slot.member).to_owned();
         match self.step(need) {
             Ok(NextStep::Attempt(Plan::Transfer(plan))) => {
+                let warming = if plan.warms_decode { ", warmed" } else { "" };
                 format!(
-                    "{} to {}, {:?}",
+                    "{} to {}, {:?}{warming}",
                     name(&plan.prefill),
                     name(&plan.decode),
                     plan.order
                 )
             }
-            Ok(NextStep::Attempt(Plan::Fetch { decode })) => format!("{} fetches", name(&decode)),
+            Ok(NextStep::Attempt(Plan::Fetch { decode, .. })) => {
+                format!("{} fetches", name(&decode))
+            }
             Ok(NextStep::Attempt(Plan::Single {
                 leg,
                 pins_rank,
@@ -134,7 +141,10 @@ fn name_of(member: &Member) -> &str {
 }
 
 const TEXT: Generation<'_> = Generation {
+    api: Api::Completions,
     streams: true,
+    max_tokens: None,
+    truncates: false,
     decode_only: None,
     previous_response: None,
     starts_silently: false,
@@ -145,6 +155,22 @@ const SEVERAL_CHOICES: Generation<'_> = Generation {
 };
 const SILENT: Generation<'_> = Generation {
     starts_silently: true,
+    ..TEXT
+};
+const WHOLE: Generation<'_> = Generation {
+    streams: false,
+    ..TEXT
+};
+const SHORT: Generation<'_> = Generation {
+    max_tokens: Some(600),
+    ..WHOLE
+};
+const TRUNCATED: Generation<'_> = Generation {
+    truncates: true,
+    ..TEXT
+};
+const RESPONSE: Generation<'_> = Generation {
+    api: Api::Responses,
     ..TEXT
 };
 
@@ -169,6 +195,20 @@ fn a_first_attempt_gets_two_legs_unless_there_is_a_reason_against_it() {
         ("", "p1 d1", SILENT, "d1, hidden_reasoning"),
         ("", "p1 d1:old", SILENT, "p1 to d1, Serial"),
         ("", "p1:write d1:write", SILENT, "p1 to d1, Concurrent"),
+        ("", "p1 d1", WHOLE, "p1 to d1, Serial, warmed"),
+        ("", "p1 d1", SHORT, "p1 to d1, Serial"),
+        ("--kv-hold-secs 59", "p1 d1", SHORT, "p1 to d1, Serial, warmed"),
+        ("", "p1 d1:old", WHOLE, "p1 to d1, Serial"),
+        ("", "p1:0.20 d1", WHOLE, "p1 to d1, Serial"),
+        ("", "p1:write d1:write", WHOLE, "p1 to d1, Concurrent"),
+        ("", "p1 d1", TRUNCATED, "p1 to d1, Serial"),
+        ("", "p1:old d1", TRUNCATED, "d1, truncation"),
+        ("", "p1:old d1:old", TRUNCATED, "p1 to d1, Serial"),
+        ("", "p1:dp d1", RESPONSE, "p1 to d1, Serial"),
+        ("", "p1:old d1", RESPONSE, "p1 to d1, Serial"),
+        ("", "p1:dp:old d1", TEXT, "p1 to d1, Serial"),
+        ("", "p1:dp:old d1", RESPONSE, "d1, unpinned_rank"),
+        ("", "p1:dp:old p2 d1", RESPONSE, "p2 to d1, Serial"),
     ];
     for (flags, workers, generation, expected) in table {
         let plan = Case::new(flags, workers).plan(Need::Generation(generation));
@@ -229,7 +269,7 @@ fn what_prefill_did_decides_the_next_plan() {
     }
     assert_eq!(case.plan(text), "p2 to d2, Concurrent");
 
-    case.history.prefill_kept_nothing = true;
+    case.history.decode_only = Some(DecodeOnlyReason::PrefillKeptNothing);
     assert_eq!(case.plan(text), "d2, no_params");
 }
 

@@ -17,8 +17,10 @@ from typing import Any, TypedDict
 
 import abuse
 import anthropic
+import apis
 import clients
 import engines
+import full_decode
 import openai
 from engines import Failure, Server
 
@@ -36,6 +38,7 @@ REQUESTS: list[Request] = [
     ("/v1/completions", {**GREEDY, "prompt": PRICES}),
     ("/v1/chat/completions", {**GREEDY, "messages": QUESTION, "stream": True}),
 ]
+CHECKS = (*engines.MODES, full_decode.NAME)
 
 LOAD_TESTERS = {
     "vllm-rs": str(Path(sysconfig.get_path("purelib"), "vllm/vllm-rs")),
@@ -44,7 +47,6 @@ LOAD_TESTERS = {
 BENCH_REQUESTS, BENCH_OUTPUT_TOKENS = 16, 16
 ABORTS, REFUSALS = 50, 20
 NIXL_LEASE_SECONDS = 30
-LONGEST_HOLD_SECONDS = 60
 RELEASE_SECONDS = 10  # well under the 30 s and 60 s after which engines free blocks unasked
 
 # What a faulty proxy can cause. A malformed answer raises one of the last two.
@@ -143,6 +145,31 @@ def check_clients(proxy: Server, decode: Server, baseline: Baseline) -> str:
     return f"{', '.join(got)} equal one server's ({transferred:.0f} tokens transferred)"
 
 
+def check_usage(proxy: Server, prefill: Server) -> str:
+    """Only prefill has seen each prompt before, so decode's own count would differ."""
+    cases = [(path, stream) for path in apis.PATHS for stream in (False, True)]
+    for number, (path, stream) in enumerate(cases):
+        question = apis.Question(path, number, 2)
+        question.ask(prefill)
+        hits = apis.cached_tokens(question.usage(prefill, stream=False))
+        told = apis.cached_tokens(question.usage(proxy, stream=stream))
+        if told != hits or not hits:
+            raise Failure(f"{path} (stream: {stream}) reports {told} cached tokens, not {hits}")
+    return "cached tokens are prefill's in five APIs, streamed and not"
+
+
+def check_forced_tool(proxy: Server) -> str:
+    schema = {"type": "object", "properties": {"warm": {"type": "boolean"}}, "required": ["warm"]}
+    tool = {"name": "report", "input_schema": {**schema, "additionalProperties": False}}
+    body = {**GREEDY, "max_tokens": 100, "messages": QUESTION, "tools": [tool]}
+    choices = [{"type": "tool", "name": "report"}, {"type": "any"}]
+    for choice in choices:
+        message = json.loads(proxy.request("/v1/messages", {**body, "tool_choice": choice}))
+        if "report" not in [block.get("name") for block in message["content"]]:
+            raise Failure(f"tool_choice {choice} gave {message['content']}")
+    return "a message calls the tool that it must"
+
+
 def check_clean_up(proxy: Server, prefill: Server, decode: Server, mode: str) -> str:
     """A serial prefill that ends just as its leg is closed keeps its blocks for its own hold.
 
@@ -153,7 +180,7 @@ def check_clean_up(proxy: Server, prefill: Server, decode: Server, mode: str) ->
     except BlocksHeld as first:
         if mode not in ("nixl-pull", "moriio-read"):
             raise
-        time.sleep(LONGEST_HOLD_SECONDS)
+        time.sleep(engines.HOLD_SECONDS)
         return f"{clean_up_once(proxy, prefill, decode, mode)} (in a first round, {first})"
 
 
@@ -215,6 +242,8 @@ def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Ba
         print(f"{mode}:", check_released(prefill, decode))
         print(f"{mode}:", check_transfer(mode, decode, baseline))
         print(f"{mode}:", check_clients(proxy, decode, baseline))
+        print(f"{mode}:", check_usage(proxy, prefill))
+        print(f"{mode}:", check_forced_tool(proxy))
         for tester in LOAD_TESTERS:
             print(f"{mode}:", check_bench(mode, tester, proxy))
         print(f"{mode}:", check_released(prefill, decode))
@@ -225,7 +254,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="cargo xtask e2e", description=__doc__)
     parser.add_argument("proxy", metavar="PROXY_BINARY")
     parser.add_argument(
-        "modes", metavar="MODE", nargs="*", help=f"default: {' '.join(engines.MODES)}"
+        "modes", metavar="MODE", nargs="*", help=f"default: {' '.join(CHECKS)}"
     )
     parser.add_argument(
         "--proxy-flags", type=shlex.split, default=[], help="more flags for the proxy"
@@ -233,7 +262,7 @@ def parse_args() -> argparse.Namespace:
     args = parser.parse_intermixed_args()
     if not shutil.which(args.proxy):
         parser.error(f"{args.proxy} is not an executable")
-    if unknown := set(args.modes) - set(engines.MODES):
+    if unknown := set(args.modes) - set(CHECKS):
         parser.error(f"unknown mode: {', '.join(sorted(unknown))}")
     return args
 
@@ -249,9 +278,12 @@ def main() -> int:
         return 1
 
     results, failed = [], False
-    for mode in args.modes or engines.MODES:
+    for mode in args.modes or CHECKS:
         try:
-            check_mode(mode, args.proxy, args.proxy_flags, baseline)
+            if mode == full_decode.NAME:
+                full_decode.check(args.proxy, args.proxy_flags)
+            else:
+                check_mode(mode, args.proxy, args.proxy_flags, baseline)
             results.append(f"{mode} ok")
         except EXPECTED_ERRORS as error:
             print(f"{mode}: {type(error).__name__}: {error} (logs are in {engines.LOGS})")

@@ -29,11 +29,12 @@ HOST = "127.0.0.1"
 PROXY_PORT, DISCOVERY_PORT, PROXY_METRICS_PORT = 22000, 22001, 22002
 PREFILL_PORT, DECODE_PORT = 22010, 22050
 SIDE_CHANNEL_OFFSET = 10  # NIXL's side channel, Mooncake's bootstrap
+HOLD_SECONDS = 60  # MoRI-IO's default
 
 SERVE_FLAGS = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --block-size 32"
     " --kv-cache-memory-bytes 400000000 --enable-scale-out --enable-tokenizer-info-endpoint"
-    " --enable-prompt-tokens-details"
+    " --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser hermes"
 )
 SERVE_ENV = {
     "VLLM_ENABLE_RESPONSES_API_STORE": "1",
@@ -147,17 +148,20 @@ def run_engine(
     return run_server(name, port, command, {**SERVE_ENV, **env})
 
 
-def moriio_configs(mode: str, proxy_binary: str) -> list[str]:
+def moriio_configs(mode: str, proxy_binary: str, hold: int) -> list[str]:
     """The proxy's own word for prefill's and decode's settings, unchanged."""
     flags = f"worker-config --mode {mode.partition('-')[2]} --proxy {HOST}:{DISCOVERY_PORT}"
     flags += f" --prefill {HOST}:{PREFILL_PORT} --decode {HOST}:{DECODE_PORT}"
+    flags += f" --kv-hold-secs {hold}"
     return subprocess.check_output([proxy_binary, *flags.split()], text=True).splitlines()
 
 
-def connector(mode: str, role: str, port: int, proxy_binary: str) -> tuple[str, dict[str, str]]:
+def connector(
+    mode: str, role: str, port: int, proxy_binary: str, hold: int
+) -> tuple[str, dict[str, str]]:
     """The --kv-transfer-config and the environment of one engine."""
     if mode.startswith("moriio"):
-        config = moriio_configs(mode, proxy_binary)[role == "kv_consumer"]
+        config = moriio_configs(mode, proxy_binary, hold)[role == "kv_consumer"]
         return config, {"PYTHONPATH": str(STAND_IN)}
     side_port = str(port + SIDE_CHANNEL_OFFSET)
     settings: dict[str, Any] = {"kv_role": role}
@@ -181,13 +185,15 @@ def connector(mode: str, role: str, port: int, proxy_binary: str) -> tuple[str, 
 
 
 @contextlib.contextmanager
-def run_pair(mode: str, proxy_binary: str) -> Iterator[tuple[Server, Server]]:
+def run_pair(
+    mode: str, proxy_binary: str, more_flags: Sequence[str] = (), hold: int = HOLD_SECONDS
+) -> Iterator[tuple[Server, Server]]:
     """Yields a healthy prefill engine and a healthy decode engine."""
     with contextlib.ExitStack() as stack:
 
         def start(name: str, role: str, port: int) -> Server:
-            config, env = connector(mode, role, port, proxy_binary)
-            flags = ["--kv-transfer-config", config]
+            config, env = connector(mode, role, port, proxy_binary, hold)
+            flags = ["--kv-transfer-config", config, *more_flags]
             return stack.enter_context(run_engine(f"{mode}-{name}", port, flags, env))
 
         prefill = start("prefill", "kv_producer", PREFILL_PORT)

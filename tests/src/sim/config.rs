@@ -87,6 +87,9 @@ pub struct SimConfig {
     /// Size of each rank's LRU prefix cache. With one, a rank computes its prompts one at a time
     #[arg(long, default_value_t = 0)]
     pub cache_tokens: u64,
+    /// Say in /metrics that prefix caching is off
+    #[arg(long, conflicts_with = "cache_tokens")]
+    pub no_prefix_caching: bool,
     /// Time to compute each token that is not in that cache
     #[arg(long = "token-us", default_value = "0", value_parser = microseconds)]
     pub token_time: Duration,
@@ -98,6 +101,9 @@ pub struct SimConfig {
     pub pace: Option<Duration>,
     #[arg(long = "prefill-ms", default_value = "0", value_parser = milliseconds)]
     pub prefill_time: Duration,
+    /// Time from the end of a prefill until its answer is sent
+    #[arg(long = "answer-ms", default_value = "0", value_parser = milliseconds)]
+    pub answer_time: Duration,
     /// Time from the API server to the engine, during which a closed leg leaves no trace
     #[arg(long = "intake-ms", default_value = "0", value_parser = milliseconds)]
     pub intake_time: Duration,
@@ -185,6 +191,10 @@ impl SimConfig {
 
     pub(super) fn is_0_19(&self) -> bool {
         self.vllm_version.starts_with("0.19.")
+    }
+
+    pub(super) fn is_before_0_26(&self) -> bool {
+        self.is_0_19() || self.vllm_version.starts_with("0.20.")
     }
 
     pub(super) fn is_before_0_35(&self) -> bool {

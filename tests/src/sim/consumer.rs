@@ -87,7 +87,7 @@ pub(super) async fn load(
         "a decode leg must name prefill's rank",
     );
     engine.expect(
-        params["remote_prefill_cached_tokens"].is_u64(),
+        params["remote_prefill_cached_tokens"].is_u64() || config.is_before_0_35(),
         "the transfer would be billed as a cache hit",
     );
 

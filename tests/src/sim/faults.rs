@@ -33,6 +33,9 @@ pub enum Fault {
     /// Answer 400, as a schema error does: the peer is not told
     #[value(name = "4xx")]
     BadRequest,
+    /// Answer 400 after the engine has run, as when its output cannot be parsed
+    #[value(name = "late-4xx")]
+    LateBadRequest,
     /// Answer 500
     #[value(name = "5xx")]
     InternalError,

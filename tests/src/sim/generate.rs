@@ -34,6 +34,8 @@ struct Run {
 struct Loaded {
     kvs: Vec<Digest>,
     answer_params: Value,
+    /// What the answer's `usage` gives as cache hits.
+    cached_tokens: u64,
     _blocks: Option<Blocks>,
 }
 
@@ -101,6 +103,7 @@ impl Run {
             engine.violation(format!("it was sent {what}"));
         }
         let mut request = Request::parse(api, headers, &body)?;
+        request.apply(&engine.config, &body);
         let rank =
             engine.config.ranks().start + request.rank.unwrap_or_else(|| engine.choose_rank());
         let unpairable = || Rejection {
@@ -163,15 +166,21 @@ impl Run {
         let mut loaded = Loaded {
             kvs: request.sequences.clone(),
             answer_params: Value::Null,
+            cached_tokens: 0,
             _blocks: None,
         };
         match (&self.transfer, engine.config.role) {
             (Some(transfer), Role::Decode) => {
                 let (kv, blocks) = consumer::load(engine, request, transfer).await?;
                 (loaded.kvs, loaded._blocks) = (vec![kv], Some(blocks));
+                let told = transfer.params["remote_prefill_cached_tokens"].as_u64();
+                let told = told.filter(|_| !engine.config.is_before_0_35());
+                loaded.cached_tokens = told.unwrap_or(request.prompt_tokens);
             }
             (Some(transfer), Role::Prefill) if self.fault != Some(Fault::NoParams) => {
-                loaded.answer_params = producer::prefill(engine, request, transfer).await;
+                (loaded.answer_params, loaded.cached_tokens) =
+                    producer::prefill(engine, request, transfer).await;
+                take(engine.config.answer_time).await;
             }
             _ => {
                 loaded._blocks = Some(
@@ -185,13 +194,7 @@ impl Run {
         Some(loaded)
     }
 
-    fn output(&self) -> Output<'_> {
-        let loaded = self
-            .transfer
-            .as_ref()
-            .filter(|_| self.engine.config.role == Role::Decode);
-        let told = loaded.map(|transfer| transfer.params["remote_prefill_cached_tokens"].as_u64());
-        let cached_tokens = told.map_or(0, |told| told.unwrap_or(self.request.prompt_tokens));
+    fn output(&self, cached_tokens: u64) -> Output<'_> {
         Output::new(&self.request, &self.engine.config.model, cached_tokens)
     }
 
@@ -212,9 +215,17 @@ impl Run {
             .observed
             .tokens_generated
             .add(self.request.max_tokens);
-        let mut answer = self.output().whole(&loaded.kvs, loaded.answer_params);
+        if self.request.forces_tool && self.request.max_tokens == 1 {
+            return reply::error(StatusCode::BAD_REQUEST, "the tool's input is not JSON");
+        }
+        let mut answer = self
+            .output(loaded.cached_tokens)
+            .whole(&loaded.kvs, loaded.answer_params);
         match self.fault {
             Some(Fault::ErrorMidStream) => failure(),
+            Some(Fault::LateBadRequest) => {
+                reply::error(StatusCode::BAD_REQUEST, "a simulated fault")
+            }
             Some(Fault::StallAfterHeaders | Fault::StallMidStream) => {
                 reply::written(JSON, |_| pending())
             }
@@ -242,7 +253,7 @@ impl Run {
     }
 
     async fn stream(self, out: Writer) -> io::Result<()> {
-        let output = self.output();
+        let output = self.output(0);
         let fail = async |status| match output.failure(status) {
             Some(events) => {
                 out.write(events).await;
@@ -261,6 +272,7 @@ impl Run {
         let Some(loaded) = loaded else {
             return fail(500).await;
         };
+        let output = self.output(loaded.cached_tokens);
         take(self.engine.config.reasoning_time).await;
         if let Some(pace) = self.engine.config.pace {
             paced::stream(&out, &output, self.request.max_tokens, pace).await;

@@ -14,6 +14,11 @@ pub(super) fn render(engine: &Engine) -> String {
     };
     // vLLM lists the sum for each engine.
     let blocks = blocks * config.ranks().len() as u64;
+    let caches = if config.no_prefix_caching {
+        "False"
+    } else {
+        "True"
+    };
     let mut text = String::new();
     for rank in config.ranks() {
         let state = &engine.ranks[usize::from(rank)];
@@ -34,7 +39,7 @@ pub(super) fn render(engine: &Engine) -> String {
             "vllm:engine_sleep_state{{engine=\"{rank}\",sleep_state=\"awake\"}} {awake}.0\n"
         );
         text += &format!(
-            "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"True\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
+            "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"{caches}\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         );
     }
     for (name, counter) in [

@@ -77,8 +77,12 @@ fn give_up_write(engine: &Engine, id: &str, rank: u16, decode: &Peer) {
     }
 }
 
-/// Computes the prompt, keeps its blocks and returns the params for the answer.
-pub(super) async fn prefill(engine: &Rc<Engine>, request: &Request, transfer: &Transfer) -> Value {
+/// Computes the prompt, keeps its blocks and returns the params and cache hits for the answer.
+pub(super) async fn prefill(
+    engine: &Rc<Engine>,
+    request: &Request,
+    transfer: &Transfer,
+) -> (Value, u64) {
     let (config, params) = (&engine.config, &transfer.params);
     engine.expect(
         params["do_remote_decode"] == true && params["do_remote_prefill"] != true,
@@ -140,7 +144,7 @@ pub(super) async fn prefill(engine: &Rc<Engine>, request: &Request, transfer: &T
             .insert(transfer.id.clone(), held);
         write_if_ready(engine, &transfer.id);
     }
-    answer
+    (answer, cached)
 }
 
 fn moriio_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64], cached: u64) -> Value {
@@ -180,14 +184,18 @@ fn nixl_params(
     cached: u64,
 ) -> Value {
     let config = &engine.config;
-    json!({
+    let mut params = json!({
         "do_remote_prefill": true, "do_remote_decode": false, "remote_block_ids": [block_ids],
         "remote_engine_id": engine.id_of(rank), "remote_request_id": request.engine_id(),
         "remote_host": config.host, "remote_port": config.notify_port + rank * config.tp,
         "tp_size": config.tp, "pp_size": 1, "dcp_size": 1, "remote_num_tokens": request.prompt_tokens,
-        "remote_blocks_expiry_time": LEASE_EXPIRY, "remote_prefill_cached_tokens": cached,
+        "remote_blocks_expiry_time": LEASE_EXPIRY,
         "transfer_mode": if config.mode == Mode::NixlPush { "push" } else { "pull" },
-    })
+    });
+    if !config.is_before_0_35() {
+        params["remote_prefill_cached_tokens"] = cached.into();
+    }
+    params
 }
 
 async fn expire(engine: Rc<Engine>, id: String) {

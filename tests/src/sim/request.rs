@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 
-use super::{cache::Chain, engine::Engine, tokenizer::BYTES_PER_TOKEN};
+use super::{SimConfig, cache::Chain, engine::Engine, tokenizer::BYTES_PER_TOKEN};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -64,6 +64,8 @@ pub(super) struct Request {
     pub stream: bool,
     pub include_usage: bool,
     pub scores_prompt: bool,
+    /// Its output is parsed as a tool's input, which fails if there is only one token.
+    pub forces_tool: bool,
     pub params: Option<Value>,
 }
 
@@ -155,6 +157,12 @@ impl Request {
         if !stream && !body["stream_options"].is_null() {
             return Err(bad_request("stream_options needs stream"));
         }
+        if api == Api::Messages
+            && body["thinking"]["budget_tokens"].as_u64() >= Some(max_tokens)
+            && body["kv_transfer_params"]["do_remote_decode"] != true
+        {
+            return Err(bad_request("budget_tokens must be less than max_tokens"));
+        }
         let choices = integer(&sampling["n"], "n")?.unwrap_or(1).min(128) as usize;
         let fallback = || format!("{:016x}", fastrand::u64(..));
         let given = header("x-request-id").map_or_else(fallback, str::to_owned);
@@ -182,11 +190,34 @@ impl Request {
             include_usage: body["stream_options"]["include_usage"] == true,
             scores_prompt: !sampling["prompt_logprobs"].is_null()
                 || (body["echo"] == true && !body["logprobs"].is_null()),
+            forces_tool: api == Api::Messages && body["tool_choice"]["type"] == "tool",
             params: body
                 .get("kv_transfer_params")
                 .filter(|params| !params.is_null())
                 .cloned(),
         })
+    }
+
+    /// Reads what depends on the worker's release and its context length.
+    pub fn apply(&mut self, config: &SimConfig, body: &Value) {
+        let is_old = config.is_before_0_35();
+        match self.api {
+            Api::Responses if is_old => self.rank = None,
+            Api::Generate if is_old => {
+                self.rank = self.rank.filter(|_| !config.is_before_0_26());
+                let nested = body.pointer("/sampling_params/extra_args/kv_transfer_params");
+                self.params = nested.cloned();
+            }
+            _ => {}
+        }
+        let kept_for_output = if is_old { self.max_tokens } else { 1 };
+        let fits = config.max_model_len.saturating_sub(kept_for_output);
+        let truncates = body["truncate_prompt_tokens"] == -1 || body["truncation"] == "auto";
+        if truncates && self.prompt_tokens > fits {
+            self.prompt_tokens = fits;
+            self.max_tokens = kept_for_output;
+            self.sequences.iter_mut().for_each(|kv| *kv ^= fits);
+        }
     }
 
     /// Fails as vLLM's handlers do.
@@ -233,9 +264,11 @@ pub(super) fn smuggled(body: &Value, takes_params: bool, takes_id: bool) -> Opti
         &body["extra_args"],
         &body["sampling_params"]["extra_args"],
     ];
+    // A copy of the top-level params is the proxy's own.
+    let is_foreign = |params: &Value| !takes_params || *params != body["kv_transfer_params"];
     if nests
         .iter()
-        .any(|nest| nest.get("kv_transfer_params").is_some())
+        .any(|nest| nest.get("kv_transfer_params").is_some_and(is_foreign))
     {
         Some("nested kv_transfer_params")
     } else if !takes_params && body.get("kv_transfer_params").is_some() {
