@@ -7,7 +7,10 @@ use std::{
     str::FromStr,
 };
 
+use hyper::http::uri::PathAndQuery;
 use serde::{Deserialize, Serialize};
+
+const MAX_PATH: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -83,6 +86,26 @@ pub(crate) fn parse_port(text: &str) -> Result<u16, &'static str> {
     port.ok_or("has a port that is not 1 to 65535")
 }
 
+/// Reads a path that other paths go below, and drops its final slash. Such a path has no escapes and
+/// no dot segments, so every server reads it in the same way.
+pub(crate) fn parse_path_prefix(text: &str) -> Result<PathAndQuery, &'static str> {
+    const PROBLEM: &str =
+        "has a path that is not like /a/b, with at most 256 letters, digits and any of -._~:";
+    let path = text.strip_suffix('/').unwrap_or(text);
+    let is_plain = |segment: &str| {
+        !matches!(segment, "" | "." | "..")
+            && segment
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b"-._~:".contains(&b))
+    };
+    match path.strip_prefix('/') {
+        Some(rest) if path.len() <= MAX_PATH && rest.split('/').all(is_plain) => {
+            path.parse().map_err(|_| PROBLEM)
+        }
+        _ => Err(PROBLEM),
+    }
+}
+
 /// A worker's HTTP server.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -90,9 +113,20 @@ pub(crate) struct Endpoint {
     pub host: Host,
     pub port: u16,
     pub tls: bool,
+    /// The path that the worker's routes are below, as behind a gateway.
+    pub path: Option<PathAndQuery>,
 }
 
 impl Endpoint {
+    pub fn new(host: Host, port: u16, tls: bool) -> Self {
+        Self {
+            host,
+            port,
+            tls,
+            path: None,
+        }
+    }
+
     /// Reads `host:port`, with or without a scheme. TLS is used if `tls` is set or the scheme is
     /// `https`.
     pub fn parse(text: &str, tls: bool) -> Result<Self, &'static str> {
@@ -104,21 +138,27 @@ impl Endpoint {
         };
         let (host, port) = authority.rsplit_once(':').ok_or("has no port")?;
         let (host, port) = (host.parse()?, parse_port(port)?);
-        Ok(Self { host, port, tls })
+        Ok(Self::new(host, port, tls))
     }
 
-    /// Reads a URL as an operator writes it: the port may be left out, and container names have
-    /// underscores.
+    /// Reads a URL as an operator writes it: the port may be left out, container names have
+    /// underscores, and a path may follow.
     pub fn from_url(url: &str) -> Result<Self, &'static str> {
         let (tls, rest) = match url.split_once("://") {
             Some(("http", rest)) => (false, rest),
             Some(("https", rest)) => (true, rest),
             _ => return Err("does not start with http:// or https://"),
         };
-        let authority = rest.strip_suffix('/').unwrap_or(rest);
-        if authority.contains(['/', '?', '@']) {
-            return Err("has more than a host and a port");
+        if rest.contains(['?', '#', '@']) {
+            return Err("has more than a host, a port and a path");
         }
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let path = match path {
+            "" | "/" => None,
+            // This is the base URL of an OpenAI client. Such a worker would never pass a probe.
+            "/v1" | "/v1/" => return Err("ends in /v1, which the proxy adds itself"),
+            path => Some(parse_path_prefix(path)?),
+        };
         let (host, port) = match authority
             .rsplit_once(':')
             .filter(|_| !authority.ends_with(']'))
@@ -130,7 +170,25 @@ impl Endpoint {
             host: Host::parse(host, b"-_")?,
             port,
             tls,
+            path,
         })
+    }
+
+    /// `host:port`, as in a URL.
+    pub fn authority(&self) -> String {
+        match &self.host {
+            Host::Ip(IpAddr::V6(ip)) => format!("[{ip}]:{}", self.port),
+            host => format!("{host}:{}", self.port),
+        }
+    }
+
+    /// The request target for one of the worker's routes.
+    pub fn target(&self, route: PathAndQuery) -> PathAndQuery {
+        let Some(path) = &self.path else {
+            return route;
+        };
+        // Only a target of about 64 KiB can fail here. The worker answers the bare path with 404.
+        PathAndQuery::try_from(format!("{path}{route}")).unwrap_or_else(|_| path.clone())
     }
 
     pub fn url(&self) -> String {
@@ -138,13 +196,11 @@ impl Endpoint {
     }
 }
 
-/// `host:port`, as in a URL.
+/// The URL without its scheme. The fleet knows a worker by this name.
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.host {
-            Host::Ip(IpAddr::V6(ip)) => write!(f, "[{ip}]:{}", self.port),
-            host => write!(f, "{host}:{}", self.port),
-        }
+        let path = self.path.as_ref().map_or("", PathAndQuery::as_str);
+        write!(f, "{}{path}", self.authority())
     }
 }
 
@@ -220,12 +276,24 @@ mod tests {
     }
 
     #[test]
-    fn a_url_may_leave_out_its_port_but_has_no_path() {
+    fn a_url_may_leave_out_its_port_and_may_have_a_plain_path() {
         let read = |url| Endpoint::from_url(url).map(|endpoint| endpoint.url());
         assert_eq!(read("https://Vllm_P/").unwrap(), "https://vllm_p:443");
         assert_eq!(read("http://[::1]").unwrap(), "http://[::1]:80");
+        assert_eq!(
+            read("http://[::1]/a:1/B/").unwrap(),
+            "http://[::1]:80/a:1/B"
+        );
         for url in [
             "a:80",
+            "http://a//",
+            "http://a/b//c",
+            "http://a/b/..",
+            "http://a/%2e%2e",
+            "http://a/b?c",
+            "http://a/b#c",
+            "http://a/b@1",
+            "http://a/b\"",
             "http://a/v1",
             "http://user@a",
             "grpc://a:1",

@@ -39,4 +39,5 @@ mod traces;
 mod versions;
 mod wide;
 mod worker_api;
+mod worker_paths;
 mod xdp;

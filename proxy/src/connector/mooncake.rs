@@ -60,11 +60,7 @@ impl Connector for Mooncake {
 
     fn decode_params(&self, pair: &Pair, _: Option<&PrefillParams>) -> Option<String> {
         let spec = &pair.prefill.worker().spec;
-        let bootstrap = Endpoint {
-            host: spec.endpoint.host.clone(),
-            port: bootstrap_port(spec),
-            tls: false,
-        };
+        let bootstrap = Endpoint::new(spec.endpoint.host.clone(), bootstrap_port(spec), false);
         let params = json!({
             "do_remote_decode": false, "do_remote_prefill": true, "transfer_id": pair.id.transfer_id(),
             "remote_bootstrap_addr": bootstrap.url(), "remote_engine_id": pair.prefill.engine()?,

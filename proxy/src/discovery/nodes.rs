@@ -54,13 +54,10 @@ pub(super) fn api_servers(
         }),
         ..WorkerSpec::new(spec.role, endpoint, dp_size)
     };
-    let others = nodes.iter().skip(1).filter_map(|(host, port)| {
-        Some(Endpoint {
-            host: host.clone(),
-            port: (*port)?,
-            ..spec.endpoint
-        })
-    });
+    let others = nodes
+        .iter()
+        .skip(1)
+        .filter_map(|(host, port)| Some(Endpoint::new(host.clone(), (*port)?, spec.endpoint.tls)));
     let endpoints: Vec<_> = [spec.endpoint.clone()].into_iter().chain(others).collect();
     // If the other nodes are headless, the one API server serves all of the instance's ranks.
     let ranks_each = if endpoints.len() == 1 {

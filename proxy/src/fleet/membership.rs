@@ -143,7 +143,7 @@ impl Fleet {
         Ok(worker)
     }
 
-    /// `name` is `host:port`.
+    /// `name` is a [`Worker::name`].
     pub fn set_admin_state(&self, name: &str, admin_state: AdminState) -> Result<(), Refusal> {
         let mut table = lock(&self.table);
         let worker = table

@@ -10,7 +10,7 @@ use crate::lock;
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FleetRecord {
     pub workers: Vec<WorkerRecord>,
-    /// The `host:port` of each worker that flags name and an operator has removed.
+    /// The name of each worker that flags name and an operator has removed.
     removed: Vec<String>,
 }
 

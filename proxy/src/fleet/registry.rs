@@ -44,7 +44,7 @@ pub(crate) struct Fleet {
 
 #[derive(Default)]
 pub(super) struct Table {
-    /// The key is `host:port`, because a server has one role at a time.
+    /// The key is the worker's name without its role, because a server has one role at a time.
     pub workers: BTreeMap<String, Arc<Worker>>,
     /// Workers named by flags that an operator has removed. They stay out after a takeover.
     pub removed: BTreeSet<String>,

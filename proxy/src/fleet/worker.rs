@@ -26,7 +26,7 @@ pub(crate) struct WorkerId(u64);
 pub(crate) struct Worker {
     pub id: WorkerId,
     pub spec: WorkerSpec,
-    /// `host:port`, for logs and labels.
+    /// `host:port` and any path, for logs and labels.
     pub name: String,
     pub host_header: HeaderValue,
     pub traffic: Option<Arc<WorkerCounter>>,
@@ -57,7 +57,8 @@ impl Worker {
         let load = |rank| Arc::new(Load::new(hash::of(format!("{name}@{rank}").as_bytes())));
         Self {
             id: WorkerId(NEXT_ID.fetch_add(1, Relaxed)),
-            host_header: HeaderValue::from_str(&name).expect("an endpoint is plain ASCII"),
+            host_header: HeaderValue::try_from(spec.endpoint.authority())
+                .expect("an endpoint is plain ASCII"),
             loads: (0..spec.dp_size).map(load).collect(),
             name,
             traffic,

@@ -113,7 +113,7 @@ fn from_query(query: &str) -> Result<NewWorker, String> {
         .map_err(|error| format!("The query does not describe a worker: {error}"))
 }
 
-/// Returns the `host:port` that the fleet knows a worker by. A rank after the URL, as `/workers`
+/// Returns the name that the fleet knows a worker by. A rank after the URL, as `/workers`
 /// lists it, is ignored.
 pub(super) fn name_of(url: &str) -> Result<String, String> {
     let without_rank = url

@@ -77,7 +77,7 @@ impl Upstream {
         }
         let mut request = Request::new(body);
         *request.method_mut() = method;
-        *request.uri_mut() = target.into();
+        *request.uri_mut() = worker.spec.endpoint.target(target).into();
         *request.headers_mut() = headers;
         request
     }

@@ -49,6 +49,9 @@ pub struct SimConfig {
     /// HTTP port
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
+    /// Serve the routes only below this path, as a worker behind a gateway does
+    #[arg(long, default_value = "")]
+    pub root_path: String,
     /// MoRI-IO's handshake base, or Mooncake's bootstrap port
     #[arg(long, default_value_t = 6301)]
     pub handshake_port: u16,

@@ -17,7 +17,17 @@ use super::{
 };
 
 pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io::Result<Reply> {
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
+    if !engine.config.root_path.is_empty() && head.uri != "/query" {
+        let target = head.uri.to_string();
+        match target
+            .strip_prefix(&engine.config.root_path)
+            .map(str::parse)
+        {
+            Some(Ok(route)) => head.uri = route,
+            _ => return Ok(reply::error(StatusCode::NOT_FOUND, "Not Found")),
+        }
+    }
     if head.method == "POST" && engine.has(Fault::SlowToRead) {
         tokio::time::sleep(Duration::from_secs(14)).await;
     }

@@ -133,11 +133,7 @@ fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
             .map(|port| parse_port(port))
             .transpose()?;
         let (port, tls) = (config.kubernetes.pod_port(role), config.access.worker_tls);
-        let endpoint = Endpoint {
-            host: status.address.parse()?,
-            port,
-            tls,
-        };
+        let endpoint = Endpoint::new(status.address.parse()?, port, tls);
         Ok(WorkerSpec::named(
             NamedWorker {
                 role,

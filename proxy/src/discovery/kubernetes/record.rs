@@ -149,7 +149,7 @@ fn check(
 ) -> Result<(), Invalid> {
     const NO_ADDRESS: &str = "is not an address that could register";
     let is_address = |text: &str| Endpoint::parse(text, false).is_ok() && !text.contains('/');
-    require(is_address(&spec.endpoint.to_string()), "url", NO_ADDRESS)?;
+    require(is_address(&spec.endpoint.authority()), "url", NO_ADDRESS)?;
     require(
         spec.p2p_address.as_deref().is_none_or(is_address),
         "p2p_address",
@@ -270,6 +270,13 @@ mod tests {
             *record.pointer_mut(place).unwrap() = value;
             assert!(read_one(&record).is_err(), "{place}");
         }
+    }
+
+    #[test]
+    fn a_workers_path_is_kept() {
+        let (mut record, url) = (version_1(), "http://10.0.0.2:8200/pool-1");
+        record["workers"][0]["url"] = url.into();
+        assert_eq!(read_one(&record).unwrap().spec.endpoint.url(), url);
     }
 
     #[test]
