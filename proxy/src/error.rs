@@ -184,6 +184,12 @@ impl Fault {
         )
     }
 
+    /// Whether the worker gave an answer that asking again would not change.
+    pub fn is_final_answer(self) -> bool {
+        matches!(self, Self::Status(status)
+            if !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS)
+    }
+
     /// False if the leg certainly never left the proxy.
     pub fn may_have_arrived(self) -> bool {
         !matches!(

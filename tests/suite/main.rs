@@ -24,6 +24,7 @@ mod pods;
 mod process;
 mod prometheus;
 mod python;
+mod ranks;
 mod retries;
 mod routes;
 mod routing;

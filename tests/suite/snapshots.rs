@@ -15,9 +15,10 @@ fn url(sim: &Sim) -> String {
     format!("http://{}", sim.config.address())
 }
 
-/// Adds a worker, and tells the proxy that it has 1,024 ranks.
+/// Adds a worker, and tells the proxy that it has 1,024 ranks. Its metrics do not say otherwise.
 async fn add_wide_worker(proxy: &Proxy, role: Role, flags: &str) -> Sim {
-    let sim = Sim::start(worker(role, Mode::NixlPush, flags)).unwrap();
+    let flags = format!("{flags} --disable-log-stats");
+    let sim = Sim::start(worker(role, Mode::NixlPush, &flags)).unwrap();
     let role = format!("{role:?}").to_lowercase();
     let new = json!({"url": url(&sim), "worker_type": role, "dp_size": 1024});
     assert_eq!(proxy.post("/workers", &new).await.status, 200);

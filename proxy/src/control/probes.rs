@@ -1,4 +1,4 @@
-//! Probes each worker's health, and asks it for its version, models and engines.
+//! Probes each worker's health, and asks it for its version, ranks, models and engines.
 //!
 //! A daemon probes its own workers all the time. It probes another daemon's workers only when it
 //! has a reason to doubt what that daemon reports.
@@ -6,6 +6,7 @@
 use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::future::join;
+use hyper::http::uri::PathAndQuery;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
@@ -24,12 +25,16 @@ use crate::{
 const MIN_PAUSE: Duration = Duration::from_millis(250);
 /// LoRA adapters come and go while a worker runs.
 const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
+/// An instance can be scaled up while it runs, so a worker that lacks ranks is asked again.
+const RECOUNT_RANKS_AFTER: Duration = Duration::from_secs(5);
 
 /// What a worker has told us since it last came up.
 #[derive(Default)]
 struct Learned {
     version: bool,
     models: Option<Instant>,
+    ranks: Option<Instant>,
+    lacks_ranks: bool,
 }
 
 struct Prober {
@@ -195,6 +200,11 @@ impl Prober {
         if probe.is_ok() && !learned.version {
             learned.version = self.learn_version(worker).await;
         }
+        let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
+        let is_due = |at: Instant| learned.lacks_ranks && at.elapsed() > RECOUNT_RANKS_AFTER;
+        if probe.is_ok() && gets_rank_header && learned.ranks.is_none_or(is_due) {
+            self.learn_ranks(worker, learned).await;
+        }
         if probe.is_ok()
             && learned
                 .models
@@ -219,7 +229,10 @@ impl Prober {
         let version = answer["version"]
             .as_str()
             .and_then(|text| text.parse().ok());
-        self.fleet.learn(worker, |info| info.version = version);
+        self.fleet.learn(worker, |info| {
+            info.version = version;
+            info.takes_global_ranks = answer["rust_frontend_version"].is_string();
+        });
         if version.is_none()
             && worker.spec.moriio.is_some()
             && self.config.workers.assume_vllm_version.is_none()
@@ -230,6 +243,22 @@ impl Prober {
             );
         }
         true
+    }
+
+    async fn learn_ranks(&self, worker: &Arc<Worker>, learned: &mut Learned) {
+        let target = PathAndQuery::from_static("/metrics");
+        let answer = self
+            .upstream
+            .get(worker, &target, &self.config.health)
+            .await;
+        let ranks = match answer.map_err(|error| error.fault) {
+            Ok(text) => reports::owned_ranks(&String::from_utf8_lossy(&text)),
+            Err(fault) if fault.is_final_answer() => None,
+            Err(_) => return,
+        };
+        learned.ranks = Some(Instant::now());
+        learned.lacks_ranks = ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
+        self.fleet.learn(worker, |info| info.ranks = ranks);
     }
 
     /// A restart gives new engine ids and shows in no other way, so every probe asks again.

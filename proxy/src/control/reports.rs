@@ -1,13 +1,17 @@
 //! Reads each worker's `/metrics`, so that traffic from elsewhere counts towards its load.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU16,
+    sync::Arc,
+};
 
 use hyper::http::uri::PathAndQuery;
 use tokio::time::sleep;
 
 use crate::{
     config::Config,
-    fleet::{Fleet, LoadReport, Worker},
+    fleet::{Fleet, LoadReport, OwnedRanks, Worker},
     upstream::Upstream,
 };
 
@@ -78,6 +82,19 @@ pub(super) fn says_awake(text: &str) -> bool {
         name == "engine_sleep_state" && label(labels, "sleep_state") == Some("awake")
     });
     awake.map(|(_, _, value)| value).reduce(f64::min) == Some(1.0)
+}
+
+/// The ranks that a worker's metrics are labelled with, unless there are none or they have gaps.
+pub(super) fn owned_ranks(text: &str) -> Option<OwnedRanks> {
+    let engines: BTreeSet<u16> = text
+        .lines()
+        .filter_map(sample)
+        .filter(|&(name, ..)| name == "num_requests_running")
+        .filter_map(|(_, labels, _)| label(labels, "engine")?.parse().ok())
+        .collect();
+    let (&first, &last) = engines.first().zip(engines.last())?;
+    let count = NonZeroU16::new(engines.len().try_into().ok()?)?;
+    (last - first == count.get() - 1).then_some(OwnedRanks { first, count })
 }
 
 impl Reading {
@@ -164,6 +181,14 @@ vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="None",nu
         let ranks = Reading::of(text, 2).ranks;
         let sizes: Vec<_> = ranks.iter().map(|rank| rank.kv_tokens).collect();
         assert_eq!(sizes, [Some(300), Some(800)]);
+    }
+
+    #[test]
+    fn a_worker_owns_the_ranks_that_label_its_metrics() {
+        let owned = |text: &str| owned_ranks(text).map(|ranks| (ranks.first, ranks.count.get()));
+        assert_eq!(owned(TEXT), Some((9, 2)));
+        assert_eq!(owned(&TEXT.replace("\"10\"", "\"11\"")), None);
+        assert_eq!(owned("vllm:num_requests_running 1.0"), None);
     }
 
     #[test]

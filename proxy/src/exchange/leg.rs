@@ -91,8 +91,8 @@ impl<'a> LegSender<'a> {
         headers.insert(headers::REQUEST_ID, request_id);
         let has_ranks = worker.spec.dp_size > 1 || slot.member.info.engines.len() > 1;
         let rank = (pins_rank && has_ranks).then_some(slot.rank);
-        if let Some(rank) = rank {
-            headers.insert(headers::RANK, rank.into());
+        if rank.is_some() {
+            headers.insert(headers::RANK, slot.rank_header().into());
         }
         let span = self.parent_span.map(|parent| {
             let mut span = parent.leg(worker.spec.role.name());

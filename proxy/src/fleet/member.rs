@@ -97,6 +97,13 @@ impl Member {
         }
     }
 
+    /// The number of ranks that get traffic. The worker may own fewer than the flags say.
+    pub fn rank_count(&self) -> u16 {
+        let stated = self.worker.spec.dp_size;
+        let owned = self.info.ranks.map(|ranks| ranks.count.get());
+        owned.map_or(stated, |owned| owned.min(stated))
+    }
+
     /// Why the worker can serve nothing although its probes pass.
     pub(super) fn unusable_reason(&self) -> Option<String> {
         if !self.health.passes_probes() {
@@ -129,6 +136,10 @@ impl Member {
                 spec.dp_size
             )
         });
+        let missing_ranks = (self.rank_count() < spec.dp_size).then(|| {
+            let (owned, stated) = (self.rank_count(), spec.dp_size);
+            format!("its /metrics shows {owned} of {stated} DP ranks, and only those get traffic")
+        });
         let moriio = spec.moriio.as_ref();
         let unnamed_nodes = moriio.and_then(|moriio| moriio.span.as_ref()).filter(|span| span.hosts.is_empty()).map(|_| {
             "its ranks span nodes that no --moriio-nodes names, so its peers' own remote_hosts setting must".to_owned()
@@ -142,7 +153,7 @@ impl Member {
                     moriio.dp_size
                 )
             });
-        [unused_ranks, unnamed_nodes, other_size]
+        [unused_ranks, missing_ranks, unnamed_nodes, other_size]
             .into_iter()
             .flatten()
     }

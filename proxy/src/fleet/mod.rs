@@ -47,5 +47,5 @@ pub(crate) use self::{
     snapshot::Snapshot,
     spec::{Mode, MoriioSpec, Span, WorkerSpec},
     worker::{Worker, WorkerId},
-    worker_state::{AdminState, Origin, WorkerInfo},
+    worker_state::{AdminState, Origin, OwnedRanks, WorkerInfo},
 };

@@ -30,6 +30,17 @@ impl Slot {
         &self.member.worker
     }
 
+    /// The value of the rank header that selects this slot.
+    pub fn rank_header(&self) -> u16 {
+        let (info, moriio) = (&self.member.info, &self.worker().spec.moriio);
+        if !info.takes_global_ranks {
+            return self.rank;
+        }
+        let registered = moriio.as_ref().map_or(0, |moriio| moriio.first_rank);
+        let first = info.ranks.map_or(registered, |ranks| ranks.first);
+        first.saturating_add(self.rank)
+    }
+
     pub fn engine(&self) -> Option<&str> {
         self.member
             .info
@@ -61,7 +72,7 @@ impl SlotSet {
     ) -> Self {
         let mut slots = Vec::new();
         for member in members {
-            let ranks = (0..member.worker.spec.dp_size).map(|rank| Slot::new(member, rank));
+            let ranks = (0..member.rank_count()).map(|rank| Slot::new(member, rank));
             slots.extend(ranks.filter(|slot| !member.needs_engines || slot.engine().is_some()));
         }
         slots.sort_by_key(|slot| slot.rank);

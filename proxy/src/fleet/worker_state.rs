@@ -1,6 +1,6 @@
 //! The facts about a worker that change while it runs, and the types that describe them.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, num::NonZeroU16, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -43,6 +43,19 @@ pub(crate) struct WorkerInfo {
     pub models: Models,
     /// The engine of each rank. A concurrent decode leg must name the engine that runs its prefill.
     pub engines: Vec<Option<Arc<str>>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<OwnedRanks>,
+    /// vLLM's Rust API server reads the rank header as a rank of the whole instance. The Python one
+    /// counts from its own first rank.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_global_ranks: bool,
+}
+
+/// The DP ranks of an instance that are behind one API server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct OwnedRanks {
+    pub first: u16,
+    pub count: NonZeroU16,
 }
 
 /// The daemon that reports on a remote worker, and the health that it last reported.

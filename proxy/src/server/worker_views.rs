@@ -48,6 +48,7 @@ fn ranks(member: &Member) -> impl Iterator<Item = (String, u32)> {
         .worker
         .loads
         .iter()
+        .take(member.rank_count().into())
         .map(|load| load.legs())
         .enumerate()
         .map(|(rank, load)| match spec.dp_size {

@@ -107,9 +107,7 @@ impl Upstream {
         let answer = self.get(worker, &target, checks).await;
         match answer.map_err(|error| error.fault) {
             Ok(body) => Some(serde_json::from_slice(&body).unwrap_or_default()),
-            Err(Fault::Status(StatusCode::TOO_MANY_REQUESTS)) => None,
-            Err(Fault::Status(status)) if !status.is_server_error() => Some(Value::Null),
-            Err(_) => None,
+            Err(fault) => fault.is_final_answer().then_some(Value::Null),
         }
     }
 

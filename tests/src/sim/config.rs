@@ -71,6 +71,9 @@ pub struct SimConfig {
     /// Run only the ranks on --host, where each node has its own API server
     #[arg(long)]
     pub own_node_only: bool,
+    /// Act as vLLM's Rust API server, whose rank header names a rank of the whole instance
+    #[arg(long)]
+    pub rust_frontend: bool,
     #[arg(long, default_value = "sim")]
     pub model: String,
     /// LoRA adapters that it starts with
@@ -124,6 +127,9 @@ pub struct SimConfig {
     pub faults: Vec<(Fault, f64)>,
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
+    /// Leave the engines out of /metrics, as vLLM does with this flag
+    #[arg(long)]
+    pub disable_log_stats: bool,
     /// Serve /is_sleeping, as vLLM does with VLLM_SERVER_DEV_MODE=1
     #[arg(long)]
     pub can_sleep: bool,
@@ -172,7 +178,7 @@ impl SimConfig {
         }
     }
 
-    /// The instance's ranks that this API server's rank header counts through.
+    /// The instance's ranks that are behind this API server.
     pub(super) fn ranks(&self) -> std::ops::Range<u16> {
         let per_node = self.dp / self.hosts().len() as u16;
         match self
@@ -184,6 +190,15 @@ impl SimConfig {
             Some(node) => node as u16 * per_node..(node as u16 + 1) * per_node,
             None => 0..self.dp,
         }
+    }
+
+    /// The instance's rank that a rank header selects, if this API server has it.
+    pub(super) fn rank_for_header(&self, header: u16) -> Option<u16> {
+        let ranks = self.ranks();
+        let first = if self.rust_frontend { 0 } else { ranks.start };
+        header
+            .checked_add(first)
+            .filter(|rank| ranks.contains(rank))
     }
 
     pub(super) fn is_0_19(&self) -> bool {

@@ -101,8 +101,11 @@ impl Run {
             engine.violation(format!("it was sent {what}"));
         }
         let mut request = Request::parse(api, headers, &body)?;
-        let rank =
-            engine.config.ranks().start + request.rank.unwrap_or_else(|| engine.choose_rank());
+        // A header that is out of range is refused below.
+        let rank = request
+            .rank
+            .and_then(|header| engine.config.rank_for_header(header))
+            .unwrap_or_else(|| engine.config.ranks().start + engine.choose_rank());
         let unpairable = || Rejection {
             status: StatusCode::INTERNAL_SERVER_ERROR,
             message: "the leg cannot pair".into(),

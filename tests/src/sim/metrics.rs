@@ -15,7 +15,7 @@ pub(super) fn render(engine: &Engine) -> String {
     // vLLM lists the sum for each engine.
     let blocks = blocks * config.ranks().len() as u64;
     let mut text = String::new();
-    for rank in config.ranks() {
+    for rank in config.ranks().filter(|_| !config.disable_log_stats) {
         let state = &engine.ranks[usize::from(rank)];
         let usage = 1.0 - state.pool.available_permits() as f64 / f64::from(config.blocks);
         for (name, value) in [

@@ -180,10 +180,11 @@ fn nixl_params(
     cached: u64,
 ) -> Value {
     let config = &engine.config;
+    let place_on_node = rank - config.ranks().start;
     json!({
         "do_remote_prefill": true, "do_remote_decode": false, "remote_block_ids": [block_ids],
         "remote_engine_id": engine.id_of(rank), "remote_request_id": request.engine_id(),
-        "remote_host": config.host, "remote_port": config.notify_port + rank * config.tp,
+        "remote_host": config.host, "remote_port": config.notify_port + place_on_node * config.tp,
         "tp_size": config.tp, "pp_size": 1, "dcp_size": 1, "remote_num_tokens": request.prompt_tokens,
         "remote_blocks_expiry_time": LEASE_EXPIRY, "remote_prefill_cached_tokens": cached,
         "transfer_mode": if config.mode == Mode::NixlPush { "push" } else { "pull" },

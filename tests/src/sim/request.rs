@@ -206,7 +206,10 @@ impl Request {
                 "the prompt and max_tokens exceed max_model_len={}",
                 config.max_model_len
             )))
-        } else if self.rank >= Some(config.ranks().len() as u16) {
+        } else if self
+            .rank
+            .is_some_and(|rank| config.rank_for_header(rank).is_none())
+        {
             Err(bad_request("the data parallel rank is out of range"))
         } else if self.sequences.is_empty() {
             Err(bad_request("there is nothing to generate"))

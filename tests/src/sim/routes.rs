@@ -110,6 +110,9 @@ async fn get(engine: &Engine, path: &str) -> Reply {
             let is_sleeping = engine.has(Fault::Asleep) || engine.has(Fault::BrieflyPaused);
             reply::json(&json!({"is_sleeping": is_sleeping}))
         }
+        "/version" if config.rust_frontend => {
+            reply::json(&json!({"version": config.vllm_version, "rust_frontend_version": "0.1.0"}))
+        }
         "/version" => reply::json(&json!({"version": config.vllm_version})),
         "/v1/models" if engine.has(Fault::Unlisted) => {
             reply::error(StatusCode::UNAUTHORIZED, "Unauthorized")
@@ -124,7 +127,7 @@ async fn get(engine: &Engine, path: &str) -> Reply {
     }
 }
 
-/// Mooncake's list of a prefill worker's engines.
+/// Mooncake's list of a prefill worker's engines. Each node's server counts from its own first rank.
 fn bootstrap(engine: &Engine) -> Value {
     let rank = |rank: u16| {
         let workers = Peer::of(&engine.config).notify_addresses(rank).enumerate();
@@ -132,7 +135,7 @@ fn bootstrap(engine: &Engine) -> Value {
             .map(|(tp, address)| (tp.to_string(), json!({"0": address})))
             .collect();
         (
-            rank.to_string(),
+            (rank - engine.config.ranks().start).to_string(),
             json!({"engine_id": engine.id_of(rank), "worker_addr": addresses}),
         )
     };
