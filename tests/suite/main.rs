@@ -20,6 +20,7 @@ mod manual;
 mod migrating;
 mod models;
 mod network;
+mod pass_routes;
 mod pods;
 mod process;
 mod prometheus;

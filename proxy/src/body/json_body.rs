@@ -27,6 +27,27 @@ impl JsonBody {
         Ok(Self { bytes, root })
     }
 
+    /// Scans a body that may be of any kind, and returns `None` if no worker could read it as a JSON
+    /// object. A body that only a more lenient parser could read is an error, because its members
+    /// could not be removed.
+    pub fn scan_if_object(bytes: Bytes) -> Result<Option<Self>, ScanError> {
+        // Python also reads UTF-16 and UTF-32, so zeros and byte order marks are skipped.
+        let text = bytes
+            .iter()
+            .filter(|byte| !b" \t\r\n\0\xef\xbb\xbf\xfe\xff".contains(byte));
+        if !text.take(2).eq(b"{\"") {
+            return Ok(None);
+        }
+        match Self::scan(bytes) {
+            // More follows the object, as in JSON Lines.
+            Err(ScanError::Syntax {
+                expected: scan::END_OF_BODY,
+                ..
+            }) => Ok(None),
+            scanned => scanned.map(Some),
+        }
+    }
+
     pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }

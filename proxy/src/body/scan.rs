@@ -18,6 +18,7 @@ const SLOW_PATH_BYTES: usize = 128;
 const MAX_KNOWN_MEMBERS: usize = 256;
 /// No nested key or tool type that the scanner looks for is longer, even if it is written in escapes.
 const MAX_WORD: usize = 256;
+pub(super) const END_OF_BODY: &str = "the end of the body";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum ScanError {
@@ -41,7 +42,7 @@ pub(super) fn object(bytes: &[u8]) -> Result<Object> {
     let object = scanner.object(1, true)?;
     match scanner.peek_token() {
         None => Ok(object),
-        Some(_) => Err(scanner.expected("the end of the body")),
+        Some(_) => Err(scanner.expected(END_OF_BODY)),
     }
 }
 

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
+use hyper::http::uri::PathAndQuery;
 
 use super::values::{fraction, multiplier, positive_seconds, seconds};
-use crate::role::Role;
+use crate::{endpoint::parse_path_prefix, role::Role};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Routing {
@@ -51,6 +52,9 @@ pub(crate) struct Routing {
     /// While no prefill worker is healthy, let decode workers serve requests alone instead of answering 503
     #[arg(long)]
     pub decode_fallback: bool,
+    /// Send requests at or below these paths whole to one worker, unless the proxy has the route itself
+    #[arg(long, value_name = "PREFIX", num_args = 1.., value_parser = pass_prefix)]
+    pub pass_route: Vec<PathAndQuery>,
     /// Say in response headers which slots served a request, and why
     #[arg(long)]
     pub routing_headers: bool,
@@ -70,6 +74,13 @@ pub(crate) enum PolicyName {
     /// vllm-router has this policy. It is parsed so that the error can name a replacement.
     #[value(hide = true)]
     KvAware,
+}
+
+fn pass_prefix(text: &str) -> Result<PathAndQuery, String> {
+    match text {
+        "/" => Err("it would give clients every route of the workers: name each prefix".into()),
+        _ => parse_path_prefix(text).map_err(|problem| format!("it {problem}")),
+    }
 }
 
 impl Routing {

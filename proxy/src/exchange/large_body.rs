@@ -7,7 +7,7 @@ use tokio::{
     task::{spawn_blocking, spawn_local, yield_now},
 };
 
-use crate::{body::JsonBody, error::Error};
+use crate::{body::ScanError, error::Error};
 
 /// Scanning or freeing this much takes about a quarter of a millisecond.
 const HUGE: usize = 2 << 20;
@@ -18,10 +18,13 @@ pub(super) async fn next_turn() {
     let _ = spawn_local(yield_now()).await;
 }
 
-pub(super) async fn scan(bytes: Bytes) -> Result<JsonBody, Error> {
+pub(super) async fn scan<T: Send + 'static>(
+    bytes: Bytes,
+    scan: fn(Bytes) -> Result<T, ScanError>,
+) -> Result<T, Error> {
     let scanned = match bytes.len() {
-        ..HUGE => JsonBody::scan(bytes),
-        _ => spawn_blocking(|| JsonBody::scan(bytes))
+        ..HUGE => scan(bytes),
+        _ => spawn_blocking(move || scan(bytes))
             .await
             .map_err(|_| Error::Unavailable("the body could not be scanned".into()))?,
     };

@@ -6,7 +6,10 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use hyper::{Response, header::HeaderValue};
+use hyper::{
+    Response,
+    header::{HeaderValue, TRANSFER_ENCODING},
+};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -14,7 +17,7 @@ use super::{
     failure::LegFailure,
     headers,
     relay::{self, Answer},
-    request::ClientRequest,
+    request::{ClientRequest, Forward},
 };
 use crate::{
     body::{Chunks, Output},
@@ -126,8 +129,15 @@ impl<'a> LegSender<'a> {
             let request_id = id.to_string();
             let body = request.leg_body(Output::AsAsked, &request_id, WorkerMark::of(worker), None);
             let response = self.send(connection, slot, pins_rank, &request_id, body);
+            let mut response = response.await?;
+            if matches!(request.how, Forward::Passed)
+                && response.status().is_success()
+                && response.headers().contains_key(TRANSFER_ENCODING)
+            {
+                response.extensions_mut().insert(relay::MayStream);
+            }
             let format = request.event_format();
-            let mut answer = relay::open(context, response.await?, load, format).await?;
+            let mut answer = relay::open(context, response, load, format).await?;
             answer.body_mut().wait_for_output().await?;
             Ok(answer)
         };

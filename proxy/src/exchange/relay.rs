@@ -41,6 +41,10 @@ const GROWTH_STEP: u64 = 256;
 
 pub(super) type Answer = Response<AnswerBody>;
 
+/// Marks a response that may be a stream of any type. None of its body is held back.
+#[derive(Clone)]
+pub(super) struct MayStream;
+
 pub(super) struct AnswerBody {
     /// What has been read but not sent yet.
     held: Bytes,
@@ -93,7 +97,7 @@ pub(super) async fn open(
             body.rest = Rest::Events(stream);
         }
         _ => {
-            if !is_stream {
+            if !is_stream && head.extensions.get::<MayStream>().is_none() {
                 body.held = reply.read_up_to(HOLD_UP_TO).await?;
             }
             if !reply.has_ended() {

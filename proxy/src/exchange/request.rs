@@ -30,6 +30,8 @@ pub(crate) enum Forward {
     OneEngine,
     /// Like `OneEngine`, but the body may be a multipart form instead of JSON.
     Form,
+    /// Like `OneEngine`, for a route of `--pass-route`. The body and the answer may be of any kind.
+    Passed,
     /// To the worker that stores the response with this id.
     Stored(String),
     All(Effect),
@@ -62,7 +64,7 @@ pub(super) struct ClientRequest {
 
 enum RequestBody {
     Json(JsonBody),
-    /// A form, or nothing. It is forwarded as it is.
+    /// A form, a passed body that is not a JSON object, or nothing. It is forwarded as it is.
     Opaque(Bytes),
 }
 
@@ -85,13 +87,21 @@ impl ClientRequest {
         let is_json = match how {
             Forward::Generate(_) => true,
             Forward::Form if is_form => false,
+            Forward::Passed => false,
             _ => !bytes.is_empty(),
         };
         let (mut streams, mut previous_response) = (false, None);
-        let body = if is_json {
+        let json = if is_json {
             // We read the body as JSON whatever the client called it, so workers must do the same.
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            let body = large_body::scan(bytes).await?;
+            Some(large_body::scan(bytes.clone(), JsonBody::scan).await?)
+        } else if matches!(how, Forward::Passed) {
+            // A worker's own route may read its body as JSON whatever the Content-Type says.
+            large_body::scan(bytes.clone(), JsonBody::scan_if_object).await?
+        } else {
+            None
+        };
+        let body = if let Some(body) = json {
             if uses_sessions && session.is_none() {
                 session = body.session().map(|name| hash::of(name.as_bytes()));
             }
@@ -179,9 +189,23 @@ impl ClientRequest {
                         && body.hides_reasoning(),
                 })
             }
-            (Forward::Generate(_) | Forward::OneEngine | Forward::Form, _) => Need::OneEngine {
-                tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
-            },
+            (Forward::Passed, RequestBody::Json(body)) => {
+                // The route's API is unknown, so its prompt is looked for in the usual members.
+                let prompts =
+                    [Api::Chat, Api::Completions, Api::Generate].map(|api| body.prompt(api));
+                prompt = prompts
+                    .into_iter()
+                    .max_by_key(|prompt| prompt.tokens)
+                    .unwrap_or_default();
+                Need::OneEngine {
+                    tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
+                }
+            }
+            (Forward::Generate(_) | Forward::OneEngine | Forward::Form | Forward::Passed, _) => {
+                Need::OneEngine {
+                    tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
+                }
+            }
             (Forward::Stored(id), _) => Need::StoredResponse(id),
             (Forward::AnyWorker | Forward::Models | Forward::All(_), _) => Need::AnyWorker,
         };

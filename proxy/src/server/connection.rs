@@ -113,7 +113,7 @@ async fn handle(shard: &Shard, peer: IpAddr, request: Request<Incoming>) -> Resp
     let origin = copy(&ORIGIN);
 
     routes::strip_final_slash(&mut head.uri);
-    let found = routes::find(&head.method, head.uri.path());
+    let found = routes::find(&head.method, head.uri.path(), &config.routing.pass_route);
     let route = found.as_ref().map_or("unknown", |found| found.route.name);
     let caller = config.telemetry.access_log.then(|| {
         let request_id = client_id.clone();
@@ -155,7 +155,7 @@ fn authorize(
     head: &mut Parts,
 ) -> Result<(Handler, String), Error> {
     let handler = found.handler();
-    if let Some(level) = handler.access_level() {
+    if let Some(level) = found.access_level() {
         auth::check(
             &shard.server.keys,
             &shard.server.config.access.admin_allow,

@@ -6,6 +6,7 @@ mod client_io;
 mod connection;
 mod cors;
 mod local;
+mod passed;
 mod probes;
 mod routes;
 mod shard;

@@ -1,9 +1,9 @@
 //! The table of routes. It says who answers each one, and who may call it.
 
-use hyper::{Method, Uri};
+use hyper::{Method, Uri, http::uri::PathAndQuery};
 use percent_encoding::percent_decode_str;
 
-use super::auth::AccessLevel;
+use super::{auth::AccessLevel, passed};
 use crate::{
     body::Api,
     error::Error,
@@ -62,8 +62,8 @@ pub(super) enum Edit {
 }
 
 impl Handler {
-    /// Whatever changes workers or the fleet is for administrators. `None` needs no key.
-    pub fn access_level(&self) -> Option<AccessLevel> {
+    /// Whatever changes workers or the fleet is for administrators.
+    fn access_level(&self) -> Option<AccessLevel> {
         match self {
             Self::Local(Local::Probe(_) | Local::Unsupported(_)) => None,
             Self::Local(Local::Edit(_)) | Self::Forward(Forward::All(_)) => {
@@ -194,6 +194,13 @@ static ROUTES: &[Route] = &[
     },
 ];
 
+/// Stands for every path that `--pass-route` covers, so that no client's text becomes a label.
+static PASSED: Route = Route {
+    name: "passed",
+    method: "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS",
+    handler: Handler::Forward(Forward::Passed),
+};
+
 pub(super) struct Match {
     pub route: &'static Route,
     /// The part of the path that the client chose, decoded.
@@ -201,6 +208,14 @@ pub(super) struct Match {
 }
 
 impl Match {
+    /// `None` needs no key.
+    pub fn access_level(&self) -> Option<AccessLevel> {
+        match self.route.handler {
+            Handler::Forward(Forward::Passed) => Some(passed::access_level(&self.variable)),
+            _ => self.route.handler.access_level(),
+        }
+    }
+
     pub fn handler(&self) -> Handler {
         match &self.route.handler {
             Handler::Forward(Forward::Stored(_)) => {
@@ -252,7 +267,33 @@ pub(super) fn strip_final_slash(uri: &mut Uri) {
     }
 }
 
-pub(super) fn find(method: &Method, path: &str) -> Result<Match, Error> {
+/// The proxy's own routes come before `pass_prefixes`, however their paths are written.
+pub(super) fn find(
+    method: &Method,
+    path: &str,
+    pass_prefixes: &[PathAndQuery],
+) -> Result<Match, Error> {
+    match find_own(method, path) {
+        Err(Error::NotFound) => {}
+        found => return found,
+    }
+    let variable = passed::covered_path(pass_prefixes, path)
+        .filter(|path| ROUTES.iter().all(|route| route.fit(path).is_none()))
+        .ok_or(Error::NotFound)?;
+    match PASSED
+        .method
+        .split(", ")
+        .any(|name| name == method.as_str())
+    {
+        true => Ok(Match {
+            route: &PASSED,
+            variable,
+        }),
+        false => Err(Error::WrongMethod(PASSED.method.into())),
+    }
+}
+
+fn find_own(method: &Method, path: &str) -> Result<Match, Error> {
     let fitting = || ROUTES.iter().filter_map(|route| route.fit(path));
     fitting()
         .find(|found| found.route.takes(method))

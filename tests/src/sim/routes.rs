@@ -49,6 +49,9 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
     {
         return Ok(reply::error(StatusCode::UNAUTHORIZED, "Unauthorized"));
     }
+    if path.starts_with("/trainer/") {
+        return Ok(trainer_route(&head));
+    }
     if head.method == "GET" {
         let prober = head.uri.query().filter(|_| path == "/health");
         engine
@@ -81,6 +84,23 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
     match Api::ALL.into_iter().find(|api| api.path() == path) {
         Some(api) => generate::serve(engine, api, &head.headers, body).await,
         None => Ok(post(&engine, &head, &body)),
+    }
+}
+
+/// The routes that a trainer adds to vLLM. They take any method and any body.
+fn trainer_route(head: &Parts) -> Reply {
+    match head.uri.path().strip_prefix("/trainer/stream/") {
+        Some(kind) => {
+            let content_type = match kind {
+                "events" => "text/event-stream",
+                _ => "application/x-ndjson",
+            };
+            reply::written(content_type, async |out| {
+                out.write("first\n").await;
+                std::future::pending().await
+            })
+        }
+        None => reply::text(StatusCode::OK, head.method.to_string()),
     }
 }
 
