@@ -212,3 +212,120 @@ async fn a_fleet_whose_roles_serve_different_models_says_so() {
         "prefill and decode serve different models"
     );
 }
+
+/// The proxy reads no list by its schedule during a test with this flag.
+const RARE_PROBES: &str = "--health-check-interval-secs 600";
+
+/// `action` is `load` or `unload`.
+async fn change_directly(sim: &Sim, action: &str) {
+    let mut direct = Client::connect(sim.config.address()).await.unwrap();
+    let line = format!("POST /v1/{action}_lora_adapter");
+    let reply = direct.send(&line, &[], r#"{"lora_name": "tuned"}"#).await;
+    assert_eq!(reply.unwrap().status, 200);
+}
+
+async fn assert_tuned_is_served(cluster: &Cluster) {
+    for stream in [false, true, false, true] {
+        let mut body = asking_for("tuned");
+        body["stream"] = stream.into();
+        let reply = cluster.proxy.post(Api::Chat.path(), &body).await;
+        assert_eq!(
+            reply.generated().await.text,
+            expected_text(Api::Chat, &body, 5)
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_adapter_that_only_one_role_is_known_to_have_is_served() {
+    for (prefill, decode) in [("--lora tuned", ""), ("", "--lora tuned")] {
+        let cluster = cluster(Mode::Write, &[prefill], &[decode], RARE_PROBES).await;
+        ask(&cluster, "tuned").await.error(503).await;
+        for sim in cluster.workers() {
+            change_directly(sim, "load").await;
+        }
+        assert_tuned_is_served(&cluster).await;
+        assert_eq!(leg_counts(&cluster.prefill), [4]);
+    }
+}
+
+#[tokio::test]
+async fn an_adapter_that_nobody_is_known_to_have_is_found() {
+    let models = ["--model a", "--model b", "--model b"];
+    let cluster = cluster(Mode::NixlPull, &models, &models, RARE_PROBES).await;
+    change_directly(&cluster.prefill[2], "load").await;
+    change_directly(&cluster.decode[1], "load").await;
+    assert_tuned_is_served(&cluster).await;
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn an_adapter_that_is_loaded_on_demand_spreads_over_its_base_models_workers_only() {
+    let models = [
+        "--model a --lora tuned",
+        "--model a --resolvable-lora tuned",
+        "--model b --resolvable-lora tuned",
+    ];
+    let cluster = cluster(Mode::Read, &models, &models, RARE_PROBES).await;
+    eventually("the second pair serves the adapter too", async || {
+        assert_tuned_is_served(&cluster).await;
+        !legs(&cluster.prefill[1]).is_empty() && !legs(&cluster.decode[1]).is_empty()
+    })
+    .await;
+    assert_eq!(
+        leg_count(&cluster.prefill[2..]) + leg_count(&cluster.decode[2..]),
+        0
+    );
+    for worker in workers(&cluster.proxy).await {
+        assert_ne!(worker["models"], json!(["b", "tuned"]));
+    }
+}
+
+#[tokio::test]
+async fn the_first_request_for_an_adapter_on_demand_finds_its_base_model() {
+    let models = [
+        "--model a",
+        "--model b --resolvable-lora one --resolvable-lora two",
+    ];
+    let cluster = cluster(Mode::Write, &models, &models, RARE_PROBES).await;
+    // Round robin sends at least one of these to the wrong pair first.
+    for adapter in ["one", "two"] {
+        assert_eq!(ask(&cluster, adapter).await.status, 200);
+    }
+    assert!(!legs(&cluster.prefill[0]).is_empty());
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn an_adapter_that_was_unloaded_directly_is_served_where_it_is_left() {
+    let both = ["--lora tuned"; 2];
+    let flags = format!("{RARE_PROBES} --kv-hold-secs 5");
+    for mode in [Mode::Read, Mode::Write, Mode::NixlPull] {
+        let cluster = cluster(mode, &both, &both, &flags).await;
+        for sim in [&cluster.decode[0], &cluster.prefill[1]] {
+            change_directly(sim, "unload").await;
+            assert_tuned_is_served(&cluster).await;
+        }
+        for sim in cluster.workers() {
+            change_directly(sim, "unload").await;
+        }
+        let message = ask(&cluster, "tuned").await.error(404).await;
+        assert!(message.contains("does not exist"));
+        cluster.until_settled().await;
+    }
+}
+
+#[tokio::test]
+async fn made_up_names_get_404_and_share_their_checks() {
+    let cluster = pair(Mode::NixlPull, RARE_PROBES).await;
+    let ask_for = async |index| {
+        ask(&cluster, format!("made-up-{index}"))
+            .await
+            .error(404)
+            .await
+    };
+    futures_util::future::join_all((0..200).map(ask_for)).await;
+    assert_eq!(leg_counts(&cluster.prefill), [200]);
+    let listings = cluster.decode[0].observed().model_listings.get();
+    assert!((2..100).contains(&listings), "{listings}");
+}

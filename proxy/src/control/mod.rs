@@ -4,6 +4,7 @@
 
 pub(crate) mod instance;
 pub(crate) mod lifecycle;
+mod model_checks;
 pub(crate) mod node;
 pub(crate) mod probes;
 mod reports;

@@ -5,12 +5,12 @@
 
 use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
-use futures_util::future::join;
+use futures_util::future::join3;
 use hyper::http::uri::PathAndQuery;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::{reports, sleep::SleepState};
+use super::{model_checks, reports, sleep::SleepState};
 use crate::{
     config::Config,
     connector,
@@ -79,9 +79,10 @@ fn intervals_per_turn(outage: Option<Duration>, interval: Duration, daemons: u32
 
 impl Prober {
     async fn watch(self: Rc<Self>, worker: Arc<Worker>, needs_engines: bool) {
-        let checks = join(
+        let checks = join3(
             self.probe_forever(&worker, needs_engines),
             reports::follow(&self.config, &self.fleet, &self.upstream, &worker),
+            model_checks::run(&self.config, &self.fleet, &self.upstream, &worker),
         );
         worker.departed.run_until_cancelled(checks).await;
         // Legs stay open when their worker leaves the fleet, and only probes show if it has stopped.

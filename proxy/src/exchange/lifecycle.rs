@@ -39,7 +39,7 @@ use super::{
     relay::{Answer, AnswerBody, Ending},
     request::{ClientRequest, Forward},
     retry::Retries,
-    stored,
+    stale_models, stored,
     transfer::{Attempt, Transfer},
     upload::Upload,
 };
@@ -211,10 +211,25 @@ impl Exchange {
         let context = self.context.clone();
         let limit = TimeLimit::until_first_output(&context.config.deadlines, request.streams);
         context.retry_budget.refill_for_a_request();
+        let model = wanted.placement.model.as_deref();
+        model.inspect(|model| context.fleet.snapshot().note_demand(model));
+        let mut replans = 0;
         loop {
             // An ejection or a new engine that a shard has just found must be in the snapshot.
             context.fleet.until_published().await;
-            let plan = match self.plan(wanted)? {
+            let step = match self.plan(wanted) {
+                Ok(step) => step,
+                Err(error) => match model.filter(|_| replans == 0) {
+                    Some(model)
+                        if Box::pin(stale_models::recheck_after_no_plan(&context, model)).await =>
+                    {
+                        replans += 1;
+                        continue;
+                    }
+                    _ => return Err(error),
+                },
+            };
+            let plan = match step {
                 NextStep::Attempt(plan) => plan,
                 NextStep::FindStored(workers) => {
                     let sender = LegSender::new(&context, request, self.record.span());
@@ -227,6 +242,15 @@ impl Exchange {
                 Ok(Some(answer)) => {
                     self.end_transfer();
                     self.note_answer(&answer);
+                    if let Some(model) = model
+                        && replans < stale_models::MAX_REPLANS
+                        && stale_models::lacks_model(&answer)
+                        && Box::pin(stale_models::recheck_after_refusal(&context, model)).await
+                    {
+                        replans += 1;
+                        self.history.prefilled_on = None;
+                        continue;
+                    }
                     return Ok(answer);
                 }
                 Ok(None) => {

@@ -22,6 +22,7 @@ mod redact;
 mod relay;
 mod request;
 mod retry;
+mod stale_models;
 mod stored;
 mod transfer;
 mod upload;

@@ -4,6 +4,7 @@
 //! [`Fleet`] holds the workers. After each change the control thread builds an immutable
 //! [`Snapshot`] of them, which shards read without a lock.
 
+mod adapters;
 mod capabilities;
 mod eligible;
 #[cfg(any(test, feature = "benchmarks"))]
@@ -13,6 +14,7 @@ mod health;
 mod load;
 mod member;
 mod membership;
+mod model_check;
 mod models;
 mod pairing;
 mod pending;

@@ -32,7 +32,7 @@ impl Models {
         };
         let names = cards()
             .filter_map(|card| card["id"].as_str())
-            .filter(|name| name.len() <= MAX_NAME);
+            .filter(|name| Self::can_list(name));
         let bases = cards()
             .filter(|card| card["parent"].is_null())
             .filter_map(|card| card["id"].as_str());
@@ -49,15 +49,25 @@ impl Models {
             && self.names.iter().all(|name| name.len() <= MAX_NAME)
     }
 
+    pub(super) fn can_list(name: &str) -> bool {
+        name.len() <= MAX_NAME
+    }
+
     pub fn is_unknown(&self) -> bool {
         self.names.is_empty()
     }
 
     /// The names that are not adapters.
     pub(super) fn aliases(&self) -> impl Iterator<Item = &String> {
-        self.names
-            .iter()
-            .filter(|name| self.bases.contains(&hash::of(name.as_bytes())))
+        self.names.iter().filter(|name| self.is_alias(name))
+    }
+
+    pub(super) fn adapters(&self) -> impl Iterator<Item = &String> {
+        self.names.iter().filter(|name| !self.is_alias(name))
+    }
+
+    fn is_alias(&self, name: &str) -> bool {
+        self.bases.contains(&hash::of(name.as_bytes()))
     }
 
     /// A hash of the base models. Workers with the same hash can pair with the same other workers.

@@ -3,8 +3,13 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use super::{EligibleSlots, HealthStatus, Member, Worker, WorkerId, member::describe_all};
+use super::{
+    EligibleSlots, HealthStatus, Member, Worker, WorkerId,
+    adapters::{self, PartialAdapters},
+    member::describe_all,
+};
 use crate::config::{Config, Routing};
 
 /// For this long after a model's last worker has left, its clients get 503 rather than 404. The
@@ -16,6 +21,7 @@ pub(crate) struct Snapshot {
     /// All workers, whatever they serve.
     pub all_models: Arc<EligibleSlots>,
     by_model: HashMap<String, Arc<EligibleSlots>>,
+    partial_adapters: PartialAdapters,
     /// Models whose last worker has left, and until when they are remembered.
     departed_models: HashMap<String, Instant>,
     /// The workers whose models are unknown.
@@ -50,7 +56,13 @@ impl Snapshot {
             .members
             .iter()
             .filter(|member| member.info.models.is_unknown());
+        let is_partial = |name: &str| {
+            by_model
+                .get(name)
+                .is_some_and(|slots| !Arc::ptr_eq(slots, &all_models))
+        };
         Self {
+            partial_adapters: PartialAdapters::of(&all_models.members, is_partial),
             departed_models: previous
                 .map(|old| old.models_absent_from(&by_model))
                 .unwrap_or_default(),
@@ -107,6 +119,32 @@ impl Snapshot {
             }
             None => &self.all_models,
         }
+    }
+
+    pub fn is_listed(&self, model: &str) -> bool {
+        self.by_model.contains_key(model)
+    }
+
+    /// Call this for each request. Now and then, it has the workers that lack the request's adapter
+    /// asked for it, so that its requests do not all stay on the first workers that listed it.
+    pub fn note_demand(&self, model: &str) {
+        if self.partial_adapters.take_turn(model) {
+            self.check_workers_without(model);
+        }
+    }
+
+    /// Asks the workers that lack an adapter which others list. Each token is cancelled when one
+    /// worker's answer is in the snapshot.
+    pub fn check_workers_without(&self, adapter: &str) -> Vec<CancellationToken> {
+        match self.partial_adapters.contains(adapter) {
+            true => adapters::check_workers(self.members(), adapter, false),
+            false => Vec::new(),
+        }
+    }
+
+    /// The same for any name, and for every worker that lists it or could load it.
+    pub fn check_all_workers(&self, model: &str) -> Vec<CancellationToken> {
+        adapters::check_workers(self.members(), model, true)
     }
 
     pub fn members(&self) -> &[Arc<Member>] {

@@ -15,7 +15,8 @@ use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, worker_state::WorkerState,
+    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, model_check::ModelChecks,
+    worker_state::WorkerState,
 };
 use crate::{hash, kernel::WorkerCounter, lock};
 
@@ -36,6 +37,7 @@ pub(crate) struct Worker {
     pub ejections: AtomicU64,
     /// Notified to have the worker probed ahead of schedule.
     pub probe_now: Notify,
+    pub model_checks: ModelChecks,
     /// Cancelled when the worker leaves the fleet.
     pub departed: CancellationToken,
     /// One for each DP rank.
@@ -67,6 +69,7 @@ impl Worker {
             failures: AtomicU64::new(0),
             ejections: AtomicU64::new(0),
             probe_now: Notify::new(),
+            model_checks: ModelChecks::default(),
             departed: CancellationToken::new(),
             has_recent_failures: AtomicBool::new(false),
             served: AtomicBool::new(false),

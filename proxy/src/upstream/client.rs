@@ -6,7 +6,7 @@ use std::{rc::Rc, sync::Arc};
 use bytes::Bytes;
 use hyper::{
     HeaderMap, Method, Request, StatusCode,
-    header::{AUTHORIZATION, HOST, HeaderValue},
+    header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue},
     http::uri::PathAndQuery,
 };
 use serde_json::Value;
@@ -89,7 +89,7 @@ impl Upstream {
         target: &PathAndQuery,
         checks: &HealthChecks,
     ) -> Result<Bytes, LegError> {
-        let answer = timeout(checks.timeout, self.fetch(worker, target)).await;
+        let answer = timeout(checks.timeout, self.fetch(worker, target, None)).await;
         match answer.map_err(|_| Fault::Late(Deadline::Probe))?? {
             (StatusCode::OK, body) => Ok(body),
             (status, _) => Err(Fault::Status(status).into()),
@@ -111,20 +111,34 @@ impl Upstream {
         }
     }
 
+    /// Returns the answer, whatever its status. The caller bounds the wait.
+    pub async fn post(
+        &self,
+        worker: &Arc<Worker>,
+        path: &'static str,
+        body: Value,
+    ) -> Result<(StatusCode, Bytes), LegError> {
+        let target = PathAndQuery::from_static(path);
+        self.fetch(worker, &target, Some(body.to_string().into()))
+            .await
+    }
+
+    /// Sends a POST if there is a `json` body, and otherwise a GET.
     async fn fetch(
         &self,
         worker: &Arc<Worker>,
         target: &PathAndQuery,
+        json: Option<Bytes>,
     ) -> Result<(StatusCode, Bytes), LegError> {
         let mut reuse = Reuse::Allowed;
         loop {
-            let request = self.request(
-                worker,
-                Method::GET,
-                target.clone(),
-                HeaderMap::new(),
-                Chunks::default(),
-            );
+            let (mut method, mut headers) = (Method::GET, HeaderMap::new());
+            if json.is_some() {
+                method = Method::POST;
+                headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            }
+            let body = json.clone().unwrap_or_default().into();
+            let request = self.request(worker, method, target.clone(), headers, body);
             match self.connect(worker, reuse).await?.send(request, None).await {
                 Err(error) if error.fault == Fault::Stale => reuse = Reuse::Never,
                 Err(error) => return Err(error),

@@ -79,6 +79,9 @@ pub struct SimConfig {
     /// LoRA adapters that it starts with
     #[arg(long)]
     pub lora: Vec<String>,
+    /// LoRA adapters that it loads when a request names them, as with a resolver plugin
+    #[arg(long)]
+    pub resolvable_lora: Vec<String>,
     /// What /version says; 0.19, 0.20 and 0.26 also behave as those releases do
     #[arg(long, default_value = "0.35.0")]
     pub vllm_version: String,

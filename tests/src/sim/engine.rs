@@ -74,8 +74,14 @@ impl Engine {
             self.ranks.iter().map(|_| RankCache::default()).collect();
     }
 
+    /// Like vLLM's check of a request's model, this loads an adapter that a resolver finds.
     pub fn serves(&self, model: &str) -> bool {
-        model == self.config.model || self.adapters.borrow().iter().any(|name| name == model)
+        let is_in = |names: &[String]| names.iter().any(|name| name == model);
+        let mut adapters = self.adapters.borrow_mut();
+        if is_in(&self.config.resolvable_lora) && !is_in(&adapters) {
+            adapters.push(model.to_owned());
+        }
+        model == self.config.model || is_in(&adapters)
     }
 
     /// Takes the time that a prompt needs, and returns how many of its tokens were cached.

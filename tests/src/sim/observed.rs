@@ -76,6 +76,7 @@ pub struct Observed {
     /// The queries of health checks, by which a test can tell who made them.
     pub probers: Mutex<BTreeSet<String>>,
     pub scrapes: Counter,
+    pub model_listings: Counter,
     pub connections: Counter,
     pub bytes_received: Counter,
     pub bytes_sent: Counter,

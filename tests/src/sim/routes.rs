@@ -137,7 +137,10 @@ async fn get(engine: &Engine, path: &str) -> Reply {
         "/v1/models" if engine.has(Fault::Unlisted) => {
             reply::error(StatusCode::UNAUTHORIZED, "Unauthorized")
         }
-        "/v1/models" => reply::json(&models(engine)),
+        "/v1/models" => {
+            engine.shared.observed.model_listings.add(1);
+            reply::json(&models(engine))
+        }
         "/query" => reply::json(&bootstrap(engine)),
         "/metrics" => {
             engine.shared.observed.scrapes.add(1);
@@ -180,6 +183,14 @@ fn post(engine: &Engine, head: &Parts, body: &Value) -> Reply {
     match (head.uri.path(), engine.shared.faults.lock().unwrap().draw()) {
         (_, Some(Fault::BadRequest)) => reply::error(StatusCode::BAD_REQUEST, "a simulated fault"),
         (_, Some(_)) => reply::error(StatusCode::INTERNAL_SERVER_ERROR, "a simulated fault"),
+        ("/tokenize", None)
+            if body["model"]
+                .as_str()
+                .is_some_and(|model| !engine.serves(model)) =>
+        {
+            let message = format!("The model {} does not exist.", body["model"]);
+            reply::error(StatusCode::NOT_FOUND, &message)
+        }
         ("/tokenize", None) => {
             let tokens = tokenizer::render(body);
             reply::json(

@@ -1,0 +1,98 @@
+//! Decides which workers to ask about a model when their lists may be out of date.
+//!
+//! LoRA adapters are loaded and unloaded on workers directly, and some workers load one only when a
+//! request names it. So an adapter that is missing from a worker's list may still be served there.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{Member, Models};
+
+/// While requests name an adapter, the workers that lack it are asked at pauses that double from the
+/// first of these to the second.
+const MIN_PAUSE_MS: u64 = 250;
+const MAX_PAUSE_MS: u64 = 30_000;
+
+/// The adapters that some of a snapshot's workers list and others do not.
+pub(super) struct PartialAdapters {
+    created: Instant,
+    /// When to ask about each one next, in milliseconds after `created`.
+    due: HashMap<String, AtomicU64>,
+}
+
+impl PartialAdapters {
+    pub fn of(members: &[Arc<Member>], is_partial: impl Fn(&str) -> bool) -> Self {
+        let mut due = HashMap::new();
+        for name in members
+            .iter()
+            .flat_map(|member| member.info.models.adapters())
+        {
+            if !due.contains_key(name) && is_partial(name) {
+                due.insert(name.clone(), AtomicU64::new(0));
+            }
+        }
+        Self {
+            created: Instant::now(),
+            due,
+        }
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.due.contains_key(name)
+    }
+
+    /// Returns true for one caller each time that a pause has ended.
+    pub fn take_turn(&self, name: &str) -> bool {
+        self.due.get(name).is_some_and(|due| {
+            let now = self.created.elapsed().as_millis() as u64;
+            let next = |due| (due <= now).then(|| now + now.clamp(MIN_PAUSE_MS, MAX_PAUSE_MS));
+            due.fetch_update(Relaxed, Relaxed, next).is_ok()
+        })
+    }
+}
+
+/// Has the serving workers that could have a model read their lists again, and returns each check's
+/// `done`. Workers that list the model already are asked only with `including_listers`.
+pub(super) fn check_workers(
+    members: &[Arc<Member>],
+    name: &str,
+    including_listers: bool,
+) -> Vec<CancellationToken> {
+    if !Models::can_list(name) {
+        return Vec::new();
+    }
+    let lists_it = |member: &Member| member.info.models.names.iter().any(|known| known == name);
+    let families: HashMap<_, _> = members
+        .iter()
+        .filter(|member| lists_it(member))
+        .map(|member| (member.family, &member.info.models))
+        .collect();
+    let is_listed = !families.is_empty();
+    let is_base = families
+        .values()
+        .any(|models| models.aliases().any(|alias| alias == name));
+    // A worker with other weights might load some other adapter of this name.
+    let could_load = |member: &Member| {
+        let shares_weights = |models: &&Models| models.shares_weights_with(&member.info.models);
+        !is_base && (!is_listed || families.values().any(shares_weights))
+    };
+    members
+        .iter()
+        .filter(|member| member.serving && !member.info.models.is_unknown())
+        .filter_map(|member| {
+            let checks = &member.worker.model_checks;
+            match lists_it(member) {
+                true => including_listers.then(|| checks.join(None, is_listed)),
+                false => could_load(member).then(|| checks.join(Some(name), is_listed)),
+            }
+        })
+        .collect()
+}
