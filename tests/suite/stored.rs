@@ -99,7 +99,10 @@ async fn a_failed_follow_up_is_retried_on_the_same_worker() {
     let cluster = cluster(Mode::Read, &[""], &["", ""], "").await;
     let first = cluster
         .proxy
-        .post("/v1/responses", &json!({"input": "a"}))
+        .post(
+            "/v1/responses",
+            &json!({"input": "a", "max_output_tokens": 5}),
+        )
         .await;
     let id = first.json().await["id"].take();
     let storing = cluster

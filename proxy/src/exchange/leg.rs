@@ -6,7 +6,10 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use hyper::{Response, header::HeaderValue};
+use hyper::{
+    Response,
+    header::{HeaderValue, TRANSFER_ENCODING},
+};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -14,7 +17,7 @@ use super::{
     failure::LegFailure,
     headers,
     relay::{self, Answer},
-    request::ClientRequest,
+    request::{ClientRequest, Forward},
 };
 use crate::{
     body::{Changes, Chunks, Output},
@@ -90,8 +93,8 @@ impl<'a> LegSender<'a> {
         let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
         headers.insert(headers::REQUEST_ID, request_id);
         let rank = (pins_rank && slot.member.has_several_ranks()).then_some(slot.rank);
-        if let Some(rank) = rank {
-            headers.insert(headers::RANK, rank.into());
+        if rank.is_some() {
+            headers.insert(headers::RANK, slot.rank_header().into());
         }
         let span = self.parent_span.map(|parent| {
             let mut span = parent.leg(worker.spec.role.name());
@@ -130,8 +133,15 @@ impl<'a> LegSender<'a> {
                 Changes::default(),
             );
             let response = self.send(connection, slot, pins_rank, &request_id, body);
+            let mut response = response.await?;
+            if matches!(request.how, Forward::Passed)
+                && response.status().is_success()
+                && response.headers().contains_key(TRANSFER_ENCODING)
+            {
+                response.extensions_mut().insert(relay::MayStream);
+            }
             let format = request.event_format();
-            let mut answer = relay::open(context, response.await?, load, format).await?;
+            let mut answer = relay::open(context, response, load, format).await?;
             answer.body_mut().wait_for_output().await?;
             Ok(answer)
         };

@@ -46,6 +46,10 @@ const GROWTH_STEP: u64 = 256;
 
 pub(super) type Answer = Response<AnswerBody>;
 
+/// Marks a response that may be a stream of any type. None of its body is held back.
+#[derive(Clone)]
+pub(super) struct MayStream;
+
 pub(super) struct AnswerBody {
     /// What has been read but not sent yet.
     held: Bytes,
@@ -98,7 +102,7 @@ pub(super) async fn open(
             body.rest = Rest::Events(stream);
         }
         _ => {
-            if !is_stream {
+            if !is_stream && head.extensions.get::<MayStream>().is_none() {
                 let limit = format.map_or(HOLD_UP_TO, |_| HOLD_TEXT_UP_TO);
                 body.held = reply.read_up_to(limit).await?;
             }

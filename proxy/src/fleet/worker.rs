@@ -15,7 +15,8 @@ use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, worker_state::WorkerState,
+    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, model_check::ModelChecks,
+    worker_state::WorkerState,
 };
 use crate::{hash, kernel::WorkerCounter, lock};
 
@@ -26,7 +27,7 @@ pub(crate) struct WorkerId(u64);
 pub(crate) struct Worker {
     pub id: WorkerId,
     pub spec: WorkerSpec,
-    /// `host:port`, for logs and labels.
+    /// `host:port` and any path, for logs and labels.
     pub name: String,
     pub host_header: HeaderValue,
     pub traffic: Option<Arc<WorkerCounter>>,
@@ -36,6 +37,7 @@ pub(crate) struct Worker {
     pub ejections: AtomicU64,
     /// Notified to have the worker probed ahead of schedule.
     pub probe_now: Notify,
+    pub model_checks: ModelChecks,
     /// Cancelled when the worker leaves the fleet.
     pub departed: CancellationToken,
     /// One for each DP rank.
@@ -57,7 +59,8 @@ impl Worker {
         let load = |rank| Arc::new(Load::new(hash::of(format!("{name}@{rank}").as_bytes())));
         Self {
             id: WorkerId(NEXT_ID.fetch_add(1, Relaxed)),
-            host_header: HeaderValue::from_str(&name).expect("an endpoint is plain ASCII"),
+            host_header: HeaderValue::try_from(spec.endpoint.authority())
+                .expect("an endpoint is plain ASCII"),
             loads: (0..spec.dp_size).map(load).collect(),
             name,
             traffic,
@@ -66,6 +69,7 @@ impl Worker {
             failures: AtomicU64::new(0),
             ejections: AtomicU64::new(0),
             probe_now: Notify::new(),
+            model_checks: ModelChecks::default(),
             departed: CancellationToken::new(),
             has_recent_failures: AtomicBool::new(false),
             served: AtomicBool::new(false),

@@ -104,8 +104,11 @@ impl Run {
         }
         let mut request = Request::parse(api, headers, &body)?;
         request.apply(&engine.config, &body);
-        let rank =
-            engine.config.ranks().start + request.rank.unwrap_or_else(|| engine.choose_rank());
+        // A header that is out of range is refused below.
+        let rank = request
+            .rank
+            .and_then(|header| engine.config.rank_for_header(header))
+            .unwrap_or_else(|| engine.config.ranks().start + engine.choose_rank());
         let unpairable = || Rejection {
             status: StatusCode::INTERNAL_SERVER_ERROR,
             message: "the leg cannot pair".into(),

@@ -17,7 +17,17 @@ use super::{
 };
 
 pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io::Result<Reply> {
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
+    if !engine.config.root_path.is_empty() && head.uri != "/query" {
+        let target = head.uri.to_string();
+        match target
+            .strip_prefix(&engine.config.root_path)
+            .map(str::parse)
+        {
+            Some(Ok(route)) => head.uri = route,
+            _ => return Ok(reply::error(StatusCode::NOT_FOUND, "Not Found")),
+        }
+    }
     if head.method == "POST" && engine.has(Fault::SlowToRead) {
         tokio::time::sleep(Duration::from_secs(14)).await;
     }
@@ -38,6 +48,9 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
             .is_none_or(|given| *given != format!("Bearer {key}"))
     {
         return Ok(reply::error(StatusCode::UNAUTHORIZED, "Unauthorized"));
+    }
+    if path.starts_with("/trainer/") {
+        return Ok(trainer_route(&head));
     }
     if head.method == "GET" {
         let prober = head.uri.query().filter(|_| path == "/health");
@@ -74,6 +87,23 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
     }
 }
 
+/// The routes that a trainer adds to vLLM. They take any method and any body.
+fn trainer_route(head: &Parts) -> Reply {
+    match head.uri.path().strip_prefix("/trainer/stream/") {
+        Some(kind) => {
+            let content_type = match kind {
+                "events" => "text/event-stream",
+                _ => "application/x-ndjson",
+            };
+            reply::written(content_type, async |out| {
+                out.write("first\n").await;
+                std::future::pending().await
+            })
+        }
+        None => reply::text(StatusCode::OK, head.method.to_string()),
+    }
+}
+
 async fn get(engine: &Engine, path: &str) -> Reply {
     let config = &engine.config;
     match path {
@@ -100,11 +130,17 @@ async fn get(engine: &Engine, path: &str) -> Reply {
             let is_sleeping = engine.has(Fault::Asleep) || engine.has(Fault::BrieflyPaused);
             reply::json(&json!({"is_sleeping": is_sleeping}))
         }
+        "/version" if config.rust_frontend => {
+            reply::json(&json!({"version": config.vllm_version, "rust_frontend_version": "0.1.0"}))
+        }
         "/version" => reply::json(&json!({"version": config.vllm_version})),
         "/v1/models" if engine.has(Fault::Unlisted) => {
             reply::error(StatusCode::UNAUTHORIZED, "Unauthorized")
         }
-        "/v1/models" => reply::json(&models(engine)),
+        "/v1/models" => {
+            engine.shared.observed.model_listings.add(1);
+            reply::json(&models(engine))
+        }
         "/query" => reply::json(&bootstrap(engine)),
         "/metrics" => {
             engine.shared.observed.scrapes.add(1);
@@ -114,7 +150,7 @@ async fn get(engine: &Engine, path: &str) -> Reply {
     }
 }
 
-/// Mooncake's list of a prefill worker's engines.
+/// Mooncake's list of a prefill worker's engines. Each node's server counts from its own first rank.
 fn bootstrap(engine: &Engine) -> Value {
     let rank = |rank: u16| {
         let workers = Peer::of(&engine.config).notify_addresses(rank).enumerate();
@@ -122,7 +158,7 @@ fn bootstrap(engine: &Engine) -> Value {
             .map(|(tp, address)| (tp.to_string(), json!({"0": address})))
             .collect();
         (
-            rank.to_string(),
+            (rank - engine.config.ranks().start).to_string(),
             json!({"engine_id": engine.id_of(rank), "worker_addr": addresses}),
         )
     };
@@ -147,6 +183,14 @@ fn post(engine: &Engine, head: &Parts, body: &Value) -> Reply {
     match (head.uri.path(), engine.shared.faults.lock().unwrap().draw()) {
         (_, Some(Fault::BadRequest)) => reply::error(StatusCode::BAD_REQUEST, "a simulated fault"),
         (_, Some(_)) => reply::error(StatusCode::INTERNAL_SERVER_ERROR, "a simulated fault"),
+        ("/tokenize", None)
+            if body["model"]
+                .as_str()
+                .is_some_and(|model| !engine.serves(model)) =>
+        {
+            let message = format!("The model {} does not exist.", body["model"]);
+            reply::error(StatusCode::NOT_FOUND, &message)
+        }
         ("/tokenize", None) => {
             let tokens = tokenizer::render(body);
             reply::json(
