@@ -158,16 +158,20 @@ def check_usage(proxy: Server, prefill: Server) -> str:
     return "cached tokens are prefill's in five APIs, streamed and not"
 
 
-def check_forced_tool(proxy: Server) -> str:
+def check_forced_tool(proxy: Server, prefill: Server) -> str:
+    """Without params, prefill is an ordinary server, so it says what is right."""
     schema = {"type": "object", "properties": {"warm": {"type": "boolean"}}, "required": ["warm"]}
     tool = {"name": "report", "input_schema": {**schema, "additionalProperties": False}}
-    body = {**GREEDY, "max_tokens": 100, "messages": QUESTION, "tools": [tool]}
-    choices = [{"type": "tool", "name": "report"}, {"type": "any"}]
-    for choice in choices:
-        message = json.loads(proxy.request("/v1/messages", {**body, "tool_choice": choice}))
-        if "report" not in [block.get("name") for block in message["content"]]:
-            raise Failure(f"tool_choice {choice} gave {message['content']}")
-    return "a message calls the tool that it must"
+    body = {**GREEDY, "max_tokens": 60, "messages": QUESTION, "tools": [tool]}
+
+    def content(server: Server, choice: dict[str, str]) -> list[Any]:
+        message = json.loads(server.request("/v1/messages", {**body, "tool_choice": choice}))
+        return [{**block, "id": None} for block in message["content"]]
+
+    for choice in ({"type": "tool", "name": "report"}, {"type": "any"}):
+        if (got := content(proxy, choice)) != (expected := content(prefill, choice)):
+            raise Failure(f"tool_choice {choice} gave {got}, but one server gives {expected}")
+    return "messages that must call a tool equal one server's"
 
 
 def check_clean_up(proxy: Server, prefill: Server, decode: Server, mode: str) -> str:
@@ -243,7 +247,7 @@ def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Ba
         print(f"{mode}:", check_transfer(mode, decode, baseline))
         print(f"{mode}:", check_clients(proxy, decode, baseline))
         print(f"{mode}:", check_usage(proxy, prefill))
-        print(f"{mode}:", check_forced_tool(proxy))
+        print(f"{mode}:", check_forced_tool(proxy, prefill))
         for tester in LOAD_TESTERS:
             print(f"{mode}:", check_bench(mode, tester, proxy))
         print(f"{mode}:", check_released(prefill, decode))

@@ -34,7 +34,7 @@ HOLD_SECONDS = 60  # MoRI-IO's default
 SERVE_FLAGS = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --block-size 32"
     " --kv-cache-memory-bytes 400000000 --enable-scale-out --enable-tokenizer-info-endpoint"
-    " --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser hermes"
+    " --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser pythonic"
 )
 SERVE_ENV = {
     "VLLM_ENABLE_RESPONSES_API_STORE": "1",
