@@ -22,6 +22,7 @@ mod fleet;
 pub mod fuzz;
 mod hash;
 mod kernel;
+mod kv_events;
 mod listen;
 mod mutex;
 mod planner;

@@ -25,6 +25,7 @@ use crate::{
     discovery::kubernetes,
     fleet::{Fleet, WorkerSpec},
     kernel::{GuardedPorts, Kernel},
+    kv_events,
     listen::Ports,
     runtime,
     server::{Credentials, Server, ShardHandle},
@@ -117,6 +118,8 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         shard_metrics,
         recorder,
     ));
+
+    kv_events::start(server.clone())?;
 
     let mut node = Node::new(exporter.clone(), ports, shards);
     let mut ownership = ownership.confirm(ports.clients.address)?;

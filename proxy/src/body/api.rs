@@ -45,6 +45,8 @@ pub(crate) struct Changes<'a> {
     pub nests_params: bool,
     /// Has a prompt that is too long refused, rather than cut to fit.
     pub refuses_truncation: bool,
+    /// The leg has a tag in its header, which the body must neither hide nor distort.
+    pub is_tagged: bool,
 }
 
 type Change<'a> = (Key, Option<&'a str>);
@@ -89,6 +91,9 @@ impl JsonBody {
         if changes.refuses_truncation {
             members.extend(self.truncating_member(api).map(|key| (key, None)));
         }
+        if changes.is_tagged {
+            members.push((Key::SessionId, None));
+        }
         let params = (Key::KvTransferParams, changes.params);
         members.extend([(Key::RequestId, changes.request_id), params]);
 
@@ -109,10 +114,12 @@ impl JsonBody {
             members: &sampling_params,
             inner: Some((Key::ExtraArgs, &extra_args)),
         };
-        self.splice(&Edit {
+        let edit = Edit {
             members: &members,
             inner: Some((Key::SamplingParams, &sampling_params)),
-        })
+        };
+        // That member would have hits reported as stores, which no removal ever follows.
+        self.splice(&edit, changes.is_tagged.then_some(Key::KvCacheReportMode))
     }
 
     fn has_extra_args(&self) -> bool {

@@ -64,11 +64,13 @@ impl JsonBody {
 
     /// Returns the body without the members that a client could use to redirect a transfer.
     pub fn sanitized(&self) -> Chunks {
-        self.splice(&Edit::default())
+        self.splice(&Edit::default(), None)
     }
 
-    pub(super) fn splice(&self, edit: &Edit<'_>) -> Chunks {
-        splice::apply(&self.bytes, &self.root, edit, self.keeps_ec_params)
+    /// `unwanted` is removed at every level that reaches the engine.
+    pub(super) fn splice(&self, edit: &Edit<'_>, unwanted: Option<Key>) -> Chunks {
+        let ec_params = (!self.keeps_ec_params).then_some(Key::EcTransferParams);
+        splice::apply(&self.bytes, &self.root, edit, [unwanted, ec_params])
     }
 
     /// The raw value of a top-level member, unless it is absent or null.

@@ -53,6 +53,7 @@ keys! {
     IncludeReasoning = "include_reasoning",
     Input = "input",
     Instructions = "instructions",
+    KvCacheReportMode = "kv_cache_report_mode",
     KvTransferParams = "kv_transfer_params",
     Logprobs = "logprobs",
     MaxCompletionTokens = "max_completion_tokens",

@@ -30,10 +30,11 @@ pub(crate) enum DecodeOnlyReason {
     Truncation,
     UnpinnedRank,
     HoldEnded,
+    CachedOnDecode,
 }
 
 impl DecodeOnlyReason {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::SeveralChoices,
         Self::PromptList,
         Self::BeamSearch,
@@ -48,6 +49,7 @@ impl DecodeOnlyReason {
         Self::Truncation,
         Self::UnpinnedRank,
         Self::HoldEnded,
+        Self::CachedOnDecode,
     ];
 
     pub fn label(self) -> &'static str {
@@ -66,6 +68,7 @@ impl DecodeOnlyReason {
             Self::Truncation => "truncation",
             Self::UnpinnedRank => "unpinned_rank",
             Self::HoldEnded => "hold_ended",
+            Self::CachedOnDecode => "cached_on_decode",
         }
     }
 
@@ -85,6 +88,7 @@ impl DecodeOnlyReason {
             Self::Truncation => "a request whose prompt may be truncated",
             Self::UnpinnedRank => "a request in an API whose prefill rank cannot be chosen",
             Self::HoldEnded => "a request that outlasted prefill's hold",
+            Self::CachedOnDecode => "a prompt that decode has cached",
         }
     }
 }

@@ -59,11 +59,11 @@ pub(super) fn apply(
     source: &Bytes,
     root: &Object,
     edit: &Edit<'_>,
-    keeps_ec_params: bool,
+    unwanted: [Option<Key>; 2],
 ) -> Chunks {
     let mut writer = Writer {
         source,
-        keeps_ec_params,
+        unwanted,
         chunks: VecDeque::new(),
         copied: BytesMut::with_capacity(SHARE_FROM),
     };
@@ -76,7 +76,7 @@ pub(super) fn apply(
 
 struct Writer<'a> {
     source: &'a Bytes,
-    keeps_ec_params: bool,
+    unwanted: [Option<Key>; 2],
     chunks: VecDeque<Bytes>,
     copied: BytesMut,
 }
@@ -89,7 +89,7 @@ impl Writer<'_> {
         for member in &object.members {
             // vLLM parses peer addresses out of a body's `request_id` when it rejects a leg.
             let dropped = member.key == Key::KvTransferParams
-                || (member.key == Key::EcTransferParams && !self.keeps_ec_params)
+                || self.unwanted.contains(&Some(member.key))
                 || (is_root && member.key == Key::RequestId)
                 || edit.members.iter().any(|(key, _)| *key == member.key);
             if !dropped && member.inner.is_none() {

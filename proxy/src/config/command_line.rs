@@ -76,7 +76,7 @@ impl Config {
             )?,
             config.workers.check()?,
             config.kubernetes.check(&config.workers)?,
-            config.routing.check(config.workers.disaggregated)?,
+            config.routing.check(config.workers.disaggregated),
         ]
         .concat();
         Ok((config, warnings))

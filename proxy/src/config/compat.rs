@@ -20,19 +20,16 @@ pub(super) const FLAGS: &[(Handling, &[&str])] = &[
         &["eviction-interval-secs", "eviction-interval"],
     ),
     (
-        Handling::Warn("it tunes kv_aware, which is not supported"),
-        &[
-            "router-temperature",
-            "kv-penalty-host",
-            "kv-penalty-external",
-            "kv-penalty-disk",
-            "kv-aware-session-affinity-ttl-secs",
-            "kv-event-source",
-            "kv-event-replay-source",
-            "kv-event-block-size",
-            "kv-event-model",
-            "pd-kv-events",
-        ],
+        Handling::Warn("cache_aware always takes the best slot"),
+        &["router-temperature"],
+    ),
+    (
+        Handling::Warn("use --decode-policy sticky_least_loaded and --session-idle-secs"),
+        &["kv-aware-session-affinity-ttl-secs"],
+    ),
+    (
+        Handling::Warn("the events and the workers say that themselves"),
+        &["kv-event-block-size", "kv-event-model"],
     ),
     (
         Handling::Warn(

@@ -11,6 +11,7 @@ mod compat_variables;
 mod environment;
 mod failures;
 mod kubernetes;
+mod kv_events;
 mod limits;
 #[cfg(test)]
 mod reference;
@@ -27,6 +28,7 @@ pub(crate) use self::{
     access::{Access, Key, Keys},
     command_line::Config,
     failures::{Breaker, Deadlines, HealthChecks, Retries},
+    kv_events::{EventSource, ZmqAddress},
     limits::Limits,
     routing::{PolicyName, Routing},
     serving::EbpfMode,

@@ -3,11 +3,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use hyper::http::uri::PathAndQuery;
 
-use super::values::{fraction, multiplier, positive_seconds, seconds};
+use super::{
+    kv_events::KvEvents,
+    values::{fraction, multiplier, positive_seconds, seconds},
+};
 use crate::{endpoint::parse_path_prefix, role::Role};
 
 #[derive(Clone, Debug, Args)]
@@ -46,7 +48,7 @@ pub(crate) struct Routing {
     /// Time over which a worker that joins a busy fleet is brought up to its full share of requests
     #[arg(id = "warm-up-secs", long, value_name = "SECS", default_value = "30", value_parser = seconds)]
     pub warm_up: Duration,
-    /// Let a decode worker serve a request alone if its prompt is estimated to have fewer tokens than this
+    /// Let a decode worker serve a request alone if it is estimated to lack fewer of the prompt's tokens than this
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub min_prefill_tokens: u64,
     /// While no prefill worker is healthy, let decode workers serve requests alone instead of answering 503
@@ -58,11 +60,14 @@ pub(crate) struct Routing {
     /// Say in response headers which slots served a request, and why
     #[arg(long)]
     pub routing_headers: bool,
+    #[command(flatten)]
+    pub kv_events: KvEvents,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub(crate) enum PolicyName {
+    #[value(alias = "kv_aware")]
     CacheAware,
     LeastLoaded,
     RoundRobin,
@@ -71,9 +76,6 @@ pub(crate) enum PolicyName {
     ConsistentHash,
     RendezvousHash,
     StickyLeastLoaded,
-    /// vllm-router has this policy. It is parsed so that the error can name a replacement.
-    #[value(hide = true)]
-    KvAware,
 }
 
 fn pass_prefix(text: &str) -> Result<PathAndQuery, String> {
@@ -93,6 +95,19 @@ impl Routing {
         for_role.or(self.policy).unwrap_or(default)
     }
 
+    /// Whether decode's policy was left for the proxy to choose.
+    pub fn has_default_decode_policy(&self) -> bool {
+        self.decode_policy.or(self.policy).is_none()
+    }
+
+    /// Whether KV events would change any decision about this role's slots.
+    pub fn uses_kv_events(&self, role: Role) -> bool {
+        let decode_uses_them = self.has_default_decode_policy() || self.min_prefill_tokens > 0;
+        !self.kv_events.no_kv_events
+            && (self.policy(role) == PolicyName::CacheAware
+                || (role == Role::Decode && decode_uses_them))
+    }
+
     /// Returns `None` if the checks are off, or if nothing would use their results. With
     /// `is_needed`, something other than this role's policy does.
     pub fn load_check_interval(&self, role: Role, is_needed: bool) -> Option<Duration> {
@@ -105,17 +120,11 @@ impl Routing {
     }
 
     /// Returns a warning for each flag that has no effect.
-    pub(super) fn check(&self, disaggregated: bool) -> Result<Vec<String>> {
+    pub(super) fn check(&self, disaggregated: bool) -> Vec<String> {
         let (prefill, decode) = (
             ("--prefill-policy", self.prefill_policy),
             ("--decode-policy", self.decode_policy),
         );
-        for (flag, policy) in [("--policy", self.policy), prefill, decode] {
-            ensure!(
-                policy != Some(PolicyName::KvAware),
-                "{flag} kv_aware is not supported: use cache_aware"
-            );
-        }
         let need_disaggregation = [
             (prefill.0, prefill.1.is_some()),
             (decode.0, decode.1.is_some()),
@@ -125,8 +134,9 @@ impl Routing {
         let unused = need_disaggregation
             .into_iter()
             .filter(|&(_, given)| given && !disaggregated);
-        Ok(unused
+        unused
             .map(|(flag, _)| format!("{flag} has no effect: it needs --vllm-pd-disaggregation"))
-            .collect())
+            .chain(self.kv_events.check())
+            .collect()
     }
 }

@@ -1,5 +1,5 @@
-//! Runs the control thread's periodic jobs: expiring silent workers, advancing warm-ups, collecting
-//! the shards' metrics and updating the XDP program's tables.
+//! Runs the control thread's periodic jobs: expiring silent workers, advancing warm-ups, comparing
+//! workers' speeds, collecting the shards' metrics and updating the XDP program's tables.
 
 use std::{rc::Rc, time::Duration};
 
@@ -21,6 +21,7 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
         sleep(TICK).await;
         fleet.expire();
         fleet.continue_warm_ups();
+        fleet.compare_speeds();
         exporter.upkeep();
         if tick % TICKS_PER_TREND_SAMPLE == 1 {
             exporter.sample_trends();

@@ -12,6 +12,8 @@ use hyper::{
 use crate::connector::AttemptId;
 
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// vLLM repeats this header in its KV events, so it carries the tag.
+pub(super) const SESSION: HeaderName = HeaderName::from_static("x-session-id");
 pub(super) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 
 pub(super) fn set_request_id(headers: &mut HeaderMap, id: AttemptId) {

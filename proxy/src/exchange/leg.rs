@@ -96,6 +96,9 @@ impl<'a> LegSender<'a> {
         if rank.is_some() {
             headers.insert(headers::RANK, slot.rank_header().into());
         }
+        if let Some(tag) = request.tag_for(slot) {
+            headers.insert(headers::SESSION, tag.clone());
+        }
         let span = self.parent_span.map(|parent| {
             let mut span = parent.leg(worker.spec.role.name());
             span.text("server.address", &worker.spec.endpoint.host);
@@ -130,7 +133,10 @@ impl<'a> LegSender<'a> {
                 Output::AsAsked,
                 &request_id,
                 WorkerMark::of(worker),
-                Changes::default(),
+                Changes {
+                    is_tagged: request.tag_for(slot).is_some(),
+                    ..Changes::default()
+                },
             );
             let response = self.send(connection, slot, pins_rank, &request_id, body);
             let mut response = response.await?;

@@ -239,6 +239,9 @@ impl Exchange {
                     continue;
                 }
             };
+            if request.api().is_some() && plan.has_slot_with_events() {
+                request.make_tag(&wanted.placement);
+            }
             match self.attempt(plan, request, limit).await {
                 Ok(Some(mut answer)) => {
                     let hits = self
@@ -246,7 +249,7 @@ impl Exchange {
                         .as_mut()
                         .and_then(|transfer| transfer.hits.take());
                     self.end_transfer();
-                    self.note_answer(&answer);
+                    self.note_answer(&answer, wanted);
                     if let Some(model) = model
                         && replans < stale_models::MAX_REPLANS
                         && stale_models::lacks_model(&answer)
@@ -405,9 +408,12 @@ impl Exchange {
         self.failures.push(failure);
     }
 
-    fn note_answer(&mut self, answer: &Answer) {
-        let record = &mut self.record;
+    fn note_answer(&mut self, answer: &Answer, wanted: &PlanRequest<'_>) {
+        let (record, router) = (&mut self.record, &self.context.shared.planner.router);
         if answer.status().is_success() {
+            if let Some(decode) = &mut record.decode {
+                router.note_decoding(decode, &wanted.placement);
+            }
             record.note_output(answer.body().head_arrived());
             self.retries.refund_after_busy(&self.context.retry_budget);
             // A stream can last minutes, and until its end a broken worker would keep its traffic.

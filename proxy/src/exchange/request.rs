@@ -1,6 +1,6 @@
 //! A client's request, read and scanned once, and ready to be sent any number of times.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, cell::OnceCell};
 
 use bytes::Bytes;
 use hyper::{
@@ -15,9 +15,10 @@ use crate::{
     config::Access,
     connector::WorkerMark,
     error::Error,
+    fleet::Slot,
     hash,
     planner::{Generation, Need, PlanRequest},
-    policy::{self, PlacementRequest, Router},
+    policy::{self, PlacementRequest, Router, Tag},
 };
 
 /// Which workers a route's requests are forwarded to.
@@ -61,6 +62,8 @@ pub(super) struct ClientRequest {
     session: Option<u64>,
     /// The stored response that a request for generated text continues.
     previous_response: Option<String>,
+    /// Set once a leg is planned for a slot that publishes KV events.
+    tag: OnceCell<HeaderValue>,
 }
 
 enum RequestBody {
@@ -133,6 +136,7 @@ impl ClientRequest {
             body,
             session,
             previous_response,
+            tag: OnceCell::new(),
         })
     }
 
@@ -147,6 +151,7 @@ impl ClientRequest {
             body: RequestBody::Opaque(Bytes::new()),
             session: None,
             previous_response: None,
+            tag: OnceCell::new(),
         }
     }
 
@@ -221,6 +226,16 @@ impl ClientRequest {
             need,
             placement: PlacementRequest::new(self.model(), self.session, prompt),
         }
+    }
+
+    pub fn make_tag(&self, placement: &PlacementRequest<'_>) {
+        let tag = || HeaderValue::try_from(Tag::of(placement).to_string()).expect("a tag is ASCII");
+        self.tag.get_or_init(tag);
+    }
+
+    /// The tag that a leg to this slot carries.
+    pub fn tag_for(&self, slot: &Slot) -> Option<&HeaderValue> {
+        self.tag.get().filter(|_| slot.load.cache.has_events())
     }
 
     /// How to read the answer if it is a stream. With `None`, any stream is passed on unread.

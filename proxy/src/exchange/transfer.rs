@@ -219,13 +219,14 @@ impl Transfer {
         let (context, pair) = (self.context.clone(), self.pair.clone());
         let connector = context.connector();
         let (id, params) = (connector.request_id(&pair), connector.prefill_params(&pair));
-        let changes = self.changes(&pair.prefill, Some(&params));
+        let changes = self.changes(sender, &pair.prefill, Some(&params));
         let body = sender
             .request
             .leg_body(Output::Prefill, &id, self.mark, changes);
         let (report_hits, hits) = PrefillHits::channel();
         self.hits = Some(hits);
         let response = sender.send(to, &pair.prefill, true, &id, body);
+        let work_ahead = pair.prefill.load.work();
         self.prefill = Prefill::Running(Box::pin(async move {
             let sent = Instant::now();
             let mut response = response.await?;
@@ -240,6 +241,7 @@ impl Transfer {
             let took = sent.elapsed();
             context.metrics.prefill_duration.record(took);
             pair.prefill.load.record_first_output(took);
+            pair.prefill.worker().speed.record(work_ahead, took);
             let params = connector.read_answer(&pair, &body)?;
             let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
             let _ = report_hits.send(in_params.or_else(|| usage::cached_tokens(&body)));
@@ -248,10 +250,16 @@ impl Transfer {
     }
 
     /// What the leg to this slot needs in its body, given the releases of both workers.
-    fn changes<'a>(&self, to: &Slot, params: Option<&'a str>) -> Changes<'a> {
+    fn changes<'a>(
+        &self,
+        sender: LegSender<'_>,
+        to: &Slot,
+        params: Option<&'a str>,
+    ) -> Changes<'a> {
         let both = [&self.pair.prefill, &self.pair.decode].map(|slot| slot.member.capabilities);
         Changes {
             request_id: None,
+            is_tagged: sender.request.tag_for(to).is_some(),
             params,
             nests_params: !to.member.capabilities.generate_takes_params,
             refuses_truncation: both.iter().any(|worker| !worker.truncates_legs_alike),
@@ -300,7 +308,7 @@ impl Transfer {
         let connector = context.connector();
         let id = connector.request_id(pair);
         let params = connector.decode_params(pair, self.prefill.params());
-        let changes = self.changes(&pair.decode, params.as_deref());
+        let changes = self.changes(sender, &pair.decode, params.as_deref());
         let body = request.leg_body(output, &id, self.mark, changes);
         let response = sender.send(to, &pair.decode, true, &id, body);
         let format = request.event_format();

@@ -14,6 +14,7 @@ use super::PrefixCache;
 pub(super) const CONTEXT_PER_UNIT: u64 = 16;
 /// A slot's legs are taken to be of this size until it has had a few.
 const TYPICAL_LEG: u64 = 1024;
+const TYPICAL_SLOWNESS: u32 = 64;
 const PRIOR_LEGS: u64 = 4;
 /// From this share of its KV blocks on, an engine is close to queueing or preempting.
 const KV_PRESSURE_FROM: f64 = 0.9;
@@ -44,6 +45,8 @@ pub(crate) struct Load {
     warm_up_work: AtomicU64,
     legs: AtomicU32,
     external_requests: AtomicU32,
+    /// How long the slot takes over a unit of work. A typical slot has `TYPICAL_SLOWNESS`.
+    slowness: AtomicU32,
     /// The number of sessions that `sticky_least_loaded` has assigned to the slot.
     pub sessions: AtomicU32,
     pub cache: PrefixCache,
@@ -68,6 +71,7 @@ impl Load {
             external_work: 0.into(),
             warm_up_work: 0.into(),
             legs: 0.into(),
+            slowness: TYPICAL_SLOWNESS.into(),
             external_requests: 0.into(),
             cache: PrefixCache::new(),
             sessions: 0.into(),
@@ -82,6 +86,23 @@ impl Load {
         self.own_work.load(Relaxed)
             + self.external_work.load(Relaxed)
             + self.warm_up_work.load(Relaxed)
+    }
+
+    /// How long the slot would take over this much work, in the units of a typical slot.
+    #[inline]
+    pub fn time_for(&self, work: u64) -> u64 {
+        work * u64::from(self.slowness.load(Relaxed)) / u64::from(TYPICAL_SLOWNESS)
+    }
+
+    /// How long the slot's present work will take.
+    #[inline]
+    pub fn wait(&self) -> u64 {
+        self.time_for(self.work())
+    }
+
+    pub(super) fn set_slowness(&self, factor: f64) {
+        let slowness = factor * f64::from(TYPICAL_SLOWNESS);
+        self.slowness.store(slowness as u32, Relaxed);
     }
 
     pub(super) fn begin_leg(&self, work: u64) {

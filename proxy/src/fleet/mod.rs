@@ -24,10 +24,12 @@ mod publisher;
 mod record;
 mod registry;
 mod remote;
+mod reported;
 mod reservation;
 mod slot;
 mod snapshot;
 mod spec;
+mod speed;
 mod warm_up;
 mod worker;
 mod worker_state;
@@ -44,6 +46,7 @@ pub(crate) use self::{
     record::FleetRecord,
     registry::Fleet,
     remote::{RemoteUpdate, WorkerReport},
+    reported::{HeldPrefix, Reported, Tier},
     reservation::{Cost, Reservation},
     slot::{Slot, SlotSet},
     snapshot::Snapshot,

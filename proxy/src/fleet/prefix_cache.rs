@@ -2,9 +2,15 @@
 //! prefixes the cache holds.
 //!
 //! The cache's *clock* counts the tokens that have entered it. A prefix is taken to be evicted once
-//! the clock has advanced by the cache's capacity since the prefix was last used.
+//! the clock has advanced by the cache's capacity since the prefix was last used. Where the
+//! slot's KV events are followed, what they report goes before this estimate.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    PoisonError, RwLock, RwLockWriteGuard,
+    atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+};
+
+use super::reported::Reported;
 
 #[repr(C)]
 pub(crate) struct PrefixCache {
@@ -13,6 +19,8 @@ pub(crate) struct PrefixCache {
     clock: AtomicU64,
     /// The highest value that the clock has been wound back from.
     peak_clock: AtomicU64,
+    has_events: AtomicBool,
+    reported: RwLock<Option<Box<Reported>>>,
 }
 
 fn fresh_id() -> u32 {
@@ -29,6 +37,8 @@ impl PrefixCache {
             capacity_tokens: u32::MAX.into(),
             clock: 0.into(),
             peak_clock: 0.into(),
+            has_events: false.into(),
+            reported: None.into(),
         }
     }
 
@@ -41,6 +51,29 @@ impl PrefixCache {
     /// Takes a new id, so that no entry in the index refers to this cache any more.
     pub fn forget(&self) {
         self.id.store(fresh_id(), Relaxed);
+    }
+
+    /// Whether the slot publishes KV events, so that its legs are worth tagging.
+    pub fn has_events(&self) -> bool {
+        self.has_events.load(Relaxed)
+    }
+
+    pub fn set_has_events(&self, has_events: bool) {
+        self.has_events.store(has_events, Relaxed);
+    }
+
+    /// Reads what the events report. A shard never waits for the thread that follows them, so this
+    /// is `None` for the moment that an update takes.
+    pub fn read_reported<T>(&self, read: impl FnOnce(&Reported) -> T) -> Option<T> {
+        let guard = self.has_events().then(|| self.reported.try_read().ok())??;
+        let reported = guard.as_deref()?;
+        (reported.cache_id == self.id()).then(|| read(reported))
+    }
+
+    pub fn write_reported(&self) -> RwLockWriteGuard<'_, Option<Box<Reported>>> {
+        self.reported
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn capacity(&self) -> u64 {

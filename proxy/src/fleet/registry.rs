@@ -205,6 +205,10 @@ impl Fleet {
         }
     }
 
+    pub fn compare_speeds(&self) {
+        super::speed::compare(self.snapshot().members());
+    }
+
     /// Brings the snapshot up to date. The caller must not hold the table's lock.
     ///
     /// Building a large fleet's snapshot would stall a shard's streams, so a shard only asks the

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, model_check::ModelChecks,
-    worker_state::WorkerState,
+    speed::Speed, worker_state::WorkerState,
 };
 use crate::{hash, kernel::WorkerCounter, lock};
 
@@ -38,6 +38,7 @@ pub(crate) struct Worker {
     /// Notified to have the worker probed ahead of schedule.
     pub probe_now: Notify,
     pub model_checks: ModelChecks,
+    pub speed: Speed,
     /// Cancelled when the worker leaves the fleet.
     pub departed: CancellationToken,
     /// One for each DP rank.
@@ -70,6 +71,7 @@ impl Worker {
             ejections: AtomicU64::new(0),
             probe_now: Notify::new(),
             model_checks: ModelChecks::default(),
+            speed: Speed::default(),
             departed: CancellationToken::new(),
             has_recent_failures: AtomicBool::new(false),
             served: AtomicBool::new(false),

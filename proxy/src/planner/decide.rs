@@ -93,6 +93,10 @@ impl Decision<'_> {
         if let Some(reason) = self.decode_only_reason(generation) {
             return self.without_transfer(generation, Some(reason));
         }
+        if let Some(placement) = self.decode_that_lacks_little() {
+            let reason = DecodeOnlyReason::CachedOnDecode;
+            return Ok(self.alone_on(placement, generation, Some(reason)));
+        }
         let no_pair = || {
             let why = self.eligible.why_no_pair();
             Error::Unavailable(format!("no usable prefill/decode pair: {why}"))
@@ -103,6 +107,22 @@ impl Decision<'_> {
             return self.without_transfer(generation, Some(DecodeOnlyReason::UnpinnedRank));
         }
         self.transfer(prefill, generation).ok_or_else(no_pair)
+    }
+
+    /// The policy's choice of a decode slot, if that lacks less than `--min-prefill-tokens`.
+    fn decode_that_lacks_little(&self) -> Option<Placement> {
+        let (router, set) = (&self.planner.router, &self.eligible.standalone);
+        let limit = self.planner.config.routing.min_prefill_tokens;
+        let is_enough = |cached| self.request.prompt.tokens - cached < limit;
+        if limit == 0 || !is_enough(router.most_cached(set, self.request)) {
+            return None;
+        }
+        let placement = self.place(set)?;
+        if !is_enough(placement.cached) {
+            router.retract(&placement);
+            return None;
+        }
+        Some(placement)
     }
 
     /// Chooses a slot with an unpinned rank only if no other is left.
@@ -231,6 +251,15 @@ impl Decision<'_> {
                 Some(_) => return Err(too_old_for(what)),
             },
         };
+        Ok(self.alone_on(placement, generation, reason))
+    }
+
+    fn alone_on(
+        &self,
+        placement: Placement,
+        generation: Generation<'_>,
+        reason: Option<DecodeOnlyReason>,
+    ) -> NextStep {
         let tokens = self.request.prompt.tokens;
         let mut cost = decode_cost(tokens);
         // Only a stream shows when its prompt is done. Counting any other request's prompt to its
@@ -238,7 +267,7 @@ impl Decision<'_> {
         if generation.streams {
             cost.uncached = tokens.saturating_sub(placement.cached);
         }
-        Ok(single(placement, cost, reason))
+        single(placement, cost, reason)
     }
 
     /// Chooses a slot that can serve a whole request. `what` names the request in the error.

@@ -86,6 +86,17 @@ pub(crate) enum Plan {
     },
 }
 
+impl Plan {
+    /// Whether any of its slots publishes KV events.
+    pub fn has_slot_with_events(&self) -> bool {
+        let has_events = |leg: &PlannedLeg| leg.placement.slot.load.cache.has_events();
+        match self {
+            Self::Transfer(plan) => has_events(&plan.prefill) || has_events(&plan.decode),
+            Self::Fetch { decode: leg, .. } | Self::Single { leg, .. } => has_events(leg),
+        }
+    }
+}
+
 pub(crate) struct TransferPlan {
     pub prefill: PlannedLeg,
     pub decode: PlannedLeg,

@@ -6,15 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{
     Placement, PlacementRequest, Reason,
     candidates::Candidates,
-    index_entry::Entry,
-    prefix_index::{PrefixIndex, WAYS},
-    prefixes::{Prefix, Prefixes},
+    matches::{self, Matches},
+    prefix_index::PrefixIndex,
     rendezvous_hash,
 };
 use crate::{
-    body::BYTES_PER_TOKEN,
     config::Routing,
-    fleet::{PrefixCache, SlotSet},
+    fleet::{Slot, SlotSet},
 };
 
 /// The most slots that are looked up one by one for a widespread prefix.
@@ -25,30 +23,21 @@ const WEIGHT_SCALE: u64 = 16;
 const MAX_WEIGHT: u64 = 8;
 
 pub(super) struct CacheAware {
-    index: PrefixIndex,
-    max_cache_tokens: u64,
+    pub index: PrefixIndex,
 }
 
-/// The caches that the index lists for the prefixes of one prompt.
-struct Matches<'a> {
-    policy: &'a CacheAware,
-    /// For each cache, its longest matching prefix in tokens, followed by any shorter prefixes that
-    /// it has used more recently.
-    held: Vec<(Entry, u64)>,
-    /// A Bloom filter of those caches, which rules out most others without a search.
-    filter: [u64; 8],
-    /// The longest prefix that more caches hold than one bucket of the index can list.
-    widespread: Option<Prefix>,
-    /// The hash of the first block that no slot has. It breaks ties, because prompts that only
-    /// begin alike differ in this block.
-    first_new_block: u64,
+/// What a slot must do for the tokens that it lacks.
+#[derive(Clone, Copy)]
+pub(super) enum Missing {
+    Compute,
+    /// A fetched token is taken to cost a sixteenth of a computed one.
+    Fetch,
 }
 
 impl CacheAware {
     pub fn new(flags: &Routing) -> Self {
         Self {
             index: PrefixIndex::new(flags.prefix_index_bytes as usize),
-            max_cache_tokens: flags.max_tree_size / BYTES_PER_TOKEN,
         }
     }
 
@@ -57,13 +46,17 @@ impl CacheAware {
         flags: &Routing,
         candidates: Candidates<'_>,
         request: &PlacementRequest<'_>,
+        missing: Missing,
     ) -> Option<Placement> {
         let (prefixes, tokens) = (request.prefixes(), request.prompt.tokens);
-        let matches = Matches::find(self, prefixes);
+        let matches = Matches::find(&self.index, flags, prefixes);
         let min_match = (tokens as f64 * flags.cache_threshold) as u64;
         let above_threshold = |cached: u64| if cached >= min_match { cached } else { 0 };
 
-        let weight = weight_of_new_work(candidates.set);
+        let weight = match missing {
+            Missing::Compute => weight_of_new_work(candidates.set),
+            Missing::Fetch => 1,
+        };
         let cost = |uncached: u64| uncached * weight / WEIGHT_SCALE;
 
         // Among equal waits, the slot that has the prefix saves the work.
@@ -72,12 +65,13 @@ impl CacheAware {
         let (full_cost, mut least_work) = (cost(tokens), u64::MAX);
         for slot in candidates.iter() {
             let work = slot.load.work();
-            let (mut cached, mut wait) = (0, work + full_cost);
-            if matches.may_list(slot.load.cache.id()) {
-                cached = above_threshold(matches.listed(&slot.load.cache));
-                wait = work + cost(tokens - cached);
+            let (mut cached, mut new_work) = (0, full_cost);
+            if matches.may_list(&slot.load.cache) {
+                cached = above_threshold(matches.cached(&slot.load).worth);
+                new_work = cost(tokens - cached);
                 most_cached = most_cached.max(cached);
             }
+            let wait = slot.load.time_for(work + new_work);
             if wait <= best_rank.0 {
                 let rank = (
                     wait,
@@ -103,14 +97,15 @@ impl CacheAware {
             .filter(|prefix| above_threshold(prefix.tokens) > 0)
         {
             let cost_if_held = cost(tokens - widespread.tokens);
-            let (mut work_to_beat, mut lookups) = (best_rank.0.saturating_sub(cost_if_held), 0);
+            let wait_if_held = |slot: &Slot| slot.load.time_for(slot.load.work() + cost_if_held);
+            let (mut wait_to_beat, mut lookups) = (best_rank.0, 0);
             let mut others = candidates.in_turn();
-            while work_to_beat > least_work
+            while wait_to_beat > least_work + cost_if_held
                 && lookups < MAX_LOOKUPS
-                && let Some(other) = others.find(|other| other.load.work() < work_to_beat)
+                && let Some(other) = others.find(|other| wait_if_held(other) < wait_to_beat)
             {
-                if matches.cached(&other.load.cache) >= widespread.tokens {
-                    (slot, work_to_beat) = (other, other.load.work());
+                if matches.cached(&other.load).worth >= widespread.tokens {
+                    (slot, wait_to_beat) = (other, wait_if_held(other));
                 }
                 lookups += 1;
             }
@@ -124,40 +119,67 @@ impl CacheAware {
                 .in_turn()
                 .min_by_key(|slot| (slot.load.is_warming_up(), slot.load.requests()))?;
         }
-        let cache = &slot.load.cache;
-        let cached = matches.cached(cache);
-        let reason = match above_threshold(cached) {
+        let cached = matches.cached(&slot.load);
+        let reason = match above_threshold(cached.worth) {
             _ if is_imbalanced => Reason::Imbalance,
             0 if most_cached == 0 => Reason::NewPrefix,
             counted if counted < most_cached => Reason::Spill,
             _ => Reason::CachedPrefix,
         };
+        Some(Placement::new(slot, reason).with_cached(cached))
+    }
 
-        // Record the prompt before its leg is sent, so that the next request with this prefix
-        // follows it.
-        let recorded = self
-            .index
-            .record(prefixes, cache, tokens - cached, self.capacity_of(cache));
-        Some(Placement {
-            slot: slot.clone(),
-            reason,
-            cached,
-            recorded: Some(recorded),
-        })
+    /// Adds what the slot has cached to another policy's choice.
+    pub fn assess(
+        &self,
+        flags: &Routing,
+        placement: Placement,
+        request: &PlacementRequest<'_>,
+    ) -> Placement {
+        let cached =
+            Matches::find(&self.index, flags, request.prefixes()).cached(&placement.slot.load);
+        placement.with_cached(cached)
+    }
+
+    /// The most of the prompt that any of these slots is known to have.
+    pub fn most_cached(
+        &self,
+        flags: &Routing,
+        set: &SlotSet,
+        request: &PlacementRequest<'_>,
+    ) -> u64 {
+        let matches = Matches::find(&self.index, flags, request.prefixes());
+        let listed = set
+            .slots
+            .iter()
+            .filter(|slot| matches.may_list(&slot.load.cache));
+        listed
+            .map(|slot| matches.cached(&slot.load).worth)
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// Notes in the index that the slot is given the prompt.
+    pub fn record(
+        &self,
+        flags: &Routing,
+        placement: &mut Placement,
+        request: &PlacementRequest<'_>,
+    ) {
+        let cache = &placement.slot.load.cache;
+        let new_tokens = request.prompt.tokens - placement.cached;
+        let capacity = matches::capacity_of(cache, flags);
+        placement.recorded =
+            Some(
+                self.index
+                    .record(request.prefixes(), cache, new_tokens, capacity),
+            );
     }
 
     pub fn retract(&self, placement: &Placement) {
         if let Some(recorded) = &placement.recorded {
             self.index.retract(recorded, &placement.slot.load.cache);
         }
-    }
-
-    fn capacity_of(&self, cache: &PrefixCache) -> u64 {
-        cache.capacity().min(self.max_cache_tokens)
-    }
-
-    fn still_holds(&self, cache: &PrefixCache, entry: Entry) -> bool {
-        entry.age(cache) < self.capacity_of(cache)
     }
 }
 
@@ -177,74 +199,4 @@ fn note_busy_slots(set: &SlotSet, busy: usize) {
         .unwrap_or(0) as u32;
     set.busy_share
         .store((31 * set.busy_share.load(Relaxed) + share) / 32, Relaxed);
-}
-
-fn filter_bit(cache: u32) -> (usize, u64) {
-    (cache as usize / 64 % 8, 1 << (cache % 64))
-}
-
-impl<'a> Matches<'a> {
-    fn find(policy: &'a CacheAware, prefixes: &Prefixes) -> Self {
-        let mut matches = Self {
-            policy,
-            held: Vec::new(),
-            filter: [0; 8],
-            widespread: None,
-            first_new_block: prefixes.prompt_hash,
-        };
-        for &prefix in prefixes.blocks().iter().rev() {
-            let mut holders = 0;
-            for entry in policy.index.holders(prefix.hash) {
-                holders += 1;
-                let longer = matches.entries_of(entry.cache()).next_back();
-                if longer.is_none_or(|(longer, _)| !longer.has_same_stamp(entry)) {
-                    let (word, bit) = filter_bit(entry.cache());
-                    matches.filter[word] |= bit;
-                    matches.held.push((entry, prefix.tokens));
-                }
-            }
-            if matches.held.is_empty() {
-                matches.first_new_block = prefix.hash;
-            }
-            // A bucket is shared with other prefixes, so one that is nearly full of this prefix
-            // may already have lost some of its holders.
-            if holders >= WAYS - 2 {
-                matches.widespread = matches.widespread.or(Some(prefix));
-            }
-        }
-        matches
-    }
-
-    #[inline]
-    fn may_list(&self, cache: u32) -> bool {
-        let (word, bit) = filter_bit(cache);
-        self.filter[word] & bit != 0
-    }
-
-    fn entries_of(&self, cache: u32) -> impl DoubleEndedIterator<Item = &(Entry, u64)> {
-        self.held
-            .iter()
-            .filter(move |(entry, _)| entry.cache() == cache)
-    }
-
-    /// How many of the prompt's tokens a cache holds, counting only the entries in `held`.
-    #[inline(never)]
-    fn listed(&self, cache: &PrefixCache) -> u64 {
-        let held = self
-            .entries_of(cache.id())
-            .find(|&&(entry, _)| self.policy.still_holds(cache, entry));
-        held.map_or(0, |&(_, tokens)| tokens)
-    }
-
-    fn cached(&self, cache: &PrefixCache) -> u64 {
-        let is_held = |prefix: &Prefix| {
-            let entry = self.policy.index.earlier_holder(prefix.hash, cache.id());
-            entry.is_some_and(|entry| self.policy.still_holds(cache, entry))
-        };
-        self.listed(cache).max(
-            self.widespread
-                .filter(is_held)
-                .map_or(0, |prefix| prefix.tokens),
-        )
-    }
 }

@@ -21,6 +21,11 @@ impl Stamp {
     pub fn at(clock: u64) -> Self {
         Self(((clock / TOKENS_PER_TICK) & STAMP_MASK) as u32)
     }
+
+    /// Half of the stamps' range earlier, which is more than any cache holds.
+    pub fn long_before(clock: u64) -> Self {
+        Self(Self::at(clock).0 ^ (1 << (STAMP_BITS - 1)))
+    }
 }
 
 /// Says that a cache was given a prefix. From the highest bits down, an entry holds part of the

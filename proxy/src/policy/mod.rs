@@ -7,6 +7,7 @@ mod candidates;
 mod consistent_hash;
 mod index_entry;
 mod least_loaded;
+mod matches;
 mod placement;
 mod power_of_two;
 mod prefix_index;
@@ -17,6 +18,7 @@ mod request;
 mod round_robin;
 mod router;
 mod sticky;
+mod tag;
 #[cfg(test)]
 mod tests;
 
@@ -24,4 +26,5 @@ pub(crate) use self::{
     placement::{Placement, Reason},
     request::{PlacementRequest, session_in_headers},
     router::{Router, in_turn},
+    tag::Tag,
 };

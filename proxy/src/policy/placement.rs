@@ -1,6 +1,6 @@
 //! The result of a policy's choice: a slot, and the reason for it.
 
-use super::prefix_index::RecordedPrompt;
+use super::{matches::Cached, prefix_index::RecordedPrompt};
 use crate::fleet::Slot;
 
 /// Why a slot was chosen.
@@ -50,6 +50,9 @@ pub(crate) struct Placement {
     pub reason: Reason,
     /// Prompt tokens that the slot is expected to have already.
     pub cached: u64,
+    /// The cache hits that the engine should report. Unlike `cached`, this is in the engine's own
+    /// tokens where its events are followed.
+    pub predicted_hits: u64,
     /// What `cache_aware` added to its index, for `Router::retract` to undo.
     pub(super) recorded: Option<RecordedPrompt>,
 }
@@ -60,8 +63,14 @@ impl Placement {
             slot: slot.clone(),
             reason,
             cached: 0,
+            predicted_hits: 0,
             recorded: None,
         }
+    }
+
+    pub(super) fn with_cached(mut self, cached: Cached) -> Self {
+        (self.cached, self.predicted_hits) = (cached.worth, cached.predicted);
+        self
     }
 
     /// The slot has computed the prompt, so a long stream need not keep the means to retract it.

@@ -11,7 +11,7 @@ pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
         .into_iter()
         .filter_map(|index| candidates.nth(index));
     Some(Placement::new(
-        drawn.min_by_key(|slot| slot.load.work())?,
+        drawn.min_by_key(|slot| slot.load.wait())?,
         Reason::BetterOfTwo,
     ))
 }

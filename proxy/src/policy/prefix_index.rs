@@ -107,6 +107,12 @@ impl PrefixIndex {
         }
     }
 
+    /// Lists a cache under a prefix that its events have reported. The entry looks long evicted, so
+    /// only the events decide whether the cache still has the prefix.
+    pub fn list_reported(&self, prefix: u64, cache: &PrefixCache) {
+        self.record_prefix(prefix, cache.id(), Stamp::long_before(cache.clock()));
+    }
+
     /// Returns the stamp that the cache had for this prefix before.
     fn record_prefix(&self, prefix: u64, cache: u32, stamp: Stamp) -> Option<Stamp> {
         let entry = Entry::new(prefix, cache, stamp);

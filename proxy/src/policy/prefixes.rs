@@ -12,10 +12,10 @@ const GROWTH: usize = 32;
 /// This is about a million tokens. Hashing more would hold up the shard's streams.
 const MAX_HASHED: usize = 4 << 20;
 /// More blocks than `MAX_HASHED` bytes can make.
-const MAX_BLOCKS: usize = 256;
+pub(super) const MAX_BLOCKS: usize = 256;
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct Prefix {
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Prefix {
     pub hash: u64,
     pub tokens: u64,
 }

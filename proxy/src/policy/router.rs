@@ -1,12 +1,17 @@
 //! Passes each choice to the policy that the flags name for the slots' role.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::{
-    Placement, PlacementRequest, cache_aware::CacheAware, candidates::Candidates, consistent_hash,
-    least_loaded, power_of_two, random, rendezvous_hash, round_robin, sticky::Sessions,
+    Placement, PlacementRequest,
+    cache_aware::{CacheAware, Missing},
+    candidates::Candidates,
+    consistent_hash, least_loaded, power_of_two, random, rendezvous_hash, round_robin,
+    sticky::Sessions,
 };
 use crate::{
     config::{PolicyName, Routing},
-    fleet::{SlotSet, WorkerId},
+    fleet::{PrefixCache, SlotSet, WorkerId},
     role::Role,
 };
 
@@ -15,6 +20,8 @@ pub(crate) struct Router {
     flags: Routing,
     cache_aware: CacheAware,
     sessions: Sessions,
+    /// Whether the proxy keeps track of decode's caches, although decode's policy is not `cache_aware`.
+    tracks_decode: AtomicBool,
 }
 
 impl Router {
@@ -22,6 +29,7 @@ impl Router {
         Self {
             cache_aware: CacheAware::new(flags),
             sessions: Sessions::new(flags.session_idle),
+            tracks_decode: (flags.min_prefill_tokens > 0).into(),
             flags: flags.clone(),
         }
     }
@@ -35,9 +43,18 @@ impl Router {
     ) -> Option<Placement> {
         let role = set.slots.first()?.worker().spec.role;
         let candidates = Candidates::new(set, avoid);
-        match self.flags.policy(role) {
-            PolicyName::CacheAware | PolicyName::KvAware => {
-                self.cache_aware.choose(&self.flags, candidates, request)
+        let (flags, cache_aware) = (&self.flags, &self.cache_aware);
+        let is_tracked = self.is_tracked_decode(role);
+        let placement = match flags.policy(role) {
+            PolicyName::CacheAware => {
+                let mut placement =
+                    cache_aware.choose(flags, candidates, request, Missing::Compute)?;
+                // Recording it before its leg is sent makes the next request with this prefix follow.
+                cache_aware.record(flags, &mut placement, request);
+                return Some(placement);
+            }
+            PolicyName::LeastLoaded if is_tracked && flags.has_default_decode_policy() => {
+                return cache_aware.choose(flags, candidates, request, Missing::Fetch);
             }
             PolicyName::LeastLoaded => least_loaded::choose(candidates),
             PolicyName::RoundRobin => round_robin::choose(candidates),
@@ -46,7 +63,40 @@ impl Router {
             PolicyName::ConsistentHash => consistent_hash::choose(candidates, request.hash_key()),
             PolicyName::RendezvousHash => rendezvous_hash::choose(candidates, request.hash_key()),
             PolicyName::StickyLeastLoaded => self.sessions.choose(candidates, request, role),
+        }?;
+        Some(match is_tracked {
+            true => cache_aware.assess(flags, placement, request),
+            false => placement,
+        })
+    }
+
+    fn is_tracked_decode(&self, role: Role) -> bool {
+        role == Role::Decode
+            && self.tracks_decode.load(Relaxed)
+            && self.flags.policy(role) != PolicyName::CacheAware
+    }
+
+    /// Call this when a decode slot has shown that it has the prompt. Recording that any sooner would
+    /// let a second request skip its transfer, and then find nothing there.
+    pub fn note_decoding(&self, placement: &mut Placement, request: &PlacementRequest<'_>) {
+        if self.is_tracked_decode(placement.slot.worker().spec.role) {
+            self.cache_aware.record(&self.flags, placement, request);
         }
+    }
+
+    /// The most of the prompt that any of these slots is known to have.
+    pub fn most_cached(&self, set: &SlotSet, request: &PlacementRequest<'_>) -> u64 {
+        self.cache_aware.most_cached(&self.flags, set, request)
+    }
+
+    /// Call this when a worker of this role turns out to publish KV events.
+    pub fn note_events_from(&self, role: Role) {
+        self.tracks_decode.fetch_or(role == Role::Decode, Relaxed);
+    }
+
+    /// Makes a cache a candidate for prompts with a prefix that its events have reported.
+    pub fn list_reported(&self, prefix: u64, cache: &PrefixCache) {
+        self.cache_aware.index.list_reported(prefix, cache);
     }
 
     /// Undoes what a placement told the prefix index, because its slot refused the prompt or was

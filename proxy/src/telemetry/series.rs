@@ -39,6 +39,12 @@ series! {
         "Requests that decode served without a transfer, by reason.";
     describe_counter PLACEMENTS = "pdproxy_placements_total",
         "Slots chosen for legs, by role and reason.";
+    describe_gauge KV_EVENT_SOURCES = "pdproxy_kv_event_sources_connected",
+        "DP ranks whose KV events are being followed.";
+    describe_counter KV_EVENT_MESSAGES = "pdproxy_kv_event_messages_total",
+        "Messages of KV events that were applied.";
+    describe_counter KV_EVENT_GAPS = "pdproxy_kv_event_gaps_total",
+        "Times that KV events were missed and could not be replayed.";
     describe_counter RETRIES = "pdproxy_retries_total",
         "Attempts after a request's first, by the fault that ended the one before.";
     describe_counter RETRY_BUDGET_EXHAUSTED = "pdproxy_retry_budget_exhausted_total",
@@ -151,7 +157,14 @@ pub(crate) fn install() -> Result<PrometheusHandle, BuildError> {
 /// Prometheus sees no increase in a counter that first appears at 1, so an alert would miss the
 /// first event. These therefore start at 0.
 fn export_zeros() {
-    for name in [REGISTRATIONS, RETRY_BUDGET_EXHAUSTED, SPANS_DROPPED] {
+    metrics::gauge!(KV_EVENT_SOURCES).set(0);
+    for name in [
+        KV_EVENT_GAPS,
+        KV_EVENT_MESSAGES,
+        REGISTRATIONS,
+        RETRY_BUDGET_EXHAUSTED,
+        SPANS_DROPPED,
+    ] {
         counter!(name).increment(0);
     }
     for fault in Fault::RETRIED_LABELS {

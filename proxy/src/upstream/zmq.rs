@@ -1,15 +1,27 @@
-//! Sends one message to a MoRI-IO notify port, as a ZMQ DEALER would.
+//! Opens ZMQ connections to workers: to MoRI-IO's notify ports, and to the publishers of KV events.
 
 use anyhow::Result;
-use tokio::time::timeout;
+use tokio::{net::TcpStream, time::timeout};
 
 use super::dial::{self, CONNECT_TIMEOUT};
 use crate::{endpoint::Host, zmtp};
 
+pub(crate) async fn connect(
+    host: &Host,
+    port: u16,
+    socket_type: &str,
+) -> Result<zmtp::Connection<TcpStream>> {
+    let open = async {
+        let (stream, _) = dial::tcp(host, port, None).await?;
+        zmtp::Connection::open(stream, socket_type).await
+    };
+    timeout(CONNECT_TIMEOUT, open).await?
+}
+
+/// Sends one message as a DEALER, and waits until the worker has read it.
 pub(crate) async fn send(host: &Host, port: u16, message: &[u8]) -> Result<()> {
     let deliver = async {
-        let (stream, _) = dial::tcp(host, port, None).await?;
-        let mut connection = zmtp::Connection::open(stream, "DEALER").await?;
+        let mut connection = connect(host, port, "DEALER").await?;
         connection.send(&[message]).await?;
         connection.close().await
     };

@@ -1,0 +1,96 @@
+//! Reads the payload of one message from a worker's publisher.
+
+use std::fmt;
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, IgnoredAny, Visitor},
+};
+
+use crate::{fleet::Tier, hash};
+
+/// An event's `extra_keys` nest deepest, at 6.
+const MAX_DEPTH: usize = 16;
+
+/// One event. vLLM sends more members, which are skipped.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Event<'a> {
+    #[serde(rename = "type")]
+    pub kind: &'a str,
+    pub block_hashes: Vec<BlockHash>,
+    pub parent_block_hash: Option<BlockHash>,
+    pub block_size: u32,
+    pub medium: Option<&'a str>,
+    pub group_idx: Option<u32>,
+    pub kv_cache_spec_kind: Option<&'a str>,
+    pub session_id: Option<&'a str>,
+}
+
+#[derive(Deserialize)]
+struct Batch<'a> {
+    _time: IgnoredAny,
+    #[serde(borrow)]
+    events: Vec<Event<'a>>,
+    #[serde(default)]
+    _rank: IgnoredAny,
+}
+
+/// Returns `None` for anything but a batch of events in the form that vLLM has had since 0.26. The
+/// parser's error is dropped, because it may quote the payload.
+pub(super) fn parse(payload: &[u8]) -> Option<Vec<Event<'_>>> {
+    let mut parser = rmp_serde::Deserializer::from_read_ref(payload);
+    parser.set_max_depth(MAX_DEPTH);
+    Some(Batch::deserialize(&mut parser).ok()?.events)
+}
+
+impl Event<'_> {
+    pub fn tier(&self) -> Tier {
+        match self.medium {
+            None | Some("GPU") => Tier::Gpu,
+            Some("CPU") => Tier::Host,
+            Some("STORAGE") => Tier::Disk,
+            Some(_) => Tier::External,
+        }
+    }
+
+    /// A hybrid model reports each group of layers apart. Only some keep every block of a prompt.
+    pub fn keeps_every_block(&self) -> bool {
+        matches!(
+            self.kv_cache_spec_kind,
+            None | Some("full_attention" | "mla_attention" | "sink_full_attention" | "unknown")
+        )
+    }
+}
+
+/// The engine's hash of a block and all before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct BlockHash(pub u64);
+
+impl<'de> Deserialize<'de> for BlockHash {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NumberOrBytes)
+    }
+}
+
+struct NumberOrBytes;
+
+impl Visitor<'_> for NumberOrBytes {
+    type Value = BlockHash;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a number or bytes")
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<BlockHash, E> {
+        Ok(BlockHash(number))
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<BlockHash, E> {
+        Ok(BlockHash(number.cast_unsigned()))
+    }
+
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<BlockHash, E> {
+        Ok(BlockHash(hash::of(bytes)))
+    }
+}
