@@ -30,6 +30,7 @@ mod ranks;
 mod retries;
 mod routes;
 mod routing;
+mod sim_kv_events;
 mod snapshots;
 mod sockets;
 mod status;

@@ -20,6 +20,11 @@ pub fn worker(role: Role, mode: Mode, flags: &str) -> SimConfig {
     let gpus = config.dp * config.tp;
     let first = free_ports(1 + 2 * gpus);
     (config.port, config.handshake_port, config.notify_port) = (first, first + 1, first + 1 + gpus);
+    for port in [&mut config.kv_events_port, &mut config.kv_replay_port] {
+        if config.kv_events && *port != 0 {
+            *port = free_ports(config.dp);
+        }
+    }
     SimConfig {
         role,
         mode,

@@ -18,12 +18,16 @@ pub(super) const TOKENS_PER_BLOCK: u64 = 16;
 pub struct Chain {
     pub tokens: u64,
     /// Each whole block's hash covers all before it.
-    blocks: Vec<u64>,
+    pub(super) blocks: Vec<u64>,
 }
 
 impl Chain {
     pub fn of(body: &Value) -> Self {
-        let (tokens, mut hasher) = (tokenizer::render(body), DefaultHasher::new());
+        Self::with_tokens(body, &tokenizer::render(body))
+    }
+
+    pub(super) fn with_tokens(body: &Value, tokens: &[u32]) -> Self {
+        let mut hasher = DefaultHasher::new();
         (&body["model"], &body["cache_salt"]).hash(&mut hasher);
         let blocks = tokens.chunks_exact(TOKENS_PER_BLOCK as usize).map(|block| {
             block.hash(&mut hasher);
@@ -34,6 +38,14 @@ impl Chain {
             blocks: blocks.collect(),
         }
     }
+}
+
+/// What storing a prompt did to a cache.
+pub(super) struct CacheChange {
+    pub cached_tokens: u64,
+    pub evicted: Vec<u64>,
+    /// How many of the evicted blocks, at the end, are the prompt's own.
+    pub overflow: usize,
 }
 
 /// Prompts are computed one at a time in order of arrival, so each one's hit is known as it comes.
@@ -60,9 +72,15 @@ impl RankCache {
             .map_or(Duration::ZERO, |until| until - Instant::now())
     }
 
-    /// Returns the tokens that were cached, and when the rest will be done.
-    pub(super) fn enqueue(&mut self, chain: &Chain, config: &SimConfig) -> (u64, Instant) {
-        let cached = self.cached_tokens(chain);
+    /// Queues tokens to be computed, and returns when they will be done.
+    pub(super) fn enqueue(&mut self, tokens: u64, config: &SimConfig) -> Instant {
+        let done = Instant::now() + self.backlog() + config.token_time * tokens as u32;
+        self.busy_until = Some(done);
+        done
+    }
+
+    pub(super) fn store(&mut self, chain: &Chain, config: &SimConfig) -> CacheChange {
+        let cached_tokens = self.cached_tokens(chain);
         // As in vLLM, a prompt's end is evicted before its beginning.
         for &block in chain.blocks.iter().rev() {
             self.uses += 1;
@@ -71,14 +89,18 @@ impl RankCache {
             }
             self.by_last_use.insert(self.uses, block);
         }
-        while self.last_use.len() as u64 > config.cache_tokens / TOKENS_PER_BLOCK
+        let capacity = (config.cache_tokens / TOKENS_PER_BLOCK) as usize;
+        let mut evicted = Vec::new();
+        while self.last_use.len() > capacity
             && let Some((_, block)) = self.by_last_use.pop_first()
         {
             self.last_use.remove(&block);
+            evicted.push(block);
         }
-        let done =
-            Instant::now() + self.backlog() + config.token_time * (chain.tokens - cached) as u32;
-        self.busy_until = Some(done);
-        (cached, done)
+        CacheChange {
+            cached_tokens,
+            evicted,
+            overflow: chain.blocks.len().saturating_sub(capacity),
+        }
     }
 }

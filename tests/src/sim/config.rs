@@ -99,6 +99,21 @@ pub struct SimConfig {
     /// Say in /metrics that prefix caching is off
     #[arg(long, conflicts_with = "cache_tokens")]
     pub no_prefix_caching: bool,
+    /// Publish each rank's KV events. A cache reset is reported with the rank's next request
+    #[arg(long, requires = "cache_tokens")]
+    pub kv_events: bool,
+    /// The port of rank 0's PUB socket, to which other ranks add their rank; 0 takes free ports
+    #[arg(long, default_value_t = 5557)]
+    pub kv_events_port: u16,
+    /// The same for the sockets that replay events
+    #[arg(long, default_value_t = 5657)]
+    pub kv_replay_port: u16,
+    /// Messages that each rank keeps for replay; with 0 it has no replay socket
+    #[arg(long, default_value_t = 10_000)]
+    pub kv_replay_steps: usize,
+    /// The most tokens that one message stores, as with chunked prefill [default: no limit]
+    #[arg(long)]
+    pub kv_chunk_tokens: Option<u64>,
     /// Time to compute each token that is not in that cache
     #[arg(long = "token-us", default_value = "0", value_parser = microseconds)]
     pub token_time: Duration,
@@ -208,6 +223,13 @@ impl SimConfig {
         header
             .checked_add(first)
             .filter(|rank| ranks.contains(rank))
+    }
+
+    /// Whether the release is older than 0.`minor`.
+    pub(super) fn is_before(&self, minor: u32) -> bool {
+        let own = self.vllm_version.strip_prefix("0.");
+        own.and_then(|rest| rest.split('.').next()?.parse::<u32>().ok())
+            .is_some_and(|own| own < minor)
     }
 
     pub(super) fn is_0_19(&self) -> bool {

@@ -2,7 +2,9 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{HashSet, VecDeque},
+    collections::{BTreeMap, HashSet, VecDeque},
+    io,
+    rc::Rc,
     sync::Arc,
 };
 
@@ -13,8 +15,9 @@ use tokio::{
 
 use super::{
     Fault, Shared, SimConfig,
-    cache::{RankCache, TOKENS_PER_BLOCK},
+    cache::{CacheChange, RankCache, TOKENS_PER_BLOCK},
     consumer::Consumer,
+    kv_publisher::KvPublisher,
     post::Post,
     producer::Producer,
     request::Request,
@@ -39,18 +42,27 @@ pub(super) struct Engine {
     pub stored_responses: RecentIds,
     pub adapters: RefCell<Vec<String>>,
     pub ranks: Vec<Rank>,
+    /// By rank. It is empty unless KV events are on.
+    pub publishers: BTreeMap<u16, Rc<KvPublisher>>,
     next_rank: Cell<u16>,
     started: Instant,
 }
 
 impl Engine {
-    pub fn new(config: SimConfig, shared: Arc<Shared>) -> Self {
+    pub fn new(config: SimConfig, shared: Arc<Shared>) -> io::Result<Self> {
+        *shared.observed.caches.lock().unwrap() =
+            (0..config.dp).map(|_| RankCache::default()).collect();
+        let mut publishers = BTreeMap::new();
+        for rank in config.ranks().filter(|_| config.kv_events) {
+            publishers.insert(rank, KvPublisher::start(&config, shared.clone(), rank)?);
+        }
         let rank = |_| Rank {
             pool: Arc::new(Semaphore::new(config.blocks as usize)),
             running: 0.into(),
             prompt_tokens: 0.into(),
         };
-        let engine = Self {
+        Ok(Self {
+            publishers,
             ranks: (0..config.dp).map(rank).collect(),
             adapters: config.lora.clone().into(),
             config,
@@ -64,14 +76,19 @@ impl Engine {
             stored_responses: RecentIds::default(),
             next_rank: Cell::new(0),
             started: Instant::now(),
-        };
-        engine.empty_caches();
-        engine
+        })
     }
 
     pub fn empty_caches(&self) {
-        *self.shared.observed.caches.lock().unwrap() =
-            self.ranks.iter().map(|_| RankCache::default()).collect();
+        self.shared
+            .observed
+            .caches
+            .lock()
+            .unwrap()
+            .fill_with(RankCache::default);
+        for publisher in self.publishers.values() {
+            publisher.note_cleared();
+        }
     }
 
     /// Like vLLM's check of a request's model, this loads an adapter that a resolver finds.
@@ -86,20 +103,51 @@ impl Engine {
 
     /// Takes the time that a prompt needs, and returns how many of its tokens were cached.
     pub async fn compute(&self, rank: u16, request: &Request) -> u64 {
-        let (observed, rank) = (&self.shared.observed, usize::from(rank));
-        self.ranks[rank]
+        let (observed, config) = (&self.shared.observed, &self.config);
+        self.ranks[usize::from(rank)]
             .prompt_tokens
             .update(|tokens| tokens + request.prompt_tokens);
         let mut cached = self.config.cached_tokens;
         if let Some(chain) = &request.chain {
-            let done;
-            (cached, done) = observed.caches.lock().unwrap()[rank].enqueue(chain, &self.config);
+            let (change, done) = {
+                let cache = &mut observed.caches.lock().unwrap()[usize::from(rank)];
+                let change = cache.store(chain, config);
+                cached = change.cached_tokens;
+                (change, cache.enqueue(chain.tokens - cached, config))
+            };
+            self.report(rank, request, &change, Some(done + config.prefill_time));
             observed.tokens_cached.add(cached);
             observed.tokens_computed.add(chain.tokens - cached);
             sleep_until(done).await;
         }
         take(self.config.prefill_time).await;
         cached
+    }
+
+    /// Caches a prompt whose KV has come from prefill.
+    pub fn store_fetched(&self, rank: u16, request: &Request) {
+        let observed = &self.shared.observed;
+        let Some(chain) = &request.chain else {
+            return observed.tokens_fetched.add(request.prompt_tokens);
+        };
+        let change = observed.caches.lock().unwrap()[usize::from(rank)].store(chain, &self.config);
+        observed
+            .tokens_fetched
+            .add(chain.tokens - change.cached_tokens);
+        self.report(rank, request, &change, None);
+    }
+
+    /// Schedules a change's events. A prompt that is computed arrives in chunks until `done`, and
+    /// one that was transferred is there at once.
+    fn report(&self, rank: u16, request: &Request, change: &CacheChange, done: Option<Instant>) {
+        let (Some(chain), Some(fields)) = (&request.chain, &request.event_fields) else {
+            return;
+        };
+        for step in fields.steps(chain, change, done.and(self.config.kv_chunk_tokens)) {
+            let time_left = self.config.token_time * step.tokens_left as u32;
+            let due = done.map_or_else(Instant::now, |done| done - time_left);
+            self.publishers[&rank].schedule(due, step.events);
+        }
     }
 
     pub fn has(&self, fault: Fault) -> bool {

@@ -26,6 +26,8 @@ pub enum Fault {
     NoHeartbeat,
     /// Answer /v1/models with 401, as to a proxy that has no key
     Unlisted,
+    /// Send no KV events to subscribers, but number them and keep them for replay
+    DropEvents,
     /// Close the connection, with the engine never seeing the request
     Reset,
     /// Close the connection while the engine carries on
@@ -82,6 +84,7 @@ impl Fault {
                 | Self::SlowToRead
                 | Self::NoHeartbeat
                 | Self::Unlisted
+                | Self::DropEvents
         )
     }
 }

@@ -10,10 +10,12 @@ use super::{
     cache::Chain,
     consumer,
     engine::{Blocks, Engine, take},
+    kv_events::EventFields,
     output::Output,
     paced, producer,
     reply::{self, Reply, Writer, hang_up},
     request::{self, Api, Digest, Rejection, Request},
+    tokenizer,
     transfer::Transfer,
 };
 
@@ -148,7 +150,13 @@ impl Run {
         if api == Api::Responses && engine.config.role != Role::Prefill {
             engine.stored_responses.insert(&request.id);
         }
-        request.chain = (engine.config.cache_tokens > 0).then(|| Chain::of(&body));
+        if engine.config.cache_tokens > 0 {
+            let (config, tokens) = (&engine.config, tokenizer::render(&body));
+            request.chain = Some(Chain::with_tokens(&body, &tokens));
+            request.event_fields = config
+                .kv_events
+                .then(|| EventFields::new(config, headers, &body, tokens));
+        }
         engine.shared.observed.running.add(1);
         engine.ranks[usize::from(rank)]
             .running
@@ -175,6 +183,7 @@ impl Run {
         match (&self.transfer, engine.config.role) {
             (Some(transfer), Role::Decode) => {
                 let (kv, blocks) = consumer::load(engine, request, transfer).await?;
+                engine.store_fetched(self.rank, request);
                 (loaded.kvs, loaded._blocks) = (vec![kv], Some(blocks));
                 let told = transfer.params["remote_prefill_cached_tokens"].as_u64();
                 let told = told.filter(|_| !engine.config.is_before_0_35());

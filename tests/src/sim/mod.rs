@@ -9,6 +9,8 @@ mod faults;
 mod generate;
 mod heartbeat;
 mod http;
+mod kv_events;
+mod kv_publisher;
 mod metrics;
 mod observed;
 pub mod output;
@@ -184,7 +186,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// Runs until the engine crashes.
 async fn live(config: SimConfig, shared: Arc<Shared>, started: impl FnOnce()) -> io::Result<()> {
-    let engine = Rc::new(Engine::new(config, shared));
+    let engine = Rc::new(Engine::new(config, shared)?);
     let config = &engine.config;
     for rank in config.ranks() {
         let listeners = Peer::of(config).notify_addresses(rank).map(bind);

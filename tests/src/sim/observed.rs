@@ -70,6 +70,14 @@ pub struct Observed {
     /// Prompt tokens that a prefix cache had, and that it lacked.
     pub tokens_cached: Counter,
     pub tokens_computed: Counter,
+    /// Prompt tokens that decode lacked, and so had to get from prefill.
+    pub tokens_fetched: Counter,
+    /// Messages of KV events, including those that no subscriber got.
+    pub kv_messages: Counter,
+    /// Present subscriptions, summed over the ranks.
+    pub kv_subscribers: Counter,
+    /// Replays that were sent to their end.
+    pub kv_replays: Counter,
     /// By rank.
     pub caches: Mutex<Vec<RankCache>>,
     pub health_checks: Counter,

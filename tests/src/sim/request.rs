@@ -5,7 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 
-use super::{SimConfig, cache::Chain, engine::Engine, tokenizer::BYTES_PER_TOKEN};
+use super::{
+    SimConfig, cache::Chain, engine::Engine, kv_events::EventFields, tokenizer::BYTES_PER_TOKEN,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -58,6 +60,8 @@ pub(super) struct Request {
     pub prompt_tokens: u64,
     /// Only where there is a prefix cache.
     pub chain: Option<Chain>,
+    /// Only where KV events are published.
+    pub event_fields: Option<EventFields>,
     pub max_tokens: u64,
     /// Its first token cannot end it by a stop.
     pub ends_by_length: bool,
@@ -183,6 +187,7 @@ impl Request {
                 .collect(),
             prompt_tokens: count_tokens(&body[api.prompt_key()]).max(1),
             chain: None,
+            event_fields: None,
             max_tokens,
             ends_by_length: min_tokens >= Some(1)
                 || (sampling["ignore_eos"] == true && sampling["stop"].is_null()),

@@ -141,6 +141,12 @@ async fn get(engine: &Engine, path: &str) -> Reply {
             engine.shared.observed.model_listings.add(1);
             reply::json(&models(engine))
         }
+        "/kv_event_sources" if config.kv_events && !config.is_before(31) => {
+            let sources = engine.publishers.iter();
+            let sources =
+                sources.map(|(rank, publisher)| (rank.to_string(), publisher.source.clone()));
+            reply::json(&sources.collect())
+        }
         "/query" => reply::json(&bootstrap(engine)),
         "/metrics" => {
             engine.shared.observed.scrapes.add(1);
