@@ -185,10 +185,12 @@ impl CacheAware {
 
 /// A token that is computed again also delays every request that reaches its slot before the slot
 /// is next idle. In a queue that is busy for a share of the time, that multiplies the token's cost
-/// by 1 / (1 - share). Without this weight, spills would add load and so cause more spills.
+/// by 1 / (1 - share). Without this weight, spills would add load and so cause more spills. The second
+/// copy also evicts other prefixes, and squaring the weight allows for that.
 fn weight_of_new_work(set: &SlotSet) -> u64 {
     let idle_share = u64::from(ALL_BUSY - set.busy_share.load(Relaxed));
-    (WEIGHT_SCALE * u64::from(ALL_BUSY) / idle_share.max(1)).min(MAX_WEIGHT * WEIGHT_SCALE)
+    let weight = WEIGHT_SCALE * u64::from(ALL_BUSY).pow(2) / idle_share.pow(2).max(1);
+    weight.min(MAX_WEIGHT * WEIGHT_SCALE)
 }
 
 /// One busy slot is left out, because a popular prefix's own queue says nothing about the slot that
