@@ -17,6 +17,10 @@ ports:
   discovery: 36367
   metrics: 29000
 
+# Also open the client and metrics ports on 127.0.0.1, where `kubectl port-forward` connects. Any
+# process on a node's host network can then use that node's administrative routes without a key.
+listenOnLoopback: true
+
 # More networks from which workers may register, as CIDR blocks. A registered worker is sent prompts
 # and keys, so by default only the node's own address may register. If your workers do not use the
 # host network, list their pod network here. Every pod on that network can then register.

@@ -37,26 +37,34 @@ pub(crate) struct Port {
     max_silence: Option<Duration>,
 }
 
-#[derive(Clone, Copy)]
+/// Each list starts with the main address, and the extra addresses follow.
+#[derive(Clone)]
 pub(crate) struct Ports {
-    pub clients: Port,
+    pub clients: Vec<Port>,
     pub discovery: Option<Port>,
-    pub metrics: Port,
+    pub metrics: Vec<Port>,
 }
 
 impl Ports {
     pub fn claim(config: &Config, inherited: &[SocketAddr]) -> Result<Self> {
-        let discovery = config.workers.vllm_discovery_address.as_ref();
+        let (serving, discovery) = (&config.serving, &config.workers.vllm_discovery_address);
         let max_silence = config.deadlines.client.saturating_add(SILENCE_MARGIN);
+        let claim_all = |purpose, addresses: Vec<SocketAddr>| {
+            let claim = |address| Port::claim_resolved(purpose, address, inherited);
+            addresses.into_iter().map(claim).collect::<Result<Vec<_>>>()
+        };
+        let mut clients = claim_all("clients", client_addresses(config)?)?;
+        for port in &mut clients {
+            port.max_silence = Some(max_silence.min(MAX_SILENCE));
+        }
+        let metrics = (serving.metrics_address(), &serving.prometheus_also_listen);
         let ports = Self {
-            clients: Port {
-                max_silence: Some(max_silence.min(MAX_SILENCE)),
-                ..Port::claim("clients", &config.serving.client_address(), inherited)?
-            },
+            clients,
             discovery: discovery
+                .as_ref()
                 .map(|address| Port::claim("worker registrations", address, inherited))
                 .transpose()?,
-            metrics: Port::claim("metrics", &config.serving.metrics_address(), inherited)?,
+            metrics: claim_all("metrics", resolve_all("metrics", &metrics.0, metrics.1)?)?,
         };
         let addresses = ports.addresses();
         for (index, a) in addresses.iter().enumerate() {
@@ -73,13 +81,56 @@ impl Ports {
         Ok(ports)
     }
 
+    /// The main client address comes first.
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        [Some(self.clients), self.discovery, Some(self.metrics)]
-            .iter()
-            .flatten()
+        let ports = self.clients.iter().chain(&self.discovery);
+        ports
+            .chain(&self.metrics)
             .map(|port| port.address)
             .collect()
     }
+
+    pub fn client_addresses(&self) -> Vec<SocketAddr> {
+        self.clients.iter().map(|port| port.address).collect()
+    }
+}
+
+/// The addresses that the flags name for clients, with the main one first.
+pub(crate) fn client_addresses(config: &Config) -> Result<Vec<SocketAddr>> {
+    let serving = &config.serving;
+    resolve_all("clients", &serving.client_address(), &serving.also_listen)
+}
+
+/// Lists the addresses for the log.
+pub(crate) fn describe(ports: &[Port]) -> String {
+    let addresses: Vec<_> = ports.iter().map(|port| port.address.to_string()).collect();
+    addresses.join(" and ")
+}
+
+/// Leaves out an extra address whose connections an earlier address gets already.
+fn resolve_all(
+    purpose: &str,
+    main: &ListenAddress,
+    extra: &[ListenAddress],
+) -> Result<Vec<SocketAddr>> {
+    let mut addresses = vec![resolve(purpose, main)?];
+    for address in extra {
+        let address = resolve(purpose, address)?;
+        let covers = |earlier: &SocketAddr| {
+            let is_wildcard =
+                earlier.ip().is_unspecified() && (earlier.is_ipv6() || address.is_ipv4());
+            *earlier == address || (is_wildcard && earlier.port() == address.port())
+        };
+        if !addresses.iter().any(covers) {
+            addresses.push(address);
+        }
+    }
+    Ok(addresses)
+}
+
+fn resolve(purpose: &str, address: &ListenAddress) -> Result<SocketAddr> {
+    let resolved = address.resolve();
+    resolved.with_context(|| format!("cannot resolve {address} for {purpose}"))
 }
 
 impl Port {
@@ -90,9 +141,14 @@ impl Port {
         address: &ListenAddress,
         inherited: &[SocketAddr],
     ) -> Result<Self> {
-        let resolved = address
-            .resolve()
-            .with_context(|| format!("cannot resolve {address} for {purpose}"))?;
+        Self::claim_resolved(purpose, resolve(purpose, address)?, inherited)
+    }
+
+    fn claim_resolved(
+        purpose: &'static str,
+        resolved: SocketAddr,
+        inherited: &[SocketAddr],
+    ) -> Result<Self> {
         let port = Self {
             purpose,
             address: resolved,

@@ -3,7 +3,7 @@
 //!
 //! The calling thread becomes the control thread, and stays here until the process exits.
 
-use std::{net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc};
+use std::{process::ExitCode, rc::Rc, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -18,14 +18,14 @@ use crate::{
         probes,
         scrape::Exporter,
         signals::Signals,
-        takeover::{PortOwnership, TakeoverState},
+        takeover::{Identity, PortOwnership, TakeoverState},
         traces::TraceExport,
         upkeep,
     },
     discovery::kubernetes,
     fleet::{Fleet, WorkerSpec},
     kernel::{GuardedPorts, Kernel},
-    listen::Ports,
+    listen::{self, Ports},
     runtime,
     server::{Credentials, Server, ShardHandle},
     supervisor,
@@ -89,9 +89,12 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
 
     let guarded = GuardedPorts {
         discovery: ports.discovery.map(|port| port.address),
-        clients: config.xdp.syn_rate.map(|_| ports.clients.address),
+        clients: config
+            .xdp
+            .syn_rate
+            .map_or(Vec::new(), |_| ports.client_addresses()),
     };
-    let kernel = Kernel::attach(&config, guarded, inherited.xdp)?;
+    let kernel = Kernel::attach(&config, &guarded, inherited.xdp)?;
     let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
     let named = config.workers.named()?.into_iter();
     fleet.populate(
@@ -118,16 +121,17 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         recorder,
     ));
 
-    let mut node = Node::new(exporter.clone(), ports, shards);
-    let mut ownership = ownership.confirm(ports.clients.address)?;
+    let mut node = Node::new(exporter.clone(), ports.clone(), shards);
+    let mut ownership = ownership.confirm()?;
     let steers = node.take_ports(config.serving.ebpf == EbpfMode::Require)?;
-    ownership.announce_switch(steers).await;
+    let has_same_address = inherited.addresses.first() == Some(&ports.clients[0].address);
+    ownership.announce_switch(steers && has_same_address).await;
     info!(
         "pdproxy {} serves on {} with {} shards; metrics are on {}{}",
         env!("CARGO_PKG_VERSION"),
-        ports.clients.address,
+        listen::describe(&ports.clients),
         config.serving.shards(),
-        ports.metrics.address,
+        listen::describe(&ports.metrics),
         guarded
             .discovery
             .map(|address| format!("; workers register on {address}"))
@@ -153,10 +157,12 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
 /// Takes the ports over from a running pdproxy if `--takeover` allows that. Otherwise they must be
 /// free.
 async fn obtain_ports(config: &Config) -> Result<(PortOwnership, TakeoverState, Ports)> {
-    let address = config.serving.client_address();
+    let mut identity = Identity {
+        clients: listen::client_addresses(config)?,
+    };
+    let clients = identity.clients[0];
     if config.takeover.enabled
-        && let Ok(clients) = address.resolve()
-        && let Some((ownership, inherited)) = PortOwnership::inherit(clients)
+        && let Some((ownership, inherited)) = PortOwnership::inherit(&identity)
             .await
             .with_context(|| format!("cannot take over {clients}"))?
     {
@@ -168,8 +174,11 @@ async fn obtain_ports(config: &Config) -> Result<(PortOwnership, TakeoverState, 
         return Ok((ownership, inherited, ports));
     }
     let ports = Ports::claim(config, &[])?;
-    let clients: SocketAddr = ports.clients.address;
-    let ownership = PortOwnership::claim(clients)
-        .with_context(|| format!("cannot listen for clients on {clients}: port in use"))?;
-    Ok((ownership, TakeoverState::default(), ports))
+    // The kernel has now chosen any port that was given as 0.
+    identity.clients = ports.client_addresses();
+    Ok((
+        PortOwnership::claim(&identity)?,
+        TakeoverState::default(),
+        ports,
+    ))
 }

@@ -180,6 +180,10 @@ impl ApiServer {
             variables
                 .filter_map(|variable| variable["name"].as_str().zip(variable["value"].as_str())),
         );
+        // These name the chart's own ports, which parallel tests would share.
+        command
+            .env_remove("PDPROXY_ALSO_LISTEN")
+            .env_remove("PDPROXY_PROMETHEUS_ALSO_LISTEN");
         // Only the addresses are wanted, and only MoRI-IO has one for discovery.
         let skipped = if container["args"][1] == "--kv-connector=moriio" {
             3

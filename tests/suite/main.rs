@@ -1,6 +1,7 @@
 //! Black-box tests: the built binary, simulated workers and real sockets.
 
 mod access;
+mod addresses;
 mod api_server;
 mod bodies;
 mod chaos;

@@ -11,7 +11,7 @@ use pdproxy_testkit::upgrade;
 
 use crate::support::*;
 
-async fn successor(command: Command, ports: Ports, flags: &str) -> Proxy {
+pub async fn successor(command: Command, ports: Ports, flags: &str) -> Proxy {
     let proxy = Proxy::spawn(command, ports, &format!("--takeover {flags}"));
     proxy.process.logs("serves on").await;
     proxy

@@ -81,7 +81,13 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: PDPROXY_INSTANCE
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            # This is a variable so that an older image, which lacks the flag, still starts.
+            # These are variables so that an older image, which lacks the flags, still starts.
+            {{- if .Values.listenOnLoopback }}
+            - name: PDPROXY_ALSO_LISTEN
+              value: 127.0.0.1:{{ .Values.ports.clients }}
+            - name: PDPROXY_PROMETHEUS_ALSO_LISTEN
+              value: 127.0.0.1:{{ .Values.ports.metrics }}
+            {{- end }}
             - name: PDPROXY_LEASE_OWNER
               value: {{ include "pdproxy.name" . | quote }}
             # These are variables rather than flags so that `pdproxy status` in the pod sees them too.

@@ -137,7 +137,21 @@ fn check_programs(report: &mut Report) {
 fn check_ports(report: &mut Report, config: &Config) {
     let clients = config.serving.client_address();
     let is_ours = clients.resolve().is_ok_and(takeover::has_owner);
-    for (subject, flag, address) in [
+    let serving = &config.serving;
+    let extra = [
+        ("client port", "--also-listen", &serving.also_listen),
+        (
+            "metrics port",
+            "--prometheus-also-listen",
+            &serving.prometheus_also_listen,
+        ),
+    ];
+    let extra = extra.into_iter().flat_map(|(subject, flag, addresses)| {
+        addresses
+            .iter()
+            .map(move |address| (subject, flag, Some(address.clone())))
+    });
+    let main = [
         ("client port", "--port", Some(clients)),
         (
             "discovery port",
@@ -149,7 +163,8 @@ fn check_ports(report: &mut Report, config: &Config) {
             "--prometheus-port",
             Some(config.serving.metrics_address()),
         ),
-    ] {
+    ];
+    for (subject, flag, address) in main.into_iter().chain(extra) {
         let Some(address) = address else { continue };
         let result = match Port::claim(subject, &address, &[]) {
             Ok(_) => Ok(format!("{address} is free")),

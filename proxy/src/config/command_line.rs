@@ -69,6 +69,7 @@ impl Config {
         environment::add_flags(&command, &mut arguments)?;
         let matches = command.get_matches_from(arguments);
         let config = Self::from_arg_matches(&matches)?;
+        config.serving.check()?;
         let warnings = [
             compat::check(&matches)?,
             compat_variables::check(

@@ -29,7 +29,7 @@ pub(crate) use self::{
     failures::{Breaker, Deadlines, HealthChecks, Retries},
     limits::Limits,
     routing::{PolicyName, Routing},
-    serving::EbpfMode,
+    serving::{EbpfMode, MAX_EXTRA_ADDRESSES},
     telemetry::{LogFormat, LogLevel, Telemetry},
     values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size},
     version::VllmVersion,

@@ -1,10 +1,14 @@
 //! These flags say where the proxy listens, how many threads serve, and which headers it adds for
 //! clients.
 
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use hyper::header::{HeaderName, HeaderValue};
 
 use super::values::ListenAddress;
+
+/// A takeover passes a descriptor for each client address, and makes room for this many.
+pub(crate) const MAX_EXTRA_ADDRESSES: usize = 8;
 
 #[derive(Debug, Args)]
 pub(crate) struct Serving {
@@ -14,12 +18,18 @@ pub(crate) struct Serving {
     /// Port that clients connect to
     #[arg(long, default_value_t = 30000)]
     pub port: u16,
+    /// More addresses that clients connect to, at most 8
+    #[arg(long, value_name = "HOST:PORT", num_args = 1..)]
+    pub also_listen: Vec<ListenAddress>,
     /// Address of the metrics listener
     #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]
     pub prometheus_host: String,
     /// Port of the metrics listener
     #[arg(long, value_name = "PORT", default_value_t = 29000)]
     pub prometheus_port: u16,
+    /// More addresses of the metrics listener, at most 8
+    #[arg(long, value_name = "HOST:PORT", num_args = 1..)]
+    pub prometheus_also_listen: Vec<ListenAddress>,
     /// Number of threads that serve requests [default: the usable CPUs, at most 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(pdproxy_ebpf::MAX_SHARDS)))]
     shards: Option<u32>,
@@ -39,6 +49,17 @@ impl Serving {
         // The standard library takes account of both the affinity mask and the cgroup's quota.
         let usable = || std::thread::available_parallelism().map_or(1, |n| n.get().min(8) as u32);
         self.shards.unwrap_or_else(usable)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(
+            self.also_listen
+                .len()
+                .max(self.prometheus_also_listen.len())
+                <= MAX_EXTRA_ADDRESSES,
+            "--also-listen and --prometheus-also-listen each take at most {MAX_EXTRA_ADDRESSES} addresses"
+        );
+        Ok(())
     }
 
     pub fn client_address(&self) -> ListenAddress {

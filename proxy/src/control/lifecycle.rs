@@ -4,7 +4,7 @@
 //! drains, which means that it finishes the requests that are open. If the successor dies during
 //! the drain, this process takes the ports back.
 
-use std::{future::pending, process::ExitCode, time::Duration};
+use std::{future::pending, net::SocketAddr, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::{
     node::Node,
     signals::Signals,
-    takeover::{Channel, PortOwnership, Successor, TakeoverOutcome},
+    takeover::{Identity, PortOwnership, Requester, Successor, TakeoverOutcome},
 };
 use crate::timer::NEVER;
 
@@ -24,6 +24,7 @@ const HAND_BACK_GRACE: Duration = Duration::from_millis(500);
 
 struct Lifecycle {
     node: Node,
+    identity: Identity,
     signals: Signals,
     /// The deadline of the drain, once a signal has started one.
     stop_by: Option<Instant>,
@@ -43,6 +44,7 @@ pub(crate) async fn run(
 ) -> Result<ExitCode> {
     let mut lifecycle = Lifecycle {
         node,
+        identity: ownership.identity().clone(),
         signals,
         stop_by: None,
     };
@@ -88,7 +90,7 @@ impl Lifecycle {
     async fn offer(
         &mut self,
         ownership: &PortOwnership,
-        requester: Channel,
+        requester: Requester,
     ) -> Result<Option<Successor>> {
         self.node.server.set_fleet_offered(true);
         let offer = async {
@@ -118,7 +120,7 @@ impl Lifecycle {
 
     /// Finishes the open requests while another process accepts the new connections.
     async fn step_down(&mut self, successor: Option<Successor>) -> Result<Next> {
-        let (server, clients) = (self.node.server.clone(), self.node.ports.clients.address);
+        let (server, identity) = (self.node.server.clone(), self.identity.clone());
         info!(
             "another process has the ports: draining {} requests and clean-ups",
             server.exchanges.work.len()
@@ -139,9 +141,15 @@ impl Lifecycle {
 
         // A process that was told to stop will not take the ports back.
         let successor = successor.filter(|_| self.stop_by.is_none());
-        let mut steers = successor.as_ref().is_some_and(|successor| successor.steers);
-        let mut reclaim = successor
-            .map(|successor| Box::pin(PortOwnership::wait_for_release(clients, successor.channel)));
+        let mut kept = successor
+            .as_ref()
+            .map_or(Vec::new(), |successor| self.addresses_to_keep(successor));
+        let mut reclaim = successor.map(|successor| {
+            Box::pin(PortOwnership::wait_for_release(
+                &identity,
+                successor.channel,
+            ))
+        });
         loop {
             if reclaim.is_none() {
                 self.node.release_xdp();
@@ -149,15 +157,14 @@ impl Lifecycle {
             let lingers = server.config.takeover.linger && self.stop_by.is_none();
             let node = &mut self.node;
             let drain = async {
-                // While the successor's eBPF program steers connections, our listeners get none.
-                // They stay open so that they take over with no gap if the successor dies.
-                match (steers, lingers) {
-                    (true, true) => pending().await,
-                    (true, false) => server.until_quiet().await,
-                    (false, _) => {}
-                }
                 sleep_until(listen_until).await;
-                node.close_client_port().await;
+                node.close_client_ports(&kept).await;
+                match (kept.is_empty(), lingers) {
+                    (false, true) => pending().await,
+                    (false, false) => server.until_quiet().await,
+                    (true, _) => {}
+                }
+                node.close_client_ports(&[]).await;
                 server.until_quiet().await;
                 sleep(if lingers { NEVER } else { Duration::ZERO }).await;
             };
@@ -176,7 +183,8 @@ impl Lifecycle {
                     }
                     // The new owner may have no program to keep connections off our listeners.
                     TakeoverOutcome::PassedOn(owner) => {
-                        (reclaim, steers) = (Some(Box::pin(PortOwnership::wait_for_release(clients, owner))), false);
+                        reclaim = Some(Box::pin(PortOwnership::wait_for_release(&identity, owner)));
+                        kept.clear();
                     }
                 },
                 () = drain => return Ok(Next::Exit(ExitCode::SUCCESS)),
@@ -185,11 +193,29 @@ impl Lifecycle {
                     if let Some(exit) = self.on_signal() {
                         return Ok(exit);
                     }
-                    (reclaim, steers) = (None, false);
+                    reclaim = None;
+                    kept.clear();
                     exit_by = self.stop_by.filter(|_| lingers).unwrap_or(exit_by);
                 }
             }
         }
+    }
+
+    /// The client addresses on which to go on listening after a takeover.
+    fn addresses_to_keep(&self, successor: &Successor) -> Vec<SocketAddr> {
+        let (main, lingers) = (
+            self.identity.clients[0],
+            self.node.server.config.takeover.linger,
+        );
+        let mut addresses = self.identity.clients.clone();
+        addresses.retain(|address| match successor.clients.contains(address) {
+            // While the successor's eBPF program steers connections, our listeners get none. They
+            // stay open so that they take over with no gap if the successor dies.
+            true => successor.steers && *address == main,
+            // Nobody else serves this address, and clients may be sent to it until we are stopped.
+            false => lingers,
+        });
+        addresses
     }
 
     /// The first signal starts the drain, and the second ends the process at once.

@@ -2,10 +2,15 @@
 //!
 //! A process closes them when a successor takes over, and opens them again if the successor dies.
 
-use std::{cell::RefCell, net::TcpListener, rc::Rc, sync::Arc};
+use std::{
+    cell::RefCell,
+    net::{SocketAddr, TcpListener},
+    rc::Rc,
+    sync::Arc,
+};
 
 use anyhow::Result;
-use futures_util::future::join_all;
+use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
@@ -24,10 +29,21 @@ pub(crate) struct Node {
     kernel: Rc<RefCell<Kernel>>,
     exporter: Rc<Exporter>,
     shards: Vec<ShardHandle>,
-    /// Duplicates of the shards' listeners, to attach the reuseport program through.
-    client_listeners: Vec<TcpListener>,
+    /// One entry for each of `ports.clients`, which is `None` while that address is closed.
+    client_ports: Vec<Option<ClientPort>>,
+    /// Listeners that shards have been told to close, and may still be emptying.
+    closing: Vec<oneshot::Receiver<()>>,
     /// Dropping this closes the discovery and metrics ports.
     control_ports: Option<DropGuard>,
+}
+
+/// The shards' listeners on one client address.
+#[derive(Default)]
+struct ClientPort {
+    /// Duplicates of the listeners, to attach the reuseport program through.
+    listeners: Vec<TcpListener>,
+    stop: CancellationToken,
+    closed: Vec<oneshot::Receiver<()>>,
 }
 
 impl Node {
@@ -35,29 +51,29 @@ impl Node {
         let (server, kernel) = (exporter.server.clone(), exporter.kernel.clone());
         Self {
             server,
+            client_ports: ports.clients.iter().map(|_| None).collect(),
             ports,
             kernel,
             exporter,
             shards,
-            client_listeners: Vec::new(),
+            closing: Vec::new(),
             control_ports: None,
         }
     }
 
     /// Listens on each port that is not open yet, and attaches this process's eBPF programs.
-    /// Returns whether the kernel now sends every new client connection to this process.
+    /// Returns whether the kernel now sends every new connection on the main client address to this
+    /// process.
     pub fn take_ports(&mut self, needs_ebpf: bool) -> Result<bool> {
         let server = self.server.clone();
-        // The client port is opened last, because clients start to arrive as soon as it is.
+        // The client ports are opened last, because clients start to arrive as soon as they are.
         if self.control_ports.is_none() {
-            let scrapes = self.ports.metrics.listen()?;
             let stop = CancellationToken::new();
-            supervisor::spawn(
-                "the metrics listener",
-                self.exporter
-                    .clone()
-                    .serve(tokio::net::TcpListener::from_std(scrapes)?, stop.clone()),
-            );
+            for port in &self.ports.metrics {
+                let scrapes = tokio::net::TcpListener::from_std(port.listen()?)?;
+                let serve = self.exporter.clone().serve(scrapes, stop.clone());
+                supervisor::spawn("the metrics listener", serve);
+            }
             if let Some(port) = self.ports.discovery {
                 let registrations = tokio::net::TcpListener::from_std(port.listen()?)?;
                 let discovery =
@@ -70,21 +86,27 @@ impl Node {
             self.control_ports = Some(stop.drop_guard());
             server.fleet.set_receives_heartbeats(true);
         }
-        if self.client_listeners.is_empty() {
-            for shard in &mut self.shards {
-                let listener = self.ports.clients.listen()?;
-                self.client_listeners.push(listener.try_clone()?);
-                shard.accept_from(listener);
+        for (port, open) in self.ports.clients.iter().zip(&mut self.client_ports) {
+            if open.is_none() {
+                let open = open.insert(ClientPort::default());
+                for shard in &self.shards {
+                    let listener = port.listen()?;
+                    open.listeners.push(listener.try_clone()?);
+                    open.closed
+                        .push(shard.accept_from(listener, open.stop.clone()));
+                }
             }
         }
 
+        let open = self.client_ports.iter().flatten();
+        let groups: Vec<_> = open.map(|port| &port.listeners[..]).collect();
         let mut kernel = self.kernel.borrow_mut();
         let guarded = kernel
             .guard
             .as_ref()
             .map_or(Ok(()), |guard| guard.install_program());
         let steered = kernel
-            .steer_to(&self.client_listeners)
+            .steer_to(groups[0], &groups[1..])
             .and_then(|steered| guarded.map(|()| steered));
         match steered {
             Err(error) if !needs_ebpf => {
@@ -108,10 +130,20 @@ impl Node {
         self.control_ports = None;
     }
 
-    /// Returns once the connections that were queued have been accepted.
-    pub async fn close_client_port(&mut self) {
-        self.client_listeners.clear();
-        join_all(self.shards.iter_mut().map(ShardHandle::stop_accepting)).await;
+    /// Closes every client address that is not in `kept`. Returns once the connections that were
+    /// queued on them have been accepted.
+    pub async fn close_client_ports(&mut self, kept: &[SocketAddr]) {
+        for (port, open) in self.ports.clients.iter().zip(&mut self.client_ports) {
+            if let Some(open) = open.take_if(|_| !kept.contains(&port.address)) {
+                drop(open.listeners);
+                open.stop.cancel();
+                self.closing.extend(open.closed);
+            }
+        }
+        while let Some(closed) = self.closing.last_mut() {
+            let _ = closed.await;
+            self.closing.pop();
+        }
     }
 
     pub fn takeover_state(&self) -> Result<TakeoverState> {

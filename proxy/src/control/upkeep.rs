@@ -34,7 +34,7 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
                     .filter_map(|member| member.worker.last_address()),
             );
             if tick % TICKS_PER_ADDRESS_CHECK == 0 {
-                result = result.and(guard.follow_addresses(ports));
+                result = result.and(guard.follow_addresses(&ports));
             }
             if let (true, Err(error)) = (
                 std::mem::replace(&mut last_succeeded, result.is_ok()),

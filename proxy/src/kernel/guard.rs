@@ -68,27 +68,24 @@ fn tcp_end(address: SocketAddr) -> TcpEnd {
 }
 
 /// The addresses on which the proxy listens, with the rule that guards each.
-#[derive(Clone, Copy)]
 pub(crate) struct GuardedPorts {
     pub discovery: Option<SocketAddr>,
-    /// Set only if there is a SYN rate to enforce.
-    pub clients: Option<SocketAddr>,
+    /// Empty unless there is a SYN rate to enforce.
+    pub clients: Vec<SocketAddr>,
 }
 
 impl GuardedPorts {
     /// Expands a wildcard to the host's own addresses, so that packets which the node forwards to
     /// its pods are left alone.
-    fn on_this_host(self) -> std::io::Result<Table<TcpEnd, u32>> {
+    fn on_this_host(&self) -> std::io::Result<Table<TcpEnd, u32>> {
         let own: Vec<_> = if_addrs::get_if_addrs()?
             .iter()
             .map(if_addrs::Interface::ip)
             .collect();
         let mut table = Table::new();
-        for (bound, rule) in [
-            (self.discovery, rule::ALLOW_LIST),
-            (self.clients, rule::RATE),
-        ] {
-            let Some(bound) = bound else { continue };
+        let discovery = self.discovery.map(|bound| (bound, rule::ALLOW_LIST));
+        let clients = self.clients.iter().map(|&bound| (bound, rule::RATE));
+        for (bound, rule) in discovery.into_iter().chain(clients) {
             let ips = match bound.ip().is_unspecified() {
                 true => own
                     .iter()
@@ -112,7 +109,7 @@ impl XdpGuard {
         ebpf: &mut Ebpf,
         config: &Config,
         interface: &Interface,
-        ports: GuardedPorts,
+        ports: &GuardedPorts,
         inherited: Option<XdpLink>,
     ) -> Result<Self> {
         let name = &interface.name;
@@ -177,7 +174,7 @@ impl XdpGuard {
     }
 
     /// Updates the guarded addresses, because the host's addresses can change.
-    pub fn follow_addresses(&mut self, ports: GuardedPorts) -> Result<()> {
+    pub fn follow_addresses(&mut self, ports: &GuardedPorts) -> Result<()> {
         update_guarded(&mut self.guarded, ports)
     }
 
@@ -221,7 +218,7 @@ impl XdpGuard {
     }
 }
 
-fn update_guarded(map: &mut HashMap<MapData, TcpEnd, u32>, ports: GuardedPorts) -> Result<()> {
+fn update_guarded(map: &mut HashMap<MapData, TcpEnd, u32>, ports: &GuardedPorts) -> Result<()> {
     let wanted = ports.on_this_host()?;
     let present: Vec<_> = map.keys().collect::<Result<_, _>>()?;
     for gone in present.iter().filter(|end| !wanted.contains_key(end)) {

@@ -64,7 +64,7 @@ impl Kernel {
     /// thread's runtime, which forwards the programs' log.
     pub fn attach(
         config: &Config,
-        ports: GuardedPorts,
+        ports: &GuardedPorts,
         inherited: Option<XdpLink>,
     ) -> Result<Self> {
         let mode = config.serving.ebpf;
@@ -122,14 +122,18 @@ impl Kernel {
         self.steering.as_ref().map(|steering| &steering.pinning)
     }
 
-    /// Sends every new connection on the port to one of these listeners, even if another process
-    /// listens there too. There is one listener for each shard. Returns false if the program is not
-    /// loaded.
-    pub fn steer_to(&mut self, listeners: &[TcpListener]) -> Result<bool> {
+    /// Sends every new connection on the main port to one of `listeners`, even if another process
+    /// listens there too. There is one listener for each shard, and so there is for each of the
+    /// `extra` ports. Returns false if the program is not loaded.
+    pub fn steer_to(
+        &mut self,
+        listeners: &[TcpListener],
+        extra: &[&[TcpListener]],
+    ) -> Result<bool> {
         let (Some(ebpf), Some(steering)) = (&mut self.programs, &mut self.steering) else {
             return Ok(false);
         };
-        let result = steering.attach(ebpf, listeners);
+        let result = steering.attach(ebpf, listeners, extra);
         set_attached(PINNING, result.is_ok());
         result.map(|()| true).context("cannot attach sk_reuseport")
     }

@@ -52,14 +52,24 @@ impl Steering {
         })
     }
 
-    /// Replaces whatever program the port's group has.
-    pub fn attach(&mut self, ebpf: &mut Ebpf, listeners: &[TcpListener]) -> Result<()> {
+    /// Replaces whatever program the port's group has. On the `extra` ports the program selects no
+    /// listener, but with it the kernel moves a closing listener's connections to another listener.
+    pub fn attach(
+        &mut self,
+        ebpf: &mut Ebpf,
+        listeners: &[TcpListener],
+        extra: &[&[TcpListener]],
+    ) -> Result<()> {
         for (shard, listener) in (0..).zip(listeners) {
             // A socket that is in the map already cannot be put there again.
             let _ = self.listeners.clear_index(&shard);
             self.listeners.set(shard, listener, 0)?;
         }
-        Ok(program::<SkReuseport>(ebpf, self.program)?.attach(&listeners[0])?)
+        let program = program::<SkReuseport>(ebpf, self.program)?;
+        for group in extra.iter().chain([&listeners]) {
+            program.attach(&group[0])?;
+        }
+        Ok(())
     }
 }
 

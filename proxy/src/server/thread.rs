@@ -1,4 +1,4 @@
-//! Runs a shard on a thread of its own. The control thread gives it a listener, and takes that away
+//! Runs a shard on a thread of its own. The control thread gives it listeners, and takes them away
 //! again in a takeover.
 
 use std::{net::TcpListener, rc::Rc, sync::Arc, thread, time::Duration};
@@ -28,7 +28,6 @@ struct Listening {
 /// The control thread's end of a shard.
 pub(crate) struct ShardHandle {
     listeners: mpsc::UnboundedSender<Listening>,
-    current: Option<(CancellationToken, oneshot::Receiver<()>)>,
 }
 
 impl ShardHandle {
@@ -40,7 +39,7 @@ impl ShardHandle {
     ) -> Result<(Self, SharedMetrics)> {
         let metrics = SharedMetrics::default();
         let reader = metrics.clone();
-        // The channel gets one message each time that the process takes the ports.
+        // The channel gets one message for each client address when the process takes the ports.
         let (listeners, inbox) = mpsc::unbounded_channel();
         let (report, started) = std::sync::mpsc::sync_channel(1);
         let main = move || {
@@ -57,31 +56,23 @@ impl ShardHandle {
             .name(format!("shard-{index}"))
             .spawn(main)?;
         started.recv()?.context("cannot start a shard")?;
-        Ok((
-            Self {
-                listeners,
-                current: None,
-            },
-            reader,
-        ))
+        Ok((Self { listeners }, reader))
     }
 
-    pub fn accept_from(&mut self, listener: TcpListener) {
-        let (stop, (done, stopped)) = (CancellationToken::new(), oneshot::channel());
-        self.current = Some((stop.clone(), stopped));
+    /// The shard accepts until `stop` is cancelled. The result is ready once the shard has then
+    /// emptied and closed the listener.
+    pub fn accept_from(
+        &self,
+        listener: TcpListener,
+        stop: CancellationToken,
+    ) -> oneshot::Receiver<()> {
+        let (done, closed) = oneshot::channel();
         let _ = self.listeners.send(Listening {
             listener,
             stop,
             _done: done,
         });
-    }
-
-    pub async fn stop_accepting(&mut self) {
-        if let Some((stop, stopped)) = &mut self.current {
-            stop.cancel();
-            let _ = stopped.await;
-        }
-        self.current = None;
+        closed
     }
 }
 

@@ -23,12 +23,14 @@ use tokio::{
     time::timeout,
 };
 
-use crate::fleet::FleetRecord;
+use crate::{config::MAX_EXTRA_ADDRESSES, fleet::FleetRecord};
 
 pub(super) const VERSION: u32 = 1;
 
 /// The largest fleet's record takes about a megabyte.
 const MAX_MESSAGE: usize = 64 << 20;
+/// The takeover sockets of the main address, the extra addresses and the fleet, and the XDP link.
+const MAX_DESCRIPTORS: usize = MAX_EXTRA_ADDRESSES + 3;
 /// Long enough for a successor to start, which is mostly the eBPF verifier's time.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -42,13 +44,14 @@ pub(super) enum Request {
     StandBy,
 }
 
-/// The owner's answer. Its descriptors are the takeover socket's listener, and then the XDP link if
-/// there is one.
+/// The owner's answer. Its descriptors are the takeover socket on which the request came, then the
+/// XDP link if there is one, and then the owner's other takeover sockets.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub version: u32,
     pub fleet: FleetRecord,
-    /// The addresses that the owner listens on, which a successor may share.
+    /// The addresses that the owner listens on, which a successor may share. The main client
+    /// address is the first.
     pub addresses: Vec<std::net::SocketAddr>,
     pub xdp_interface: Option<u32>,
 }
@@ -56,9 +59,12 @@ pub(super) struct Offer {
 /// The successor is serving. It keeps the connection open for as long as it owns the ports.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Switched {
-    /// Whether the successor's reuseport program sends every new client connection to the
-    /// successor.
+    /// Whether the successor's reuseport program sends every new connection on the owner's main
+    /// client address to the successor.
     pub steers: bool,
+    /// The successor's client addresses. A release that sends none has only one.
+    #[serde(default)]
+    pub clients: Vec<std::net::SocketAddr>,
 }
 
 /// A connection to another pdproxy of the same user. Each side waits for an answer before it sends
@@ -85,7 +91,7 @@ impl Channel {
     ) -> Result<()> {
         let mut line = serde_json::to_vec(message)?;
         line.push(b'\n');
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         ensure!(
             descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors))
@@ -142,7 +148,7 @@ fn read_some(
     descriptors: &mut Vec<OwnedFd>,
 ) -> io::Result<usize> {
     let mut bytes = [0; 16 << 10];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let length = recvmsg(
         stream,

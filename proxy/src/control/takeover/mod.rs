@@ -1,15 +1,16 @@
 //! Passes the ports from a running process to its successor, so that an upgrade refuses no client.
 //!
-//! Whoever listens on the takeover socket owns the ports. It is an abstract Unix socket named after
-//! the client address, so it is shared exactly where the ports are, and a crash leaves nothing.
+//! Whoever listens on the takeover sockets owns the ports. A successor is handed the sockets
+//! themselves, so that no third process can claim one in between.
 
 mod message;
+mod names;
 
 use std::{
     io,
     net::SocketAddr,
     os::{
-        fd::AsFd,
+        fd::{AsFd, OwnedFd},
         linux::net::SocketAddrExt,
         unix::net::{self, SocketAddr as UnixAddress},
     },
@@ -17,24 +18,24 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::select_all;
 use tokio::{
     net::{UnixListener, UnixStream},
     time::sleep,
 };
 use tracing::warn;
 
-pub(crate) use self::message::Channel;
-use self::message::{Offer, Request, Switched, VERSION};
+pub(crate) use self::{message::Channel, names::Identity};
+use self::{
+    message::{Offer, Request, Switched, VERSION},
+    names::SocketName,
+};
 use crate::{fleet::FleetRecord, kernel::XdpLink};
 
 /// The most earlier owners that can wait for this one to end. Past this the oldest is disconnected,
 /// and connects again.
 const MAX_STANDING_BY: usize = 64;
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
-
-fn address(clients: SocketAddr) -> io::Result<UnixAddress> {
-    UnixAddress::from_abstract_name(format!("pdproxy/takeover/{clients}"))
-}
 
 /// Fails rather than waits if the listener's queue is full.
 pub(crate) fn connect(address: &UnixAddress) -> io::Result<UnixStream> {
@@ -47,7 +48,7 @@ pub(crate) fn connect(address: &UnixAddress) -> io::Result<UnixStream> {
         None,
     )?;
     rustix::net::connect(&socket, &name)?;
-    UnixStream::from_std(std::os::fd::OwnedFd::from(socket).into())
+    UnixStream::from_std(OwnedFd::from(socket).into())
 }
 
 pub(crate) fn listen(listener: net::UnixListener) -> io::Result<UnixListener> {
@@ -55,17 +56,36 @@ pub(crate) fn listen(listener: net::UnixListener) -> io::Result<UnixListener> {
     UnixListener::from_std(listener)
 }
 
-/// Whether a pdproxy owns this client address.
-pub(crate) fn has_owner(clients: SocketAddr) -> bool {
-    address(clients).is_ok_and(|address| net::UnixListener::bind_addr(&address).is_err())
+/// Connects to whoever holds one of these names, or returns `None` if nobody does.
+fn connect_to_owner(identity: &Identity) -> Result<Option<Channel>> {
+    for name in identity.socket_names() {
+        match connect(&name.address()?) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
+            connected => return Channel::new(connected?).map(Some),
+        }
+    }
+    Ok(None)
 }
 
-/// The takeover socket. Holding it makes this process the owner of the ports.
+/// Whether a pdproxy owns this client address.
+pub(crate) fn has_owner(clients: SocketAddr) -> bool {
+    let address = SocketName::Clients(clients).address();
+    address.is_ok_and(|address| net::UnixListener::bind_addr(&address).is_err())
+}
+
+/// The takeover sockets. Holding them makes this process the owner of the ports.
 pub(crate) struct PortOwnership {
-    listener: UnixListener,
+    identity: Identity,
+    sockets: Vec<(SocketName, UnixListener)>,
     /// Connections to earlier owners that are still running. When these close, one of those
     /// processes takes the ports back.
     standing_by: Vec<Channel>,
+}
+
+/// A process that has connected to one of the takeover sockets.
+pub(crate) struct Requester {
+    channel: Channel,
+    socket: SocketName,
 }
 
 /// What an owner gives its successor.
@@ -78,76 +98,94 @@ pub(crate) struct TakeoverState {
 
 pub(crate) struct Successor {
     pub channel: Channel,
+    /// Whether the successor gets every new connection on our main client address.
     pub steers: bool,
+    pub clients: Vec<SocketAddr>,
 }
 
 impl PortOwnership {
-    /// Fails with `AddrInUse` if another process owns the ports.
-    pub fn claim(clients: SocketAddr) -> io::Result<Self> {
-        let listener = listen(net::UnixListener::bind_addr(&address(clients)?)?)?;
+    /// Fails if another process owns any of the ports.
+    pub fn claim(identity: &Identity) -> Result<Self> {
+        Self::claim_with(identity, Vec::new())
+    }
+
+    /// Keeps those of a predecessor's sockets that have one of our names, and binds the other names.
+    fn claim_with(identity: &Identity, inherited: Vec<OwnedFd>) -> Result<Self> {
+        let mut inherited: Vec<_> = inherited.into_iter().map(net::UnixListener::from).collect();
+        let mut sockets = Vec::new();
+        for name in identity.socket_names() {
+            let address = name.address()?;
+            let has_name = |socket: &mut net::UnixListener| {
+                let bound = socket.local_addr();
+                bound.is_ok_and(|bound| bound.as_abstract_name() == address.as_abstract_name())
+            };
+            let socket = match inherited.extract_if(.., has_name).next() {
+                Some(socket) => socket,
+                None => net::UnixListener::bind_addr(&address).with_context(|| name.conflict())?,
+            };
+            sockets.push((name, listen(socket)?));
+        }
         Ok(Self {
-            listener,
+            identity: identity.clone(),
+            sockets,
             standing_by: Vec::new(),
         })
     }
 
     /// Asks the current owner for the ports, or returns `None` if there is no owner. The owner goes
     /// on serving until [`Self::announce_switch`] is called.
-    pub async fn inherit(clients: SocketAddr) -> Result<Option<(Self, TakeoverState)>> {
-        let mut channel = match connect(&address(clients)?) {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
-            connected => Channel::new(connected?)?,
+    pub async fn inherit(identity: &Identity) -> Result<Option<(Self, TakeoverState)>> {
+        let Some(mut channel) = connect_to_owner(identity)? else {
+            return Ok(None);
         };
         channel.send(&Request::TakeOver, &[]).await?;
-        let (offer, descriptors): (Offer, _) = channel.receive().await?;
+        let (offer, mut descriptors): (Offer, _) = channel.receive().await?;
         ensure!(
             offer.version <= VERSION,
             "the running pdproxy is too new (takeover protocol {})",
             offer.version
         );
-        let mut descriptors = descriptors.into_iter();
-        let listener = listen(
-            descriptors
-                .next()
-                .context("the takeover socket was not passed")?
-                .into(),
-        )?;
-        let xdp = offer
-            .xdp_interface
-            .zip(descriptors.next())
-            .map(|(interface, descriptor)| XdpLink {
-                interface,
-                descriptor,
-            });
+        ensure!(
+            !descriptors.is_empty(),
+            "the takeover socket was not passed"
+        );
+        let interface = offer.xdp_interface.filter(|_| descriptors.len() > 1);
+        let xdp = interface.map(|interface| XdpLink {
+            interface,
+            descriptor: descriptors.remove(1),
+        });
+        let mut ownership = Self::claim_with(identity, descriptors)?;
+        ownership.standing_by.push(channel);
         let state = TakeoverState {
             fleet: offer.fleet,
             addresses: offer.addresses,
             xdp,
         };
-        Ok(Some((
-            Self {
-                listener,
-                standing_by: vec![channel],
-            },
-            state,
-        )))
+        Ok(Some((ownership, state)))
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
     }
 
     /// Checks that the takeover still stands. A predecessor that has hung up has either died, or
     /// stopped waiting and kept the ports.
-    pub fn confirm(self, clients: SocketAddr) -> Result<Self> {
+    pub fn confirm(self) -> Result<Self> {
         if self.standing_by.iter().all(Channel::is_open) {
             return Ok(self);
         }
-        drop(self);
-        Self::claim(clients)
+        drop(self.sockets);
+        Self::claim(&self.identity)
             .context("the running pdproxy gave up waiting for this one, and keeps the ports")
     }
 
     /// Tells the predecessor, if there is one, that this process is serving and that it can drain.
+    /// `steers` is whether we get every new connection on the predecessor's main client address.
     pub async fn announce_switch(&mut self, steers: bool) {
+        let clients = self.identity.clients.clone();
+        let switched = Switched { steers, clients };
         for predecessor in &mut self.standing_by {
-            let _ = predecessor.send(&Switched { steers }, &[]).await;
+            let _ = predecessor.send(&switched, &[]).await;
         }
     }
 
@@ -157,11 +195,11 @@ impl PortOwnership {
     }
 
     /// Waits for a process that wants to take over.
-    pub async fn next_takeover_request(&mut self) -> Channel {
+    pub async fn next_takeover_request(&mut self) -> Requester {
         loop {
             match self.next_request().await {
-                Ok((Request::TakeOver, channel)) => return channel,
-                Ok((Request::StandBy, channel)) => {
+                Ok((Request::TakeOver, requester)) => return requester,
+                Ok((Request::StandBy, Requester { channel, .. })) => {
                     self.standing_by.retain(Channel::is_open);
                     if self.standing_by.len() == MAX_STANDING_BY {
                         self.standing_by.remove(0);
@@ -176,13 +214,18 @@ impl PortOwnership {
         }
     }
 
-    async fn next_request(&self) -> Result<(Request, Channel)> {
-        let mut channel = Channel::new(self.listener.accept().await?.0)?;
-        Ok((channel.receive().await?.0, channel))
+    async fn next_request(&self) -> Result<(Request, Requester)> {
+        let accepts = self
+            .sockets
+            .iter()
+            .map(|(_, socket)| Box::pin(socket.accept()));
+        let (accepted, index, _) = select_all(accepts).await;
+        let (mut channel, socket) = (Channel::new(accepted?.0)?, self.sockets[index].0);
+        Ok((channel.receive().await?.0, Requester { channel, socket }))
     }
 
     /// Sends this process's state to a would-be successor. Succeeds once the successor is serving.
-    pub async fn offer(&self, mut channel: Channel, state: TakeoverState) -> Result<Successor> {
+    pub async fn offer(&self, requester: Requester, state: TakeoverState) -> Result<Successor> {
         let TakeoverState {
             fleet,
             addresses,
@@ -195,23 +238,46 @@ impl PortOwnership {
             xdp_interface: xdp.as_ref().map(|link| link.interface),
         };
         let link = xdp.as_ref().map(|link| link.descriptor.as_fd());
-        let descriptors: Vec<_> = [self.listener.as_fd()].into_iter().chain(link).collect();
+        let Requester {
+            mut channel,
+            socket,
+        } = requester;
+        let (used, others): (Vec<_>, Vec<_>) =
+            self.sockets.iter().partition(|(name, _)| *name == socket);
+        let [used, others] =
+            [used, others].map(|sockets| sockets.into_iter().map(|(_, socket)| socket.as_fd()));
+        let descriptors: Vec<_> = used.chain(link).chain(others).collect();
         channel.send(&offer, &descriptors).await?;
-        let (Switched { steers }, _) = channel.receive().await?;
-        Ok(Successor { channel, steers })
+        let (
+            Switched {
+                steers,
+                mut clients,
+            },
+            _,
+        ) = channel.receive().await?;
+        // A successor that names no address has the one after which it found our socket.
+        if let ([], SocketName::Clients(address)) = (&clients[..], socket) {
+            clients.push(address);
+        }
+        let steers = steers && clients.first() == self.identity.clients.first();
+        Ok(Successor {
+            channel,
+            steers,
+            clients,
+        })
     }
 
     /// Waits until the current owner gives up the ports. Then claims them, or connects to the
     /// process that got them.
-    pub async fn wait_for_release(clients: SocketAddr, mut owner: Channel) -> TakeoverOutcome {
+    pub async fn wait_for_release(identity: &Identity, mut owner: Channel) -> TakeoverOutcome {
         owner.closed().await;
         loop {
-            if let Ok(ownership) = Self::claim(clients) {
+            if let Ok(ownership) = Self::claim(identity) {
                 return TakeoverOutcome::Reclaimed(ownership);
             }
             sleep(RETRY_PAUSE).await;
             let stand_by = async {
-                let mut channel = Channel::new(connect(&address(clients)?)?)?;
+                let mut channel = connect_to_owner(identity)?.context("no owner")?;
                 channel.send(&Request::StandBy, &[]).await.map(|()| channel)
             };
             if let Ok(channel) = stand_by.await {
