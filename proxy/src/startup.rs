@@ -18,11 +18,11 @@ use crate::{
         probes,
         scrape::Exporter,
         signals::Signals,
-        takeover::{Identity, PortOwnership, TakeoverState},
+        takeover::{Daemon, Identity, PortOwnership, TakeoverState},
         traces::TraceExport,
         upkeep,
     },
-    discovery::kubernetes,
+    discovery::kubernetes::{self, ApiServer},
     fleet::{Fleet, WorkerSpec},
     kernel::{GuardedPorts, Kernel},
     listen::{self, Ports},
@@ -78,14 +78,14 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let recorder = series::install()?;
     let credentials = Credentials::read(&config)?;
     let traces = TraceExport::start(&config.telemetry)?;
-    let api_server = kubernetes::client(&config).await?;
+    let api_server = ApiServer::find(&config).await?;
     let instance = config
         .takeover
         .instance
         .as_deref()
         .map(instance::bind)
         .transpose()?;
-    let (ownership, inherited, ports) = obtain_ports(&config).await?;
+    let (ownership, inherited, ports) = obtain_ports(&config, api_server.as_ref()).await?;
 
     let guarded = GuardedPorts {
         discovery: ports.discovery.map(|port| port.address),
@@ -140,7 +140,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     // After a takeover, this is how systemd learns which process is the service now.
     let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
 
-    api_server.inspect(|client| kubernetes::start(client, &config, &fleet));
+    api_server.inspect(|api_server| kubernetes::start(api_server, &config, &fleet));
     supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
     supervisor::spawn_forever("the prober", probes::run(config, fleet, server.upstream()));
     supervisor::spawn_forever("the upkeep task", upkeep::run(exporter, guarded));
@@ -156,9 +156,20 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
 
 /// Takes the ports over from a running pdproxy if `--takeover` allows that. Otherwise they must be
 /// free.
-async fn obtain_ports(config: &Config) -> Result<(PortOwnership, TakeoverState, Ports)> {
+async fn obtain_ports(
+    config: &Config,
+    api_server: Option<&ApiServer>,
+) -> Result<(PortOwnership, TakeoverState, Ports)> {
+    let flags = &config.kubernetes;
+    let daemon = match (api_server, &flags.fleet, &flags.node_name) {
+        (Some(api), Some(fleet), Some(node)) => {
+            Some(Daemon::new(&api.url, api.namespace(), fleet, node))
+        }
+        _ => None,
+    };
     let mut identity = Identity {
         clients: listen::client_addresses(config)?,
+        daemon,
     };
     let clients = identity.clients[0];
     if config.takeover.enabled

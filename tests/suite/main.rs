@@ -10,6 +10,7 @@ mod connectors;
 mod deploy;
 mod discovery;
 mod ejection;
+mod fleet_takeover;
 mod handoff;
 mod huge_bodies;
 mod keep_alive;

@@ -148,6 +148,13 @@ fn takeover_socket(proxy: &Proxy) -> net::SocketAddr {
         .unwrap()
 }
 
+/// Asks for a takeover, and hangs up once the offer has come.
+pub fn offer_from(proxy: &Proxy) -> Value {
+    let mut suitor = net::UnixStream::connect_addr(&takeover_socket(proxy)).unwrap();
+    suitor.write_all(b"\"take_over\"\n").unwrap();
+    serde_json::from_str(&BufReader::new(suitor).lines().next().unwrap().unwrap()).unwrap()
+}
+
 /// Also pins version 1 of the protocol, which later releases must go on speaking.
 #[tokio::test]
 async fn a_successor_that_dies_before_the_switch_changes_nothing() {
@@ -156,10 +163,7 @@ async fn a_successor_that_dies_before_the_switch_changes_nothing() {
         workers(&cluster.proxy).await[0]["model_id"] == "sim"
     })
     .await;
-    let mut suitor = net::UnixStream::connect_addr(&takeover_socket(&cluster.proxy)).unwrap();
-    suitor.write_all(b"\"take_over\"\n").unwrap();
-    let offer: Value =
-        serde_json::from_str(&BufReader::new(suitor).lines().next().unwrap().unwrap()).unwrap();
+    let offer = offer_from(&cluster.proxy);
     let (ports, worker) = (cluster.proxy.ports, &cluster.prefill[0].config);
     assert_eq!(
         (&offer["version"], &offer["addresses"]),

@@ -54,6 +54,9 @@ pub(super) struct Offer {
     /// address is the first.
     pub addresses: Vec<std::net::SocketAddr>,
     pub xdp_interface: Option<u32>,
+    /// The namespace and name of the owner's `--kubernetes-fleet`.
+    #[serde(default)]
+    pub fleet_name: Option<String>,
 }
 
 /// The successor is serving. It keeps the connection open for as long as it owns the ports.

@@ -25,7 +25,10 @@ use tokio::{
 };
 use tracing::warn;
 
-pub(crate) use self::{message::Channel, names::Identity};
+pub(crate) use self::{
+    message::Channel,
+    names::{Daemon, Identity},
+};
 use self::{
     message::{Offer, Request, Switched, VERSION},
     names::SocketName,
@@ -145,6 +148,12 @@ impl PortOwnership {
             "the running pdproxy is too new (takeover protocol {})",
             offer.version
         );
+        if let Some((theirs, ours)) = offer.fleet_name.as_deref().zip(identity.fleet()) {
+            ensure!(
+                theirs == ours,
+                "the running pdproxy is in the fleet {theirs}, not {ours}: give each fleet its own ports"
+            );
+        }
         ensure!(
             !descriptors.is_empty(),
             "the takeover socket was not passed"
@@ -236,6 +245,7 @@ impl PortOwnership {
             fleet,
             addresses,
             xdp_interface: xdp.as_ref().map(|link| link.interface),
+            fleet_name: self.identity.fleet().map(str::to_owned),
         };
         let link = xdp.as_ref().map(|link| link.descriptor.as_fd());
         let Requester {

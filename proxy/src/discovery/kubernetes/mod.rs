@@ -19,18 +19,35 @@ use kube::Client;
 use self::{owner::LeaseOwner, stall::StallDetector};
 use crate::{config::Config, fleet::Fleet, supervisor};
 
-/// Reads the pod's service account or `KUBECONFIG`, if any flag needs the API server.
-pub(crate) async fn client(config: &Config) -> Result<Option<Client>> {
-    if !config.kubernetes.is_used() {
-        return Ok(None);
-    }
-    let client = Client::try_default().await;
-    client
-        .map(Some)
-        .context("cannot reach Kubernetes: there is no usable service account or KUBECONFIG")
+pub(crate) struct ApiServer {
+    client: Client,
+    pub url: String,
 }
 
-pub(crate) fn start(client: &Client, config: &Arc<Config>, fleet: &Arc<Fleet>) {
+impl ApiServer {
+    /// Reads the pod's service account or `KUBECONFIG`, if any flag needs the API server.
+    pub async fn find(config: &Config) -> Result<Option<Self>> {
+        if !config.kubernetes.is_used() {
+            return Ok(None);
+        }
+        let find = async {
+            let settings = kube::Config::infer().await?;
+            let url = settings.cluster_url.to_string();
+            let client = settings.try_into()?;
+            anyhow::Ok(Some(Self { client, url }))
+        };
+        find.await
+            .context("cannot reach Kubernetes: there is no usable service account or KUBECONFIG")
+    }
+
+    /// The namespace of the fleet's Leases.
+    pub fn namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+}
+
+pub(crate) fn start(api_server: &ApiServer, config: &Arc<Config>, fleet: &Arc<Fleet>) {
+    let client = &api_server.client;
     let stalls = Arc::new(StallDetector::new());
     for (role, labels) in config.kubernetes.selectors(&config.workers) {
         supervisor::spawn_forever(
