@@ -8,14 +8,16 @@ use std::{process::ExitCode, rc::Rc, sync::Arc};
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
+use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
 use crate::{
     config::{Config, EbpfMode},
     control::{
-        instance, lifecycle,
+        instance::{self, SuccessorName},
+        lifecycle,
         node::Node,
-        probes,
+        probes, readiness,
         scrape::Exporter,
         signals::Signals,
         takeover::{Daemon, Identity, PortOwnership, TakeoverState},
@@ -74,7 +76,7 @@ fn raise_file_limit() -> rustix::io::Result<()> {
 /// Everything that can fail is done before listening starts, so a failed start does not disturb the
 /// process that is being replaced.
 async fn serve(config: Arc<Config>) -> Result<ExitCode> {
-    let signals = Signals::listen()?;
+    let mut signals = Signals::listen()?;
     let recorder = series::install()?;
     let credentials = Credentials::read(&config)?;
     let traces = TraceExport::start(&config.telemetry)?;
@@ -121,11 +123,30 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         recorder,
     ));
 
+    // Until the ports are ours, no worker expires and the Lease is left to the predecessor.
+    fleet.set_receives_heartbeats(false);
+    let pod_listings = TaskTracker::new();
+    api_server.inspect(|api_server| kubernetes::start(api_server, &config, &fleet, &pod_listings));
+    pod_listings.close();
+    supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
+    supervisor::spawn_forever(
+        "the prober",
+        probes::run(config.clone(), fleet, server.upstream()),
+    );
+    if inherited.is_ready && !config.takeover.wait.is_zero() {
+        tokio::select! {
+            ready = readiness::wait(&server, &ownership, &pod_listings) => ready?,
+            () = signals.next() => return Ok(ExitCode::SUCCESS),
+        }
+    }
+
     let mut node = Node::new(exporter.clone(), ports.clone(), shards);
     let mut ownership = ownership.confirm()?;
     let steers = node.take_ports(config.serving.ebpf == EbpfMode::Require)?;
     let has_same_address = inherited.addresses.first() == Some(&ports.clients[0].address);
-    ownership.announce_switch(steers && has_same_address).await;
+    ownership
+        .announce_switch(steers && has_same_address, config.takeover.instance.clone())
+        .await;
     info!(
         "pdproxy {} serves on {} with {} shards; metrics are on {}{}",
         env!("CARGO_PKG_VERSION"),
@@ -140,14 +161,15 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     // After a takeover, this is how systemd learns which process is the service now.
     let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
 
-    api_server.inspect(|api_server| kubernetes::start(api_server, &config, &fleet));
-    supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
-    supervisor::spawn_forever("the prober", probes::run(config, fleet, server.upstream()));
     supervisor::spawn_forever("the upkeep task", upkeep::run(exporter, guarded));
+    let successor = SuccessorName::default();
     if let Some(listener) = instance {
-        supervisor::spawn_forever("the instance socket", instance::answer(listener, server));
+        supervisor::spawn_forever(
+            "the instance socket",
+            instance::answer(listener, server, successor.clone()),
+        );
     }
-    let code = lifecycle::run(node, ownership, signals).await;
+    let code = lifecycle::run(node, ownership, signals, successor).await;
     if let Some(traces) = traces {
         traces.finish().await;
     }

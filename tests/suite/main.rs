@@ -38,6 +38,7 @@ mod supervision;
 mod support;
 mod takeover;
 mod traces;
+mod unready_takeover;
 mod versions;
 mod wide;
 mod worker_api;

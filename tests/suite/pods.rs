@@ -285,3 +285,39 @@ async fn watches_start_again_when_a_daemons_own_renewal_does_not_come_back() {
             >= 1.0
     );
 }
+
+#[tokio::test]
+async fn a_successor_whose_selector_finds_no_pod_does_not_take_over() {
+    let Some(api) = ApiServer::with_chart("--set connector=nixl").await else {
+        return;
+    };
+    let (port, ports) = (free_ports(1), Ports::free());
+    let sim = start(Role::Regular, Mode::NixlPull, 2, port);
+    create_pod(&api, "worker", "a", json!({"app": "vllm"}), &sim).await;
+    let start = async |selector: &str| {
+        let mut command = api.as_the_chart(api.port).await;
+        command.args(&ports.flags()[5..]).args(
+            format!(
+                "--ebpf off --takeover --takeover-wait-secs 0.5 --service-discovery --selector {selector} \
+                 --service-discovery-namespace serving --service-discovery-port {port}"
+            )
+            .split_whitespace(),
+        );
+        Proxy {
+            process: Process::start(command),
+            ports,
+        }
+    };
+    let mut old = start("app=vllm").await.started().await;
+    until_workers(&old, &[&sim]).await;
+
+    let mut misspelt = start("app=vlm").await.process;
+    assert_eq!(misspelt.exit().await.code(), Some(1));
+    assert!(
+        misspelt
+            .log()
+            .contains("keeps the ports: no healthy workers")
+    );
+    let _new = start("app=vllm").await;
+    assert!(old.process.exit().await.success());
+}

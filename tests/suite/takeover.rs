@@ -282,7 +282,7 @@ async fn kernel_steering_returns_to_the_predecessor_with_no_connection_refused()
     assert_eq!(pinned().await, before + 1.0);
 }
 
-fn probe(instance: &str, check: &str) -> bool {
+pub fn probe(instance: &str, check: &str) -> bool {
     let mut probe = Command::new(BINARY);
     probe
         .args(["probe", check])

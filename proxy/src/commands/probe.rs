@@ -30,7 +30,7 @@ pub(crate) fn run(options: &Options) -> ExitCode {
     let ask = || {
         let stream = UnixStream::connect_addr(&instance::address(&options.instance)?)?;
         stream.set_read_timeout(Some(Duration::from_secs(2)))?;
-        std::io::read_to_string(stream.take(4096))
+        std::io::read_to_string(stream.take(instance::MAX_ANSWER))
     };
     let (passed, answer) = match ask() {
         Ok(answer) => (

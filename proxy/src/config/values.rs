@@ -65,7 +65,7 @@ pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {
     network.map_err(|_| "expected a network such as 10.0.0.0/8")
 }
 
-fn number_within(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
+pub(super) fn number_within(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
     let number = text.parse().ok().filter(|number| range.contains(number));
     number.ok_or_else(|| {
         format!(

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use super::{
+    instance::SuccessorName,
     node::Node,
     signals::Signals,
     takeover::{Identity, PortOwnership, Requester, Successor, TakeoverOutcome},
@@ -25,6 +26,7 @@ const HAND_BACK_GRACE: Duration = Duration::from_millis(500);
 struct Lifecycle {
     node: Node,
     identity: Identity,
+    successor_name: SuccessorName,
     signals: Signals,
     /// The deadline of the drain, once a signal has started one.
     stop_by: Option<Instant>,
@@ -41,10 +43,12 @@ pub(crate) async fn run(
     node: Node,
     ownership: PortOwnership,
     signals: Signals,
+    successor_name: SuccessorName,
 ) -> Result<ExitCode> {
     let mut lifecycle = Lifecycle {
         node,
         identity: ownership.identity().clone(),
+        successor_name,
         signals,
         stop_by: None,
     };
@@ -113,6 +117,7 @@ impl Lifecycle {
     /// open streams.
     fn resume(&mut self) -> Result<()> {
         self.node.take_ports(false)?;
+        self.successor_name.take();
         self.node.server.set_replaced(false);
         self.node.server.set_fleet_offered(false);
         Ok(())
@@ -125,6 +130,10 @@ impl Lifecycle {
             "another process has the ports: draining {} requests and clean-ups",
             server.exchanges.work.len()
         );
+        let name = successor
+            .as_ref()
+            .and_then(|successor| successor.instance.clone());
+        self.successor_name.replace(name);
         server.set_replaced(true);
         server.set_fleet_offered(true);
         self.node.close_control_ports();

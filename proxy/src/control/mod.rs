@@ -6,6 +6,7 @@ pub(crate) mod instance;
 pub(crate) mod lifecycle;
 pub(crate) mod node;
 pub(crate) mod probes;
+pub(crate) mod readiness;
 mod reports;
 pub(crate) mod scrape;
 pub(crate) mod signals;

@@ -162,6 +162,7 @@ impl Node {
             fleet: self.server.fleet.record(),
             addresses: self.ports.addresses(),
             xdp: xdp.transpose()?,
+            is_ready: self.server.unready_reason().is_none(),
         })
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{AdminState, Fleet, HealthStatus, Origin, WorkerInfo, WorkerSpec, health::Health};
-use crate::lock;
+use crate::{lock, role::Role};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FleetRecord {
@@ -31,6 +31,19 @@ pub(crate) struct WorkerRecord {
     health: HealthStatus,
     #[serde(flatten)]
     info: WorkerInfo,
+}
+
+impl FleetRecord {
+    /// Whether the record has a usable worker of each role, or one that needs no partner.
+    pub fn has_healthy_pair(&self) -> bool {
+        let has = |role| {
+            self.workers.iter().any(|worker| {
+                (worker.spec.role, worker.health, worker.admin_state)
+                    == (role, HealthStatus::Healthy, AdminState::Active)
+            })
+        };
+        has(Role::Regular) || (has(Role::Prefill) && has(Role::Decode))
+    }
 }
 
 impl Fleet {

@@ -57,6 +57,9 @@ pub(super) struct Offer {
     /// The namespace and name of the owner's `--kubernetes-fleet`.
     #[serde(default)]
     pub fleet_name: Option<String>,
+    /// Whether the owner can serve requests. Earlier releases do not say.
+    #[serde(default)]
+    pub ready: Option<bool>,
 }
 
 /// The successor is serving. It keeps the connection open for as long as it owns the ports.
@@ -68,6 +71,9 @@ pub(super) struct Switched {
     /// The successor's client addresses. A release that sends none has only one.
     #[serde(default)]
     pub clients: Vec<std::net::SocketAddr>,
+    /// The successor's `--instance`.
+    #[serde(default)]
+    pub instance: Option<String>,
 }
 
 /// A connection to another pdproxy of the same user. Each side waits for an answer before it sends

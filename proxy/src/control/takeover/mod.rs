@@ -97,6 +97,7 @@ pub(crate) struct TakeoverState {
     pub fleet: FleetRecord,
     pub addresses: Vec<SocketAddr>,
     pub xdp: Option<XdpLink>,
+    pub is_ready: bool,
 }
 
 pub(crate) struct Successor {
@@ -104,6 +105,7 @@ pub(crate) struct Successor {
     /// Whether the successor gets every new connection on our main client address.
     pub steers: bool,
     pub clients: Vec<SocketAddr>,
+    pub instance: Option<String>,
 }
 
 impl PortOwnership {
@@ -166,6 +168,9 @@ impl PortOwnership {
         let mut ownership = Self::claim_with(identity, descriptors)?;
         ownership.standing_by.push(channel);
         let state = TakeoverState {
+            is_ready: offer
+                .ready
+                .unwrap_or_else(|| offer.fleet.has_healthy_pair()),
             fleet: offer.fleet,
             addresses: offer.addresses,
             xdp,
@@ -190,9 +195,13 @@ impl PortOwnership {
 
     /// Tells the predecessor, if there is one, that this process is serving and that it can drain.
     /// `steers` is whether we get every new connection on the predecessor's main client address.
-    pub async fn announce_switch(&mut self, steers: bool) {
+    pub async fn announce_switch(&mut self, steers: bool, instance: Option<String>) {
         let clients = self.identity.clients.clone();
-        let switched = Switched { steers, clients };
+        let switched = Switched {
+            steers,
+            clients,
+            instance,
+        };
         for predecessor in &mut self.standing_by {
             let _ = predecessor.send(&switched, &[]).await;
         }
@@ -239,6 +248,7 @@ impl PortOwnership {
             fleet,
             addresses,
             xdp,
+            is_ready,
         } = state;
         let offer = Offer {
             version: VERSION,
@@ -246,6 +256,7 @@ impl PortOwnership {
             addresses,
             xdp_interface: xdp.as_ref().map(|link| link.interface),
             fleet_name: self.identity.fleet().map(str::to_owned),
+            ready: Some(is_ready),
         };
         let link = xdp.as_ref().map(|link| link.descriptor.as_fd());
         let Requester {
@@ -262,6 +273,7 @@ impl PortOwnership {
             Switched {
                 steers,
                 mut clients,
+                instance,
             },
             _,
         ) = channel.receive().await?;
@@ -274,6 +286,7 @@ impl PortOwnership {
             channel,
             steers,
             clients,
+            instance,
         })
     }
 

@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use kube::Client;
+use tokio_util::task::TaskTracker;
 
 use self::{owner::LeaseOwner, stall::StallDetector};
 use crate::{config::Config, fleet::Fleet, supervisor};
@@ -46,7 +47,13 @@ impl ApiServer {
     }
 }
 
-pub(crate) fn start(api_server: &ApiServer, config: &Arc<Config>, fleet: &Arc<Fleet>) {
+/// Each watch of pods counts in `pod_listings` until it has listed them once.
+pub(crate) fn start(
+    api_server: &ApiServer,
+    config: &Arc<Config>,
+    fleet: &Arc<Fleet>,
+    pod_listings: &TaskTracker,
+) {
     let client = &api_server.client;
     let stalls = Arc::new(StallDetector::new());
     for (role, labels) in config.kubernetes.selectors(&config.workers) {
@@ -59,6 +66,7 @@ pub(crate) fn start(api_server: &ApiServer, config: &Arc<Config>, fleet: &Arc<Fl
                 stalls.clone(),
                 role,
                 labels,
+                pod_listings.token(),
             ),
         );
     }

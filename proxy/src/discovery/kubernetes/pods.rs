@@ -10,6 +10,7 @@ use kube::{
 };
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::warn;
 
 use super::{calls::CallFailures, record::FLEET_LABEL, stall::StallDetector};
@@ -50,6 +51,7 @@ pub(super) async fn follow(
     stalls: Arc<StallDetector>,
     role: Role,
     labels: String,
+    first_listing: TaskTrackerToken,
 ) {
     let (flags, kind, mut failures) = (
         &config.kubernetes,
@@ -69,6 +71,7 @@ pub(super) async fn follow(
         wanted = wanted.fields(&format!("spec.nodeName={node}"));
     }
 
+    let mut first_listing = Some(first_listing);
     let (mut ready, mut is_complete) = (HashMap::new(), false);
     loop {
         // A watch can lose events without failing, so the pods are listed again now and then.
@@ -98,6 +101,7 @@ pub(super) async fn follow(
             }
             if is_complete {
                 fleet.set_pods(role, ready.values());
+                drop(first_listing.take());
             }
         }
     }
