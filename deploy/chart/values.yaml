@@ -71,6 +71,9 @@ tolerations:
 service:
   type: ClusterIP
   port: 80
+  # The port on the nodes to which the Service sends clients. Leave this empty, unless you change
+  # ports.clients with a tool that renders the chart without a cluster: see docs/deploying.md.
+  targetPort: ""
 
 # podMonitor has Prometheus scrape the proxy, and alerts installs the rules in files/alerts.yaml.
 # Both need the Prometheus Operator.

@@ -75,6 +75,12 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
         assert_eq!(chart.contains("preStop"), delay > 0);
     }
 
+    let moving = render_chart("--set ports.clients=28000,service.targetPort=30000").await;
+    assert!(moving.contains("targetPort: 30000\n"));
+    assert!(moving.contains(r#"value: "$(HOST_IP):30000 127.0.0.1:28000""#));
+    let closed = render_chart("--set listenOnLoopback=false").await;
+    assert!(!closed.contains("127.0.0.1"));
+
     // The examples' settings have the keys that real engines are started with.
     let printed = run(command(&format!("{BINARY} worker-config --mode write --proxy 127.0.0.1:36367 --prefill 127.0.0.1:8100 --decode 127.0.0.1:8200")), "").await;
     for (role, printed) in ["prefill", "decode"].into_iter().zip(printed.lines()) {

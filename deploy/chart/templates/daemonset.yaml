@@ -1,6 +1,13 @@
 {{- /* YAML reads a bare `off` as false. */}}
 {{- $ebpf := .Values.ebpf | default "off" }}
 {{- $delay := int .Values.shutdownDelaySeconds }}
+{{- $alsoListen := list }}
+{{- range (include "pdproxy.clientPorts" . | fromJson).extra }}
+{{- $alsoListen = append $alsoListen (printf "$(HOST_IP):%d" (int .)) }}
+{{- end }}
+{{- if .Values.listenOnLoopback }}
+{{- $alsoListen = append $alsoListen (printf "127.0.0.1:%d" (int .Values.ports.clients)) }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -82,9 +89,11 @@ spec:
             - name: PDPROXY_INSTANCE
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             # These are variables so that an older image, which lacks the flags, still starts.
-            {{- if .Values.listenOnLoopback }}
+            {{- with $alsoListen }}
             - name: PDPROXY_ALSO_LISTEN
-              value: 127.0.0.1:{{ .Values.ports.clients }}
+              value: {{ join " " . | quote }}
+            {{- end }}
+            {{- if .Values.listenOnLoopback }}
             - name: PDPROXY_PROMETHEUS_ALSO_LISTEN
               value: 127.0.0.1:{{ .Values.ports.metrics }}
             {{- end }}

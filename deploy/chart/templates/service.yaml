@@ -9,4 +9,4 @@ spec:
   ports:
     - name: http
       port: {{ .Values.service.port }}
-      targetPort: {{ .Values.ports.clients }}
+      targetPort: {{ int (include "pdproxy.clientPorts" . | fromJson).target }}
