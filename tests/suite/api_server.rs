@@ -45,6 +45,14 @@ pub async fn render_chart(settings: &str) -> String {
 impl ApiServer {
     /// With `None`, the calling test has been reported as skipped.
     pub async fn with_chart(settings: &str) -> Option<Self> {
+        let this = Self::without_chart().await?;
+        this.kubectl("apply --filename -", &render_chart(settings).await)
+            .await;
+        Some(this)
+    }
+
+    /// The same, with the namespace `serving` left empty.
+    pub async fn without_chart() -> Option<Self> {
         has_programs(&["kube-apiserver", "etcd", "kubectl", "helm"]).then_some(())?;
         let (folder, port) = (tempfile::tempdir().unwrap(), free_ports(3));
         let (home, etcd_port, peers) = (
@@ -79,8 +87,6 @@ impl ApiServer {
         };
         this.start().await;
         this.kubectl("create namespace serving", "").await;
-        this.kubectl("apply --filename -", &render_chart(settings).await)
-            .await;
         Some(this)
     }
 
@@ -122,7 +128,7 @@ impl ApiServer {
             .collect()
     }
 
-    fn config_for(&self, token: &str, port: u16) -> PathBuf {
+    pub fn config_for(&self, token: &str, port: u16) -> PathBuf {
         kubeconfig(
             self.folder.path(),
             port,

@@ -27,6 +27,7 @@ mod process;
 mod prometheus;
 mod python;
 mod retries;
+mod rollout;
 mod routes;
 mod routing;
 mod snapshots;
