@@ -280,8 +280,9 @@ async fn a_lease_has_an_owner_and_only_a_recent_ones_unchanged_workers_are_adopt
         let [from, to] = [&genuine, sim].map(|sim| format!(":{}", sim.config.port));
         serde_json::from_str::<Value>(&record.replace(&from, &to)).unwrap()["workers"][0].take()
     };
+    let a_day_old = "--uptime-ms 86400000";
     let [old, recent] =
-        ["", ""].map(|flags| Sim::start(worker(Role::Decode, Mode::Write, flags)).unwrap());
+        [a_day_old; 2].map(|flags| Sim::start(worker(Role::Decode, Mode::Write, flags)).unwrap());
     create_dead_lease(&api, "old", "2 hours", moved_to(&old)).await;
     create_dead_lease(&api, "recent", "5 minutes", moved_to(&recent)).await;
 
@@ -290,11 +291,26 @@ async fn a_lease_has_an_owner_and_only_a_recent_ones_unchanged_workers_are_adopt
     until_state(&b, &recent, "healthy").await;
     assert_eq!((workers(&b).await.len(), probers(&old).len()), (1, 0));
 
-    let reused = Sim::start(worker(Role::Decode, Mode::Write, "--model other")).unwrap();
-    create_dead_lease(&api, "reused", "5 minutes", moved_to(&reused)).await;
-    eventually("it has passed some probes", async || {
-        reused.observed().health_checks.get() >= 3
-    })
-    .await;
-    assert_eq!(b.metric("pdproxy_worker_healthy").await, 1.0);
+    // These addresses have gone to another model, and to a new process in the other role.
+    let reused = [
+        (Role::Decode, &*format!("{a_day_old} --model other")),
+        (Role::Prefill, ""),
+    ]
+    .map(|(role, flags)| Sim::start(worker(role, Mode::Write, flags)).unwrap());
+    for (name, sim) in ["model", "role"].into_iter().zip(&reused) {
+        create_dead_lease(&api, name, "5 minutes", moved_to(sim)).await;
+    }
+    let assert_unused = async |daemon: &Proxy| {
+        for sim in &reused {
+            let checks = || sim.observed().health_checks.get();
+            let before = checks();
+            eventually("it has passed some probes", async || checks() >= before + 6).await;
+        }
+        assert_eq!(daemon.metric("pdproxy_worker_healthy").await, 1.0);
+    };
+    assert_unused(&b).await;
+    let successor = api.daemon("b", b.ports).await;
+    b.process.logs("another process has the ports").await;
+    drop(b);
+    assert_unused(&successor).await;
 }

@@ -2,6 +2,7 @@
 //!
 //! This work is kept off the shards, so that none of it delays a token.
 
+mod adoption;
 pub(crate) mod instance;
 pub(crate) mod lifecycle;
 pub(crate) mod node;

@@ -203,6 +203,9 @@ impl Prober {
         {
             learned.models = Some(Instant::now());
         }
+        if probe.is_ok() {
+            super::adoption::check_age(&self.upstream, worker, &self.config.health).await;
+        }
         if needs_engines {
             self.learn_engines(worker, probe).await;
         }

@@ -84,6 +84,8 @@ impl Fleet {
             .filter(|record| match record.origin {
                 Origin::Flag => false,
                 Origin::Pod => self.config.kubernetes.service_discovery,
+                // An adopted worker that is still unconfirmed is adopted again, with the same checks.
+                Origin::Lease if record.health == HealthStatus::Starting => false,
                 Origin::Lease => self.config.kubernetes.fleet.is_some(),
                 Origin::Heartbeat { .. } | Origin::Api => true,
             });

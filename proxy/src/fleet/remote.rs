@@ -1,7 +1,7 @@
 //! Applies what other daemons report about their workers, and makes this daemon's reports for them.
 //! The reports let every daemon route to every worker without probing them all.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
@@ -105,8 +105,8 @@ impl RemoteUpdate<'_> {
     }
 
     /// Adds the workers of a daemon that died before this one started. They get no traffic until
-    /// they pass a probe and list the model that the daemon reported.
-    pub fn adopt(&mut self, daemon: &Arc<str>, reports: Vec<WorkerReport>) {
+    /// they pass a probe, list the model that the daemon reported, and prove older than `renewed`.
+    pub fn adopt(&mut self, daemon: &Arc<str>, reports: Vec<WorkerReport>, renewed: SystemTime) {
         for report in reports
             .into_iter()
             .filter(|report| report.passes_probes && !report.drained)
@@ -114,7 +114,8 @@ impl RemoteUpdate<'_> {
             if self.find(&report.spec).is_none()
                 && let Some(worker) = self.find_or_add(daemon, &report.spec)
             {
-                worker.state().adopted_models = report.info.models;
+                let mut state = worker.state();
+                (state.adopted_models, state.adopted_renewal) = (report.info.models, Some(renewed));
             }
         }
     }

@@ -175,6 +175,15 @@ impl Worker {
         self.is_remote() && self.state().reporter.is_none()
     }
 
+    /// For an adopted worker whose age has yet to be checked, when its Lease was last renewed.
+    pub fn adopted_renewal(&self) -> Option<std::time::SystemTime> {
+        self.state().adopted_renewal
+    }
+
+    pub fn confirm_age(&self) {
+        self.state().adopted_renewal = None;
+    }
+
     pub fn daemon(&self) -> Option<Arc<str>> {
         self.state()
             .reporter

@@ -1,6 +1,6 @@
 //! The facts about a worker that change while it runs, and the types that describe them.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -75,6 +75,9 @@ pub(super) struct WorkerState {
     pub reported_as_drained: bool,
     /// For a worker that was adopted from a dead daemon's Lease, the models that the Lease named.
     pub adopted_models: Models,
+    /// For such a worker, when the Lease was last renewed. This is cleared once the worker is known
+    /// not to have started later.
+    pub adopted_renewal: Option<SystemTime>,
 }
 
 impl WorkerState {
@@ -92,15 +95,17 @@ impl WorkerState {
             reporter: None,
             reported_as_drained: false,
             adopted_models: Models::default(),
+            adopted_renewal: None,
         }
     }
 
-    /// Whether an adopted worker has yet to list the model that its Lease named. Until it does, its
-    /// address may belong to some other server.
+    /// Whether an adopted worker has yet to show that it is the one that its Lease named, by its model
+    /// and by its age. Until it does, its address may belong to some other server.
     pub fn is_unconfirmed(&self) -> bool {
         let (expected, listed) = (&self.adopted_models, &self.info.models);
+        let lacks_model = !expected.is_unknown()
+            && (listed.is_unknown() || !listed.shares_weights_with(expected));
         self.health.status == HealthStatus::Starting
-            && !expected.is_unknown()
-            && (listed.is_unknown() || !listed.shares_weights_with(expected))
+            && (lacks_model || self.adopted_renewal.is_some())
     }
 }

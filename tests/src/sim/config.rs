@@ -113,6 +113,9 @@ pub struct SimConfig {
     /// How long prefill holds blocks that nobody takes
     #[arg(long = "defer-timeout-ms", default_value = "60000", value_parser = milliseconds)]
     pub defer_timeout: Duration,
+    /// How long the process claims to have run before it started
+    #[arg(long = "uptime-ms", default_value = "0", value_parser = milliseconds)]
+    pub uptime: Duration,
     /// Bearer token that every request must carry, health checks too
     #[arg(long)]
     pub api_key: Option<String>,

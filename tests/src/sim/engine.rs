@@ -40,7 +40,7 @@ pub(super) struct Engine {
     pub adapters: RefCell<Vec<String>>,
     pub ranks: Vec<Rank>,
     next_rank: Cell<u16>,
-    started: Instant,
+    pub started: Instant,
 }
 
 impl Engine {

@@ -1,5 +1,7 @@
 //! The simulated worker's `/metrics`.
 
+use std::time::UNIX_EPOCH;
+
 use super::{Fault, cache::TOKENS_PER_BLOCK, engine::Engine};
 
 pub(super) fn render(engine: &Engine) -> String {
@@ -37,6 +39,9 @@ pub(super) fn render(engine: &Engine) -> String {
             "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"True\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         );
     }
+    let started =
+        UNIX_EPOCH.elapsed().unwrap_or_default() - engine.started.elapsed() - config.uptime;
+    text += &format!("process_start_time_seconds {:e}\n", started.as_secs_f64());
     for (name, counter) in [
         ("vllm:generation_tokens_total", &observed.tokens_generated),
         ("sim_kv_blocks_used", &observed.blocks_used),

@@ -247,8 +247,10 @@ impl PeerTable {
         let contested = if is_alive {
             update.replace_workers(&name, reports)
         } else {
-            if time_since_renewal(&spec) <= DELETE_AFTER {
-                update.adopt(&name, reports);
+            if let Some(renewed) = &spec.renew_time
+                && time_since_renewal(&spec) <= DELETE_AFTER
+            {
+                update.adopt(&name, reports, renewed.0.into());
             }
             Vec::new()
         };
