@@ -52,7 +52,7 @@ async fn an_extra_address_that_the_main_one_covers_is_no_conflict() {
 }
 
 #[tokio::test]
-async fn kernel_takeovers_that_swap_the_main_and_the_extra_address_lose_nothing() {
+async fn kernel_takeovers_that_swap_the_main_and_the_extra_address_under_load_lose_nothing() {
     let Some(cgroup) = privileged() else { return };
     let layout = Layout::new(Mode::Write, &[""], &[upgrade::DECODE_FLAGS]).without_records();
     let mut cluster = Cluster::launch(cgroup.command(BINARY), layout, "--ebpf require")

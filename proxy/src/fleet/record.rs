@@ -141,6 +141,18 @@ mod tests {
             },
         ]});
         let record: FleetRecord = serde_json::from_value(stored.clone()).unwrap();
+        assert!(!record.has_healthy_pair());
         assert_eq!(serde_json::to_value(record).unwrap(), stored);
+
+        let mut usable = stored;
+        (
+            usable["workers"][0]["duty"],
+            usable["workers"][0]["condition"],
+        ) = ("active".into(), "healthy".into());
+        assert!(
+            serde_json::from_value::<FleetRecord>(usable)
+                .unwrap()
+                .has_healthy_pair()
+        );
     }
 }

@@ -30,7 +30,7 @@ struct Steps<'a> {
 }
 
 #[tokio::test]
-async fn kernel_no_request_to_a_ready_endpoint_fails_from_install_to_uninstall() {
+async fn no_request_to_a_ready_endpoint_fails_from_install_to_uninstall() {
     let Some(cgroup) = privileged() else { return };
     let network = Network::create();
     let _inside = network.control.enter();

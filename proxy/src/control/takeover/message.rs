@@ -174,3 +174,30 @@ fn read_some(
     }
     Ok(length)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn read_and_write<T: Serialize + DeserializeOwned>(message: &Value) -> Value {
+        json!(serde_json::from_value::<T>(message.clone()).unwrap())
+    }
+
+    /// The first release sends only the required fields, and later ones must keep the names of all.
+    #[test]
+    fn version_1_messages_are_read_with_and_without_their_optional_fields() {
+        let mut offer = json!({
+            "version": 1, "fleet": {"workers": [], "removed": []}, "addresses": ["10.0.0.1:30000"], "xdp_interface": 2,
+        });
+        assert_eq!(read_and_write::<Offer>(&offer)["ready"], Value::Null);
+        (offer["fleet_name"], offer["ready"]) = ("serving/pdproxy".into(), true.into());
+        assert_eq!(read_and_write::<Offer>(&offer), offer);
+
+        let mut switched = json!({"steers": true});
+        assert_eq!(read_and_write::<Switched>(&switched)["clients"], json!([]));
+        (switched["clients"], switched["instance"]) = (json!(["10.0.0.1:30000"]), "pod".into());
+        assert_eq!(read_and_write::<Switched>(&switched), switched);
+    }
+}
