@@ -122,7 +122,7 @@ pub(crate) enum Deadline {
     FirstToken,
     #[error("sent no token while prefill still held the prompt (--kv-hold-secs)")]
     KvHold,
-    /// The same, on an API whose stream does not show when the engine has begun.
+    /// The same, for an answer that does not show when the engine has begun.
     #[error("showed no sign of the KV while prefill still held the prompt (--kv-hold-secs)")]
     KvHoldUnconfirmed,
     #[error("fell silent (--stream-idle-timeout-secs)")]
@@ -182,6 +182,12 @@ impl Fault {
             self,
             Self::Status(StatusCode::SERVICE_UNAVAILABLE) | Self::BusyEvent
         )
+    }
+
+    /// Whether the worker gave an answer that asking again would not change.
+    pub fn is_final_answer(self) -> bool {
+        matches!(self, Self::Status(status)
+            if !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS)
     }
 
     /// False if the leg certainly never left the proxy.

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
+use hyper::http::uri::PathAndQuery;
 
 use super::values::{fraction, multiplier, positive_seconds, seconds};
-use crate::role::Role;
+use crate::{endpoint::parse_path_prefix, role::Role};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Routing {
@@ -51,6 +52,9 @@ pub(crate) struct Routing {
     /// While no prefill worker is healthy, let decode workers serve requests alone instead of answering 503
     #[arg(long)]
     pub decode_fallback: bool,
+    /// Send requests at or below these paths whole to one worker, unless the proxy has the route itself
+    #[arg(long, value_name = "PREFIX", num_args = 1.., value_parser = pass_prefix)]
+    pub pass_route: Vec<PathAndQuery>,
     /// Say in response headers which slots served a request, and why
     #[arg(long)]
     pub routing_headers: bool,
@@ -72,6 +76,13 @@ pub(crate) enum PolicyName {
     KvAware,
 }
 
+fn pass_prefix(text: &str) -> Result<PathAndQuery, String> {
+    match text {
+        "/" => Err("it would give clients every route of the workers: name each prefix".into()),
+        _ => parse_path_prefix(text).map_err(|problem| format!("it {problem}")),
+    }
+}
+
 impl Routing {
     pub fn policy(&self, role: Role) -> PolicyName {
         let (for_role, default) = match role {
@@ -82,13 +93,15 @@ impl Routing {
         for_role.or(self.policy).unwrap_or(default)
     }
 
-    /// Returns `None` if the checks are off, or if this role's policy would not use their results.
-    pub fn load_check_interval(&self, role: Role) -> Option<Duration> {
+    /// Returns `None` if the checks are off, or if nothing would use their results. With
+    /// `is_needed`, something other than this role's policy does.
+    pub fn load_check_interval(&self, role: Role, is_needed: bool) -> Option<Duration> {
         let ignores_load = matches!(
             self.policy(role),
             PolicyName::RoundRobin | PolicyName::Random
         );
-        Some(self.load_check_interval).filter(|interval| !ignores_load && !interval.is_zero())
+        let is_used = is_needed || !ignores_load;
+        Some(self.load_check_interval).filter(|interval| is_used && !interval.is_zero())
     }
 
     /// Returns a warning for each flag that has no effect.

@@ -5,6 +5,7 @@
 mod adoption;
 pub(crate) mod instance;
 pub(crate) mod lifecycle;
+mod model_checks;
 pub(crate) mod node;
 pub(crate) mod probes;
 pub(crate) mod readiness;

@@ -1,15 +1,16 @@
-//! Probes each worker's health, and asks it for its version, models and engines.
+//! Probes each worker's health, and asks it for its version, ranks, models and engines.
 //!
 //! A daemon probes its own workers all the time. It probes another daemon's workers only when it
 //! has a reason to doubt what that daemon reports.
 
 use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
-use futures_util::future::join;
+use futures_util::future::join3;
+use hyper::http::uri::PathAndQuery;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::{reports, sleep::SleepState};
+use super::{model_checks, reports, sleep::SleepState};
 use crate::{
     config::Config,
     connector,
@@ -24,12 +25,16 @@ use crate::{
 const MIN_PAUSE: Duration = Duration::from_millis(250);
 /// LoRA adapters come and go while a worker runs.
 const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
+/// An instance can be scaled up while it runs, so a worker that lacks ranks is asked again.
+const RECOUNT_RANKS_AFTER: Duration = Duration::from_secs(5);
 
 /// What a worker has told us since it last came up.
 #[derive(Default)]
 struct Learned {
     version: bool,
     models: Option<Instant>,
+    ranks: Option<Instant>,
+    lacks_ranks: bool,
 }
 
 struct Prober {
@@ -74,9 +79,10 @@ fn intervals_per_turn(outage: Option<Duration>, interval: Duration, daemons: u32
 
 impl Prober {
     async fn watch(self: Rc<Self>, worker: Arc<Worker>, needs_engines: bool) {
-        let checks = join(
+        let checks = join3(
             self.probe_forever(&worker, needs_engines),
             reports::follow(&self.config, &self.fleet, &self.upstream, &worker),
+            model_checks::run(&self.config, &self.fleet, &self.upstream, &worker),
         );
         worker.departed.run_until_cancelled(checks).await;
         // Legs stay open when their worker leaves the fleet, and only probes show if it has stopped.
@@ -195,6 +201,11 @@ impl Prober {
         if probe.is_ok() && !learned.version {
             learned.version = self.learn_version(worker).await;
         }
+        let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
+        let is_due = |at: Instant| learned.lacks_ranks && at.elapsed() > RECOUNT_RANKS_AFTER;
+        if probe.is_ok() && gets_rank_header && learned.ranks.is_none_or(is_due) {
+            self.learn_ranks(worker, learned).await;
+        }
         if probe.is_ok()
             && learned
                 .models
@@ -222,7 +233,10 @@ impl Prober {
         let version = answer["version"]
             .as_str()
             .and_then(|text| text.parse().ok());
-        self.fleet.learn(worker, |info| info.version = version);
+        self.fleet.learn(worker, |info| {
+            info.version = version;
+            info.takes_global_ranks = answer["rust_frontend_version"].is_string();
+        });
         if version.is_none()
             && worker.spec.moriio.is_some()
             && self.config.workers.assume_vllm_version.is_none()
@@ -233,6 +247,22 @@ impl Prober {
             );
         }
         true
+    }
+
+    async fn learn_ranks(&self, worker: &Arc<Worker>, learned: &mut Learned) {
+        let target = PathAndQuery::from_static("/metrics");
+        let answer = self
+            .upstream
+            .get(worker, &target, &self.config.health)
+            .await;
+        let ranks = match answer.map_err(|error| error.fault) {
+            Ok(text) => reports::owned_ranks(&String::from_utf8_lossy(&text)),
+            Err(fault) if fault.is_final_answer() => None,
+            Err(_) => return,
+        };
+        learned.ranks = Some(Instant::now());
+        learned.lacks_ranks = ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
+        self.fleet.learn(worker, |info| info.ranks = ranks);
     }
 
     /// A restart gives new engine ids and shows in no other way, so every probe asks again.

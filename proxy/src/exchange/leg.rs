@@ -6,7 +6,10 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use hyper::{Response, header::HeaderValue};
+use hyper::{
+    Response,
+    header::{HeaderValue, TRANSFER_ENCODING},
+};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -14,10 +17,10 @@ use super::{
     failure::LegFailure,
     headers,
     relay::{self, Answer},
-    request::ClientRequest,
+    request::{ClientRequest, Forward},
 };
 use crate::{
-    body::{Chunks, Output},
+    body::{Changes, Chunks, Output},
     config::Deadlines,
     connector::{AttemptId, WorkerMark},
     error::{Deadline, Error, Fault, LegError},
@@ -89,10 +92,9 @@ impl<'a> LegSender<'a> {
         let mut headers = request.headers.clone();
         let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
         headers.insert(headers::REQUEST_ID, request_id);
-        let has_ranks = worker.spec.dp_size > 1 || slot.member.info.engines.len() > 1;
-        let rank = (pins_rank && has_ranks).then_some(slot.rank);
-        if let Some(rank) = rank {
-            headers.insert(headers::RANK, rank.into());
+        let rank = (pins_rank && slot.member.has_several_ranks()).then_some(slot.rank);
+        if rank.is_some() {
+            headers.insert(headers::RANK, slot.rank_header().into());
         }
         let span = self.parent_span.map(|parent| {
             let mut span = parent.leg(worker.spec.role.name());
@@ -124,10 +126,22 @@ impl<'a> LegSender<'a> {
         let leg = async {
             let connection = context.upstream.connect(worker, reuse).await?;
             let request_id = id.to_string();
-            let body = request.leg_body(Output::AsAsked, &request_id, WorkerMark::of(worker), None);
+            let body = request.leg_body(
+                Output::AsAsked,
+                &request_id,
+                WorkerMark::of(worker),
+                Changes::default(),
+            );
             let response = self.send(connection, slot, pins_rank, &request_id, body);
+            let mut response = response.await?;
+            if matches!(request.how, Forward::Passed)
+                && response.status().is_success()
+                && response.headers().contains_key(TRANSFER_ENCODING)
+            {
+                response.extensions_mut().insert(relay::MayStream);
+            }
             let format = request.event_format();
-            let mut answer = relay::open(context, response.await?, load, format).await?;
+            let mut answer = relay::open(context, response, load, format).await?;
             answer.body_mut().wait_for_output().await?;
             Ok(answer)
         };

@@ -22,9 +22,11 @@ mod redact;
 mod relay;
 mod request;
 mod retry;
+mod stale_models;
 mod stored;
 mod transfer;
 mod upload;
+mod usage;
 
 pub(crate) use self::{
     cleanup::export_cleanup_zeros,

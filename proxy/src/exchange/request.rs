@@ -11,7 +11,8 @@ use hyper::{
 
 use super::{events::EventFormat, headers, large_body};
 use crate::{
-    body::{Additions, Api, BYTES_PER_TOKEN, Chunks, JsonBody, Output, Prompt, model_in_form},
+    body::{Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, model_in_form},
+    config::Access,
     connector::WorkerMark,
     error::Error,
     hash,
@@ -30,6 +31,8 @@ pub(crate) enum Forward {
     OneEngine,
     /// Like `OneEngine`, but the body may be a multipart form instead of JSON.
     Form,
+    /// Like `OneEngine`, for a route of `--pass-route`. The body and the answer may be of any kind.
+    Passed,
     /// To the worker that stores the response with this id.
     Stored(String),
     All(Effect),
@@ -62,7 +65,7 @@ pub(super) struct ClientRequest {
 
 enum RequestBody {
     Json(JsonBody),
-    /// A form, or nothing. It is forwarded as it is.
+    /// A form, a passed body that is not a JSON object, or nothing. It is forwarded as it is.
     Opaque(Bytes),
 }
 
@@ -72,6 +75,7 @@ impl ClientRequest {
         head: Parts,
         bytes: Bytes,
         router: &Router,
+        access: &Access,
     ) -> Result<Self, Error> {
         let uses_sessions = router.uses_sessions();
         let (mut headers, mut session) = (head.headers, None);
@@ -85,13 +89,24 @@ impl ClientRequest {
         let is_json = match how {
             Forward::Generate(_) => true,
             Forward::Form if is_form => false,
+            Forward::Passed => false,
             _ => !bytes.is_empty(),
         };
         let (mut streams, mut previous_response) = (false, None);
-        let body = if is_json {
+        let json = if is_json {
             // We read the body as JSON whatever the client called it, so workers must do the same.
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            let body = large_body::scan(bytes).await?;
+            Some(large_body::scan(bytes.clone(), JsonBody::scan).await?)
+        } else if matches!(how, Forward::Passed) {
+            // A worker's own route may read its body as JSON whatever the Content-Type says.
+            large_body::scan(bytes.clone(), JsonBody::scan_if_object).await?
+        } else {
+            None
+        };
+        let body = if let Some(mut body) = json {
+            if access.allow_ec_transfer_params {
+                body.keep_ec_params();
+            }
             if uses_sessions && session.is_none() {
                 session = body.session().map(|name| hash::of(name.as_bytes()));
             }
@@ -171,7 +186,10 @@ impl ClientRequest {
             (&Forward::Generate(api), RequestBody::Json(body)) => {
                 prompt = body.prompt(api);
                 Need::Generation(Generation {
+                    api,
                     streams: self.streams,
+                    max_tokens: body.max_tokens(api),
+                    truncates: body.truncates_to_fit(api),
                     decode_only: body.decode_only_reason(api),
                     previous_response: self.stored_response(),
                     starts_silently: api == Api::Responses
@@ -179,9 +197,23 @@ impl ClientRequest {
                         && body.hides_reasoning(),
                 })
             }
-            (Forward::Generate(_) | Forward::OneEngine | Forward::Form, _) => Need::OneEngine {
-                tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
-            },
+            (Forward::Passed, RequestBody::Json(body)) => {
+                // The route's API is unknown, so its prompt is looked for in the usual members.
+                let prompts =
+                    [Api::Chat, Api::Completions, Api::Generate].map(|api| body.prompt(api));
+                prompt = prompts
+                    .into_iter()
+                    .max_by_key(|prompt| prompt.tokens)
+                    .unwrap_or_default();
+                Need::OneEngine {
+                    tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
+                }
+            }
+            (Forward::Generate(_) | Forward::OneEngine | Forward::Form | Forward::Passed, _) => {
+                Need::OneEngine {
+                    tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
+                }
+            }
             (Forward::Stored(id), _) => Need::StoredResponse(id),
             (Forward::AnyWorker | Forward::Models | Forward::All(_), _) => Need::AnyWorker,
         };
@@ -204,21 +236,27 @@ impl ClientRequest {
         })
     }
 
-    /// The body of one leg. `mark` names the worker that will store a response, and `params` are
-    /// the connector's `kv_transfer_params`.
+    /// The body of one leg. `mark` names the worker that will store a response.
     pub fn leg_body(
         &self,
         output: Output,
         request_id: &str,
         mark: WorkerMark,
-        params: Option<&str>,
+        changes: Changes<'_>,
     ) -> Chunks {
         match (&self.body, self.api()) {
             (RequestBody::Json(body), Some(api)) => {
                 let response_id = (api == Api::Responses)
                     .then(|| format!("\"{}\"", mark.response_id(request_id)));
                 let request_id = response_id.as_deref();
-                body.leg(api, output, Additions { request_id, params })
+                body.leg(
+                    api,
+                    output,
+                    Changes {
+                        request_id,
+                        ..changes
+                    },
+                )
             }
             (RequestBody::Json(body), None) => body.sanitized(),
             (RequestBody::Opaque(bytes), _) => bytes.clone().into(),

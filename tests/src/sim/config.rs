@@ -49,6 +49,9 @@ pub struct SimConfig {
     /// HTTP port
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
+    /// Serve the routes only below this path, as a worker behind a gateway does
+    #[arg(long, default_value = "")]
+    pub root_path: String,
     /// MoRI-IO's handshake base, or Mooncake's bootstrap port
     #[arg(long, default_value_t = 6301)]
     pub handshake_port: u16,
@@ -68,11 +71,17 @@ pub struct SimConfig {
     /// Run only the ranks on --host, where each node has its own API server
     #[arg(long)]
     pub own_node_only: bool,
+    /// Act as vLLM's Rust API server, whose rank header names a rank of the whole instance
+    #[arg(long)]
+    pub rust_frontend: bool,
     #[arg(long, default_value = "sim")]
     pub model: String,
     /// LoRA adapters that it starts with
     #[arg(long)]
     pub lora: Vec<String>,
+    /// LoRA adapters that it loads when a request names them, as with a resolver plugin
+    #[arg(long)]
+    pub resolvable_lora: Vec<String>,
     /// What /version says; 0.19, 0.20 and 0.26 also behave as those releases do
     #[arg(long, default_value = "0.35.0")]
     pub vllm_version: String,
@@ -87,6 +96,9 @@ pub struct SimConfig {
     /// Size of each rank's LRU prefix cache. With one, a rank computes its prompts one at a time
     #[arg(long, default_value_t = 0)]
     pub cache_tokens: u64,
+    /// Say in /metrics that prefix caching is off
+    #[arg(long, conflicts_with = "cache_tokens")]
+    pub no_prefix_caching: bool,
     /// Time to compute each token that is not in that cache
     #[arg(long = "token-us", default_value = "0", value_parser = microseconds)]
     pub token_time: Duration,
@@ -98,6 +110,9 @@ pub struct SimConfig {
     pub pace: Option<Duration>,
     #[arg(long = "prefill-ms", default_value = "0", value_parser = milliseconds)]
     pub prefill_time: Duration,
+    /// Time from the end of a prefill until its answer is sent
+    #[arg(long = "answer-ms", default_value = "0", value_parser = milliseconds)]
+    pub answer_time: Duration,
     /// Time from the API server to the engine, during which a closed leg leaves no trace
     #[arg(long = "intake-ms", default_value = "0", value_parser = milliseconds)]
     pub intake_time: Duration,
@@ -124,6 +139,9 @@ pub struct SimConfig {
     pub faults: Vec<(Fault, f64)>,
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
+    /// Leave the engines out of /metrics, as vLLM does with this flag
+    #[arg(long)]
+    pub disable_log_stats: bool,
     /// Serve /is_sleeping, as vLLM does with VLLM_SERVER_DEV_MODE=1
     #[arg(long)]
     pub can_sleep: bool,
@@ -172,7 +190,7 @@ impl SimConfig {
         }
     }
 
-    /// The instance's ranks that this API server's rank header counts through.
+    /// The instance's ranks that are behind this API server.
     pub(super) fn ranks(&self) -> std::ops::Range<u16> {
         let per_node = self.dp / self.hosts().len() as u16;
         match self
@@ -186,8 +204,21 @@ impl SimConfig {
         }
     }
 
+    /// The instance's rank that a rank header selects, if this API server has it.
+    pub(super) fn rank_for_header(&self, header: u16) -> Option<u16> {
+        let ranks = self.ranks();
+        let first = if self.rust_frontend { 0 } else { ranks.start };
+        header
+            .checked_add(first)
+            .filter(|rank| ranks.contains(rank))
+    }
+
     pub(super) fn is_0_19(&self) -> bool {
         self.vllm_version.starts_with("0.19.")
+    }
+
+    pub(super) fn is_before_0_26(&self) -> bool {
+        self.is_0_19() || self.vllm_version.starts_with("0.20.")
     }
 
     pub(super) fn is_before_0_35(&self) -> bool {

@@ -16,8 +16,13 @@ pub(super) fn render(engine: &Engine) -> String {
     };
     // vLLM lists the sum for each engine.
     let blocks = blocks * config.ranks().len() as u64;
+    let caches = if config.no_prefix_caching {
+        "False"
+    } else {
+        "True"
+    };
     let mut text = String::new();
-    for rank in config.ranks() {
+    for rank in config.ranks().filter(|_| !config.disable_log_stats) {
         let state = &engine.ranks[usize::from(rank)];
         let usage = 1.0 - state.pool.available_permits() as f64 / f64::from(config.blocks);
         for (name, value) in [
@@ -36,7 +41,7 @@ pub(super) fn render(engine: &Engine) -> String {
             "vllm:engine_sleep_state{{engine=\"{rank}\",sleep_state=\"awake\"}} {awake}.0\n"
         );
         text += &format!(
-            "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"True\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
+            "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"{caches}\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         );
     }
     let started =
