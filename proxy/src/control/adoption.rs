@@ -7,7 +7,7 @@ use std::{sync::Arc, time::UNIX_EPOCH};
 
 use hyper::http::uri::PathAndQuery;
 
-use crate::{config::HealthChecks, error::Fault, fleet::Worker, upstream::Upstream};
+use crate::{config::HealthChecks, fleet::Worker, upstream::Upstream};
 
 /// The start time is derived from the host's boot time, which is known only to a second.
 const TOLERANCE_SECS: f64 = 2.0;
@@ -22,7 +22,7 @@ pub(super) async fn check_age(upstream: &Upstream, worker: &Arc<Worker>, checks:
         .await;
     let started = match answer.map_err(|error| error.fault) {
         Ok(text) => start_time(&String::from_utf8_lossy(&text)),
-        Err(Fault::Status(status)) if !status.is_server_error() => None,
+        Err(fault) if fault.is_final_answer() => None,
         Err(_) => return,
     };
     let renewed = renewed.duration_since(UNIX_EPOCH).unwrap_or_default();

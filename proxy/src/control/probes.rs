@@ -10,7 +10,7 @@ use hyper::http::uri::PathAndQuery;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::{model_checks, reports, sleep::SleepState};
+use super::{adoption, model_checks, reports, sleep::SleepState};
 use crate::{
     config::Config,
     connector,
@@ -215,7 +215,7 @@ impl Prober {
             learned.models = Some(Instant::now());
         }
         if probe.is_ok() {
-            super::adoption::check_age(&self.upstream, worker, &self.config.health).await;
+            adoption::check_age(&self.upstream, worker, &self.config.health).await;
         }
         if needs_engines {
             self.learn_engines(worker, probe).await;
