@@ -2,9 +2,12 @@
 
 use std::net::SocketAddr;
 
-use pdproxy_testkit::upgrade::{self, Tally};
+use pdproxy_testkit::upgrade::Tally;
 
-use crate::{support::*, takeover::successor};
+use crate::{
+    support::*,
+    takeover::{cluster_for_load, successor},
+};
 
 fn free_address() -> SocketAddr {
     Ports::free().clients
@@ -54,11 +57,7 @@ async fn an_extra_address_that_the_main_one_covers_is_no_conflict() {
 #[tokio::test]
 async fn kernel_takeovers_that_swap_the_main_and_the_extra_address_under_load_lose_nothing() {
     let Some(cgroup) = privileged() else { return };
-    let layout = Layout::new(Mode::Write, &[""], &[upgrade::DECODE_FLAGS]).without_records();
-    let mut cluster = Cluster::launch(cgroup.command(BINARY), layout, "--ebpf require")
-        .await
-        .ready()
-        .await;
+    let mut cluster = cluster_for_load(&cgroup).await;
     let (loaded, other) = (cluster.proxy.ports.clients, free_address());
     let tally = Tally::default();
     let changes = async {

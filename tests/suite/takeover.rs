@@ -17,6 +17,13 @@ pub async fn successor(command: Command, ports: Ports, flags: &str) -> Proxy {
     proxy
 }
 
+/// A cluster with eBPF, whose workers suit the load of [`upgrade::Tally`].
+pub async fn cluster_for_load(cgroup: &cgroup::Cgroup) -> Cluster {
+    let layout = Layout::new(Mode::Write, &[""], &[upgrade::DECODE_FLAGS]).without_records();
+    let cluster = Cluster::launch(cgroup.command(BINARY), layout, "--ebpf require");
+    cluster.await.ready().await
+}
+
 /// Keeps the proxy draining until dropped.
 async fn endless_stream(proxy: &Proxy) -> Reply {
     proxy
@@ -44,11 +51,7 @@ async fn until_owner_answers(proxy: &Proxy) {
 #[tokio::test]
 async fn kernel_twenty_takeovers_under_load_lose_nothing() {
     let Some(cgroup) = privileged() else { return };
-    let layout = Layout::new(Mode::Write, &[""], &[upgrade::DECODE_FLAGS]).without_records();
-    let mut cluster = Cluster::launch(cgroup.command(BINARY), layout, "--ebpf require")
-        .await
-        .ready()
-        .await;
+    let mut cluster = cluster_for_load(&cgroup).await;
     let start = |ports, flags: &str| {
         Proxy::spawn(
             cgroup.command(BINARY),
