@@ -3,30 +3,32 @@
 //!
 //! The calling thread becomes the control thread, and stays here until the process exits.
 
-use std::{net::SocketAddr, process::ExitCode, rc::Rc, sync::Arc};
+use std::{process::ExitCode, rc::Rc, sync::Arc};
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
+use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
 use crate::{
     config::{Config, EbpfMode},
     control::{
-        instance, lifecycle,
+        instance::{self, SuccessorName},
+        lifecycle,
         node::Node,
-        probes,
+        probes, readiness,
         scrape::Exporter,
         signals::Signals,
-        takeover::{PortOwnership, TakeoverState},
+        takeover::{Daemon, Identity, PortOwnership, TakeoverState},
         traces::TraceExport,
         upkeep,
     },
-    discovery::kubernetes,
+    discovery::kubernetes::{self, ApiServer},
     fleet::{Fleet, WorkerSpec},
     kernel::{GuardedPorts, Kernel},
     kv_events,
-    listen::Ports,
+    listen::{self, Ports},
     runtime,
     server::{Credentials, Server, ShardHandle},
     supervisor,
@@ -75,24 +77,27 @@ fn raise_file_limit() -> rustix::io::Result<()> {
 /// Everything that can fail is done before listening starts, so a failed start does not disturb the
 /// process that is being replaced.
 async fn serve(config: Arc<Config>) -> Result<ExitCode> {
-    let signals = Signals::listen()?;
+    let mut signals = Signals::listen()?;
     let recorder = series::install()?;
     let credentials = Credentials::read(&config)?;
     let traces = TraceExport::start(&config.telemetry)?;
-    let api_server = kubernetes::client(&config).await?;
+    let api_server = ApiServer::find(&config).await?;
     let instance = config
         .takeover
         .instance
         .as_deref()
         .map(instance::bind)
         .transpose()?;
-    let (ownership, inherited, ports) = obtain_ports(&config).await?;
+    let (ownership, inherited, ports) = obtain_ports(&config, api_server.as_ref()).await?;
 
     let guarded = GuardedPorts {
         discovery: ports.discovery.map(|port| port.address),
-        clients: config.xdp.syn_rate.map(|_| ports.clients.address),
+        clients: config
+            .xdp
+            .syn_rate
+            .map_or(Vec::new(), |_| ports.client_addresses()),
     };
-    let kernel = Kernel::attach(&config, guarded, inherited.xdp)?;
+    let kernel = Kernel::attach(&config, &guarded, inherited.xdp)?;
     let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
     let named = config.workers.named()?.into_iter();
     fleet.populate(
@@ -121,16 +126,36 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
 
     kv_events::start(server.clone())?;
 
-    let mut node = Node::new(exporter.clone(), ports, shards);
-    let mut ownership = ownership.confirm(ports.clients.address)?;
+    // Until the ports are ours, no worker expires and the Lease is left to the predecessor.
+    fleet.set_receives_heartbeats(false);
+    let pod_listings = TaskTracker::new();
+    api_server.inspect(|api_server| kubernetes::start(api_server, &config, &fleet, &pod_listings));
+    pod_listings.close();
+    supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
+    supervisor::spawn_forever(
+        "the prober",
+        probes::run(config.clone(), fleet, server.upstream()),
+    );
+    if inherited.is_ready && !config.takeover.wait.is_zero() {
+        tokio::select! {
+            ready = readiness::wait(&server, &ownership, &pod_listings) => ready?,
+            () = signals.next() => return Ok(ExitCode::SUCCESS),
+        }
+    }
+
+    let mut node = Node::new(exporter.clone(), ports.clone(), shards);
+    let mut ownership = ownership.confirm()?;
     let steers = node.take_ports(config.serving.ebpf == EbpfMode::Require)?;
-    ownership.announce_switch(steers).await;
+    let has_same_address = inherited.addresses.first() == Some(&ports.clients[0].address);
+    ownership
+        .announce_switch(steers && has_same_address, config.takeover.instance.clone())
+        .await;
     info!(
         "pdproxy {} serves on {} with {} shards; metrics are on {}{}",
         env!("CARGO_PKG_VERSION"),
-        ports.clients.address,
+        listen::describe(&ports.clients),
         config.serving.shards(),
-        ports.metrics.address,
+        listen::describe(&ports.metrics),
         guarded
             .discovery
             .map(|address| format!("; workers register on {address}"))
@@ -139,14 +164,15 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     // After a takeover, this is how systemd learns which process is the service now.
     let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
 
-    api_server.inspect(|client| kubernetes::start(client, &config, &fleet));
-    supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
-    supervisor::spawn_forever("the prober", probes::run(config, fleet, server.upstream()));
     supervisor::spawn_forever("the upkeep task", upkeep::run(exporter, guarded));
+    let successor = SuccessorName::default();
     if let Some(listener) = instance {
-        supervisor::spawn_forever("the instance socket", instance::answer(listener, server));
+        supervisor::spawn_forever(
+            "the instance socket",
+            instance::answer(listener, server, successor.clone()),
+        );
     }
-    let code = lifecycle::run(node, ownership, signals).await;
+    let code = lifecycle::run(node, ownership, signals, successor).await;
     if let Some(traces) = traces {
         traces.finish().await;
     }
@@ -155,11 +181,24 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
 
 /// Takes the ports over from a running pdproxy if `--takeover` allows that. Otherwise they must be
 /// free.
-async fn obtain_ports(config: &Config) -> Result<(PortOwnership, TakeoverState, Ports)> {
-    let address = config.serving.client_address();
+async fn obtain_ports(
+    config: &Config,
+    api_server: Option<&ApiServer>,
+) -> Result<(PortOwnership, TakeoverState, Ports)> {
+    let flags = &config.kubernetes;
+    let daemon = match (api_server, &flags.fleet, &flags.node_name) {
+        (Some(api), Some(fleet), Some(node)) => {
+            Some(Daemon::new(&api.url, api.namespace(), fleet, node))
+        }
+        _ => None,
+    };
+    let mut identity = Identity {
+        clients: listen::client_addresses(config)?,
+        daemon,
+    };
+    let clients = identity.clients[0];
     if config.takeover.enabled
-        && let Ok(clients) = address.resolve()
-        && let Some((ownership, inherited)) = PortOwnership::inherit(clients)
+        && let Some((ownership, inherited)) = PortOwnership::inherit(&identity)
             .await
             .with_context(|| format!("cannot take over {clients}"))?
     {
@@ -171,8 +210,11 @@ async fn obtain_ports(config: &Config) -> Result<(PortOwnership, TakeoverState, 
         return Ok((ownership, inherited, ports));
     }
     let ports = Ports::claim(config, &[])?;
-    let clients: SocketAddr = ports.clients.address;
-    let ownership = PortOwnership::claim(clients)
-        .with_context(|| format!("cannot listen for clients on {clients}: port in use"))?;
-    Ok((ownership, TakeoverState::default(), ports))
+    // The kernel has now chosen any port that was given as 0.
+    identity.clients = ports.client_addresses();
+    Ok((
+        PortOwnership::claim(&identity)?,
+        TakeoverState::default(),
+        ports,
+    ))
 }

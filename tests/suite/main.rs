@@ -1,6 +1,7 @@
 //! Black-box tests: the built binary, simulated workers and real sockets.
 
 mod access;
+mod addresses;
 mod api_server;
 mod bodies;
 mod chaos;
@@ -10,6 +11,7 @@ mod decode_cache;
 mod deploy;
 mod discovery;
 mod ejection;
+mod fleet_takeover;
 mod handoff;
 mod hold;
 mod huge_bodies;
@@ -30,6 +32,7 @@ mod prometheus;
 mod python;
 mod ranks;
 mod retries;
+mod rollout;
 mod routes;
 mod routing;
 mod sim_kv_events;
@@ -42,6 +45,7 @@ mod supervision;
 mod support;
 mod takeover;
 mod traces;
+mod unready_takeover;
 mod usage;
 mod versions;
 mod wide;

@@ -11,10 +11,17 @@ use pdproxy_testkit::upgrade;
 
 use crate::support::*;
 
-async fn successor(command: Command, ports: Ports, flags: &str) -> Proxy {
+pub async fn successor(command: Command, ports: Ports, flags: &str) -> Proxy {
     let proxy = Proxy::spawn(command, ports, &format!("--takeover {flags}"));
     proxy.process.logs("serves on").await;
     proxy
+}
+
+/// A cluster with eBPF, whose workers suit the load of [`upgrade::Tally`].
+pub async fn cluster_for_load(cgroup: &cgroup::Cgroup) -> Cluster {
+    let layout = Layout::new(Mode::Write, &[""], &[upgrade::DECODE_FLAGS]).without_records();
+    let cluster = Cluster::launch(cgroup.command(BINARY), layout, "--ebpf require");
+    cluster.await.ready().await
 }
 
 /// Keeps the proxy draining until dropped.
@@ -44,11 +51,7 @@ async fn until_owner_answers(proxy: &Proxy) {
 #[tokio::test]
 async fn kernel_twenty_takeovers_under_load_lose_nothing() {
     let Some(cgroup) = privileged() else { return };
-    let layout = Layout::new(Mode::Write, &[""], &[upgrade::DECODE_FLAGS]).without_records();
-    let mut cluster = Cluster::launch(cgroup.command(BINARY), layout, "--ebpf require")
-        .await
-        .ready()
-        .await;
+    let mut cluster = cluster_for_load(&cgroup).await;
     let start = |ports, flags: &str| {
         Proxy::spawn(
             cgroup.command(BINARY),
@@ -148,6 +151,13 @@ fn takeover_socket(proxy: &Proxy) -> net::SocketAddr {
         .unwrap()
 }
 
+/// Asks for a takeover, and hangs up once the offer has come.
+pub fn offer_from(proxy: &Proxy) -> Value {
+    let mut suitor = net::UnixStream::connect_addr(&takeover_socket(proxy)).unwrap();
+    suitor.write_all(b"\"take_over\"\n").unwrap();
+    serde_json::from_str(&BufReader::new(suitor).lines().next().unwrap().unwrap()).unwrap()
+}
+
 /// Also pins version 1 of the protocol, which later releases must go on speaking.
 #[tokio::test]
 async fn a_successor_that_dies_before_the_switch_changes_nothing() {
@@ -156,10 +166,7 @@ async fn a_successor_that_dies_before_the_switch_changes_nothing() {
         workers(&cluster.proxy).await[0]["model_id"] == "sim"
     })
     .await;
-    let mut suitor = net::UnixStream::connect_addr(&takeover_socket(&cluster.proxy)).unwrap();
-    suitor.write_all(b"\"take_over\"\n").unwrap();
-    let offer: Value =
-        serde_json::from_str(&BufReader::new(suitor).lines().next().unwrap().unwrap()).unwrap();
+    let offer = offer_from(&cluster.proxy);
     let (ports, worker) = (cluster.proxy.ports, &cluster.prefill[0].config);
     assert_eq!(
         (&offer["version"], &offer["addresses"]),
@@ -278,7 +285,7 @@ async fn kernel_steering_returns_to_the_predecessor_with_no_connection_refused()
     assert_eq!(pinned().await, before + 1.0);
 }
 
-fn probe(instance: &str, check: &str) -> bool {
+pub fn probe(instance: &str, check: &str) -> bool {
     let mut probe = Command::new(BINARY);
     probe
         .args(["probe", check])

@@ -31,7 +31,7 @@ pub(crate) use self::{
     kv_events::{EventSource, ZmqAddress},
     limits::Limits,
     routing::{PolicyName, Routing},
-    serving::EbpfMode,
+    serving::{EbpfMode, MAX_EXTRA_ADDRESSES},
     telemetry::{LogFormat, LogLevel, Telemetry},
     values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size},
     version::VllmVersion,

@@ -2,11 +2,13 @@
 //!
 //! This work is kept off the shards, so that none of it delays a token.
 
+mod adoption;
 pub(crate) mod instance;
 pub(crate) mod lifecycle;
 mod model_checks;
 pub(crate) mod node;
 pub(crate) mod probes;
+pub(crate) mod readiness;
 mod reports;
 pub(crate) mod scrape;
 pub(crate) mod signals;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{AdminState, Fleet, HealthStatus, Origin, WorkerInfo, WorkerSpec, health::Health};
-use crate::lock;
+use crate::{lock, role::Role};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FleetRecord {
@@ -31,6 +31,19 @@ pub(crate) struct WorkerRecord {
     health: HealthStatus,
     #[serde(flatten)]
     info: WorkerInfo,
+}
+
+impl FleetRecord {
+    /// Whether the record has a usable worker of each role, or one that needs no partner.
+    pub fn has_healthy_pair(&self) -> bool {
+        let has = |role| {
+            self.workers.iter().any(|worker| {
+                (worker.spec.role, worker.health, worker.admin_state)
+                    == (role, HealthStatus::Healthy, AdminState::Active)
+            })
+        };
+        has(Role::Regular) || (has(Role::Prefill) && has(Role::Decode))
+    }
 }
 
 impl Fleet {
@@ -71,6 +84,8 @@ impl Fleet {
             .filter(|record| match record.origin {
                 Origin::Flag => false,
                 Origin::Pod => self.config.kubernetes.service_discovery,
+                // An adopted worker that is still unconfirmed is adopted again, with the same checks.
+                Origin::Lease if record.health == HealthStatus::Starting => false,
                 Origin::Lease => self.config.kubernetes.fleet.is_some(),
                 Origin::Heartbeat { .. } | Origin::Api => true,
             });
@@ -126,6 +141,18 @@ mod tests {
             },
         ]});
         let record: FleetRecord = serde_json::from_value(stored.clone()).unwrap();
+        assert!(!record.has_healthy_pair());
         assert_eq!(serde_json::to_value(record).unwrap(), stored);
+
+        let mut usable = stored;
+        (
+            usable["workers"][0]["duty"],
+            usable["workers"][0]["condition"],
+        ) = ("active".into(), "healthy".into());
+        assert!(
+            serde_json::from_value::<FleetRecord>(usable)
+                .unwrap()
+                .has_healthy_pair()
+        );
     }
 }

@@ -45,7 +45,7 @@ pub(super) struct Engine {
     /// By rank. It is empty unless KV events are on.
     pub publishers: BTreeMap<u16, Rc<KvPublisher>>,
     next_rank: Cell<u16>,
-    started: Instant,
+    pub started: Instant,
 }
 
 impl Engine {

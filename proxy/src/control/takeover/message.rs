@@ -23,12 +23,14 @@ use tokio::{
     time::timeout,
 };
 
-use crate::fleet::FleetRecord;
+use crate::{config::MAX_EXTRA_ADDRESSES, fleet::FleetRecord};
 
 pub(super) const VERSION: u32 = 1;
 
 /// The largest fleet's record takes about a megabyte.
 const MAX_MESSAGE: usize = 64 << 20;
+/// The takeover sockets of the main address, the extra addresses and the fleet, and the XDP link.
+const MAX_DESCRIPTORS: usize = MAX_EXTRA_ADDRESSES + 3;
 /// Long enough for a successor to start, which is mostly the eBPF verifier's time.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -42,23 +44,36 @@ pub(super) enum Request {
     StandBy,
 }
 
-/// The owner's answer. Its descriptors are the takeover socket's listener, and then the XDP link if
-/// there is one.
+/// The owner's answer. Its descriptors are the takeover socket on which the request came, then the
+/// XDP link if there is one, and then the owner's other takeover sockets.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub version: u32,
     pub fleet: FleetRecord,
-    /// The addresses that the owner listens on, which a successor may share.
+    /// The addresses that the owner listens on, which a successor may share. The main client
+    /// address is the first.
     pub addresses: Vec<std::net::SocketAddr>,
     pub xdp_interface: Option<u32>,
+    /// The namespace and name of the owner's `--kubernetes-fleet`.
+    #[serde(default)]
+    pub fleet_name: Option<String>,
+    /// Whether the owner can serve requests. Earlier releases do not say.
+    #[serde(default)]
+    pub ready: Option<bool>,
 }
 
 /// The successor is serving. It keeps the connection open for as long as it owns the ports.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Switched {
-    /// Whether the successor's reuseport program sends every new client connection to the
-    /// successor.
+    /// Whether the successor's reuseport program sends every new connection on the owner's main
+    /// client address to the successor.
     pub steers: bool,
+    /// The successor's client addresses. A release that sends none has only one.
+    #[serde(default)]
+    pub clients: Vec<std::net::SocketAddr>,
+    /// The successor's `--instance`.
+    #[serde(default)]
+    pub instance: Option<String>,
 }
 
 /// A connection to another pdproxy of the same user. Each side waits for an answer before it sends
@@ -85,7 +100,7 @@ impl Channel {
     ) -> Result<()> {
         let mut line = serde_json::to_vec(message)?;
         line.push(b'\n');
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         ensure!(
             descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors))
@@ -142,7 +157,7 @@ fn read_some(
     descriptors: &mut Vec<OwnedFd>,
 ) -> io::Result<usize> {
     let mut bytes = [0; 16 << 10];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let length = recvmsg(
         stream,
@@ -158,4 +173,31 @@ fn read_some(
         }
     }
     Ok(length)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn read_and_write<T: Serialize + DeserializeOwned>(message: &Value) -> Value {
+        json!(serde_json::from_value::<T>(message.clone()).unwrap())
+    }
+
+    /// The first release sends only the required fields, and later ones must keep the names of all.
+    #[test]
+    fn version_1_messages_are_read_with_and_without_their_optional_fields() {
+        let mut offer = json!({
+            "version": 1, "fleet": {"workers": [], "removed": []}, "addresses": ["10.0.0.1:30000"], "xdp_interface": 2,
+        });
+        assert_eq!(read_and_write::<Offer>(&offer)["ready"], Value::Null);
+        (offer["fleet_name"], offer["ready"]) = ("serving/pdproxy".into(), true.into());
+        assert_eq!(read_and_write::<Offer>(&offer), offer);
+
+        let mut switched = json!({"steers": true});
+        assert_eq!(read_and_write::<Switched>(&switched)["clients"], json!([]));
+        (switched["clients"], switched["instance"]) = (json!(["10.0.0.1:30000"]), "pod".into());
+        assert_eq!(read_and_write::<Switched>(&switched), switched);
+    }
 }
