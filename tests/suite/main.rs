@@ -27,6 +27,7 @@ mod models;
 mod network;
 mod pass_routes;
 mod pods;
+mod prefill_hits;
 mod process;
 mod prometheus;
 mod python;

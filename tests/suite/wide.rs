@@ -223,6 +223,28 @@ fn worker_config_keeps_every_range_on_a_host_apart() {
 }
 
 #[test]
+fn worker_config_gives_every_rank_its_own_ports_for_kv_events() {
+    let layout = "--prefill a:26012,dp=2,tp=2 --decode b:8200,dp=4,node=a";
+    let config = |events: u16, replay: u16| {
+        json!({
+            "enable_kv_cache_events": true, "publisher": "zmq",
+            "endpoint": format!("tcp://*:{events}"), "replay_endpoint": format!("tcp://*:{replay}"),
+        })
+    };
+    // On host a, MoRI-IO would take the ports up to 26011, and HTTP has 26012.
+    let (prefill, decode) = (config(26013, 26015), config(26017, 26021));
+    for connector in ["", "--mode write --proxy p:36367"] {
+        let configs = worker_config(&format!("--kv-events {connector} {layout}")).unwrap();
+        assert_eq!(json!(configs), json!([prefill, decode, decode]));
+    }
+    let error = worker_config(layout).unwrap_err();
+    assert!(
+        error.contains("--mode") && error.contains("--proxy"),
+        "{error}"
+    );
+}
+
+#[test]
 fn worker_config_refuses_layouts_that_cannot_work() {
     for (layout, cause) in [
         (

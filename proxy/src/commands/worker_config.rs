@@ -1,6 +1,7 @@
-//! `pdproxy worker-config` prints each MoRI-IO worker's `--kv-transfer-config`.
+//! `pdproxy worker-config` prints each MoRI-IO worker's `--kv-transfer-config`, or any worker's
+//! `--kv-events-config`.
 //!
-//! Each worker needs two ranges of ports, and this command chooses ranges that do not overlap.
+//! Each of those needs two ranges of ports, and this command chooses ranges that do not overlap.
 
 use std::{collections::HashMap, ops::Range, process::ExitCode, str::FromStr};
 
@@ -19,12 +20,12 @@ const WORKER: &str = "HOST:PORT[,tp=N][,dp=N][,pp=N][,node=HOST]...";
 #[derive(Parser)]
 #[command(name = "pdproxy worker-config")]
 pub(crate) struct Options {
-    /// Whether decode reads the KV or prefill writes it
-    #[arg(long, ignore_case = true)]
-    mode: Mode,
-    /// The proxy's --vllm-discovery-address, as workers reach it
-    #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| Endpoint::parse(text, false))]
-    proxy: Endpoint,
+    /// Whether decode reads the KV or prefill writes it; required unless --kv-events is given
+    #[arg(long, ignore_case = true, required_unless_present = "kv_events")]
+    mode: Option<Mode>,
+    /// The proxy's --vllm-discovery-address, as workers reach it; required unless --kv-events is given
+    #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| Endpoint::parse(text, false), required_unless_present = "kv_events")]
+    proxy: Option<Endpoint>,
     /// A prefill worker's HTTP address and sizes; `dp` counts all nodes, and `node` names each further one
     #[arg(long, value_name = WORKER)]
     prefill: Vec<Instance>,
@@ -37,6 +38,9 @@ pub(crate) struct Options {
     /// The workers' defer_timeout, which must equal the proxy's flag of this name
     #[arg(long, value_name = "SECS")]
     kv_hold_secs: Option<u32>,
+    /// Print --kv-events-config instead, for any connector
+    #[arg(long)]
+    kv_events: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -99,14 +103,17 @@ fn check(options: &Options) -> Result<()> {
         options.prefill.len() + options.decode.len() > 0,
         "name workers with --prefill and --decode"
     );
+    let Some(mode) = options.mode else {
+        return Ok(());
+    };
     for prefill in &options.prefill {
         let (name, is_one_node) = (&prefill.http, prefill.nodes.len() == 1);
         ensure!(
-            is_one_node || options.mode == Mode::Write,
+            is_one_node || mode == Mode::Write,
             "{name}: READ cannot fetch from several nodes: use --mode write"
         );
         ensure!(
-            prefill.pp == 1 || (is_one_node && options.mode == Mode::Write),
+            prefill.pp == 1 || (is_one_node && mode == Mode::Write),
             "{name}: PP works only on one node, in WRITE"
         );
         for decode in &options.decode {
@@ -165,11 +172,10 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
         )
         .collect();
     let mut used = UsedPorts::default();
-    used.reserve(
-        std::slice::from_ref(&options.proxy.host),
-        options.proxy.port,
-        1,
-    );
+    let proxy = options.proxy.as_ref();
+    if let Some(proxy) = proxy {
+        used.reserve(std::slice::from_ref(&proxy.host), proxy.port, 1);
+    }
     for (_, Instance { http, nodes, .. }) in &workers {
         ensure!(
             used.reserve(nodes, http.port, 1) == Some(http.port),
@@ -178,16 +184,19 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
         );
     }
 
+    let mut reserve = |nodes, width| {
+        used.reserve(nodes, options.first_port, width)
+            .context("the ports run past 65535: lower --first-port")
+    };
+    // Transfers get their ports first, so that those are the same with and without events.
     let mut configs = Vec::new();
-    for (role, instance) in workers {
+    for &(role, instance) in &workers {
         let ranks_per_node = u32::from(instance.dp) / instance.nodes.len() as u32;
         let width = ranks_per_node * u32::from(instance.tp) * u32::from(instance.pp);
-        let mut base = || {
-            used.reserve(&instance.nodes, options.first_port, width)
-                .context("the ports run past 65535: lower --first-port")
-        };
+        let mut base = || reserve(&instance.nodes, width);
         let mut extra = json!({
-            "read_mode": options.mode == Mode::Read, "proxy_ip": options.proxy.host, "proxy_ping_port": options.proxy.port,
+            "read_mode": options.mode == Some(Mode::Read),
+            "proxy_ip": proxy.map(|proxy| &proxy.host), "proxy_ping_port": proxy.map(|proxy| proxy.port),
             "http_port": instance.http.port, "handshake_port": base()?, "notify_port": base()?,
         });
         if let Some(seconds) = options.kv_hold_secs {
@@ -197,6 +206,22 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
             extra["host_ip"] = json!(node);
             configs.push(json!({"kv_connector": "MoRIIOConnector", "kv_role": role, "kv_connector_extra_config": extra}));
         }
+    }
+    if !options.kv_events {
+        return Ok(configs);
+    }
+
+    let mut configs = Vec::new();
+    for (_, instance) in workers {
+        // A rank adds its number in the whole instance to each port. Without the `*`, vLLM's PUB
+        // socket would connect to the address instead of listening on it.
+        let mut endpoint =
+            || reserve(&instance.nodes, instance.dp.into()).map(|port| format!("tcp://*:{port}"));
+        let config = json!({
+            "enable_kv_cache_events": true, "publisher": "zmq",
+            "endpoint": endpoint()?, "replay_endpoint": endpoint()?,
+        });
+        configs.extend(vec![config; instance.nodes.len()]);
     }
     Ok(configs)
 }

@@ -57,7 +57,7 @@ Other commands:
   pdproxy doctor [OPTIONS]  Check what this node supports, and say how to fix what is missing
   pdproxy probe             Ask one process whether it is ready or alive
   pdproxy status            Print a running proxy's workers as a table
-  pdproxy worker-config     Print each MoRI-IO worker's --kv-transfer-config
+  pdproxy worker-config     Print workers' MoRI-IO or KV event settings, with ports that do not collide
 
 Every flag can also come from a variable: PDPROXY_KV_HOLD_SECS=90 is --kv-hold-secs 90.";
 

@@ -27,6 +27,7 @@ use crate::{
 
 const PREFILL: HeaderName = HeaderName::from_static("x-pdproxy-prefill");
 const DECODE: HeaderName = HeaderName::from_static("x-pdproxy-decode");
+const PREDICTED_HITS: HeaderName = HeaderName::from_static("x-pdproxy-predicted-cached-tokens");
 const MAX_LOGGED_ID: usize = 128;
 
 /// Who sent a request, for the access log.
@@ -152,8 +153,9 @@ impl RequestRecord {
         if error.is_some() {
             return;
         }
-        let computing_slot = self.prefill.as_ref().or(self.decode.as_ref());
-        let cached = computing_slot.map_or(0, |placement| placement.cached);
+        let cached = self
+            .computing_slot()
+            .map_or(0, |placement| placement.cached);
         metrics.prompt_tokens.add(&["cached"], cached);
         let uncached = tokens.saturating_sub(cached);
         metrics.prompt_tokens.add(&["uncached"], uncached);
@@ -169,6 +171,11 @@ impl RequestRecord {
             let load = &decode.slot.load;
             load.record_first_output(first_token - could_begin);
         }
+    }
+
+    /// The slot that computes the prompt.
+    fn computing_slot(&self) -> Option<&Placement> {
+        self.prefill.as_ref().or(self.decode.as_ref())
     }
 
     /// Only a stream has a first token.
@@ -214,6 +221,9 @@ impl RequestRecord {
                 if let Some(Ok(value)) = text.map(HeaderValue::try_from) {
                     response.insert(name, value);
                 }
+            }
+            if let Some(placement) = self.computing_slot() {
+                response.insert(PREDICTED_HITS, placement.predicted_hits.into());
             }
         }
     }

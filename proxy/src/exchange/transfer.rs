@@ -50,6 +50,8 @@ pub(super) struct Transfer {
     pub timed_out: bool,
     /// Prefill's cache hits, for the answer's `usage`. It is set when the prefill leg is sent.
     pub hits: Option<PrefillHits>,
+    /// The cache hits that prefill was expected to have when it was chosen.
+    predicted_hits: u64,
     /// With [`TransferPlan::warms_decode`], the load of the request that follows the one-token leg.
     after_warming: Option<Cost>,
     /// Goes into the id of a response, on both legs.
@@ -116,6 +118,7 @@ impl Transfer {
             decode: Decode::Unsent,
             timed_out: false,
             hits: None,
+            predicted_hits: plan.prefill.placement.predicted_hits,
             after_warming: plan.warms_decode.then_some(plan.decode.cost),
             mark: WorkerMark::of(decode.worker()),
             pair: Pair {
@@ -225,6 +228,7 @@ impl Transfer {
             .leg_body(Output::Prefill, &id, self.mark, changes);
         let (report_hits, hits) = PrefillHits::channel();
         self.hits = Some(hits);
+        let predicted_hits = self.predicted_hits;
         let response = sender.send(to, &pair.prefill, true, &id, body);
         let work_ahead = pair.prefill.load.work();
         self.prefill = Prefill::Running(Box::pin(async move {
@@ -244,7 +248,11 @@ impl Transfer {
             pair.prefill.worker().speed.record(work_ahead, took);
             let params = connector.read_answer(&pair, &body)?;
             let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
-            let _ = report_hits.send(in_params.or_else(|| usage::cached_tokens(&body)));
+            let hits = in_params.or_else(|| usage::cached_tokens(&body));
+            if let Some(hits) = hits {
+                context.metrics.prefill_hits(predicted_hits, hits);
+            }
+            let _ = report_hits.send(hits);
             Ok(params.map_or(PrefillAnswer::KeptNothing, PrefillAnswer::Holding))
         }));
     }

@@ -33,6 +33,8 @@ series! {
         "1 while requests can be served.";
     describe_counter PROMPT_TOKENS = "pdproxy_prompt_tokens_total",
         "Estimated prompt tokens, by whether their slot was expected to have them cached.";
+    describe_counter PREFILL_CACHED_TOKENS = "pdproxy_prefill_cached_tokens_total",
+        "Predicted and actual cache hits of the prefill legs that gave a count.";
     describe_histogram EVENT_GAP = "pdproxy_event_gap_seconds",
         "Time between consecutive events of a stream.";
     describe_counter DECODE_ONLY = "pdproxy_decode_only_total",

@@ -53,6 +53,7 @@ pub(crate) struct ShardMetrics {
     pub prompt_tokens: Handles<Counter>,
     pub prefill_duration: Histogram,
     pub phases: Handles<Histogram>,
+    prefill_cached_tokens: Handles<Counter>,
     first_token: Histogram,
     requests: Handles<Counter>,
     durations: Handles<Histogram>,
@@ -76,6 +77,7 @@ impl ShardMetrics {
             prompt_tokens: Handles::new(series::PROMPT_TOKENS, &["expected"]),
             prefill_duration: metrics::histogram!(series::PREFILL_DURATION),
             phases: Handles::new(series::FIRST_TOKEN_PHASE, &["phase"]),
+            prefill_cached_tokens: Handles::new(series::PREFILL_CACHED_TOKENS, &["source"]),
             first_token: metrics::histogram!(series::FIRST_TOKEN),
             requests: Handles::new(series::REQUESTS, &["route", "outcome"]),
             durations: Handles::new(series::REQUEST_DURATION, &["route"]),
@@ -91,6 +93,12 @@ impl ShardMetrics {
         self.totals
             .first_token_micros
             .fetch_add(waited.as_micros() as u64, Relaxed);
+    }
+
+    /// Both counts are added together, so that they always cover the same requests.
+    pub fn prefill_hits(&self, predicted: u64, actual: u64) {
+        self.prefill_cached_tokens.add(&["predicted"], predicted);
+        self.prefill_cached_tokens.add(&["actual"], actual);
     }
 
     pub fn request_ended(&self, route: &'static str, outcome: Outcome, length: Duration) {

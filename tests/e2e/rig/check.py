@@ -21,6 +21,7 @@ import apis
 import clients
 import engines
 import full_decode
+import kv_events
 import openai
 from engines import Failure, Server
 
@@ -38,7 +39,7 @@ REQUESTS: list[Request] = [
     ("/v1/completions", {**GREEDY, "prompt": PRICES}),
     ("/v1/chat/completions", {**GREEDY, "messages": QUESTION, "stream": True}),
 ]
-CHECKS = (*engines.MODES, full_decode.NAME)
+CHECKS = (*engines.MODES, full_decode.NAME, kv_events.NAME)
 
 LOAD_TESTERS = {
     "vllm-rs": str(Path(sysconfig.get_path("purelib"), "vllm/vllm-rs")),
@@ -286,6 +287,8 @@ def main() -> int:
         try:
             if mode == full_decode.NAME:
                 full_decode.check(args.proxy, args.proxy_flags)
+            elif mode == kv_events.NAME:
+                kv_events.check(args.proxy, args.proxy_flags)
             else:
                 check_mode(mode, args.proxy, args.proxy_flags, baseline)
             results.append(f"{mode} ok")

@@ -186,17 +186,21 @@ def connector(
 
 @contextlib.contextmanager
 def run_pair(
-    mode: str, proxy_binary: str, more_flags: Sequence[str] = (), hold: int = HOLD_SECONDS
+    mode: str,
+    proxy_binary: str,
+    more_flags: Sequence[str] = (),
+    hold: int = HOLD_SECONDS,
+    prefill_flags: Sequence[str] = (),
 ) -> Iterator[tuple[Server, Server]]:
     """Yields a healthy prefill engine and a healthy decode engine."""
     with contextlib.ExitStack() as stack:
 
-        def start(name: str, role: str, port: int) -> Server:
+        def start(name: str, role: str, port: int, own_flags: Sequence[str] = ()) -> Server:
             config, env = connector(mode, role, port, proxy_binary, hold)
-            flags = ["--kv-transfer-config", config, *more_flags]
+            flags = ["--kv-transfer-config", config, *more_flags, *own_flags]
             return stack.enter_context(run_engine(f"{mode}-{name}", port, flags, env))
 
-        prefill = start("prefill", "kv_producer", PREFILL_PORT)
+        prefill = start("prefill", "kv_producer", PREFILL_PORT, prefill_flags)
         decode = start("decode", "kv_consumer", DECODE_PORT)
         prefill.wait_healthy(300)
         decode.wait_healthy(300)

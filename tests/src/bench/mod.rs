@@ -1,5 +1,6 @@
 //! Benchmarks. Figures from different runs or machines do not compare; ratios within one run do.
 
+mod contenders;
 pub mod cost;
 pub mod isolation;
 pub mod kernel;
@@ -10,6 +11,7 @@ pub mod saturation;
 pub mod scaling;
 pub mod subject;
 pub mod table;
+mod trace;
 pub mod upgrade;
 mod workloads;
 

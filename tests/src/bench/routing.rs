@@ -1,76 +1,124 @@
 //! What each way of placing requests does to cache hits and to the time to the first token.
 
-use std::{cell::RefCell, time::Duration};
+use std::{cell::RefCell, fs, path::PathBuf, time::Duration};
 
+use anyhow::Result;
+use bytes::Bytes;
+use clap::ValueEnum;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
+    contenders::{Contender, Fleet},
     percentile,
     subject::Subject,
-    workloads::{self, LENGTH, LOAD, PREFILL_WORKERS, Turn, Workload},
+    trace,
+    workloads::{self, Settings, Turn, Workload},
 };
 use crate::{
-    harness::{Client, Layout, Ports, Proxy, cgroup::Cgroup},
-    sim::{Mode, Sim, cache::Chain},
+    harness::{Client, Proxy},
+    sim::{Sim, cache::Chain},
 };
 
-/// Caches are cold until then, so earlier requests are left out.
-const WARM_UP: Duration = Duration::from_secs(4);
+/// The oracle's weight for work grows without bound as the load nears 1.
+const MAX_ORACLE_LOAD: f64 = 0.9;
 
-struct Contender<'a> {
-    name: &'static str,
-    subject: &'a Subject,
-    flags: &'static str,
-    /// It has a proxy for each prefill worker, and the client chooses.
-    is_oracle: bool,
+#[derive(clap::Args)]
+#[group(id = "routing")]
+#[command(next_help_heading = "Routing")]
+pub struct Options {
+    /// Replay this trace, in the Mooncake paper's format, instead of the seeded workloads
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Replay only the trace's first requests
+    #[arg(long, value_name = "N", requires = "trace")]
+    requests: Option<usize>,
+    /// Run only these [default: all]
+    #[arg(long, value_delimiter = ',')]
+    contenders: Vec<Contender>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+/// A request that is ready to send, so that the client takes little CPU during a run.
+struct Request {
+    at: Duration,
+    body: Bytes,
+    chain: Chain,
+    /// A random number that picks the daemon, as a Service would. It is the same in every run.
+    draw: usize,
+}
+
+fn prepare(conversations: Vec<Vec<Turn>>) -> Vec<Vec<Request>> {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let requests = |turns: Vec<Turn>| {
+        let request = |index: usize| {
+            let body = workloads::body(&turns[..=index]);
+            Request {
+                at: turns[index].at,
+                body: body.to_string().into_boxed_str().into_boxed_bytes().into(),
+                chain: Chain::of(&body),
+                draw: rng.usize(..),
+            }
+        };
+        (0..turns.len()).map(request).collect()
+    };
+    conversations.into_iter().map(requests).collect()
 }
 
 struct Run<'a> {
     workload: &'a Workload,
-    proxies: Vec<Proxy>,
-    prefill: Vec<Sim>,
+    contender: Contender,
+    fleet: Fleet,
     began: Instant,
     first_tokens: RefCell<Vec<f64>>,
 }
 
+/// Sums since a run began.
+struct Totals {
+    at: Instant,
+    /// Each prefill worker's cached and computed tokens.
+    tokens: Vec<[u64; 2]>,
+    /// The CPU time of the proxies, and that of the workers and the client.
+    cpu: [Duration; 2],
+}
+
+struct Figures {
+    hit_rate: f64,
+    mean_first_token: f64,
+    /// The columns that are not compared with a yardstick.
+    rest: String,
+}
+
 impl Run<'_> {
     /// The oracle weighs as `cache_aware` does, but knows the real caches, queues and load.
-    fn proxy_for(&self, body: &Value) -> &Proxy {
-        if let [only] = &self.proxies[..] {
-            return only;
+    fn proxy_for(&self, request: &Request) -> &Proxy {
+        let (proxies, chain) = (&self.fleet.proxies, &request.chain);
+        if self.contender != Contender::Oracle {
+            return &proxies[request.draw % proxies.len()];
         }
-        let chain = Chain::of(body);
+        let load = self.workload.least_load.min(MAX_ORACLE_LOAD);
         let wait = |sim: &Sim| {
             let cache = &sim.observed().caches.lock().unwrap()[0];
             let work =
-                self.workload.token_time * (chain.tokens - cache.cached_tokens(&chain)) as u32;
+                self.workload.token_time * (chain.tokens - cache.cached_tokens(chain)) as u32;
             (
-                cache.backlog() + work.div_f64(1.0 - LOAD),
+                cache.backlog() + work.div_f64(1.0 - load),
                 sim.observed().tokens_computed.get(),
             )
         };
-        let best = self
-            .prefill
-            .iter()
-            .zip(&self.proxies)
-            .min_by_key(|(sim, _)| wait(sim));
+        let choices = self.fleet.prefill.iter().zip(proxies);
+        let best = choices.min_by_key(|(sim, _)| wait(sim));
         best.expect("there are workers").1
     }
 
-    async fn converse(&self, turns: &[Turn]) {
-        for (index, turn) in turns.iter().enumerate() {
-            sleep_until(self.began + turn.at).await;
-            let body = workloads::body(&turns[..=index]);
-            let (address, text, sent) = (
-                self.proxy_for(&body).ports.clients,
-                body.to_string(),
-                Instant::now(),
-            );
+    async fn converse(&self, requests: &[Request]) {
+        for request in requests {
+            sleep_until(self.began + request.at).await;
+            let (address, sent) = (self.proxy_for(request).ports.clients, Instant::now());
             let mut client = Client::connect(address).await.expect("the proxy accepts");
             let mut reply = client
-                .send("POST /v1/chat/completions", &[], text)
+                .send("POST /v1/chat/completions", &[], request.body.clone())
                 .await
                 .expect("the proxy answers");
             assert!(reply.status == 200, "{}", reply.text().await);
@@ -85,7 +133,7 @@ impl Run<'_> {
                         .expect("a token"),
                 );
             }
-            if turn.at >= WARM_UP {
+            if request.at >= self.workload.warm_up {
                 self.first_tokens
                     .borrow_mut()
                     .push(sent.elapsed().as_secs_f64() * 1e3);
@@ -94,114 +142,135 @@ impl Run<'_> {
         }
     }
 
-    /// Each prefill worker's cached and computed tokens so far.
-    fn tokens(&self) -> Vec<[u64; 2]> {
-        let observed = self.prefill.iter().map(Sim::observed);
-        observed
-            .map(|seen| [seen.tokens_cached.get(), seen.tokens_computed.get()])
-            .collect()
-    }
-}
-
-async fn measure(workload: &Workload, contender: &Contender<'_>) -> String {
-    let flags = format!(
-        "--cache-tokens {} --token-us {}",
-        workload.cache_tokens,
-        workload.token_time.as_micros()
-    );
-    let layout = Layout::new(
-        Mode::NixlPull,
-        &[&*flags; PREFILL_WORKERS],
-        &["--step-ms 10"; 4],
-    )
-    .without_records();
-    let (prefill, decode) = layout.0.split_at(PREFILL_WORKERS);
-    let fleets: Vec<_> = prefill
-        .chunks(if contender.is_oracle {
-            1
-        } else {
-            PREFILL_WORKERS
-        })
-        .map(|prefill| Layout([prefill, decode].concat()).urls())
-        .collect();
-    let ((prefill, _decode), cgroup) = (layout.start(Ports::free()), Cgroup::new().ok());
-    let mut proxies = Vec::new();
-    for fleet in fleets {
-        let flags = format!(
-            "--vllm-pd-disaggregation --kv-connector nixl {fleet} {}",
-            contender.flags
-        );
-        let proxy = contender
-            .subject
-            .spawn(cgroup.as_ref(), Ports::free(), &flags);
-        proxy.until_all_healthy().await;
-        proxies.push(proxy);
+    fn totals(&self) -> Totals {
+        let observed = self.fleet.prefill.iter().map(Sim::observed);
+        let proxies = self.fleet.proxies.iter();
+        Totals {
+            at: Instant::now(),
+            tokens: observed
+                .map(|seen| [seen.tokens_cached.get(), seen.tokens_computed.get()])
+                .collect(),
+            cpu: [
+                proxies.map(|proxy| proxy.process.cpu_time()).sum(),
+                own_cpu_time(),
+            ],
+        }
     }
 
-    let run = Run {
-        workload,
-        proxies,
-        prefill,
-        began: Instant::now(),
-        first_tokens: RefCell::default(),
-    };
-    let traffic: FuturesUnordered<_> = workload
-        .conversations
-        .iter()
-        .map(|turns| run.converse(turns))
-        .collect();
-    let warm = async {
-        sleep_until(run.began + WARM_UP).await;
-        run.tokens()
-    };
-    let (_, before) = tokio::join!(traffic.count(), warm);
-
-    let (after, first_tokens) = (run.tokens(), run.first_tokens.take());
-    let column = |index: usize| {
-        after
+    async fn measure(self, conversations: &[Vec<Request>]) -> Figures {
+        let traffic: FuturesUnordered<_> = conversations
             .iter()
-            .zip(&before)
-            .map(move |(after, before)| (after[index] - before[index]) as f64)
-    };
-    let (cached, computed) = (column(0).sum::<f64>(), column(1).sum::<f64>());
-    format!(
-        "{:.1} | {:.0} | {:.0} | {:.2}",
-        100.0 * cached / (cached + computed),
-        percentile(&first_tokens, 0.5),
-        percentile(&first_tokens, 0.99),
-        column(1).fold(0.0, f64::max) * PREFILL_WORKERS as f64 / computed,
-    )
+            .map(|requests| self.converse(requests))
+            .collect();
+        let warm = async {
+            sleep_until(self.began + self.workload.warm_up).await;
+            self.totals()
+        };
+        let (_, before) = tokio::join!(traffic.count(), warm);
+
+        let (after, first_tokens) = (self.totals(), self.first_tokens.take());
+        assert!(!first_tokens.is_empty(), "no request follows the warm-up");
+        let column = |index: usize| {
+            let workers = after.tokens.iter().zip(&before.tokens);
+            workers.map(move |(after, before)| (after[index] - before[index]) as f64)
+        };
+        let (cached, computed) = (column(0).sum::<f64>(), column(1).sum::<f64>());
+        let cpu = |index: usize| {
+            let used = after.cpu[index].saturating_sub(before.cpu[index]);
+            100.0 * used.div_duration_f64(after.at - before.at)
+        };
+        Figures {
+            hit_rate: 100.0 * cached / (cached + computed),
+            mean_first_token: first_tokens.iter().sum::<f64>() / first_tokens.len() as f64,
+            rest: format!(
+                "{:.0} | {:.0} | {:.2} | {:.0} | {:.0}",
+                percentile(&first_tokens, 0.5),
+                percentile(&first_tokens, 0.99),
+                column(1).fold(0.0, f64::max) * after.tokens.len() as f64 / computed,
+                cpu(0),
+                cpu(1),
+            ),
+        }
+    }
 }
 
-pub async fn report(ours: &Subject, theirs: &Subject, only: Option<&str>) {
-    let contender = |name, subject, flags| Contender {
-        name,
-        subject,
-        flags,
-        is_oracle: name == "oracle",
+/// The workers are threads of this process, so this includes them.
+fn own_cpu_time() -> Duration {
+    let threads = fs::read_dir("/proc/self/task").expect("procfs is mounted");
+    let nanos = threads.filter_map(|thread| {
+        let stat = fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
+        stat.split(' ').next()?.parse::<u64>().ok()
+    });
+    Duration::from_nanos(nanos.sum())
+}
+
+/// A figure divided by the yardstick's, unless that was not run or is 0.
+fn ratio(figure: f64, yardstick: Option<f64>) -> String {
+    let yardstick = yardstick.filter(|&yardstick| yardstick > 0.0);
+    yardstick.map_or_else(String::new, |yardstick| {
+        format!("{:.3}", figure / yardstick)
+    })
+}
+
+pub async fn report(
+    ours: &Subject,
+    theirs: &Subject,
+    only: Option<&str>,
+    options: &Options,
+) -> Result<()> {
+    let mut workloads = match &options.trace {
+        Some(path) => vec![trace::read(path, options.requests, &options.settings)?],
+        None => workloads::all(&options.settings).into(),
     };
-    let contenders = [
-        contender("pdproxy's default", ours, ""),
-        contender("oracle", ours, ""),
-        contender("vllm-router `cache_aware`", theirs, "--policy cache_aware"),
-        contender("`least_loaded`", ours, "--policy least_loaded"),
-        contender("`round_robin`", ours, "--policy round_robin"),
-    ];
-    println!("{LENGTH:?} of each workload, less the first {WARM_UP:?}\n");
-    println!(
-        "| Workload | Placement | Hit rate, % | TTFT p50, ms | p99 | Imbalance |\n|---|---|---|---|---|---|"
-    );
-    for workload in workloads::all() {
-        let is_wanted = |contender: &&Contender<'_>| {
-            only.is_none_or(|part| workload.name.contains(part) || contender.name.contains(part))
-        };
-        for (index, contender) in contenders.iter().filter(is_wanted).enumerate() {
-            let name = if index == 0 { workload.name } else { "" };
+    workloads.retain(|workload| only.is_none_or(|part| workload.name.contains(part)));
+    let mut contenders = Contender::value_variants().to_vec();
+    contenders.retain(|one| options.contenders.is_empty() || options.contenders.contains(one));
+    for mut workload in workloads {
+        let conversations = prepare(std::mem::take(&mut workload.conversations));
+        println!(
+            "\n{}: {} requests in {:?}, less the first {:?}; {} prefill workers that each cache {} tokens and take {:?} a token\n",
+            workload.name,
+            conversations.iter().flatten().count(),
+            workload.length,
+            workload.warm_up,
+            workload.prefill_workers,
+            workload.cache_tokens,
+            workload.token_time,
+        );
+        println!(
+            "| Contender | Yardstick | Hit rate, % | Ratio | Mean TTFT, ms | Ratio | p50 | p99 | Imbalance | Proxies' CPU, % | Workers' CPU, % |\n{}|",
+            "|---".repeat(11)
+        );
+        let mut results = Vec::new();
+        for &contender in &contenders {
+            let run = Run {
+                workload: &workload,
+                contender,
+                fleet: contender.start(&workload, ours, theirs).await,
+                began: Instant::now(),
+                first_tokens: RefCell::default(),
+            };
+            results.push((contender, run.measure(&conversations).await));
+            let figures_of = |wanted| {
+                let (_, figures) = results.iter().find(|(one, _)| *one == wanted)?;
+                Some(figures)
+            };
+            let own = figures_of(contender).expect("it has just run");
+            let yardstick = figures_of(contender.yardstick());
             println!(
-                "| {name} | {} | {} |",
-                contender.name,
-                measure(&workload, contender).await
+                "| `{}` | `{}` | {:.1} | {} | {:.1} | {} | {} |",
+                contender.name(),
+                contender.yardstick().name(),
+                own.hit_rate,
+                ratio(own.hit_rate, yardstick.map(|other| other.hit_rate)),
+                own.mean_first_token,
+                ratio(
+                    own.mean_first_token,
+                    yardstick.map(|other| other.mean_first_token)
+                ),
+                own.rest,
             );
         }
     }
+    Ok(())
 }

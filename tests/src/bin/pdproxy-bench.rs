@@ -42,6 +42,8 @@ struct Options {
     /// Draw the costs as an SVG here
     #[arg(long)]
     chart: Option<PathBuf>,
+    #[command(flatten)]
+    routing: routing::Options,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -147,7 +149,9 @@ async fn main() -> Result<()> {
         }
         Suite::Saturation => saturation::report(&all, mode).await,
         Suite::Isolation => isolation::report(&ours, rounds).await,
-        Suite::Routing => routing::report(&ours, &theirs.with(theirs.name, ""), only).await,
+        Suite::Routing => {
+            routing::report(&ours, &theirs.with(theirs.name, ""), only, &options.routing).await?
+        }
         Suite::Scaling => scaling::report(&ours, rounds).await,
         Suite::Upgrade => upgrade::report(&ours, &theirs, Mode::Read).await,
         Suite::Ebpf => {

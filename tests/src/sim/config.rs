@@ -93,6 +93,9 @@ pub struct SimConfig {
     /// Prompt tokens that prefill reports as a cache hit
     #[arg(long, default_value_t = 0)]
     pub cached_tokens: u64,
+    /// Give no cache hits in the usage of completions and chat, as vLLM does by default
+    #[arg(long)]
+    pub no_prompt_tokens_details: bool,
     /// Size of each rank's LRU prefix cache. With one, a rank computes its prompts one at a time
     #[arg(long, default_value_t = 0)]
     pub cache_tokens: u64,
@@ -171,8 +174,8 @@ fn milliseconds(text: &str) -> Result<Duration, std::num::ParseIntError> {
     text.parse().map(Duration::from_millis)
 }
 
-fn microseconds(text: &str) -> Result<Duration, std::num::ParseIntError> {
-    text.parse().map(Duration::from_micros)
+fn microseconds(text: &str) -> anyhow::Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse::<f64>()? / 1e6)?)
 }
 
 fn fault_with_share(text: &str) -> Result<(Fault, f64), String> {

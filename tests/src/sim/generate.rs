@@ -207,7 +207,7 @@ impl Run {
     }
 
     fn output(&self, cached_tokens: u64) -> Output<'_> {
-        Output::new(&self.request, &self.engine.config.model, cached_tokens)
+        Output::new(&self.request, &self.engine.config, cached_tokens)
     }
 
     async fn answer(self) -> Reply {

@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::request::{Api, Digest, Request};
+use super::{
+    SimConfig,
+    request::{Api, Digest, Request},
+};
 
 pub fn token_id(kv: Digest, position: u64) -> u64 {
     (kv ^ position).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48
@@ -32,6 +35,7 @@ pub(super) struct Output<'a> {
     request: &'a Request,
     model: &'a str,
     cached_tokens: u64,
+    has_details: bool,
     /// The start of every chunk, made once as it is most of each event.
     chunk_head: String,
 }
@@ -42,7 +46,8 @@ fn named(name: &str, mut data: Value) -> String {
 }
 
 impl<'a> Output<'a> {
-    pub fn new(request: &'a Request, model: &'a str, cached_tokens: u64) -> Self {
+    pub fn new(request: &'a Request, config: &'a SimConfig, cached_tokens: u64) -> Self {
+        let model = &config.model;
         let object = if request.api == Api::Chat {
             "chat.completion.chunk"
         } else {
@@ -56,6 +61,7 @@ impl<'a> Output<'a> {
             request,
             model,
             cached_tokens,
+            has_details: !config.no_prompt_tokens_details,
             chunk_head,
         }
     }
@@ -73,7 +79,7 @@ impl<'a> Output<'a> {
             }),
             _ => json!({
                 "prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output,
-                "prompt_tokens_details": {"cached_tokens": cached},
+                "prompt_tokens_details": self.has_details.then(|| json!({"cached_tokens": cached})),
             }),
         }
     }
