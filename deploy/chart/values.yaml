@@ -16,6 +16,14 @@ ports:
   clients: 30000
   discovery: 36367
   metrics: 29000
+  # Daemons exchange hints on this port. If it is empty, it is the metrics port plus 321.
+  peers: ""
+
+# Whether the daemons tell each other what they place, and so route as one.
+hints: true
+# If this has labels, only the nodes that have them all take clients and exchange hints. The daemons
+# on the other nodes look after their own workers. Set it if you have more than 32 nodes.
+routingNodeSelector: {}
 
 # Also open the client and metrics ports on 127.0.0.1, where `kubectl port-forward` connects. Any
 # process on a node's host network can then use that node's administrative routes without a key.

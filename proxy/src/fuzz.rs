@@ -12,6 +12,10 @@ pub fn zmtp(stream: &[u8], steps: &[u8]) {
     crate::discovery::frames::check_any_split(stream, steps);
 }
 
+pub fn hints(bytes: &[u8]) {
+    crate::peers::format::check_any_bytes(bytes);
+}
+
 pub fn registration(payload: &[u8]) {
     crate::discovery::registration::check_is_harmless(payload);
 }

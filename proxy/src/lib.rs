@@ -25,6 +25,7 @@ mod kernel;
 mod kv_events;
 mod listen;
 mod mutex;
+mod peers;
 mod planner;
 mod policy;
 mod respond;

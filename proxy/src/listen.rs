@@ -43,6 +43,7 @@ pub(crate) struct Ports {
     pub clients: Vec<Port>,
     pub discovery: Option<Port>,
     pub metrics: Vec<Port>,
+    pub peers: Option<Port>,
 }
 
 impl Ports {
@@ -65,6 +66,9 @@ impl Ports {
                 .map(|address| Port::claim("worker registrations", address, inherited))
                 .transpose()?,
             metrics: claim_all("metrics", resolve_all("metrics", &metrics.0, metrics.1)?)?,
+            peers: (config.peers.address.as_ref())
+                .map(|address| Port::claim("hints", address, inherited))
+                .transpose()?,
         };
         let addresses = ports.addresses();
         for (index, a) in addresses.iter().enumerate() {
@@ -86,6 +90,7 @@ impl Ports {
         let ports = self.clients.iter().chain(&self.discovery);
         ports
             .chain(&self.metrics)
+            .chain(&self.peers)
             .map(|port| port.address)
             .collect()
     }

@@ -29,6 +29,7 @@ use crate::{
     kernel::{GuardedPorts, Kernel},
     kv_events,
     listen::{self, Ports},
+    peers::PeersHandle,
     runtime,
     server::{Credentials, Server, ShardHandle},
     supervisor,
@@ -88,7 +89,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         .as_deref()
         .map(instance::bind)
         .transpose()?;
-    let (ownership, inherited, ports) = obtain_ports(&config, api_server.as_ref()).await?;
+    let (mut ownership, inherited, ports) = obtain_ports(&config, api_server.as_ref()).await?;
 
     let guarded = GuardedPorts {
         discovery: ports.discovery.map(|port| port.address),
@@ -125,11 +126,20 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     ));
 
     kv_events::start(server.clone())?;
+    let peer_address = ports.peers.map(|port| port.address);
+    let peers = peer_address
+        .map(|address| {
+            let exchanges = server.exchanges.clone();
+            PeersHandle::start(address, config.clone(), fleet.clone(), exchanges)
+        })
+        .transpose()?;
 
     // Until the ports are ours, no worker expires and the Lease is left to the predecessor.
     fleet.set_receives_heartbeats(false);
     let pod_listings = TaskTracker::new();
-    api_server.inspect(|api_server| kubernetes::start(api_server, &config, &fleet, &pod_listings));
+    api_server.inspect(|api_server| {
+        kubernetes::start(api_server, &config, &fleet, &pod_listings, peer_address)
+    });
     pod_listings.close();
     supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
     supervisor::spawn_forever(
@@ -143,7 +153,12 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         }
     }
 
-    let mut node = Node::new(exporter.clone(), ports.clone(), shards);
+    let mut node = Node::new(exporter.clone(), ports.clone(), shards, peers);
+    match ownership.inherit_router().await {
+        Ok(Some(record)) => node.add_router_record(record),
+        Ok(None) => {}
+        Err(error) => warn!("the prefix index and the sessions start empty: {error:#}"),
+    }
     let mut ownership = ownership.confirm()?;
     let steers = node.take_ports(config.serving.ebpf == EbpfMode::Require)?;
     let has_same_address = inherited.addresses.first() == Some(&ports.clients[0].address);

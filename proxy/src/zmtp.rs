@@ -81,6 +81,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         Ok(self.0.read(&mut [0]).await.map(drop)?)
     }
 
+    /// Waits until a peer that has no more to say closes, or sends something all the same. Unlike
+    /// the other methods, this one may be cancelled.
+    pub async fn closed(&mut self) {
+        let _ = self.0.read(&mut [0]).await;
+    }
+
     async fn read_frame(&mut self, limit: u64) -> Result<(u8, Vec<u8>)> {
         let flags = self.0.read_u8().await?;
         let length = match flags & LONG {

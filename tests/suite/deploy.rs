@@ -38,7 +38,12 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
     .await;
     let everything = "--set podMonitor.enabled=true,podMonitor.labels.team=a,alerts.enabled=true,envFromSecret=keys,\
                       xdpInterface=eth0,alsoAllowToRegister[0]=10.244.0.0/16,extraArgs[0]=--access-log";
-    for (settings, objects) in [(everything, 7), ("--set connector=nixl,ebpf=off", 5)] {
+    let some_nodes = "--set routingNodeSelector.routes=true,routingNodeSelector.zone=1";
+    for (settings, objects) in [
+        (everything, 7),
+        ("--set connector=nixl,ebpf=off", 5),
+        (some_nodes, 6),
+    ] {
         let applied = api
             .kubectl(
                 "apply --dry-run=server --validate=strict --filename -",
@@ -80,6 +85,24 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
     assert!(moving.contains(r#"value: "$(HOST_IP):30000 127.0.0.1:28000""#));
     let closed = render_chart("--set listenOnLoopback=false").await;
     assert!(!closed.contains("127.0.0.1"));
+
+    // An upgrade with `--reuse-values` lacks the values that its first release did not have.
+    for (settings, port) in [
+        (
+            "hints=null,ports.peers=null,routingNodeSelector=null",
+            Some(29321),
+        ),
+        ("ports.peers=28500", Some(28500)),
+        ("hints=false", None),
+    ] {
+        let chart = render_chart(&format!("--set {settings}")).await;
+        let address = chart.split("PDPROXY_PEER_ADDRESS").nth(1);
+        let address = address.and_then(|rest| rest.split_whitespace().nth(1));
+        assert_eq!(
+            address,
+            port.map(|port| format!("$(HOST_IP):{port}")).as_deref()
+        );
+    }
 
     // The examples' settings have the keys that real engines are started with.
     let printed = run(command(&format!("{BINARY} worker-config --mode write --proxy 127.0.0.1:36367 --prefill 127.0.0.1:8100 --decode 127.0.0.1:8200")), "").await;

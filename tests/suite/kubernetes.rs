@@ -62,6 +62,7 @@ async fn no_request_fails_when_a_daemon_dies_and_the_api_server_restarts() {
     until_healthy(&[&a, &b, &c], 4).await;
     for daemon in [&a, &b, &c] {
         assert_serves(daemon).await;
+        daemon.until_metric("pdproxy_peers_connected", 2.0).await;
     }
     assert_eq!(
         api.get("leases").await["items"].as_array().unwrap().len(),

@@ -110,6 +110,23 @@ async fn a_daemon_that_starts_late_learns_what_another_placed() {
 }
 
 #[tokio::test]
+async fn a_successor_inherits_what_the_worker_can_no_longer_replay() {
+    let mut cluster = start(&[&format!("{EVENTS} --kv-replay-steps 0")], "").await;
+    send(&cluster.proxy, &chat(0, 1)).await;
+    until_caught_up(&cluster.proxy, &cluster.prefill).await;
+    let layout = Layout(cluster.workers().map(|sim| sim.config.clone()).collect());
+    let flags = "--routing-headers --prefill-policy cache_aware --takeover";
+    let flags = format!("{} {flags}", layout.flags());
+    let successor = Proxy::spawn(binary(), cluster.proxy.ports, &flags);
+    assert!(cluster.proxy.process.exit().await.success());
+    let (placement, _, hits) = send(&successor, &chat(0, 2)).await;
+    assert!(
+        placement.contains("cached_prefix") && hits > 900,
+        "{placement}"
+    );
+}
+
+#[tokio::test]
 async fn missed_events_are_replayed_and_without_replay_nothing_stale_is_believed() {
     for (replay, gaps) in [("", 0.0), ("--kv-replay-steps 0", 1.0)] {
         let cluster = start(&[&format!("{EVENTS} {replay}")], "").await;

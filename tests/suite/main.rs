@@ -26,6 +26,7 @@ mod migrating;
 mod models;
 mod network;
 mod pass_routes;
+mod peers;
 mod pods;
 mod prefill_hits;
 mod process;

@@ -30,8 +30,8 @@ async fn predicted_hits_are_exported_beside_prefills_own_count() {
 
 #[tokio::test]
 async fn a_prefill_that_gives_no_count_adds_to_neither_side() {
-    let prefill = ["--vllm-version 0.26.0 --no-prompt-tokens-details"];
-    let cluster = cluster(Mode::NixlPull, &prefill, &[""], FLAGS).await;
+    let old = ["--vllm-version 0.26.0 --no-prompt-tokens-details"];
+    let cluster = cluster(Mode::NixlPull, &old, &old, FLAGS).await;
     predict(&cluster).await;
     assert!(predict(&cluster).await > 500.0);
     assert_eq!(cluster.proxy.metrics().await.find(HITS), None);

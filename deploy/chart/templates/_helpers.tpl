@@ -7,8 +7,18 @@ app.kubernetes.io/name: pdproxy
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{- /* The daemons that only look after their node's workers. The Service does not select them. */}}
+{{- define "pdproxy.localSelector" -}}
+app.kubernetes.io/name: pdproxy-local
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
 {{- define "pdproxy.metadata" -}}
 name: {{ include "pdproxy.name" . }}
+{{ include "pdproxy.namespaceAndLabels" . }}
+{{- end }}
+
+{{- define "pdproxy.namespaceAndLabels" -}}
 namespace: {{ .Release.Namespace | quote }}
 labels:
   {{- include "pdproxy.selector" . | nindent 2 }}

@@ -1,3 +1,14 @@
+{{- /* One DaemonSet. It is given the chart's context, and whether its daemons take clients. */}}
+{{- define "pdproxy.daemonSet" }}
+{{- $routes := .routes }}
+{{- $selector := include (ternary "pdproxy.selector" "pdproxy.localSelector" $routes) .chart }}
+{{- with .chart }}
+{{- $values := .Values }}
+{{- /* A label's value is text, even where YAML reads it as true or as a number. */}}
+{{- $routingNodes := dict }}
+{{- range $key, $value := .Values.routingNodeSelector }}
+{{- $_ := set $routingNodes $key (toString $value) }}
+{{- end }}
 {{- /* YAML reads a bare `off` as false. */}}
 {{- $ebpf := .Values.ebpf | default "off" }}
 {{- $delay := int .Values.shutdownDelaySeconds }}
@@ -11,11 +22,12 @@
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "pdproxy.metadata" . | nindent 2 }}
+  name: {{ include "pdproxy.name" . }}{{ ternary "" "-local" $routes }}
+  {{- include "pdproxy.namespaceAndLabels" . | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      {{- include "pdproxy.selector" . | nindent 6 }}
+      {{- $selector | nindent 6 }}
   # The new pod takes the ports over before the old one is told to stop.
   updateStrategy:
     type: RollingUpdate
@@ -23,7 +35,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "pdproxy.selector" . | nindent 8 }}
+        {{- $selector | nindent 8 }}
     spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
@@ -32,7 +44,17 @@ spec:
       terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds (max 30 (add $delay 25)) }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
+      nodeSelector: {{ toJson (merge dict (ternary $routingNodes dict $routes) (.Values.nodeSelector | default dict)) }}
+      {{- if not $routes }}
+      # A node has one of these pods if it lacks any of the routing nodes' labels.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range $key, $value := $routingNodes }}
+              - matchExpressions: [{key: {{ quote $key }}, operator: NotIn, values: [{{ quote $value }}]}]
+              {{- end }}
+      {{- end }}
       tolerations: {{ toJson .Values.tolerations }}
       securityContext:
         runAsNonRoot: true
@@ -70,10 +92,10 @@ spec:
             - --service-discovery-namespace={{ .Release.Namespace }}
             - --service-discovery-port={{ .Values.pods.port }}
             {{- range $role := list "prefill" "decode" }}
-            {{- with get $.Values.pods (printf "%sPort" $role) }}
+            {{- with get $values.pods (printf "%sPort" $role) }}
             - --service-discovery-{{ $role }}-port={{ . }}
             {{- end }}
-            {{- range get $.Values.pods $role }}
+            {{- range get $values.pods $role }}
             - --{{ $role }}-selector={{ . }}
             {{- end }}
             {{- end }}
@@ -96,6 +118,13 @@ spec:
             {{- if .Values.listenOnLoopback }}
             - name: PDPROXY_PROMETHEUS_ALSO_LISTEN
               value: 127.0.0.1:{{ .Values.ports.metrics }}
+            {{- end }}
+            {{- if not $routes }}
+            - name: PDPROXY_NO_KV_EVENTS
+              value: "true"
+            {{- else if ne (toString .Values.hints) "false" }}
+            - name: PDPROXY_PEER_ADDRESS
+              value: $(HOST_IP):{{ int .Values.ports.peers | default (add .Values.ports.metrics 321) }}
             {{- end }}
             - name: PDPROXY_LEASE_OWNER
               value: {{ include "pdproxy.name" . | quote }}
@@ -134,3 +163,11 @@ spec:
               {{- if ne $ebpf "off" }}
               add: [BPF, NET_ADMIN]
               {{- end }}
+{{- end }}
+{{- end }}
+
+{{- include "pdproxy.daemonSet" (dict "chart" . "routes" true) }}
+{{- if .Values.routingNodeSelector }}
+---
+{{- include "pdproxy.daemonSet" (dict "chart" . "routes" false) }}
+{{- end }}

@@ -9,7 +9,9 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "pdproxy.selector" . | nindent 6 }}
+      app.kubernetes.io/instance: {{ .Release.Name | quote }}
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [pdproxy, pdproxy-local]}
   podMetricsEndpoints:
     - interval: {{ .Values.podMonitor.interval }}
       # The pod declares no port, so these rules build the address to scrape.

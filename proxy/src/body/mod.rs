@@ -3,6 +3,7 @@
 
 mod api;
 mod json_body;
+mod leg;
 mod member;
 mod names;
 #[cfg(any(test, fuzzing))]
@@ -16,8 +17,9 @@ mod splice;
 mod tests;
 
 pub(crate) use self::{
-    api::{Api, Changes, Output},
+    api::Api,
     json_body::JsonBody,
+    leg::{Changes, Output},
     names::model_in_form,
     prompt::{BYTES_PER_TOKEN, Prompt},
     scan::ScanError,

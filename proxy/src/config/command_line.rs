@@ -12,6 +12,7 @@ use super::{
     failures::{Breaker, Deadlines, HealthChecks, Retries},
     kubernetes::Kubernetes,
     limits::Limits,
+    peers::Peers,
     routing::Routing,
     serving::Serving,
     takeover::Takeover,
@@ -30,6 +31,8 @@ pub(crate) struct Config {
     pub workers: Workers,
     #[command(flatten, next_help_heading = "Kubernetes")]
     pub kubernetes: Kubernetes,
+    #[command(flatten, next_help_heading = "Peers")]
+    pub peers: Peers,
     #[command(flatten, next_help_heading = "Routing")]
     pub routing: Routing,
     #[command(flatten, next_help_heading = "Deadlines")]
@@ -70,6 +73,7 @@ impl Config {
         let matches = command.get_matches_from(arguments);
         let config = Self::from_arg_matches(&matches)?;
         config.serving.check()?;
+        config.peers.check(&config.kubernetes)?;
         let warnings = [
             compat::check(&matches)?,
             compat_variables::check(

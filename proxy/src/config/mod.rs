@@ -13,6 +13,7 @@ mod failures;
 mod kubernetes;
 mod kv_events;
 mod limits;
+mod peers;
 #[cfg(test)]
 mod reference;
 mod routing;
@@ -30,6 +31,7 @@ pub(crate) use self::{
     failures::{Breaker, Deadlines, HealthChecks, Retries},
     kv_events::{EventSource, ZmqAddress},
     limits::Limits,
+    peers::MAX_PEERS,
     routing::{PolicyName, Routing},
     serving::{EbpfMode, MAX_EXTRA_ADDRESSES},
     telemetry::{LogFormat, LogLevel, Telemetry},

@@ -30,6 +30,11 @@ impl ListenAddress {
         Self { host, port }
     }
 
+    pub fn is_wildcard(&self) -> bool {
+        let address = self.host.parse::<IpAddr>();
+        address.is_ok_and(|address| address.is_unspecified())
+    }
+
     /// Prefers IPv4 for a name such as `localhost`, because vLLM sends heartbeats only over IPv4.
     pub fn resolve(&self) -> io::Result<SocketAddr> {
         let addresses = (self.host.as_str(), self.port).to_socket_addrs()?;

@@ -98,9 +98,8 @@ impl Lifecycle {
     ) -> Result<Option<Successor>> {
         self.node.server.set_fleet_offered(true);
         let offer = async {
-            ownership
-                .offer(requester, self.node.takeover_state()?)
-                .await
+            let (state, router) = (self.node.takeover_state()?, || self.node.router_record());
+            ownership.offer(requester, state, router).await
         };
         match offer.await {
             Ok(successor) => Ok(Some(successor)),

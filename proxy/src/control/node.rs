@@ -17,8 +17,11 @@ use tracing::warn;
 use super::{scrape::Exporter, takeover::TakeoverState};
 use crate::{
     discovery,
+    fleet::SlotsByHash,
     kernel::{Kernel, XdpLink},
     listen::Ports,
+    peers::PeersHandle,
+    policy::RouterRecord,
     server::{Server, ShardHandle},
     supervisor,
 };
@@ -29,11 +32,12 @@ pub(crate) struct Node {
     kernel: Rc<RefCell<Kernel>>,
     exporter: Rc<Exporter>,
     shards: Vec<ShardHandle>,
+    peers: Option<PeersHandle>,
     /// One entry for each of `ports.clients`, which is `None` while that address is closed.
     client_ports: Vec<Option<ClientPort>>,
     /// Listeners that shards have been told to close, and may still be emptying.
     closing: Vec<oneshot::Receiver<()>>,
-    /// Dropping this closes the discovery and metrics ports.
+    /// Dropping this closes the discovery, metrics and peer ports.
     control_ports: Option<DropGuard>,
 }
 
@@ -47,7 +51,12 @@ struct ClientPort {
 }
 
 impl Node {
-    pub fn new(exporter: Rc<Exporter>, ports: Ports, shards: Vec<ShardHandle>) -> Self {
+    pub fn new(
+        exporter: Rc<Exporter>,
+        ports: Ports,
+        shards: Vec<ShardHandle>,
+        peers: Option<PeersHandle>,
+    ) -> Self {
         let (server, kernel) = (exporter.server.clone(), exporter.kernel.clone());
         Self {
             server,
@@ -56,6 +65,7 @@ impl Node {
             kernel,
             exporter,
             shards,
+            peers,
             closing: Vec::new(),
             control_ports: None,
         }
@@ -82,6 +92,9 @@ impl Node {
                     "the registration listener",
                     stop.clone().run_until_cancelled_owned(discovery),
                 );
+            }
+            if let Some((port, peers)) = self.ports.peers.zip(self.peers.as_ref()) {
+                peers.accept_from(port.listen()?, stop.clone());
             }
             self.control_ports = Some(stop.drop_guard());
             server.fleet.set_receives_heartbeats(true);
@@ -123,8 +136,8 @@ impl Node {
         self.kernel.borrow_mut().guard = None;
     }
 
-    /// Closes the discovery and metrics ports. Workers reconnect to the successor, so this process
-    /// stops expiring them.
+    /// Closes the discovery, metrics and peer ports. Workers reconnect to the successor, so this
+    /// process stops expiring them.
     pub fn close_control_ports(&mut self) {
         self.server.fleet.set_receives_heartbeats(false);
         self.control_ports = None;
@@ -164,5 +177,15 @@ impl Node {
             xdp: xdp.transpose()?,
             is_ready: self.server.unready_reason().is_none(),
         })
+    }
+
+    pub fn router_record(&self) -> RouterRecord {
+        let router = &self.server.exchanges.planner.router;
+        router.to_record(&SlotsByHash::of(&self.server.fleet))
+    }
+
+    pub fn add_router_record(&self, record: RouterRecord) {
+        let router = &self.server.exchanges.planner.router;
+        router.add_record(record, &SlotsByHash::of(&self.server.fleet));
     }
 }

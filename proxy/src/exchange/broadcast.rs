@@ -39,7 +39,11 @@ pub(super) async fn send(
             let results = members.iter().zip(&results);
             for (member, _) in results.filter(|(_, result)| completion(result) == Completion::Done)
             {
-                member.worker.forget_prefixes();
+                context
+                    .shared
+                    .planner
+                    .router
+                    .forget_prefixes(&member.worker);
             }
         }
     }

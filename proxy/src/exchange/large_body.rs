@@ -32,7 +32,9 @@ pub(super) async fn scan<T: Send + 'static>(
 }
 
 pub(super) fn free(bytes: Vec<u8>) {
+    // Starting a helper can panic, and a panic during another would end the process.
     if bytes.len() >= HUGE
+        && !std::thread::panicking()
         && let Ok(runtime) = Handle::try_current()
     {
         runtime.spawn_blocking(|| drop(bytes));

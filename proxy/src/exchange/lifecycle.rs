@@ -338,11 +338,12 @@ impl Exchange {
                 let (slot, load) = (&leg.placement.slot, leg.reserve());
                 let single = sender.send_single(slot, load, pins_rank, id, reuse, limit);
                 let result = Box::pin(single).await;
-                match &result {
-                    Err(failure) if !failure.error.fault.may_have_arrived() => {
-                        self.unused_placements.push(leg.placement);
-                    }
-                    _ => self.retries.count_arrival(),
+                let fault = result.as_ref().err().map(|failure| failure.error.fault);
+                if fault.is_none_or(Fault::may_have_arrived) {
+                    self.retries.count_arrival();
+                }
+                if fault.is_some_and(|fault| fault.is_busy() || !fault.may_have_arrived()) {
+                    self.unused_placements.push(leg.placement);
                 }
                 result.map(Some)
             }
@@ -392,7 +393,7 @@ impl Exchange {
         };
         let (prefill, decode) = (&self.record.prefill, &self.record.decode);
         let unsent = [
-            prefill.as_ref().filter(|_| !transfer.has_sent_prefill()),
+            prefill.as_ref().filter(|_| !transfer.may_have_prefilled()),
             decode.as_ref().filter(|_| !transfer.has_sent_decode()),
         ];
         self.unused_placements

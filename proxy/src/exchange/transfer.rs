@@ -425,6 +425,10 @@ impl Transfer {
         !matches!(self.prefill, Prefill::Unsent)
     }
 
+    pub fn may_have_prefilled(&self) -> bool {
+        !matches!(self.prefill, Prefill::Unsent | Prefill::Refused)
+    }
+
     pub fn has_sent_decode(&self) -> bool {
         !matches!(self.decode, Decode::Unsent)
     }

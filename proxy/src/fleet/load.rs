@@ -2,7 +2,13 @@
 //! that prefill takes for one token.
 
 use std::{
-    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{
+            AtomicBool, AtomicU32, AtomicU64,
+            Ordering::{AcqRel, Relaxed},
+        },
+    },
     time::Duration,
 };
 
@@ -39,11 +45,14 @@ pub(crate) struct Load {
     /// A hash of the worker's address and the rank.
     pub hash: u64,
     own_work: AtomicU64,
-    /// Work that the engine reports beyond this process's legs.
+    /// Work that other daemons' hints report.
+    peer_work: AtomicU64,
+    /// Work that the engine reports beyond this process's legs and its peers'.
     external_work: AtomicU64,
     /// Work that is added to a new worker's slots, so that they are not flooded.
     warm_up_work: AtomicU64,
     legs: AtomicU32,
+    peer_legs: AtomicU32,
     external_requests: AtomicU32,
     /// How long the slot takes over a unit of work. A typical slot has `TYPICAL_SLOWNESS`.
     slowness: AtomicU32,
@@ -51,12 +60,54 @@ pub(crate) struct Load {
     pub sessions: AtomicU32,
     pub cache: PrefixCache,
     legs_begun: AtomicU64,
+    peer_legs_begun: AtomicU64,
     work_begun: AtomicU64,
     /// A moving average of the time to first output, in microseconds.
     first_output: AtomicU64,
+    /// Whether peers have yet to be told of a change in this process's legs.
+    has_changed: AtomicBool,
 }
 
-/// This process's legs on a slot at the time when a load report was requested.
+/// What one peer has on a slot. It counts towards the slot's load until it is dropped.
+pub(crate) struct PeerLoad {
+    slot: Arc<Load>,
+    work: u32,
+    legs: u16,
+}
+
+impl PeerLoad {
+    pub fn new(slot: Arc<Load>) -> Self {
+        Self {
+            slot,
+            work: 0,
+            legs: 0,
+        }
+    }
+
+    pub fn slot(&self) -> &Arc<Load> {
+        &self.slot
+    }
+
+    pub fn set(&mut self, work: u32, legs: u16) {
+        // Adding a wrapped difference changes each sum in one step, whichever way it goes.
+        let slot = &self.slot;
+        slot.peer_work
+            .fetch_add(u64::from(work).wrapping_sub(self.work.into()), Relaxed);
+        slot.peer_legs
+            .fetch_add(u32::from(legs).wrapping_sub(self.legs.into()), Relaxed);
+        slot.peer_legs_begun
+            .fetch_add(legs.saturating_sub(self.legs).into(), Relaxed);
+        (self.work, self.legs) = (work, legs);
+    }
+}
+
+impl Drop for PeerLoad {
+    fn drop(&mut self) {
+        self.set(0, 0);
+    }
+}
+
+/// The legs of this process and its peers on a slot, at the time when a load report was requested.
 #[derive(Clone, Copy)]
 pub(crate) struct LegCounts {
     legs: u32,
@@ -68,24 +119,47 @@ impl Load {
         Self {
             hash,
             own_work: 0.into(),
+            peer_work: 0.into(),
             external_work: 0.into(),
             warm_up_work: 0.into(),
             legs: 0.into(),
             slowness: TYPICAL_SLOWNESS.into(),
+            peer_legs: 0.into(),
             external_requests: 0.into(),
             cache: PrefixCache::new(),
             sessions: 0.into(),
             legs_begun: 0.into(),
+            peer_legs_begun: 0.into(),
             work_begun: 0.into(),
             first_output: 0.into(),
+            has_changed: false.into(),
         }
     }
 
     #[inline]
     pub fn work(&self) -> u64 {
+        self.known_work() + self.external_work.load(Relaxed) + self.warm_up_work.load(Relaxed)
+    }
+
+    /// The work of this process's legs.
+    pub fn own_work(&self) -> u64 {
         self.own_work.load(Relaxed)
-            + self.external_work.load(Relaxed)
-            + self.warm_up_work.load(Relaxed)
+    }
+
+    /// The work of the legs that this process and its peers have placed.
+    #[inline]
+    fn known_work(&self) -> u64 {
+        self.own_work.load(Relaxed) + self.peer_work.load(Relaxed)
+    }
+
+    /// Returns whether the slot was unmarked until now.
+    pub(super) fn mark_changed(&self) -> bool {
+        !self.has_changed.swap(true, AcqRel)
+    }
+
+    /// Call this before reading the figures for peers, so that no later change goes unreported.
+    pub fn clear_changed(&self) {
+        self.has_changed.swap(false, AcqRel);
     }
 
     /// How long the slot would take over this much work, in the units of a typical slot.
@@ -134,6 +208,7 @@ impl Load {
     #[inline]
     pub fn requests(&self) -> u32 {
         self.legs()
+            .saturating_add(self.peer_legs.load(Relaxed))
             .saturating_add(self.external_requests.load(Relaxed))
     }
 
@@ -174,39 +249,40 @@ impl Load {
 
     pub fn leg_counts(&self) -> LegCounts {
         LegCounts {
-            legs_begun: self.legs_begun(),
-            legs: self.legs(),
+            legs_begun: self.legs_begun() + self.peer_legs_begun.load(Relaxed),
+            legs: self.legs() + self.peer_legs.load(Relaxed),
         }
     }
 
-    /// Records the part of a report that this process's legs do not explain. Those legs are counted
-    /// as they start and end, which is more current than any report. A daemon counts only its share
-    /// of the rest: if all counted it in full, they would pick the same idle slot at once.
+    /// Records the part of a report that the legs of this process and its peers do not explain.
+    /// Those legs are counted as they start and end, which is more current than any report. The
+    /// rest is divided among the `routers` that do not hear each other: if all counted it in full,
+    /// they would pick the same idle slot at once.
     pub(super) fn apply_report(
         &self,
         report: &LoadReport,
         counts: LegCounts,
         decodes: bool,
-        daemons: u32,
+        routers: u32,
     ) {
         let begun = self.legs_begun.load(Relaxed);
-        let ours = u64::from(counts.legs) + (begun - counts.legs_begun);
-        let requests = u64::from(report.requests).saturating_sub(ours);
+        let known = u64::from(counts.legs) + (self.leg_counts().legs_begun - counts.legs_begun);
+        let requests = u64::from(report.requests).saturating_sub(known);
         let mean_leg =
             (self.work_begun.load(Relaxed) + PRIOR_LEGS * TYPICAL_LEG) / (begun + PRIOR_LEGS);
 
         let kv_tokens = report.kv_tokens.filter(|_| decodes).unwrap_or(0);
         let context = (report.kv_usage * f64::from(kv_tokens)) as u64 / CONTEXT_PER_UNIT;
-        let by_memory = context.saturating_sub(self.own_work.load(Relaxed));
+        let by_memory = context.saturating_sub(self.known_work());
         let pressure = (report.kv_usage - KV_PRESSURE_FROM).max(0.0) / (1.0 - KV_PRESSURE_FROM);
         let delay = (pressure * LEGS_WHEN_FULL * mean_leg as f64) as u64;
 
         self.external_work.store(
-            (requests * mean_leg).max(by_memory) / u64::from(daemons) + delay,
+            (requests * mean_leg).max(by_memory) / u64::from(routers) + delay,
             Relaxed,
         );
         self.external_requests
-            .store(requests as u32 / daemons, Relaxed);
+            .store(requests as u32 / routers, Relaxed);
         self.cache.set_capacity(if report.lacks_prefix_cache {
             Some(0)
         } else {

@@ -132,6 +132,7 @@ impl Fleet {
             origin,
             self.traffic.as_ref().and_then(Traffic::new_counter),
         ));
+        table.watch_loads_of(&worker);
         if let Some(replaced) = table.workers.insert(name, worker.clone()) {
             replaced.depart();
             let (old, mut new) = (replaced.state(), worker.state());

@@ -27,6 +27,7 @@ mod remote;
 mod reported;
 mod reservation;
 mod slot;
+mod slots_by_hash;
 mod snapshot;
 mod spec;
 mod speed;
@@ -38,7 +39,7 @@ pub(crate) use self::{
     capabilities::{Capabilities, NEEDS_BASELINE},
     eligible::EligibleSlots,
     health::HealthStatus,
-    load::{LegCounts, Load, LoadReport},
+    load::{LegCounts, Load, LoadReport, PeerLoad},
     member::Member,
     membership::Refusal,
     models::Models,
@@ -49,6 +50,7 @@ pub(crate) use self::{
     reported::{HeldPrefix, Reported, Tier},
     reservation::{Cost, Reservation},
     slot::{Slot, SlotSet},
+    slots_by_hash::SlotsByHash,
     snapshot::Snapshot,
     spec::{Mode, MoriioSpec, Span, WorkerSpec},
     worker::{Worker, WorkerId},

@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
+    net::SocketAddr,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -11,12 +12,15 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, Guard};
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::{Notify, mpsc, watch},
+    time::Instant,
+};
 use tracing::{info, warn};
 
 use super::{
-    HealthStatus, LegCounts, LoadReport, Snapshot, Worker, WorkerInfo, health::Health,
-    pending::PendingChanges, warm_up,
+    HealthStatus, LegCounts, Load, LoadReport, Snapshot, Worker, WorkerInfo, health::Health,
+    pending::PendingChanges, speed, warm_up,
 };
 use crate::{
     config::Config,
@@ -38,6 +42,10 @@ pub(crate) struct Fleet {
     pub(super) pending: PendingChanges,
     pub(super) receives_heartbeats: AtomicBool,
     daemons: AtomicU32,
+    /// How many other daemons' hints are being received.
+    peers_heard: AtomicU32,
+    /// The `--peer-address` in each living daemon's Lease, other than this daemon's.
+    pub peer_addresses: watch::Sender<BTreeSet<SocketAddr>>,
     /// Notified after each new snapshot.
     pub changed: Notify,
 }
@@ -48,6 +56,15 @@ pub(super) struct Table {
     pub workers: BTreeMap<String, Arc<Worker>>,
     /// Workers named by flags that an operator has removed. They stay out after a takeover.
     pub removed: BTreeSet<String>,
+    load_changes: Option<mpsc::UnboundedSender<Arc<Load>>>,
+}
+
+impl Table {
+    pub fn watch_loads_of(&self, worker: &Worker) {
+        if let Some(sender) = &self.load_changes {
+            let _ = worker.load_changes.set(sender.clone());
+        }
+    }
 }
 
 impl Fleet {
@@ -62,6 +79,8 @@ impl Fleet {
             pending: PendingChanges::default(),
             receives_heartbeats: AtomicBool::new(true),
             daemons: AtomicU32::new(1),
+            peers_heard: AtomicU32::new(0),
+            peer_addresses: watch::Sender::default(),
             changed: Notify::new(),
         }
     }
@@ -83,6 +102,33 @@ impl Fleet {
 
     pub fn set_daemons(&self, count: u32) {
         self.daemons.store(count.max(1), Relaxed);
+    }
+
+    pub fn set_peers_heard(&self, count: u32) {
+        self.peers_heard.store(count, Relaxed);
+    }
+
+    /// How many routers act on the engines' reports without seeing each other's placements. This
+    /// daemon and those whose hints it receives count as one. Beside daemons that exchange hints,
+    /// one that does not is taken to have no clients.
+    fn separate_routers(&self) -> u32 {
+        if self.config.peers.address.is_none() {
+            return self.daemons();
+        }
+        let peers = self.peer_addresses.borrow().len() as u32;
+        1 + peers.saturating_sub(self.peers_heard.load(Relaxed))
+    }
+
+    /// Returns a queue of the slots on which this process has begun, prefilled or ended a leg. A
+    /// slot enters it again only after [`Load::clear_changed`], so the queue holds each at most once.
+    pub fn watch_loads(&self) -> mpsc::UnboundedReceiver<Arc<Load>> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let mut table = lock(&self.table);
+        table.load_changes = Some(sender);
+        for worker in table.workers.values() {
+            table.watch_loads_of(worker);
+        }
+        receiver
     }
 
     /// Whether a notify message would reach this worker, and no other, if sent now.
@@ -125,7 +171,7 @@ impl Fleet {
                     report,
                     counts,
                     worker.spec.role != Role::Prefill,
-                    self.daemons(),
+                    self.separate_routers(),
                 ),
                 None => load.forget_report(),
             }
@@ -206,7 +252,16 @@ impl Fleet {
     }
 
     pub fn compare_speeds(&self) {
-        super::speed::compare(self.snapshot().members());
+        let snapshot = self.snapshot();
+        let members = snapshot.members().iter();
+        let speeds = members
+            .clone()
+            .map(|member| (member.family, &member.worker.speed));
+        for (member, slowness) in members.zip(speed::compare(speeds)) {
+            for load in &member.worker.loads {
+                load.set_slowness(slowness);
+            }
+        }
     }
 
     /// Brings the snapshot up to date. The caller must not hold the table's lock.

@@ -39,6 +39,7 @@ impl Reservation {
             decode_work,
         };
         reservation.load().begin_leg(prefill_work + decode_work);
+        reservation.note_change();
         reservation
     }
 
@@ -46,13 +47,25 @@ impl Reservation {
         &self.worker.loads[usize::from(self.rank)]
     }
 
+    fn note_change(&self) {
+        if let Some(changes) = self.worker.load_changes.get()
+            && self.load().mark_changed()
+        {
+            let _ = changes.send(self.worker.loads[usize::from(self.rank)].clone());
+        }
+    }
+
     /// Call this at the leg's first output, which shows that its prompt has been computed.
     pub fn prefilled(&mut self) {
         let work = std::mem::take(&mut self.prefill_work);
-        self.load().remove_work(work);
+        if work > 0 {
+            self.load().remove_work(work);
+            self.note_change();
+        }
     }
 
-    /// Adds generated tokens to the leg's context.
+    /// Adds generated tokens to the leg's context. This changes the work slowly, so peers learn of
+    /// it only when the loads are next repeated.
     pub fn grow(&mut self, tokens: u64) {
         self.decode_work += tokens / CONTEXT_PER_UNIT;
         self.load().add_work(tokens / CONTEXT_PER_UNIT);
@@ -62,13 +75,14 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.load().end_leg(self.prefill_work + self.decode_work);
+        self.note_change();
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fleet::{LoadReport, Origin, WorkerSpec};
+    use crate::fleet::{LoadReport, Origin, PeerLoad, WorkerSpec};
 
     fn worker() -> Arc<Worker> {
         Arc::new(Worker::new(
@@ -131,5 +145,31 @@ mod tests {
         assert_eq!(work(5, 0.5, false), 3 * 1024);
         assert_eq!(work(2, 0.5, true), 5000);
         assert_eq!(work(2, 1.0, false), 32 * 1024);
+    }
+
+    #[test]
+    fn a_report_does_not_count_a_peers_legs_again() {
+        let load = worker().loads[0].clone();
+        let mut peer = PeerLoad::new(load.clone());
+        peer.set(2000, 2);
+        let counts = load.leg_counts();
+        // The engine may report a leg that began after it was asked, or one that has ended since.
+        peer.set(3000, 3);
+        peer.set(1000, 1);
+        let totals = |requests, decodes| {
+            let report = LoadReport {
+                requests,
+                kv_usage: 0.5,
+                kv_tokens: Some(160_000),
+                ..LoadReport::default()
+            };
+            load.apply_report(&report, counts, decodes, 1);
+            (load.work(), load.requests())
+        };
+        assert_eq!(totals(5, false), (1000 + 2 * 1024, 3));
+        assert_eq!(totals(3, true), (5000, 1));
+        assert_eq!(totals(3, false), (1000, 1));
+        drop(peer);
+        assert_eq!((load.work(), load.requests()), (0, 0));
     }
 }

@@ -2,14 +2,9 @@
 
 use std::{
     collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
-
-use super::Member;
 
 /// The time of a leg with less work ahead of it is mostly overhead.
 const MIN_WORK_OF_LEG: u64 = 1024;
@@ -46,28 +41,26 @@ impl Speed {
     }
 }
 
-/// Compares each worker with the median of those that serve the same model.
-pub(super) fn compare(members: &[Arc<Member>]) {
-    let paces: Vec<_> = members
-        .iter()
-        .map(|member| member.worker.speed.step())
+/// Compares each worker with the median of those that serve the same model, and returns how much
+/// longer it takes. Each speed comes with a hash of its model.
+pub(super) fn compare<'a>(workers: impl Iterator<Item = (u64, &'a Speed)>) -> Vec<f64> {
+    let paces: Vec<_> = workers
+        .map(|(model, speed)| (model, speed.step()))
         .collect();
     let mut by_model = HashMap::<_, Vec<_>>::new();
-    for (member, pace) in members.iter().zip(&paces) {
-        by_model.entry(member.family).or_default().extend(pace);
+    for &(model, pace) in &paces {
+        by_model.entry(model).or_default().extend(pace);
     }
-    by_model
-        .values_mut()
-        .for_each(|paces| paces.sort_by(f64::total_cmp));
-    for (member, pace) in members.iter().zip(paces) {
-        let all = &by_model[&member.family];
+    for paces in by_model.values_mut() {
+        paces.sort_by(f64::total_cmp);
+    }
+    let slowness = |(model, pace): (u64, Option<f64>)| {
+        let all = &by_model[&model];
         let ratio = pace.map_or(1.0, |pace| pace / all[(all.len() - 1) / 2]);
-        let slowness = match ratio.max(ratio.recip()) < NOISE {
+        match ratio.max(ratio.recip()) < NOISE {
             true => 1.0,
             false => ratio.clamp(MAX_SLOWNESS.recip(), MAX_SLOWNESS),
-        };
-        for load in &member.worker.loads {
-            load.set_slowness(slowness);
         }
-    }
+    };
+    paces.into_iter().map(slowness).collect()
 }

@@ -4,14 +4,17 @@
 use std::{
     net::SocketAddr,
     sync::{
-        Arc, Mutex, MutexGuard,
+        Arc, Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
 use hyper::header::HeaderValue;
 
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::{Notify, mpsc},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -43,6 +46,8 @@ pub(crate) struct Worker {
     pub departed: CancellationToken,
     /// One for each DP rank.
     pub loads: Box<[Arc<Load>]>,
+    /// Set if peers are to hear of changes in the loads. See `Fleet::watch_loads`.
+    pub(super) load_changes: OnceLock<mpsc::UnboundedSender<Arc<Load>>>,
     /// A copy of `Health::has_recent_failures`, so that a good leg usually takes no lock.
     pub(super) has_recent_failures: AtomicBool,
     pub(super) served: AtomicBool,
@@ -63,6 +68,7 @@ impl Worker {
             host_header: HeaderValue::try_from(spec.endpoint.authority())
                 .expect("an endpoint is plain ASCII"),
             loads: (0..spec.dp_size).map(load).collect(),
+            load_changes: OnceLock::new(),
             name,
             traffic,
             origin,

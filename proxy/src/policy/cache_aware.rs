@@ -4,11 +4,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    Placement, PlacementRequest, Reason,
-    candidates::Candidates,
-    matches::{self, Matches},
-    prefix_index::PrefixIndex,
-    rendezvous_hash,
+    Placement, PlacementRequest, Reason, candidates::Candidates, matches::Matches,
+    prefix_index::PrefixIndex, rendezvous_hash,
 };
 use crate::{
     config::Routing,
@@ -157,29 +154,6 @@ impl CacheAware {
             .map(|slot| matches.cached(&slot.load).worth)
             .max()
             .unwrap_or(0)
-    }
-
-    /// Notes in the index that the slot is given the prompt.
-    pub fn record(
-        &self,
-        flags: &Routing,
-        placement: &mut Placement,
-        request: &PlacementRequest<'_>,
-    ) {
-        let cache = &placement.slot.load.cache;
-        let new_tokens = request.prompt.tokens - placement.cached;
-        let capacity = matches::capacity_of(cache, flags);
-        placement.recorded =
-            Some(
-                self.index
-                    .record(request.prefixes(), cache, new_tokens, capacity),
-            );
-    }
-
-    pub fn retract(&self, placement: &Placement) {
-        if let Some(recorded) = &placement.recorded {
-            self.index.retract(recorded, &placement.slot.load.cache);
-        }
     }
 }
 

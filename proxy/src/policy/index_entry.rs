@@ -47,6 +47,11 @@ impl Entry {
         Self(key << TAG_SHIFT | (self.0 % (1 << TAG_SHIFT)))
     }
 
+    /// A key with the low bits that the entry keeps, and the other bits of `rest`.
+    pub fn complete_key(self, rest: u64) -> u64 {
+        rest & !(u64::MAX >> TAG_SHIFT) | self.0 >> TAG_SHIFT
+    }
+
     pub fn has_same_key_and_cache(self, other: Self) -> bool {
         (self.0 ^ other.0) >> CACHE_SHIFT == 0
     }

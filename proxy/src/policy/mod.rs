@@ -4,15 +4,20 @@
 mod bounded;
 mod cache_aware;
 mod candidates;
+mod changes;
 mod consistent_hash;
 mod index_entry;
 mod least_loaded;
 mod matches;
+mod peer_changes;
+#[cfg(test)]
+mod peer_tests;
 mod placement;
 mod power_of_two;
 mod prefix_index;
 mod prefixes;
 mod random;
+mod record;
 mod rendezvous_hash;
 mod request;
 mod round_robin;
@@ -23,7 +28,11 @@ mod tag;
 mod tests;
 
 pub(crate) use self::{
+    changes::{Change, SessionUse},
+    peer_changes::PeerChanges,
     placement::{Placement, Reason},
+    prefixes::MAX_BLOCKS,
+    record::RouterRecord,
     request::{PlacementRequest, session_in_headers},
     router::{Router, in_turn},
     tag::Tag,

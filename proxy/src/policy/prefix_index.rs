@@ -6,6 +6,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{
+    changes::Change,
     index_entry::{Entry, Stamp, TOKENS_PER_TICK},
     prefixes::Prefixes,
 };
@@ -20,6 +21,8 @@ const MAX_RUNS: usize = 4;
 /// What [`PrefixIndex::record`] changed, so that [`PrefixIndex::retract`] can undo it.
 #[derive(Clone)]
 pub(super) struct RecordedPrompt {
+    /// Names the placement to peers, once they have been told of it.
+    id: u64,
     prefixes: Prefixes,
     cache: u32,
     /// How far the cache's clock was advanced.
@@ -30,6 +33,22 @@ pub(super) struct RecordedPrompt {
 }
 
 impl RecordedPrompt {
+    /// The change that has a peer record the same prompt.
+    pub fn placed_on(&mut self, slot: u64) -> Change {
+        self.id = fastrand::u64(..);
+        let blocks = self.prefixes.blocks().iter();
+        Change::Placed {
+            id: self.id,
+            slot,
+            new_tokens: self.admitted.try_into().unwrap_or(u32::MAX),
+            prefixes: blocks.map(|prefix| prefix.hash).collect(),
+        }
+    }
+
+    pub fn retracted(&self) -> Change {
+        Change::Retracted { id: self.id }
+    }
+
     fn old_stamp(&self, block: usize) -> Option<Stamp> {
         let mut runs = self.old_stamps.iter().flatten();
         let (_, stamp) = runs.rfind(|&&(first, _)| usize::from(first) <= block)?;
@@ -99,6 +118,7 @@ impl PrefixIndex {
             }
         }
         RecordedPrompt {
+            id: 0,
             prefixes: prefixes.clone(),
             cache: id,
             admitted,
@@ -111,6 +131,25 @@ impl PrefixIndex {
     /// only the events decide whether the cache still has the prefix.
     pub fn list_reported(&self, prefix: u64, cache: &PrefixCache) {
         self.record_prefix(prefix, cache.id(), Stamp::long_before(cache.clock()));
+    }
+
+    /// Every entry, with a hash that stands for its prefix. The index keeps only a hash's highest and
+    /// lowest bits, so an index of another size finds only some of the prefixes by these.
+    pub fn entries(&self) -> impl Iterator<Item = (u64, Entry)> {
+        let words = &self.words[self.start..][..self.buckets * WAYS];
+        let entries = words.iter().map(|word| Entry(word.load(Relaxed)));
+        let used = entries.enumerate().filter(|(_, entry)| entry.0 != 0);
+        used.map(|(position, entry)| {
+            let middle_of_bucket =
+                ((2 * (position / WAYS) as u128 + 1) << 63) / self.buckets as u128;
+            (entry.complete_key(middle_of_bucket as u64), entry)
+        })
+    }
+
+    /// Lists a prefix that the cache was given this many tokens ago.
+    pub fn restore(&self, prefix: u64, cache: &PrefixCache, age: u64) {
+        let stamp = Stamp::at(cache.clock().wrapping_sub(age));
+        self.record_prefix(prefix, cache.id(), stamp);
     }
 
     /// Returns the stamp that the cache had for this prefix before.

@@ -12,7 +12,7 @@ const GROWTH: usize = 32;
 /// This is about a million tokens. Hashing more would hold up the shard's streams.
 const MAX_HASHED: usize = 4 << 20;
 /// More blocks than `MAX_HASHED` bytes can make.
-pub(super) const MAX_BLOCKS: usize = 256;
+pub(crate) const MAX_BLOCKS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Prefix {
@@ -65,6 +65,15 @@ impl Prefixes {
         Self {
             blocks: (count > 0).then(|| blocks[..count].into()),
             prompt_hash: chain,
+        }
+    }
+
+    /// The prefixes that a peer has placed. Their lengths are unknown, and the index needs none.
+    pub fn from_hashes(hashes: &[u64]) -> Self {
+        let blocks = hashes.iter().map(|&hash| Prefix { hash, tokens: 0 });
+        Self {
+            blocks: Some(blocks.collect()),
+            prompt_hash: 0,
         }
     }
 

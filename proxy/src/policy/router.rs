@@ -2,24 +2,32 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use tokio::sync::mpsc;
+
 use super::{
     Placement, PlacementRequest,
     cache_aware::{CacheAware, Missing},
     candidates::Candidates,
-    consistent_hash, least_loaded, power_of_two, random, rendezvous_hash, round_robin,
+    changes::{Change, ChangeQueue, SessionUse},
+    consistent_hash, least_loaded, matches, power_of_two,
+    prefix_index::{PrefixIndex, RecordedPrompt},
+    prefixes::Prefixes,
+    random, rendezvous_hash, round_robin,
     sticky::Sessions,
 };
 use crate::{
     config::{PolicyName, Routing},
-    fleet::{PrefixCache, SlotSet, WorkerId},
+    fleet::{PrefixCache, SlotSet, Worker, WorkerId},
+    hash,
     role::Role,
 };
 
 /// The policies and their state. All shards share one router.
 pub(crate) struct Router {
-    flags: Routing,
+    pub(super) flags: Routing,
     cache_aware: CacheAware,
-    sessions: Sessions,
+    pub(super) sessions: Sessions,
+    pub(super) changes: ChangeQueue,
     /// Whether the proxy keeps track of decode's caches, although decode's policy is not `cache_aware`.
     tracks_decode: AtomicBool,
 }
@@ -30,8 +38,14 @@ impl Router {
             cache_aware: CacheAware::new(flags),
             sessions: Sessions::new(flags.session_idle),
             tracks_decode: (flags.min_prefill_tokens > 0).into(),
+            changes: ChangeQueue::default(),
             flags: flags.clone(),
         }
+    }
+
+    /// From now on, the result gets each change that peers should make too.
+    pub fn subscribe(&self) -> mpsc::Receiver<Change> {
+        self.changes.subscribe()
     }
 
     /// Chooses a slot from the set. Workers in `avoid` are chosen only if there is no other.
@@ -50,7 +64,7 @@ impl Router {
                 let mut placement =
                     cache_aware.choose(flags, candidates, request, Missing::Compute)?;
                 // Recording it before its leg is sent makes the next request with this prefix follow.
-                cache_aware.record(flags, &mut placement, request);
+                self.record(&mut placement, request);
                 return Some(placement);
             }
             PolicyName::LeastLoaded if is_tracked && flags.has_default_decode_policy() => {
@@ -62,7 +76,10 @@ impl Router {
             PolicyName::PowerOfTwo => power_of_two::choose(candidates),
             PolicyName::ConsistentHash => consistent_hash::choose(candidates, request.hash_key()),
             PolicyName::RendezvousHash => rendezvous_hash::choose(candidates, request.hash_key()),
-            PolicyName::StickyLeastLoaded => self.sessions.choose(candidates, request, role),
+            PolicyName::StickyLeastLoaded => {
+                self.sessions
+                    .choose(candidates, request, role, &self.changes)
+            }
         }?;
         Some(match is_tracked {
             true => cache_aware.assess(flags, placement, request),
@@ -80,8 +97,33 @@ impl Router {
     /// let a second request skip its transfer, and then find nothing there.
     pub fn note_decoding(&self, placement: &mut Placement, request: &PlacementRequest<'_>) {
         if self.is_tracked_decode(placement.slot.worker().spec.role) {
-            self.cache_aware.record(&self.flags, placement, request);
+            self.record(placement, request);
         }
+    }
+
+    /// Notes in the index that the slot is given the prompt, and tells the peers.
+    fn record(&self, placement: &mut Placement, request: &PlacementRequest<'_>) {
+        let (load, new_tokens) = (
+            &placement.slot.load,
+            request.prompt.tokens - placement.cached,
+        );
+        let mut recorded = self.record_prefixes(request.prefixes(), &load.cache, new_tokens);
+        self.changes.push(|| recorded.placed_on(load.hash));
+        placement.recorded = Some(recorded);
+    }
+
+    pub(super) fn record_prefixes(
+        &self,
+        prefixes: &Prefixes,
+        cache: &PrefixCache,
+        new_tokens: u64,
+    ) -> RecordedPrompt {
+        let capacity = matches::capacity_of(cache, &self.flags);
+        self.index().record(prefixes, cache, new_tokens, capacity)
+    }
+
+    pub(super) fn index(&self) -> &PrefixIndex {
+        &self.cache_aware.index
     }
 
     /// The most of the prompt that any of these slots is known to have.
@@ -96,13 +138,24 @@ impl Router {
 
     /// Makes a cache a candidate for prompts with a prefix that its events have reported.
     pub fn list_reported(&self, prefix: u64, cache: &PrefixCache) {
-        self.cache_aware.index.list_reported(prefix, cache);
+        self.index().list_reported(prefix, cache);
     }
 
     /// Undoes what a placement told the prefix index, because its slot refused the prompt or was
     /// never reached. Call this at most once for a placement, however much later.
     pub fn retract(&self, placement: &Placement) {
-        self.cache_aware.retract(placement);
+        if let Some(recorded) = &placement.recorded {
+            self.index().retract(recorded, &placement.slot.load.cache);
+            self.changes.push(|| recorded.retracted());
+        }
+    }
+
+    /// Call this when a worker has emptied its caches at this daemon's request.
+    pub fn forget_prefixes(&self, worker: &Worker) {
+        worker.forget_prefixes();
+        for load in &worker.loads {
+            self.changes.push(|| Change::Cleared { slot: load.hash });
+        }
     }
 
     /// Whether any configured policy routes by session.
@@ -119,7 +172,14 @@ impl Router {
     }
 
     pub fn finish_session(&self, name: &str) {
-        self.sessions.finish(name);
+        let session = hash::of(name.as_bytes());
+        self.sessions.finish(session);
+        self.changes.push(|| Change::SessionFinished { session });
+    }
+
+    /// The slots of the `count` sessions that were used last, with the latest at the end.
+    pub fn latest_sessions(&self, count: usize) -> Vec<SessionUse> {
+        self.sessions.latest(count)
     }
 }
 

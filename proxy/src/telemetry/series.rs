@@ -87,6 +87,16 @@ series! {
         "Share of a DP rank's KV blocks in use, as it last reported.";
     describe_gauge DAEMONS = "pdproxy_daemons",
         "Living daemons that share this fleet, this one included.";
+    describe_gauge PEERS_CONNECTED = "pdproxy_peers_connected",
+        "Other daemons whose hints this one receives.";
+    describe_counter PEERS_REFUSED = "pdproxy_peer_connections_refused_total",
+        "Connections to --peer-address that were refused or cut off, by reason.";
+    describe_counter HINTS_SENT = "pdproxy_hints_sent_total",
+        "Hints sent to other daemons, counted once for each of them.";
+    describe_counter HINTS_RECEIVED = "pdproxy_hints_received_total",
+        "Hints received from other daemons.";
+    describe_counter HINTS_DROPPED = "pdproxy_hints_dropped_total",
+        "Hints that were not sent because this daemon or a peer could not keep up.";
     describe_counter KUBERNETES_ERRORS = "pdproxy_kubernetes_errors_total",
         "Calls to the API server that failed, by operation.";
     describe_counter LOG_DROPPED = "pdproxy_log_lines_dropped_total",

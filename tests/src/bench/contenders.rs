@@ -2,9 +2,9 @@
 
 use clap::ValueEnum;
 
-use super::{subject::Subject, workloads::Workload};
+use super::{hints, subject::Subject, workloads::Workload};
 use crate::{
-    harness::{Layout, Ports, Proxy, cgroup::Cgroup, eventually, free_ports},
+    harness::{Layout, Ports, Proxy, cgroup::Cgroup, eventually},
     sim::{Mode, Sim},
 };
 
@@ -82,13 +82,8 @@ impl Contender {
             Self::One | Self::OneEvents => vec![urls],
             Self::Eight => vec![urls; DAEMONS.into()],
             Self::EightHints | Self::EightHintsEvents => {
-                let first = free_ports(DAEMONS);
-                let addresses: Vec<_> = (first..first + DAEMONS)
-                    .map(|port| format!("127.0.0.1:{port}"))
-                    .collect();
-                let peers = addresses.join(" ");
-                let flags = |own| format!("{urls} --peer-address {own} --peers {peers}");
-                addresses.iter().map(flags).collect()
+                let each = hints::peer_flags(DAEMONS).into_iter();
+                each.map(|peers| format!("{urls} {peers}")).collect()
             }
             Self::VllmCacheAware => vec![urls + " --policy cache_aware"],
             Self::VllmKvAware => {

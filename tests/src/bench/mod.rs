@@ -2,6 +2,7 @@
 
 mod contenders;
 pub mod cost;
+pub mod hints;
 pub mod isolation;
 pub mod kernel;
 pub mod load;

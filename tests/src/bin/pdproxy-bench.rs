@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use pdproxy_testkit::{
     bench::{
-        cost, isolation, kernel, routing, saturation, scaling,
+        cost, hints, isolation, kernel, routing, saturation, scaling,
         subject::{Kind, Subject},
         table, upgrade,
     },
@@ -56,6 +56,8 @@ enum Suite {
     Isolation,
     /// Cache hits and first tokens under each way of placing requests
     Routing,
+    /// The CPU that hints take, among 8 and 32 daemons
+    Hints,
     /// Time and memory at ten times the size
     Scaling,
     /// Requests lost to takeovers, and to a restart of vllm-router; needs root
@@ -152,6 +154,7 @@ async fn main() -> Result<()> {
         Suite::Routing => {
             routing::report(&ours, &theirs.with(theirs.name, ""), only, &options.routing).await?
         }
+        Suite::Hints => hints::report(&ours, rounds).await,
         Suite::Scaling => scaling::report(&ours, rounds).await,
         Suite::Upgrade => upgrade::report(&ours, &theirs, Mode::Read).await,
         Suite::Ebpf => {

@@ -47,7 +47,7 @@ fn named(name: &str, mut data: Value) -> String {
 
 impl<'a> Output<'a> {
     pub fn new(request: &'a Request, config: &'a SimConfig, cached_tokens: u64) -> Self {
-        let model = &config.model;
+        let model = config.model.as_str();
         let object = if request.api == Api::Chat {
             "chat.completion.chunk"
         } else {

@@ -64,6 +64,7 @@ async fn no_request_to_a_ready_endpoint_fails_from_install_to_uninstall() {
         steps
             .install_a_second_release([&first_workers, &second_workers])
             .await;
+        steps.route_on_one_node().await;
         steps.uninstall().await;
         for sim in first_workers.iter().chain(&second_workers) {
             assert_eq!(sim.observed().take_violations(), [""; 0]);
@@ -89,6 +90,14 @@ impl Steps<'_> {
             ((node.address, DEFAULT_PORT), edit, 403),
         ] {
             assert_eq!(node.send(address, line).await.unwrap().status, status);
+        }
+        for node in self.nodes {
+            until("the daemons exchange hints", async || {
+                let reply = node.send((node.address, 29000), "GET /metrics").await;
+                let metrics = reply.unwrap().text().await;
+                metrics.contains("\npdproxy_peers_connected 1\n")
+            })
+            .await;
         }
     }
 
@@ -189,6 +198,33 @@ impl Steps<'_> {
                     .map(|sim| format!("http://{}", sim.config.address()))
             );
         }
+    }
+
+    /// The other node's worker must stay in the fleet, or no request could be served.
+    async fn route_on_one_node(&self) {
+        let [routing, other] = self.nodes;
+        let label = json!({"metadata": {"labels": {"routes": "true"}}});
+        let patch = format!("PATCH /api/v1/nodes/{}", routing.name);
+        self.api.call(&patch, label).await;
+        let old = self.pod_names("pdproxy").await;
+        let ports = format!("ports.clients={NEW_PORT},ports.metrics={}", NEW_PORT + 2);
+        let settings = format!("{ports},routingNodeSelector.routes=true");
+        self.apply("pdproxy", &settings).await;
+        until("each node has a new pod and no other", async || {
+            assert_eq!(*self.runtime.crashes.borrow(), [""; 0]);
+            let pods = self.pod_names("pdproxy").await;
+            pods.len() == 2 && pods.is_disjoint(&old)
+        })
+        .await;
+        let pods = self.pod_names("pdproxy").await;
+        assert_eq!(pods.iter().filter(|pod| pod.contains("-local-")).count(), 1);
+        let endpoints = [
+            (routing, NEW_PORT),
+            (routing, SECOND_PORT),
+            (other, SECOND_PORT),
+        ];
+        let endpoints = endpoints.map(|(node, port)| (node.address, port).into());
+        self.load.until_served_by(endpoints.into()).await;
     }
 
     async fn uninstall(&self) {

@@ -27,7 +27,7 @@ use crate::{config::MAX_EXTRA_ADDRESSES, fleet::FleetRecord};
 
 pub(super) const VERSION: u32 = 1;
 
-/// The largest fleet's record takes about a megabyte.
+/// The largest fleet's record takes about a megabyte, and the largest router's about 57.
 const MAX_MESSAGE: usize = 64 << 20;
 /// The takeover sockets of the main address, the extra addresses and the fleet, and the XDP link.
 const MAX_DESCRIPTORS: usize = MAX_EXTRA_ADDRESSES + 3;
@@ -60,6 +60,24 @@ pub(super) struct Offer {
     /// Whether the owner can serve requests. Earlier releases do not say.
     #[serde(default)]
     pub ready: Option<bool>,
+    /// Whether the owner answers [`Question::RouterRecord`].
+    #[serde(default)]
+    pub has_router_record: bool,
+}
+
+/// What a successor sends after the offer.
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub(super) enum Reply {
+    Question(Question),
+    Switched(Switched),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Question {
+    /// This is not part of the offer, because it goes stale while the successor starts.
+    RouterRecord,
 }
 
 /// The successor is serving. It keeps the connection open for as long as it owns the ports.
@@ -193,7 +211,9 @@ mod tests {
         });
         assert_eq!(read_and_write::<Offer>(&offer)["ready"], Value::Null);
         (offer["fleet_name"], offer["ready"]) = ("serving/pdproxy".into(), true.into());
+        offer["has_router_record"] = true.into();
         assert_eq!(read_and_write::<Offer>(&offer), offer);
+        assert_eq!(json!(Question::RouterRecord), "router_record");
 
         let mut switched = json!({"steers": true});
         assert_eq!(read_and_write::<Switched>(&switched)["clients"], json!([]));

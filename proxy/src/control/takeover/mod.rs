@@ -17,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::select_all;
 use tokio::{
     net::{UnixListener, UnixStream},
@@ -30,10 +30,10 @@ pub(crate) use self::{
     names::{Daemon, Identity},
 };
 use self::{
-    message::{Offer, Request, Switched, VERSION},
+    message::{Offer, Question, Reply, Request, Switched, VERSION},
     names::SocketName,
 };
-use crate::{fleet::FleetRecord, kernel::XdpLink};
+use crate::{fleet::FleetRecord, kernel::XdpLink, policy::RouterRecord};
 
 /// The most earlier owners that can wait for this one to end. Past this the oldest is disconnected,
 /// and connects again.
@@ -83,6 +83,7 @@ pub(crate) struct PortOwnership {
     /// Connections to earlier owners that are still running. When these close, one of those
     /// processes takes the ports back.
     standing_by: Vec<Channel>,
+    predecessor_has_router_record: bool,
 }
 
 /// A process that has connected to one of the takeover sockets.
@@ -134,6 +135,7 @@ impl PortOwnership {
             identity: identity.clone(),
             sockets,
             standing_by: Vec::new(),
+            predecessor_has_router_record: false,
         })
     }
 
@@ -167,6 +169,7 @@ impl PortOwnership {
         });
         let mut ownership = Self::claim_with(identity, descriptors)?;
         ownership.standing_by.push(channel);
+        ownership.predecessor_has_router_record = offer.has_router_record;
         let state = TakeoverState {
             is_ready: offer
                 .ready
@@ -180,6 +183,18 @@ impl PortOwnership {
 
     pub fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    /// Asks the predecessor for its prefix index and sessions, if there is one that can give them.
+    pub async fn inherit_router(&mut self) -> Result<Option<RouterRecord>> {
+        let (true, [predecessor]) = (
+            self.predecessor_has_router_record,
+            &mut self.standing_by[..],
+        ) else {
+            return Ok(None);
+        };
+        predecessor.send(&Question::RouterRecord, &[]).await?;
+        Ok(Some(predecessor.receive().await?.0))
     }
 
     /// Checks that the takeover still stands. A predecessor that has hung up has either died, or
@@ -243,7 +258,12 @@ impl PortOwnership {
     }
 
     /// Sends this process's state to a would-be successor. Succeeds once the successor is serving.
-    pub async fn offer(&self, requester: Requester, state: TakeoverState) -> Result<Successor> {
+    pub async fn offer(
+        &self,
+        requester: Requester,
+        state: TakeoverState,
+        router_record: impl Fn() -> RouterRecord,
+    ) -> Result<Successor> {
         let TakeoverState {
             fleet,
             addresses,
@@ -257,6 +277,7 @@ impl PortOwnership {
             xdp_interface: xdp.as_ref().map(|link| link.interface),
             fleet_name: self.identity.fleet().map(str::to_owned),
             ready: Some(is_ready),
+            has_router_record: true,
         };
         let link = xdp.as_ref().map(|link| link.descriptor.as_fd());
         let Requester {
@@ -269,14 +290,19 @@ impl PortOwnership {
             [used, others].map(|sockets| sockets.into_iter().map(|(_, socket)| socket.as_fd()));
         let descriptors: Vec<_> = used.chain(link).chain(others).collect();
         channel.send(&offer, &descriptors).await?;
-        let (
-            Switched {
-                steers,
-                mut clients,
-                instance,
-            },
-            _,
-        ) = channel.receive().await?;
+        let mut reply = channel.receive().await?.0;
+        if let Reply::Question(Question::RouterRecord) = reply {
+            channel.send(&router_record(), &[]).await?;
+            reply = channel.receive().await?.0;
+        }
+        let Reply::Switched(Switched {
+            steers,
+            mut clients,
+            instance,
+        }) = reply
+        else {
+            bail!("the other process asked the same question twice");
+        };
         // A successor that names no address has the one after which it found our socket.
         if let ([], SocketName::Clients(address)) = (&clients[..], socket) {
             clients.push(address);

@@ -5,7 +5,8 @@
 //! therefore makes no daemon seem dead, and the nodes' clocks need not agree.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
+    net::SocketAddr,
     pin::pin,
     sync::Arc,
     time::Duration,
@@ -51,6 +52,8 @@ struct Peer {
     /// The peer's workers that another daemon still lists. They are claimed again after each batch,
     /// because the peer's next write may be minutes away.
     contested: Vec<WorkerReport>,
+    /// Where the peer receives hints, if it does.
+    hints_address: Option<SocketAddr>,
 }
 
 struct PeerTable {
@@ -107,6 +110,7 @@ pub(super) async fn follow(
             table.renew_claims(&mut update);
         }
         fleet.set_daemons(table.daemons());
+        fleet.peer_addresses.send_replace(table.hints_addresses());
         if let Some((name, resource_version)) = table.take_expired() {
             let preconditions = Some(Preconditions {
                 resource_version,
@@ -141,6 +145,11 @@ impl PeerTable {
             .values()
             .filter(|peer| peer.missed.is_some())
             .count() as u32
+    }
+
+    fn hints_addresses(&self) -> BTreeSet<SocketAddr> {
+        let living = self.peers.values().filter(|peer| peer.missed.is_some());
+        living.filter_map(|peer| peer.hints_address).collect()
     }
 
     fn apply(&mut self, event: Event<Lease>, update: &mut RemoteUpdate<'_>) {
@@ -232,7 +241,10 @@ impl PeerTable {
         {
             update.mark_daemon_lost(&name);
         }
-        let entries = record.unwrap_or_else(|invalid| vec![Err(invalid)]);
+        let (entries, hints_address) = match record {
+            Ok(contents) => (contents.workers, contents.peer_address),
+            Err(invalid) => (vec![Err(invalid)], None),
+        };
         let fault = entries
             .iter()
             .find_map(|entry| entry.as_ref().err().copied());
@@ -263,6 +275,7 @@ impl PeerTable {
                 missed: is_alive.then_some(0),
                 fault,
                 contested,
+                hints_address,
             },
         );
     }

@@ -11,7 +11,7 @@ mod publish;
 mod record;
 mod stall;
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
 use kube::Client;
@@ -53,6 +53,7 @@ pub(crate) fn start(
     config: &Arc<Config>,
     fleet: &Arc<Fleet>,
     pod_listings: &TaskTracker,
+    peer_address: Option<SocketAddr>,
 ) {
     let client = &api_server.client;
     let stalls = Arc::new(StallDetector::new());
@@ -71,7 +72,7 @@ pub(crate) fn start(
         );
     }
     if let (Some(name), Some(node)) = (&config.kubernetes.fleet, &config.kubernetes.node_name) {
-        let own = record::OwnLease::new(name, node);
+        let own = record::OwnLease::new(name, node, peer_address);
         let owner = config.kubernetes.lease_owner.clone();
         let owner = owner.map(|name| LeaseOwner::new(client.clone(), name));
         supervisor::spawn_forever(

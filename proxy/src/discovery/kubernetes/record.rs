@@ -3,7 +3,7 @@
 //! Daemons of different releases read each other's records during a roll-out. So a field may be
 //! added to version 1 only with a default, and none may change its meaning.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
@@ -42,6 +42,9 @@ struct Record<T> {
     version: u32,
     #[serde(default = "Vec::new")]
     workers: Vec<T>,
+    /// The daemon's `--peer-address`, if it exchanges hints.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    peer_address: Option<String>,
 }
 
 #[derive(Clone)]
@@ -50,15 +53,17 @@ pub(super) struct OwnLease {
     pub lease: Arc<str>,
     /// Differs for each process, so that a restart shows.
     holder: String,
+    peer_address: Option<SocketAddr>,
 }
 
 impl OwnLease {
-    pub fn new(fleet: &str, node: &str) -> Self {
+    pub fn new(fleet: &str, node: &str, peer_address: Option<SocketAddr>) -> Self {
         let holder = format!("{node}/{:016x}", fastrand::u64(..));
         Self {
             fleet: fleet.to_owned(),
             lease: format!("{fleet}.{node}").into(),
             holder,
+            peer_address: peer_address.filter(|address| !address.ip().is_unspecified()),
         }
     }
 
@@ -70,7 +75,8 @@ impl OwnLease {
         let encode = |workers: Vec<WorkerReport>| {
             serde_json::json!(Record {
                 version: VERSION,
-                workers
+                workers,
+                peer_address: self.peer_address.map(|address| address.to_string()),
             })
             .to_string()
         };
@@ -105,11 +111,13 @@ fn require(holds: bool, field: &'static str, problem: &'static str) -> Result<()
     holds.then_some(()).ok_or(Invalid { field, problem })
 }
 
-/// One bad worker does not spoil the others.
-pub(super) fn read(
-    lease: &Lease,
-    config: &Config,
-) -> Result<Vec<Result<WorkerReport, Invalid>>, Invalid> {
+pub(super) struct Contents {
+    /// One bad worker does not spoil the others.
+    pub workers: Vec<Result<WorkerReport, Invalid>>,
+    pub peer_address: Option<SocketAddr>,
+}
+
+pub(super) fn read(lease: &Lease, config: &Config) -> Result<Contents, Invalid> {
     let malformed = |field| Invalid {
         field,
         problem: "lacks a member, or has one of the wrong form",
@@ -134,7 +142,14 @@ pub(super) fn read(
         report.spec.endpoint.tls |= config.access.worker_tls;
         check(&report, &config.workers).map(|()| report)
     };
-    Ok(record.workers.into_iter().map(read).collect())
+    // This daemon will connect to the address, so it must be one that a worker could have.
+    let peer_address = record
+        .peer_address
+        .filter(|address| Endpoint::parse(address, false).is_ok());
+    Ok(Contents {
+        workers: record.workers.into_iter().map(read).collect(),
+        peer_address: peer_address.and_then(|address| address.parse().ok()),
+    })
 }
 
 /// Applies the checks that a registration has to pass, where the types do not enforce them.
@@ -232,16 +247,20 @@ mod tests {
     }
 
     fn read_with(flags: &str, record: &Value) -> Result<WorkerReport, Invalid> {
+        read_record(flags, record)?.workers.remove(0)
+    }
+
+    fn read_record(flags: &str, record: &Value) -> Result<Contents, Invalid> {
         let mut lease = Lease::default();
         lease.metadata.annotations =
             Some([("pdproxy/record".to_owned(), record.to_string())].into());
-        read(&lease, &Config::for_test(flags))?.remove(0)
+        read(&lease, &Config::for_test(flags))
     }
 
     #[test]
     fn a_version_1_record_is_read_whole_and_written_alike() {
-        let lease =
-            OwnLease::new("fleet", "node").write(&[read_one(&version_1()).unwrap()], period(3));
+        let lease = OwnLease::new("fleet", "node", None)
+            .write(&[read_one(&version_1()).unwrap()], period(3));
         let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
         assert_eq!(serde_json::from_str::<Value>(written).unwrap(), version_1());
         assert_eq!(lease.metadata.name.unwrap(), "fleet.node");
@@ -269,6 +288,20 @@ mod tests {
             let mut record = version_1();
             *record.pointer_mut(place).unwrap() = value;
             assert!(read_one(&record).is_err(), "{place}");
+        }
+    }
+
+    #[test]
+    fn a_peer_address_is_optional_and_checked() {
+        let address = "10.0.0.1:29001".parse().ok();
+        let lease = OwnLease::new("fleet", "node", address).write(&[], period(3));
+        let mut record = json!({"version": 1, "workers": [], "peer_address": "10.0.0.1:29001"});
+        let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
+        assert_eq!(serde_json::from_str::<Value>(written).unwrap(), record);
+        assert_eq!(read_record("", &record).unwrap().peer_address, address);
+        for unusable in ["169.254.0.1:80", "node-1:29001", ""] {
+            record["peer_address"] = unusable.into();
+            assert_eq!(read_record("", &record).unwrap().peer_address, None);
         }
     }
 

@@ -1,0 +1,109 @@
+//! Makes the changes that each API needs in the body of a leg.
+
+use super::{Api, Chunks, JsonBody, member::Key, splice::Edit};
+
+/// How much a leg asks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Output {
+    /// As much as the client asked for.
+    AsAsked,
+    /// One token and no stream, from a prefill worker that is to keep the prompt's blocks.
+    Prefill,
+    /// One token and no stream, from a decode worker that is only to fetch those blocks.
+    OneToken,
+}
+
+/// What the proxy changes in a leg's body, besides how much it asks for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Changes<'a> {
+    /// As JSON.
+    pub request_id: Option<&'a str>,
+    /// As JSON.
+    pub params: Option<&'a str>,
+    /// Repeats the params in token generate's `extra_args`, where older releases read them.
+    pub nests_params: bool,
+    /// Has a prompt that is too long refused, rather than cut to fit.
+    pub refuses_truncation: bool,
+    /// The leg has a tag in its header, which the body must neither hide nor distort.
+    pub is_tagged: bool,
+}
+
+type Change<'a> = (Key, Option<&'a str>);
+
+/// Prefill keeps its blocks only if it ends by length, so its token must not count as a stop.
+const ONE_TOKEN: &[Change<'_>] = &[(Key::MaxTokens, Some("1")), (Key::MinTokens, Some("1"))];
+/// Responses has no `min_tokens`.
+const ONE_RESPONSE_TOKEN: &[Change<'_>] = &[
+    (Key::MaxOutputTokens, Some("1")),
+    (Key::IgnoreEos, Some("true")),
+    (Key::Stop, None),
+    (Key::StopTokenIds, None),
+];
+
+/// Messages refuses a thinking budget that is not below `max_tokens`, except on a prefill leg. This
+/// value gives the same prompt, and has no budget.
+const THINKING_WITHOUT_BUDGET: Change<'_> = (Key::Thinking, Some(r#"{"type":"adaptive"}"#));
+
+impl JsonBody {
+    pub fn leg(&self, api: Api, output: Output, changes: Changes<'_>) -> Chunks {
+        let (mut members, mut sampling_params) = (Vec::new(), Vec::new());
+        if output != Output::AsAsked {
+            members.extend([(Key::Stream, Some("false")), (Key::StreamOptions, None)]);
+            match api {
+                Api::Generate => sampling_params.extend(ONE_TOKEN),
+                Api::Responses => members.extend(ONE_RESPONSE_TOKEN),
+                Api::Completions | Api::Chat | Api::Messages => {
+                    members.extend(ONE_TOKEN);
+                    members.extend(
+                        self.root
+                            .last(Key::MaxCompletionTokens)
+                            .map(|member| (member.key, Some("1"))),
+                    );
+                }
+            }
+        }
+        if (api, output) == (Api::Messages, Output::OneToken)
+            && self.has_type(Key::Thinking, "enabled")
+        {
+            members.push(THINKING_WITHOUT_BUDGET);
+        }
+        if changes.refuses_truncation {
+            members.extend(self.truncating_member(api).map(|key| (key, None)));
+        }
+        if changes.is_tagged {
+            members.push((Key::SessionId, None));
+        }
+        let params = (Key::KvTransferParams, changes.params);
+        members.extend([(Key::RequestId, changes.request_id), params]);
+
+        let nested = changes
+            .params
+            .filter(|_| api == Api::Generate && changes.nests_params);
+        let new_extra_args = nested
+            .filter(|_| !self.has_extra_args())
+            .map(|params| format!(r#"{{"kv_transfer_params":{params}}}"#));
+        if let Some(extra_args) = new_extra_args.as_deref() {
+            sampling_params.push((Key::ExtraArgs, Some(extra_args)));
+        }
+        let extra_args = Edit {
+            members: &[(Key::KvTransferParams, nested)],
+            inner: None,
+        };
+        let sampling_params = Edit {
+            members: &sampling_params,
+            inner: Some((Key::ExtraArgs, &extra_args)),
+        };
+        let edit = Edit {
+            members: &members,
+            inner: Some((Key::SamplingParams, &sampling_params)),
+        };
+        // That member would have hits reported as stores, which no removal ever follows.
+        self.splice(&edit, changes.is_tagged.then_some(Key::KvCacheReportMode))
+    }
+
+    fn has_extra_args(&self) -> bool {
+        let sampling = self.sampling(Api::Generate);
+        let extra_args = sampling.and_then(|sampling| sampling.last(Key::ExtraArgs));
+        extra_args.is_some_and(|member| member.inner.is_some())
+    }
+}

@@ -1,0 +1,38 @@
+//! Finds a slot by the hash of its worker's address and its rank, which is how one process names a
+//! slot to another.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::{Fleet, Slot, Snapshot};
+
+/// Every rank of every worker in one snapshot, whatever its health.
+pub(crate) struct SlotsByHash {
+    snapshot: Arc<Snapshot>,
+    slots: HashMap<u64, Slot>,
+}
+
+impl SlotsByHash {
+    pub fn of(fleet: &Fleet) -> Self {
+        let snapshot = Arc::clone(&fleet.snapshot());
+        let slots = snapshot.members().iter().flat_map(|member| {
+            (0..member.worker.spec.dp_size).map(move |rank| Slot::new(member, rank))
+        });
+        let slots = slots.map(|slot| (slot.load.hash, slot)).collect();
+        Self { snapshot, slots }
+    }
+
+    /// Does nothing unless the fleet has a newer snapshot.
+    pub fn update(&mut self, fleet: &Fleet) {
+        if !Arc::ptr_eq(&self.snapshot, &fleet.snapshot()) {
+            *self = Self::of(fleet);
+        }
+    }
+
+    pub fn get(&self, hash: u64) -> Option<&Slot> {
+        self.slots.get(&hash)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.values()
+    }
+}

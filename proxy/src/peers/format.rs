@@ -1,0 +1,302 @@
+//! Encodes and decodes what daemons send each other. `docs/peers.md` gives the layout.
+//!
+//! Daemons of different releases exchange hints during a roll-out. A reader skips a kind of hint
+//! that it does not know, and any bytes after the fields that it knows, so both may be added to
+//! version 1. Any other change needs a new [`VERSION`], as does a change in how prompts are hashed.
+
+use bytes::{Buf, BufMut, Bytes, TryGetError};
+
+use crate::policy::{Change, MAX_BLOCKS, SessionUse};
+
+const MAGIC: &[u8] = b"pdproxy-hints";
+const VERSION: u8 = 1;
+pub(super) const MAX_GREETING: u64 = 1024;
+pub(super) const MAX_BATCH: usize = 64 << 10;
+/// No hint that this release writes is longer.
+const MAX_HINT: usize = 32 + 8 * MAX_BLOCKS;
+
+const LOAD: u8 = 1;
+const PLACED: u8 = 2;
+const RETRACTED: u8 = 3;
+const CLEARED: u8 = 4;
+const SESSION_USED: u8 = 5;
+const SESSION_FINISHED: u8 = 6;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Hint {
+    /// All that the sender now has on a slot. It replaces the sender's earlier figures.
+    Load {
+        slot: u64,
+        work: u32,
+        legs: u16,
+    },
+    Routing(Change),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub(super) enum FormatError {
+    #[error("it sends version {0} of the hints, and this release reads version {VERSION}")]
+    Version(u8),
+    #[error("it sent something other than hints")]
+    Invalid,
+}
+
+impl From<TryGetError> for FormatError {
+    fn from(_: TryGetError) -> Self {
+        Self::Invalid
+    }
+}
+
+/// The first message in each direction. `process` is a random number that identifies the sender.
+pub(super) fn greeting(process: u64) -> Vec<u8> {
+    [MAGIC, &[VERSION], &process.to_be_bytes()].concat()
+}
+
+pub(super) fn read_greeting(message: &[u8]) -> Result<u64, FormatError> {
+    let mut rest = message.strip_prefix(MAGIC).ok_or(FormatError::Invalid)?;
+    match rest.try_get_u8()? {
+        VERSION => Ok(rest.try_get_u64()?),
+        other => Err(FormatError::Version(other)),
+    }
+}
+
+/// One message. An empty one shows that its sender is alive.
+#[derive(Clone, Default)]
+pub(super) struct Batch {
+    pub bytes: Bytes,
+    pub hints: u64,
+}
+
+/// Packs the hints into as few batches as hold them, and at least one.
+pub(super) fn encode(hints: impl IntoIterator<Item = Hint>) -> Vec<Batch> {
+    let (mut hints, mut batches) = (hints.into_iter().peekable(), Vec::new());
+    while batches.is_empty() || hints.peek().is_some() {
+        let (mut bytes, mut count) = (Vec::new(), 0);
+        while let Some(hint) = hints.next_if(|_| bytes.len() + MAX_HINT <= MAX_BATCH) {
+            put_hint(&mut bytes, &hint);
+            count += 1;
+        }
+        batches.push(Batch {
+            bytes: bytes.into(),
+            hints: count,
+        });
+    }
+    batches
+}
+
+fn put_hint(bytes: &mut Vec<u8>, hint: &Hint) {
+    let start = bytes.len();
+    bytes.put_bytes(0, 3);
+    bytes[start] = put_fields(bytes, hint);
+    let length = (bytes.len() - start - 3) as u16;
+    bytes[start + 1..start + 3].copy_from_slice(&length.to_be_bytes());
+}
+
+/// Returns the hint's kind.
+fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
+    match hint {
+        Hint::Load { slot, work, legs } => {
+            bytes.put_u64(*slot);
+            bytes.put_u32(*work);
+            bytes.put_u16(*legs);
+            LOAD
+        }
+        Hint::Routing(Change::Placed {
+            id,
+            slot,
+            new_tokens,
+            prefixes,
+        }) => {
+            bytes.put_u64(*id);
+            bytes.put_u64(*slot);
+            bytes.put_u32(*new_tokens);
+            bytes.put_u16(prefixes.len() as u16);
+            prefixes.iter().for_each(|&prefix| bytes.put_u64(prefix));
+            PLACED
+        }
+        Hint::Routing(Change::Retracted { id }) => {
+            bytes.put_u64(*id);
+            RETRACTED
+        }
+        Hint::Routing(Change::Cleared { slot }) => {
+            bytes.put_u64(*slot);
+            CLEARED
+        }
+        Hint::Routing(Change::SessionUsed(used)) => {
+            bytes.put_u64(used.session);
+            bytes.put_u64(used.model);
+            bytes.put_u64(used.slot);
+            bytes.put_u32(used.moves);
+            bytes.put_u32(used.idle_ms);
+            SESSION_USED
+        }
+        Hint::Routing(Change::SessionFinished { session }) => {
+            bytes.put_u64(*session);
+            SESSION_FINISHED
+        }
+    }
+}
+
+pub(super) fn decode(mut batch: &[u8]) -> Result<Vec<Hint>, FormatError> {
+    let mut hints = Vec::new();
+    while !batch.is_empty() {
+        let (kind, length) = (batch.try_get_u8()?, batch.try_get_u16()?);
+        let fields = batch.split_off(..usize::from(length));
+        hints.extend(read_fields(kind, fields.ok_or(FormatError::Invalid)?)?);
+    }
+    Ok(hints)
+}
+
+/// Returns `None` for a kind that a later release has added.
+fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError> {
+    let change = match kind {
+        LOAD => {
+            return Ok(Some(Hint::Load {
+                slot: fields.try_get_u64()?,
+                work: fields.try_get_u32()?,
+                legs: fields.try_get_u16()?,
+            }));
+        }
+        PLACED => Change::Placed {
+            id: fields.try_get_u64()?,
+            slot: fields.try_get_u64()?,
+            new_tokens: fields.try_get_u32()?,
+            prefixes: match usize::from(fields.try_get_u16()?) {
+                count @ ..=MAX_BLOCKS => (0..count)
+                    .map(|_| fields.try_get_u64())
+                    .collect::<Result<_, _>>()?,
+                _ => return Err(FormatError::Invalid),
+            },
+        },
+        RETRACTED => Change::Retracted {
+            id: fields.try_get_u64()?,
+        },
+        CLEARED => Change::Cleared {
+            slot: fields.try_get_u64()?,
+        },
+        SESSION_USED => Change::SessionUsed(SessionUse {
+            session: fields.try_get_u64()?,
+            model: fields.try_get_u64()?,
+            slot: fields.try_get_u64()?,
+            moves: fields.try_get_u32()?,
+            idle_ms: fields.try_get_u32()?,
+        }),
+        SESSION_FINISHED => Change::SessionFinished {
+            session: fields.try_get_u64()?,
+        },
+        _ => return Ok(None),
+    };
+    Ok(Some(Hint::Routing(change)))
+}
+
+/// Panics unless the bytes are refused, or give hints that survive being sent on.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn check_any_bytes(bytes: &[u8]) {
+    let _ = read_greeting(bytes);
+    let Ok(hints) = decode(bytes) else { return };
+    let batches = encode(hints.clone());
+    assert!(batches.iter().all(|batch| batch.bytes.len() <= MAX_BATCH));
+    let again = batches
+        .iter()
+        .flat_map(|batch| decode(&batch.bytes).unwrap());
+    assert_eq!(again.collect::<Vec<_>>(), hints);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    /// Every later release must read this.
+    const VERSION_1: &str = "
+        01 000e 00000000000000a1 00000440 0002
+        02 0026 0000000000000007 00000000000000a1 00000400 0002 00000000000000f1 00000000000000f2
+        03 0008 0000000000000007
+        04 0008 00000000000000a1
+        05 0020 0000000000000005 0000000000000006 00000000000000a1 00000001 000003e8
+        06 0008 0000000000000005";
+
+    fn from_hex(text: &str) -> Vec<u8> {
+        let digits: String = text.split_whitespace().collect();
+        let byte = |index| u8::from_str_radix(&digits[index..index + 2], 16).unwrap();
+        (0..digits.len()).step_by(2).map(byte).collect()
+    }
+
+    fn placed(prefixes: Vec<u64>) -> Change {
+        Change::Placed {
+            id: 7,
+            slot: 0xa1,
+            new_tokens: 1024,
+            prefixes,
+        }
+    }
+
+    #[test]
+    fn version_1_is_read_and_written_alike() {
+        let (slot, session) = (0xa1, 5);
+        let changes = [
+            placed(vec![0xf1, 0xf2]),
+            Change::Retracted { id: 7 },
+            Change::Cleared { slot },
+            Change::SessionUsed(SessionUse {
+                session,
+                model: 6,
+                slot,
+                moves: 1,
+                idle_ms: 1000,
+            }),
+            Change::SessionFinished { session },
+        ];
+        let mut hints = vec![Hint::Load {
+            slot,
+            work: 1088,
+            legs: 2,
+        }];
+        hints.extend(changes.map(Hint::Routing));
+        assert_eq!(decode(&from_hex(VERSION_1)).unwrap(), hints);
+        assert_eq!(encode(hints)[0].bytes, from_hex(VERSION_1));
+
+        let first_message = b"pdproxy-hints\x01\0\0\0\0\0\0\0\x09";
+        assert_eq!(greeting(9), first_message);
+        assert_eq!(read_greeting(first_message), Ok(9));
+    }
+
+    #[test]
+    fn a_later_release_may_add_kinds_and_fields_but_not_change_the_version() {
+        let hints = decode(&from_hex("63 0002 ffff  03 000a 0000000000000007 ffff"));
+        assert_eq!(hints.unwrap(), [Hint::Routing(Change::Retracted { id: 7 })]);
+        assert_eq!(read_greeting(&[greeting(9), vec![1]].concat()), Ok(9));
+        assert_eq!(
+            read_greeting(b"pdproxy-hints\x02"),
+            Err(FormatError::Version(2))
+        );
+    }
+
+    #[test]
+    fn batches_and_hints_are_bounded() {
+        let longest = Hint::Routing(placed(vec![1; MAX_BLOCKS]));
+        let batches = encode(vec![longest; 100]);
+        assert_eq!(batches.iter().map(|batch| batch.hints).sum::<u64>(), 100);
+        assert!(batches.iter().all(|batch| batch.bytes.len() <= MAX_BATCH));
+        assert!(batches.iter().all(|batch| decode(&batch.bytes).is_ok()));
+
+        let too_long = encode([Hint::Routing(placed(vec![1; MAX_BLOCKS + 1]))]);
+        assert!(decode(&too_long[0].bytes).is_err());
+        assert!(decode(&from_hex("03 0008 00")).is_err());
+        assert!(decode(&from_hex("03 0001 00")).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn damaged_batches_are_harmless(damage in vec(any::<(prop::sample::Index, u8)>(), 0..4)) {
+            let mut bytes = from_hex(VERSION_1);
+            for (index, byte) in damage {
+                *index.get_mut(&mut bytes) = byte;
+            }
+            check_any_bytes(&bytes);
+        }
+    }
+}

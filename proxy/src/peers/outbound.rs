@@ -1,0 +1,135 @@
+//! Keeps a connection open to each member, and sends it this process's hints.
+
+use std::{collections::HashMap, net::SocketAddr, rc::Rc, time::Duration};
+
+use anyhow::{Result, bail};
+use metrics::counter;
+use socket2::SockRef;
+use tokio::{
+    net::{TcpSocket, TcpStream},
+    sync::broadcast::{self, error::RecvError},
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, info};
+
+use super::{
+    format::{self, Batch, Hint, MAX_GREETING},
+    publisher,
+    state::{EXPIRE_AFTER, SOCKET_TYPE, State},
+};
+use crate::{policy::Change, supervisor, telemetry::series, zmtp::Connection};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A new connection starts with this many of the latest sessions. Copying them holds the lock that
+/// shards take to place a session, so older ones are left until they are next used.
+const SESSIONS_FOR_NEW_PEER: usize = 16_384;
+
+pub(super) async fn run(state: Rc<State>) {
+    let (mut members, mut tasks) = (state.members.subscribe(), HashMap::new());
+    loop {
+        let current = members.borrow_and_update().clone();
+        tasks.retain(|address, _| current.contains(address));
+        for address in current {
+            tasks.entry(address).or_insert_with(|| {
+                let stop = CancellationToken::new();
+                let task = keep_connected(state.clone(), address);
+                supervisor::spawn(
+                    format!("the connection to the peer {address}"),
+                    stop.clone().run_until_cancelled_owned(task),
+                );
+                stop.drop_guard()
+            });
+        }
+        if members.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn keep_connected(state: Rc<State>, address: SocketAddr) {
+    let mut pause = SHORTEST_PAUSE;
+    loop {
+        // Subscribing first means that a peer which has been greeted misses nothing.
+        let batches = state.batches.subscribe();
+        let connected = timeout(EXPIRE_AFTER, connect(&state, address)).await;
+        match connected.unwrap_or_else(|late| Err(late.into())) {
+            // This connection closes when a successor takes the port, and the next one reaches it.
+            Ok((mut connection, process)) if process == state.process => {
+                drop(batches);
+                connection.closed().await;
+                pause = SHORTEST_PAUSE;
+            }
+            Ok((connection, _)) => {
+                info!("sending hints to {address}");
+                let Err(error) = send_hints(&state, connection, batches).await;
+                info!("no longer sending hints to {address}: {error}");
+                pause = SHORTEST_PAUSE;
+            }
+            Err(error) => {
+                debug!("cannot send hints to {address}: {error}");
+                pause = LONGEST_PAUSE.min(2 * pause);
+            }
+        }
+        sleep(pause).await;
+    }
+}
+
+/// Also returns the id of the process that answered.
+async fn connect(state: &State, address: SocketAddr) -> Result<(Connection<TcpStream>, u64)> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    // The peer knows this daemon by its listening address, and the node may have others.
+    if state.address.is_ipv4() == address.is_ipv4() {
+        socket.bind((state.address.ip(), 0).into())?;
+    }
+    let stream = socket.connect(address).await?;
+    stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_user_timeout(Some(EXPIRE_AFTER))?;
+    let mut connection = Connection::open(stream, SOCKET_TYPE).await?;
+    connection.send(&[&format::greeting(state.process)]).await?;
+    let greeting = connection.receive(MAX_GREETING).await?.concat();
+    Ok((connection, format::read_greeting(&greeting)?))
+}
+
+async fn send_hints(
+    state: &State,
+    mut connection: Connection<TcpStream>,
+    mut batches: broadcast::Receiver<(u64, Batch)>,
+) -> Result<std::convert::Infallible> {
+    let sent = counter!(series::HINTS_SENT);
+    let send = async |connection: &mut Connection<_>, batch: Batch| {
+        timeout(EXPIRE_AFTER, connection.send(&[&batch.bytes])).await??;
+        sent.increment(batch.hints);
+        anyhow::Ok(())
+    };
+    let sessions = state.router().latest_sessions(SESSIONS_FOR_NEW_PEER);
+    let sessions = sessions.into_iter().map(Change::SessionUsed);
+    let loads = publisher::all_loads(state).into_iter();
+    for batch in format::encode(loads.chain(sessions.map(Hint::Routing))) {
+        send(&mut connection, batch).await?;
+    }
+    // The number of hints that had been published before the batch that is expected next.
+    let mut expected = None;
+    loop {
+        let received = tokio::select! {
+            biased;
+            received = batches.recv() => received,
+            () = connection.closed() => bail!("it closed the connection"),
+        };
+        match received {
+            Ok((before, batch)) => {
+                let missed = before - expected.replace(before + batch.hints).unwrap_or(before);
+                if missed > 0 {
+                    counter!(series::HINTS_DROPPED).increment(missed);
+                }
+                send(&mut connection, batch).await?;
+            }
+            Err(RecvError::Lagged(_)) => {}
+            Err(closed) => return Err(closed.into()),
+        }
+    }
+}

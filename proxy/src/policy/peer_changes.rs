@@ -1,0 +1,58 @@
+//! Applies other daemons' changes to this router, so that their placements count as its own do.
+
+use std::{num::NonZeroUsize, sync::Arc};
+
+use lru::LruCache;
+
+use super::{changes::Change, prefix_index::RecordedPrompt, prefixes::Prefixes, router::Router};
+use crate::fleet::{Load, SlotsByHash};
+
+/// How many of the peers' latest placements can still be retracted. Each takes at most 4 KiB.
+const MAX_RETRACTABLE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+pub(crate) struct PeerChanges {
+    retractable: LruCache<u64, (Arc<Load>, RecordedPrompt)>,
+}
+
+impl PeerChanges {
+    pub fn new() -> Self {
+        Self {
+            retractable: LruCache::new(MAX_RETRACTABLE),
+        }
+    }
+
+    /// A change to a slot that this daemon does not know is ignored.
+    pub fn apply(&mut self, change: Change, router: &Router, slots: &SlotsByHash) {
+        match change {
+            Change::Placed {
+                id,
+                slot,
+                new_tokens,
+                prefixes,
+            } => {
+                let Some(slot) = slots.get(slot) else { return };
+                let (prefixes, cache) = (Prefixes::from_hashes(&prefixes), &slot.load.cache);
+                let recorded = router.record_prefixes(&prefixes, cache, new_tokens.into());
+                self.retractable.put(id, (slot.load.clone(), recorded));
+            }
+            Change::Retracted { id } => {
+                if let Some((load, recorded)) = self.retractable.pop(&id) {
+                    router.index().retract(&recorded, &load.cache);
+                }
+            }
+            Change::Cleared { slot } => {
+                if let Some(slot) = slots.get(slot) {
+                    slot.load.cache.forget();
+                }
+            }
+            Change::SessionUsed(used) => {
+                // The peer has missed a hint, or has started since. Answering spares the session
+                // from waiting for its next request here.
+                if let Some(ours) = router.sessions.merge(used, slots) {
+                    router.changes.push(|| Change::SessionUsed(ours));
+                }
+            }
+            Change::SessionFinished { session } => router.sessions.finish(session),
+        }
+    }
+}
