@@ -18,13 +18,15 @@ pub(crate) fn build() -> io::Result<LocalRuntime> {
         .enable_all()
         .max_blocking_threads(MAX_HELPERS)
         .thread_name("helper")
-        // On Linux, these calls concern only the calling thread.
-        .on_thread_start(|| {
-            if getpriority_process(None).is_ok_and(|niceness| niceness < HELPERS_NICENESS) {
-                let _ = setpriority_process(None, HELPERS_NICENESS);
-            }
-        })
+        .on_thread_start(lower_priority)
         .build_local(LocalOptions::default())
+}
+
+/// Gives the calling thread a helper's priority. On Linux, these calls concern only that thread.
+pub(crate) fn lower_priority() {
+    if getpriority_process(None).is_ok_and(|niceness| niceness < HELPERS_NICENESS) {
+        let _ = setpriority_process(None, HELPERS_NICENESS);
+    }
 }
 
 #[cfg(test)]

@@ -25,7 +25,7 @@ use crate::{
     body::{Api, Changes, Output},
     connector::{AttemptId, Delivery, Order, Pair, PrefillParams, WorkerMark},
     error::{Blame, Deadline, Fault, LegError},
-    fleet::{Cost, Reservation, Slot},
+    fleet::{Cost, Now, Reservation, Slot},
     planner::{PlannedLeg, TransferPlan},
     upstream::{Connection, Reuse},
 };
@@ -230,7 +230,7 @@ impl Transfer {
         self.hits = Some(hits);
         let predicted_hits = self.predicted_hits;
         let response = sender.send(to, &pair.prefill, true, &id, body);
-        let work_ahead = pair.prefill.load.work();
+        let work_ahead = pair.prefill.load.work_left(Now::read());
         self.prefill = Prefill::Running(Box::pin(async move {
             let sent = Instant::now();
             let mut response = response.await?;

@@ -14,7 +14,11 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::PrefixCache;
+use super::{
+    PrefixCache,
+    progress::{Now, Progress},
+    speed::Pace,
+};
 
 /// This many tokens of a running sequence's context weigh as much as one token to prefill.
 pub(super) const CONTEXT_PER_UNIT: u64 = 16;
@@ -59,6 +63,7 @@ pub(crate) struct Load {
     /// The number of sessions that `sticky_least_loaded` has assigned to the slot.
     pub sessions: AtomicU32,
     pub cache: PrefixCache,
+    progress: Progress,
     legs_begun: AtomicU64,
     peer_legs_begun: AtomicU64,
     work_begun: AtomicU64,
@@ -90,9 +95,12 @@ impl PeerLoad {
 
     pub fn set(&mut self, work: u32, legs: u16) {
         // Adding a wrapped difference changes each sum in one step, whichever way it goes.
-        let slot = &self.slot;
+        let (slot, was_idle) = (&self.slot, self.slot.known_work() == 0);
         slot.peer_work
             .fetch_add(u64::from(work).wrapping_sub(self.work.into()), Relaxed);
+        if was_idle || work < self.work {
+            slot.restart_progress();
+        }
         slot.peer_legs
             .fetch_add(u32::from(legs).wrapping_sub(self.legs.into()), Relaxed);
         slot.peer_legs_begun
@@ -128,6 +136,7 @@ impl Load {
             external_requests: 0.into(),
             cache: PrefixCache::new(),
             sessions: 0.into(),
+            progress: Progress::default(),
             legs_begun: 0.into(),
             peer_legs_begun: 0.into(),
             work_begun: 0.into(),
@@ -139,6 +148,21 @@ impl Load {
     #[inline]
     pub fn work(&self) -> u64 {
         self.known_work() + self.external_work.load(Relaxed) + self.warm_up_work.load(Relaxed)
+    }
+
+    /// The work, less what a prefill slot has probably done of it.
+    #[inline]
+    pub fn work_left(&self, now: Now) -> u64 {
+        match self.known_work() {
+            0 => self.work(),
+            known => self
+                .work()
+                .saturating_sub(self.progress.work_done(now).min(known)),
+        }
+    }
+
+    fn restart_progress(&self) {
+        self.progress.restart(self.known_work(), Now::read);
     }
 
     /// The work of this process's legs.
@@ -174,8 +198,9 @@ impl Load {
         self.time_for(self.work())
     }
 
-    pub(super) fn set_slowness(&self, factor: f64) {
-        let slowness = factor * f64::from(TYPICAL_SLOWNESS);
+    pub(super) fn set_pace(&self, pace: Pace) {
+        self.progress.set_pace(pace.micros_per_unit);
+        let slowness = pace.slowness * f64::from(TYPICAL_SLOWNESS);
         self.slowness.store(slowness as u32, Relaxed);
     }
 
@@ -183,7 +208,11 @@ impl Load {
         self.legs.fetch_add(1, Relaxed);
         self.legs_begun.fetch_add(1, Relaxed);
         self.work_begun.fetch_add(work, Relaxed);
+        let was_idle = self.known_work() == 0;
         self.add_work(work);
+        if was_idle {
+            self.restart_progress();
+        }
     }
 
     pub(super) fn end_leg(&self, work: u64) {
@@ -197,6 +226,7 @@ impl Load {
 
     pub(super) fn remove_work(&self, work: u64) {
         self.own_work.fetch_sub(work, Relaxed);
+        self.restart_progress();
     }
 
     /// The number of legs that this process has reserved or is running.

@@ -20,6 +20,7 @@ mod pairing;
 mod pending;
 mod ports;
 mod prefix_cache;
+mod progress;
 mod publisher;
 mod record;
 mod registry;
@@ -44,6 +45,7 @@ pub(crate) use self::{
     membership::Refusal,
     models::Models,
     prefix_cache::PrefixCache,
+    progress::Now,
     record::FleetRecord,
     registry::Fleet,
     remote::{RemoteUpdate, WorkerReport},

@@ -257,9 +257,9 @@ impl Fleet {
         let speeds = members
             .clone()
             .map(|member| (member.family, &member.worker.speed));
-        for (member, slowness) in members.zip(speed::compare(speeds)) {
+        for (member, pace) in members.zip(speed::compare(speeds)) {
             for load in &member.worker.loads {
-                load.set_slowness(slowness);
+                load.set_pace(pace);
             }
         }
     }

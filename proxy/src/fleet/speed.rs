@@ -25,7 +25,7 @@ pub(crate) struct Speed {
 }
 
 impl Speed {
-    /// `work` is what the slot had when the leg was sent, that leg included.
+    /// `work` is what the slot had left when the leg was sent, that leg included.
     pub fn record(&self, work: u64, took: Duration) {
         if work >= MIN_WORK_OF_LEG {
             self.work.fetch_add(work, Relaxed);
@@ -41,9 +41,16 @@ impl Speed {
     }
 }
 
-/// Compares each worker with the median of those that serve the same model, and returns how much
-/// longer it takes. Each speed comes with a hash of its model.
-pub(super) fn compare<'a>(workers: impl Iterator<Item = (u64, &'a Speed)>) -> Vec<f64> {
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    /// `None` until enough has been measured.
+    pub micros_per_unit: Option<f64>,
+    /// How much longer the worker takes than a typical one.
+    pub slowness: f64,
+}
+
+/// Compares each worker with the median of those that serve the same model. Each speed comes with a hash of its model.
+pub(super) fn compare<'a>(workers: impl Iterator<Item = (u64, &'a Speed)>) -> Vec<Pace> {
     let paces: Vec<_> = workers
         .map(|(model, speed)| (model, speed.step()))
         .collect();
@@ -54,13 +61,17 @@ pub(super) fn compare<'a>(workers: impl Iterator<Item = (u64, &'a Speed)>) -> Ve
     for paces in by_model.values_mut() {
         paces.sort_by(f64::total_cmp);
     }
-    let slowness = |(model, pace): (u64, Option<f64>)| {
+    let with_slowness = |(model, pace): (u64, Option<f64>)| {
         let all = &by_model[&model];
         let ratio = pace.map_or(1.0, |pace| pace / all[(all.len() - 1) / 2]);
-        match ratio.max(ratio.recip()) < NOISE {
+        let slowness = match ratio.max(ratio.recip()) < NOISE {
             true => 1.0,
             false => ratio.clamp(MAX_SLOWNESS.recip(), MAX_SLOWNESS),
+        };
+        Pace {
+            micros_per_unit: pace,
+            slowness,
         }
     };
-    paces.into_iter().map(slowness).collect()
+    paces.into_iter().map(with_slowness).collect()
 }

@@ -5,7 +5,7 @@
 //! Where two prompts part, the blocks that they have in common show the true boundary. When a block is
 //! evicted its ties move to its parent, so a tie always says how much is still cached.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use super::message::{BlockHash, Event};
 use crate::{
@@ -19,6 +19,9 @@ const BYTES_PER_BLOCK: usize = 80;
 const BYTES_PER_TIE: usize = 240;
 /// Enough for all prefixes of one prompt.
 const MAX_TIES_PER_BLOCK: usize = 256;
+
+/// Every block is looked up as it comes and goes, and the standard hasher would double that cost.
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 
 /// A prefix's new state. `None` means that the rank no longer has it.
 pub(super) type Change = (u64, Option<HeldPrefix>);
@@ -35,7 +38,10 @@ pub(super) struct Blocks {
     group: Option<u32>,
     /// Whether any event has had a tag. Releases before 0.30 repeat none.
     pub has_seen_tags: bool,
-    pub changes: Vec<Change>,
+    changes: Vec<Change>,
+    /// The prefixes whose blocks were just evicted, and the parent of the last such block. A prompt is
+    /// evicted block by block from its end, so its ties are moved once, when that stops.
+    untied: (Vec<u64>, Option<BlockHash>),
 }
 
 struct Block {
@@ -96,6 +102,9 @@ impl Blocks {
             self.group = self.group.or(event.group_idx);
         }
         let is_followed = event.group_idx.is_none() || event.group_idx == self.group;
+        if event.kind != "BlockRemoved" {
+            self.move_ties();
+        }
         match (event.kind, event.tier()) {
             ("AllBlocksCleared", _) => self.clear(),
             _ if !is_followed || !event.keeps_every_block() => {}
@@ -116,6 +125,12 @@ impl Blocks {
         }
     }
 
+    /// The changes since the last call.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        self.move_ties();
+        std::mem::take(&mut self.changes)
+    }
+
     fn clear(&mut self) {
         self.changes
             .extend(self.ties.keys().map(|&prefix| (prefix, None)));
@@ -132,18 +147,21 @@ impl Blocks {
         let mut length = parent.map_or(0, |parent| self.depth_of(parent, event, tag.as_ref()));
         let (mut common, mut previous) = (length, parent);
         for &hash in &event.block_hashes {
-            if common == length && self.blocks.contains_key(&hash) {
-                common = common.saturating_add(1);
-            }
             length = length.saturating_add(1);
-            let copies = self.blocks.get(&hash).map(|block| block.copies);
-            let block = Block {
+            let mut block = Block {
                 parent: previous.replace(hash),
                 depth: length,
-                copies: copies.unwrap_or_default(),
+                copies: [1, 0, 0, 0],
             };
-            self.blocks.insert(hash, block);
-            self.add_copy(hash, Tier::Gpu);
+            match self.blocks.entry(hash) {
+                Entry::Vacant(entry) => drop(entry.insert(block)),
+                Entry::Occupied(mut entry) => {
+                    common += u32::from(common == length - 1);
+                    block.copies = entry.get().copies;
+                    entry.insert(block);
+                    self.add_copy(hash, Tier::Gpu);
+                }
+            }
         }
         if let Some((tag, text)) = tag.zip(event.session_id) {
             self.has_seen_tags = true;
@@ -286,17 +304,26 @@ impl Blocks {
     }
 
     fn remove_copy(&mut self, hash: BlockHash, tier: Tier) {
+        if self.untied.1 != Some(hash) {
+            self.move_ties();
+        }
         self.change_copies(hash, tier, |copies| copies.saturating_sub(1));
     }
 
     fn change_copies(&mut self, hash: BlockHash, tier: Tier, change: fn(u8) -> u8) {
-        let Some(block) = self.blocks.get_mut(&hash) else {
+        let Entry::Occupied(mut entry) = self.blocks.entry(hash) else {
             return;
         };
+        let block = entry.get_mut();
         let before = block.tier();
         block.copies[tier as usize] = change(block.copies[tier as usize]);
         match block.tier() {
-            None => self.evict(hash),
+            None => {
+                self.untied.1 = entry.remove().parent;
+                self.untied
+                    .0
+                    .extend(self.tied_to.remove(&hash).unwrap_or_default());
+            }
             after if after != before => {
                 for prefix in self.tied_to.get(&hash).cloned().unwrap_or_default() {
                     self.note_change(prefix);
@@ -306,9 +333,10 @@ impl Blocks {
         }
     }
 
-    fn evict(&mut self, hash: BlockHash) {
-        let parent = self.blocks.remove(&hash).and_then(|block| block.parent);
-        for prefix in self.tied_to.remove(&hash).unwrap_or_default() {
+    /// Ties the prefixes of evicted blocks to what is left of their prompt.
+    fn move_ties(&mut self) {
+        let (prefixes, parent) = std::mem::take(&mut self.untied);
+        for prefix in prefixes {
             let moved = self.untie(prefix).and_then(|tie| {
                 let (block, depth) = (parent?, self.blocks.get(&parent?)?.depth);
                 let basis = Basis::Remainder;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{
     Deserialize, Deserializer,
-    de::{self, IgnoredAny, Visitor},
+    de::{self, DeserializeSeed, IgnoredAny, SeqAccess, Visitor},
 };
 
 use crate::{fleet::Tier, hash};
@@ -27,21 +27,57 @@ pub(super) struct Event<'a> {
     pub session_id: Option<&'a str>,
 }
 
-#[derive(Deserialize)]
-struct Batch<'a> {
-    _time: IgnoredAny,
-    #[serde(borrow)]
-    events: Vec<Event<'a>>,
-    #[serde(default)]
-    _rank: IgnoredAny,
-}
-
 /// Returns `None` for anything but a batch of events in the form that vLLM has had since 0.26. The
 /// parser's error is dropped, because it may quote the payload.
-pub(super) fn parse(payload: &[u8]) -> Option<Vec<Event<'_>>> {
+///
+/// Each evicted block has an event of its own, so the events are not gathered in a list.
+pub(super) fn for_each_event(payload: &[u8], apply: impl FnMut(&Event<'_>)) -> Option<()> {
     let mut parser = rmp_serde::Deserializer::from_read_ref(payload);
     parser.set_max_depth(MAX_DEPTH);
-    Some(Batch::deserialize(&mut parser).ok()?.events)
+    parser.deserialize_seq(Batch(Events(apply))).ok()
+}
+
+/// A list of a time, the events, and in some releases the rank.
+struct Batch<F>(Events<F>);
+
+struct Events<F>(F);
+
+impl<'de, F: FnMut(&Event<'_>)> Visitor<'de> for Batch<F> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a batch")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut batch: A) -> Result<(), A::Error> {
+        batch.next_element::<IgnoredAny>()?;
+        let events = batch.next_element_seed(self.0)?;
+        events.ok_or_else(|| de::Error::missing_field("events"))?;
+        IgnoredAny.visit_seq(batch).map(drop)
+    }
+}
+
+impl<'de, F: FnMut(&Event<'_>)> DeserializeSeed<'de> for Events<F> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_seq(self)
+    }
+}
+
+impl<'de, F: FnMut(&Event<'_>)> Visitor<'de> for Events<F> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of events")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut events: A) -> Result<(), A::Error> {
+        while let Some(event) = events.next_element()? {
+            self.0(&event);
+        }
+        Ok(())
+    }
 }
 
 impl Event<'_> {

@@ -48,11 +48,9 @@ impl<'a> Rank<'a> {
         if self.cache_id != self.cache.id() {
             self.start_again();
         }
-        let events = message::parse(payload).context("it sent events in an unknown form")?;
-        for event in &events {
-            self.blocks.apply(event);
-            self.take_memory()?;
-        }
+        message::for_each_event(payload, |event| self.blocks.apply(event))
+            .context("it sent events in an unknown form")?;
+        self.take_memory()?;
         if self.blocks.has_seen_tags {
             self.publish();
         }
@@ -75,7 +73,7 @@ impl<'a> Rank<'a> {
 
     /// Shards fall back on the estimate while this holds the lock, so it does little else.
     fn publish(&mut self) {
-        let changes = std::mem::take(&mut self.blocks.changes);
+        let changes = self.blocks.take_changes();
         let mut guard = self.cache.write_reported();
         let reported = guard.get_or_insert_with(|| {
             Box::new(Reported {

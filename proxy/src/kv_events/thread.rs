@@ -38,7 +38,10 @@ pub(crate) fn start(server: Arc<Server>) -> Result<()> {
     }
     const NAME: &str = "the follower of KV events";
     let main = move || match runtime::build() {
-        Ok(runtime) => runtime.block_on(supervisor::run_forever(NAME, run(server))),
+        Ok(runtime) => {
+            runtime::lower_priority();
+            runtime.block_on(supervisor::run_forever(NAME, run(server)));
+        }
         Err(error) => supervisor::fail(NAME, format_args!("cannot start: {error}")),
     };
     thread::Builder::new()

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     config::Routing,
-    fleet::{Slot, SlotSet},
+    fleet::{Now, Slot, SlotSet},
 };
 
 /// The most slots that are looked up one by one for a widespread prefix.
@@ -55,13 +55,14 @@ impl CacheAware {
             Missing::Fetch => 1,
         };
         let cost = |uncached: u64| uncached * weight / WEIGHT_SCALE;
+        let now = Now::read();
 
         // Among equal waits, the slot that has the prefix saves the work.
         let (mut best, mut best_rank) = (None, (u64::MAX, u64::MAX, u64::MAX));
         let (mut most_cached, mut fewest_requests, mut busy) = (0, u32::MAX, 0);
         let (full_cost, mut least_work) = (cost(tokens), u64::MAX);
         for slot in candidates.iter() {
-            let work = slot.load.work();
+            let work = slot.load.work_left(now);
             let (mut cached, mut new_work) = (0, full_cost);
             if matches.may_list(&slot.load.cache) {
                 cached = above_threshold(matches.cached(&slot.load).worth);
@@ -94,7 +95,8 @@ impl CacheAware {
             .filter(|prefix| above_threshold(prefix.tokens) > 0)
         {
             let cost_if_held = cost(tokens - widespread.tokens);
-            let wait_if_held = |slot: &Slot| slot.load.time_for(slot.load.work() + cost_if_held);
+            let wait_if_held =
+                |slot: &Slot| slot.load.time_for(slot.load.work_left(now) + cost_if_held);
             let (mut wait_to_beat, mut lookups) = (best_rank.0, 0);
             let mut others = candidates.in_turn();
             while wait_to_beat > least_work + cost_if_held
@@ -160,11 +162,11 @@ impl CacheAware {
 /// A token that is computed again also delays every request that reaches its slot before the slot
 /// is next idle. In a queue that is busy for a share of the time, that multiplies the token's cost
 /// by 1 / (1 - share). Without this weight, spills would add load and so cause more spills. The second
-/// copy also evicts other prefixes, and squaring the weight allows for that.
+/// copy also evicts other prefixes, and the power of 1.5 allows for that.
 fn weight_of_new_work(set: &SlotSet) -> u64 {
-    let idle_share = u64::from(ALL_BUSY - set.busy_share.load(Relaxed));
-    let weight = WEIGHT_SCALE * u64::from(ALL_BUSY).pow(2) / idle_share.pow(2).max(1);
-    weight.min(MAX_WEIGHT * WEIGHT_SCALE)
+    let idle_share = 1.0 - f64::from(set.busy_share.load(Relaxed)) / f64::from(ALL_BUSY);
+    let weight = WEIGHT_SCALE as f64 / (idle_share * idle_share.sqrt());
+    (weight as u64).min(MAX_WEIGHT * WEIGHT_SCALE)
 }
 
 /// One busy slot is left out, because a popular prefix's own queue says nothing about the slot that

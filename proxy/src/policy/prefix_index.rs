@@ -127,10 +127,13 @@ impl PrefixIndex {
         }
     }
 
-    /// Lists a cache under a prefix that its events have reported. The entry looks long evicted, so
-    /// only the events decide whether the cache still has the prefix.
+    /// Lists a cache under a prefix that its events have reported. A new entry looks long evicted,
+    /// so only the events decide whether the cache still has the prefix. An old one keeps its stamp,
+    /// for the times when the events cannot be read.
     pub fn list_reported(&self, prefix: u64, cache: &PrefixCache) {
-        self.record_prefix(prefix, cache.id(), Stamp::long_before(cache.clock()));
+        if self.find(prefix, cache.id()).is_none() {
+            self.record_prefix(prefix, cache.id(), Stamp::long_before(cache.clock()));
+        }
     }
 
     /// Every entry, with a hash that stands for its prefix. The index keeps only a hash's highest and

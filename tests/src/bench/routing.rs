@@ -1,6 +1,11 @@
 //! What each way of placing requests does to cache hits and to the time to the first token.
 
-use std::{cell::RefCell, fs, path::PathBuf, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    fs,
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -72,6 +77,7 @@ struct Run<'a> {
     fleet: Fleet,
     began: Instant,
     first_tokens: RefCell<Vec<f64>>,
+    failures: Cell<u64>,
 }
 
 /// Sums since a run began.
@@ -121,7 +127,10 @@ impl Run<'_> {
                 .send("POST /v1/chat/completions", &[], request.body.clone())
                 .await
                 .expect("the proxy answers");
-            assert!(reply.status == 200, "{}", reply.text().await);
+            if reply.status != 200 {
+                self.failures.update(|count| count + 1);
+                continue;
+            }
             // A role chunk may come first. Each token's text starts with a space.
             let mut events = Vec::new();
             while memchr::memmem::find(&events, b"\"content\":\" ").is_none() {
@@ -183,10 +192,11 @@ impl Run<'_> {
             hit_rate: 100.0 * cached / (cached + computed),
             mean_first_token: first_tokens.iter().sum::<f64>() / first_tokens.len() as f64,
             rest: format!(
-                "{:.0} | {:.0} | {:.2} | {:.0} | {:.0}",
+                "{:.0} | {:.0} | {:.2} | {} | {:.0} | {:.0}",
                 percentile(&first_tokens, 0.5),
                 percentile(&first_tokens, 0.99),
                 column(1).fold(0.0, f64::max) * after.tokens.len() as f64 / computed,
+                self.failures.get(),
                 cpu(0),
                 cpu(1),
             ),
@@ -238,8 +248,8 @@ pub async fn report(
             workload.token_time,
         );
         println!(
-            "| Contender | Yardstick | Hit rate, % | Ratio | Mean TTFT, ms | Ratio | p50 | p99 | Imbalance | Proxies' CPU, % | Workers' CPU, % |\n{}|",
-            "|---".repeat(11)
+            "| Contender | Yardstick | Hit rate, % | Ratio | Mean TTFT, ms | Ratio | p50 | p99 | Imbalance | Failed | Proxies' CPU, % | Workers' CPU, % |\n{}|",
+            "|---".repeat(12)
         );
         let mut results = Vec::new();
         for &contender in &contenders {
@@ -249,6 +259,7 @@ pub async fn report(
                 fleet: contender.start(&workload, ours, theirs).await,
                 began: Instant::now(),
                 first_tokens: RefCell::default(),
+                failures: Cell::new(0),
             };
             results.push((contender, run.measure(&conversations).await));
             let figures_of = |wanted| {

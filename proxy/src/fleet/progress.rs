@@ -1,0 +1,69 @@
+//! Estimates how far a prefill slot has come with its open legs. Without this, a long prompt would
+//! count in full until the moment that it is done.
+
+use std::{
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+/// A time in microseconds, which an atomic can hold.
+#[derive(Clone, Copy)]
+pub(crate) struct Now(u64);
+
+impl Now {
+    pub fn read() -> Self {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        Self(START.elapsed().as_micros() as u64)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    /// This is 0 unless the slot prefills and its speed has been measured.
+    work_per_second: AtomicU32,
+    /// When the slot last finished a leg or stopped being idle, and the work that it had then.
+    since: AtomicU64,
+    work_then: AtomicU64,
+}
+
+impl Progress {
+    pub fn set_pace(&self, micros_per_unit: Option<f64>) {
+        let per_second = micros_per_unit.map_or(0.0, |micros| 1e6 / micros);
+        self.work_per_second.store(per_second as u32, Relaxed);
+    }
+
+    /// Call this when the slot begins on another leg.
+    pub fn restart(&self, work: u64, now: impl FnOnce() -> Now) {
+        if self.work_per_second.load(Relaxed) > 0 {
+            self.since.store(now().0, Relaxed);
+            self.work_then.store(work, Relaxed);
+        }
+    }
+
+    /// Work that came later is never taken for done, or a slot that hangs would look idle for ever.
+    #[inline]
+    pub fn work_done(&self, now: Now) -> u64 {
+        let micros = now.0.saturating_sub(self.since.load(Relaxed));
+        let done = micros.saturating_mul(self.work_per_second.load(Relaxed).into()) / 1_000_000;
+        done.min(self.work_then.load(Relaxed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_is_done_at_the_measured_pace_but_only_what_the_slot_had() {
+        let progress = Progress::default();
+        progress.restart(3000, || Now(0));
+        assert_eq!(progress.work_done(Now(10_000)), 0);
+        progress.set_pace(Some(5.0));
+        progress.restart(3000, || Now(1000));
+        let done = [0, 6000, 1 << 60].map(|micros| progress.work_done(Now(micros)));
+        assert_eq!(done, [0, 1000, 3000]);
+    }
+}
