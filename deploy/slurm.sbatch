@@ -10,7 +10,7 @@
 #     sbatch --nodes=4 --export=ALL,MODEL=Qwen/Qwen3-32B,PREFILL_NODES=1 deploy/slurm.sbatch
 set -euo pipefail
 : "${MODEL:?name the model}" "${PREFILL_NODES:=1}" "${TP:=8}" "${MODE:=write}"
-: "${PORT:=30000}" "${DISCOVERY_PORT:=36367}" "${WORKER_PORT:=8000}"
+: "${PORT:=30000}" "${DISCOVERY_PORT:=36367}" "${WORKER_PORT:=8000}" "${MAX_RESTARTS:=5}"
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 addresses=() layout=()
@@ -20,16 +20,26 @@ for index in "${!nodes[@]}"; do
     layout+=("$role" "${addresses[index]}:$WORKER_PORT,tp=$TP")
 done
 discovery=${addresses[0]}:$DISCOVERY_PORT
-configs=$(pdproxy worker-config --mode "$MODE" --proxy "$discovery" "${layout[@]}")
-mapfile -t configs <<< "$configs"
+
+# Runs one node's worker, and starts it again if it fails. Its peers would keep stale memory keys for
+# its old handshake port, so each start gets a new one.
+run_worker() {
+    local index=$1 start config
+    for ((start = 0; start <= MAX_RESTARTS; start++)); do
+        config=$(pdproxy worker-config --mode "$MODE" --proxy "$discovery" "${layout[@]}" --start "$start" | sed -n "$((index + 1))p")
+        srun --nodes=1 --ntasks=1 --nodelist="${nodes[index]}" vllm serve "$MODEL" --port "$WORKER_PORT" \
+            --tensor-parallel-size "$TP" --kv-transfer-config "$config" && return
+    done
+}
+# A mistake in the layout ends the job here.
+pdproxy worker-config --mode "$MODE" --proxy "$discovery" "${layout[@]}" > /dev/null
 
 # Only this job's nodes may register.
 pdproxy --vllm-pd-disaggregation --kv-connector moriio --vllm-discovery-address "$discovery" \
     --discovery-allow "${addresses[@]}" --host "${addresses[0]}" --port "$PORT" &
 proxy=$!
 for index in "${!nodes[@]}"; do
-    srun --nodes=1 --ntasks=1 --nodelist="${nodes[index]}" vllm serve "$MODEL" --port "$WORKER_PORT" \
-        --tensor-parallel-size "$TP" --kv-transfer-config "${configs[index]}" &
+    run_worker "$index" &
 done
 echo "Once its workers have started, the proxy serves on http://${addresses[0]}:$PORT"
 

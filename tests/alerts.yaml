@@ -144,3 +144,14 @@ tests:
           - exp_labels: {instance: "a", severity: "warning"}
             exp_annotations:
               summary: "a cannot use the API server, so it learns of no new workers."
+  - interval: 1m
+    input_series:
+      - {series: 'pdproxy_worker_stale_peers{worker="w:1",role="prefill"}', values: 0x10 2x30}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PdproxyStalePeers}
+      - eval_time: 30m
+        alertname: PdproxyStalePeers
+        exp_alerts:
+          - exp_labels: {worker: "w:1", role: "prefill", severity: "critical"}
+            exp_annotations:
+              summary: "The prefill worker w:1 restarted at its old handshake port. Restart it with a new one from pdproxy worker-config."

@@ -17,6 +17,7 @@ pub fn main() -> ExitCode {
     {
         Some("doctor") => Config::load(from_subcommand().collect())
             .map(|(config, _)| commands::doctor::run(&config)),
+        Some("drain") => commands::drain::run(&Parser::parse_from(from_subcommand())),
         Some("probe") => Ok(commands::probe::run(&Parser::parse_from(from_subcommand()))),
         Some("status") => commands::status::run(&Parser::parse_from(from_subcommand())),
         Some("worker-config") => {

@@ -174,6 +174,17 @@ impl Endpoint {
         })
     }
 
+    /// Like [`Self::from_url`], but `host:port` needs no scheme, and then gets TLS if `tls` is set.
+    pub fn from_url_or_address(text: &str, tls: bool) -> Result<Self, &'static str> {
+        match (text.contains("://"), text.contains(':')) {
+            (true, _) => Self::from_url(text),
+            (false, true) => {
+                Self::from_url(&format!("http://{text}")).map(|url| Self { tls, ..url })
+            }
+            (false, false) => Err("is neither a URL nor HOST:PORT"),
+        }
+    }
+
     /// `host:port`, as in a URL.
     pub fn authority(&self) -> String {
         match &self.host {

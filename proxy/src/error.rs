@@ -67,6 +67,9 @@ pub(crate) enum Fault {
     /// Only a probe finds this.
     #[error("is asleep")]
     Asleep,
+    /// Only the check of abandoned legs finds this.
+    #[error("gave no token to several clients, until they left")]
+    Abandoned,
     #[error("answered {0}")]
     Status(StatusCode),
     #[error("has restarted since it last answered")]
@@ -99,6 +102,12 @@ pub(crate) enum Cause {
 }
 
 impl std::error::Error for LegError {}
+
+impl LegError {
+    pub fn lacks_socket(&self) -> bool {
+        self.fault == Fault::NoSockets
+    }
+}
 
 impl From<Fault> for LegError {
     fn from(fault: Fault) -> Self {
@@ -198,6 +207,14 @@ impl Fault {
         )
     }
 
+    /// Whether a decode leg that ends this way before its first output may have been failed by its
+    /// transfer, and so by prefill.
+    pub fn may_be_transfers(self) -> bool {
+        let is_silent = matches!(self, Self::Late(Deadline::FirstToken | Deadline::KvHold));
+        is_silent
+            || matches!(self, Self::Closed | Self::Status(_) | Self::ErrorEvent) && !self.is_busy()
+    }
+
     pub fn allows_retry(self) -> bool {
         !matches!(self, Self::Late(_) | Self::Unusable(_) | Self::NoSockets)
     }
@@ -210,7 +227,7 @@ impl Fault {
             // The client decides how long these two waits take.
             Self::Late(Deadline::Request | Deadline::KvHoldUnconfirmed) => Blame::Nobody,
             // A silent stream is the only sign of a hung engine.
-            Self::Late(_) => Blame::Worker,
+            Self::Late(_) | Self::Abandoned => Blame::Worker,
             Self::NoSockets | Self::Stale | Self::Restarted | Self::Stopped | Self::Asleep => {
                 Blame::Nobody
             }
@@ -232,6 +249,7 @@ impl Fault {
             Self::Restarted => "restarted",
             Self::Stopped => "stopped",
             Self::Asleep => "asleep",
+            Self::Abandoned => "abandoned",
             Self::Status(_) => "status_5xx",
             Self::ErrorEvent | Self::BusyEvent => "error_event",
             Self::Unusable(_) => "unusable_answer",

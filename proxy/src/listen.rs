@@ -26,6 +26,10 @@ const SILENCE_MARGIN: Duration = Duration::from_secs(5);
 /// Keeps the socket options within the ranges that the kernel accepts.
 const MAX_SILENCE: Duration = Duration::from_secs(86_400);
 
+/// Only a write shows that a client reads. With the kernel's own limit, a slow client would have to
+/// read megabytes before the next write could be made.
+const MAX_UNSENT: u32 = 32 << 10;
+
 pub(crate) const PORT_IN_USE: &str = "port in use";
 
 /// An address that was free when it was claimed.
@@ -178,6 +182,7 @@ impl Port {
                     .with_interval(max_silence / 5);
                 socket.set_tcp_keepalive(&keepalive)?;
                 socket.set_tcp_user_timeout(Some(max_silence))?;
+                socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
             }
             socket.set_nonblocking(true)?;
             socket.listen(BACKLOG)?;

@@ -3,7 +3,13 @@
 //!
 //! The calling thread becomes the control thread, and stays here until the process exits.
 
-use std::{process::ExitCode, rc::Rc, sync::Arc};
+use std::{
+    process::{self, ExitCode},
+    rc::Rc,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -19,14 +25,15 @@ use crate::{
         node::Node,
         probes, readiness,
         scrape::Exporter,
-        signals::Signals,
+        siblings::Siblings,
+        signals::{self, Signals},
         takeover::{Daemon, Identity, PortOwnership, TakeoverState},
         traces::TraceExport,
         upkeep,
     },
     discovery::kubernetes::{self, ApiServer},
     fleet::{Fleet, WorkerSpec},
-    kernel::{GuardedPorts, Kernel},
+    kernel::{self, GuardedPorts, Kernel},
     kv_events,
     listen::{self, Ports},
     peers::PeersHandle,
@@ -34,14 +41,18 @@ use crate::{
     server::{Credentials, Server, ShardHandle},
     supervisor,
     telemetry::{log, series},
+    upstream::spare_sockets,
 };
 
 /// The size to which the table of file descriptors is grown at the start. This covers the default
 /// `--max-concurrent-requests`, and takes half a megabyte in the kernel.
 const PRESIZED_FILES: u64 = 65_536;
+const EXIT_WITHIN: Duration = Duration::from_secs(2);
 
 pub(crate) fn run(config: Config, warnings: &[String]) -> Result<ExitCode> {
     let file_limit = raise_file_limit();
+    kernel::map_large_allocations();
+    spare_sockets::refill();
     let _flush = log::init(&config.telemetry);
     // These are logged at every level, so that no flag is ignored in silence.
     for warning in warnings {
@@ -60,7 +71,16 @@ pub(crate) fn run(config: Config, warnings: &[String]) -> Result<ExitCode> {
     });
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
+    exit_soon(matches!(result, Ok(code) if code == ExitCode::SUCCESS));
     result
+}
+
+/// The last lines of the log, and an error's message, block for as long as nobody reads them.
+fn exit_soon(has_succeeded: bool) {
+    let _ = thread::Builder::new().spawn(move || {
+        thread::sleep(EXIT_WITHIN);
+        process::exit((!has_succeeded).into());
+    });
 }
 
 /// Every stream takes two descriptors, and the usual soft limit is 1024.
@@ -79,8 +99,9 @@ fn raise_file_limit() -> rustix::io::Result<()> {
 /// process that is being replaced.
 async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let mut signals = Signals::listen()?;
+    let hangups = signals::listen_for_hangups()?;
     let recorder = series::install()?;
-    let credentials = Credentials::read(&config)?;
+    let credentials = Credentials::read(&config.access)?;
     let traces = TraceExport::start(&config.telemetry)?;
     let api_server = ApiServer::find(&config).await?;
     let instance = config
@@ -100,7 +121,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     };
     let kernel = Kernel::attach(&config, &guarded, inherited.xdp)?;
     let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
-    let named = config.workers.named()?.into_iter();
+    let named = config.workers.named(config.access.worker_tls)?.into_iter();
     fleet.populate(
         named
             .map(|worker| WorkerSpec::named(worker, &config.workers))
@@ -153,7 +174,9 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         }
     }
 
-    let mut node = Node::new(exporter.clone(), ports.clone(), shards, peers);
+    let siblings = Siblings::start(server.fleet.clone())?;
+    siblings.add(inherited.siblings).await;
+    let mut node = Node::new(exporter.clone(), ports.clone(), shards, peers, siblings);
     match ownership.inherit_router().await {
         Ok(Some(record)) => node.add_router_record(record),
         Ok(None) => {}
@@ -163,7 +186,11 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let steers = node.take_ports(config.serving.ebpf == EbpfMode::Require)?;
     let has_same_address = inherited.addresses.first() == Some(&ports.clients[0].address);
     ownership
-        .announce_switch(steers && has_same_address, config.takeover.instance.clone())
+        .announce_switch(
+            steers && has_same_address,
+            config.takeover.instance.clone(),
+            node.siblings.own_id,
+        )
         .await;
     info!(
         "pdproxy {} serves on {} with {} shards; metrics are on {}{}",
@@ -180,6 +207,10 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
 
     supervisor::spawn_forever("the upkeep task", upkeep::run(exporter, guarded));
+    supervisor::spawn_forever(
+        "the reloader",
+        signals::reload_on_hangup(hangups, server.clone()),
+    );
     let successor = SuccessorName::default();
     if let Some(listener) = instance {
         supervisor::spawn_forever(

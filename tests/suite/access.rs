@@ -172,6 +172,70 @@ async fn tls_works_on_both_sides() {
 }
 
 #[tokio::test]
+async fn sighup_reads_the_keys_and_the_certificate_again_and_cuts_no_stream() {
+    let (old, new) = (Identity::new(), Identity::new());
+    let [cert, key, clients, workers] =
+        ["cert", "key", "clients", "workers"].map(|name| old.path(name));
+    fs::write(&clients, "old\n")
+        .and(fs::write(&workers, "old\n"))
+        .unwrap();
+    let flags = format!(
+        "--tls-cert-path {cert} --tls-key-path {key} --client-api-key-file {clients} --api-key-file {workers}"
+    );
+    let cluster = cluster(Mode::Write, &[""], &["--step-ms 20"], &flags).await;
+    let ask = async |trusted: &Identity, key: &str, tokens| {
+        let connector = tokio_rustls::TlsConnector::from(trusted.client.clone());
+        let stream = connector.connect(
+            "127.0.0.1".try_into().unwrap(),
+            raw(cluster.proxy.ports.clients, "").await,
+        );
+        let body = request_body(Api::Completions, "a", tokens, true).to_string();
+        let mut client = Client::over(stream.await.unwrap()).await.unwrap();
+        client
+            .send(COMPLETIONS, &[("x-api-key", key)], body)
+            .await
+            .unwrap()
+    };
+    let stream = ask(&old, "old", 100).await;
+
+    fs::write(&clients, "\u{feff}new\r\n\r\nnewer\r\n")
+        .and(fs::write(&workers, "new"))
+        .unwrap();
+    fs::copy(new.path("cert"), &cert).unwrap();
+    cluster.proxy.process.signal(Signal::HUP);
+    cluster
+        .proxy
+        .process
+        .logs("stay as they were: --tls-cert-path and --tls-key-path")
+        .await;
+    assert_eq!(ask(&old, "old", 1).await.status, 200);
+
+    fs::copy(new.path("key"), &key).unwrap();
+    cluster.proxy.process.signal(Signal::HUP);
+    cluster.proxy.process.logs("were read again").await;
+    for (key, status) in [("old", 401), ("new", 200), ("newer", 200)] {
+        assert_eq!(ask(&new, key, 1).await.status, status);
+    }
+    assert_eq!(
+        last_leg(&cluster.decode[0]).header("authorization"),
+        Some("Bearer new")
+    );
+    assert_eq!(stream.generated().await.ending, Ending::Finished);
+
+    let (worker, proxy) = (
+        cluster.decode[0].config.address(),
+        cluster.proxy.ports.clients,
+    );
+    run(
+        command(&format!(
+            "{BINARY} drain {worker} --wait --proxy https://{proxy} --ca-path {cert}"
+        )),
+        "",
+    )
+    .await;
+}
+
+#[tokio::test]
 async fn a_worker_with_an_untrusted_certificate_gets_nothing() {
     let (theirs, trusted) = (Identity::new(), Identity::new());
     let flags = format!("--worker-tls --worker-ca-path {}", trusted.path("cert"));

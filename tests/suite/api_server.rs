@@ -189,8 +189,13 @@ impl ApiServer {
         // These name the chart's own ports, which parallel tests would share.
         command
             .env_remove("PDPROXY_ALSO_LISTEN")
-            .env_remove("PDPROXY_PROMETHEUS_ALSO_LISTEN")
-            .env("PDPROXY_PEER_ADDRESS", "127.0.0.1:0");
+            .env_remove("PDPROXY_PROMETHEUS_ALSO_LISTEN");
+        if command
+            .get_envs()
+            .any(|(name, _)| name == "PDPROXY_PEER_ADDRESS")
+        {
+            command.env("PDPROXY_PEER_ADDRESS", "127.0.0.1:0");
+        }
         // Only the addresses are wanted, and only MoRI-IO has one for discovery.
         let skipped = if container["args"][1] == "--kv-connector=moriio" {
             3

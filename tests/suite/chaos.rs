@@ -1,10 +1,13 @@
 //! Ten thousand requests in each mode, among random faults, kills and aborts.
 
+use std::process::Command;
+
+use pdproxy_testkit::chaos::{Scenario, run};
+
 use crate::support::*;
 
 async fn survive(mode: Mode) {
-    let tally =
-        pdproxy_testkit::chaos::run(std::process::Command::new(BINARY), mode, 10_000, 1).await;
+    let tally = run(|| Command::new(BINARY), Scenario::Kills, mode, 10_000, 1).await;
     assert_eq!(tally.values().sum::<u64>(), 10_000);
     // A run in which everything fails, or nothing does, proves nothing.
     assert!(tally["right answer"] > 7_000, "{tally:?}");
@@ -42,4 +45,27 @@ async fn nixl_push_survives_chaos() {
 #[tokio::test]
 async fn mooncake_survives_chaos() {
     survive(Mode::Mooncake).await;
+}
+
+#[tokio::test]
+async fn write_survives_chaos_with_a_roll_out_and_a_takeover() {
+    let tally = run(
+        || Command::new(BINARY),
+        Scenario::DayTwo,
+        Mode::Write,
+        1000,
+        1,
+    )
+    .await;
+    assert!(
+        tally["right answer"] * 2 > tally.values().sum(),
+        "{tally:?}"
+    );
+    for event in [
+        "(versions rolled out)",
+        "(takeovers)",
+        "(restarts at an old port)",
+    ] {
+        assert_eq!(tally[event], 1, "{tally:?}");
+    }
 }

@@ -107,14 +107,33 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
     // The examples' settings have the keys that real engines are started with.
     let printed = run(command(&format!("{BINARY} worker-config --mode write --proxy 127.0.0.1:36367 --prefill 127.0.0.1:8100 --decode 127.0.0.1:8200")), "").await;
     for (role, printed) in ["prefill", "decode"].into_iter().zip(printed.lines()) {
-        let example =
-            api.get(&format!("pod pdproxy-{role}")).await["spec"]["containers"][0]["args"][3]
-                .take();
-        let [mut example, mut printed] = [
-            &example.as_str().unwrap().replace("$(HOST_IP)", "127.0.0.1"),
-            printed,
-        ]
-        .map(|text| serde_json::from_str::<Value>(text).unwrap());
+        let container =
+            api.get(&format!("pod pdproxy-{role}")).await["spec"]["containers"][0].take();
+        let folder = tempfile::tempdir().unwrap();
+        stand_in(folder.path(), "vllm", r#"echo "$5""#);
+        let start = async || {
+            let words: Vec<String> = ["command", "args"]
+                .into_iter()
+                .flat_map(|key| {
+                    serde_json::from_value::<Vec<String>>(container[key].clone()).unwrap()
+                })
+                .collect();
+            let mut shell = command(&words[0]);
+            shell.args(
+                words[1..]
+                    .iter()
+                    .map(|word| word.replace("$(HOST_IP)", "127.0.0.1")),
+            );
+            shell
+                .env("STARTS", folder.path())
+                .env("PATH", format!("{}:/usr/bin:/bin", folder.path().display()));
+            serde_json::from_str::<Value>(&run(shell, "").await).unwrap()
+        };
+        let (mut example, mut printed) = (
+            start().await,
+            serde_json::from_str::<Value>(printed).unwrap(),
+        );
+        assert_ne!(start().await, example, "a restart keeps its handshake port");
         for port in ["handshake_port", "notify_port"] {
             assert!(
                 [&mut example, &mut printed]
@@ -275,7 +294,11 @@ async fn the_slurm_script_starts_a_fleet_and_drains_on_its_signal() {
     stand_in(
         home,
         "srun",
-        &format!(r#"echo "$*" >> {}"#, steps.display()),
+        // The first start on each node fails.
+        &format!(
+            r#"if mkdir {0}$3; then echo "$*" >> {0}.failed; exit 1; fi; echo "$*" >> {0}"#,
+            steps.display()
+        ),
     );
     std::os::unix::fs::symlink(BINARY, home.join("pdproxy")).unwrap();
     let mut job = command(&format!("bash {}", in_repository("deploy/slurm.sbatch")));
@@ -308,6 +331,15 @@ async fn the_slurm_script_starts_a_fleet_and_drains_on_its_signal() {
         launched().lines().count() == 2
     })
     .await;
+    let failed = fs::read_to_string(steps.with_extension("failed")).unwrap();
+    assert_eq!(
+        failed
+            .lines()
+            .filter(|step| !launched().contains(step))
+            .count(),
+        2,
+        "a restart keeps its ports"
+    );
     let start = |step: &str| {
         let config: Value = serde_json::from_str(step.rsplit(' ').next().unwrap()).unwrap();
         let (extra, role) = (

@@ -4,7 +4,7 @@ use std::{cell::Cell, time::Instant};
 
 use crate::{api_server::ApiServer, support::*};
 
-fn start(role: Role, daemon: &Proxy) -> Sim {
+pub fn start(role: Role, daemon: &Proxy) -> Sim {
     Sim::start(SimConfig {
         register: Some(daemon.ports.discovery),
         ..worker(role, Mode::Write, "--step-ms 2")
@@ -12,7 +12,7 @@ fn start(role: Role, daemon: &Proxy) -> Sim {
     .unwrap()
 }
 
-async fn assert_serves(daemon: &Proxy) {
+pub async fn assert_serves(daemon: &Proxy) {
     let body = request_body(Api::Chat, &fastrand::u64(..).to_string(), 5, true);
     let generated = daemon
         .post("/v1/chat/completions", &body)
@@ -25,7 +25,7 @@ async fn assert_serves(daemon: &Proxy) {
     );
 }
 
-async fn until_healthy(daemons: &[&Proxy], workers: usize) {
+pub async fn until_healthy(daemons: &[&Proxy], workers: usize) {
     for daemon in daemons {
         daemon
             .until_metric("pdproxy_worker_healthy", workers as f64)

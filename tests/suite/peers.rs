@@ -11,8 +11,8 @@ const GREETING: &[u8] = b"pdproxy-hints\x01\0\0\0\0\0\0\0\x09";
 
 /// Workers that report no load, so that a daemon can learn of another's only from hints.
 pub struct Fleet {
-    prefill: Vec<Sim>,
-    decode: Vec<Sim>,
+    pub prefill: Vec<Sim>,
+    pub decode: Vec<Sim>,
     flags: String,
     pub peers: [SocketAddr; 3],
 }
@@ -48,11 +48,11 @@ impl Fleet {
         proxy
     }
 
-    async fn daemon(&self, index: usize) -> Proxy {
+    pub async fn daemon(&self, index: usize) -> Proxy {
         self.start(Ports::free(), &self.peer_flags(index)).await
     }
 
-    async fn two_daemons(&self) -> (Proxy, Proxy) {
+    pub async fn two_daemons(&self) -> (Proxy, Proxy) {
         let (a, b) = tokio::join!(self.daemon(0), self.daemon(1));
         until_connected(&[&a, &b]).await;
         (a, b)

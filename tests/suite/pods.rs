@@ -10,7 +10,7 @@ use tokio::{
 use crate::{api_server::ApiServer, support::*};
 
 /// Pods have one port and an address each.
-fn start(role: Role, mode: Mode, host: u8, port: u16) -> Sim {
+pub fn start(role: Role, mode: Mode, host: u8, port: u16) -> Sim {
     Sim::start(SimConfig {
         port,
         ..worker(role, mode, &format!("--host 127.0.0.{host} --step-ms 20"))
@@ -18,7 +18,7 @@ fn start(role: Role, mode: Mode, host: u8, port: u16) -> Sim {
     .unwrap()
 }
 
-async fn create_pod(api: &ApiServer, name: &str, node: &str, labels: Value, sim: &Sim) {
+pub async fn create_pod(api: &ApiServer, name: &str, node: &str, labels: Value, sim: &Sim) {
     let pod = json!({
         "apiVersion": "v1", "kind": "Pod",
         "metadata": {"name": name, "labels": labels, "annotations": {"vllm.ai/bootstrap-port": sim.config.handshake_port.to_string()}},

@@ -126,3 +126,17 @@ async fn the_hash_ring_is_built_by_the_control_thread() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn the_list_of_workers_is_not_rendered_by_a_shard() {
+    let (cluster, _others) = large_fleet("", "").await;
+    let process = &cluster.proxy.process;
+    let cpu_times = || ["shard", "helper"].map(|name| process.cpu_time_of(name));
+    let before = cpu_times();
+    assert_eq!(cluster.proxy.get("/workers").await.status, 200);
+    let after = cpu_times();
+    assert!(
+        after[0] - before[0] < (after[1] - before[1]) / 2,
+        "{before:?} {after:?}"
+    );
+}

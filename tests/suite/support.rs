@@ -85,6 +85,44 @@ pub async fn until_state(proxy: &Proxy, sim: &Sim, state: &str) {
     .await;
 }
 
+/// The worker's path in the worker API.
+pub fn path_of(sim: &Sim) -> String {
+    format!("/workers/{}", sim.config.address())
+}
+
+pub async fn entry_of(proxy: &Proxy, sim: &Sim) -> Value {
+    proxy.get(&path_of(sim)).await.json().await
+}
+
+/// Waits until the worker API gives this value for one member of the worker's entry.
+pub async fn until_entry(proxy: &Proxy, sim: &Sim, member: &str, value: impl Into<Value>) {
+    let value = value.into();
+    eventually(&format!("{member} is {value}"), async || {
+        entry_of(proxy, sim).await[member] == value
+    })
+    .await;
+}
+
+/// Makes an edit that must succeed, and returns its answer.
+pub async fn edit(proxy: &Proxy, line: &str, body: Value) -> Value {
+    let reply = proxy.send(line, &[], body.to_string()).await;
+    let (status, answer) = (reply.status, reply.json().await);
+    assert_eq!(status, 200, "{line}: {answer}");
+    answer
+}
+
+/// A stream that stays open until it is dropped, if its decode worker takes any time over a token.
+pub async fn endless_stream(proxy: &Proxy) -> Reply {
+    let reply = proxy
+        .post(
+            "/v1/completions",
+            &request_body(Api::Completions, "a", 1_000_000, true),
+        )
+        .await;
+    assert_eq!(reply.status, 200);
+    reply
+}
+
 /// Sends bytes as they are, on a connection that stays open until dropped.
 pub async fn raw(address: SocketAddr, bytes: impl AsRef<[u8]>) -> TcpStream {
     let mut stream = TcpStream::connect(address).await.unwrap();

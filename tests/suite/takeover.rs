@@ -24,18 +24,8 @@ pub async fn cluster_for_load(cgroup: &cgroup::Cgroup) -> Cluster {
     cluster.await.ready().await
 }
 
-/// Keeps the proxy draining until dropped.
-async fn endless_stream(proxy: &Proxy) -> Reply {
-    proxy
-        .post(
-            "/v1/completions",
-            &request_body(Api::Completions, "a", 1_000_000, true),
-        )
-        .await
-}
-
 /// A draining process tells its clients to reconnect, and the owner of the ports does not.
-async fn until_owner_answers(proxy: &Proxy) {
+pub async fn until_owner_answers(proxy: &Proxy) {
     eventually("the owner answers", async || {
         let Ok(mut client) = Client::connect(proxy.ports.clients).await else {
             return false;

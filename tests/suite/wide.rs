@@ -1,6 +1,9 @@
 //! MoRI-IO instances that span nodes, and the settings that their workers are started with.
 
-use std::{collections::HashMap, process::Command};
+use std::{
+    collections::{HashMap, HashSet},
+    process::Command,
+};
 
 use crate::support::*;
 
@@ -192,7 +195,7 @@ fn worker_config(flags: &str) -> Result<Vec<Value>, String> {
 #[test]
 fn worker_config_keeps_every_range_on_a_host_apart() {
     let configs = worker_config(
-        "--mode write --proxy 10.0.0.1:26002 --kv-hold-secs 90 --prefill 10.0.0.1:26009,tp=4,pp=2 \
+        "--mode write --proxy 10.0.0.1:26002 --start 0 --kv-hold-secs 90 --prefill 10.0.0.1:26009,tp=4,pp=2 \
          --prefill 10.0.0.2:8100,tp=2 --decode 10.0.0.2:8200,dp=8,tp=2,node=10.0.0.1",
     )
     .unwrap();
@@ -220,6 +223,33 @@ fn worker_config_keeps_every_range_on_a_host_apart() {
             ["kv_consumer", "10.0.0.1", 26026, 26034],
         ])
     );
+}
+
+#[test]
+fn worker_config_gives_each_start_handshake_ports_that_no_worker_on_the_host_has_had() {
+    let layout = "--mode read --proxy a:26520 --prefill a:8100,tp=4 --decode a:26533,tp=2";
+    let ranges = |flags: &str, key: &str| -> Vec<_> {
+        let configs = worker_config(&format!("{layout} {flags}")).unwrap();
+        let first = configs
+            .iter()
+            .map(|config| config["kv_connector_extra_config"][key].as_u64().unwrap());
+        first
+            .zip([4, 2])
+            .flat_map(|(first, width)| first..first + width)
+            .collect()
+    };
+    let mut ports = [ranges("", "notify_port"), vec![26520, 26533]].concat();
+    for start in 0..20 {
+        ports.extend(ranges(&format!("--start {start}"), "handshake_port"));
+    }
+    assert_eq!(
+        ports.iter().collect::<HashSet<_>>().len(),
+        ports.len(),
+        "{ports:?}"
+    );
+
+    let without_a_count: HashSet<_> = (0..4).map(|_| ranges("", "handshake_port")).collect();
+    assert!(without_a_count.len() > 1);
 }
 
 #[test]

@@ -34,7 +34,7 @@ enum Task {
     },
     /// Measure the proxy: `micro` for criterion, or one of the suites that `bench -- --help` lists
     Bench(Rest),
-    /// Run the chaos test at full size; takes --requests N, --seed N and --mode read|write
+    /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write and --scenario kills|day-two
     Chaos(Rest),
     /// Check the proxy against real vLLM engines on the CPU, which takes 8 GB of disk; takes modes, or `manual` for the getting-started page
     E2e(Rest),

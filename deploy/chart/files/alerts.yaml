@@ -59,6 +59,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.worker }} has a warning, such as a port overlap. /workers says how to fix it."
+      - alert: PdproxyStalePeers
+        expr: max by (worker, role) (pdproxy_worker_stale_peers) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.role }} worker {{ $labels.worker }} restarted at its old handshake port. Restart it with a new one from pdproxy worker-config."
       - alert: PdproxyBlocksMayBeStranded
         expr: sum by (action) (increase(pdproxy_cleanups_total{result!="ok"}[15m])) > 0
         for: 1m

@@ -6,7 +6,7 @@
 {{- $prefill := dict "name" "prefill" "role" "kv_producer" "http" 8100 "handshake" 26000 "notify" 26100 }}
 {{- $decode := dict "name" "decode" "role" "kv_consumer" "http" 8200 "handshake" 26200 "notify" 26300 }}
 {{- range list $prefill $decode }}
-{{- $extra := dict "read_mode" $.Values.exampleWorkers.readMode "host_ip" "$(HOST_IP)" "proxy_ip" "$(HOST_IP)" "proxy_ping_port" $.Values.ports.discovery "http_port" .http "handshake_port" .handshake "notify_port" .notify }}
+{{- $extra := dict "read_mode" $.Values.exampleWorkers.readMode "host_ip" "$(HOST_IP)" "proxy_ip" "$(HOST_IP)" "proxy_ping_port" $.Values.ports.discovery "http_port" .http "handshake_port" "NEW_PORT" "notify_port" .notify }}
 ---
 apiVersion: v1
 kind: Pod
@@ -24,7 +24,16 @@ spec:
   containers:
     - name: vllm
       image: {{ $.Values.exampleWorkers.image }}
-      command: [vllm, serve]
+      # Peers would keep stale memory keys for an old handshake port, so each start takes the next of a hundred.
+      command:
+        - bash
+        - -c
+        - |
+          read -r start 2> /dev/null < "$STARTS/count" || start=$RANDOM
+          let "start += 1" "port = {{ .handshake }} + start % 100"
+          echo "$start" > "$STARTS/count"
+          exec vllm serve "${@/\"NEW_PORT\"/$port}"
+        - vllm
       args:
         - {{ quote $.Values.exampleWorkers.model }}
         - --port={{ .http }}
@@ -33,6 +42,7 @@ spec:
       env:
         - name: HOST_IP
           valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+        - {name: STARTS, value: /starts}
       ports:
         - containerPort: {{ .http }}
       resources: {{ toJson $.Values.exampleWorkers.resources }}
@@ -41,8 +51,11 @@ spec:
         capabilities: {add: [IPC_LOCK]}
       volumeMounts:
         - {name: shm, mountPath: /dev/shm}
+        - {name: starts, mountPath: /starts}
   volumes:
     - name: shm
       emptyDir: {medium: Memory}
+    - name: starts
+      emptyDir: {}
 {{- end }}
 {{- end }}

@@ -1,6 +1,7 @@
-//! The subcommands, which inspect a node or a running proxy, or print workers' settings.
+//! The subcommands, which inspect a node or a running proxy, drain a worker, or print workers' settings.
 
 pub(crate) mod doctor;
+pub(crate) mod drain;
 mod port_ranges;
 pub(crate) mod probe;
 pub(crate) mod status;

@@ -2,6 +2,8 @@
 //! `--kv-events-config`.
 //!
 //! Each of those needs two ranges of ports, and this command chooses ranges that do not overlap.
+//! A MoRI-IO worker also needs a handshake port that its peers have not seen, so that range moves
+//! from one start to the next.
 
 use std::{collections::HashMap, ops::Range, process::ExitCode, str::FromStr};
 
@@ -15,6 +17,8 @@ use crate::{
 };
 
 const WORKER: &str = "HOST:PORT[,tp=N][,dp=N][,pp=N][,node=HOST]...";
+/// The handshake ranges move through these ports, counted from `--first-port`.
+const MOVING_PORTS: Range<u32> = 500..3000;
 
 /// Print one line of JSON for each node of each worker: prefill first, in the order given.
 #[derive(Parser)]
@@ -35,6 +39,9 @@ pub(crate) struct Options {
     /// Where each host's ranges start; the default lies below the ports that Linux hands out itself
     #[arg(long, value_name = "PORT", default_value_t = 26000, value_parser = clap::value_parser!(u16).range(1..))]
     first_port: u16,
+    /// A number that grows by one at each restart of a worker, and chooses its handshake port [default: random, or 0 for a worker on several nodes]
+    #[arg(long, value_name = "N")]
+    start: Option<u64>,
     /// The workers' defer_timeout, which must equal the proxy's flag of this name
     #[arg(long, value_name = "SECS")]
     kv_hold_secs: Option<u32>,
@@ -56,6 +63,12 @@ struct Instance {
     tp: u16,
     dp: u16,
     pp: u16,
+}
+
+impl Instance {
+    fn gpus_per_node(&self) -> u32 {
+        u32::from(self.dp) / self.nodes.len() as u32 * u32::from(self.tp) * u32::from(self.pp)
+    }
 }
 
 impl FromStr for Instance {
@@ -139,13 +152,15 @@ fn check(options: &Options) -> Result<()> {
 struct UsedPorts<'a>(HashMap<&'a Host, Vec<Range<u32>>>);
 
 impl<'a> UsedPorts<'a> {
+    fn overlap(&self, hosts: &[Host], start: u32, width: u32) -> Option<&Range<u32>> {
+        let mut in_use = hosts.iter().filter_map(|host| self.0.get(host)).flatten();
+        in_use.find(|range| range.start < start + width && start < range.end)
+    }
+
     /// Reserves the lowest range at or above `first` that is free on all of the hosts.
     fn reserve(&mut self, hosts: &'a [Host], first: u16, width: u32) -> Option<u16> {
         let mut start = u32::from(first);
-        let in_use = || hosts.iter().filter_map(|host| self.0.get(host)).flatten();
-        while let Some(blocker) =
-            in_use().find(|range| range.start < start + width && start < range.end)
-        {
+        while let Some(blocker) = self.overlap(hosts, start, width) {
             start = blocker.end;
         }
         hosts
@@ -189,15 +204,43 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
             .context("the ports run past 65535: lower --first-port")
     };
     // Transfers get their ports first, so that those are the same with and without events.
+    let mut transfers = Vec::new();
+    for (_, instance) in &workers {
+        let mut base = || reserve(&instance.nodes, instance.gpus_per_node());
+        transfers.push([base()?, base()?]);
+    }
+    let mut events = Vec::new();
+    for (_, instance) in &workers {
+        let mut base = || reserve(&instance.nodes, instance.dp.into());
+        events.push(base().and_then(|publisher| Ok([publisher, base()?])));
+    }
+
     let mut configs = Vec::new();
-    for &(role, instance) in &workers {
-        let ranks_per_node = u32::from(instance.dp) / instance.nodes.len() as u32;
-        let width = ranks_per_node * u32::from(instance.tp) * u32::from(instance.pp);
-        let mut base = || reserve(&instance.nodes, width);
+    if options.kv_events {
+        for ((_, instance), ports) in workers.iter().zip(events) {
+            // A rank adds its number in the whole instance to each port. Without the `*`, vLLM's PUB
+            // socket would connect to the address instead of listening on it.
+            let [endpoint, replay] = ports?.map(|port| format!("tcp://*:{port}"));
+            let config = json!({
+                "enable_kv_cache_events": true, "publisher": "zmq",
+                "endpoint": endpoint, "replay_endpoint": replay,
+            });
+            configs.extend(vec![config; instance.nodes.len()]);
+        }
+        return Ok(configs);
+    }
+
+    let ends = workers
+        .iter()
+        .zip(&transfers)
+        .map(|((_, instance), &[_, notify])| u32::from(notify) + instance.gpus_per_node());
+    let stride = ends.max().unwrap_or_default() - u32::from(options.first_port);
+    for (&(role, instance), [first_handshake, notify]) in workers.iter().zip(transfers) {
+        let handshake = handshake_port(options, instance, first_handshake, stride, &used);
         let mut extra = json!({
             "read_mode": options.mode == Some(Mode::Read),
             "proxy_ip": proxy.map(|proxy| &proxy.host), "proxy_ping_port": proxy.map(|proxy| proxy.port),
-            "http_port": instance.http.port, "handshake_port": base()?, "notify_port": base()?,
+            "http_port": instance.http.port, "handshake_port": handshake, "notify_port": notify,
         });
         if let Some(seconds) = options.kv_hold_secs {
             extra["defer_timeout"] = seconds.into();
@@ -207,21 +250,32 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
             configs.push(json!({"kv_connector": "MoRIIOConnector", "kv_role": role, "kv_connector_extra_config": extra}));
         }
     }
-    if !options.kv_events {
-        return Ok(configs);
-    }
-
-    let mut configs = Vec::new();
-    for (_, instance) in workers {
-        // A rank adds its number in the whole instance to each port. Without the `*`, vLLM's PUB
-        // socket would connect to the address instead of listening on it.
-        let mut endpoint =
-            || reserve(&instance.nodes, instance.dp.into()).map(|port| format!("tcp://*:{port}"));
-        let config = json!({
-            "enable_kv_cache_events": true, "publisher": "zmq",
-            "endpoint": endpoint()?, "replay_endpoint": endpoint()?,
-        });
-        configs.extend(vec![config; instance.nodes.len()]);
-    }
     Ok(configs)
+}
+
+/// Start 0 has the range at `first`, and each later one has that range moved by a multiple of
+/// `stride`. All workers' ranges fit into one stride, so no two meet whatever their starts are.
+fn handshake_port(
+    options: &Options,
+    instance: &Instance,
+    first: u16,
+    stride: u32,
+    used: &UsedPorts<'_>,
+) -> u32 {
+    let (first, width) = (u32::from(first), instance.gpus_per_node());
+    let shifts = (MOVING_PORTS.start.max(stride)..MOVING_PORTS.end.saturating_sub(stride))
+        .step_by(stride as usize);
+    let is_free = |&port: &u32| {
+        port + width <= 1 << 16 && used.overlap(&instance.nodes, port, width).is_none()
+    };
+    let ports: Vec<_> = std::iter::once(first)
+        .chain(shifts.map(|shift| first + shift).filter(is_free))
+        .collect();
+    // Each node of a worker may run this command itself, and all must get the same port.
+    let by_default = if instance.nodes.len() > 1 {
+        0
+    } else {
+        fastrand::u64(..)
+    };
+    ports[(options.start.unwrap_or(by_default) % ports.len() as u64) as usize]
 }

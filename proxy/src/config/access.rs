@@ -22,16 +22,16 @@ pub(crate) struct Access {
     /// File that holds --api-key
     #[arg(long, value_name = "PATH", conflicts_with = "api_key")]
     api_key_file: Option<PathBuf>,
-    /// Token that clients must present on every route except the health probes
+    /// Token that clients must present on every route except the health probes; repeat to allow several
     #[arg(long, value_name = "KEY")]
-    client_api_key: Option<String>,
-    /// File that holds --client-api-key
+    client_api_key: Vec<String>,
+    /// File that holds a --client-api-key on each line
     #[arg(long, value_name = "PATH", conflicts_with = "client_api_key")]
     client_api_key_file: Option<PathBuf>,
-    /// Token that lets a caller on any address use the routes that change workers, which otherwise answer only loopback and --admin-allow
+    /// Token that lets a caller on any address use the routes that change workers, which otherwise answer only loopback and --admin-allow; repeat to allow several
     #[arg(long, value_name = "KEY")]
-    admin_api_key: Option<String>,
-    /// File that holds --admin-api-key
+    admin_api_key: Vec<String>,
+    /// File that holds an --admin-api-key on each line
     #[arg(long, value_name = "PATH", conflicts_with = "admin_api_key")]
     admin_api_key_file: Option<PathBuf>,
     /// Networks that, like loopback, may use the routes that change workers without a key
@@ -64,8 +64,8 @@ impl fmt::Debug for Access {
 #[derive(Clone, Default)]
 pub(crate) struct Keys {
     pub worker: Option<Key>,
-    pub client: Option<Key>,
-    pub admin: Option<Key>,
+    pub client: Vec<Key>,
+    pub admin: Vec<Key>,
 }
 
 impl Access {
@@ -74,20 +74,26 @@ impl Access {
     }
 
     pub fn read_keys(&self) -> Result<Keys> {
-        let read = |flag: &str, given: &Option<String>, file: &Option<PathBuf>| {
-            Key::read(given.as_deref(), file.as_deref()).with_context(|| flag.to_owned())
-        };
+        let mut worker = Key::read(
+            "--api-key",
+            self.api_key.as_slice(),
+            self.api_key_file.as_deref(),
+        )?;
+        ensure!(
+            worker.len() <= 1,
+            "--api-key-file: the key is not one line of printable text"
+        );
         Ok(Keys {
-            worker: read("--api-key", &self.api_key, &self.api_key_file)?,
-            client: read(
+            worker: worker.pop(),
+            client: Key::read(
                 "--client-api-key",
                 &self.client_api_key,
-                &self.client_api_key_file,
+                self.client_api_key_file.as_deref(),
             )?,
-            admin: read(
+            admin: Key::read(
                 "--admin-api-key",
                 &self.admin_api_key,
-                &self.admin_api_key_file,
+                self.admin_api_key_file.as_deref(),
             )?,
         })
     }
@@ -100,16 +106,26 @@ pub(crate) struct Key(HeaderValue);
 const SCHEME: &str = "Bearer ";
 
 impl Key {
-    fn read(given: Option<&str>, file: Option<&Path>) -> Result<Option<Self>> {
-        match (given, file) {
-            (Some(text), _) => Self::new(text).map(Some),
-            (None, Some(path)) => {
-                let text = fs::read_to_string(path)
-                    .with_context(|| format!("cannot read {}", path.display()))?;
-                Self::new(text.trim_start_matches('\u{feff}')).map(Some)
-            }
-            (None, None) => Ok(None),
-        }
+    /// Returns the keys that a flag gives, or else those in its file, which must have one.
+    pub fn read(flag: &'static str, given: &[String], file: Option<&Path>) -> Result<Vec<Self>> {
+        let from_file = |path: &Path| {
+            let text = fs::read_to_string(path)
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+            let keys: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
+            ensure!(!keys.is_empty(), "the key is empty");
+            ensure!(
+                keys.len() == 1 || !keys.iter().any(|key| key.starts_with('#')),
+                "{} has a comment, which would count as a key",
+                path.display()
+            );
+            keys.into_iter().map(Self::new).collect()
+        };
+        let keys = file.map_or_else(
+            || given.iter().map(|text| Self::new(text)).collect(),
+            from_file,
+        );
+        keys.context(flag)
     }
 
     pub fn new(text: &str) -> Result<Self> {

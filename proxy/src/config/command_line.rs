@@ -58,6 +58,7 @@ pub(crate) struct Config {
 const OTHER_COMMANDS: &str = "\
 Other commands:
   pdproxy doctor [OPTIONS]  Check what this node supports, and say how to fix what is missing
+  pdproxy drain WORKER      Stop sending requests to a worker, and wait until it may be stopped
   pdproxy probe             Ask one process whether it is ready or alive
   pdproxy status            Print a running proxy's workers as a table
   pdproxy worker-config     Print workers' MoRI-IO or KV event settings, with ports that do not collide
@@ -70,11 +71,13 @@ impl Config {
     pub fn load(mut arguments: Vec<OsString>) -> Result<(Self, Vec<String>)> {
         let command = Self::command().args(compat::arguments());
         environment::add_flags(&command, &mut arguments)?;
+        let unknown_variables = environment::check_unknown(&command)?;
         let matches = command.get_matches_from(arguments);
         let config = Self::from_arg_matches(&matches)?;
         config.serving.check()?;
         config.peers.check(&config.kubernetes)?;
         let warnings = [
+            unknown_variables,
             compat::check(&matches)?,
             compat_variables::check(
                 config.workers.disaggregated && !config.access.has_worker_key(),

@@ -24,7 +24,8 @@ pub(super) fn add_flags(command: &Command, arguments: &mut Vec<OsString>) -> Res
         let is_given = given
             .iter()
             .any(|word| word.split('=').next() == Some(&flag));
-        match env::var(&variable) {
+        // A file with Windows line ends leaves a carriage return in each variable that it sets.
+        match env::var(&variable).map(|value| value.trim_end().to_owned()) {
             // Kubernetes sets PDPROXY_PORT like this if the namespace has a Service named pdproxy.
             Ok(value) if variable.ends_with("_PORT") && value.starts_with("tcp://") => {}
             Ok(value) if !is_given => arguments.extend(
@@ -36,6 +37,39 @@ pub(super) fn add_flags(command: &Command, arguments: &mut Vec<OsString>) -> Res
         }
     }
     Ok(())
+}
+
+/// Returns a warning for each `PDPROXY_` variable that sets no flag. A misspelt key is an error,
+/// because the proxy would serve without it.
+pub(super) fn check_unknown(command: &Command) -> Result<Vec<String>> {
+    let flags = command.get_arguments().filter_map(Arg::get_long);
+    let known: Vec<_> = flags.map(variable_name).collect();
+    let letters = |name: &str| name.to_uppercase().replace(['_', '-', 'S'], "");
+    let mut warnings = Vec::new();
+    for (name, _) in env::vars_os() {
+        let name = name.to_string_lossy().into_owned();
+        if !name.starts_with("PDPROXY_") || known.contains(&name) || describes_a_service(&name) {
+            continue;
+        }
+        warnings.push(
+            match known.iter().find(|known| letters(known) == letters(&name)) {
+                Some(meant) if meant.contains("_KEY") => {
+                    bail!("{name} sets no flag: write {meant}")
+                }
+                Some(meant) => format!("{name} has no effect: write {meant}"),
+                None => format!("{name} has no effect: there is no such flag"),
+            },
+        );
+    }
+    Ok(warnings)
+}
+
+/// Kubernetes sets variables like these for each Service whose name starts with `pdproxy`.
+fn describes_a_service(name: &str) -> bool {
+    ["_SERVICE_HOST", "_SERVICE_PORT", "_TCP", "_UDP"]
+        .iter()
+        .any(|part| name.contains(part))
+        || env::var(name).is_ok_and(|value| value.starts_with("tcp://"))
 }
 
 fn to_arguments(argument: &Arg, flag: String, variable: &str, value: &str) -> Result<Vec<String>> {

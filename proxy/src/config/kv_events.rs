@@ -103,7 +103,8 @@ fn parse_source(value: &str) -> Result<(Endpoint, Vec<ZmqAddress>), String> {
     let (url, addresses) = value
         .split_once('=')
         .ok_or_else(|| format!("{value} is not {SOURCE}"))?;
-    let worker = Endpoint::from_url(url.trim()).map_err(|problem| format!("{url} {problem}"))?;
+    let worker = Endpoint::from_url_or_address(url.trim(), false)
+        .map_err(|problem| format!("{url} {problem}"))?;
     let parse = |text: &str| {
         ZmqAddress::parse(text.trim(), &worker).map_err(|problem| format!("{text} {problem}"))
     };

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::values::{at_least_one, seconds};
+use super::values::{at_least_one, seconds, size_from};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Limits {
     /// Maximum size of a request body
-    #[arg(long, value_name = "BYTES", default_value_t = 512 << 20)]
+    #[arg(long, value_name = "BYTES", default_value_t = 512 << 20, value_parser = |text: &str| size_from::<usize>(1, text))]
     pub max_payload_size: usize,
     /// Maximum memory for all request bodies together
-    #[arg(long, value_name = "BYTES", default_value_t = 2 << 30)]
+    #[arg(long, value_name = "BYTES", default_value_t = 2 << 30, value_parser = |text: &str| size_from::<usize>(1, text))]
     pub max_buffered_bytes: usize,
     /// Maximum number of requests that are served at once
     #[arg(long, value_name = "N", default_value = "32768", value_parser = at_least_one)]

@@ -35,7 +35,7 @@ pub(crate) use self::{
     routing::{PolicyName, Routing},
     serving::{EbpfMode, MAX_EXTRA_ADDRESSES},
     telemetry::{LogFormat, LogLevel, Telemetry},
-    values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size},
+    values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size, seconds},
     version::VllmVersion,
     workers::{ConnectorName, NamedWorker, Nodes, Workers, WriteOrder},
 };

@@ -10,7 +10,7 @@ use super::{
     compat::{self, Handling},
     environment::variable_name,
 };
-use crate::commands::{probe, status, worker_config};
+use crate::commands::{drain, probe, status, worker_config};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/flags.md");
 
@@ -29,6 +29,8 @@ PDPROXY_PORT=8080 PDPROXY_WORKER_URLS='http://10.0.0.1:8000 http://10.0.0.2:8000
 ```
 
 A flag that takes no value is a switch, and is off by default. `...` marks a flag that takes a list.
+A time may have units, as in `90s` or `2m`, and so may a size, as in `512Mi` or `2GB`. A worker's URL may
+be a bare `HOST:PORT`. Names such as `NIXL` or `round-robin` may be in either case, with dashes or underscores.
 `--help` works with every command, and `pdproxy --version` prints the release.
 ";
 
@@ -148,6 +150,7 @@ fn render() -> String {
         proxy_sections(),
         compat_section(),
         DOCTOR.to_owned(),
+        subcommand_section(&drain::Options::command()),
         subcommand_section(&probe::Options::command()),
         subcommand_section(&status::Options::command()),
         subcommand_section(&worker_config::Options::command()),

@@ -8,20 +8,20 @@ use hyper::http::uri::PathAndQuery;
 
 use super::{
     kv_events::KvEvents,
-    values::{fraction, multiplier, positive_seconds, seconds},
+    values::{fraction, multiplier, positive_seconds, seconds, size_from},
 };
 use crate::{endpoint::parse_path_prefix, role::Role};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Routing {
     /// How a worker and DP rank are chosen for each leg [default: cache_aware, and least_loaded for decode]
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
     policy: Option<PolicyName>,
     /// Overrides --policy for prefill legs
-    #[arg(long, value_name = "POLICY")]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
     prefill_policy: Option<PolicyName>,
     /// Overrides --policy for decode legs
-    #[arg(long, value_name = "POLICY")]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
     decode_policy: Option<PolicyName>,
     /// cache_aware ignores a cached prefix that is less than this share of the prompt
     #[arg(long, value_name = "SHARE", default_value = "0.3", value_parser = fraction)]
@@ -33,16 +33,16 @@ pub(crate) struct Routing {
     #[arg(long, value_name = "FACTOR", default_value = "1.5", value_parser = multiplier)]
     pub balance_rel_threshold: f64,
     /// Maximum amount of prompt text that one slot is assumed to have cached; a smaller cache size in the worker's /metrics overrides it
-    #[arg(long, value_name = "BYTES", default_value_t = 32 << 20)]
+    #[arg(long, value_name = "BYTES", default_value_t = 32 << 20, value_parser = |text: &str| size_from::<u64>(0, text))]
     pub max_tree_size: u64,
     /// Memory for cache_aware's index of prefixes
-    #[arg(long, value_name = "BYTES", default_value_t = 16 << 20, value_parser = clap::value_parser!(u32).range(4096..))]
+    #[arg(long, value_name = "BYTES", default_value_t = 16 << 20, value_parser = |text: &str| size_from::<u32>(4096, text))]
     pub prefix_index_bytes: u32,
     /// How long sticky_least_loaded remembers a session that sends nothing
     #[arg(id = "session-idle-secs", long, value_name = "SECS", default_value = "7200", value_parser = positive_seconds,
         env = "VLLM_ROUTER_SLL_SESSION_EXPIRATION_IN_S")]
     pub session_idle: Duration,
-    /// Time between readings of a worker's /metrics; 0 turns them off
+    /// Time between readings of a worker's /metrics; with 0, they are read only when it comes up, fails a leg or is drained
     #[arg(id = "load-check-interval-secs", long, value_name = "SECS", default_value = "1", value_parser = seconds)]
     load_check_interval: Duration,
     /// Time over which a worker that joins a busy fleet is brought up to its full share of requests
@@ -67,14 +67,20 @@ pub(crate) struct Routing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub(crate) enum PolicyName {
-    #[value(alias = "kv_aware")]
+    #[value(aliases = ["cache-aware", "kv_aware", "kv-aware"])]
     CacheAware,
+    #[value(alias = "least-loaded")]
     LeastLoaded,
+    #[value(alias = "round-robin")]
     RoundRobin,
     Random,
+    #[value(alias = "power-of-two")]
     PowerOfTwo,
+    #[value(alias = "consistent-hash")]
     ConsistentHash,
+    #[value(alias = "rendezvous-hash")]
     RendezvousHash,
+    #[value(alias = "sticky-least-loaded")]
     StickyLeastLoaded,
 }
 
@@ -108,15 +114,23 @@ impl Routing {
                 || (role == Role::Decode && decode_uses_them))
     }
 
-    /// Returns `None` if the checks are off, or if nothing would use their results. With
-    /// `is_needed`, something other than this role's policy does.
+    pub fn checks_load(&self) -> bool {
+        !self.load_check_interval.is_zero()
+    }
+
+    /// Returns `None` if the checks are off. They are rare if they only serve to find restarts. With
+    /// `is_needed`, something other than this role's policy uses their results.
     pub fn load_check_interval(&self, role: Role, is_needed: bool) -> Option<Duration> {
+        const FOR_RESTARTS: Duration = Duration::from_secs(5);
         let ignores_load = matches!(
             self.policy(role),
             PolicyName::RoundRobin | PolicyName::Random
         );
-        let is_used = is_needed || !ignores_load;
-        Some(self.load_check_interval).filter(|interval| is_used && !interval.is_zero())
+        self.checks_load()
+            .then(|| match ignores_load && !is_needed {
+                true => self.load_check_interval.max(FOR_RESTARTS),
+                false => self.load_check_interval,
+            })
     }
 
     /// Returns a warning for each flag that has no effect.

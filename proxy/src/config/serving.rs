@@ -3,7 +3,7 @@
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use hyper::header::{HeaderName, HeaderValue};
+use hyper::header::{HeaderName, HeaderValue, InvalidHeaderValue};
 
 use super::values::ListenAddress;
 
@@ -34,14 +34,19 @@ pub(crate) struct Serving {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(pdproxy_ebpf::MAX_SHARDS)))]
     shards: Option<u32>,
     /// Whether to load the eBPF programs; with `require`, the proxy exits if one cannot be attached
-    #[arg(long, value_name = "MODE", default_value = "auto")]
+    #[arg(long, value_name = "MODE", default_value = "auto", ignore_case = true)]
     pub ebpf: EbpfMode,
     /// Headers that may hold a client's request id; the first one present is echoed as X-Request-Id
     #[arg(long, value_name = "HEADER", num_args = 0.., default_values = ["x-request-id", "x-correlation-id", "x-trace-id", "request-id"])]
     pub request_id_headers: Vec<HeaderName>,
     /// Origins whose web pages may read responses [default: any]
-    #[arg(long, value_name = "ORIGIN", num_args = 0..)]
+    #[arg(long, value_name = "ORIGIN", num_args = 0.., value_delimiter = ',', value_parser = origin)]
     pub cors_allowed_origins: Vec<HeaderValue>,
+}
+
+/// Browsers send an origin in lower case, and without a final slash.
+fn origin(text: &str) -> Result<HeaderValue, InvalidHeaderValue> {
+    text.trim_end_matches('/').to_ascii_lowercase().parse()
 }
 
 impl Serving {

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::values::number_within;
+use super::values::seconds_within;
 
 /// The process that is being replaced waits 30 s for its successor, which also needs time to start.
 fn wait_seconds(text: &str) -> Result<Duration, String> {
-    number_within(text, 0.0..=20.0).map(Duration::from_secs_f64)
+    seconds_within(text, 0.0..=20.0)
 }
 
 #[derive(Clone, Debug, Args)]

@@ -11,7 +11,12 @@ pub(crate) struct Telemetry {
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     pub log_level: LogLevel,
     /// How log lines are written
-    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    #[arg(
+        long,
+        value_name = "FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
     pub log_format: LogFormat,
     /// Log one line for each request, whatever the level
     #[arg(long)]

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use ipnet::IpNet;
 
 use crate::timer::NEVER;
@@ -81,12 +82,20 @@ pub(super) fn number_within(text: &str, range: RangeInclusive<f64>) -> Result<f6
     })
 }
 
-pub(super) fn seconds(text: &str) -> Result<Duration, String> {
-    number_within(text, 0.0..=NEVER.as_secs_f64()).map(Duration::from_secs_f64)
+/// Parses a number of seconds, or a time with units such as `90s` or `1h 30m`.
+pub(super) fn seconds_within(text: &str, range: RangeInclusive<f64>) -> Result<Duration, String> {
+    let with_units = humantime::parse_duration(text).map(|time| time.as_secs_f64().to_string());
+    number_within(with_units.as_deref().unwrap_or(text), range)
+        .map(Duration::from_secs_f64)
+        .map_err(|expected| format!("{expected}, or a time such as 90s within that many seconds"))
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
+    seconds_within(text, 0.0..=NEVER.as_secs_f64())
 }
 
 pub(super) fn positive_seconds(text: &str) -> Result<Duration, String> {
-    number_within(text, 0.001..=NEVER.as_secs_f64()).map(Duration::from_secs_f64)
+    seconds_within(text, 0.001..=NEVER.as_secs_f64())
 }
 
 /// Parses a time limit in seconds, where 0 means no limit.
@@ -95,7 +104,17 @@ pub(super) fn seconds_or_never(text: &str) -> Result<Duration, String> {
 }
 
 pub(super) fn milliseconds(text: &str) -> Result<Duration, String> {
-    seconds(text).map(|duration| duration / 1000)
+    let is_bare = text.parse::<f64>().is_ok();
+    seconds(text).map(|time| if is_bare { time / 1000 } else { time })
+}
+
+/// Parses a number of bytes, or a size with a unit such as `512Mi` or `2GB`.
+pub(super) fn size_from<T: TryFrom<u64>>(least: u64, text: &str) -> Result<T, String> {
+    let bytes = text.parse::<ByteSize>().map(|size| size.as_u64());
+    let bytes = bytes.ok().filter(|&bytes| bytes >= least);
+    let bytes =
+        bytes.ok_or_else(|| format!("expected a size such as 512Mi, and at least {least}"))?;
+    bytes.try_into().map_err(|_| "the size is too large".into())
 }
 
 pub(super) fn fraction(text: &str) -> Result<f64, String> {

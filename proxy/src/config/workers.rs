@@ -21,7 +21,12 @@ pub(crate) struct Workers {
     #[arg(id = "vllm-pd-disaggregation", long)]
     pub disaggregated: bool,
     /// The KV connector that the workers use
-    #[arg(long, value_name = "CONNECTOR", default_value = "nixl")]
+    #[arg(
+        long,
+        value_name = "CONNECTOR",
+        default_value = "nixl",
+        ignore_case = true
+    )]
     pub kv_connector: ConnectorName,
     /// Address on which workers register over ZMQ, such as 0.0.0.0:36367
     #[arg(long, value_name = "HOST:PORT")]
@@ -56,8 +61,11 @@ pub(crate) struct Workers {
     #[arg(long, value_name = "N", value_parser = values::parallel_size)]
     pub moriio_dp_size: Option<u16>,
     /// Order of the legs in MoRI-IO WRITE, NIXL push and Mooncake; `auto` is concurrent where that is safe
-    #[arg(long, value_name = "ORDER", default_value = "auto")]
+    #[arg(long, value_name = "ORDER", default_value = "auto", ignore_case = true)]
     pub write_order: WriteOrder,
+    /// Pair MoRI-IO workers although one has restarted at its old handshake port, for a vLLM that copes with that
+    #[arg(long)]
+    pub allow_stale_pairs: bool,
     /// Treat every worker as this vLLM release, whatever its /version says
     #[arg(long, value_name = "VERSION")]
     pub assume_vllm_version: Option<VllmVersion>,
@@ -67,6 +75,7 @@ pub(crate) struct Workers {
 pub(crate) enum ConnectorName {
     Nixl,
     Mooncake,
+    #[value(aliases = ["mori-io", "mori_io"])]
     Moriio,
 }
 
@@ -133,7 +142,8 @@ impl Workers {
         for_role.unwrap_or(self.intra_node_data_parallel_size)
     }
 
-    pub fn named(&self) -> Result<Vec<NamedWorker>> {
+    /// `tls` is for URLs that name no scheme.
+    pub fn named(&self, tls: bool) -> Result<Vec<NamedWorker>> {
         let mut named: Vec<NamedWorker> = Vec::new();
         let lists = [
             ("--prefill", Role::Prefill, &self.prefill),
@@ -143,13 +153,14 @@ impl Workers {
         for (flag, role, words) in lists.into_iter().filter(|_| !self.uses_moriio()) {
             let mut words = words.iter().peekable();
             while let Some(url) = words.next() {
-                let endpoint = Endpoint::from_url(url)
+                let endpoint = Endpoint::from_url_or_address(url, tls)
                     .map_err(|problem| anyhow!("{flag}: {url} {problem}"))?;
                 ensure!(
                     named.iter().all(|other| other.endpoint != endpoint),
                     "{flag}: {url} is named twice"
                 );
-                let port = words.next_if(|word| role == Role::Prefill && !word.contains("://"));
+                let port =
+                    words.next_if(|word| role == Role::Prefill && !word.contains([':', '.']));
                 let port = port
                     .filter(|port| !port.eq_ignore_ascii_case("none"))
                     .map(|port| parse_port(port));
@@ -189,7 +200,7 @@ impl Workers {
             self.uses_moriio() || (self.moriio_nodes.is_empty() && self.moriio_dp_size.is_none()),
             "--moriio-nodes and --moriio-dp-size need --kv-connector moriio"
         );
-        self.named()?;
+        self.named(false)?;
 
         let mut warnings = Vec::new();
         if has_prefill_or_decode && self.uses_moriio() {

@@ -16,7 +16,7 @@ use super::{
     signals::Signals,
     takeover::{Identity, PortOwnership, Requester, Successor, TakeoverOutcome},
 };
-use crate::timer::NEVER;
+use crate::{supervisor, timer::NEVER};
 
 /// How long to keep listening after a takeover, so that TCP handshakes under way can complete.
 const HANDSHAKE_GRACE: Duration = Duration::from_millis(200);
@@ -102,7 +102,14 @@ impl Lifecycle {
             ownership.offer(requester, state, router).await
         };
         match offer.await {
-            Ok(successor) => Ok(Some(successor)),
+            Ok(successor) => {
+                // The successor has legs of its own by the time that it hands the ports back.
+                let (siblings, id) = (self.node.siblings.clone(), successor.sibling);
+                supervisor::spawn("the watch of a sibling", async move {
+                    siblings.add(id.into_iter().collect()).await
+                });
+                Ok(Some(successor))
+            }
             Err(error) => {
                 warn!("a takeover failed, so this process goes on serving: {error:#}");
                 // The other process may already have attached its eBPF programs, so ours are

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
-use super::{scrape::Exporter, takeover::TakeoverState};
+use super::{scrape::Exporter, siblings::Siblings, takeover::TakeoverState};
 use crate::{
     discovery,
     fleet::SlotsByHash,
@@ -29,6 +29,7 @@ use crate::{
 pub(crate) struct Node {
     pub server: Arc<Server>,
     pub ports: Ports,
+    pub siblings: Rc<Siblings>,
     kernel: Rc<RefCell<Kernel>>,
     exporter: Rc<Exporter>,
     shards: Vec<ShardHandle>,
@@ -56,6 +57,7 @@ impl Node {
         ports: Ports,
         shards: Vec<ShardHandle>,
         peers: Option<PeersHandle>,
+        siblings: Rc<Siblings>,
     ) -> Self {
         let (server, kernel) = (exporter.server.clone(), exporter.kernel.clone());
         Self {
@@ -66,6 +68,7 @@ impl Node {
             exporter,
             shards,
             peers,
+            siblings,
             closing: Vec::new(),
             control_ports: None,
         }
@@ -175,6 +178,7 @@ impl Node {
             fleet: self.server.fleet.record(),
             addresses: self.ports.addresses(),
             xdp: xdp.transpose()?,
+            siblings: self.siblings.ids(),
             is_ready: self.server.unready_reason().is_none(),
         })
     }

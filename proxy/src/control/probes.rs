@@ -3,14 +3,18 @@
 //! A daemon probes its own workers all the time. It probes another daemon's workers only when it
 //! has a reason to doubt what that daemon reports.
 
-use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::future::join3;
-use hyper::http::uri::PathAndQuery;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::{adoption, model_checks, reports, sleep::SleepState};
+use super::{model_checks, reports, sleep::SleepState, worker_metrics};
 use crate::{
     config::Config,
     connector,
@@ -33,8 +37,12 @@ const RECOUNT_RANKS_AFTER: Duration = Duration::from_secs(5);
 struct Learned {
     version: bool,
     models: Option<Instant>,
-    ranks: Option<Instant>,
+    metrics: Option<Instant>,
     lacks_ranks: bool,
+    /// The worker's count of restarts at the time.
+    restarts: u32,
+    /// A drain that lasts until a restart ends only once we know what the new process serves.
+    ends_drain: bool,
 }
 
 struct Prober {
@@ -110,7 +118,14 @@ impl Prober {
                 // We forgot its engines when it went down, and its daemon may not report for minutes.
                 self.learn_engines(worker, probe).await;
             }
-            self.record(worker, &result);
+            // A worker that comes back may have other weights, so its old root must not pair it.
+            let is_unidentified = result.is_ok()
+                && learned.models.is_none()
+                && !worker.is_remote()
+                && worker.is_down_with_known_root();
+            if !is_unidentified {
+                self.record(worker, &result);
+            }
             // Say why a new worker gets no traffic, but only once for each kind of fault.
             if let (HealthStatus::Starting, Err(error)) = (worker.health(), &result)
                 && last_fault.replace(error.fault.label()) != Some(error.fault.label())
@@ -194,17 +209,23 @@ impl Prober {
         learned: &mut Learned,
         needs_engines: bool,
     ) {
-        // A worker that was down may have come back as another release.
-        if !worker.health().passes_probes() {
-            *learned = Learned::default();
+        // A worker that was down may have come back as another release, or with other weights.
+        let restarts = worker.restarts.load(Relaxed);
+        if !worker.health().passes_probes() || learned.restarts != restarts {
+            let ends_drain = learned.ends_drain || learned.restarts != restarts;
+            *learned = Learned {
+                restarts,
+                ends_drain,
+                ..Learned::default()
+            };
         }
         if probe.is_ok() && !learned.version {
             learned.version = self.learn_version(worker).await;
         }
-        let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
         let is_due = |at: Instant| learned.lacks_ranks && at.elapsed() > RECOUNT_RANKS_AFTER;
-        if probe.is_ok() && gets_rank_header && learned.ranks.is_none_or(is_due) {
-            self.learn_ranks(worker, learned).await;
+        if probe.is_ok() && learned.metrics.is_none_or(is_due) {
+            self.learn_from_metrics(worker, learned, needs_engines)
+                .await;
         }
         if probe.is_ok()
             && learned
@@ -213,9 +234,9 @@ impl Prober {
             && learn_models(&self.fleet, &self.upstream, worker, &self.config.health).await
         {
             learned.models = Some(Instant::now());
-        }
-        if probe.is_ok() {
-            adoption::check_age(&self.upstream, worker, &self.config.health).await;
+            if std::mem::take(&mut learned.ends_drain) {
+                self.fleet.end_drain_until_restart(&worker.name);
+            }
         }
         if needs_engines {
             self.learn_engines(worker, probe).await;
@@ -249,20 +270,25 @@ impl Prober {
         true
     }
 
-    async fn learn_ranks(&self, worker: &Arc<Worker>, learned: &mut Learned) {
-        let target = PathAndQuery::from_static("/metrics");
-        let answer = self
-            .upstream
-            .get(worker, &target, &self.config.health)
-            .await;
-        let ranks = match answer.map_err(|error| error.fault) {
-            Ok(text) => reports::owned_ranks(&String::from_utf8_lossy(&text)),
-            Err(fault) if fault.is_final_answer() => None,
-            Err(_) => return,
+    /// This comes before a worker is admitted, so that a restart is known before any leg is sent.
+    async fn learn_from_metrics(
+        &self,
+        worker: &Arc<Worker>,
+        learned: &mut Learned,
+        needs_engines: bool,
+    ) {
+        let Some(text) = reports::read(&self.config, &self.fleet, &self.upstream, worker).await
+        else {
+            return;
         };
-        learned.ranks = Some(Instant::now());
-        learned.lacks_ranks = ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
-        self.fleet.learn(worker, |info| info.ranks = ranks);
+        learned.metrics = Some(Instant::now());
+        let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
+        if gets_rank_header {
+            let ranks = worker_metrics::owned_ranks(&text);
+            learned.lacks_ranks =
+                ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
+            self.fleet.learn(worker, |info| info.ranks = ranks);
+        }
     }
 
     /// A restart gives new engine ids and shows in no other way, so every probe asks again.

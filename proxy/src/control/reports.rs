@@ -1,23 +1,23 @@
-//! Reads each worker's `/metrics`, so that traffic from elsewhere counts towards its load.
+//! Reads each worker's `/metrics` now and then. They show the traffic that it has from elsewhere,
+//! and a restart that was too quick for the probes.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    num::NonZeroU16,
-    sync::Arc,
-};
+use std::{sync::Arc, time::Duration};
 
-use hyper::http::uri::PathAndQuery;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
+use super::{adoption, worker_metrics::Reading};
 use crate::{
     config::Config,
-    fleet::{Fleet, LoadReport, Mode, OwnedRanks, Worker},
+    fleet::{AdminState, Fleet, Mode, Worker},
     role::Role,
+    timer::NEVER,
     upstream::Upstream,
 };
 
-/// Far above any real engine's gauges, and low enough that no sum of loads overflows.
-const MAX_GAUGE: f64 = 1e6;
+/// The least time between two readings, however many legs fail.
+const MIN_PAUSE: Duration = Duration::from_millis(250);
+/// A large worker's metrics take half a megabyte, so a daemon with many reads each less often.
+const BYTES_PER_SECOND: f64 = 32e6;
 
 /// Does nothing for another daemon's worker, whose load that daemon reports.
 pub(super) async fn follow(
@@ -26,199 +26,67 @@ pub(super) async fn follow(
     upstream: &Upstream,
     worker: &Arc<Worker>,
 ) {
+    if worker.is_remote() {
+        return;
+    }
     // The planner must know whether a READ decode worker has a prefix cache to warm.
     let is_needed = (worker.spec.role, worker.spec.mode()) == (Role::Decode, Some(Mode::Read));
-    let Some(interval) = config
+    let interval = config
         .routing
-        .load_check_interval(worker.spec.role, is_needed)
-        .filter(|_| !worker.is_remote())
-    else {
-        return;
-    };
-    let (path, mut prompt_tokens) = (PathAndQuery::from_static("/metrics"), 0.0);
+        .load_check_interval(worker.spec.role, is_needed);
+    let (shortest, mut pause) = (
+        interval.map_or(MIN_PAUSE, |interval| interval.min(MIN_PAUSE)),
+        Duration::ZERO,
+    );
     loop {
-        let asked = worker.leg_counts();
-        let answer = match worker.health().passes_probes() {
-            true => upstream.get(worker, &path, &config.health).await.ok(),
+        let rest = interval.map_or(NEVER, |interval| {
+            interval.max(pause).saturating_sub(shortest)
+        });
+        let _ = timeout(rest, worker.scrape_now.notified()).await;
+        let text = match worker.health().passes_probes() {
+            true => read(config, fleet, upstream, worker).await,
             false => None,
         };
-        let reading = answer.map(|text| Reading::of(&String::from_utf8_lossy(&text), asked.len()));
-        // A counter that falls shows a restart that was too quick for the probes.
-        if let Some(reading) = &reading
-            && reading.prompt_tokens < std::mem::replace(&mut prompt_tokens, reading.prompt_tokens)
-        {
-            worker.forget_prefixes();
+        if text.is_none() {
+            fleet.record_load_reports(worker, Vec::new(), &[]);
         }
-        fleet.record_load_reports(worker, reading.unwrap_or_default().ranks, &asked);
-        sleep(interval).await;
+        let all_bytes = text.map_or(0, |text| text.len()) * fleet.snapshot().own_workers;
+        pause = Duration::from_secs_f64(all_bytes as f64 / BYTES_PER_SECOND);
+        sleep(shortest).await;
     }
 }
 
-#[derive(Default)]
-struct Reading {
-    ranks: Vec<LoadReport>,
-    prompt_tokens: f64,
-}
-
-fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
-    let value = labels
-        .split(',')
-        .find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\""))?;
-    value.strip_suffix('"')
-}
-
-/// A vLLM sample's name, labels and value.
-fn sample(line: &str) -> Option<(&str, &str, f64)> {
-    let (series, value) = line.strip_prefix("vllm:")?.rsplit_once(' ')?;
-    let (name, labels) = series.split_once('{').unwrap_or((series, ""));
-    let value = value
-        .parse()
-        .ok()
-        .filter(|value: &f64| value.is_finite() && *value >= 0.0)?;
-    Some((name, labels.trim_end_matches('}'), value))
-}
-
-/// Whether a worker's metrics give the sleep state of its engines, and all of them are awake.
-pub(super) fn says_awake(text: &str) -> bool {
-    let samples = text.lines().filter_map(sample);
-    let awake = samples.filter(|&(name, labels, _)| {
-        name == "engine_sleep_state" && label(labels, "sleep_state") == Some("awake")
-    });
-    awake.map(|(_, _, value)| value).reduce(f64::min) == Some(1.0)
-}
-
-/// The ranks that a worker's metrics are labelled with, unless there are none or they have gaps.
-pub(super) fn owned_ranks(text: &str) -> Option<OwnedRanks> {
-    let engines: BTreeSet<u16> = text
-        .lines()
-        .filter_map(sample)
-        .filter(|&(name, ..)| name == "num_requests_running")
-        .filter_map(|(_, labels, _)| label(labels, "engine")?.parse().ok())
-        .collect();
-    let (&first, &last) = engines.first().zip(engines.last())?;
-    let count = NonZeroU16::new(engines.len().try_into().ok()?)?;
-    (last - first == count.get() - 1).then_some(OwnedRanks { first, count })
-}
-
-impl Reading {
-    fn of(text: &str, ranks: usize) -> Self {
-        let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, LoadReport>::new(), 0.0);
-        let mut stated_sizes = BTreeMap::new();
-        for (name, labels, value) in text.lines().filter_map(sample) {
-            let number = |name| label(labels, name).and_then(|text| text.parse::<u32>().ok());
-            let engine = || number("engine").unwrap_or(0) as u16;
-            match name {
-                "num_requests_running" | "num_requests_waiting" => {
-                    let report = engines.entry(engine()).or_default();
-                    report.requests = (f64::from(report.requests) + value).min(MAX_GAUGE) as u32;
-                }
-                "kv_cache_usage_perc" => {
-                    engines.entry(engine()).or_default().kv_usage = value.min(1.0)
-                }
-                "cache_config_info" => {
-                    let (report, size) = (
-                        engines.entry(engine()).or_default(),
-                        number("num_gpu_blocks").zip(number("block_size")),
-                    );
-                    report.kv_tokens = size
-                        .and_then(|(blocks, tokens)| blocks.checked_mul(tokens))
-                        .filter(|&tokens| tokens > 0);
-                    let stated = number("kv_cache_size_tokens").filter(|&tokens| tokens > 0);
-                    stated_sizes.extend(stated.map(|tokens| (engine(), tokens)));
-                    report.lacks_prefix_cache =
-                        label(labels, "enable_prefix_caching") == Some("False");
-                }
-                "prompt_tokens_total" => prompt_tokens += value,
-                _ => {}
-            }
-        }
-        // Each engine's line gives the total blocks of all engines behind its API server. A size
-        // in tokens is for one engine, and unlike the blocks it is right for hybrid models too.
-        let count = engines.len() as u32;
-        for (engine, report) in &mut engines {
-            let from_blocks = report.kv_tokens.map(|tokens| tokens / count);
-            report.kv_tokens = stated_sizes.get(engine).copied().or(from_blocks);
-        }
-        // A second node numbers its engines from its first rank, so we go by their order. If we
-        // see the worker as one slot, it balances over its engines itself, and they are summed.
-        let mut engines = engines.into_values();
-        let mut ranks: Vec<_> = engines.by_ref().take(ranks).collect();
-        if let [only] = &mut ranks[..] {
-            for engine in engines {
-                only.requests = only
-                    .requests
-                    .saturating_add(engine.requests)
-                    .min(MAX_GAUGE as u32);
-                only.kv_usage = only.kv_usage.min(engine.kv_usage);
-            }
-        }
-        Self {
-            ranks,
-            prompt_tokens,
-        }
+/// Reads the metrics once, and tells the fleet what they say. Returns their text, which is empty if
+/// the worker has none, or `None` if asking again might get an answer.
+pub(super) async fn read(
+    config: &Config,
+    fleet: &Fleet,
+    upstream: &Upstream,
+    worker: &Arc<Worker>,
+) -> Option<String> {
+    let asked = worker.leg_counts();
+    let bytes = upstream
+        .get_final(worker, "/metrics", &config.health)
+        .await?;
+    let text = String::from_utf8(bytes.into()).unwrap_or_default();
+    let reading = Reading::of(&text, asked.len());
+    adoption::check_age(worker, reading.process.started_at);
+    if worker.adopted_renewal().is_none() {
+        fleet.observe_process(worker, reading.process);
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const TEXT: &str = r#"# HELP vllm:num_requests_running Number of requests in model execution batches.
-vllm:num_requests_running{engine="10",model_name="a b"} 5.0
-vllm:num_requests_running{engine="9",model_name="a b"} 1.0
-vllm:num_requests_waiting{engine="9",model_name="a b"} 2.0
-vllm:num_requests_waiting{engine="10",model_name="a b"} NaN
-vllm:num_requests_waiting_by_reason{engine="9",reason="capacity"} 2.0
-vllm:kv_cache_usage_perc{engine="9",model_name="a b"} 0.25
-vllm:kv_cache_usage_perc{engine="10",model_name="a b"} 1e300
-vllm:prompt_tokens_total{engine="9"} 70.0
-vllm:prompt_tokens_total{engine="10"} 7.0
-vllm:cache_config_info{block_size="16",enable_prefix_caching="False",engine="9",mamba_block_size="None",num_gpu_blocks="100"} 1.0
-vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="10",num_gpu_blocks="None"} 1.0
-"#;
-
-    #[test]
-    fn a_cache_size_in_tokens_is_preferred_to_the_blocks_and_is_not_divided() {
-        let text = r#"vllm:cache_config_info{block_size="16",engine="0",kv_cache_size_tokens="300",num_gpu_blocks="100"} 1.0
-vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="None",num_gpu_blocks="100"} 1.0"#;
-        let ranks = Reading::of(text, 2).ranks;
-        let sizes: Vec<_> = ranks.iter().map(|rank| rank.kv_tokens).collect();
-        assert_eq!(sizes, [Some(300), Some(800)]);
-    }
-
-    #[test]
-    fn a_worker_owns_the_ranks_that_label_its_metrics() {
-        let owned = |text: &str| owned_ranks(text).map(|ranks| (ranks.first, ranks.count.get()));
-        assert_eq!(owned(TEXT), Some((9, 2)));
-        assert_eq!(owned(&TEXT.replace("\"10\"", "\"11\"")), None);
-        assert_eq!(owned("vllm:num_requests_running 1.0"), None);
-    }
-
-    #[test]
-    fn engines_are_ranks_in_their_order_and_junk_is_left_out() {
-        let first = LoadReport {
-            requests: 3,
-            kv_usage: 0.25,
-            kv_tokens: Some(800),
-            lacks_prefix_cache: true,
-        };
-        let second = LoadReport {
-            requests: 5,
-            kv_usage: 1.0,
-            ..LoadReport::default()
-        };
-        let reading = Reading::of(TEXT, 2);
-        assert_eq!(
-            (reading.ranks, reading.prompt_tokens),
-            (vec![first, second], 77.0)
-        );
-        assert_eq!(
-            Reading::of(TEXT, 1).ranks,
-            [LoadReport {
-                requests: 8,
-                ..first
-            }]
-        );
-        assert_eq!(Reading::of("<html>vllm: 1\nvllm:", 1).ranks, []);
-    }
+    // With no later reading to replace it, a report must not go on counting as load.
+    let is_followed = !worker.is_remote() && config.routing.checks_load();
+    let is_drained = || {
+        fleet
+            .snapshot()
+            .member(worker.id)
+            .is_some_and(|member| member.admin_state != AdminState::Active)
+    };
+    let reports = if is_followed || is_drained() {
+        reading.ranks
+    } else {
+        Vec::new()
+    };
+    fleet.record_load_reports(worker, reports, &asked);
+    Some(text)
 }

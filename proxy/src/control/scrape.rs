@@ -160,6 +160,9 @@ impl Exporter {
         let (server, kernel) = (&self.server, self.kernel.borrow());
         gauge!(series::READY).set(u8::from(server.unready_reason().is_none()));
         gauge!(series::DAEMONS).set(server.fleet.daemons());
+        for (group, weight) in server.fleet.group_weights() {
+            gauge!(series::GROUP_WEIGHT, "group" => group).set(weight);
+        }
         gauge!(series::CLEANUPS_PENDING).set(server.exchanges.cleanups.len() as f64);
         gauge!(series::BUFFERED_BYTES).set(server.exchanges.uploads.buffered_bytes() as f64);
         gauge!(series::QUEUED).set(server.exchanges.admission.queued() as f64);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hyper::http::uri::PathAndQuery;
 
-use super::reports;
+use super::worker_metrics;
 use crate::{config::HealthChecks, fleet::Worker, upstream::Upstream};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -48,5 +48,5 @@ impl SleepState {
 async fn is_only_paused(upstream: &Upstream, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
     let target = PathAndQuery::from_static("/metrics");
     let metrics = upstream.get(worker, &target, checks).await;
-    metrics.is_ok_and(|text| reports::says_awake(&String::from_utf8_lossy(&text)))
+    metrics.is_ok_and(|text| worker_metrics::says_awake(&String::from_utf8_lossy(&text)))
 }

@@ -1,13 +1,13 @@
-//! Runs the control thread's periodic jobs: expiring silent workers, advancing warm-ups, comparing
-//! workers' speeds, collecting the shards' metrics and updating the XDP program's tables.
+//! Runs the control thread's periodic jobs, such as expiring silent workers, collecting the shards'
+//! metrics and updating the XDP program's tables.
 
 use std::{rc::Rc, time::Duration};
 
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::scrape::Exporter;
-use crate::kernel::GuardedPorts;
+use super::{memory::IdleMemory, scrape::Exporter};
+use crate::{kernel::GuardedPorts, upstream::spare_sockets};
 
 const TICK: Duration = Duration::from_millis(500);
 const TICKS_PER_TREND_SAMPLE: u64 = 4;
@@ -17,8 +17,14 @@ const TICKS_PER_ADDRESS_CHECK: u64 = 10;
 pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
     let fleet = &exporter.server.fleet;
     let mut last_succeeded = true;
+    let mut memory = IdleMemory::default();
+    memory.return_if_grown(&exporter.server);
     for tick in 1.. {
         sleep(TICK).await;
+        spare_sockets::refill();
+        memory.return_if_grown(&exporter.server);
+        fleet.eject_abandoned();
+        fleet.follow_drains();
         fleet.expire();
         fleet.continue_warm_ups();
         fleet.compare_speeds();

@@ -49,6 +49,17 @@ fn record_worker(member: &Member, arrivals: Option<Arrivals>) {
         Label::new("cause", worker.cause().unwrap_or("none")),
     ];
     gauge!(series::WORKER_STATE, [&labels[..], &state].concat()).set(1);
+    if let Some(group) = &member.group.name {
+        let group = [Label::new("group", group.clone())];
+        gauge!(series::WORKER_GROUP, [&labels[..], &group].concat()).set(1);
+    }
+    if worker.spec.moriio.is_some() {
+        gauge!(series::WORKER_STALE_PEERS, labels.iter()).set(member.stale_peers as f64);
+    }
+    for (decode, total) in worker.failed_pairs.totals() {
+        counter!(series::PAIR_FAILURES, "prefill" => worker.name.clone(), "decode" => decode)
+            .absolute(total);
+    }
     record_slots(worker, &labels);
     let as_vllm_router = match worker.spec.role {
         Role::Prefill => Some([series::PD_PREFILL_REQUESTS, series::PD_PREFILL_ERRORS]),

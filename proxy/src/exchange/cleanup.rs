@@ -8,11 +8,11 @@ use std::{rc::Rc, time::Duration};
 use futures_util::future::join;
 use tokio::{
     sync::Semaphore,
-    task::spawn_local,
     time::{Instant, sleep, timeout, timeout_at},
 };
 
 use super::{
+    context::ShardContext,
     leg::LegSender,
     notify::{self, count_cleanup},
     request::ClientRequest,
@@ -21,8 +21,9 @@ use super::{
 use crate::{
     body::Output,
     connector::{Delivery, NotifyMessage, Order},
+    error::LegError,
     fleet::{Cost, Slot},
-    upstream::Reuse,
+    upstream::{Connection, Reuse, spare_sockets},
 };
 
 const ONE_TOKEN_LEG: &str = "one_token_leg";
@@ -34,8 +35,8 @@ const ENGINE_DELAY: Duration = Duration::from_secs(1);
 /// No clean-up is ever dropped. With this many pending, new transfers are refused instead.
 pub(super) const MAX_PENDING: usize = 16_384;
 
-/// Bounds the tasks of [`watch_prefill`].
-static WATCHES: Semaphore = Semaphore::const_new(MAX_PENDING);
+/// Bounds the tasks of [`fail_write_after_hold`].
+static LATE_MESSAGES: Semaphore = Semaphore::const_new(MAX_PENDING);
 
 pub(super) fn is_needed(transfer: &Transfer) -> bool {
     !matches!(
@@ -94,8 +95,7 @@ async fn close_legs(transfer: &mut Transfer) {
 async fn fetch_with_one_token(transfer: &mut Transfer, request: &ClientRequest, deadline: Instant) {
     let context = transfer.context.clone();
     for decode in decode_candidates(transfer, request) {
-        let connect = context.upstream.connect(decode.worker(), Reuse::Never);
-        let Ok(Ok(connection)) = timeout_at(deadline, connect).await else {
+        let Some(connection) = connect(&context, &decode, deadline).await else {
             continue;
         };
         let load = decode.reserve(Cost::default());
@@ -109,6 +109,12 @@ async fn fetch_with_one_token(transfer: &mut Transfer, request: &ClientRequest, 
         break;
     }
     count(ONE_TOKEN_LEG, matches!(transfer.decode, Decode::Loaded));
+}
+
+async fn connect(context: &ShardContext, slot: &Slot, deadline: Instant) -> Option<Connection> {
+    let connect = async || context.upstream.connect(slot.worker(), Reuse::Never).await;
+    let connect = spare_sockets::persist(deadline, connect, LegError::lacks_socket);
+    timeout_at(deadline, connect).await.ok()?.ok()
 }
 
 /// The planned decode slot and then one other, unless prefill sends only to the one that it was told.
@@ -154,7 +160,10 @@ async fn free_decode(transfer: &Transfer) {
         (Prefill::Holding { .. }, Decode::Abandoned)
             if !transfer.timed_out && transfer.is_prefill_alive().await =>
         {
-            return watch_prefill(transfer);
+            if transfer.pair.decode.member.notifiable {
+                fail_write_after_hold(transfer);
+            }
+            return;
         }
         _ => true,
     };
@@ -168,20 +177,22 @@ async fn free_decode(transfer: &Transfer) {
     notify::send(context, &transfer.pair, message).await;
 }
 
-/// A prefill worker that has answered will write, or say that it cannot, unless it dies first. That
-/// is too rare to hold a permit or a drain for, so this watch is not counted as a clean-up.
-fn watch_prefill(transfer: &Transfer) {
+/// A prefill worker that has answered nearly always writes, and so frees decode's blocks. In case it
+/// cannot, decode is told after the hold, which does no harm if the KV has arrived. Every client
+/// that leaves early leads here, so this wait holds no permit. A drain does wait for it.
+fn fail_write_after_hold(transfer: &Transfer) {
     let (context, pair) = (transfer.context.clone(), transfer.pair.clone());
-    let began = transfer.began;
-    if let Ok(permit) = WATCHES.try_acquire() {
-        spawn_local(async move {
-            // Long enough for prefill to die within its hold, and for the hold after that.
-            let patience = context.config.deadlines.kv_hold * 3;
-            let watch = notify::fail_write_if_prefill_dies(&context, &pair, began);
-            let _ = timeout(patience, watch).await;
-            drop(permit);
-        });
-    }
+    let Ok(permit) = LATE_MESSAGES.try_acquire() else {
+        return count_cleanup(NotifyMessage::WriteFailed.name(), "skipped", 1);
+    };
+    transfer.context.shared.work.spawn_local(async move {
+        sleep(context.config.deadlines.kv_hold).await;
+        // A worker that has left has no blocks, and its ports may be another's by now.
+        if context.fleet.can_notify(pair.decode.worker()) {
+            notify::send(&context, &pair, NotifyMessage::WriteFailed).await;
+        }
+        drop(permit);
+    });
 }
 
 /// NIXL push and Mooncake have no message for a decode leg whose prefill never ran. Decode frees
@@ -199,9 +210,8 @@ async fn prefill_again(transfer: &mut Transfer, request: &ClientRequest) {
     }
     // If prefill has been down, it is another engine now, and this request may be why it died.
     let prefill = transfer.pair.prefill.clone();
-    let connect = context.upstream.connect(prefill.worker(), Reuse::Never);
-    if transfer.is_prefill_alive().await
-        && let Ok(connection) = connect.await
+    if let Some(connection) = connect(&context, &prefill, Instant::now() + hold).await
+        && transfer.is_prefill_alive().await
     {
         let sender = LegSender::new(&context, request, None);
         transfer.send_prefill(sender, connection, prefill.reserve(Cost::default()));

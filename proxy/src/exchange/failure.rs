@@ -18,6 +18,8 @@ const REDACT_ON_SHARD_UP_TO: usize = 16 << 10;
 
 pub(super) struct LegFailure {
     pub worker: Arc<Worker>,
+    /// For a decode leg, the prefill worker if the fault could be that one's instead.
+    pub partner: Option<Arc<Worker>>,
     pub error: LegError,
     pub blame: Blame,
     pub at: Instant,
@@ -29,6 +31,7 @@ impl LegFailure {
         let error = error.into();
         Self {
             worker: worker.clone(),
+            partner: None,
             blame: error.fault.blame(),
             at: Instant::now(),
             is_after_output: false,
@@ -67,7 +70,7 @@ impl LegFailure {
         else {
             return warn!("{line}");
         };
-        let headers = request.headers.values();
+        let headers = request.headers.values().cloned();
         let secrets: Vec<_> = headers
             .chain(context.upstream.authorization())
             .map(|value| Bytes::copy_from_slice(value.as_bytes()))

@@ -144,8 +144,10 @@ impl Exchange {
         }
         shared.admission.check_for_room()?;
         let bytes = upload.read(&shared.uploads, &head.headers).await?;
-        let (router, access) = (&shared.planner.router, &self.context.config.access);
-        let request = ClientRequest::parse(how, head, bytes, router, access).await?;
+        let uses_sessions =
+            shared.planner.router.uses_sessions() || self.context.fleet.snapshot().has_groups;
+        let access = &self.context.config.access;
+        let request = ClientRequest::parse(how, head, bytes, uses_sessions, access).await?;
         Ok(Rc::new(request))
     }
 
@@ -356,6 +358,9 @@ impl Exchange {
         // A worker gets a second attempt only when no other is left to try.
         let are_all_busy = fault.is_busy() && self.history.failed.contains(&failure.worker.id);
         self.history.failed.push(failure.worker.id);
+        self.history
+            .suspected
+            .extend(failure.partner.as_ref().map(|prefill| prefill.id));
         self.note_failure(failure);
         self.note_unsent_legs();
         if !self.transfer.as_ref().is_some_and(Transfer::is_fetchable) {
@@ -406,6 +411,11 @@ impl Exchange {
         if failure.error.fault != Fault::NoSockets {
             failure.worker.note_failure();
         }
+        // A transfer fails if either worker has just restarted.
+        if let Some(prefill) = &failure.partner {
+            prefill.scrape_now.notify_one();
+            failure.worker.scrape_now.notify_one();
+        }
         self.failures.push(failure);
     }
 
@@ -418,7 +428,7 @@ impl Exchange {
             record.note_output(answer.body().head_arrived());
             self.retries.refund_after_busy(&self.context.retry_budget);
             // A stream can last minutes, and until its end a broken worker would keep its traffic.
-            blame::judge_failures(&self.context.fleet, record, self.failures.drain(..));
+            blame::judge_failures(&self.context, record, self.failures.drain(..));
         } else if answer.status().is_client_error() {
             let prefill = record.prefill.iter().filter(|_| record.prefilled.is_none());
             self.unused_placements
@@ -494,11 +504,18 @@ impl Exchange {
     /// Runs once, when the response has ended or the client has left. It starts the last clean-up,
     /// judges the workers, corrects the prefix index, and writes the metrics and the access log.
     fn settle(&mut self) {
+        if self
+            .request
+            .as_ref()
+            .is_some_and(|request| request.api().is_some())
+        {
+            blame::note_abandoned(&self.record, self.transfer.as_ref());
+        }
         self.end_transfer();
         if self.has_sent_early_head() {
             self.record.status = Some(StatusCode::OK);
         }
-        blame::judge_workers(&self.context.fleet, &self.record, self.failures.drain(..));
+        blame::judge_workers(&self.context, &self.record, self.failures.drain(..));
         for placement in &self.unused_placements {
             self.context.shared.planner.router.retract(placement);
         }

@@ -32,10 +32,10 @@ pub(crate) async fn learn_models(
     worker: &Arc<Worker>,
     checks: &HealthChecks,
 ) -> bool {
-    let answer = upstream.get_json(worker, "/v1/models", checks).await;
-    if let Some(models) = answer.as_ref().map(Models::read) {
+    let answer = upstream.get_final(worker, "/v1/models", checks).await;
+    if let Some((models, root)) = answer.as_deref().map(Models::read) {
         fleet.learn(worker, |info| {
-            (info.model, info.models) = (models.names.first().cloned(), models)
+            (info.model, info.models, info.root) = (models.names.first().cloned(), models, root)
         });
     }
     answer.is_some()

@@ -1,5 +1,6 @@
 //! Tells a MoRI-IO worker to free a transfer's blocks, through its notify ports.
 
+use anyhow::ensure;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, warn};
@@ -7,8 +8,9 @@ use tracing::{debug, warn};
 use super::context::ShardContext;
 use crate::{
     connector::{NotifyMessage, Pair},
+    error::LegError,
     telemetry::series,
-    upstream::zmq,
+    upstream::{spare_sockets, zmq},
 };
 
 pub(super) async fn send(context: &ShardContext, pair: &Pair, message: NotifyMessage) {
@@ -22,7 +24,19 @@ pub(super) async fn send(context: &ShardContext, pair: &Pair, message: NotifyMes
     };
     let bytes = message.encode(pair);
     let ports = ports.filter_map(|port| u16::try_from(port).ok());
-    let sends = ports.map(|port| zmq::send(host, port, &bytes));
+    let deadline = Instant::now() + context.config.deadlines.kv_hold;
+    let sends = ports.map(async |port| {
+        let send = async || {
+            ensure!(
+                context.fleet.can_notify(worker),
+                "it may no longer have its ports"
+            );
+            zmq::send(host, port, &bytes).await
+        };
+        let lacks_socket =
+            |error: &anyhow::Error| error.downcast_ref().is_some_and(LegError::lacks_socket);
+        spare_sockets::persist(deadline, send, lacks_socket).await
+    });
     match join_all(sends).await.into_iter().find_map(Result::err) {
         None => count_cleanup(action, "ok", 1),
         Some(error) => {

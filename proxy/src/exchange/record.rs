@@ -54,7 +54,7 @@ pub(super) struct RequestRecord {
     /// The slot that gives the answer, with or without disaggregation.
     pub decode: Option<Placement>,
     decode_only: Option<DecodeOnlyReason>,
-    began: Option<Instant>,
+    pub began: Option<Instant>,
     /// When its decode leg turned to another worker, if it did.
     redirected: Option<Instant>,
     pub prefilled: Option<Instant>,
@@ -232,12 +232,29 @@ impl RequestRecord {
     pub fn finish(&mut self, metrics: &ShardMetrics) {
         let outcome = self.outcome.unwrap_or(Outcome::Aborted);
         metrics.request_ended(self.route, outcome, self.arrived.elapsed());
+        self.count_for_group(outcome);
         if let Some(span) = self.span.take() {
             self.end_span(span, outcome);
         }
         if let Some(caller) = &self.caller {
             self.log(caller, outcome);
         }
+    }
+
+    fn count_for_group(&self, outcome: Outcome) {
+        let group = self.decode.as_ref().map(|decode| &decode.slot.member.group);
+        let Some(name) = group
+            .filter(|group| group.is_counted)
+            .and_then(|group| group.name.clone())
+        else {
+            return;
+        };
+        if let Some(first_token) = self.first_token() {
+            metrics::histogram!(series::GROUP_FIRST_TOKEN, "group" => name.clone())
+                .record(first_token - self.arrived);
+        }
+        metrics::counter!(series::GROUP_REQUESTS, "group" => name, "outcome" => outcome.label())
+            .increment(1);
     }
 
     fn end_span(&self, mut span: Box<Span>, outcome: Outcome) {

@@ -18,7 +18,7 @@ use crate::{
     fleet::Slot,
     hash,
     planner::{Generation, Need, PlanRequest},
-    policy::{self, PlacementRequest, Router, Tag},
+    policy::{self, PlacementRequest, Tag},
 };
 
 /// Which workers a route's requests are forwarded to.
@@ -58,7 +58,7 @@ pub(super) struct ClientRequest {
     /// Whether it asks for a stream of generated text.
     pub streams: bool,
     body: RequestBody,
-    /// A hash of the session's name, if a policy in use goes by sessions.
+    /// A hash of the session's name, if a policy or the choice of a group goes by sessions.
     session: Option<u64>,
     /// The stored response that a request for generated text continues.
     previous_response: Option<String>,
@@ -77,10 +77,9 @@ impl ClientRequest {
         how: Forward,
         head: Parts,
         bytes: Bytes,
-        router: &Router,
+        uses_sessions: bool,
         access: &Access,
     ) -> Result<Self, Error> {
-        let uses_sessions = router.uses_sessions();
         let (mut headers, mut session) = (head.headers, None);
         if uses_sessions {
             session = policy::session_in_headers(&headers);

@@ -313,6 +313,8 @@ impl Transfer {
         output: Output,
     ) {
         let (context, pair, request) = (self.context.clone(), &self.pair, sender.request);
+        context.fleet.note_transfer(pair.prefill.worker());
+        context.fleet.note_transfer(pair.decode.worker());
         let connector = context.connector();
         let id = connector.request_id(pair);
         let params = connector.decode_params(pair, self.prefill.params());
@@ -370,18 +372,33 @@ impl Transfer {
     }
 
     fn check_decode(&self, answer: Result<Answer, LegError>) -> Attempt {
-        let failure = |error| LegFailure::new(self.pair.decode.worker(), error);
-        answer.map(Some).map_err(failure)
+        answer.map(Some).map_err(|error| self.decode_failure(error))
+    }
+
+    fn decode_failure(&self, error: LegError) -> LegFailure {
+        let could_be_prefills = self.has_sent_decode() && error.fault.may_be_transfers();
+        let mut failure = LegFailure::new(self.pair.decode.worker(), error);
+        failure.partner = could_be_prefills.then(|| self.pair.prefill.worker().clone());
+        failure
+    }
+
+    /// The worker that the attempt is waiting for.
+    pub fn awaited(&self) -> &Slot {
+        match self.prefill {
+            Prefill::Unsent | Prefill::Running(_) => &self.pair.prefill,
+            _ => &self.pair.decode,
+        }
     }
 
     /// Gives up at the request's deadline, and names the worker that was being waited for.
     fn time_out(&mut self) -> LegFailure {
         self.timed_out = true;
-        let late = match self.prefill {
-            Prefill::Unsent | Prefill::Running(_) => &self.pair.prefill,
-            _ => &self.pair.decode,
+        let mut failure = match self.prefill {
+            Prefill::Unsent | Prefill::Running(_) => {
+                LegFailure::new(self.pair.prefill.worker(), self.limit.fault())
+            }
+            _ => self.decode_failure(self.limit.fault().into()),
         };
-        let mut failure = LegFailure::new(late.worker(), self.limit.fault());
         if !self.has_sent_prefill() {
             // Earlier attempts used up the time, and this one was still connecting.
             failure.blame = Blame::Nobody;

@@ -3,18 +3,17 @@
 //! LoRA adapters are loaded and unloaded on workers directly, and some workers load one only when a
 //! request names it. So an adapter that is missing from a worker's list may still be served there.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{Member, Models};
+use crate::hash;
 
 /// While requests name an adapter, the workers that lack it are asked at pauses that double from the
 /// first of these to the second.
@@ -29,19 +28,15 @@ pub(super) struct PartialAdapters {
 }
 
 impl PartialAdapters {
-    pub fn of(members: &[Arc<Member>], is_partial: impl Fn(&str) -> bool) -> Self {
-        let mut due = HashMap::new();
-        for name in members
-            .iter()
-            .flat_map(|member| member.info.models.adapters())
-        {
-            if !due.contains_key(name) && is_partial(name) {
-                due.insert(name.clone(), AtomicU64::new(0));
-            }
-        }
+    pub fn of<'a>(members: &[Arc<Member>], partial: impl Iterator<Item = &'a String>) -> Self {
+        let aliases = members.iter().flat_map(|member| member.info.models.bases());
+        let aliases: HashSet<_> = aliases.collect();
+        let adapters = partial.filter(|name| !aliases.contains(&hash::of(name.as_bytes())));
         Self {
             created: Instant::now(),
-            due,
+            due: adapters
+                .map(|name| (name.clone(), AtomicU64::new(0)))
+                .collect(),
         }
     }
 

@@ -1,10 +1,14 @@
 //! Sorts the slots that can serve one model into sets, by the kind of leg that they can take.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::{
     Member, Slot, SlotSet, WorkerId,
+    groups::GroupKey,
     pairing::{self, TransferSettings},
+    stale_pairs,
 };
 use crate::{config::Routing, role::Role};
 
@@ -17,17 +21,68 @@ pub(crate) struct EligibleSlots {
     pub standalone: SlotSet,
     /// Every serving slot.
     pub serving: SlotSet,
-    partners: HashMap<(Option<TransferSettings>, u64), Arc<SlotSet>>,
+    /// This is empty unless the workers are in several groups.
+    pub groups: Vec<GroupSlots>,
+    partners: HashMap<PartnerKey, Arc<SlotSet>>,
     /// Why some prefill slot has no partner.
     pub pairing_problem: Option<String>,
 }
 
+/// The parts of `prefill` and `standalone` that are in one group.
+pub(crate) struct GroupSlots {
+    pub hash: u64,
+    pub weight: f32,
+    pub prefill: SlotSet,
+    pub standalone: SlotSet,
+}
+
 /// Prefill slots with the same key have the same partners.
-fn partner_key(slot: &Slot) -> (Option<TransferSettings>, u64) {
+type PartnerKey = (
+    Option<TransferSettings>,
+    u64,
+    GroupKey,
+    Option<stale_pairs::Mark>,
+);
+
+fn partner_key(slot: &Slot) -> PartnerKey {
+    let member = &slot.member;
     (
-        TransferSettings::of(&slot.member, slot.rank),
-        slot.member.family,
+        TransferSettings::of(member, slot.rank),
+        member.family,
+        member.group.key,
+        member.stale_mark,
     )
+}
+
+fn split_by_group(
+    prefill: &SlotSet,
+    standalone: &SlotSet,
+    flags: &Routing,
+    previous: &[GroupSlots],
+) -> Vec<GroupSlots> {
+    let mut groups = HashMap::<_, (f32, [Vec<Slot>; 2])>::default();
+    for (index, set) in [prefill, standalone].into_iter().enumerate() {
+        for slot in &set.slots {
+            let group = &slot.member.group;
+            let (_, slots) = groups
+                .entry(group.key.hash)
+                .or_insert_with(|| (group.weight, Default::default()));
+            slots[index].push(slot.clone());
+        }
+    }
+    let groups = groups
+        .into_iter()
+        .map(|(hash, (weight, [prefill, standalone]))| {
+            let old = previous.iter().find(|old| old.hash == hash);
+            let set = |slots, old| SlotSet::new(slots, old).prepared(flags, old);
+            GroupSlots {
+                hash,
+                weight,
+                prefill: set(prefill, old.map(|old| &old.prefill)),
+                standalone: set(standalone, old.map(|old| &old.standalone)),
+            }
+        });
+    groups.collect()
 }
 
 impl EligibleSlots {
@@ -35,16 +90,20 @@ impl EligibleSlots {
         let serving = || members.iter().filter(|member| member.serving);
         let serving_as = |role| serving().filter(move |member| member.worker.spec.role == role);
 
-        let mut partners = HashMap::new();
+        let mut partners = HashMap::default();
         // Prefill slots with the same partners share one set, and so one round-robin counter.
-        let mut sets: HashMap<Vec<WorkerId>, Arc<SlotSet>> = HashMap::new();
+        let mut sets: HashMap<Vec<WorkerId>, Arc<SlotSet>> = HashMap::default();
         let mut pairing_problem = None;
         let mut prefill = SlotSet::of(serving_as(Role::Prefill), previous.map(|old| &old.prefill));
         prefill.slots.retain(|slot| {
             let set = partners.entry(partner_key(slot)).or_insert_with(|| {
                 let (compatible, incompatible): (Vec<_>, Vec<_>) = serving_as(Role::Decode)
                     .partition(|decode| pairing::problem(slot, decode).is_none());
-                if let ([], [decode, ..]) = (&compatible[..], &incompatible[..]) {
+                // A restart is the problem that the operator can least guess.
+                let is_stale =
+                    |decode: &&&Arc<Member>| stale_pairs::are_apart(&slot.member, decode);
+                let closest = incompatible.iter().find(is_stale).or(incompatible.first());
+                if let ([], Some(decode)) = (&compatible[..], closest) {
                     pairing_problem = pairing_problem.take().or(pairing::problem(slot, decode));
                 }
                 let ids = compatible.iter().map(|member| member.worker.id).collect();
@@ -56,7 +115,7 @@ impl EligibleSlots {
                     .filter(is_free);
                 sets.entry(ids)
                     .or_insert_with(|| {
-                        Arc::new(SlotSet::of(compatible.into_iter(), old).with_ring(flags, old))
+                        Arc::new(SlotSet::of(compatible.into_iter(), old).prepared(flags, old))
                     })
                     .clone()
             });
@@ -67,10 +126,20 @@ impl EligibleSlots {
             member.worker.spec.role != Role::Prefill && member.capabilities.serves_without_params
         };
         let old_standalone = previous.map(|old| &old.standalone);
+        let standalone = SlotSet::of(serving().filter(serves_alone), old_standalone);
+        let groups = match serving().any(|member| member.group.is_one_of_several) {
+            true => split_by_group(
+                &prefill,
+                &standalone,
+                flags,
+                previous.map_or(&[], |old| &old.groups),
+            ),
+            false => Vec::new(),
+        };
         Self {
-            prefill: prefill.with_ring(flags, previous.map(|old| &old.prefill)),
-            standalone: SlotSet::of(serving().filter(serves_alone), old_standalone)
-                .with_ring(flags, old_standalone),
+            groups,
+            prefill: prefill.prepared(flags, previous.map(|old| &old.prefill)),
+            standalone: standalone.prepared(flags, old_standalone),
             serving: SlotSet::of(serving(), previous.map(|old| &old.serving)),
             members,
             partners,

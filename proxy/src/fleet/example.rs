@@ -17,7 +17,7 @@ impl Fleet {
     pub fn add_example(&self, address: &str, ranks: u16) {
         let endpoint = Endpoint::parse(address, false).expect("an address");
         let worker = self
-            .add(WorkerSpec::new(Role::Regular, endpoint, ranks))
+            .add(WorkerSpec::new(Role::Regular, endpoint, ranks), Vec::new())
             .expect("it fits");
         self.probed(&worker, Ok(()));
     }

@@ -121,9 +121,15 @@ impl Health {
         }
         self.failed_legs += 1;
         if self.probation > 0 || self.failed_legs >= breaker.failure_threshold {
-            self.status = HealthStatus::Ejected;
-            self.failed_legs = 0;
-            self.probation = breaker.success_threshold;
+            self.eject(breaker, now);
+        }
+    }
+
+    /// The ejection's time runs from `from`.
+    pub fn eject(&mut self, breaker: &Breaker, from: Instant) {
+        if self.status == HealthStatus::Healthy {
+            (self.status, self.last_failed_leg) = (HealthStatus::Ejected, Some(from));
+            (self.failed_legs, self.probation) = (0, breaker.success_threshold);
         }
     }
 

@@ -71,6 +71,10 @@ pub(crate) struct Load {
     first_output: AtomicU64,
     /// Whether peers have yet to be told of a change in this process's legs.
     has_changed: AtomicBool,
+    /// `external_requests` before it was divided among the routers.
+    unexplained_requests: AtomicU32,
+    /// The legs of the other processes on this node's ports, as during a takeover.
+    pub sibling_legs: AtomicU32,
 }
 
 /// What one peer has on a slot. It counts towards the slot's load until it is dropped.
@@ -142,6 +146,8 @@ impl Load {
             work_begun: 0.into(),
             first_output: 0.into(),
             has_changed: false.into(),
+            unexplained_requests: 0.into(),
+            sibling_legs: 0.into(),
         }
     }
 
@@ -242,6 +248,17 @@ impl Load {
             .saturating_add(self.external_requests.load(Relaxed))
     }
 
+    /// Like [`Self::requests`], but with all that the engine reports, and with our siblings' legs.
+    /// Those legs may be in the hints or the report too, so they only set a lower limit.
+    pub fn all_requests(&self) -> u32 {
+        let elsewhere = self
+            .peer_legs
+            .load(Relaxed)
+            .saturating_add(self.unexplained_requests.load(Relaxed));
+        self.legs()
+            .saturating_add(elsewhere.max(self.sibling_legs.load(Relaxed)))
+    }
+
     pub fn legs_begun(&self) -> u64 {
         self.legs_begun.load(Relaxed)
     }
@@ -313,6 +330,7 @@ impl Load {
         );
         self.external_requests
             .store(requests as u32 / routers, Relaxed);
+        self.unexplained_requests.store(requests as u32, Relaxed);
         self.cache.set_capacity(if report.lacks_prefix_cache {
             Some(0)
         } else {
@@ -324,5 +342,6 @@ impl Load {
     pub(super) fn forget_report(&self) {
         self.external_work.store(0, Relaxed);
         self.external_requests.store(0, Relaxed);
+        self.unexplained_requests.store(0, Relaxed);
     }
 }

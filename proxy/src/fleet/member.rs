@@ -3,11 +3,15 @@
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    AdminState, Capabilities, HealthStatus, NEEDS_BASELINE, Worker, WorkerInfo,
+    AdminState, Capabilities, Fleet, HealthStatus, NEEDS_BASELINE, Worker, WorkerInfo,
+    groups::Group,
     ports::{self, PortReport},
+    settings::WorkerSettings,
+    stale_pairs,
 };
 use crate::{
     config::{ConnectorName, Workers},
+    lock,
     role::Role,
 };
 
@@ -26,18 +30,39 @@ pub(crate) struct Member {
     /// Decode must be told which engine runs its prefill, so a rank serves only once that is known.
     pub needs_engines: bool,
     pub warnings: Vec<String>,
+    pub group: Group,
+    /// The worker's share of its role's requests, in relation to the others' weights.
+    pub weight: f32,
+    pub(super) stale_mark: Option<stale_pairs::Mark>,
+    /// How many workers it is kept apart from, because it has restarted at its old address.
+    pub stale_peers: usize,
 }
 
 pub(super) fn describe_all(
     workers: &[Arc<Worker>],
-    flags: &Workers,
+    fleet: &Fleet,
     exclude_ejected: bool,
 ) -> Vec<Arc<Member>> {
+    let (flags, group_weights) = (&fleet.config.workers, fleet.group_weights());
     let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
     let reports = workers.iter().zip(ports::find_collisions(&specs));
     let mut members: Vec<_> = reports
-        .map(|(worker, ports)| Member::describe(worker, ports, flags))
+        .map(|(worker, ports)| {
+            let settings = lock(&fleet.settings).of_worker(&worker.name);
+            Member::describe(worker, ports, settings, flags)
+        })
         .collect();
+    for Member { group, .. } in &mut members {
+        let weight = group
+            .name
+            .as_deref()
+            .and_then(|name| group_weights.get(name));
+        group.weight = weight.copied().unwrap_or(0.0);
+    }
+    lock(&fleet.groups).complete(&mut members);
+    if !flags.allow_stale_pairs {
+        stale_pairs::mark(&mut members);
+    }
 
     // An ejected worker is left out only while another can do its job.
     let job = |member: &Member| {
@@ -58,7 +83,12 @@ pub(super) fn describe_all(
 }
 
 impl Member {
-    fn describe(worker: &Arc<Worker>, ports: PortReport, flags: &Workers) -> Self {
+    fn describe(
+        worker: &Arc<Worker>,
+        ports: PortReport,
+        settings: WorkerSettings,
+        flags: &Workers,
+    ) -> Self {
         let (spec, state) = (&worker.spec, worker.state());
         let capabilities = Capabilities::of(
             flags.assume_vllm_version.or(state.info.version),
@@ -67,7 +97,17 @@ impl Member {
         let mut member = Self {
             worker: worker.clone(),
             health: state.health.status,
-            admin_state: state.admin_state,
+            admin_state: match state.admin_state {
+                AdminState::Active if settings.drain.is_some() => AdminState::Drained,
+                other => other,
+            },
+            group: Group::new(
+                spec.group.clone().or(settings.group),
+                state.info.root.clone(),
+            ),
+            weight: settings.weight.unwrap_or(1.0),
+            stale_mark: None,
+            stale_peers: 0,
             info: state.info.clone(),
             capabilities,
             family: state.info.models.family(),
@@ -80,6 +120,7 @@ impl Member {
         let unusable_reason = member.unusable_reason();
         member.serving = member.health.passes_probes()
             && member.admin_state == AdminState::Active
+            && member.weight > 0.0
             && unusable_reason.is_none();
         member.warnings.extend(
             unusable_reason

@@ -10,11 +10,15 @@ use std::{
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{AdminState, Fleet, HealthStatus, Origin, Worker, WorkerSpec, registry::Table};
+use super::{
+    AdminState, Fleet, HealthStatus, Origin, Setting, Worker, WorkerSpec, registry::Table,
+};
 use crate::{kernel::Traffic, lock, role::Role};
 
 /// How long a dead daemon's worker has to pass its first probe.
 const ORPHAN_PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+/// [`Fleet::expire`] runs twice a second, so a longer gap means that this process was held up.
+const OWN_PAUSE: Duration = Duration::from_millis(1500);
 
 /// Why a change to the set of workers was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -67,11 +71,16 @@ impl Fleet {
         Ok(())
     }
 
-    pub fn add(&self, spec: WorkerSpec) -> Result<Arc<Worker>, Refusal> {
+    /// The settings are made first, so that the worker is never paired without its group.
+    pub fn add(&self, spec: WorkerSpec, settings: Vec<Setting>) -> Result<Arc<Worker>, Refusal> {
         let mut table = lock(&self.table);
         let known = table.workers.get(&spec.endpoint.to_string());
         if known.is_some_and(|known| known.state().admin_state != AdminState::Leaving) {
             return Err(Refusal::Exists);
+        }
+        for setting in settings {
+            self.store_setting(setting)
+                .map_err(Refusal::ConfigConflict)?;
         }
         let worker = self.insert_worker(&mut table, spec, Origin::Api)?;
         info!("{} worker {} was added", worker.spec.role, worker.name);
@@ -159,7 +168,11 @@ impl Fleet {
             (AdminState::Leaving, Origin::Flag) => drop(table.removed.insert(name.to_owned())),
             _ => {}
         }
-        worker.state().admin_state = admin_state;
+        let mut state = worker.state();
+        if std::mem::replace(&mut state.admin_state, admin_state) != admin_state {
+            state.idle_since = None;
+        }
+        drop(state);
         let change = match admin_state {
             AdminState::Active => "undrained",
             AdminState::Drained => "drained",
@@ -198,14 +211,24 @@ impl Fleet {
                     health => health == HealthStatus::Down,
                 },
                 Origin::Lease => false,
-                Origin::Flag | Origin::Api | Origin::Pod => {
-                    state.admin_state == AdminState::Leaving && worker.open_legs() == 0
+                _ if state.admin_state != AdminState::Leaving => false,
+                // A pod leaves every daemon at once, and a drain must go on counting their streams.
+                Origin::Pod if self.daemons() > 1 => {
+                    drop(state);
+                    worker.open_legs() == 0 && self.may_stop(worker)
                 }
+                Origin::Pod => worker.requests() == 0,
+                Origin::Flag | Origin::Api => worker.open_legs() == 0,
             }
         };
         let mut table = lock(&self.table);
-        let before = table.workers.len();
-        for (name, worker) in table.workers.extract_if(.., |_, worker| is_gone(worker)) {
+        excuse_own_pause(&mut table);
+        let gone: Vec<_> = table
+            .workers
+            .extract_if(.., |_, worker| is_gone(worker))
+            .collect();
+        drop(table);
+        for (name, worker) in &gone {
             if let Origin::Heartbeat { .. } = worker.origin {
                 warn!(
                     "{} worker {name} expired: its heartbeat stopped",
@@ -213,10 +236,25 @@ impl Fleet {
                 );
             }
             worker.depart();
+            if !worker.is_remote() {
+                self.end_drain_until_restart(name);
+            }
         }
-        if table.workers.len() != before {
-            drop(table);
+        let has_lapsed = lock(&self.groups).has_lapsed();
+        if !gone.is_empty() || has_lapsed {
             self.publish();
+        }
+    }
+}
+
+/// While this process did not run, it could read no heartbeat. That time is not the workers' silence.
+fn excuse_own_pause(table: &mut Table) {
+    let now = Instant::now();
+    let pause = table.last_expiry.replace(now).map(|last| now - last);
+    if let Some(pause) = pause.filter(|&pause| pause > OWN_PAUSE) {
+        for worker in table.workers.values() {
+            let mut state = worker.state();
+            state.last_heard = now.min(state.last_heard + pause);
         }
     }
 }

@@ -4,11 +4,16 @@
 //! [`Fleet`] holds the workers. After each change the control thread builds an immutable
 //! [`Snapshot`] of them, which shards read without a lock.
 
+mod abandonment;
 mod adapters;
+mod by_model;
 mod capabilities;
+mod drains;
 mod eligible;
 #[cfg(any(test, feature = "benchmarks"))]
 mod example;
+mod failed_pairs;
+pub(crate) mod groups;
 mod hash_ring;
 mod health;
 mod load;
@@ -27,18 +32,21 @@ mod registry;
 mod remote;
 mod reported;
 mod reservation;
+mod settings;
 mod slot;
 mod slots_by_hash;
 mod snapshot;
 mod spec;
 mod speed;
+pub(crate) mod stale_pairs;
+mod starts;
 mod warm_up;
 mod worker;
 mod worker_state;
 
 pub(crate) use self::{
     capabilities::{Capabilities, NEEDS_BASELINE},
-    eligible::EligibleSlots,
+    eligible::{EligibleSlots, GroupSlots},
     health::HealthStatus,
     load::{LegCounts, Load, LoadReport, PeerLoad},
     member::Member,
@@ -51,10 +59,12 @@ pub(crate) use self::{
     remote::{RemoteUpdate, WorkerReport},
     reported::{HeldPrefix, Reported, Tier},
     reservation::{Cost, Reservation},
+    settings::{DrainEnd, Edit, GroupWeights, MAX_EDIT, Setting},
     slot::{Slot, SlotSet},
     slots_by_hash::SlotsByHash,
     snapshot::Snapshot,
     spec::{Mode, MoriioSpec, Span, WorkerSpec},
+    starts::{ProcessReading, Start},
     worker::{Worker, WorkerId},
     worker_state::{AdminState, Origin, OwnedRanks, WorkerInfo},
 };

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
+use super::groups;
 use crate::hash;
 
 const MAX_MODELS: usize = 1024;
@@ -15,31 +15,39 @@ const MAX_NAME: usize = 256;
 pub(crate) struct Models {
     /// What requests may name: the model's aliases, and its LoRA adapters.
     pub names: Arc<[String]>,
-    /// Hashes of the aliases, which identify the weights. The weights' path cannot, because
+    /// Hashes of the aliases, which identify the model. The weights' path cannot, because
     /// different models are often mounted at the same path.
     bases: Arc<[u64]>,
 }
 
+/// The parts of `/v1/models` that matter. Each card has much else, and there may be hundreds.
+#[derive(Default, Deserialize)]
+struct Listing {
+    data: Vec<Card>,
+}
+
+#[derive(Deserialize)]
+struct Card {
+    id: Option<String>,
+    root: Option<String>,
+    parent: Option<IgnoredAny>,
+}
+
 impl Models {
-    /// Reads an answer from `/v1/models`.
-    pub fn read(answer: &Value) -> Self {
-        let cards = || {
-            answer["data"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .take(MAX_MODELS)
+    /// Reads an answer from `/v1/models`. Also returns the base model's `root`, which is where its
+    /// weights came from.
+    pub fn read(answer: &[u8]) -> (Self, Option<Arc<str>>) {
+        let listing: Listing = serde_json::from_slice(answer).unwrap_or_default();
+        let cards = listing.data.iter().take(MAX_MODELS);
+        let bases = cards.clone().filter(|card| card.parent.is_none());
+        let names = cards.filter_map(|card| card.id.clone());
+        let aliases = bases.clone().filter_map(|card| card.id.as_ref());
+        let models = Self {
+            names: names.filter(|name| Self::can_list(name)).collect(),
+            bases: aliases.map(|name| hash::of(name.as_bytes())).collect(),
         };
-        let names = cards()
-            .filter_map(|card| card["id"].as_str())
-            .filter(|name| Self::can_list(name));
-        let bases = cards()
-            .filter(|card| card["parent"].is_null())
-            .filter_map(|card| card["id"].as_str());
-        Self {
-            names: names.map(str::to_owned).collect(),
-            bases: bases.map(|name| hash::of(name.as_bytes())).collect(),
-        }
+        let root = bases.filter_map(|card| card.root.as_deref()).next();
+        (models, root.map(groups::name_for_root))
     }
 
     /// Checks a list that did not come from [`Self::read`], such as one in another daemon's Lease.
@@ -62,8 +70,9 @@ impl Models {
         self.names.iter().filter(|name| self.is_alias(name))
     }
 
-    pub(super) fn adapters(&self) -> impl Iterator<Item = &String> {
-        self.names.iter().filter(|name| !self.is_alias(name))
+    /// The hashes of those names.
+    pub(super) fn bases(&self) -> impl Iterator<Item = u64> + Clone {
+        self.bases.iter().copied()
     }
 
     fn is_alias(&self, name: &str) -> bool {

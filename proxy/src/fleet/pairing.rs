@@ -1,7 +1,7 @@
 //! Decides which prefill slots and decode workers can transfer KV between them. Only MoRI-IO workers
-//! report their transfer settings, so with other connectors only the model is compared.
+//! report their transfer settings, so with other connectors only the model and the group are compared.
 
-use super::{Capabilities, Member, Mode, NEEDS_BASELINE, Slot};
+use super::{Capabilities, Member, Mode, NEEDS_BASELINE, Slot, stale_pairs};
 
 /// The settings that decide which workers a slot can pair with.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -49,6 +49,12 @@ pub(super) fn problem(prefill: &Slot, decode: &Member) -> Option<String> {
         .shares_weights_with(&decode.info.models)
     {
         return Some("prefill and decode serve different models".to_owned());
+    }
+    if !prefill.member.group.key.pairs_with(decode.group.key) {
+        return Some("prefill and decode are in different groups".to_owned());
+    }
+    if stale_pairs::are_apart(&prefill.member, decode) {
+        return Some(stale_pairs::PROBLEM.to_owned());
     }
     let (prefill, decode) = (
         TransferSettings::of(&prefill.member, prefill.rank)?,

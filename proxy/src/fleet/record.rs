@@ -2,9 +2,12 @@
 //! `control::takeover` says how the format may change between releases.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tracing::warn;
 
-use super::{AdminState, Fleet, HealthStatus, Origin, WorkerInfo, WorkerSpec, health::Health};
+use super::{
+    AdminState, Edit, Fleet, HealthStatus, Origin, Start, WorkerInfo, WorkerSpec, health::Health,
+};
 use crate::{lock, role::Role};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -12,6 +15,15 @@ pub(crate) struct FleetRecord {
     pub workers: Vec<WorkerRecord>,
     /// The name of each worker that flags name and an operator has removed.
     removed: Vec<String>,
+    /// The latest start at each address, including those of workers that have left.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    starts: Vec<(String, Start)>,
+    /// Each is an [`Edit`], unless a later release wrote it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    settings: Vec<Value>,
+    /// The hashes of the aliases whose workers are kept apart by their roots.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    strict_models: Vec<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,6 +60,9 @@ impl FleetRecord {
 
 impl Fleet {
     pub fn record(&self) -> FleetRecord {
+        let starts = lock(&self.starts).all();
+        let strict_models = lock(&self.groups).strict_models();
+        let settings = self.all_edits().iter().map(|edit| json!(edit)).collect();
         let table = lock(&self.table);
         let workers = table.workers.values().map(|worker| {
             let state = worker.state();
@@ -65,12 +80,22 @@ impl Fleet {
         FleetRecord {
             workers: workers.collect(),
             removed: table.removed.iter().cloned().collect(),
+            starts,
+            settings,
+            strict_models,
         }
     }
 
     /// Adds the workers that this process's flags name, and those that the previous process found
     /// in other ways. Each keeps its inherited health, so that it can serve at once.
     pub fn populate(&self, mut flagged: Vec<WorkerSpec>, inherited: FleetRecord) {
+        for (key, start) in inherited.starts {
+            lock(&self.starts).merge(key, start);
+        }
+        for alias in inherited.strict_models {
+            lock(&self.groups).note_strict(alias);
+        }
+        self.merge_edits(inherited.settings.iter().filter_map(Edit::read));
         let mut table = lock(&self.table);
         for gone in flagged.extract_if(.., |spec| {
             inherited.removed.contains(&spec.endpoint.to_string())
@@ -143,6 +168,18 @@ mod tests {
         let record: FleetRecord = serde_json::from_value(stored.clone()).unwrap();
         assert!(!record.has_healthy_pair());
         assert_eq!(serde_json::to_value(record).unwrap(), stored);
+
+        let mut with_optional = stored.clone();
+        let start = json!({"at": 1_800_000_000_000_u64, "first_used": null, "port_reused_at": 1_800_000_000_000_u64});
+        with_optional["starts"] = json!([["decode 10.0.0.1:6301@8", start]]);
+        with_optional["settings"] =
+            json!([{"version": 5, "setting": {"group_weights": {"v2": 5.0}}}]);
+        with_optional["strict_models"] = json!([7]);
+        let worker = &mut with_optional["workers"][0];
+        (worker["start"], worker["root"], worker["group"]) =
+            (start, "/weights/2".into(), "v2".into());
+        let record: FleetRecord = serde_json::from_value(with_optional.clone()).unwrap();
+        assert_eq!(json!(record), with_optional);
 
         let mut usable = stored;
         (

@@ -1,8 +1,7 @@
-//! Holds the table of workers, records what probes and legs show about them, and builds the
-//! snapshot that requests are routed by.
+//! Holds the table of workers, and records what probes and legs show about them.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     sync::{
         Arc, Mutex,
@@ -19,8 +18,8 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    HealthStatus, LegCounts, Load, LoadReport, Snapshot, Worker, WorkerInfo, health::Health,
-    pending::PendingChanges, speed, warm_up,
+    HealthStatus, LegCounts, Load, LoadReport, Snapshot, Worker, WorkerInfo, groups::GroupMemory,
+    health::Health, pending::PendingChanges, settings::Settings, speed, starts::Starts, warm_up,
 };
 use crate::{
     config::Config,
@@ -36,9 +35,17 @@ pub(crate) struct Fleet {
     /// Lock this before any worker's state, never after. Shards lock it to add or drain a worker,
     /// so it is not held while a snapshot is built.
     pub(super) table: Mutex<Table>,
-    snapshot: ArcSwap<Snapshot>,
+    pub(super) snapshot: ArcSwap<Snapshot>,
     /// Only this thread builds snapshots.
-    control_thread: ThreadId,
+    pub(super) control_thread: ThreadId,
+    /// Until the publisher runs, the control thread builds a snapshot at each change.
+    pub(super) has_publisher: AtomicBool,
+    pub(super) starts: Mutex<Starts>,
+    pub(super) groups: Mutex<GroupMemory>,
+    /// Lock this last.
+    pub(super) settings: Mutex<Settings>,
+    /// Counts the settings that were changed at this daemon.
+    pub own_edits: watch::Sender<u64>,
     pub(super) pending: PendingChanges,
     pub(super) receives_heartbeats: AtomicBool,
     daemons: AtomicU32,
@@ -56,6 +63,9 @@ pub(super) struct Table {
     pub workers: BTreeMap<String, Arc<Worker>>,
     /// Workers named by flags that an operator has removed. They stay out after a takeover.
     pub removed: BTreeSet<String>,
+    /// Lines to log once the next snapshot is in use.
+    pub admissions: Vec<String>,
+    pub last_expiry: Option<Instant>,
     load_changes: Option<mpsc::UnboundedSender<Arc<Load>>>,
 }
 
@@ -71,11 +81,16 @@ impl Fleet {
     /// The calling thread is taken to be the control thread.
     pub fn new(config: Arc<Config>, traffic: Option<Arc<Traffic>>) -> Self {
         Self {
-            snapshot: ArcSwap::from_pointee(Snapshot::build(&[], &config, None)),
+            snapshot: ArcSwap::from_pointee(Snapshot::build(|_| Vec::new(), &config, None)),
             config,
             traffic,
             table: Mutex::default(),
             control_thread: thread::current().id(),
+            has_publisher: AtomicBool::new(false),
+            starts: Mutex::default(),
+            groups: Mutex::default(),
+            settings: Mutex::default(),
+            own_edits: watch::Sender::default(),
             pending: PendingChanges::default(),
             receives_heartbeats: AtomicBool::new(true),
             daemons: AtomicU32::new(1),
@@ -183,6 +198,9 @@ impl Fleet {
         if worker.state().is_unconfirmed() {
             return;
         }
+        if result.is_err_and(|error| error.fault.is_refusal()) {
+            self.note_refusal(worker);
+        }
         let Config {
             health: checks,
             breaker,
@@ -207,7 +225,7 @@ impl Fleet {
         }
     }
 
-    fn update_health(
+    pub(super) fn update_health(
         &self,
         worker: &Worker,
         error: Option<&LegError>,
@@ -231,18 +249,22 @@ impl Fleet {
         }
         drop(state);
         let (role, name, health) = (worker.spec.role, &worker.name, after.name());
-        self.publish();
-        // Launch scripts that were written for vllm-router wait for these words and then send
-        // requests, so the line is logged after the worker is in the snapshot.
-        let admission = match (before, after, role) {
-            (HealthStatus::Starting, HealthStatus::Healthy, Role::Prefill) => " (Add Prefill)",
-            (HealthStatus::Starting, HealthStatus::Healthy, Role::Decode) => " (Add Decode)",
-            _ => "",
-        };
-        match error {
-            Some(error) => warn!("{role} worker {name} is {health}: it {error}"),
-            None => info!("{role} worker {name} is {health}{admission}"),
+        match (error, before, role) {
+            (Some(error), ..) => warn!("{role} worker {name} is {health}: it {error}"),
+            // Launch scripts that were written for vllm-router wait for these words and then send
+            // requests, so the line is logged after the worker is in the snapshot.
+            (None, HealthStatus::Starting, Role::Prefill | Role::Decode) => {
+                let words = if role == Role::Prefill {
+                    "Add Prefill"
+                } else {
+                    "Add Decode"
+                };
+                let line = format!("{role} worker {name} is {health} ({words})");
+                lock(&self.table).admissions.push(line);
+            }
+            (None, ..) => info!("{role} worker {name} is {health}"),
         }
+        self.publish();
     }
 
     pub fn continue_warm_ups(&self) {
@@ -263,45 +285,4 @@ impl Fleet {
             }
         }
     }
-
-    /// Brings the snapshot up to date. The caller must not hold the table's lock.
-    ///
-    /// Building a large fleet's snapshot would stall a shard's streams, so a shard only asks the
-    /// control thread for one.
-    pub(super) fn publish(&self) {
-        if thread::current().id() == self.control_thread {
-            self.rebuild_snapshot();
-        } else {
-            self.pending.note_change();
-        }
-    }
-
-    fn rebuild_snapshot(&self) {
-        let workers: Vec<_> = lock(&self.table).workers.values().cloned().collect();
-        let previous = self.snapshot.load_full();
-        let fresh = Arc::new(Snapshot::build(&workers, &self.config, Some(&previous)));
-        warm_up::begin(&previous, &fresh, self.config.routing.warm_up);
-        self.snapshot.store(fresh.clone());
-        self.changed.notify_one();
-
-        let known: HashSet<_> = warnings(&previous).collect();
-        for (name, warning) in warnings(&fresh).filter(|warning| !known.contains(warning)) {
-            warn!("worker {name}: {warning}");
-        }
-        if let Some(problem) = &fresh.all_models.pairing_problem
-            && fresh.all_models.pairing_problem != previous.all_models.pairing_problem
-        {
-            warn!("some prefill slots have no decode partner: {problem}");
-        }
-    }
-}
-
-fn warnings(snapshot: &Snapshot) -> impl Iterator<Item = (&String, &String)> {
-    let members = snapshot.members().iter();
-    members.flat_map(|member| {
-        member
-            .warnings
-            .iter()
-            .map(|text| (&member.worker.name, text))
-    })
 }

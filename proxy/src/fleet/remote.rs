@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::{
-    AdminState, Fleet, HealthStatus, LoadReport, Origin, Worker, WorkerInfo, WorkerSpec,
+    AdminState, Edit, Fleet, HealthStatus, LoadReport, Origin, Worker, WorkerInfo, WorkerSpec,
     health::Health, worker_state::Reporter,
 };
 use crate::{config::ConnectorName, lock};
@@ -30,7 +30,6 @@ pub(crate) struct WorkerReport {
 /// A batch of changes to other daemons' workers. Dropping it publishes them in one snapshot.
 pub(crate) struct RemoteUpdate<'a> {
     fleet: &'a Fleet,
-
     has_changed: bool,
 }
 
@@ -47,7 +46,8 @@ impl Fleet {
             WorkerReport {
                 spec: worker.spec.clone(),
                 passes_probes: state.health.status.passes_probes(),
-                drained: state.admin_state != AdminState::Active,
+                drained: state.admin_state != AdminState::Active
+                    || self.shared_drain_of(worker).is_some(),
                 info: state.info.clone(),
                 reports: state.reports.clone(),
             }
@@ -58,7 +58,6 @@ impl Fleet {
     pub fn remote_update(&self) -> RemoteUpdate<'_> {
         RemoteUpdate {
             fleet: self,
-
             has_changed: false,
         }
     }
@@ -111,6 +110,7 @@ impl RemoteUpdate<'_> {
             .into_iter()
             .filter(|report| report.passes_probes && !report.drained)
         {
+            self.fleet.recall_start(&report.spec, report.info.start);
             if self.find(&report.spec).is_none()
                 && let Some(worker) = self.find_or_add(daemon, &report.spec)
             {
@@ -118,6 +118,19 @@ impl RemoteUpdate<'_> {
                 (state.adopted_models, state.adopted_renewal) = (report.info.models, Some(renewed));
             }
         }
+    }
+
+    /// Takes in what this daemon's own Lease said before this process started.
+    pub fn recall(&mut self, reports: &[WorkerReport]) {
+        for report in reports {
+            self.fleet.recall_start(&report.spec, report.info.start);
+            self.find(&report.spec)
+                .inspect(|worker| worker.scrape_now.notify_one());
+        }
+    }
+
+    pub fn merge_edits(&mut self, edits: Vec<Edit>) {
+        self.fleet.merge_edits(edits);
     }
 
     /// The daemon's workers stay in the fleet for as long as they pass this daemon's probes.
@@ -164,6 +177,7 @@ impl RemoteUpdate<'_> {
             reports,
             ..
         } = report;
+        self.fleet.recall_start(&worker.spec, info.start);
         let mut state = worker.state();
         let before = (state.health.status, state.admin_state, state.info.clone());
         let previous = state.reporter.replace(Reporter {

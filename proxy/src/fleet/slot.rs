@@ -8,11 +8,16 @@ use std::sync::{
 use super::{Cost, Load, Member, Reservation, Worker, hash_ring::HashRing};
 use crate::config::{PolicyName, Routing};
 
+/// Keeps weighed loads far from overflowing.
+const MIN_WEIGHT: f32 = 1e-4;
+
 /// One DP rank of one worker.
 #[derive(Clone)]
 pub(crate) struct Slot {
     pub member: Arc<Member>,
     pub rank: u16,
+    /// Its worker's weight, divided by the highest in its set.
+    pub weight: f32,
     /// The same as `worker().loads[rank]`. Policies read it for every slot, so it is kept at hand.
     pub load: Arc<Load>,
 }
@@ -22,6 +27,7 @@ impl Slot {
         Self {
             member: member.clone(),
             rank,
+            weight: 1.0,
             load: member.worker.loads[usize::from(rank)].clone(),
         }
     }
@@ -49,6 +55,22 @@ impl Slot {
             .as_deref()
     }
 
+    /// What an amount of load on this slot would be on a slot of full weight.
+    #[inline]
+    pub fn weigh(&self, load: u64) -> u64 {
+        match self.weight < 1.0 {
+            true => (load as f64 / f64::from(self.weight)) as u64,
+            false => load,
+        }
+    }
+
+    #[inline]
+    pub fn weighed_requests(&self) -> u32 {
+        self.weigh(self.load.requests().into())
+            .try_into()
+            .unwrap_or(u32::MAX)
+    }
+
     pub fn reserve(&self, cost: Cost) -> Reservation {
         Reservation::new(self.worker().clone(), self.rank, cost)
     }
@@ -63,6 +85,8 @@ pub(crate) struct SlotSet {
     pub busy_share: Arc<AtomicU32>,
     /// Present only if the slots' policy is `consistent_hash`.
     pub ring: Option<Arc<HashRing>>,
+    /// The running sum of the slots' weights. It is empty if they are all equal.
+    pub weight_sums: Vec<f64>,
 }
 
 impl SlotSet {
@@ -76,7 +100,12 @@ impl SlotSet {
             slots.extend(ranks.filter(|slot| !member.needs_engines || slot.engine().is_some()));
         }
         slots.sort_by_key(|slot| slot.rank);
+        Self::new(slots, previous)
+    }
+
+    pub(super) fn new(slots: Vec<Slot>, previous: Option<&Self>) -> Self {
         Self {
+            weight_sums: Vec::new(),
             slots,
             turn: previous.map(|set| set.turn.clone()).unwrap_or_default(),
             busy_share: previous
@@ -86,8 +115,23 @@ impl SlotSet {
         }
     }
 
-    /// Adds a hash ring if the slots' policy needs one. The slots must not change after this.
-    pub(super) fn with_ring(mut self, flags: &Routing, previous: Option<&Self>) -> Self {
+    /// Adds the weights, and a hash ring if the policy needs one. The slots must not change after this.
+    pub(super) fn prepared(mut self, flags: &Routing, previous: Option<&Self>) -> Self {
+        let highest = self
+            .slots
+            .iter()
+            .map(|slot| slot.member.weight)
+            .fold(0.0, f32::max);
+        for slot in &mut self.slots {
+            slot.weight = MIN_WEIGHT.max(slot.member.weight / highest);
+        }
+        if self.slots.iter().any(|slot| slot.weight < 1.0) {
+            let sums = self.slots.iter().scan(0.0, |sum, slot| {
+                *sum += f64::from(slot.weight);
+                Some(*sum)
+            });
+            self.weight_sums = sums.collect();
+        }
         let role = self.slots.first().map(|slot| slot.worker().spec.role);
         if role.is_some_and(|role| flags.policy(role) == PolicyName::ConsistentHash) {
             let hashes = self.slots.iter().map(|slot| slot.load.hash).collect();

@@ -1,7 +1,10 @@
 //! Finds a slot by the hash of its worker's address and its rank, which is how one process names a
 //! slot to another.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use super::{Fleet, Slot, Snapshot};
 
@@ -9,6 +12,7 @@ use super::{Fleet, Slot, Snapshot};
 pub(crate) struct SlotsByHash {
     snapshot: Arc<Snapshot>,
     slots: HashMap<u64, Slot>,
+    groups: HashSet<u64>,
 }
 
 impl SlotsByHash {
@@ -18,7 +22,16 @@ impl SlotsByHash {
             (0..member.worker.spec.dp_size).map(move |rank| Slot::new(member, rank))
         });
         let slots = slots.map(|slot| (slot.load.hash, slot)).collect();
-        Self { snapshot, slots }
+        let groups = snapshot
+            .members()
+            .iter()
+            .map(|member| member.group.key.hash)
+            .collect();
+        Self {
+            snapshot,
+            slots,
+            groups,
+        }
     }
 
     /// Does nothing unless the fleet has a newer snapshot.
@@ -30,6 +43,10 @@ impl SlotsByHash {
 
     pub fn get(&self, hash: u64) -> Option<&Slot> {
         self.slots.get(&hash)
+    }
+
+    pub fn has_group(&self, hash: u64) -> bool {
+        self.groups.contains(&hash)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Slot> {

@@ -6,11 +6,11 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    EligibleSlots, HealthStatus, Member, Worker, WorkerId,
+    EligibleSlots, HealthStatus, Member, WorkerId,
     adapters::{self, PartialAdapters},
-    member::describe_all,
+    by_model::SlotsByModel,
 };
-use crate::config::{Config, Routing};
+use crate::config::Config;
 
 /// For this long after a model's last worker has left, its clients get 503 rather than 404. The
 /// workers may be restarting, and a 503 tells clients to try again.
@@ -20,21 +20,30 @@ const MAX_DEPARTED_MODELS: usize = 1024;
 pub(crate) struct Snapshot {
     /// All workers, whatever they serve.
     pub all_models: Arc<EligibleSlots>,
-    by_model: HashMap<String, Arc<EligibleSlots>>,
+    pub(super) by_model: SlotsByModel,
     partial_adapters: PartialAdapters,
     /// Models whose last worker has left, and until when they are remembered.
     departed_models: HashMap<String, Instant>,
     /// The workers whose models are unknown.
     unknown_models: Arc<EligibleSlots>,
+    /// Whether the workers of some model are in several groups.
+    pub has_groups: bool,
+    /// The number of workers that this daemon probes itself.
+    pub own_workers: usize,
     disaggregated: bool,
     decode_fallback: bool,
 }
 
 impl Snapshot {
-    pub(super) fn build(workers: &[Arc<Worker>], config: &Config, previous: Option<&Self>) -> Self {
+    /// `describe` is told whether to leave out ejected workers.
+    pub(super) fn build(
+        describe: impl Fn(bool) -> Vec<Arc<Member>>,
+        config: &Arc<Config>,
+        previous: Option<&Self>,
+    ) -> Self {
         let build_slots = |exclude_ejected| {
             EligibleSlots::of(
-                describe_all(workers, &config.workers, exclude_ejected),
+                describe(exclude_ejected),
                 &config.routing,
                 previous.map(|old| &*old.all_models),
             )
@@ -51,18 +60,20 @@ impl Snapshot {
             all_models = build_slots(false);
         }
         let all_models = Arc::new(all_models);
-        let by_model = slots_by_model(&all_models, &config.routing, previous);
+        let by_model = SlotsByModel::of(
+            all_models.clone(),
+            config,
+            previous.map(|old| &old.by_model),
+        );
         let unknown_models = all_models
             .members
             .iter()
             .filter(|member| member.info.models.is_unknown());
-        let is_partial = |name: &str| {
-            by_model
-                .get(name)
-                .is_some_and(|slots| !Arc::ptr_eq(slots, &all_models))
-        };
+        let members = all_models.members.iter();
         Self {
-            partial_adapters: PartialAdapters::of(&all_models.members, is_partial),
+            has_groups: members.clone().any(|member| member.group.is_one_of_several),
+            own_workers: members.filter(|member| !member.worker.is_remote()).count(),
+            partial_adapters: PartialAdapters::of(&all_models.members, by_model.partial()),
             departed_models: previous
                 .map(|old| old.models_absent_from(&by_model))
                 .unwrap_or_default(),
@@ -78,10 +89,7 @@ impl Snapshot {
         }
     }
 
-    fn models_absent_from(
-        &self,
-        present: &HashMap<String, Arc<EligibleSlots>>,
-    ) -> HashMap<String, Instant> {
+    fn models_absent_from(&self, present: &SlotsByModel) -> HashMap<String, Instant> {
         let now = Instant::now();
         let served = self
             .members()
@@ -94,7 +102,7 @@ impl Snapshot {
         served
             .map(|name| (name, now + REMEMBER_MODELS_FOR))
             .chain(already_departed)
-            .filter(|&(name, until)| until > now && !present.contains_key(name))
+            .filter(|&(name, until)| until > now && !present.contains(name))
             .map(|(name, until)| (name.clone(), until))
             .take(MAX_DEPARTED_MODELS)
             .collect()
@@ -122,7 +130,7 @@ impl Snapshot {
     }
 
     pub fn is_listed(&self, model: &str) -> bool {
-        self.by_model.contains_key(model)
+        self.by_model.contains(model)
     }
 
     /// Call this for each request. Now and then, it has the workers that lack the request's adapter
@@ -170,59 +178,4 @@ impl Snapshot {
             !eligible.prefill.slots.is_empty() || (self.decode_fallback && can_serve_alone);
         (!is_ready).then(|| eligible.why_no_pair())
     }
-}
-
-/// Models with the same workers share one `EligibleSlots`, so a fleet with one model builds no
-/// second one.
-fn slots_by_model(
-    all_models: &Arc<EligibleSlots>,
-    flags: &Routing,
-    previous: Option<&Snapshot>,
-) -> HashMap<String, Arc<EligibleSlots>> {
-    let (mut workers_by_model, mut unknown_models) =
-        (HashMap::<&String, Vec<usize>>::new(), Vec::new());
-    for (index, member) in all_models.members.iter().enumerate() {
-        let models = &member.info.models;
-        unknown_models.extend(models.is_unknown().then_some(index));
-        models
-            .names
-            .iter()
-            .for_each(|name| workers_by_model.entry(name).or_default().push(index));
-    }
-
-    let mut by_workers = HashMap::from([(
-        (0..all_models.members.len()).collect::<Vec<_>>(),
-        all_models.clone(),
-    )]);
-    let mut slots_for = |name: &String, mut indices: Vec<usize>| {
-        indices.extend(&unknown_models);
-        indices.sort_unstable();
-        indices.dedup();
-        let eligible = by_workers.entry(indices).or_insert_with_key(|indices| {
-            let members: Vec<_> = indices
-                .iter()
-                .map(|&index| all_models.members[index].clone())
-                .collect();
-            let ids = |members: &[Arc<Member>]| {
-                members
-                    .iter()
-                    .map(|member| member.worker.id)
-                    .collect::<Vec<_>>()
-            };
-            // Reuse counters only from the same set of workers. Two sets that shared a round-robin
-            // counter could each skip half of their slots.
-            let old = previous.and_then(|old| {
-                old.by_model
-                    .get(name)
-                    .filter(|eligible| !Arc::ptr_eq(eligible, &old.all_models))
-            });
-            let old = old.filter(|old| ids(&old.members) == ids(&members));
-            Arc::new(EligibleSlots::of(members, flags, old.map(|old| &**old)))
-        });
-        eligible.clone()
-    };
-    workers_by_model
-        .into_iter()
-        .map(|(name, indices)| (name.clone(), slots_for(name, indices)))
-        .collect()
 }

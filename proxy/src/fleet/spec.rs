@@ -1,7 +1,7 @@
 //! Describes a worker as it was registered or configured. A takeover passes these types to the next
 //! process, so `control::takeover` limits how they may change.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,9 @@ pub(crate) struct WorkerSpec {
     pub bootstrap_port: Option<u16>,
     /// The `host:port` where P2pNccl listens, if the worker's registration gave one.
     pub p2p_address: Option<String>,
+    /// The group that its pod's label names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<Arc<str>>,
 }
 
 /// The instance that an API server belongs to.
@@ -79,6 +82,7 @@ impl WorkerSpec {
             moriio: None,
             bootstrap_port: None,
             p2p_address: None,
+            group: None,
         }
     }
 

@@ -1,28 +1,26 @@
 //! Keeps a worker that joins a busy fleet from being flooded. With no work of its own it would get
 //! every new request, so it starts with the average work of similar workers, which then fades.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use super::{Snapshot, Worker, worker_state::WarmUp};
+use super::{Member, Snapshot, Worker, worker_state::WarmUp};
 
 /// Starts a warm-up for each worker that serves in `fresh` and did not serve in `previous`.
 pub(super) fn begin(previous: &Snapshot, fresh: &Snapshot, length: Duration) {
     let peers = &previous.all_models.serving.slots;
     let served: HashSet<_> = peers.iter().map(|slot| slot.worker().id).collect();
-    for member in fresh
-        .members()
-        .iter()
-        .filter(|member| member.serving && !served.contains(&member.worker.id))
-    {
-        let similar = peers.iter().filter(|slot| {
-            slot.worker().spec.role == member.worker.spec.role
-                && slot.member.family == member.family
-        });
-        let (slots, work) = similar.fold((0, 0), |(slots, work), slot| {
-            (slots + 1, work + slot.load.work())
-        });
+    let kind = |member: &Member| (member.worker.spec.role, member.family);
+    let mut totals = HashMap::<_, (u64, u64)>::default();
+    for slot in peers {
+        let (slots, work) = totals.entry(kind(&slot.member)).or_default();
+        (*slots, *work) = (*slots + 1, *work + slot.load.work());
+    }
+    let members = fresh.members().iter();
+    for member in members.filter(|member| member.serving && !served.contains(&member.worker.id)) {
+        let (slots, work) = totals.get(&kind(member)).copied().unwrap_or_default();
         member.worker.state().warm_up = Some(WarmUp {
             began: Instant::now(),
             initial_work: u64::checked_div(work, slots).unwrap_or(0),

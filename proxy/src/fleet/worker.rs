@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc, Mutex, MutexGuard, OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -18,10 +18,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, model_check::ModelChecks,
-    speed::Speed, worker_state::WorkerState,
+    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, failed_pairs::FailedPairs,
+    model_check::ModelChecks, speed::Speed, worker_state::WorkerState,
 };
 use crate::{hash, kernel::WorkerCounter, lock};
+
+/// The bits of `Worker::served`. Two checks ask about output, and each clears its own bit.
+const SINCE_PROBE: u8 = 1;
+const SINCE_UPKEEP: u8 = 2;
 
 /// An id is never reused within a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,6 +44,10 @@ pub(crate) struct Worker {
     pub ejections: AtomicU64,
     /// Notified to have the worker probed ahead of schedule.
     pub probe_now: Notify,
+    /// The same for a reading of its metrics.
+    pub scrape_now: Notify,
+    pub restarts: AtomicU32,
+    pub failed_pairs: FailedPairs,
     pub model_checks: ModelChecks,
     pub speed: Speed,
     /// Cancelled when the worker leaves the fleet.
@@ -50,7 +58,10 @@ pub(crate) struct Worker {
     pub(super) load_changes: OnceLock<mpsc::UnboundedSender<Arc<Load>>>,
     /// A copy of `Health::has_recent_failures`, so that a good leg usually takes no lock.
     pub(super) has_recent_failures: AtomicBool,
-    pub(super) served: AtomicBool,
+    served: AtomicU8,
+    /// The clients that have left while they waited for it, since it last had output.
+    pub(super) abandoned: AtomicU32,
+    pub(super) has_transferred: AtomicBool,
     state: Mutex<WorkerState>,
 }
 
@@ -80,7 +91,12 @@ impl Worker {
             speed: Speed::default(),
             departed: CancellationToken::new(),
             has_recent_failures: AtomicBool::new(false),
-            served: AtomicBool::new(false),
+            served: AtomicU8::new(0),
+            abandoned: AtomicU32::new(0),
+            has_transferred: AtomicBool::new(false),
+            scrape_now: Notify::new(),
+            restarts: AtomicU32::new(0),
+            failed_pairs: FailedPairs::default(),
             state: Mutex::new(WorkerState::new()),
             spec,
         }
@@ -135,6 +151,11 @@ impl Worker {
         self.state().health.has_stopped()
     }
 
+    pub fn is_down_with_known_root(&self) -> bool {
+        let state = self.state();
+        state.health.status == HealthStatus::Down && state.info.root.is_some()
+    }
+
     /// Counts a failed leg, and has the worker probed at once in case it is dying.
     pub fn note_failure(&self) {
         self.failures.fetch_add(1, Relaxed);
@@ -143,14 +164,27 @@ impl Worker {
 
     /// Records that the worker answered a leg, and so is alive even if its probes are slow.
     pub fn note_served(&self) {
-        if !self.served.load(Relaxed) {
-            self.served.store(true, Relaxed);
+        if self.served.load(Relaxed) != SINCE_PROBE | SINCE_UPKEEP {
+            self.served.store(SINCE_PROBE | SINCE_UPKEEP, Relaxed);
         }
     }
 
     /// Whether a leg has had output since the last call.
     pub fn take_served(&self) -> bool {
-        self.served.swap(false, Relaxed)
+        self.served.fetch_and(!SINCE_PROBE, Relaxed) & SINCE_PROBE != 0
+    }
+
+    /// The same for the check of abandoned legs.
+    pub(super) fn take_output(&self) -> bool {
+        self.served.fetch_and(!SINCE_UPKEEP, Relaxed) & SINCE_UPKEEP != 0
+    }
+
+    /// The requests that the worker has from anywhere.
+    pub fn requests(&self) -> u32 {
+        self.loads
+            .iter()
+            .map(|load| load.all_requests())
+            .fold(0, u32::saturating_add)
     }
 
     /// The number of legs that this process has open on all of the worker's ranks.

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, num::NonZeroU16, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{HealthStatus, LoadReport, Models, health::Health};
+use super::{HealthStatus, LoadReport, Models, Start, abandonment::Silence, health::Health};
 use crate::config::VllmVersion;
 
 /// How a worker came to be in the fleet.
@@ -49,6 +49,12 @@ pub(crate) struct WorkerInfo {
     /// counts from its own first rank.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub takes_global_ranks: bool,
+    /// Where the model's weights came from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<Arc<str>>,
+    /// Only MoRI-IO workers have this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Start>,
 }
 
 /// The DP ranks of an instance that are behind one API server.
@@ -81,6 +87,9 @@ pub(super) struct WorkerState {
     /// The kind of fault that last made the worker unhealthy.
     pub cause: Option<&'static str>,
     pub warm_up: Option<WarmUp>,
+    pub silence: Silence,
+    /// Since when the worker has been drained and has had no request.
+    pub idle_since: Option<Instant>,
     pub reports: Vec<LoadReport>,
     pub reporter: Option<Reporter>,
     /// What the worker's own daemon last reported. This is kept when that daemon is lost, so that a
@@ -104,6 +113,8 @@ impl WorkerState {
             last_outage: None,
             cause: None,
             warm_up: None,
+            silence: Silence::default(),
+            idle_since: None,
             reports: Vec::new(),
             reporter: None,
             reported_as_drained: false,

@@ -21,7 +21,10 @@ pub(crate) use self::{
     guard::{GuardedPorts, XdpGuard, XdpLink},
     object::{explain, trial_load},
     pinning::{Pinning, ShardLoad},
-    syscalls::{is_peer_full, set_user_timeout, shorten_time_slice},
+    syscalls::{
+        is_peer_full, map_large_allocations, return_free_memory, set_user_timeout,
+        shorten_time_slice,
+    },
     traffic::{CountedSocket, Traffic, WorkerCounter},
 };
 use self::{

@@ -141,3 +141,23 @@ fn bpf(command: libc::c_int, attributes: [u32; 4]) -> io::Result<RawFd> {
         _ => Err(io::Error::last_os_error()),
     }
 }
+
+/// Has glibc give each allocation of a megabyte or more a mapping that ends with it. Left alone, it
+/// raises that threshold to 32 MiB, and each thread then keeps the largest bodies that it has held.
+pub(crate) fn map_large_allocations() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: both calls only set a number in the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
+}
+
+/// Gives the kernel the free pages that glibc keeps between allocations.
+pub(crate) fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes the allocator's locks, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -6,14 +6,18 @@
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 
-use crate::policy::{Change, MAX_BLOCKS, SessionUse};
+use crate::{
+    fleet::{Edit, MAX_EDIT},
+    policy::{Change, MAX_BLOCKS, SessionUse},
+};
 
 const MAGIC: &[u8] = b"pdproxy-hints";
 const VERSION: u8 = 1;
 pub(super) const MAX_GREETING: u64 = 1024;
 pub(super) const MAX_BATCH: usize = 64 << 10;
 /// No hint that this release writes is longer.
-const MAX_HINT: usize = 32 + 8 * MAX_BLOCKS;
+const MAX_HINT: usize = 3 + MAX_EDIT;
+const _: () = assert!(32 + 8 * MAX_BLOCKS <= MAX_HINT);
 
 const LOAD: u8 = 1;
 const PLACED: u8 = 2;
@@ -21,6 +25,7 @@ const RETRACTED: u8 = 3;
 const CLEARED: u8 = 4;
 const SESSION_USED: u8 = 5;
 const SESSION_FINISHED: u8 = 6;
+const SETTING: u8 = 7;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Hint {
@@ -31,6 +36,7 @@ pub(super) enum Hint {
         legs: u16,
     },
     Routing(Change),
+    Setting(Edit),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
@@ -134,6 +140,10 @@ fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
             bytes.put_u64(*session);
             SESSION_FINISHED
         }
+        Hint::Setting(edit) => {
+            bytes.extend(serde_json::to_vec(edit).unwrap_or_default());
+            SETTING
+        }
     }
 }
 
@@ -156,6 +166,10 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
                 work: fields.try_get_u32()?,
                 legs: fields.try_get_u16()?,
             }));
+        }
+        SETTING => {
+            let edit = Edit::read(&mut serde_json::Deserializer::from_slice(fields));
+            return Ok(edit.map(Hint::Setting));
         }
         PLACED => Change::Placed {
             id: fields.try_get_u64()?,
@@ -271,6 +285,15 @@ mod tests {
             read_greeting(b"pdproxy-hints\x02"),
             Err(FormatError::Version(2))
         );
+    }
+
+    #[test]
+    fn a_setting_is_a_hint_in_json() {
+        let json = br#"{"version":5,"setting":{"group_weights":{"v2":5.0}}}"#;
+        let stored = [&[7, 0, json.len() as u8], &json[..]].concat();
+        let hints = decode(&stored).unwrap();
+        assert!(matches!(hints[..], [Hint::Setting(_)]));
+        assert_eq!(encode(hints)[0].bytes, stored);
     }
 
     #[test]

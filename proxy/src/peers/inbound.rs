@@ -215,6 +215,7 @@ impl<'a> Peer<'a> {
         for hint in hints {
             match hint {
                 Hint::Routing(change) => changes.apply(change, state.router(), &slots),
+                Hint::Setting(edit) => state.fleet.merge_edits([edit]),
                 Hint::Load { slot, work, legs } => {
                     let previous = self.loads.remove(&slot);
                     let Some(found) = slots.get(slot).filter(|_| legs > 0) else {

@@ -109,7 +109,8 @@ async fn send_hints(
     let sessions = state.router().latest_sessions(SESSIONS_FOR_NEW_PEER);
     let sessions = sessions.into_iter().map(Change::SessionUsed);
     let loads = publisher::all_loads(state).into_iter();
-    for batch in format::encode(loads.chain(sessions.map(Hint::Routing))) {
+    let settings = state.fleet.all_edits().into_iter().map(Hint::Setting);
+    for batch in format::encode(settings.chain(loads).chain(sessions.map(Hint::Routing))) {
         send(&mut connection, batch).await?;
     }
     // The number of hints that had been published before the batch that is expected next.

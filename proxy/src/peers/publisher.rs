@@ -3,7 +3,7 @@
 //! A batch holds whatever has queued up since the last one. So a hint leaves at once when traffic
 //! is light, and many share a message when it is heavy.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::mpsc,
@@ -19,6 +19,8 @@ use crate::{fleet::Load, policy::Change};
 
 /// The most that is taken from each queue at a time, so that connections get their turn.
 const MAX_TAKEN: usize = 1024;
+/// A slow peer may have missed an edit.
+const REPEAT_SETTINGS_EVERY: Duration = Duration::from_secs(10);
 
 pub(super) async fn run(
     state: &State,
@@ -27,11 +29,26 @@ pub(super) async fn run(
 ) {
     let (mut repeat, mut published) = (interval(REPEAT_EVERY), 0);
     repeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut own_edits, mut repeat_settings) = (
+        state.fleet.own_edits.subscribe(),
+        interval(REPEAT_SETTINGS_EVERY),
+    );
+    repeat_settings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let settings = || {
+        state
+            .fleet
+            .edits_to_repeat()
+            .into_iter()
+            .map(Hint::Setting)
+            .collect()
+    };
     loop {
         let mut hints = tokio::select! {
             Some(change) = changes.recv() => vec![Hint::Routing(change)],
             Some(load) = loads.recv() => vec![changed_load(&load)],
             _ = repeat.tick() => all_loads(state),
+            Ok(()) = own_edits.changed() => settings(),
+            _ = repeat_settings.tick() => settings(),
         };
         // A shard reserves a slot just after choosing it. Yielding lets both share a batch.
         yield_now().await;

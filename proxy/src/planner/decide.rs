@@ -3,15 +3,16 @@
 
 use std::sync::Arc;
 
-use super::plan::{
-    Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TransferPlan,
+use super::{
+    groups,
+    plan::{Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TransferPlan},
 };
 use crate::{
     body::{Api, DecodeOnlyReason},
     config::Config,
     connector::{self, Connector, Delivery, WorkerMark},
     error::Error,
-    fleet::{Cost, EligibleSlots, HealthStatus, NEEDS_BASELINE, Slot, SlotSet, Snapshot},
+    fleet::{Cost, EligibleSlots, HealthStatus, NEEDS_BASELINE, Slot, SlotSet, Snapshot, WorkerId},
     policy::{self, Placement, PlacementRequest, Reason, Router},
     role::Role,
 };
@@ -43,32 +44,37 @@ impl Planner {
         snapshot: &Snapshot,
         history: &History,
     ) -> Result<NextStep, Error> {
+        let (placement, router) = (&request.placement, &self.router);
+        let eligible = snapshot.eligible_for(placement.model.as_deref());
+        let uses_engine = matches!(request.need, Need::Generation(_) | Need::OneEngine { .. });
+        let needs_pair =
+            self.config.workers.disaggregated && matches!(request.need, Need::Generation(_));
+        let group = uses_engine
+            .then(|| groups::choose(router, eligible, placement, history, needs_pair))
+            .flatten();
+        // Workers that pair across roots have their prefill and their decode slots in two groups.
+        let standalone = group
+            .map(|group| &group.standalone)
+            .filter(|set| !set.slots.is_empty());
         let decision = Decision {
             planner: self,
-            request: &request.placement,
+            request: placement,
             snapshot,
-            eligible: snapshot.eligible_for(request.placement.model.as_deref()),
+            eligible,
+            prefill: group.map_or(&eligible.prefill, |group| &group.prefill),
+            standalone: standalone.unwrap_or(&eligible.standalone),
             history,
         };
-        match request.need {
-            Need::Generation(generation) => decision.generation(generation),
-            Need::OneEngine { tokens } => {
-                let placement = decision.one_engine("this route")?;
-                Ok(single(placement, decode_cost(tokens), None))
-            }
-            Need::AnyWorker => {
-                let placement = policy::in_turn(&decision.eligible.serving, &history.failed);
-                Ok(single(
-                    placement.ok_or_else(no_workers)?,
-                    Cost::default(),
-                    None,
-                ))
-            }
-            Need::StoredResponse(id) => Ok(match decision.storing_worker(id) {
-                Some(placement) => single(placement, Cost::default(), None),
-                None => decision.find_stored(id)?,
-            }),
+        let step = decision.serve(request.need)?;
+        // A retry may use another group, but one failure does not move the session.
+        if let NextStep::Attempt(plan) = &step
+            && uses_engine
+            && !eligible.groups.is_empty()
+            && history.failed.is_empty()
+        {
+            router.note_group_of_session(placement, plan.first_slot());
         }
+        Ok(step)
     }
 }
 
@@ -79,10 +85,35 @@ struct Decision<'a> {
     snapshot: &'a Snapshot,
     /// The slots that serve the request's model.
     eligible: &'a EligibleSlots,
+    /// The parts of those that are in the request's group.
+    prefill: &'a SlotSet,
+    standalone: &'a SlotSet,
     history: &'a History,
 }
 
 impl Decision<'_> {
+    fn serve(&self, need: Need<'_>) -> Result<NextStep, Error> {
+        match need {
+            Need::Generation(generation) => self.generation(generation),
+            Need::OneEngine { tokens } => {
+                let placement = self.one_engine("this route")?;
+                Ok(single(placement, decode_cost(tokens), None))
+            }
+            Need::AnyWorker => {
+                let placement = policy::in_turn(&self.eligible.serving, &self.history.failed);
+                Ok(single(
+                    placement.ok_or_else(no_workers)?,
+                    Cost::default(),
+                    None,
+                ))
+            }
+            Need::StoredResponse(id) => Ok(match self.storing_worker(id) {
+                Some(placement) => single(placement, Cost::default(), None),
+                None => self.find_stored(id)?,
+            }),
+        }
+    }
+
     fn generation(&self, generation: Generation<'_>) -> Result<NextStep, Error> {
         if !self.planner.config.workers.disaggregated {
             return self.without_transfer(generation, None);
@@ -111,7 +142,7 @@ impl Decision<'_> {
 
     /// The policy's choice of a decode slot, if that lacks less than `--min-prefill-tokens`.
     fn decode_that_lacks_little(&self) -> Option<Placement> {
-        let (router, set) = (&self.planner.router, &self.eligible.standalone);
+        let (router, set) = (&self.planner.router, self.standalone);
         let limit = self.planner.config.routing.min_prefill_tokens;
         let is_enough = |cached| self.request.prompt.tokens - cached < limit;
         if limit == 0 || !is_enough(router.most_cached(set, self.request)) {
@@ -127,17 +158,16 @@ impl Decision<'_> {
 
     /// Chooses a slot with an unpinned rank only if no other is left.
     fn place_prefill(&self, api: Api) -> Option<Placement> {
-        let set = &self.eligible.prefill;
-        if !matches!(api, Api::Responses | Api::Generate) {
-            return self.place(set);
+        let mut avoid = self.history.failed.clone();
+        if matches!(api, Api::Responses | Api::Generate) {
+            let unpinned = self
+                .prefill
+                .slots
+                .iter()
+                .filter(|slot| self.has_unpinned_rank(slot, api));
+            avoid.extend(unpinned.map(|slot| slot.worker().id));
         }
-        let unpinned = set
-            .slots
-            .iter()
-            .filter(|slot| self.has_unpinned_rank(slot, api));
-        let mut avoid: Vec<_> = unpinned.map(|slot| slot.worker().id).collect();
-        avoid.extend(&self.history.failed);
-        self.planner.router.place(set, self.request, &avoid)
+        self.place_avoiding(self.prefill, &avoid, &self.history.suspected)
     }
 
     /// Whether decode would be told of this rank while another might run the prompt.
@@ -192,8 +222,13 @@ impl Decision<'_> {
     }
 
     fn partner_of(&self, prefill: &Slot) -> Option<PlannedLeg> {
+        let partners = self.eligible.partners_of(prefill)?;
+        let broken_pairs = prefill
+            .worker()
+            .failed_pairs
+            .to_avoid(&self.planner.config.breaker);
         Some(PlannedLeg {
-            placement: self.place(self.eligible.partners_of(prefill)?)?,
+            placement: self.place_avoiding(partners, &self.history.failed, &broken_pairs)?,
             cost: decode_cost(self.request.prompt.tokens),
         })
     }
@@ -203,11 +238,11 @@ impl Decision<'_> {
             return Some(reason);
         }
         // The reasons below are preferences, so they yield if no decode worker can serve alone.
-        if self.eligible.standalone.slots.is_empty() {
+        if self.standalone.slots.is_empty() {
             return None;
         }
         let flags = &self.planner.config.routing;
-        let mut prefill = self.eligible.prefill.slots.iter();
+        let mut prefill = self.prefill.slots.iter();
         // A worker that has just failed this request may be dead before its probes say so.
         let is_healthy = |slot: &Slot| {
             slot.member.health == HealthStatus::Healthy
@@ -273,7 +308,7 @@ impl Decision<'_> {
     /// Chooses a slot that can serve a whole request. `what` names the request in the error.
     fn one_engine(&self, what: &str) -> Result<Placement, Error> {
         let eligible = self.eligible;
-        self.place(&eligible.standalone).ok_or_else(|| {
+        self.place(self.standalone).ok_or_else(|| {
             let mut decode = eligible.with_role(Role::Decode);
             if eligible.serving_count(Role::Decode) == 0 {
                 Error::Unavailable(self.snapshot.why_unready(eligible).unwrap_or_default())
@@ -317,6 +352,26 @@ impl Decision<'_> {
     fn place(&self, slots: &SlotSet) -> Option<Placement> {
         let router = &self.planner.router;
         router.place(slots, self.request, &self.history.failed)
+    }
+
+    /// Workers in `doubted` are passed over too, unless that leaves none but those in `avoid`.
+    fn place_avoiding(
+        &self,
+        set: &SlotSet,
+        avoid: &[WorkerId],
+        doubted: &[WorkerId],
+    ) -> Option<Placement> {
+        if !doubted.is_empty() {
+            let both = [avoid, doubted].concat();
+            if set
+                .slots
+                .iter()
+                .any(|slot| !both.contains(&slot.worker().id))
+            {
+                return self.planner.router.place(set, self.request, &both);
+            }
+        }
+        self.planner.router.place(set, self.request, avoid)
     }
 }
 

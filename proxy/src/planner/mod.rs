@@ -5,6 +5,7 @@
 //! and a retry ask it the same question.
 
 mod decide;
+mod groups;
 mod plan;
 #[cfg(test)]
 mod tests;

@@ -49,6 +49,8 @@ pub(crate) struct Generation<'a> {
 pub(crate) struct History {
     /// Workers that failed the request. They are used again only if there is no other.
     pub failed: Vec<WorkerId>,
+    /// Prefill workers that may have been the cause. They are used again before those that failed.
+    pub suspected: Vec<WorkerId>,
     /// Why another transfer would fare no better than the last one.
     pub decode_only: Option<DecodeOnlyReason>,
     /// The prefill slot that still holds the prompt's blocks, which any of its partners can fetch.
@@ -87,6 +89,15 @@ pub(crate) enum Plan {
 }
 
 impl Plan {
+    /// The slot that the request's first leg goes to.
+    pub fn first_slot(&self) -> &Slot {
+        match self {
+            Self::Transfer(TransferPlan { prefill: leg, .. })
+            | Self::Fetch { decode: leg, .. }
+            | Self::Single { leg, .. } => &leg.placement.slot,
+        }
+    }
+
     /// Whether any of its slots publishes KV events.
     pub fn has_slot_with_events(&self) -> bool {
         let has_events = |leg: &PlannedLeg| leg.placement.slot.load.cache.has_events();

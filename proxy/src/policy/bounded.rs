@@ -16,10 +16,14 @@ pub(super) fn choose<'a>(
     if preferred.load.requests() < MIN_REQUESTS_TO_OVERFLOW {
         return Some(Placement::new(preferred, Reason::Hash));
     }
-    let mean =
-        candidates.iter().map(|slot| slot.load.work()).sum::<u64>() / candidates.count() as u64;
+    let mean = candidates
+        .iter()
+        .map(|slot| slot.weigh(slot.load.work()))
+        .sum::<u64>()
+        / candidates.count() as u64;
     let has_room = |slot: &Slot| {
-        slot.load.requests() < MIN_REQUESTS_TO_OVERFLOW || slot.load.work() <= mean + mean / 4
+        slot.load.requests() < MIN_REQUESTS_TO_OVERFLOW
+            || slot.weigh(slot.load.work()) <= mean + mean / 4
     };
     Some(
         match Some(preferred)

@@ -62,7 +62,7 @@ impl CacheAware {
         let (mut most_cached, mut fewest_requests, mut busy) = (0, u32::MAX, 0);
         let (full_cost, mut least_work) = (cost(tokens), u64::MAX);
         for slot in candidates.iter() {
-            let work = slot.load.work_left(now);
+            let work = slot.weigh(slot.load.work_left(now));
             let (mut cached, mut new_work) = (0, full_cost);
             if matches.may_list(&slot.load.cache) {
                 cached = above_threshold(matches.cached(&slot.load).worth);
@@ -74,14 +74,14 @@ impl CacheAware {
                 let rank = (
                     wait,
                     tokens - cached,
-                    rendezvous_hash::score(matches.first_new_block, slot),
+                    rendezvous_hash::score(matches.first_new_block, slot, candidates.is_weighted()),
                 );
                 if rank < best_rank {
                     (best, best_rank) = (Some(slot), rank);
                 }
             }
             least_work = least_work.min(work);
-            let requests = slot.load.requests();
+            let requests = slot.weighed_requests();
             if !slot.load.is_warming_up() {
                 fewest_requests = fewest_requests.min(requests);
             }
@@ -95,8 +95,10 @@ impl CacheAware {
             .filter(|prefix| above_threshold(prefix.tokens) > 0)
         {
             let cost_if_held = cost(tokens - widespread.tokens);
-            let wait_if_held =
-                |slot: &Slot| slot.load.time_for(slot.load.work_left(now) + cost_if_held);
+            let wait_if_held = |slot: &Slot| {
+                slot.load
+                    .time_for(slot.weigh(slot.load.work_left(now)) + cost_if_held)
+            };
             let (mut wait_to_beat, mut lookups) = (best_rank.0, 0);
             let mut others = candidates.in_turn();
             while wait_to_beat > least_work + cost_if_held
@@ -110,13 +112,13 @@ impl CacheAware {
             }
         }
 
-        let requests = slot.load.requests();
+        let requests = slot.weighed_requests();
         let is_imbalanced = requests.saturating_sub(fewest_requests) > flags.balance_abs_threshold
             && f64::from(requests) > f64::from(fewest_requests) * flags.balance_rel_threshold;
         if is_imbalanced {
             slot = candidates
                 .in_turn()
-                .min_by_key(|slot| (slot.load.is_warming_up(), slot.load.requests()))?;
+                .min_by_key(|slot| (slot.load.is_warming_up(), slot.weighed_requests()))?;
         }
         let cached = matches.cached(&slot.load);
         let reason = match above_threshold(cached.worth) {

@@ -39,17 +39,39 @@ impl<'a> Candidates<'a> {
             .filter(move |slot| self.includes(slot))
     }
 
-    /// Iterates from one slot further on at each call. All shards share the counter, so the spread
-    /// is even.
+    #[inline]
+    pub fn is_weighted(self) -> bool {
+        !self.set.weight_sums.is_empty()
+    }
+
+    /// Iterates from another slot at each call, and from each as often as its weight says. All
+    /// shards share the counter, so the spread is even.
     pub fn in_turn(self) -> impl Iterator<Item = &'a Slot> {
+        // Multiples of the golden ratio cover a circle more evenly than any others.
+        const GOLDEN_RATIO: u32 = 0x9e37_79b9;
         let turn = self.set.turn.fetch_add(1, Relaxed);
-        let (before, from) = self
-            .set
-            .slots
-            .split_at(turn.checked_rem(self.set.slots.len()).unwrap_or(0));
+        self.starting_at(match self.is_weighted() {
+            true => self.index_at((turn as u32).wrapping_mul(GOLDEN_RATIO)),
+            false => turn.checked_rem(self.set.slots.len()).unwrap_or(0),
+        })
+    }
+
+    pub fn draw_by_weight(self) -> Option<&'a Slot> {
+        self.starting_at(self.index_at(fastrand::u32(..))).next()
+    }
+
+    fn starting_at(self, index: usize) -> impl Iterator<Item = &'a Slot> {
+        let (before, from) = self.set.slots.split_at(index);
         from.iter()
             .chain(before)
             .filter(move |slot| self.includes(slot))
+    }
+
+    /// The slot that owns a point, if the slots divide all `u32`s among them by their weights.
+    fn index_at(self, point: u32) -> usize {
+        let sums = &self.set.weight_sums;
+        let point = sums.last().unwrap_or(&0.0) * f64::from(point) / f64::from(u32::MAX);
+        sums.partition_point(|&sum| sum < point)
     }
 
     pub fn count(self) -> usize {

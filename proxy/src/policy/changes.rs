@@ -33,7 +33,8 @@ pub(crate) enum Change {
     },
 }
 
-/// Says which slot serves a session, for one model and for that slot's role.
+/// Says which slot serves a session, for one model and for that slot's role. `slot` may instead be
+/// the hash of a group.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct SessionUse {
     pub session: u64,

@@ -2,12 +2,20 @@
 //! point that is not overloaded.
 
 use super::{Placement, bounded, candidates::Candidates};
+use crate::{fleet::Slot, hash};
 
 pub(super) fn choose(candidates: Candidates<'_>, key: u64) -> Option<Placement> {
     let set = candidates.set;
     let indices = set.ring.as_ref()?.slots_from(key);
+    // A key passes over a share of a lighter slot's points, and always over the same ones.
+    let stops_at = |slot: &Slot, step| {
+        slot.weight >= 1.0 || (hash::join(key, step) as f32) < slot.weight * u64::MAX as f32
+    };
     bounded::choose(candidates, |has_room| {
-        let mut owners = indices.clone().map(|index| &set.slots[index]);
-        owners.find(|slot| candidates.includes(slot) && has_room(slot))
+        let owners = indices.clone().map(|index| &set.slots[index]).zip(0..);
+        let mut owners = owners.filter(|(slot, _)| candidates.includes(slot) && has_room(slot));
+        let found = owners.clone().find(|&(slot, step)| stops_at(slot, step));
+        let (slot, _) = found.or_else(|| owners.next())?;
+        Some(slot)
     })
 }

@@ -3,6 +3,8 @@
 use super::{Placement, Reason, candidates::Candidates};
 
 pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
-    let slot = candidates.in_turn().min_by_key(|slot| slot.load.wait())?;
+    let slot = candidates
+        .in_turn()
+        .min_by_key(|slot| slot.weigh(slot.load.wait()))?;
     Some(Placement::new(slot, Reason::LeastWork))
 }

@@ -33,6 +33,7 @@ pub(crate) use self::{
     placement::{Placement, Reason},
     prefixes::MAX_BLOCKS,
     record::RouterRecord,
+    rendezvous_hash::weighted_score,
     request::{PlacementRequest, session_in_headers},
     router::{Router, in_turn},
     tag::Tag,

@@ -4,14 +4,18 @@
 use super::{Placement, Reason, candidates::Candidates};
 
 pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
-    let count = candidates.count();
-    let first = fastrand::choice(0..count)?;
-    let second = (first + fastrand::choice(1..count).unwrap_or(0)) % count;
-    let drawn = [first, second]
-        .into_iter()
-        .filter_map(|index| candidates.nth(index));
+    let drawn = match candidates.is_weighted() {
+        true => [candidates.draw_by_weight(), candidates.draw_by_weight()],
+        false => {
+            let count = candidates.count();
+            let first = fastrand::choice(0..count)?;
+            let second = (first + fastrand::choice(1..count).unwrap_or(0)) % count;
+            [first, second].map(|index| candidates.nth(index))
+        }
+    };
+    let drawn = drawn.into_iter().flatten();
     Some(Placement::new(
-        drawn.min_by_key(|slot| slot.load.wait())?,
+        drawn.min_by_key(|slot| slot.weigh(slot.load.wait()))?,
         Reason::BetterOfTwo,
     ))
 }

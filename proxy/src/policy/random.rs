@@ -1,8 +1,11 @@
-//! The `random` policy gives every slot an equal chance.
+//! The `random` policy gives every slot a chance in proportion to its weight.
 
 use super::{Placement, Reason, candidates::Candidates};
 
 pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
-    let index = fastrand::choice(0..candidates.count())?;
-    Some(Placement::new(candidates.nth(index)?, Reason::Random))
+    let slot = match candidates.is_weighted() {
+        true => candidates.draw_by_weight(),
+        false => candidates.nth(fastrand::choice(0..candidates.count())?),
+    };
+    Some(Placement::new(slot?, Reason::Random))
 }

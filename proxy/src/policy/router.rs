@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     config::{PolicyName, Routing},
-    fleet::{PrefixCache, SlotSet, Worker, WorkerId},
+    fleet::{PrefixCache, Slot, SlotSet, Worker, WorkerId},
     hash,
     role::Role,
 };
@@ -169,6 +169,16 @@ impl Router {
                     ConsistentHash | RendezvousHash | StickyLeastLoaded
                 )
             })
+    }
+
+    pub fn group_of_session(&self, request: &PlacementRequest<'_>) -> Option<u64> {
+        self.sessions.group_of(request)
+    }
+
+    /// Keeps the request's session, if it has one, in this slot's group.
+    pub fn note_group_of_session(&self, request: &PlacementRequest<'_>, slot: &Slot) {
+        self.sessions
+            .keep_in_group(request, slot.member.group.key.hash, &self.changes);
     }
 
     pub fn finish_session(&self, name: &str) {

@@ -1,6 +1,8 @@
 //! The `sticky_least_loaded` policy keeps a session on its slot, and gives a new session the slot
 //! that has the fewest sessions.
 //!
+//! Under any policy, the same table keeps a session in its group of workers.
+//!
 //! Two daemons may give a session different slots before either hears from the other. All daemons
 //! rank the two choices alike, so they then agree without a further message.
 
@@ -43,25 +45,53 @@ struct Session {
 
 /// Counts as one of its slot's sessions until it is dropped.
 struct Assignment {
-    role: Role,
     model: u64,
-    load: Arc<Load>,
+    group: u64,
+    /// The slot with its role, or `None` if the session is assigned to the group as a whole.
+    slot: Option<(Role, Arc<Load>)>,
     /// How many assignments for this role and model came before.
     moves: u32,
 }
 
 impl Drop for Assignment {
     fn drop(&mut self) {
-        self.load.sessions.fetch_sub(1, Relaxed);
+        if let Some((_, load)) = &self.slot {
+            load.sessions.fetch_sub(1, Relaxed);
+        }
     }
 }
 
 impl Assignment {
+    fn to_slot(slot: &Slot, model: u64, moves: u32) -> Self {
+        slot.load.sessions.fetch_add(1, Relaxed);
+        let group = slot.member.group.key.hash;
+        let slot = Some((slot.worker().spec.role, slot.load.clone()));
+        Self {
+            model,
+            group,
+            slot,
+            moves,
+        }
+    }
+
+    fn to_group(group: u64, model: u64, moves: u32) -> Self {
+        Self {
+            model,
+            group,
+            slot: None,
+            moves,
+        }
+    }
+
+    fn role(&self) -> Option<Role> {
+        self.slot.as_ref().map(|&(role, _)| role)
+    }
+
     fn describe(&self, session: u64, idle: Duration) -> SessionUse {
         SessionUse {
             session,
             model: self.model,
-            slot: self.load.hash,
+            slot: self.slot.as_ref().map_or(self.group, |(_, load)| load.hash),
             moves: self.moves,
             idle_ms: idle.as_millis().try_into().unwrap_or(u32::MAX),
         }
@@ -76,26 +106,19 @@ impl Session {
         }
     }
 
-    fn assignment(&self, role: Role, model: u64) -> Option<&Assignment> {
+    fn assignment(&self, role: Option<Role>, model: u64) -> Option<&Assignment> {
         let mut assignments = self.assignments.iter();
-        assignments.find(|assignment| (assignment.role, assignment.model) == (role, model))
+        assignments.find(|assignment| (assignment.role(), assignment.model) == (role, model))
     }
 
-    fn unassign(&mut self, role: Role, model: u64) {
+    fn unassign(&mut self, role: Option<Role>, model: u64) {
         self.assignments
-            .retain(|assignment| (assignment.role, assignment.model) != (role, model));
+            .retain(|assignment| (assignment.role(), assignment.model) != (role, model));
         self.assignments.truncate(MAX_ASSIGNMENTS - 1);
     }
 
     /// Call [`Self::unassign`] first.
-    fn assign(&mut self, slot: &Slot, model: u64, moves: u32) -> &Assignment {
-        slot.load.sessions.fetch_add(1, Relaxed);
-        let assignment = Assignment {
-            role: slot.worker().spec.role,
-            model,
-            load: slot.load.clone(),
-            moves,
-        };
+    fn assign(&mut self, assignment: Assignment) -> &Assignment {
         self.assignments.insert(0, assignment);
         &self.assignments[0]
     }
@@ -131,27 +154,61 @@ impl Sessions {
         session.last_used = now;
 
         let model = request.model_hash();
-        let known = session.assignment(role, model);
+        let known = session.assignment(Some(role), model);
         let (assignment, placement) = if let Some(assignment) = known
-            && let Some(slot) = candidates
-                .iter()
-                .find(|slot| Arc::ptr_eq(&slot.load, &assignment.load))
+            && let Some((_, load)) = &assignment.slot
+            && let Some(slot) = candidates.iter().find(|slot| Arc::ptr_eq(&slot.load, load))
         {
             (assignment, Placement::new(slot, Reason::Session))
         } else {
             let moves = known.map_or(0, |known| known.moves.saturating_add(1));
-            session.unassign(role, model);
-            let slot = candidates
-                .in_turn()
-                .min_by_key(|slot| (slot.load.sessions.load(Relaxed), slot.load.work()))?;
+            session.unassign(Some(role), model);
+            let slot = candidates.in_turn().min_by_key(|slot| {
+                [slot.load.sessions.load(Relaxed).into(), slot.load.work()]
+                    .map(|load| slot.weigh(load))
+            })?;
             let placement = Placement::new(slot, Reason::NewSession);
-            (session.assign(slot, model, moves), placement)
+            (
+                session.assign(Assignment::to_slot(slot, model, moves)),
+                placement,
+            )
         };
         // Peers hear of every use, or they would take the session for idle.
         let used = assignment.describe(name, Duration::ZERO);
         drop(table);
         changes.push(|| Change::SessionUsed(used));
         Some(placement)
+    }
+
+    /// The session's group, or that of its slot if it began before there were several groups.
+    pub fn group_of(&self, request: &PlacementRequest<'_>) -> Option<u64> {
+        let (name, model) = (request.session?, request.model_hash());
+        let mut table = lock(&self.table);
+        self.expire(&mut table, Instant::now());
+        let assignments = table.peek(&name)?.assignments.iter();
+        let for_model = assignments.filter(|assignment| assignment.model == model);
+        Some(
+            for_model
+                .min_by_key(|assignment| assignment.slot.is_some())?
+                .group,
+        )
+    }
+
+    pub fn keep_in_group(&self, request: &PlacementRequest<'_>, group: u64, changes: &ChangeQueue) {
+        let Some(name) = request.session else { return };
+        let (mut table, now, model) = (lock(&self.table), Instant::now(), request.model_hash());
+        let session = table.get_or_insert_mut(name, || Session::new(now));
+        session.last_used = now;
+        let known = session.assignment(None, model);
+        let moves = known.map_or(0, |known| {
+            known.moves.saturating_add((known.group != group).into())
+        });
+        session.unassign(None, model);
+        let used = session
+            .assign(Assignment::to_group(group, model, moves))
+            .describe(name, Duration::ZERO);
+        drop(table);
+        changes.push(|| Change::SessionUsed(used));
     }
 
     fn expire(&self, table: &mut Table, now: Instant) {
@@ -166,7 +223,13 @@ impl Sessions {
 
     /// Adopts another process's choice, unless ours outranks it. In that case ours is returned.
     pub fn merge(&self, theirs: SessionUse, slots: &SlotsByHash) -> Option<SessionUse> {
-        let slot = slots.get(theirs.slot)?;
+        let assignment = match slots.get(theirs.slot) {
+            Some(slot) => Assignment::to_slot(slot, theirs.model, theirs.moves),
+            None if slots.has_group(theirs.slot) => {
+                Assignment::to_group(theirs.slot, theirs.model, theirs.moves)
+            }
+            None => return None,
+        };
         let idle = Duration::from_millis(theirs.idle_ms.into());
         let (mut table, now) = (lock(&self.table), Instant::now());
         let last_used = now.checked_sub(idle).filter(|_| idle <= self.idle_limit)?;
@@ -177,7 +240,7 @@ impl Sessions {
         };
         session.last_used = session.last_used.max(last_used);
 
-        let role = slot.worker().spec.role;
+        let role = assignment.role();
         if let Some(ours) = session.assignment(role, theirs.model) {
             let ours = ours.describe(theirs.session, now - session.last_used);
             if rank(&ours) > rank(&theirs) {
@@ -185,7 +248,7 @@ impl Sessions {
             }
         }
         session.unassign(role, theirs.model);
-        session.assign(slot, theirs.model, theirs.moves);
+        session.assign(assignment);
         None
     }
 

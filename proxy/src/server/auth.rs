@@ -30,8 +30,8 @@ pub(super) fn check(
     peer: IpAddr,
     headers: &mut HeaderMap,
 ) -> Result<(), Error> {
-    let is_admin = take_key(keys.admin.as_ref(), headers);
-    let is_client = take_key(keys.client.as_ref(), headers) || keys.client.is_none();
+    let is_admin = take_key(&keys.admin, headers);
+    let is_client = take_key(&keys.client, headers) || keys.client.is_empty();
     match needed {
         _ if is_admin => Ok(()),
         AccessLevel::Client if is_client => Ok(()),
@@ -49,17 +49,18 @@ fn is_trusted(peer: IpAddr, networks: &[IpNet]) -> bool {
     peer.is_loopback() || networks.iter().any(|network| network.contains(&peer))
 }
 
-fn take_key(key: Option<&Key>, headers: &mut HeaderMap) -> bool {
-    let Some(key) = key else {
+fn take_key(keys: &[Key], headers: &mut HeaderMap) -> bool {
+    if keys.is_empty() {
         return false;
-    };
+    }
     let mut found = false;
     for (name, scheme) in [(AUTHORIZATION, "bearer "), (API_KEY, "")] {
         let parts = headers
             .get(&name)
             .and_then(|value| value.as_bytes().split_at_checked(scheme.len()));
         if parts.is_some_and(|(given, token)| {
-            given.eq_ignore_ascii_case(scheme.as_bytes()) && key.matches(token.trim_ascii())
+            given.eq_ignore_ascii_case(scheme.as_bytes())
+                && keys.iter().any(|key| key.matches(token.trim_ascii()))
         }) {
             headers.remove(name);
             found = true;
@@ -76,8 +77,8 @@ mod tests {
     fn beyond_loopback_only_the_admin_key_opens_admin_routes() {
         let keys = Keys {
             worker: None,
-            client: Key::new("client").ok(),
-            admin: Key::new("admin").ok(),
+            client: vec![Key::new("client").unwrap()],
+            admin: vec![Key::new("admin").unwrap()],
         };
         let allowed = |keys: &Keys, peer: &str, token: &str| {
             let mut headers =

@@ -66,7 +66,8 @@ async fn serve(
     peer: IpAddr,
 ) -> Option<impl AsyncRead + Unpin + use<>> {
     let server = &shard.server;
-    let io = match &server.client_tls {
+    let tls = server.credentials.for_clients.load().tls.clone();
+    let io = match tls {
         None => Either::Left(stream),
         Some(tls) => {
             let handshake = timeout(server.config.deadlines.client, tls.accept(stream));
@@ -157,7 +158,7 @@ fn authorize(
     let handler = found.handler();
     if let Some(level) = found.access_level() {
         auth::check(
-            &shard.server.keys,
+            &shard.server.credentials.for_clients.load().keys,
             &shard.server.config.access.admin_allow,
             level,
             peer,
@@ -189,7 +190,7 @@ mod tests {
         config::Config,
         fleet::Fleet,
         runtime,
-        server::state::{Credentials, Server},
+        server::{Credentials, Server},
         telemetry::SharedMetrics,
     };
 
@@ -204,7 +205,7 @@ mod tests {
         let server = Server::new(
             config.clone(),
             fleet,
-            Credentials::read(&config).unwrap(),
+            Credentials::read(&config.access).unwrap(),
             None,
         );
         let shard = Shard::new(Arc::new(server), SharedMetrics::default(), None);

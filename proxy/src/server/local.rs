@@ -4,6 +4,7 @@
 use bytes::Bytes;
 use hyper::{Response, StatusCode, http::request::Parts};
 use serde_json::json;
+use tokio::task::spawn_blocking;
 
 use super::{probes, routes::Local, shard::Shard, state::Server, worker_edits, worker_views};
 use crate::{error::Error, exchange::Upload, respond};
@@ -19,7 +20,12 @@ pub(super) async fn answer(
     let (server, query) = (&shard.server, head.uri.query().unwrap_or_default());
     match route {
         Local::Probe(probe) => Ok(probes::answer(shard, probe).await),
-        Local::View(view) => Ok(worker_views::show(server, view, variable)),
+        // A large fleet's list takes long enough to hold up the shard's streams.
+        Local::View(view) => {
+            let (server, url) = (server.clone(), variable.to_owned());
+            let shown = spawn_blocking(move || worker_views::show(&server, view, &url)).await;
+            shown.map_err(|_| Error::Unavailable("the list could not be made".into()))
+        }
         Local::Edit(edit) => {
             let body = upload
                 .read(&server.exchanges.uploads, &head.headers)

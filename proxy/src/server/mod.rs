@@ -5,6 +5,9 @@ mod auth;
 mod client_io;
 mod connection;
 mod cors;
+mod credentials;
+mod drains;
+mod groups;
 mod local;
 mod passed;
 mod probes;
@@ -16,7 +19,4 @@ mod tls;
 mod worker_edits;
 mod worker_views;
 
-pub(crate) use self::{
-    state::{Credentials, Server},
-    thread::ShardHandle,
-};
+pub(crate) use self::{credentials::Credentials, state::Server, thread::ShardHandle};

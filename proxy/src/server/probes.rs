@@ -6,7 +6,11 @@ use hyper::{Response, StatusCode};
 use serde_json::json;
 
 use super::{routes::Probe, shard::Shard, state::Server};
-use crate::{fleet::EligibleSlots, respond, role::Role};
+use crate::{
+    fleet::{EligibleSlots, stale_pairs},
+    respond,
+    role::Role,
+};
 
 const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 
@@ -53,6 +57,9 @@ fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) ->
             json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.members.len()})
         }
     };
+    if fleet.members.iter().any(|member| member.stale_peers > 0) {
+        body["warnings"] = json!([stale_pairs::PROBLEM]);
+    }
     let Some(reason) = unready else {
         return respond::json(StatusCode::OK, &body);
     };
@@ -82,7 +89,8 @@ async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Response<Bytes> {
         false => (UNAVAILABLE, "failed"),
     };
     // Probes need no key, so they name workers only where anyone may list them.
-    if status != StatusCode::OK || shard.server.keys.client.is_some() {
+    let credentials = shard.server.credentials.for_clients.load();
+    if status != StatusCode::OK || !credentials.keys.client.is_empty() {
         return respond::text(status, format!("Health generate {verdict}"));
     }
     let names: Vec<_> = workers

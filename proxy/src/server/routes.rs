@@ -49,6 +49,7 @@ pub(super) enum View {
     One,
     Urls,
     Loads,
+    Groups,
 }
 
 #[derive(Clone, Copy)]
@@ -59,6 +60,8 @@ pub(super) enum Edit {
     RemoveByQuery,
     Drain,
     Undrain,
+    Change,
+    WeighGroups,
 }
 
 impl Handler {
@@ -99,20 +102,20 @@ const fn to_all(name: &'static str, effect: Effect) -> Route {
     post(name, Handler::Forward(Forward::All(effect)))
 }
 
-const fn get(name: &'static str, handler: Handler) -> Route {
+const fn route(method: &'static str, name: &'static str, handler: Handler) -> Route {
     Route {
         name,
-        method: "GET",
+        method,
         handler,
     }
 }
 
+const fn get(name: &'static str, handler: Handler) -> Route {
+    route("GET", name, handler)
+}
+
 const fn post(name: &'static str, handler: Handler) -> Route {
-    Route {
-        name,
-        method: "POST",
-        handler,
-    }
+    route("POST", name, handler)
 }
 
 const fn generate(api: Api) -> Route {
@@ -187,11 +190,10 @@ static ROUTES: &[Route] = &[
     post("/remove_worker", edit(Edit::RemoveByQuery)),
     post("/workers/{url}/drain", edit(Edit::Drain)),
     post("/workers/{url}/undrain", edit(Edit::Undrain)),
-    Route {
-        name: "/workers/{url}",
-        method: "DELETE",
-        handler: edit(Edit::Remove),
-    },
+    route("DELETE", "/workers/{url}", edit(Edit::Remove)),
+    route("PATCH", "/workers/{url}", edit(Edit::Change)),
+    get("/groups", view(View::Groups)),
+    route("PUT", "/groups", edit(Edit::WeighGroups)),
 ];
 
 /// Stands for every path that `--pass-route` covers, so that no client's text becomes a label.

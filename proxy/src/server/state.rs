@@ -8,51 +8,24 @@ use std::sync::{
     },
 };
 
-use anyhow::Result;
 use arc_swap::ArcSwapOption;
 use tokio::time::Instant;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
-use super::tls;
-use crate::{
-    config::{Config, Keys},
-    exchange,
-    fleet::Fleet,
-    telemetry::span::Tracer,
-    upstream::{Tls, Upstream},
-};
+use super::credentials::Credentials;
+use crate::{config::Config, exchange, fleet::Fleet, telemetry::span::Tracer, upstream::Upstream};
 
 pub(crate) struct Server {
     pub config: Arc<Config>,
     pub fleet: Arc<Fleet>,
     pub exchanges: Arc<exchange::Shared>,
-    pub(super) keys: Keys,
-    pub(super) client_tls: Option<TlsAcceptor>,
-    worker_tls: Arc<Tls>,
+    pub credentials: Credentials,
     terminating: AtomicBool,
     /// A successor has its copy of the fleet, so an edit made here would be lost.
     fleet_offered: AtomicBool,
     /// When another process took over the ports.
     replaced: ArcSwapOption<Instant>,
-    pub(super) connections: TaskTracker,
-}
-
-/// The files that the flags name, read before any port is taken.
-pub(crate) struct Credentials {
-    keys: Keys,
-    client_tls: Option<TlsAcceptor>,
-    worker_tls: Tls,
-}
-
-impl Credentials {
-    pub fn read(config: &Config) -> Result<Self> {
-        Ok(Self {
-            keys: config.access.read_keys()?,
-            client_tls: tls::acceptor(&config.access)?,
-            worker_tls: Tls::trusting(config.access.worker_ca_path.as_deref())?,
-        })
-    }
+    pub connections: TaskTracker,
 }
 
 impl Server {
@@ -67,9 +40,7 @@ impl Server {
             exchanges: Arc::new(exchange::Shared::new(&config, tracer)),
             config,
             fleet,
-            keys: credentials.keys,
-            client_tls: credentials.client_tls,
-            worker_tls: Arc::new(credentials.worker_tls),
+            credentials,
             terminating: AtomicBool::new(false),
             fleet_offered: AtomicBool::new(false),
             replaced: ArcSwapOption::empty(),
@@ -79,7 +50,7 @@ impl Server {
 
     /// Connections to workers, for the calling thread.
     pub fn upstream(&self) -> Upstream {
-        Upstream::new(self.worker_tls.clone(), self.keys.worker.clone())
+        Upstream::new(self.credentials.for_workers.clone())
     }
 
     /// From now on probes and new requests get 503.

@@ -1,19 +1,19 @@
-//! Serves the routes that add, remove and drain workers, with the same requests and answers as
+//! Serves the routes that add, change and remove workers, with the same requests and answers as
 //! vllm-router. An edit is answered only once routing reflects it.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use hyper::{Response, StatusCode};
-use serde::Deserialize;
-use serde_json::json;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde_json::{Number, json};
 use tokio::time::{sleep, timeout};
 
-use super::{routes::Edit, state::Server};
+use super::{drains, groups, routes::Edit, state::Server};
 use crate::{
     config::{MAX_PARALLEL_SIZE, NamedWorker},
     endpoint::Endpoint,
-    fleet::{AdminState, Refusal, WorkerSpec},
+    fleet::{AdminState, Member, Refusal, Setting, WorkerSpec},
     respond,
     role::Role,
 };
@@ -30,6 +30,40 @@ struct NewWorker {
     worker_type: Option<Role>,
     bootstrap_port: Option<u16>,
     dp_size: Option<u16>,
+    group: Option<Arc<str>>,
+    weight: Option<f32>,
+}
+
+/// A member that is absent changes nothing, and one that is null clears its setting.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WorkerChange {
+    #[serde(default, deserialize_with = "present")]
+    group: Option<Option<Arc<str>>>,
+    #[serde(default, deserialize_with = "present")]
+    weight: Option<Option<f32>>,
+}
+
+fn present<'a, T: Deserialize<'a>, D: Deserializer<'a>>(from: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(from).map(Some)
+}
+
+impl WorkerChange {
+    /// Fails unless all of the settings are valid.
+    fn settings_for(self, worker: &str) -> Result<Vec<Setting>, &'static str> {
+        let group = self.group.map(|name| Setting::Group {
+            worker: worker.to_owned(),
+            name,
+        });
+        let weight = self.weight.map(|weight| Setting::Weight {
+            worker: worker.to_owned(),
+            weight,
+        });
+        let settings = group.into_iter().chain(weight);
+        settings
+            .map(|setting| setting.check().map(|()| setting))
+            .collect()
+    }
 }
 
 /// `url` is the part of the path that names a worker, decoded.
@@ -41,7 +75,10 @@ pub(super) async fn apply(
     body: &[u8],
 ) -> Response<Bytes> {
     let answer = match edit {
-        Edit::Add => as_json(add(server, from_body(body)).await, "ADD_WORKER_FAILED"),
+        Edit::Add => as_json(
+            add(server, from_body(body, "a worker")).await,
+            "ADD_WORKER_FAILED",
+        ),
         Edit::AddByQuery => as_text(add(server, from_query(query)).await),
         Edit::Remove => as_json(
             remove(server, url).map(|()| format!("Worker {url} removed successfully")),
@@ -52,8 +89,19 @@ pub(super) async fn apply(
                 .and_then(|NewWorker { url, .. }| remove(server, &url).map(|()| url));
             as_text(removed.map(|url| format!("Successfully removed worker: {url}")))
         }
-        Edit::Drain => set_admin_state(server, url, AdminState::Drained, "drained"),
-        Edit::Undrain => set_admin_state(server, url, AdminState::Active, "undrained"),
+        Edit::Drain => drains::drain(server, url, query),
+        Edit::Undrain => drains::undrain(server, url),
+        Edit::Change => match find(server, url) {
+            Some(member) => as_json(change(server, &member, body), "CHANGE_WORKER_FAILED"),
+            None => not_found(url),
+        },
+        Edit::WeighGroups => {
+            let weights = from_body(body, "the groups' weights");
+            as_json(
+                weights.and_then(|weights| groups::weigh(server, weights)),
+                "SET_WEIGHTS_FAILED",
+            )
+        }
     };
     if answer.status().is_success() && !server.fleet.is_published_within(PUBLISH_TIMEOUT).await {
         let error = "The change was made, but routing does not reflect it yet";
@@ -65,7 +113,7 @@ pub(super) async fn apply(
     answer
 }
 
-fn as_json(result: Result<String, String>, code: &str) -> Response<Bytes> {
+pub(super) fn as_json(result: Result<String, String>, code: &str) -> Response<Bytes> {
     match result {
         Ok(message) => respond::json(
             StatusCode::OK,
@@ -92,21 +140,20 @@ pub(super) fn not_found(url: &str) -> Response<Bytes> {
     )
 }
 
-fn from_body(body: &[u8]) -> Result<NewWorker, String> {
+fn from_body<T: DeserializeOwned>(body: &[u8], what: &str) -> Result<T, String> {
     if body.len() > MAX_BODY {
         return Err(format!(
-            "The body does not describe a worker: it is over {MAX_BODY} bytes"
+            "The body does not describe {what}: it is over {MAX_BODY} bytes"
         ));
     }
     serde_json::from_slice(body)
-        .map_err(|error| format!("The body does not describe a worker: {error}"))
+        .map_err(|error| format!("The body does not describe {what}: {error}"))
 }
 
 fn from_query(query: &str) -> Result<NewWorker, String> {
     let members = form_urlencoded::parse(query.as_bytes()).map(|(key, value)| {
-        let value = value
-            .parse::<u64>()
-            .map_or_else(|_| json!(value), |number| json!(number));
+        let number = value.parse::<Number>().ok().filter(|_| key != "group");
+        let value = number.map_or_else(|| json!(value), |number| json!(number));
         (key.into_owned(), value)
     });
     serde_json::from_value(members.collect())
@@ -115,16 +162,25 @@ fn from_query(query: &str) -> Result<NewWorker, String> {
 
 /// Returns the name that the fleet knows a worker by. A rank after the URL, as `/workers`
 /// lists it, is ignored.
-pub(super) fn name_of(url: &str) -> Result<String, String> {
+fn name_of(url: &str) -> Result<String, String> {
     let without_rank = url
         .rsplit_once('@')
         .filter(|(_, rank)| rank.parse::<u16>().is_ok())
         .map_or(url, |(url, _)| url);
-    parse(without_rank).map(|endpoint| endpoint.to_string())
+    parse(without_rank, false).map(|endpoint| endpoint.to_string())
 }
 
-fn parse(url: &str) -> Result<Endpoint, String> {
-    Endpoint::from_url(url).map_err(|problem| format!("The URL {problem}"))
+pub(super) fn find(server: &Server, url: &str) -> Option<Arc<Member>> {
+    let (name, snapshot) = (name_of(url).ok()?, server.fleet.snapshot());
+    snapshot
+        .members()
+        .iter()
+        .find(|member| member.worker.name == name)
+        .cloned()
+}
+
+fn parse(url: &str, tls: bool) -> Result<Endpoint, String> {
+    Endpoint::from_url_or_address(url, tls).map_err(|problem| format!("The URL {problem}"))
 }
 
 /// Waits up to one probe timeout for the worker to get traffic, because scripts send requests next.
@@ -134,10 +190,12 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
         worker_type,
         bootstrap_port,
         dp_size,
+        group,
+        weight,
     } = worker?;
     let named = NamedWorker {
         role: worker_type.unwrap_or(Role::Regular),
-        endpoint: parse(&url)?,
+        endpoint: parse(&url, server.config.access.worker_tls)?,
         bootstrap_port,
     };
     let mut spec = WorkerSpec::named(named, &server.config.workers);
@@ -145,10 +203,21 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
     if spec.dp_size > MAX_PARALLEL_SIZE {
         return Err(format!("dp_size is over {MAX_PARALLEL_SIZE}"));
     }
-    let worker = server.fleet.add(spec).map_err(|refusal| match refusal {
-        Refusal::Exists => format!("Worker {url} already exists"),
-        refusal => format!("Worker {url} cannot be added: {refusal}"),
-    })?;
+    // What was set for an earlier worker at this address is cleared.
+    let settings = WorkerChange {
+        group: Some(group),
+        weight: Some(weight),
+    }
+    .settings_for(&spec.endpoint.to_string());
+    let settings =
+        settings.map_err(|problem| format!("Worker {url} cannot be added: {problem}"))?;
+    let worker = server
+        .fleet
+        .add(spec, settings)
+        .map_err(|refusal| match refusal {
+            Refusal::Exists => format!("Worker {url} already exists"),
+            refusal => format!("Worker {url} cannot be added: {refusal}"),
+        })?;
     let admitted = async {
         server.fleet.is_published_within(PUBLISH_TIMEOUT).await;
         while server
@@ -175,17 +244,14 @@ fn remove(server: &Server, url: &str) -> Result<(), String> {
     }
 }
 
-fn set_admin_state(
-    server: &Server,
-    url: &str,
-    admin_state: AdminState,
-    done: &str,
-) -> Response<Bytes> {
-    match name_of(url)
-        .ok()
-        .and_then(|name| server.fleet.set_admin_state(&name, admin_state).ok())
-    {
-        Some(()) => as_json(Ok(format!("Worker {url} {done}")), ""),
-        None => not_found(url),
+fn change(server: &Server, member: &Member, body: &[u8]) -> Result<String, String> {
+    let (worker, change): (_, WorkerChange) = (&member.worker, from_body(body, "a change")?);
+    let refuse = |problem| format!("Worker {} cannot be changed: {problem}", worker.name);
+    if change.group.is_some() && worker.spec.group.is_some() {
+        return Err(refuse("its pod's label names its group"));
     }
+    for setting in change.settings_for(&worker.name).map_err(refuse)? {
+        server.fleet.set(setting).map_err(refuse)?;
+    }
+    Ok(format!("Worker {} changed", worker.name))
 }

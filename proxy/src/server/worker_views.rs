@@ -4,9 +4,9 @@ use bytes::Bytes;
 use hyper::{Response, StatusCode};
 use serde_json::{Map, Value, json};
 
-use super::{routes::View, state::Server, worker_edits};
+use super::{groups, routes::View, state::Server, worker_edits};
 use crate::{
-    fleet::{AdminState, Member, Snapshot},
+    fleet::{AdminState, Fleet, Member, Snapshot},
     respond,
     role::Role,
 };
@@ -22,8 +22,9 @@ pub(super) fn show(server: &Server, view: View, url: &str) -> Response<Bytes> {
         ranks(member).map(move |(url, load)| (member.worker.spec.role, url, load))
     });
     let body = match view {
-        View::All => all(&snapshot),
-        View::One => match one(&snapshot, url) {
+        View::All => all(&server.fleet, &snapshot),
+        View::Groups => groups::list(server),
+        View::One => match one(server, url) {
             Some(entry) => entry,
             None => return worker_edits::not_found(url),
         },
@@ -49,7 +50,7 @@ fn ranks(member: &Member) -> impl Iterator<Item = (String, u32)> {
         .loads
         .iter()
         .take(member.rank_count().into())
-        .map(|load| load.legs())
+        .map(|load| load.all_requests())
         .enumerate()
         .map(|(rank, load)| match spec.dp_size {
             1 => (spec.endpoint.url(), load),
@@ -58,10 +59,10 @@ fn ranks(member: &Member) -> impl Iterator<Item = (String, u32)> {
 }
 
 /// Launchers wait on `stats`, so it counts only ranks that serve.
-fn all(snapshot: &Snapshot) -> Value {
+fn all(fleet: &Fleet, snapshot: &Snapshot) -> Value {
     let members = snapshot.members().iter();
     let workers: Vec<_> = members
-        .flat_map(|member| ranks(member).map(|(url, load)| entry(member, &url, load)))
+        .flat_map(|member| ranks(member).map(|(url, load)| entry(fleet, member, &url, load)))
         .collect();
     let count = |role| {
         snapshot
@@ -77,21 +78,16 @@ fn all(snapshot: &Snapshot) -> Value {
 }
 
 /// A URL without a rank gets the load of all the worker's ranks.
-fn one(snapshot: &Snapshot, url: &str) -> Option<Value> {
-    let name = worker_edits::name_of(url).ok()?;
-    let member = snapshot
-        .members()
-        .iter()
-        .find(|member| member.worker.name == name)?;
-    let rank = ranks(member).find(|(rank, _)| rank == url);
-    Some(entry(
-        member,
-        url,
-        rank.map_or_else(|| member.worker.open_legs(), |(_, load)| load),
-    ))
+fn one(server: &Server, url: &str) -> Option<Value> {
+    let member = worker_edits::find(server, url)?;
+    let rank = ranks(&member).find(|(rank, _)| {
+        rank == url || rank.split_once("://").is_some_and(|(_, rest)| rest == url)
+    });
+    let load = rank.map_or_else(|| member.worker.requests(), |(_, load)| load);
+    Some(entry(&server.fleet, &member, url, load))
 }
 
-fn entry(member: &Member, url: &str, load: u32) -> Value {
+fn entry(fleet: &Fleet, member: &Member, url: &str, load: u32) -> Value {
     let spec = &member.worker.spec;
     let mut entry = json!({
         "url": url,
@@ -109,6 +105,9 @@ fn entry(member: &Member, url: &str, load: u32) -> Value {
         "dp_size": spec.dp_size,
         "tp_size": spec.moriio.as_ref().map(|moriio| moriio.tp_size),
         "warnings": member.warnings,
+        "group": member.group.name,
+        "weight": groups::number(member.weight),
+        "may_stop": member.admin_state != AdminState::Active && fleet.may_stop(&member.worker),
     });
     if spec.role == Role::Prefill {
         entry["bootstrap_port"] = spec.bootstrap_port.into();

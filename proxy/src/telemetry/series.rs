@@ -3,7 +3,7 @@
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use crate::{body::DecodeOnlyReason, error::Fault};
+use crate::{body::DecodeOnlyReason, error::Fault, role::Role};
 
 macro_rules! series {
     ($($describe:ident $constant:ident = $name:literal, $help:literal;)*) => {
@@ -75,6 +75,20 @@ series! {
         "1 for a worker's state, with the kind of fault that caused it.";
     describe_gauge WORKER_WARNINGS = "pdproxy_worker_warnings",
         "Warnings about a worker, such as a port overlap. /workers has their texts.";
+    describe_counter WORKER_RESTARTS = "pdproxy_worker_restarts_total",
+        "Restarts of this daemon's own workers, by role.";
+    describe_gauge WORKER_STALE_PEERS = "pdproxy_worker_stale_peers",
+        "Workers that a MoRI-IO worker is kept apart from, because it restarted at its old port.";
+    describe_counter PAIR_FAILURES = "pdproxy_pair_failures_total",
+        "Transfers between two workers that failed by the fault of either.";
+    describe_gauge WORKER_GROUP = "pdproxy_worker_group",
+        "1 for a worker's group.";
+    describe_gauge GROUP_WEIGHT = "pdproxy_group_weight",
+        "The weight that was set for a group.";
+    describe_counter GROUP_REQUESTS = "pdproxy_group_requests_total",
+        "Requests that have ended, by the group that had their last attempt and by outcome.";
+    describe_histogram GROUP_FIRST_TOKEN = "pdproxy_group_time_to_first_token_seconds",
+        "Time from a request's head to its stream's first output, by group.";
     describe_gauge SLOT_INFLIGHT = "pdproxy_slot_inflight_requests",
         "Legs reserved or running on a DP rank.";
     describe_gauge SLOT_WORK = "pdproxy_slot_work_tokens",
@@ -181,6 +195,9 @@ fn export_zeros() {
     }
     for fault in Fault::RETRIED_LABELS {
         counter!(RETRIES, "fault" => fault).increment(0);
+    }
+    for role in [Role::Prefill, Role::Decode, Role::Regular] {
+        counter!(WORKER_RESTARTS, "role" => role.name()).increment(0);
     }
     for reason in DecodeOnlyReason::ALL {
         counter!(DECODE_ONLY, "reason" => reason.label()).increment(0);

@@ -3,6 +3,7 @@
 
 use std::{rc::Rc, sync::Arc};
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use hyper::{
     HeaderMap, Method, Request, StatusCode,
@@ -26,8 +27,12 @@ const MAX_ANSWER: usize = 8 << 20;
 
 pub(crate) struct Upstream {
     pool: Rc<Pool>,
-    tls: Arc<Tls>,
-    api_key: Option<Key>,
+    credentials: Arc<ArcSwap<WorkerCredentials>>,
+}
+
+pub(crate) struct WorkerCredentials {
+    pub tls: Tls,
+    pub api_key: Option<Key>,
 }
 
 /// Whether a request may use an idle connection from the pool.
@@ -38,9 +43,9 @@ pub(crate) enum Reuse {
 }
 
 impl Upstream {
-    pub fn new(tls: Arc<Tls>, api_key: Option<Key>) -> Self {
+    pub fn new(credentials: Arc<ArcSwap<WorkerCredentials>>) -> Self {
         let pool = Rc::default();
-        Self { pool, tls, api_key }
+        Self { pool, credentials }
     }
 
     pub async fn connect(
@@ -53,14 +58,20 @@ impl Upstream {
         {
             return Ok(Connection::new(http, self.pool.clone()));
         }
+        let credentials = self.credentials.load_full();
         // Boxed, so that a request's future need not have room for a TLS handshake.
-        let http = Box::pin(dial::open(worker, &self.tls)).await?;
+        let http = Box::pin(dial::open(worker, &credentials.tls)).await?;
         Ok(Connection::new(http, self.pool.clone()))
     }
 
     /// The `Authorization` header that `--api-key` puts on every request.
-    pub fn authorization(&self) -> Option<&HeaderValue> {
-        self.api_key.as_ref().map(Key::authorization)
+    pub fn authorization(&self) -> Option<HeaderValue> {
+        let credentials = self.credentials.load();
+        credentials
+            .api_key
+            .as_ref()
+            .map(Key::authorization)
+            .cloned()
     }
 
     pub fn request(
@@ -73,7 +84,7 @@ impl Upstream {
     ) -> Request<Chunks> {
         headers.insert(HOST, worker.host_header.clone());
         if let Some(authorization) = self.authorization() {
-            headers.insert(AUTHORIZATION, authorization.clone());
+            headers.insert(AUTHORIZATION, authorization);
         }
         let mut request = Request::new(body);
         *request.method_mut() = method;
@@ -96,19 +107,31 @@ impl Upstream {
         }
     }
 
-    /// Returns `None` if asking again might get an answer, and JSON's null if the worker refuses.
+    /// Returns `None` if asking again might get an answer, and no bytes if the worker refuses.
+    pub async fn get_final(
+        &self,
+        worker: &Arc<Worker>,
+        path: &'static str,
+        checks: &HealthChecks,
+    ) -> Option<Bytes> {
+        match self
+            .get(worker, &PathAndQuery::from_static(path), checks)
+            .await
+        {
+            Ok(body) => Some(body),
+            Err(error) => error.fault.is_final_answer().then(Bytes::new),
+        }
+    }
+
+    /// The same, with JSON's null for a refusal.
     pub async fn get_json(
         &self,
         worker: &Arc<Worker>,
         path: &'static str,
         checks: &HealthChecks,
     ) -> Option<Value> {
-        let target = PathAndQuery::from_static(path);
-        let answer = self.get(worker, &target, checks).await;
-        match answer.map_err(|error| error.fault) {
-            Ok(body) => Some(serde_json::from_slice(&body).unwrap_or_default()),
-            Err(fault) => fault.is_final_answer().then_some(Value::Null),
-        }
+        let body = self.get_final(worker, path, checks).await?;
+        Some(serde_json::from_slice(&body).unwrap_or_default())
     }
 
     /// Returns the answer, whatever its status. The caller bounds the wait.

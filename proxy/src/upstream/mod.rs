@@ -10,13 +10,14 @@ mod names;
 mod pool;
 mod reply;
 mod silence;
+pub(crate) mod spare_sockets;
 mod tls;
 mod user_timeout;
 mod waker;
 pub(crate) mod zmq;
 
 pub(crate) use self::{
-    client::{Reuse, Upstream},
+    client::{Reuse, Upstream, WorkerCredentials},
     reply::{Connection, Reply},
     silence::MAX_SILENCE,
     tls::Tls,

@@ -17,7 +17,8 @@ use tokio_rustls::TlsConnector;
 pub(crate) struct Tls(OnceLock<TlsConnector>);
 
 impl Tls {
-    pub fn trusting(authorities: Option<&Path>) -> anyhow::Result<Self> {
+    /// `flag` names the file in an error.
+    pub fn trusting(flag: &str, authorities: Option<&Path>) -> anyhow::Result<Self> {
         let Some(path) = authorities else {
             return Ok(Self::default());
         };
@@ -29,11 +30,11 @@ impl Tls {
             anyhow::ensure!(!roots.is_empty(), "it holds no PEM certificate");
             Ok(Self(connector(roots).into()))
         };
-        read().with_context(|| format!("--worker-ca-path: cannot use {}", path.display()))
+        read().with_context(|| format!("{flag}: cannot use {}", path.display()))
     }
 
     /// The system's authorities are read only if some worker needs them.
-    pub(super) fn connector(&self) -> &TlsConnector {
+    pub fn connector(&self) -> &TlsConnector {
         self.0.get_or_init(|| {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

@@ -23,6 +23,7 @@ import engines
 import full_decode
 import kv_events
 import openai
+import restarts
 from engines import Failure, Server
 
 Request = tuple[str, dict[str, Any]]  # path and body
@@ -253,6 +254,8 @@ def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Ba
             print(f"{mode}:", check_bench(mode, tester, proxy))
         print(f"{mode}:", check_released(prefill, decode))
         print(f"{mode}:", check_clean_up(proxy, prefill, decode, mode))
+        for report in restarts.check(mode, proxy_binary, proxy, prefill, decode):
+            print(f"{mode}:", report)
 
 
 def parse_args() -> argparse.Namespace:

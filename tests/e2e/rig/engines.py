@@ -134,10 +134,14 @@ def run_server(
         yield Server(port, process, log)
     finally:
         for number in (signal.SIGTERM, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, number)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(5)
+            stop(process, number)
+
+
+def stop(process: subprocess.Popen[bytes], number: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, number)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(5)
 
 
 def run_engine(
@@ -148,20 +152,20 @@ def run_engine(
     return run_server(name, port, command, {**SERVE_ENV, **env})
 
 
-def moriio_configs(mode: str, proxy_binary: str, hold: int) -> list[str]:
+def moriio_configs(mode: str, proxy_binary: str, hold: int, start: int) -> list[str]:
     """The proxy's own word for prefill's and decode's settings, unchanged."""
     flags = f"worker-config --mode {mode.partition('-')[2]} --proxy {HOST}:{DISCOVERY_PORT}"
     flags += f" --prefill {HOST}:{PREFILL_PORT} --decode {HOST}:{DECODE_PORT}"
-    flags += f" --kv-hold-secs {hold}"
+    flags += f" --kv-hold-secs {hold} --start {start}"
     return subprocess.check_output([proxy_binary, *flags.split()], text=True).splitlines()
 
 
 def connector(
-    mode: str, role: str, port: int, proxy_binary: str, hold: int
+    mode: str, role: str, port: int, proxy_binary: str, hold: int, start: int = 0
 ) -> tuple[str, dict[str, str]]:
     """The --kv-transfer-config and the environment of one engine."""
     if mode.startswith("moriio"):
-        config = moriio_configs(mode, proxy_binary, hold)[role == "kv_consumer"]
+        config = moriio_configs(mode, proxy_binary, hold, start)[role == "kv_consumer"]
         return config, {"PYTHONPATH": str(STAND_IN)}
     side_port = str(port + SIDE_CHANNEL_OFFSET)
     settings: dict[str, Any] = {"kv_role": role}

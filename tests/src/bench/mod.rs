@@ -5,6 +5,7 @@ pub mod cost;
 pub mod hints;
 pub mod isolation;
 pub mod kernel;
+pub mod large_fleet;
 pub mod load;
 mod paced;
 pub mod routing;

@@ -123,14 +123,13 @@ impl Run<'_> {
             sleep_until(self.began + request.at).await;
             let (address, sent) = (self.proxy_for(request).ports.clients, Instant::now());
             let mut client = Client::connect(address).await.expect("the proxy accepts");
-            let mut reply = client
+            let reply = client
                 .send("POST /v1/chat/completions", &[], request.body.clone())
-                .await
-                .expect("the proxy answers");
-            if reply.status != 200 {
+                .await;
+            let Some(mut reply) = reply.ok().filter(|reply| reply.status == 200) else {
                 self.failures.update(|count| count + 1);
                 continue;
-            }
+            };
             // A role chunk may come first. Each token's text starts with a space.
             let mut events = Vec::new();
             while memchr::memmem::find(&events, b"\"content\":\" ").is_none() {

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use pdproxy_testkit::{
     bench::{
-        cost, hints, isolation, kernel, routing, saturation, scaling,
+        cost, hints, isolation, kernel, large_fleet, routing, saturation, scaling,
         subject::{Kind, Subject},
         table, upgrade,
     },
@@ -58,7 +58,7 @@ enum Suite {
     Routing,
     /// The CPU that hints take, among 8 and 32 daemons
     Hints,
-    /// Time and memory at ten times the size
+    /// Time and memory at ten times the size; `--only fleet` varies only the number of workers
     Scaling,
     /// Requests lost to takeovers, and to a restart of vllm-router; needs root
     Upgrade,
@@ -155,7 +155,12 @@ async fn main() -> Result<()> {
             routing::report(&ours, &theirs.with(theirs.name, ""), only, &options.routing).await?
         }
         Suite::Hints => hints::report(&ours, rounds).await,
-        Suite::Scaling => scaling::report(&ours, rounds).await,
+        Suite::Scaling => {
+            if only.is_none_or(|part| !"fleet".contains(part)) {
+                scaling::report(&ours, rounds).await;
+            }
+            large_fleet::report(&ours).await;
+        }
         Suite::Upgrade => upgrade::report(&ours, &theirs, Mode::Read).await,
         Suite::Ebpf => {
             let subjects = [

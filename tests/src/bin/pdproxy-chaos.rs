@@ -17,6 +17,8 @@ struct Options {
     seed: u64,
     #[arg(long, value_delimiter = ',', default_value = "read,write")]
     mode: Vec<Mode>,
+    #[arg(long, default_value = "day-two")]
+    scenario: chaos::Scenario,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -24,7 +26,8 @@ async fn main() {
     let options = Options::parse();
     for mode in options.mode {
         let tally = chaos::run(
-            Command::new(&options.proxy),
+            || Command::new(&options.proxy),
+            options.scenario,
             mode,
             options.requests,
             options.seed,

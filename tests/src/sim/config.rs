@@ -2,7 +2,10 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU16, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -76,6 +79,15 @@ pub struct SimConfig {
     pub rust_frontend: bool,
     #[arg(long, default_value = "sim")]
     pub model: String,
+    /// The path of the weights, as /v1/models gives it
+    #[arg(long, default_value = "/mnt/models")]
+    pub root: String,
+    /// The version of the weights. KV from another version gives wrong text
+    #[arg(long, default_value_t = 0)]
+    pub weights: u64,
+    /// Leave the process's start time out of /metrics, as vLLM does with several API servers
+    #[arg(long)]
+    pub no_start_time: bool,
     /// LoRA adapters that it starts with
     #[arg(long)]
     pub lora: Vec<String>,
@@ -163,6 +175,9 @@ pub struct SimConfig {
     /// Serve /is_sleeping, as vLLM does with VLLM_SERVER_DEV_MODE=1
     #[arg(long)]
     pub can_sleep: bool,
+    /// The handshake ports of earlier starts, which a leg may still name.
+    #[arg(skip)]
+    pub earlier_ports: Vec<u16>,
     /// Keep every request, for a test to look at.
     #[arg(skip)]
     pub record: bool,
@@ -189,6 +204,19 @@ fn fault_with_share(text: &str) -> Result<(Fault, f64), String> {
 impl SimConfig {
     pub fn address(&self) -> SocketAddr {
         SocketAddr::new(self.host, self.port)
+    }
+
+    /// Gives a MoRI-IO worker a handshake port that its peers have not seen. It is never bound.
+    pub(super) fn move_handshake_port(&mut self) {
+        static STARTS: AtomicU16 = AtomicU16::new(0);
+        if self.mode.is_moriio() {
+            self.earlier_ports.push(self.handshake_port);
+            self.handshake_port = 30_000 + STARTS.fetch_add(1, Relaxed) % 4000 * 8;
+        }
+    }
+
+    pub(super) fn has_had_port(&self, handshake_port: u16) -> bool {
+        handshake_port == self.handshake_port || self.earlier_ports.contains(&handshake_port)
     }
 
     pub fn zmq_address(&self) -> String {

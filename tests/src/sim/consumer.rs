@@ -160,6 +160,7 @@ pub(super) async fn load(
             arrival.await.ok()?
         }
     };
+    let kv = kv ^ config.weights;
     engine.expect(
         kv == request.sequences[0],
         "it decodes from KV that is not its prompt's",
@@ -187,7 +188,13 @@ pub(super) fn receive(engine: &Engine, rank: u16, message: Message) {
             "a message came to the wrong rank",
         );
     }
-    match (all.remove(id), message.kv) {
+    let sender = message
+        .from
+        .as_ref()
+        .filter(|_| engine.config.mode == Mode::Read);
+    let is_stale =
+        sender.is_some_and(|(prefill, _)| engine.has_stale_keys_for(prefill, message.boot));
+    match (all.remove(id), message.kv.filter(|_| !is_stale)) {
         (Some(waiting), Some(kv)) => drop(waiting.loaded.send((kv, waiting.blocks))),
         (None, Some(_)) => engine.expect(
             !consumer.freed.contains(id),

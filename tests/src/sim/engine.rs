@@ -2,10 +2,12 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{BTreeMap, HashSet, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
     io,
+    net::IpAddr,
     rc::Rc,
     sync::Arc,
+    time::SystemTime,
 };
 
 use tokio::{
@@ -18,6 +20,7 @@ use super::{
     cache::{CacheChange, RankCache, TOKENS_PER_BLOCK},
     consumer::Consumer,
     kv_publisher::KvPublisher,
+    peer::Peer,
     post::Post,
     producer::Producer,
     request::Request,
@@ -45,7 +48,10 @@ pub(super) struct Engine {
     /// By rank. It is empty unless KV events are on.
     pub publishers: BTreeMap<u16, Rc<KvPublisher>>,
     next_rank: Cell<u16>,
-    pub started: Instant,
+    started: Instant,
+    pub started_at: SystemTime,
+    /// The `boot` that each MoRI-IO peer had when it was first met, by its handshake address.
+    peers: RefCell<HashMap<(IpAddr, u16), u64>>,
 }
 
 impl Engine {
@@ -76,6 +82,8 @@ impl Engine {
             stored_responses: RecentIds::default(),
             next_rank: Cell::new(0),
             started: Instant::now(),
+            started_at: SystemTime::now(),
+            peers: RefCell::default(),
         })
     }
 
@@ -148,6 +156,15 @@ impl Engine {
             let due = done.map_or_else(Instant::now, |done| done - time_left);
             self.publishers[&rank].schedule(due, step.events);
         }
+    }
+
+    /// Whether a MoRI-IO transfer with this peer would use the memory keys of its earlier process.
+    pub fn has_stale_keys_for(&self, peer: &Peer, boot: u64) -> bool {
+        let address = (peer.hosts[0], peer.handshake_port);
+        let is_stale = self.config.mode.is_moriio()
+            && *self.peers.borrow_mut().entry(address).or_insert(boot) != boot;
+        self.shared.observed.stale_transfers.add(is_stale.into());
+        is_stale
     }
 
     pub fn has(&self, fault: Fault) -> bool {

@@ -65,7 +65,7 @@ pub enum Fault {
     NoParams,
     /// Answer with more than any limit allows
     Flood,
-    /// Die of the request, and be back after half a second
+    /// Die of the request, and be back after half a second with a new handshake port
     Restart,
 }
 

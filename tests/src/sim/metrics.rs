@@ -44,9 +44,16 @@ pub(super) fn render(engine: &Engine) -> String {
             "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"{caches}\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         );
     }
-    let started =
-        UNIX_EPOCH.elapsed().unwrap_or_default() - engine.started.elapsed() - config.uptime;
-    text += &format!("process_start_time_seconds {:e}\n", started.as_secs_f64());
+    if !config.no_start_time {
+        let since_1970 = engine
+            .started_at
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default();
+        text += &format!(
+            "process_start_time_seconds {:e}\n",
+            (since_1970 - config.uptime).as_secs_f64()
+        );
+    }
     for (name, counter) in [
         ("vllm:generation_tokens_total", &observed.tokens_generated),
         ("sim_kv_blocks_used", &observed.blocks_used),

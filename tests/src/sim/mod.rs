@@ -64,7 +64,7 @@ struct Shared {
 pub struct Sim {
     pub config: SimConfig,
     shared: Arc<Shared>,
-    life: Option<(CancellationToken, JoinHandle<()>)>,
+    life: Option<(CancellationToken, JoinHandle<SimConfig>)>,
 }
 
 impl Sim {
@@ -93,13 +93,28 @@ impl Sim {
                 ended.is_ok() || thread::panicking(),
                 "the simulator panicked"
             );
+            // A crash has moved the port.
+            if let Some(last) = ended
+                .ok()
+                .filter(|last| last.earlier_ports.len() > self.config.earlier_ports.len())
+            {
+                (self.config.handshake_port, self.config.earlier_ports) =
+                    (last.handshake_port, last.earlier_ports);
+            }
         }
+    }
+
+    /// Like [`Self::restart`], but a MoRI-IO worker takes a new handshake port, as it should.
+    pub fn restart_at_new_port(&mut self) -> io::Result<()> {
+        self.kill();
+        self.config.move_handshake_port();
+        self.restart()
     }
 
     /// Starts anew from `self.config`, and returns once the ports are bound.
     pub fn restart(&mut self) -> io::Result<()> {
         self.kill();
-        let (config, shared, stop) = (
+        let (mut config, shared, stop) = (
             self.config.clone(),
             self.shared.clone(),
             CancellationToken::new(),
@@ -117,12 +132,15 @@ impl Sim {
                         .block_on(stopped.run_until_cancelled(life))
                         .transpose()
                 }) {
-                    return drop(report.send(Err(error)));
+                    let _ = report.send(Err(error));
+                    break;
                 }
                 if !stopped.is_cancelled() {
                     thread::sleep(RESTART_TIME);
+                    config.move_handshake_port();
                 }
             }
+            config
         });
         self.life = Some((stop, thread));
         started.recv().map_err(io::Error::other)?

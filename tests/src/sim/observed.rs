@@ -66,6 +66,8 @@ pub struct Observed {
     /// Blocks that only the worker's own timeout freed, counted by request.
     pub expired_holds: Counter,
     pub transfers: Counter,
+    /// Transfers that were lost because the peer had restarted at its old handshake port.
+    pub stale_transfers: Counter,
     pub tokens_generated: Counter,
     /// Prompt tokens that a prefix cache had, and that it lacked.
     pub tokens_cached: Counter,

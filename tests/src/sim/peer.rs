@@ -117,7 +117,7 @@ pub(super) fn read(engine: &Engine, request: &Request, params: &Value) -> Option
             (decode, prefill)
         };
         engine.expect(
-            own == (config.hosts()[0], config.handshake_port, config.notify_port),
+            (own.0, own.2) == (config.hosts()[0], config.notify_port) && config.has_had_port(own.1),
             "the id names another worker as this one",
         );
         peer

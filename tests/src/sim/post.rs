@@ -20,6 +20,8 @@ pub(super) struct Message {
     pub transfer_id: String,
     /// Absent in a message from the proxy.
     pub from: Option<(Peer, u16)>,
+    /// The sender's `Engine::boot`.
+    pub boot: u64,
     /// What the sender was told about the recipient.
     pub to: Option<Peer>,
     /// The engine that the sender expects to find, with NIXL push and Mooncake.
@@ -84,6 +86,7 @@ impl Engine {
     /// Sends from one of our DP ranks to every TP rank of one of the peer's.
     pub fn tell(&self, own_rank: u16, peer: &Peer, peer_rank: u16, mut message: Message) {
         (message.from, message.to) = (Some((Peer::of(&self.config), own_rank)), Some(peer.clone()));
+        message.boot = self.boot;
         let payload = rmp_serde::to_vec_named(&message).expect("a message fits msgpack");
         for address in peer.notify_addresses(peer_rank) {
             let _ = self.post.0.send((address, payload.clone()));
@@ -125,8 +128,17 @@ pub(super) fn listen(engine: &Rc<Engine>, rank: u16, listeners: Vec<TcpListener>
 
 fn handle(engine: &Rc<Engine>, rank: u16, message: Message) {
     let config = &engine.config;
+    let is_right = |told: &Peer| {
+        let handshake_port = told.handshake_port;
+        config.has_had_port(handshake_port)
+            && *told
+                == Peer {
+                    handshake_port,
+                    ..Peer::of(config)
+                }
+    };
     match &message.to {
-        Some(told) if config.mode.is_moriio() && *told != Peer::of(config) => {
+        Some(told) if config.mode.is_moriio() && !is_right(told) => {
             engine.violation(format!("its peer was told that it is {told:?}"))
         }
         Some(_) => {}

@@ -30,6 +30,7 @@ struct Allocation {
     rank: u16,
     decode: Peer,
     decode_rank: u16,
+    decode_boot: u64,
 }
 
 struct Held {
@@ -128,7 +129,11 @@ pub(super) async fn prefill(
     };
     if !engine.producer.over.contains(&transfer.id) {
         let expiry = spawn_local(expire(engine.clone(), transfer.id.clone())).abort_handle();
-        let (rank, decode, kv) = (transfer.rank, transfer.peer.clone(), request.sequences[0]);
+        let (rank, decode, kv) = (
+            transfer.rank,
+            transfer.peer.clone(),
+            request.sequences[0] ^ config.weights,
+        );
         let held = Held {
             rank,
             decode,
@@ -227,6 +232,10 @@ fn write_if_ready(engine: &Engine, id: &str) {
             allocation.rank == held.rank,
             "decode notified a rank that did not run the prefill",
         );
+        // The write goes nowhere, and decode is never told.
+        if engine.has_stale_keys_for(&allocation.decode, allocation.decode_boot) {
+            return;
+        }
         // MoRI-IO writes to the worker that the prefill leg named, whoever asked for it.
         let decode = held.decode.as_ref().unwrap_or(&allocation.decode);
         let done = Message {
@@ -253,6 +262,7 @@ pub(super) fn receive(engine: &Engine, rank: u16, message: Message) {
                         rank,
                         decode,
                         decode_rank,
+                        decode_boot: message.boot,
                     },
                 );
                 write_if_ready(engine, id);

@@ -260,7 +260,7 @@ fn models(engine: &Engine) -> Value {
     let (config, adapters) = (&engine.config, engine.adapters.borrow());
     let card = |name: &String, parent: Option<&String>| {
         json!({
-            "id": name, "object": "model", "created": 1, "owned_by": "vllm", "root": "/mnt/models", "parent": parent,
+            "id": name, "object": "model", "created": 1, "owned_by": "vllm", "root": config.root, "parent": parent,
             "max_model_len": config.max_model_len,
         })
     };

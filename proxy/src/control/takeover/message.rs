@@ -63,6 +63,9 @@ pub(super) struct Offer {
     /// Whether the owner answers [`Question::RouterRecord`].
     #[serde(default)]
     pub has_router_record: bool,
+    /// The ids of the owner and of the earlier owners that still run. See `control::siblings`.
+    #[serde(default)]
+    pub siblings: Vec<u64>,
 }
 
 /// What a successor sends after the offer.
@@ -92,6 +95,9 @@ pub(super) struct Switched {
     /// The successor's `--instance`.
     #[serde(default)]
     pub instance: Option<String>,
+    /// The successor's id among its siblings.
+    #[serde(default)]
+    pub sibling: Option<u64>,
 }
 
 /// A connection to another pdproxy of the same user. Each side waits for an answer before it sends
@@ -99,7 +105,7 @@ pub(super) struct Switched {
 pub(crate) struct Channel(UnixStream);
 
 impl Channel {
-    pub(super) fn new(stream: UnixStream) -> Result<Self> {
+    pub fn new(stream: UnixStream) -> Result<Self> {
         let (theirs, ours) = (
             stream.peer_cred()?.uid(),
             rustix::process::geteuid().as_raw(),
@@ -111,7 +117,7 @@ impl Channel {
         Ok(Self(stream))
     }
 
-    pub(super) async fn send(
+    pub async fn send(
         &mut self,
         message: &impl Serialize,
         descriptors: &[BorrowedFd<'_>],
@@ -140,7 +146,7 @@ impl Channel {
             .context("the other process does not read")??)
     }
 
-    pub(super) async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<OwnedFd>)> {
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<OwnedFd>)> {
         let (mut line, mut descriptors) = (Vec::new(), Vec::new());
         let receive = async {
             while !line.ends_with(b"\n") {
@@ -211,13 +217,14 @@ mod tests {
         });
         assert_eq!(read_and_write::<Offer>(&offer)["ready"], Value::Null);
         (offer["fleet_name"], offer["ready"]) = ("serving/pdproxy".into(), true.into());
-        offer["has_router_record"] = true.into();
+        (offer["has_router_record"], offer["siblings"]) = (true.into(), json!([7]));
         assert_eq!(read_and_write::<Offer>(&offer), offer);
         assert_eq!(json!(Question::RouterRecord), "router_record");
 
         let mut switched = json!({"steers": true});
         assert_eq!(read_and_write::<Switched>(&switched)["clients"], json!([]));
         (switched["clients"], switched["instance"]) = (json!(["10.0.0.1:30000"]), "pod".into());
+        switched["sibling"] = 8.into();
         assert_eq!(read_and_write::<Switched>(&switched), switched);
     }
 }

@@ -99,6 +99,7 @@ pub(crate) struct TakeoverState {
     pub addresses: Vec<SocketAddr>,
     pub xdp: Option<XdpLink>,
     pub is_ready: bool,
+    pub siblings: Vec<u64>,
 }
 
 pub(crate) struct Successor {
@@ -107,6 +108,7 @@ pub(crate) struct Successor {
     pub steers: bool,
     pub clients: Vec<SocketAddr>,
     pub instance: Option<String>,
+    pub sibling: Option<u64>,
 }
 
 impl PortOwnership {
@@ -176,6 +178,7 @@ impl PortOwnership {
                 .unwrap_or_else(|| offer.fleet.has_healthy_pair()),
             fleet: offer.fleet,
             addresses: offer.addresses,
+            siblings: offer.siblings,
             xdp,
         };
         Ok(Some((ownership, state)))
@@ -210,12 +213,13 @@ impl PortOwnership {
 
     /// Tells the predecessor, if there is one, that this process is serving and that it can drain.
     /// `steers` is whether we get every new connection on the predecessor's main client address.
-    pub async fn announce_switch(&mut self, steers: bool, instance: Option<String>) {
+    pub async fn announce_switch(&mut self, steers: bool, instance: Option<String>, sibling: u64) {
         let clients = self.identity.clients.clone();
         let switched = Switched {
             steers,
             clients,
             instance,
+            sibling: Some(sibling),
         };
         for predecessor in &mut self.standing_by {
             let _ = predecessor.send(&switched, &[]).await;
@@ -269,6 +273,7 @@ impl PortOwnership {
             addresses,
             xdp,
             is_ready,
+            siblings,
         } = state;
         let offer = Offer {
             version: VERSION,
@@ -278,6 +283,7 @@ impl PortOwnership {
             fleet_name: self.identity.fleet().map(str::to_owned),
             ready: Some(is_ready),
             has_router_record: true,
+            siblings,
         };
         let link = xdp.as_ref().map(|link| link.descriptor.as_fd());
         let Requester {
@@ -299,6 +305,7 @@ impl PortOwnership {
             steers,
             mut clients,
             instance,
+            sibling,
         }) = reply
         else {
             bail!("the other process asked the same question twice");
@@ -313,6 +320,7 @@ impl PortOwnership {
             steers,
             clients,
             instance,
+            sibling,
         })
     }
 

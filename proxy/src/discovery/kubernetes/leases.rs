@@ -157,7 +157,7 @@ impl PeerTable {
             |lease: &Lease| Arc::<str>::from(lease.metadata.name.as_deref().unwrap_or_default());
         match event {
             Event::Apply(lease) if name(&lease) == self.own => self.tick(update),
-            Event::InitApply(lease) if name(&lease) == self.own => {}
+            Event::InitApply(lease) if name(&lease) == self.own => self.recall(&lease, update),
             Event::Apply(lease) => self.read(name(&lease), lease, update),
             Event::Delete(lease) => {
                 self.peers.remove(&name(&lease));
@@ -175,6 +175,18 @@ impl PeerTable {
                     .extract_if(.., |name, _| !self.listed.contains(name));
                 gone.for_each(|(name, _)| update.mark_daemon_lost(&name));
             }
+        }
+    }
+
+    /// Our own Lease still says what the previous process on this node knew.
+    fn recall(&self, lease: &Lease, update: &mut RemoteUpdate<'_>) {
+        let is_recent = lease
+            .spec
+            .as_ref()
+            .is_some_and(|spec| time_since_renewal(spec) <= DELETE_AFTER);
+        if let (true, Ok(contents)) = (is_recent, record::read(lease, &self.config)) {
+            update.recall(&contents.workers.into_iter().flatten().collect::<Vec<_>>());
+            update.merge_edits(contents.settings);
         }
     }
 
@@ -242,7 +254,12 @@ impl PeerTable {
             update.mark_daemon_lost(&name);
         }
         let (entries, hints_address) = match record {
-            Ok(contents) => (contents.workers, contents.peer_address),
+            Ok(contents) => {
+                if is_alive || time_since_renewal(&spec) <= DELETE_AFTER {
+                    update.merge_edits(contents.settings);
+                }
+                (contents.workers, contents.peer_address)
+            }
             Err(invalid) => (vec![Err(invalid)], None),
         };
         let fault = entries

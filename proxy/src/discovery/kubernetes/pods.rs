@@ -17,13 +17,14 @@ use super::{calls::CallFailures, record::FLEET_LABEL, stall::StallDetector};
 use crate::{
     config::{Config, NamedWorker},
     endpoint::{Endpoint, parse_port},
-    fleet::{Fleet, WorkerSpec},
+    fleet::{Fleet, WorkerSpec, groups},
     role::Role,
     telemetry::series,
 };
 
 /// The annotation that vllm-router reads too.
 const BOOTSTRAP_PORT: &str = "vllm.ai/bootstrap-port";
+const GROUP_LABEL: &str = "pdproxy/group";
 
 /// Only the fields that are needed. A whole pod takes tens of kilobytes of memory, and its parser a
 /// megabyte of code.
@@ -117,11 +118,8 @@ fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
         return None;
     }
     // A pod that names a fleet is for that fleet alone. Any fleet may use a pod that names none.
-    let pods_fleet = metadata
-        .labels
-        .as_ref()
-        .and_then(|labels| labels.get(FLEET_LABEL));
-    if pods_fleet
+    let label = |key| metadata.labels.as_ref()?.get(key);
+    if label(FLEET_LABEL)
         .zip(config.kubernetes.fleet.as_ref())
         .is_some_and(|(theirs, ours)| theirs != ours)
     {
@@ -138,14 +136,18 @@ fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
             .transpose()?;
         let (port, tls) = (config.kubernetes.pod_port(role), config.access.worker_tls);
         let endpoint = Endpoint::new(status.address.parse()?, port, tls);
-        Ok(WorkerSpec::named(
-            NamedWorker {
-                role,
-                endpoint,
-                bootstrap_port,
-            },
-            &config.workers,
-        ))
+        let group = label(GROUP_LABEL).filter(|name| groups::check_name(name).is_ok());
+        Ok(WorkerSpec {
+            group: group.map(|name| name.as_str().into()),
+            ..WorkerSpec::named(
+                NamedWorker {
+                    role,
+                    endpoint,
+                    bootstrap_port,
+                },
+                &config.workers,
+            )
+        })
     };
     let refuse = |problem: &&str| {
         metrics::counter!(series::REGISTRATIONS_REJECTED, "reason" => "invalid_pod").increment(1);

@@ -32,7 +32,7 @@ pub(super) async fn run(
         CallFailures::new("write_lease"),
     );
     let manager = PatchParams::apply("pdproxy").force();
-    let mut written: Option<(Vec<WorkerReport>, Instant)> = None;
+    let mut written: Option<((Vec<WorkerReport>, u64), Instant)> = None;
     loop {
         sleep(CHECK_EVERY).await;
         // After a takeover the Lease is the successor's.
@@ -44,19 +44,23 @@ pub(super) async fn run(
             fleet.local_worker_reports(),
             record::period(fleet.daemons()),
         );
-        // Loads change all the time, so a change in load alone does not cause a write.
-        let without_loads = workers.iter().map(|worker| WorkerReport {
-            reports: Vec::new(),
+        // Loads change all the time, so they cause a write only while a drain waits for them.
+        let compared = workers.iter().map(|worker| WorkerReport {
+            reports: if worker.drained {
+                worker.reports.clone()
+            } else {
+                Vec::new()
+            },
             ..worker.clone()
         });
-        let current: Vec<_> = without_loads.collect();
+        let current = (compared.collect(), *fleet.own_edits.borrow());
         if written
             .as_ref()
             .is_some_and(|(known, at)| *known == current && at.elapsed() < period)
         {
             continue;
         }
-        let mut lease = own.write(&workers, period);
+        let mut lease = own.write(&workers, &fleet.edits_to_repeat(), period);
         if let Some(owner) = &mut owner {
             lease.metadata.owner_references = owner.reference().await.map(|owner| vec![owner]);
         }

@@ -17,7 +17,7 @@ use crate::{
     config::{Config, MAX_PARALLEL_SIZE, Workers},
     discovery::registration::Invalid,
     endpoint::Endpoint,
-    fleet::{MoriioSpec, WorkerReport},
+    fleet::{Edit, MoriioSpec, WorkerReport, groups},
 };
 
 const VERSION: u32 = 1;
@@ -45,6 +45,9 @@ struct Record<T> {
     /// The daemon's `--peer-address`, if it exchanges hints.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     peer_address: Option<String>,
+    /// Each is an [`Edit`], unless a later release wrote it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    settings: Vec<Value>,
 }
 
 #[derive(Clone)]
@@ -71,12 +74,16 @@ impl OwnLease {
         format!("{FLEET_LABEL}={}", self.fleet)
     }
 
-    pub fn write(&self, workers: &[WorkerReport], period: Duration) -> Lease {
+    pub fn write(&self, workers: &[WorkerReport], settings: &[Edit], period: Duration) -> Lease {
         let encode = |workers: Vec<WorkerReport>| {
             serde_json::json!(Record {
                 version: VERSION,
                 workers,
                 peer_address: self.peer_address.map(|address| address.to_string()),
+                settings: settings
+                    .iter()
+                    .map(|edit| serde_json::json!(edit))
+                    .collect(),
             })
             .to_string()
         };
@@ -115,6 +122,7 @@ pub(super) struct Contents {
     /// One bad worker does not spoil the others.
     pub workers: Vec<Result<WorkerReport, Invalid>>,
     pub peer_address: Option<SocketAddr>,
+    pub settings: Vec<Edit>,
 }
 
 pub(super) fn read(lease: &Lease, config: &Config) -> Result<Contents, Invalid> {
@@ -149,6 +157,7 @@ pub(super) fn read(lease: &Lease, config: &Config) -> Result<Contents, Invalid> 
     Ok(Contents {
         workers: record.workers.into_iter().map(read).collect(),
         peer_address: peer_address.and_then(|address| address.parse().ok()),
+        settings: record.settings.iter().filter_map(Edit::read).collect(),
     })
 }
 
@@ -197,6 +206,12 @@ fn check(
         is_bounded && names.all(|name| name.len() <= 1024),
         "a name",
         "is too long, or one too many",
+    )?;
+    let mut groups = spec.group.iter().chain(&info.root);
+    require(
+        groups.all(|name| groups::check_name(name).is_ok()),
+        "a group",
+        "has a name that cannot be",
     )?;
     let mut shares = reports.iter().map(|report| report.kv_usage);
     require(
@@ -259,8 +274,11 @@ mod tests {
 
     #[test]
     fn a_version_1_record_is_read_whole_and_written_alike() {
-        let lease = OwnLease::new("fleet", "node", None)
-            .write(&[read_one(&version_1()).unwrap()], period(3));
+        let lease = OwnLease::new("fleet", "node", None).write(
+            &[read_one(&version_1()).unwrap()],
+            &[],
+            period(3),
+        );
         let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
         assert_eq!(serde_json::from_str::<Value>(written).unwrap(), version_1());
         assert_eq!(lease.metadata.name.unwrap(), "fleet.node");
@@ -294,7 +312,7 @@ mod tests {
     #[test]
     fn a_peer_address_is_optional_and_checked() {
         let address = "10.0.0.1:29001".parse().ok();
-        let lease = OwnLease::new("fleet", "node", address).write(&[], period(3));
+        let lease = OwnLease::new("fleet", "node", address).write(&[], &[], period(3));
         let mut record = json!({"version": 1, "workers": [], "peer_address": "10.0.0.1:29001"});
         let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
         assert_eq!(serde_json::from_str::<Value>(written).unwrap(), record);
@@ -303,6 +321,25 @@ mod tests {
             record["peer_address"] = unusable.into();
             assert_eq!(read_record("", &record).unwrap().peer_address, None);
         }
+    }
+
+    #[test]
+    fn groups_starts_and_settings_are_optional_and_checked() {
+        let mut record = version_1();
+        record["settings"] = json!([{"version": 5, "setting": {"group_weights": {"v2": 5.0}}}]);
+        let worker = &mut record["workers"][0];
+        (worker["group"], worker["root"]) = ("v2".into(), "/weights/2".into());
+        worker["start"] = json!({"at": 1000, "first_used": 2000, "port_reused_at": null});
+        let settings = read_record("", &record).unwrap().settings;
+        let lease = OwnLease::new("fleet", "node", None).write(
+            &[read_one(&record).unwrap()],
+            &settings,
+            period(3),
+        );
+        let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
+        assert_eq!(serde_json::from_str::<Value>(written).unwrap(), record);
+        record["workers"][0]["root"] = "a\nb".into();
+        assert!(read_one(&record).is_err());
     }
 
     #[test]

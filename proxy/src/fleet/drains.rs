@@ -1,0 +1,61 @@
+//! Decides when a drained worker may be stopped.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{AdminState, DrainEnd, Fleet, Setting, Worker};
+use crate::{lock, role::Role};
+
+/// Long enough for every daemon to learn of a drain, and for the engine to report once more.
+const SETTLE: Duration = Duration::from_secs(2);
+
+impl Fleet {
+    /// Call this twice a second.
+    pub fn follow_drains(&self) {
+        for member in self.snapshot().members() {
+            let (worker, is_out) = (&member.worker, member.admin_state != AdminState::Active);
+            let is_idle = is_out && worker.requests() == 0;
+            let mut state = worker.state();
+            state.idle_since = is_idle.then(|| state.idle_since.unwrap_or_else(Instant::now));
+            drop(state);
+            if is_out && !self.may_stop(worker) {
+                worker.scrape_now.notify_one();
+            }
+        }
+        for name in self.expire_settings() {
+            self.end_drain_until_restart(&name);
+        }
+    }
+
+    /// Whether the worker is drained or leaving, and no request needs it any more.
+    pub fn may_stop(&self, worker: &Worker) -> bool {
+        let state = worker.state();
+        // Prefill's leg has ended by the time that decode fetches the blocks.
+        let holds_blocks = worker.spec.role == Role::Prefill
+            && state.reports.iter().any(|report| report.kv_usage > 0.0);
+        let needed = if holds_blocks {
+            SETTLE + self.config.deadlines.kv_hold
+        } else {
+            SETTLE
+        };
+        state
+            .idle_since
+            .is_some_and(|since| since.elapsed() >= needed)
+            && worker.requests() == 0
+    }
+
+    pub fn shared_drain_of(&self, worker: &Worker) -> Option<DrainEnd> {
+        lock(&self.settings).of_worker(&worker.name).drain
+    }
+
+    pub fn end_drain_until_restart(&self, name: &str) {
+        let drain = lock(&self.settings).of_worker(name).drain;
+        if drain == Some(DrainEnd::Restart) {
+            let _ = self.set(Setting::Drain {
+                worker: name.to_owned(),
+                until: None,
+            });
+        }
+    }
+}

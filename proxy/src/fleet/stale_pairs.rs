@@ -1,0 +1,80 @@
+//! Keeps apart the MoRI-IO workers that a restart has left unable to transfer.
+//!
+//! The worker that moves the KV caches its peer's memory keys under the peer's handshake address,
+//! and never drops them. That worker is decode in READ, and prefill in WRITE. If the peer restarts
+//! at that address, every transfer between the two fails or hangs until the other restarts too.
+
+use super::{Member, Mode};
+use crate::role::Role;
+
+/// Clients see this, so it names no address.
+pub(crate) const PROBLEM: &str = "a worker has restarted at a handshake_port that its peers have \
+    cached: restart it with a new port from `pdproxy worker-config`, or restart those peers";
+
+/// Workers with the same mark have the same stale peers. Most have none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Mark {
+    /// The worker came back at an address that some peer may have cached before this time.
+    ReusedPortAt(u64),
+    /// The worker may have cached the addresses that were reused at this time or later.
+    CachedBefore(u64),
+}
+
+pub(super) fn are_apart(one: &Member, other: &Member) -> bool {
+    match one.stale_mark.zip(other.stale_mark) {
+        Some((Mark::ReusedPortAt(reuse), Mark::CachedBefore(since)))
+        | Some((Mark::CachedBefore(since), Mark::ReusedPortAt(reuse))) => since <= reuse,
+        _ => false,
+    }
+}
+
+pub(super) fn mark(members: &mut [Member]) {
+    for (mode, mover) in [(Mode::Read, Role::Decode), (Mode::Write, Role::Prefill)] {
+        let (mut movers, mut peers): (Vec<_>, Vec<_>) = members
+            .iter_mut()
+            .filter(|member| member.worker.spec.mode() == Some(mode))
+            .partition(|member| member.worker.spec.role == mover);
+        let first_used = |member: &Member| member.info.start?.first_used;
+        let Some(earliest_use) = movers.iter().filter_map(|member| first_used(member)).min() else {
+            continue;
+        };
+        let reuse = |member: &Member| {
+            member
+                .info
+                .start?
+                .port_reused_at
+                .filter(|&at| at > earliest_use)
+        };
+        let mut reuses: Vec<_> = peers.iter().filter_map(|member| reuse(member)).collect();
+        reuses.sort_unstable();
+        for mover in &mut movers {
+            let next_reuse = |used| reuses.get(reuses.partition_point(|&at| at <= used));
+            mover.stale_mark = first_used(mover)
+                .and_then(next_reuse)
+                .map(|&at| Mark::CachedBefore(at));
+        }
+        for peer in &mut peers {
+            peer.stale_mark = reuse(peer).map(Mark::ReusedPortAt);
+            if peer.stale_mark.is_some() {
+                count_and_warn(peer, &movers);
+            }
+        }
+    }
+}
+
+fn count_and_warn(peer: &mut Member, movers: &[&mut Member]) {
+    let is_stale = |mover: &Member| {
+        are_apart(peer, mover)
+            && mover.health.passes_probes()
+            && mover.group.key.pairs_with(peer.group.key)
+            && mover.info.models.shares_weights_with(&peer.info.models)
+    };
+    peer.stale_peers = movers.iter().filter(|mover| is_stale(mover)).count();
+    if let (1.., [mover, ..]) = (peer.stale_peers, movers) {
+        let role = mover.worker.spec.role;
+        peer.warnings.push(format!(
+            "it has restarted at its old handshake_port, so it is kept apart from the {role} workers that ran before: \
+             restart it with a new port from `pdproxy worker-config`, or restart those workers"
+        ));
+    }
+}

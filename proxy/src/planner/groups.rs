@@ -1,0 +1,48 @@
+//! Chooses the group that serves a request, where a model's workers are in several.
+
+use super::plan::History;
+use crate::{
+    fleet::{EligibleSlots, GroupSlots, Slot},
+    hash,
+    policy::{PlacementRequest, Router, weighted_score},
+};
+
+/// With `None`, the policies choose among the slots of all groups.
+pub(super) fn choose<'a>(
+    router: &Router,
+    eligible: &'a EligibleSlots,
+    request: &PlacementRequest<'_>,
+    history: &History,
+    needs_pair: bool,
+) -> Option<&'a GroupSlots> {
+    if eligible.groups.is_empty() {
+        return None;
+    }
+    let is_untried = |slot: &Slot| !history.failed.contains(&slot.worker().id);
+    let has_partner = |slot| {
+        eligible
+            .partners_of(slot)
+            .is_some_and(|set| set.slots.iter().any(is_untried))
+    };
+    let has_weights = eligible.groups.iter().any(|group| group.weight > 0.0);
+    let open = eligible.groups.iter().filter(|group| {
+        let can_serve = match needs_pair {
+            true => group
+                .prefill
+                .slots
+                .iter()
+                .any(|slot| is_untried(slot) && has_partner(slot)),
+            false => group.standalone.slots.iter().any(is_untried),
+        };
+        can_serve && (group.weight > 0.0 || !has_weights)
+    });
+    if let Some(known) = router.group_of_session(request)
+        && let Some(group) = open.clone().find(|group| group.hash == known)
+    {
+        return Some(group);
+    }
+    // Going by the session's hash, all daemons give a new session the same group.
+    let key = request.session.unwrap_or_else(|| fastrand::u64(..));
+    let score = |group: &&GroupSlots| weighted_score(hash::join(key, group.hash), group.weight);
+    open.filter(|_| has_weights).min_by_key(score)
+}

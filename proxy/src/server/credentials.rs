@@ -1,0 +1,46 @@
+//! Holds the keys and certificates that the flags name, and reads their files again on demand.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use tokio_rustls::TlsAcceptor;
+
+use super::tls;
+use crate::{
+    config::{Access, Keys},
+    upstream::{Tls, WorkerCredentials},
+};
+
+pub(crate) struct Credentials {
+    pub(super) for_clients: ArcSwap<ClientCredentials>,
+    pub(super) for_workers: Arc<ArcSwap<WorkerCredentials>>,
+}
+
+pub(super) struct ClientCredentials {
+    pub keys: Keys,
+    pub tls: Option<TlsAcceptor>,
+}
+
+impl Credentials {
+    pub fn read(access: &Access) -> Result<Self> {
+        let keys = access.read_keys()?;
+        let for_workers = WorkerCredentials {
+            tls: Tls::trusting("--worker-ca-path", access.worker_ca_path.as_deref())?,
+            api_key: keys.worker.clone(),
+        };
+        let tls = tls::acceptor(access)?;
+        Ok(Self {
+            for_clients: ArcSwap::from_pointee(ClientCredentials { keys, tls }),
+            for_workers: Arc::new(ArcSwap::from_pointee(for_workers)),
+        })
+    }
+
+    /// Changes nothing unless every file can be used. Open connections keep their TLS sessions.
+    pub fn reload(&self, access: &Access) -> Result<()> {
+        let fresh = Self::read(access)?;
+        self.for_clients.store(fresh.for_clients.into_inner());
+        self.for_workers.store(fresh.for_workers.load_full());
+        Ok(())
+    }
+}

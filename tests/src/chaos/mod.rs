@@ -1,0 +1,132 @@
+//! Seeded chaos: random faults, kills and client aborts, with every answer checked.
+//!
+//! The seed fixes each client's requests and each worker's faults. How they interleave is up to
+//! the scheduler.
+
+mod clients;
+mod operator;
+
+use std::{collections::BTreeMap, process::Command};
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+
+use self::{
+    clients::{Progress, client},
+    operator::Operator,
+};
+use crate::{
+    harness::{Cluster, Layout, eventually},
+    sim::{Api, Mode, Sim},
+};
+
+const CLIENTS: u64 = 96;
+
+const PROXY_FLAGS: &str = "--ebpf off --shards 2 --log-level error --kv-hold-secs 4 --request-timeout-secs 2 \
+                           --first-token-timeout-secs 2 --stream-idle-timeout-secs 1";
+
+const WORKER_FLAGS: &str = "--defer-timeout-ms 4000 --intake-ms 1 --prefill-ms 2 --queue-ms 1 --step-ms 2 --blocks 4096 \
+    --fault reset=0.005 --fault reset-and-run=0.005 --fault 4xx=0.005 --fault 5xx=0.005 --fault busy=0.005 \
+    --fault stall-before-headers=0.002 --fault stall-after-headers=0.002 --fault stall-mid-stream=0.002 \
+    --fault cut-mid-event=0.005 --fault end-early=0.005 --fault error-before-output=0.005 \
+    --fault error-mid-stream=0.005 --fault no-params=0.005 --fault restart=0.0001";
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Scenario {
+    /// Faults, aborts and killed workers
+    Kills,
+    /// The same, with roll-outs of new weights, restarts at an old port and takeovers
+    DayTwo,
+}
+
+/// How many requests ended in each way. What the operator did is in parentheses.
+pub type Tally = BTreeMap<String, u64>;
+
+/// Panics at the first wrong answer or hang, or if anything is left behind.
+pub async fn run(
+    proxy: impl Fn() -> Command,
+    scenario: Scenario,
+    mode: Mode,
+    requests: u64,
+    seed: u64,
+) -> Tally {
+    let mut rng = Rng::with_seed(seed);
+    let mut flags = |sizes| format!("{WORKER_FLAGS} {sizes} --seed {}", rng.u64(..));
+    // Only workers that register can differ in DP size within a role.
+    let sizes = match mode.is_moriio() {
+        true => [["", "--dp 2", "--tp 2"], ["", "--dp 3", "--tp 2"]],
+        false => [
+            ["--dp 2", "--dp 2", "--dp 2 --tp 2"],
+            ["--dp 3", "--dp 3", "--dp 3 --tp 2"],
+        ],
+    };
+    let [prefill, decode] = sizes.map(|sizes| sizes.map(&mut flags));
+    let layout = Layout::new(
+        mode,
+        &prefill.each_ref().map(String::as_str),
+        &decode.each_ref().map(String::as_str),
+    );
+    let flags = format!("{} {PROXY_FLAGS}", layout.flags());
+    let mut cluster = Cluster::launch(proxy(), layout.without_records(), PROXY_FLAGS)
+        .await
+        .ready()
+        .await;
+    let descriptors = fewest_descriptors(&cluster).await;
+
+    let progress = Progress {
+        left: requests.into(),
+        tally: Tally::new().into(),
+        must_go_on: (scenario == Scenario::DayTwo).into(),
+        is_taking_over: false.into(),
+    };
+    let address = cluster.proxy.ports.clients;
+    let clients: Vec<_> = (0..CLIENTS)
+        .map(|_| client(address, rng.fork(), &progress))
+        .collect();
+    let mut operator = Operator {
+        cluster: &mut cluster,
+        progress: &progress,
+        rng,
+        proxy: &proxy,
+        flags,
+    };
+    match scenario {
+        Scenario::Kills => drop(tokio::join!(join_all(clients), operator.kill_workers())),
+        Scenario::DayTwo => drop(tokio::join!(join_all(clients), operator.run_day_two())),
+    }
+
+    cluster.workers().for_each(Sim::heal);
+    cluster.until_all_serve().await;
+    cluster.until_settled().await;
+    let process = &cluster.proxy.process;
+    eventually("descriptors are back to where they began", async || {
+        process.descriptors() <= descriptors
+    })
+    .await;
+    for api in Api::ALL {
+        cluster.assert_serves(api, true).await;
+    }
+    progress.tally.take()
+}
+
+/// Once every worker's model is known, each has one probe connection and nothing else.
+async fn fewest_descriptors(cluster: &Cluster) -> usize {
+    eventually("the workers are known", async || {
+        !cluster
+            .proxy
+            .get("/workers")
+            .await
+            .text()
+            .await
+            .contains("unknown")
+    })
+    .await;
+    let mut fewest = usize::MAX;
+    let probed = |sim: &Sim| sim.observed().health_checks.get() >= 2;
+    eventually("the proxy is at rest", async || {
+        fewest = fewest.min(cluster.proxy.process.descriptors());
+        cluster.workers().all(probed)
+    })
+    .await;
+    fewest
+}
