@@ -33,10 +33,9 @@ async fn large_fleet(prefill: &str, flags: &str) -> (Cluster, Vec<Sim>) {
     for _ in 0..24 {
         others.push(add_wide_worker(&cluster.proxy, Role::Decode, "--model other").await);
     }
-    cluster
-        .proxy
-        .until_metric("pdproxy_worker_healthy", 27.0)
-        .await;
+    for sim in &others {
+        until_entry(&cluster.proxy, sim, "is_healthy", true).await;
+    }
     (cluster, others)
 }
 
@@ -44,9 +43,9 @@ async fn assert_control_thread_does_the_work(proxy: &Proxy, change: impl Future<
     let cpu_times = || ["shard", CONTROL_THREAD].map(|name| proxy.process.cpu_time_of(name));
     let before = cpu_times();
     change.await;
-    // The control thread answers scrapes, so this waits for a snapshot that it is still building.
+    // The control thread serves the status page, so this waits for a snapshot that it is still building.
     let mut client = Client::connect(proxy.ports.metrics).await.unwrap();
-    client.send("GET /nothing", &[], "").await.unwrap();
+    client.send("GET /", &[], "").await.unwrap();
     let after = cpu_times();
     let (shards, control) = (after[0] - before[0], after[1] - before[1]);
     assert!(

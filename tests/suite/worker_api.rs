@@ -97,7 +97,7 @@ async fn a_worker_that_does_not_fit_is_refused_with_the_cause() {
         ),
         (
             &nixl,
-            json!({"url": "127.0.0.1:1", "worker_type": "decode"}),
+            json!({"url": "grpc://127.0.0.1:1", "worker_type": "decode"}),
             "does not start with http",
         ),
         (

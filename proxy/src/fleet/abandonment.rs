@@ -9,28 +9,13 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::{Fleet, Member, Worker};
+use super::{Fleet, HealthStatus, Member, Worker, worker_state::Silence};
 use crate::error::Fault;
 
 /// How long a worker must stay silent after the first client has left.
 const MIN_SILENCE: Duration = Duration::from_secs(1);
 /// Only a client's patience can test such a worker, so each ejection in a row lasts twice as long.
 const MAX_DOUBLINGS: u32 = 5;
-
-#[derive(Default)]
-pub(super) struct Silence {
-    last_output: Option<Instant>,
-    /// When the first client was found to have left since then.
-    since: Option<Instant>,
-    ejections: u32,
-}
-
-impl Worker {
-    /// Call this when a client has left while it waited for this worker's first output.
-    pub fn note_abandoned(&self) {
-        self.abandoned.fetch_add(1, Relaxed);
-    }
-}
 
 impl Fleet {
     /// Call this twice a second.
@@ -76,7 +61,7 @@ impl Fleet {
             return None;
         }
         let mut state = worker.state();
-        let is_healthy = state.health.status == super::HealthStatus::Healthy;
+        let is_healthy = state.health.status == HealthStatus::Healthy;
         let silence = &mut state.silence;
         let since = *silence.since.get_or_insert(now);
         let is_enough = clients >= breaker.failure_threshold || silence.ejections > 0;

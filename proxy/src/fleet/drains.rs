@@ -23,7 +23,10 @@ impl Fleet {
                 worker.scrape_now.notify_one();
             }
         }
-        for name in self.expire_settings() {
+        let table = lock(&self.table);
+        let departed = lock(&self.settings).expire(|name| table.workers.contains_key(name));
+        drop(table);
+        for name in departed {
             self.end_drain_until_restart(&name);
         }
     }

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use super::{
     Member, Slot, SlotSet, WorkerId,
     groups::GroupKey,
+    member::StaleMark,
     pairing::{self, TransferSettings},
     stale_pairs,
 };
@@ -37,12 +38,7 @@ pub(crate) struct GroupSlots {
 }
 
 /// Prefill slots with the same key have the same partners.
-type PartnerKey = (
-    Option<TransferSettings>,
-    u64,
-    GroupKey,
-    Option<stale_pairs::Mark>,
-);
+type PartnerKey = (Option<TransferSettings>, u64, GroupKey, Option<StaleMark>);
 
 fn partner_key(slot: &Slot) -> PartnerKey {
     let member = &slot.member;

@@ -8,7 +8,7 @@ use std::sync::{
 
 use tokio::time::Instant;
 
-use super::WorkerId;
+use super::worker_id::WorkerId;
 use crate::{config::Breaker, lock};
 
 /// Past this, the pair that failed longest ago is forgotten.

@@ -1,17 +1,13 @@
-//! Copies each worker's state for one snapshot, and decides whether the worker gets traffic.
+//! Copies a worker's state for one snapshot, and decides whether the worker gets traffic.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use super::{
-    AdminState, Capabilities, Fleet, HealthStatus, NEEDS_BASELINE, Worker, WorkerInfo,
-    groups::Group,
-    ports::{self, PortReport},
-    settings::WorkerSettings,
-    stale_pairs,
+    AdminState, Capabilities, HealthStatus, NEEDS_BASELINE, Worker, WorkerInfo, groups::Group,
+    ports::PortReport, settings::WorkerSettings,
 };
 use crate::{
     config::{ConnectorName, Workers},
-    lock,
     role::Role,
 };
 
@@ -33,57 +29,22 @@ pub(crate) struct Member {
     pub group: Group,
     /// The worker's share of its role's requests, in relation to the others' weights.
     pub weight: f32,
-    pub(super) stale_mark: Option<stale_pairs::Mark>,
+    pub(super) stale_mark: Option<StaleMark>,
     /// How many workers it is kept apart from, because it has restarted at its old address.
     pub stale_peers: usize,
 }
 
-pub(super) fn describe_all(
-    workers: &[Arc<Worker>],
-    fleet: &Fleet,
-    exclude_ejected: bool,
-) -> Vec<Arc<Member>> {
-    let (flags, group_weights) = (&fleet.config.workers, fleet.group_weights());
-    let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
-    let reports = workers.iter().zip(ports::find_collisions(&specs));
-    let mut members: Vec<_> = reports
-        .map(|(worker, ports)| {
-            let settings = lock(&fleet.settings).of_worker(&worker.name);
-            Member::describe(worker, ports, settings, flags)
-        })
-        .collect();
-    for Member { group, .. } in &mut members {
-        let weight = group
-            .name
-            .as_deref()
-            .and_then(|name| group_weights.get(name));
-        group.weight = weight.copied().unwrap_or(0.0);
-    }
-    lock(&fleet.groups).complete(&mut members);
-    if !flags.allow_stale_pairs {
-        stale_pairs::mark(&mut members);
-    }
-
-    // An ejected worker is left out only while another can do its job.
-    let job = |member: &Member| {
-        (
-            member.worker.spec.role,
-            member.worker.spec.mode(),
-            member.family,
-        )
-    };
-    let healthy = members
-        .iter()
-        .filter(|member| member.serving && member.health == HealthStatus::Healthy);
-    let covered: HashSet<_> = healthy.map(job).collect();
-    for member in members.iter_mut().filter(|_| exclude_ejected) {
-        member.serving &= member.health == HealthStatus::Healthy || !covered.contains(&job(member));
-    }
-    members.into_iter().map(Arc::new).collect()
+/// Workers with the same mark have the same stale peers, and most have none. See `stale_pairs.rs`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum StaleMark {
+    /// The worker came back at an address that some peer may have cached before this time.
+    ReusedPortAt(u64),
+    /// The worker may have cached the addresses that were reused at this time or later.
+    CachedBefore(u64),
 }
 
 impl Member {
-    fn describe(
+    pub(super) fn describe(
         worker: &Arc<Worker>,
         ports: PortReport,
         settings: WorkerSettings,

@@ -8,11 +8,14 @@ mod abandonment;
 mod adapters;
 mod by_model;
 mod capabilities;
+mod describe;
 mod drains;
+mod edits;
 mod eligible;
 #[cfg(any(test, feature = "benchmarks"))]
 mod example;
 mod failed_pairs;
+mod grouping;
 pub(crate) mod groups;
 mod hash_ring;
 mod health;
@@ -32,6 +35,7 @@ mod registry;
 mod remote;
 mod reported;
 mod reservation;
+mod restarts;
 mod settings;
 mod slot;
 mod slots_by_hash;
@@ -42,6 +46,7 @@ pub(crate) mod stale_pairs;
 mod starts;
 mod warm_up;
 mod worker;
+mod worker_id;
 mod worker_state;
 
 pub(crate) use self::{
@@ -65,6 +70,7 @@ pub(crate) use self::{
     snapshot::Snapshot,
     spec::{Mode, MoriioSpec, Span, WorkerSpec},
     starts::{ProcessReading, Start},
-    worker::{Worker, WorkerId},
+    worker::Worker,
+    worker_id::WorkerId,
     worker_state::{AdminState, Origin, OwnedRanks, WorkerInfo},
 };

@@ -4,17 +4,13 @@
 //! for each worker. So changes are gathered, and each snapshot holds all that came since the last.
 
 use std::{
-    collections::HashSet,
     sync::{Arc, atomic::Ordering::Relaxed},
-    thread,
     time::Duration,
 };
 
 use tokio::time::Instant;
-use tracing::{info, warn};
 
-use super::{Fleet, Snapshot, member::describe_all, warm_up};
-use crate::lock;
+use super::Fleet;
 
 /// After this long, requests are routed by the old snapshot rather than kept waiting.
 const REQUEST_WAIT_LIMIT: Duration = Duration::from_millis(250);
@@ -42,46 +38,6 @@ impl Fleet {
         }
     }
 
-    /// Has the snapshot brought up to date. The caller must not hold the table's lock.
-    ///
-    /// A change from a shard is urgent, because the shard's next attempt or answer depends on it.
-    pub(super) fn publish(&self) {
-        if thread::current().id() != self.control_thread {
-            self.pending.note_urgent_change();
-        } else if self.has_publisher.load(Relaxed) {
-            self.pending.note_change();
-        } else {
-            self.rebuild_snapshot();
-        }
-    }
-
-    fn rebuild_snapshot(&self) {
-        let (workers, admissions): (Vec<_>, _) = {
-            let mut table = lock(&self.table);
-            (
-                table.workers.values().cloned().collect(),
-                std::mem::take(&mut table.admissions),
-            )
-        };
-        let previous = self.snapshot.load_full();
-        let describe = |exclude_ejected| describe_all(&workers, self, exclude_ejected);
-        let fresh = Arc::new(Snapshot::build(describe, &self.config, Some(&previous)));
-        warm_up::begin(&previous, &fresh, self.config.routing.warm_up);
-        self.snapshot.store(fresh.clone());
-        self.changed.notify_one();
-
-        admissions.iter().for_each(|line| info!("{line}"));
-        let known: HashSet<_> = warnings(&previous).collect();
-        for (name, warning) in warnings(&fresh).filter(|warning| !known.contains(warning)) {
-            warn!("worker {name}: {warning}");
-        }
-        if let Some(problem) = &fresh.all_models.pairing_problem
-            && fresh.all_models.pairing_problem != previous.all_models.pairing_problem
-        {
-            warn!("some prefill slots have no decode partner: {problem}");
-        }
-    }
-
     /// Waits until the snapshot holds every change that any thread has made so far.
     pub async fn until_all_published(&self) {
         self.pending.until_all_published().await;
@@ -102,18 +58,10 @@ impl Fleet {
     }
 }
 
-fn warnings(snapshot: &Snapshot) -> impl Iterator<Item = (&String, &String)> {
-    let members = snapshot.members().iter();
-    members.flat_map(|member| {
-        member
-            .warnings
-            .iter()
-            .map(|text| (&member.worker.name, text))
-    })
-}
-
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use futures_util::FutureExt;
 
     use super::*;

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 use super::{
-    AdminState, Edit, Fleet, HealthStatus, Origin, Start, WorkerInfo, WorkerSpec, health::Health,
+    AdminState, Edit, Fleet, HealthStatus, Origin, WorkerInfo, WorkerSpec, health::Health,
+    starts::Known,
 };
 use crate::{lock, role::Role};
 
@@ -17,7 +18,7 @@ pub(crate) struct FleetRecord {
     removed: Vec<String>,
     /// The latest start at each address, including those of workers that have left.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    starts: Vec<(String, Start)>,
+    starts: Vec<(String, Known)>,
     /// Each is an [`Edit`], unless a later release wrote it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     settings: Vec<Value>,
@@ -89,8 +90,8 @@ impl Fleet {
     /// Adds the workers that this process's flags name, and those that the previous process found
     /// in other ways. Each keeps its inherited health, so that it can serve at once.
     pub fn populate(&self, mut flagged: Vec<WorkerSpec>, inherited: FleetRecord) {
-        for (key, start) in inherited.starts {
-            lock(&self.starts).merge(key, start);
+        for (key, known) in inherited.starts {
+            *lock(&self.starts).at(key) = known;
         }
         for alias in inherited.strict_models {
             lock(&self.groups).note_strict(alias);
@@ -171,7 +172,8 @@ mod tests {
 
         let mut with_optional = stored.clone();
         let start = json!({"at": 1_800_000_000_000_u64, "first_used": null, "port_reused_at": 1_800_000_000_000_u64});
-        with_optional["starts"] = json!([["decode 10.0.0.1:6301@8", start]]);
+        let known = json!({"start": start, "prompt_tokens": 9, "last_read": 1_800_000_005_000_u64, "was_refused": true});
+        with_optional["starts"] = json!([["decode 10.0.0.1:6301@8", known]]);
         with_optional["settings"] =
             json!([{"version": 5, "setting": {"group_weights": {"v2": 5.0}}}]);
         with_optional["strict_models"] = json!([7]);

@@ -1,7 +1,8 @@
-//! Holds the table of workers, and records what probes and legs show about them.
+//! Holds the table of workers, records what probes and legs show about them, and builds the
+//! snapshot that requests are routed by.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     net::SocketAddr,
     sync::{
         Arc, Mutex,
@@ -18,8 +19,9 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    HealthStatus, LegCounts, Load, LoadReport, Snapshot, Worker, WorkerInfo, groups::GroupMemory,
-    health::Health, pending::PendingChanges, settings::Settings, speed, starts::Starts, warm_up,
+    HealthStatus, LegCounts, Load, LoadReport, Snapshot, Worker, WorkerInfo,
+    describe::describe_all, grouping::GroupMemory, health::Health, pending::PendingChanges,
+    settings::Settings, speed, starts::Starts, warm_up,
 };
 use crate::{
     config::Config,
@@ -35,9 +37,9 @@ pub(crate) struct Fleet {
     /// Lock this before any worker's state, never after. Shards lock it to add or drain a worker,
     /// so it is not held while a snapshot is built.
     pub(super) table: Mutex<Table>,
-    pub(super) snapshot: ArcSwap<Snapshot>,
+    snapshot: ArcSwap<Snapshot>,
     /// Only this thread builds snapshots.
-    pub(super) control_thread: ThreadId,
+    control_thread: ThreadId,
     /// Until the publisher runs, the control thread builds a snapshot at each change.
     pub(super) has_publisher: AtomicBool,
     pub(super) starts: Mutex<Starts>,
@@ -199,7 +201,7 @@ impl Fleet {
             return;
         }
         if result.is_err_and(|error| error.fault.is_refusal()) {
-            self.note_refusal(worker);
+            lock(&self.starts).note_refusal(&worker.spec);
         }
         let Config {
             health: checks,
@@ -285,4 +287,62 @@ impl Fleet {
             }
         }
     }
+
+    /// Has the snapshot brought up to date. The caller must not hold the table's lock.
+    ///
+    /// A change from a shard is urgent, because the shard's next attempt or answer depends on it.
+    pub(super) fn publish(&self) {
+        if thread::current().id() != self.control_thread {
+            self.pending.note_urgent_change();
+        } else if self.has_publisher.load(Relaxed) {
+            self.pending.note_change();
+        } else {
+            self.rebuild_snapshot();
+        }
+    }
+
+    pub(super) fn rebuild_snapshot(&self) {
+        let (workers, admissions): (Vec<_>, _) = {
+            let mut table = lock(&self.table);
+            (
+                table.workers.values().cloned().collect(),
+                std::mem::take(&mut table.admissions),
+            )
+        };
+        let previous = self.snapshot.load_full();
+        let describe = |exclude_ejected| {
+            describe_all(
+                &workers,
+                &self.config.workers,
+                &self.settings,
+                &self.groups,
+                exclude_ejected,
+            )
+        };
+        let fresh = Arc::new(Snapshot::build(describe, &self.config, Some(&previous)));
+        warm_up::begin(&previous, &fresh, self.config.routing.warm_up);
+        self.snapshot.store(fresh.clone());
+        self.changed.notify_one();
+
+        admissions.iter().for_each(|line| info!("{line}"));
+        let known: HashSet<_> = warnings(&previous).collect();
+        for (name, warning) in warnings(&fresh).filter(|warning| !known.contains(warning)) {
+            warn!("worker {name}: {warning}");
+        }
+        if let Some(problem) = &fresh.all_models.pairing_problem
+            && fresh.all_models.pairing_problem != previous.all_models.pairing_problem
+        {
+            warn!("some prefill slots have no decode partner: {problem}");
+        }
+    }
+}
+
+fn warnings(snapshot: &Snapshot) -> impl Iterator<Item = (&String, &String)> {
+    let members = snapshot.members().iter();
+    members.flat_map(|member| {
+        member
+            .warnings
+            .iter()
+            .map(|text| (&member.worker.name, text))
+    })
 }

@@ -13,8 +13,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Fleet, groups};
-use crate::lock;
+use super::groups;
 
 const MAX_SETTINGS: usize = 16_384;
 const MAX_WORKER_NAME: usize = 1024;
@@ -175,101 +174,65 @@ impl Settings {
         settings
     }
 
-    pub fn group_weights(&self) -> Option<&GroupWeights> {
-        match &self.entries_of("").next()?.edit.setting {
-            Setting::GroupWeights(weights) => Some(weights),
-            _ => None,
+    pub fn group_weights(&self) -> GroupWeights {
+        match self.entries_of("").next().map(|entry| &entry.edit.setting) {
+            Some(Setting::GroupWeights(weights)) => weights.clone(),
+            _ => GroupWeights::new(),
         }
     }
-}
 
-fn is_same_kind(one: &Setting, other: &Setting) -> bool {
-    std::mem::discriminant(one) == std::mem::discriminant(other)
-}
-
-impl Fleet {
-    /// Changes a setting for every daemon. Returns whether that made a difference.
-    pub fn set(&self, setting: Setting) -> Result<bool, &'static str> {
-        let has_changed = self.store_setting(setting)?;
-        if has_changed {
-            self.publish();
-        }
-        Ok(has_changed)
-    }
-
-    pub(super) fn store_setting(&self, setting: Setting) -> Result<bool, &'static str> {
+    /// Makes an edit of our own. Returns whether that changed anything.
+    pub fn set(&mut self, setting: Setting) -> Result<bool, &'static str> {
         setting.check()?;
-        let mut settings = lock(&self.settings);
-        let known = settings.edit_like(&setting);
+        let known = self.edit_like(&setting);
         if known.map_or(setting.is_cleared(), |known| known.setting == setting) {
             return Ok(false);
         }
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let version = known.map_or(now, |known| now.max(known.version.saturating_add(1)));
-        if !settings.apply(Edit { version, setting }, true) {
-            return Err("there is no room for another setting");
-        }
-        drop(settings);
-        self.own_edits.send_modify(|count| *count += 1);
-        Ok(true)
+        let is_taken = self.apply(Edit { version, setting }, true);
+        is_taken
+            .then_some(true)
+            .ok_or("there is no room for another setting")
     }
 
-    /// Takes in the edits that another process knows.
-    pub fn merge_edits(&self, edits: impl IntoIterator<Item = Edit>) {
-        let mut settings = lock(&self.settings);
-        let taken = edits.into_iter().map(|edit| settings.apply(edit, false));
-        let has_changed = taken.filter(|&is_taken| is_taken).count() > 0;
-        drop(settings);
-        if has_changed {
-            self.publish();
-        }
-    }
-
-    pub fn group_weights(&self) -> GroupWeights {
-        lock(&self.settings)
-            .group_weights()
-            .cloned()
-            .unwrap_or_default()
+    /// Returns whether any of the edits was news.
+    pub fn merge(&mut self, edits: impl IntoIterator<Item = Edit>) -> bool {
+        let edits = edits.into_iter();
+        edits.fold(false, |has_changed, edit| {
+            self.apply(edit, false) | has_changed
+        })
     }
 
     pub fn all_edits(&self) -> Vec<Edit> {
-        let settings = lock(&self.settings);
-        settings
-            .0
+        self.0
             .values()
             .flatten()
             .map(|entry| entry.edit.clone())
             .collect()
     }
 
-    /// The groups' weights, and the latest edits that were made here or are about our own workers.
-    pub fn edits_to_repeat(&self) -> Vec<Edit> {
-        let table = lock(&self.table);
-        let is_ours = |name: &str| {
-            table
-                .workers
-                .get(name)
-                .is_some_and(|worker| !worker.is_remote())
-        };
-        let settings = lock(&self.settings);
-        let of_workers = settings.0.iter().filter(|(name, _)| !name.is_empty());
+    pub fn edits_to_repeat(&self, is_own_worker: impl Fn(&str) -> bool) -> Vec<Edit> {
+        let of_workers = self.0.iter().filter(|(name, _)| !name.is_empty());
         let mut entries: Vec<_> = of_workers
             .flat_map(|(name, entries)| {
-                entries.iter().filter(|entry| entry.is_own || is_ours(name))
+                entries
+                    .iter()
+                    .filter(|entry| entry.is_own || is_own_worker(name))
             })
             .collect();
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.edit.version));
-        let entries = settings
+        let entries = self
             .entries_of("")
             .chain(entries.into_iter().take(MAX_REPEATED));
         entries.map(|entry| entry.edit.clone()).collect()
     }
 
     /// Forgets old settings. Returns the workers that were drained here and have left the fleet.
-    pub(super) fn expire_settings(&self) -> Vec<String> {
-        let (table, now, mut departed) = (lock(&self.table), Instant::now(), Vec::new());
-        lock(&self.settings).0.retain(|name, entries| {
-            let is_present = name.is_empty() || table.workers.contains_key(name);
+    pub fn expire(&mut self, is_in_fleet: impl Fn(&str) -> bool) -> Vec<String> {
+        let (now, mut departed) = (Instant::now(), Vec::new());
+        self.0.retain(|name, entries| {
+            let is_present = name.is_empty() || is_in_fleet(name);
             entries.retain_mut(|entry| {
                 let setting = &entry.edit.setting;
                 if is_present && !setting.is_cleared() {
@@ -287,6 +250,10 @@ impl Fleet {
         });
         departed
     }
+}
+
+fn is_same_kind(one: &Setting, other: &Setting) -> bool {
+    std::mem::discriminant(one) == std::mem::discriminant(other)
 }
 
 #[cfg(test)]
@@ -318,9 +285,9 @@ mod tests {
             {"version": 9, "setting": {"added_later": {}}},
         ]));
         for edits in [[read(&stored), others.clone()], [others, read(&stored)]] {
-            let fleet = Fleet::example("", 0, 1);
-            fleet.merge_edits(edits.concat());
-            assert_eq!(json!(fleet.all_edits()), stored);
+            let mut settings = Settings::default();
+            assert!(settings.merge(edits.concat()));
+            assert_eq!(json!(settings.all_edits()), stored);
         }
     }
 }

@@ -4,26 +4,17 @@
 //! and never drops them. That worker is decode in READ, and prefill in WRITE. If the peer restarts
 //! at that address, every transfer between the two fails or hangs until the other restarts too.
 
-use super::{Member, Mode};
+use super::{Member, Mode, member::StaleMark};
 use crate::role::Role;
 
 /// Clients see this, so it names no address.
 pub(crate) const PROBLEM: &str = "a worker has restarted at a handshake_port that its peers have \
     cached: restart it with a new port from `pdproxy worker-config`, or restart those peers";
 
-/// Workers with the same mark have the same stale peers. Most have none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Mark {
-    /// The worker came back at an address that some peer may have cached before this time.
-    ReusedPortAt(u64),
-    /// The worker may have cached the addresses that were reused at this time or later.
-    CachedBefore(u64),
-}
-
 pub(super) fn are_apart(one: &Member, other: &Member) -> bool {
     match one.stale_mark.zip(other.stale_mark) {
-        Some((Mark::ReusedPortAt(reuse), Mark::CachedBefore(since)))
-        | Some((Mark::CachedBefore(since), Mark::ReusedPortAt(reuse))) => since <= reuse,
+        Some((StaleMark::ReusedPortAt(reuse), StaleMark::CachedBefore(since)))
+        | Some((StaleMark::CachedBefore(since), StaleMark::ReusedPortAt(reuse))) => since <= reuse,
         _ => false,
     }
 }
@@ -51,10 +42,10 @@ pub(super) fn mark(members: &mut [Member]) {
             let next_reuse = |used| reuses.get(reuses.partition_point(|&at| at <= used));
             mover.stale_mark = first_used(mover)
                 .and_then(next_reuse)
-                .map(|&at| Mark::CachedBefore(at));
+                .map(|&at| StaleMark::CachedBefore(at));
         }
         for peer in &mut peers {
-            peer.stale_mark = reuse(peer).map(Mark::ReusedPortAt);
+            peer.stale_mark = reuse(peer).map(StaleMark::ReusedPortAt);
             if peer.stale_mark.is_some() {
                 count_and_warn(peer, &movers);
             }

@@ -1,15 +1,13 @@
-//! Notices that a worker has restarted, and remembers what `stale_pairs` needs to know about that.
+//! Remembers the latest start of a process at each address, and tells it from the next one.
 //!
 //! The memory is kept by address and not with the worker, because a worker expires while it restarts.
 
-use std::{num::NonZeroUsize, sync::atomic::Ordering::Relaxed, time::UNIX_EPOCH};
+use std::{num::NonZeroUsize, time::UNIX_EPOCH};
 
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
-use tracing::info;
 
-use super::{Fleet, Worker, WorkerSpec};
-use crate::{lock, telemetry::series};
+use super::WorkerSpec;
 
 const MAX_ADDRESSES: NonZeroUsize = NonZeroUsize::new(32_768).unwrap();
 /// Start times that are closer than this differ only by rounding.
@@ -33,9 +31,9 @@ pub(crate) struct ProcessReading {
     pub prompt_tokens: u64,
 }
 
-#[derive(Default)]
-struct Known {
-    start: Start,
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Known {
+    pub start: Start,
     prompt_tokens: u64,
     last_read: u64,
     /// Whether the port has refused a probe since the last reading.
@@ -55,13 +53,13 @@ impl Default for Starts {
 }
 
 /// MoRI-IO's peers know a worker by this address.
-fn handshake_key(spec: &WorkerSpec) -> Option<String> {
+pub(super) fn handshake_key(spec: &WorkerSpec) -> Option<String> {
     let (role, moriio) = (spec.role, spec.moriio.as_ref()?);
     let (host, port, rank) = (&moriio.host, moriio.handshake_port, moriio.first_rank);
     Some(format!("{role} {host}:{port}@{rank}"))
 }
 
-fn now() -> u64 {
+pub(super) fn now() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
@@ -102,7 +100,7 @@ impl Start {
 
 impl Known {
     /// Returns whether the reading comes from another process than the last one did.
-    fn update(&mut self, reading: ProcessReading) -> bool {
+    pub fn update(&mut self, reading: ProcessReading) -> bool {
         let tokens = std::mem::replace(&mut self.prompt_tokens, reading.prompt_tokens);
         let was_refused = std::mem::take(&mut self.was_refused);
         let by_other_signs = reading.prompt_tokens < tokens || (was_refused && tokens == 0);
@@ -122,7 +120,7 @@ impl Known {
 }
 
 impl Starts {
-    fn at(&mut self, key: String) -> &mut Known {
+    pub fn at(&mut self, key: String) -> &mut Known {
         self.0.get_or_insert_mut(key, Known::default)
     }
 
@@ -131,76 +129,23 @@ impl Starts {
         known.start = known.start.merged_with(start);
     }
 
-    /// The address that was used least recently comes first.
-    pub fn all(&self) -> Vec<(String, Start)> {
-        let known = self.0.iter().rev();
-        known
-            .map(|(key, known)| (key.clone(), known.start))
-            .collect()
-    }
-}
-
-impl Fleet {
-    /// Call this with every reading of a worker that this daemon probes.
-    pub fn observe_process(&self, worker: &Worker, reading: ProcessReading) {
-        let mut starts = lock(&self.starts);
-        let has_restarted = starts.at(worker.name.clone()).update(reading);
-        let start = handshake_key(&worker.spec).map(|key| {
-            let known = starts.at(key);
-            let has_restarted = known.update(reading);
-            // Other daemons' transfers are not seen here, so they are taken to have begun.
-            if (!has_restarted && reading.prompt_tokens > 0) || self.daemons() > 1 {
-                known.start.first_used.get_or_insert_with(now);
-            }
-            worker
-                .has_transferred
-                .store(known.start.first_used.is_some(), Relaxed);
-            known.start
-        });
-        drop(starts);
-        self.learn(worker, |info| info.start = start);
-        if has_restarted {
-            let role = worker.spec.role;
-            info!("{role} worker {} has restarted", worker.name);
-            metrics::counter!(series::WORKER_RESTARTS, "role" => role.name()).increment(1);
-            worker.restarts.fetch_add(1, Relaxed);
-            worker.forget_prefixes();
-            worker.probe_now.notify_one();
-        }
-    }
-
-    pub(super) fn note_refusal(&self, worker: &Worker) {
-        let mut starts = lock(&self.starts);
-        for key in handshake_key(&worker.spec)
+    pub fn note_refusal(&mut self, spec: &WorkerSpec) {
+        for key in handshake_key(spec)
             .into_iter()
-            .chain([worker.name.clone()])
+            .chain([spec.endpoint.to_string()])
         {
-            if let Some(known) = starts.0.get_mut(&key) {
+            if let Some(known) = self.0.get_mut(&key) {
                 known.was_refused = true;
             }
         }
     }
 
-    /// Call this for both workers of a transfer. After the first call, it is one atomic load.
-    pub fn note_transfer(&self, worker: &Worker) {
-        if worker.has_transferred.load(Relaxed) || worker.has_transferred.swap(true, Relaxed) {
-            return;
-        }
-        let Some(key) = handshake_key(&worker.spec).filter(|_| !worker.is_remote()) else {
-            return;
-        };
-        let mut starts = lock(&self.starts);
-        let start = &mut starts.at(key).start;
-        start.first_used.get_or_insert_with(now);
-        // This changes no pair before some worker restarts, so it needs no snapshot of its own.
-        worker.state().info.start = Some(*start);
-    }
-
-    /// Takes in what a Lease says about a worker, in case this daemon has that worker later.
-    pub fn recall_start(&self, spec: &WorkerSpec, start: Option<Start>) {
-        if let Some((key, start)) = handshake_key(spec).zip(start) {
-            lock(&self.starts).merge(key, start);
-        }
+    /// The address that was used least recently comes first.
+    pub fn all(&self) -> Vec<(String, Known)> {
+        let known = self.0.iter().rev();
+        known
+            .map(|(key, known)| (key.clone(), known.clone()))
+            .collect()
     }
 }
 

@@ -18,18 +18,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerSpec, failed_pairs::FailedPairs,
-    model_check::ModelChecks, speed::Speed, worker_state::WorkerState,
+    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerId, WorkerSpec,
+    failed_pairs::FailedPairs, model_check::ModelChecks, speed::Speed, worker_state::WorkerState,
 };
 use crate::{hash, kernel::WorkerCounter, lock};
 
 /// The bits of `Worker::served`. Two checks ask about output, and each clears its own bit.
 const SINCE_PROBE: u8 = 1;
 const SINCE_UPKEEP: u8 = 2;
-
-/// An id is never reused within a process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct WorkerId(u64);
 
 pub(crate) struct Worker {
     pub id: WorkerId,
@@ -71,11 +67,10 @@ impl Worker {
         origin: Origin,
         traffic: Option<Arc<WorkerCounter>>,
     ) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let name = spec.endpoint.to_string();
         let load = |rank| Arc::new(Load::new(hash::of(format!("{name}@{rank}").as_bytes())));
         Self {
-            id: WorkerId(NEXT_ID.fetch_add(1, Relaxed)),
+            id: WorkerId::next(),
             host_header: HeaderValue::try_from(spec.endpoint.authority())
                 .expect("an endpoint is plain ASCII"),
             loads: (0..spec.dp_size).map(load).collect(),
@@ -174,7 +169,12 @@ impl Worker {
         self.served.fetch_and(!SINCE_PROBE, Relaxed) & SINCE_PROBE != 0
     }
 
-    /// The same for the check of abandoned legs.
+    /// Call this when a client has left while it waited for this worker's first output.
+    pub fn note_abandoned(&self) {
+        self.abandoned.fetch_add(1, Relaxed);
+    }
+
+    /// Like [`Self::take_served`], for the check of abandoned legs.
     pub(super) fn take_output(&self) -> bool {
         self.served.fetch_and(!SINCE_UPKEEP, Relaxed) & SINCE_UPKEEP != 0
     }

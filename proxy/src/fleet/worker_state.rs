@@ -5,7 +5,7 @@ use std::{net::SocketAddr, num::NonZeroU16, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{HealthStatus, LoadReport, Models, Start, abandonment::Silence, health::Health};
+use super::{HealthStatus, LoadReport, Models, Start, health::Health};
 use crate::config::VllmVersion;
 
 /// How a worker came to be in the fleet.
@@ -74,6 +74,15 @@ pub(super) struct Reporter {
 pub(super) struct WarmUp {
     pub began: Instant,
     pub initial_work: u64,
+}
+
+/// See `abandonment.rs`.
+#[derive(Default)]
+pub(super) struct Silence {
+    pub last_output: Option<Instant>,
+    /// When the first client was found to have left since then.
+    pub since: Option<Instant>,
+    pub ejections: u32,
 }
 
 pub(super) struct WorkerState {

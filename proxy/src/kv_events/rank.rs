@@ -37,10 +37,20 @@ impl<'a> Rank<'a> {
 
     /// Forgets every block, because some events are lost and may have removed any of them.
     pub fn start_again(&mut self) {
-        self.unpublish();
+        self.clock_at_first_event = Some(self.cache.clock());
+        // The estimate takes over for earlier prompts, and must not vouch for these.
+        for reported in self
+            .unpublish()
+            .iter()
+            .filter(|reported| reported.cache_id == self.cache.id())
+        {
+            for &prefix in reported.prefixes.keys() {
+                self.router
+                    .list_reported(prefix, self.cache, self.clock_at_first_event);
+            }
+        }
         self.blocks = Blocks::default();
         self.cache_id = self.cache.id();
-        self.clock_at_first_event = Some(self.cache.clock());
     }
 
     pub fn apply(&mut self, payload: &[u8]) -> Result<()> {
@@ -93,14 +103,15 @@ impl<'a> Rank<'a> {
         drop(guard);
         for (prefix, held) in changes {
             if held.is_some_and(|held| held.is_whole) {
-                self.router.list_reported(prefix, self.cache);
+                self.router
+                    .list_reported(prefix, self.cache, self.clock_at_first_event);
             }
         }
     }
 
-    fn unpublish(&self) {
-        // The table is freed after the lock is released.
-        let _reported = self.cache.write_reported().take();
+    /// The caller frees the table, after the lock has been released.
+    fn unpublish(&self) -> Option<Box<Reported>> {
+        self.cache.write_reported().take()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The planner's rules. They decide what kind of plan a request gets, and leave the choice among
 //! equal slots to the routing policies.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use super::{
     groups,
@@ -167,7 +167,24 @@ impl Decision<'_> {
                 .filter(|slot| self.has_unpinned_rank(slot, api));
             avoid.extend(unpinned.map(|slot| slot.worker().id));
         }
-        self.place_avoiding(self.prefill, &avoid, &self.history.suspected)
+        let mut doubted = self.history.suspected.clone();
+        if !self.history.failed.is_empty() {
+            let stranded = self
+                .prefill
+                .slots
+                .iter()
+                .filter(|slot| !self.has_untried_partner(slot));
+            doubted.extend(
+                stranded
+                    .map(|slot| slot.worker().id)
+                    .collect::<HashSet<_>>(),
+            );
+        }
+        self.place_avoiding(self.prefill, &avoid, &doubted)
+    }
+
+    fn has_untried_partner(&self, prefill: &Slot) -> bool {
+        self.history.has_untried_partner(prefill, self.eligible)
     }
 
     /// Whether decode would be told of this rank while another might run the prompt.
@@ -197,6 +214,11 @@ impl Decision<'_> {
     /// Saves a second prefill when the first one's decode worker could not be reached.
     fn fetch(&self, generation: Generation<'_>) -> Option<NextStep> {
         let prefill = self.history.prefilled_on.as_ref()?;
+        // Another group may have a decode worker that has not failed, though this one has none.
+        let mut others = self.eligible.prefill.slots.iter();
+        if !self.has_untried_partner(prefill) && others.any(|slot| self.has_untried_partner(slot)) {
+            return None;
+        }
         let decode = self.partner_of(prefill)?;
         let warms_decode = self.warms_decode(prefill, &decode.placement.slot, generation);
         Some(NextStep::Attempt(Plan::Fetch {

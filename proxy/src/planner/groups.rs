@@ -2,7 +2,7 @@
 
 use super::plan::History;
 use crate::{
-    fleet::{EligibleSlots, GroupSlots, Slot},
+    fleet::{EligibleSlots, GroupSlots},
     hash,
     policy::{PlacementRequest, Router, weighted_score},
 };
@@ -18,12 +18,8 @@ pub(super) fn choose<'a>(
     if eligible.groups.is_empty() {
         return None;
     }
-    let is_untried = |slot: &Slot| !history.failed.contains(&slot.worker().id);
-    let has_partner = |slot| {
-        eligible
-            .partners_of(slot)
-            .is_some_and(|set| set.slots.iter().any(is_untried))
-    };
+    let is_untried = |slot| history.is_untried(slot);
+    let has_partner = |slot| history.has_untried_partner(slot, eligible);
     let has_weights = eligible.groups.iter().any(|group| group.weight > 0.0);
     let open = eligible.groups.iter().filter(|group| {
         let can_serve = match needs_pair {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     body::{Api, DecodeOnlyReason},
     connector::{Delivery, Order},
-    fleet::{Cost, Member, Reservation, Slot, WorkerId},
+    fleet::{Cost, EligibleSlots, Member, Reservation, Slot, WorkerId},
     policy::{Placement, PlacementRequest},
 };
 
@@ -57,6 +57,17 @@ pub(crate) struct History {
     pub prefilled_on: Option<Slot>,
     /// The outcome of a [`NextStep::FindStored`].
     pub stored_on: Option<Arc<Member>>,
+}
+
+impl History {
+    pub fn is_untried(&self, slot: &Slot) -> bool {
+        !self.failed.contains(&slot.worker().id)
+    }
+
+    pub fn has_untried_partner(&self, prefill: &Slot, eligible: &EligibleSlots) -> bool {
+        let partners = eligible.partners_of(prefill);
+        partners.is_some_and(|set| set.slots.iter().any(|slot| self.is_untried(slot)))
+    }
 }
 
 #[allow(

@@ -128,10 +128,14 @@ impl PrefixIndex {
     }
 
     /// Lists a cache under a prefix that its events have reported. A new entry looks long evicted,
-    /// so only the events decide whether the cache still has the prefix. An old one keeps its stamp,
-    /// for the times when the events cannot be read.
-    pub fn list_reported(&self, prefix: u64, cache: &PrefixCache) {
-        if self.find(prefix, cache.id()).is_none() {
+    /// so only the events decide whether the cache still has the prefix. An entry that was made after
+    /// `events_since` keeps its stamp, for the moments when the events cannot be read.
+    pub fn list_reported(&self, prefix: u64, cache: &PrefixCache, events_since: Option<u64>) {
+        let max_age = events_since.map_or(u64::MAX, |since| cache.clock().saturating_sub(since));
+        let mut entries = self
+            .holders(prefix)
+            .filter(|entry| entry.cache() == cache.id());
+        if entries.all(|entry| entry.age(cache) >= max_age) {
             self.record_prefix(prefix, cache.id(), Stamp::long_before(cache.clock()));
         }
     }

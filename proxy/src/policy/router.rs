@@ -137,8 +137,8 @@ impl Router {
     }
 
     /// Makes a cache a candidate for prompts with a prefix that its events have reported.
-    pub fn list_reported(&self, prefix: u64, cache: &PrefixCache) {
-        self.index().list_reported(prefix, cache);
+    pub fn list_reported(&self, prefix: u64, cache: &PrefixCache, events_since: Option<u64>) {
+        self.index().list_reported(prefix, cache, events_since);
     }
 
     /// Undoes what a placement told the prefix index, because its slot refused the prompt or was

@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::{
     state::Server,
-    worker_edits::{as_json, find, not_found},
+    worker_api::{as_json, find, not_found},
 };
 use crate::{
     fleet::{AdminState, DrainEnd, Setting},

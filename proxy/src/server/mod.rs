@@ -16,6 +16,7 @@ mod shard;
 mod state;
 mod thread;
 mod tls;
+mod worker_api;
 mod worker_edits;
 mod worker_views;
 

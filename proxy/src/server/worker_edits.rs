@@ -9,10 +9,14 @@ use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::{Number, json};
 use tokio::time::{sleep, timeout};
 
-use super::{drains, groups, routes::Edit, state::Server};
+use super::{
+    drains, groups,
+    routes::Edit,
+    state::Server,
+    worker_api::{as_json, find, name_of, not_found, parse},
+};
 use crate::{
     config::{MAX_PARALLEL_SIZE, NamedWorker},
-    endpoint::Endpoint,
     fleet::{AdminState, Member, Refusal, Setting, WorkerSpec},
     respond,
     role::Role,
@@ -113,31 +117,11 @@ pub(super) async fn apply(
     answer
 }
 
-pub(super) fn as_json(result: Result<String, String>, code: &str) -> Response<Bytes> {
-    match result {
-        Ok(message) => respond::json(
-            StatusCode::OK,
-            &json!({"success": true, "message": message}),
-        ),
-        Err(error) => respond::json(
-            StatusCode::BAD_REQUEST,
-            &json!({"error": error, "code": code}),
-        ),
-    }
-}
-
 fn as_text(result: Result<String, String>) -> Response<Bytes> {
     match result {
         Ok(message) => respond::text(StatusCode::OK, message),
         Err(error) => respond::text(StatusCode::BAD_REQUEST, error),
     }
-}
-
-pub(super) fn not_found(url: &str) -> Response<Bytes> {
-    respond::json(
-        StatusCode::NOT_FOUND,
-        &json!({"error": format!("Worker {url} not found"), "code": "WORKER_NOT_FOUND"}),
-    )
 }
 
 fn from_body<T: DeserializeOwned>(body: &[u8], what: &str) -> Result<T, String> {
@@ -158,29 +142,6 @@ fn from_query(query: &str) -> Result<NewWorker, String> {
     });
     serde_json::from_value(members.collect())
         .map_err(|error| format!("The query does not describe a worker: {error}"))
-}
-
-/// Returns the name that the fleet knows a worker by. A rank after the URL, as `/workers`
-/// lists it, is ignored.
-fn name_of(url: &str) -> Result<String, String> {
-    let without_rank = url
-        .rsplit_once('@')
-        .filter(|(_, rank)| rank.parse::<u16>().is_ok())
-        .map_or(url, |(url, _)| url);
-    parse(without_rank, false).map(|endpoint| endpoint.to_string())
-}
-
-pub(super) fn find(server: &Server, url: &str) -> Option<Arc<Member>> {
-    let (name, snapshot) = (name_of(url).ok()?, server.fleet.snapshot());
-    snapshot
-        .members()
-        .iter()
-        .find(|member| member.worker.name == name)
-        .cloned()
-}
-
-fn parse(url: &str, tls: bool) -> Result<Endpoint, String> {
-    Endpoint::from_url_or_address(url, tls).map_err(|problem| format!("The URL {problem}"))
 }
 
 /// Waits up to one probe timeout for the worker to get traffic, because scripts send requests next.

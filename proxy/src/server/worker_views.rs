@@ -4,7 +4,7 @@ use bytes::Bytes;
 use hyper::{Response, StatusCode};
 use serde_json::{Map, Value, json};
 
-use super::{groups, routes::View, state::Server, worker_edits};
+use super::{groups, routes::View, state::Server, worker_api};
 use crate::{
     fleet::{AdminState, Fleet, Member, Snapshot},
     respond,
@@ -26,7 +26,7 @@ pub(super) fn show(server: &Server, view: View, url: &str) -> Response<Bytes> {
         View::Groups => groups::list(server),
         View::One => match one(server, url) {
             Some(entry) => entry,
-            None => return worker_edits::not_found(url),
+            None => return worker_api::not_found(url),
         },
         View::Urls => json!({"urls": all_ranks.map(|(_, url, _)| url).collect::<Value>()}),
         View::Loads if server.config.workers.disaggregated => {
@@ -79,7 +79,7 @@ fn all(fleet: &Fleet, snapshot: &Snapshot) -> Value {
 
 /// A URL without a rank gets the load of all the worker's ranks.
 fn one(server: &Server, url: &str) -> Option<Value> {
-    let member = worker_edits::find(server, url)?;
+    let member = worker_api::find(server, url)?;
     let rank = ranks(&member).find(|(rank, _)| {
         rank == url || rank.split_once("://").is_some_and(|(_, rest)| rest == url)
     });
@@ -105,10 +105,17 @@ fn entry(fleet: &Fleet, member: &Member, url: &str, load: u32) -> Value {
         "dp_size": spec.dp_size,
         "tp_size": spec.moriio.as_ref().map(|moriio| moriio.tp_size),
         "warnings": member.warnings,
-        "group": member.group.name,
-        "weight": groups::number(member.weight),
-        "may_stop": member.admin_state != AdminState::Active && fleet.may_stop(&member.worker),
     });
+    // A fleet that uses none of these gets the entries that it always had.
+    if member.group.is_counted || member.group.is_one_of_several {
+        entry["group"] = json!(member.group.name);
+    }
+    if member.weight != 1.0 {
+        entry["weight"] = groups::number(member.weight).into();
+    }
+    if member.admin_state != AdminState::Active {
+        entry["may_stop"] = fleet.may_stop(&member.worker).into();
+    }
     if spec.role == Role::Prefill {
         entry["bootstrap_port"] = spec.bootstrap_port.into();
     }

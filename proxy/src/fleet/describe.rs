@@ -1,0 +1,57 @@
+//! Describes all the workers for one snapshot. Much about each depends on the others.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+};
+
+use super::{
+    HealthStatus, Member, Worker, grouping::GroupMemory, ports, settings::Settings, stale_pairs,
+};
+use crate::{config::Workers, lock};
+
+pub(super) fn describe_all(
+    workers: &[Arc<Worker>],
+    flags: &Workers,
+    settings: &Mutex<Settings>,
+    groups: &Mutex<GroupMemory>,
+    exclude_ejected: bool,
+) -> Vec<Arc<Member>> {
+    let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
+    let reports = workers.iter().zip(ports::find_collisions(&specs));
+    let mut members: Vec<_> = reports
+        .map(|(worker, ports)| {
+            let settings = lock(settings).of_worker(&worker.name);
+            Member::describe(worker, ports, settings, flags)
+        })
+        .collect();
+    let group_weights = lock(settings).group_weights();
+    for Member { group, .. } in &mut members {
+        let weight = group
+            .name
+            .as_deref()
+            .and_then(|name| group_weights.get(name));
+        group.weight = weight.copied().unwrap_or(0.0);
+    }
+    lock(groups).complete(&mut members);
+    if !flags.allow_stale_pairs {
+        stale_pairs::mark(&mut members);
+    }
+
+    // An ejected worker is left out only while another can do its job.
+    let job = |member: &Member| {
+        (
+            member.worker.spec.role,
+            member.worker.spec.mode(),
+            member.family,
+        )
+    };
+    let healthy = members
+        .iter()
+        .filter(|member| member.serving && member.health == HealthStatus::Healthy);
+    let covered: HashSet<_> = healthy.map(job).collect();
+    for member in members.iter_mut().filter(|_| exclude_ejected) {
+        member.serving &= member.health == HealthStatus::Healthy || !covered.contains(&job(member));
+    }
+    members.into_iter().map(Arc::new).collect()
+}

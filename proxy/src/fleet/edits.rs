@@ -1,0 +1,51 @@
+//! Changes the shared settings, and passes the edits to and from other processes.
+
+use super::{Edit, Fleet, GroupWeights, Setting};
+use crate::lock;
+
+impl Fleet {
+    /// Changes a setting for every daemon. Returns whether that made a difference.
+    pub fn set(&self, setting: Setting) -> Result<bool, &'static str> {
+        let has_changed = self.store_setting(setting)?;
+        if has_changed {
+            self.publish();
+        }
+        Ok(has_changed)
+    }
+
+    pub(super) fn store_setting(&self, setting: Setting) -> Result<bool, &'static str> {
+        let has_changed = lock(&self.settings).set(setting)?;
+        if has_changed {
+            self.own_edits.send_modify(|count| *count += 1);
+        }
+        Ok(has_changed)
+    }
+
+    /// Takes in the edits that another process knows.
+    pub fn merge_edits(&self, edits: impl IntoIterator<Item = Edit>) {
+        let has_changed = lock(&self.settings).merge(edits);
+        if has_changed {
+            self.publish();
+        }
+    }
+
+    pub fn group_weights(&self) -> GroupWeights {
+        lock(&self.settings).group_weights()
+    }
+
+    pub fn all_edits(&self) -> Vec<Edit> {
+        lock(&self.settings).all_edits()
+    }
+
+    /// The groups' weights, and the latest edits that were made here or are about our own workers.
+    pub fn edits_to_repeat(&self) -> Vec<Edit> {
+        let table = lock(&self.table);
+        let is_ours = |name: &str| {
+            table
+                .workers
+                .get(name)
+                .is_some_and(|worker| !worker.is_remote())
+        };
+        lock(&self.settings).edits_to_repeat(is_ours)
+    }
+}
