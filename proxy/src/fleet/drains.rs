@@ -24,7 +24,7 @@ impl Fleet {
             }
         }
         let table = lock(&self.table);
-        let departed = lock(&self.settings).expire(|name| table.workers.contains_key(name));
+        let departed = lock(&self.settings).forget_old(|name| table.workers.contains_key(name));
         drop(table);
         for name in departed {
             self.end_drain_until_restart(&name);
@@ -55,7 +55,7 @@ impl Fleet {
     pub fn end_drain_until_restart(&self, name: &str) {
         let drain = lock(&self.settings).of_worker(name).drain;
         if drain == Some(DrainEnd::Restart) {
-            let _ = self.set(Setting::Drain {
+            let _ = self.change_setting(Setting::Drain {
                 worker: name.to_owned(),
                 until: None,
             });

@@ -5,7 +5,7 @@ use crate::lock;
 
 impl Fleet {
     /// Changes a setting for every daemon. Returns whether that made a difference.
-    pub fn set(&self, setting: Setting) -> Result<bool, &'static str> {
+    pub fn change_setting(&self, setting: Setting) -> Result<bool, &'static str> {
         let has_changed = self.store_setting(setting)?;
         if has_changed {
             self.publish();

@@ -229,7 +229,7 @@ impl Settings {
     }
 
     /// Forgets old settings. Returns the workers that were drained here and have left the fleet.
-    pub fn expire(&mut self, is_in_fleet: impl Fn(&str) -> bool) -> Vec<String> {
+    pub fn forget_old(&mut self, is_in_fleet: impl Fn(&str) -> bool) -> Vec<String> {
         let (now, mut departed) = (Instant::now(), Vec::new());
         self.0.retain(|name, entries| {
             let is_present = name.is_empty() || is_in_fleet(name);

@@ -25,7 +25,7 @@ pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> 
         form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "until"),
     );
     let drain_everywhere = |until| {
-        fleet.set(Setting::Drain {
+        fleet.change_setting(Setting::Drain {
             worker: worker.name.clone(),
             until: Some(until),
         })
@@ -74,7 +74,7 @@ pub(super) fn undrain(server: &Server, url: &str) -> Response<Bytes> {
             .ok()?;
         server
             .fleet
-            .set(Setting::Drain {
+            .change_setting(Setting::Drain {
                 worker,
                 until: None,
             })

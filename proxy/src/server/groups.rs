@@ -58,7 +58,7 @@ pub(super) fn weigh(server: &Server, NewWeights { weights }: NewWeights) -> Resu
         .cloned()
         .collect();
     let described = format!("{weights:?}");
-    let has_changed = server.fleet.set(Setting::GroupWeights(weights));
+    let has_changed = server.fleet.change_setting(Setting::GroupWeights(weights));
     if has_changed.map_err(|problem| format!("The weights cannot be set: {problem}"))? {
         info!("the groups' weights are now {described}");
     }

@@ -212,7 +212,7 @@ fn change(server: &Server, member: &Member, body: &[u8]) -> Result<String, Strin
         return Err(refuse("its pod's label names its group"));
     }
     for setting in change.settings_for(&worker.name).map_err(refuse)? {
-        server.fleet.set(setting).map_err(refuse)?;
+        server.fleet.change_setting(setting).map_err(refuse)?;
     }
     Ok(format!("Worker {} changed", worker.name))
 }

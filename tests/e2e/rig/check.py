@@ -261,9 +261,7 @@ def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Ba
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="cargo xtask e2e", description=__doc__)
     parser.add_argument("proxy", metavar="PROXY_BINARY")
-    parser.add_argument(
-        "modes", metavar="MODE", nargs="*", help=f"default: {' '.join(CHECKS)}"
-    )
+    parser.add_argument("modes", metavar="MODE", nargs="*", help=f"default: {' '.join(CHECKS)}")
     parser.add_argument(
         "--proxy-flags", type=shlex.split, default=[], help="more flags for the proxy"
     )
