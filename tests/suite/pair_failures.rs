@@ -2,8 +2,10 @@
 
 use crate::support::*;
 
-/// The proxy is kept from knowing why transfers from the first prefill worker fail.
-const UNAWARE: &str = "--allow-stale-pairs --cb-timeout-duration-secs 3600 --policy random";
+/// The proxy is kept from knowing why transfers from the first prefill worker fail. While only one
+/// pair has failed, either worker could be the cause, so the threshold is too high to reach by chance.
+const UNAWARE: &str =
+    "--allow-stale-pairs --cb-timeout-duration-secs 3600 --cb-failure-threshold 12 --policy random";
 
 async fn serve(cluster: &Cluster, requests: usize) {
     for _ in 0..requests {
@@ -43,8 +45,7 @@ async fn a_retry_changes_both_workers_and_a_prefill_that_fails_every_decode_is_e
 
 #[tokio::test]
 async fn a_pair_that_fails_is_avoided_while_both_workers_serve_with_others() {
-    let flags = format!("{UNAWARE} --cb-failure-threshold 12");
-    let mut cluster = cluster(Mode::Read, &["", ""], &["", ""], &flags).await;
+    let mut cluster = cluster(Mode::Read, &["", ""], &["", ""], UNAWARE).await;
     break_first_prefill(&mut cluster).await;
     cluster.decode[1].restart().unwrap();
     cluster

@@ -43,12 +43,14 @@ impl Progress {
         }
     }
 
-    /// Work that came later is never taken for done, or a slot that hangs would look idle for ever.
+    /// Only a leg's end shows that it is done, so a sixteenth always remains. Work that is overdue
+    /// comes back at the same pace, or a slot that hangs would look idle.
     #[inline]
     pub fn work_done(&self, now: Now) -> u64 {
         let micros = now.0.saturating_sub(self.since.load(Relaxed));
-        let done = micros.saturating_mul(self.work_per_second.load(Relaxed).into()) / 1_000_000;
-        done.min(self.work_then.load(Relaxed))
+        let expected = micros.saturating_mul(self.work_per_second.load(Relaxed).into()) / 1_000_000;
+        let work = self.work_then.load(Relaxed);
+        work - work.abs_diff(expected).clamp(work / 16, work)
     }
 }
 
@@ -57,13 +59,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn work_is_done_at_the_measured_pace_but_only_what_the_slot_had() {
+    fn work_is_done_at_the_measured_pace_but_never_all_and_not_once_long_overdue() {
         let progress = Progress::default();
         progress.restart(3000, || Now(0));
         assert_eq!(progress.work_done(Now(10_000)), 0);
         progress.set_pace(Some(5.0));
         progress.restart(3000, || Now(1000));
-        let done = [0, 6000, 1 << 60].map(|micros| progress.work_done(Now(micros)));
-        assert_eq!(done, [0, 1000, 3000]);
+        let times = [0, 6000, 16_000, 26_000, 1 << 60];
+        let done = times.map(|micros| progress.work_done(Now(micros)));
+        assert_eq!(done, [0, 1000, 2813, 1000, 0]);
     }
 }

@@ -12,7 +12,7 @@ use super::{
     engine::{Blocks, Engine, take},
     kv_events::EventFields,
     output::Output,
-    paced, producer,
+    paced, peer, producer,
     reply::{self, Reply, Writer, hang_up},
     request::{self, Api, Digest, Rejection, Request},
     tokenizer,
@@ -80,6 +80,9 @@ pub(super) async fn serve(
         Ok(run) => run,
         Err(Rejection { status, message }) => return Ok(reply::error(status, &message)),
     };
+    if peer::is_for_earlier_start(&run.engine.config, &run.request) {
+        return Err(hang_up());
+    }
     match fault {
         Some(Fault::StallBeforeHeaders) => pending().await,
         Some(Fault::ResetAndRun) => {

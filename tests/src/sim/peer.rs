@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Role, SimConfig, engine::Engine, request::Request};
+use super::{Mode, Role, SimConfig, engine::Engine, request::Request};
 
 /// Messages carry this, so that the worker it describes can check it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -104,6 +104,15 @@ fn from_params(params: &Value) -> Option<Address> {
         number(&params["remote_handshake_port"])?,
         number(&params["remote_notify_port"])?,
     ))
+}
+
+/// Whether a READ leg for prefill was planned before this start. Real engines take so long to start
+/// that such a leg meets a dead one, and never gets an answer with other ports than those in its id.
+pub(super) fn is_for_earlier_start(config: &SimConfig, request: &Request) -> bool {
+    (config.mode, config.role) == (Mode::Read, Role::Prefill)
+        && from_id(&request.engine_id()).is_some_and(|[(_, handshake_port, _), _]| {
+            config.earlier_ports.contains(&handshake_port)
+        })
 }
 
 /// `None` where a real engine would raise. Every release must be satisfied at once, so the id and
