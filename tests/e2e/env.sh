@@ -1,7 +1,7 @@
 # Sourced by setup, run and manual, which set $here to this folder.
 
 export REAL_VLLM_HOME=${REAL_VLLM_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/pdproxy-e2e}
-export REAL_VLLM_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+export REAL_VLLM_MODEL=${REAL_VLLM_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 
 export HF_HOME=$REAL_VLLM_HOME/hf
 export VLLM_CACHE_ROOT=$REAL_VLLM_HOME/vllm VLLM_CONFIG_ROOT=$REAL_VLLM_HOME/vllm

@@ -99,7 +99,7 @@ def prompt_tokens(engine: Server, source: str) -> float:
 def load_baseline() -> Baseline:
     """What one server without a connector answers. Computed once per set of inputs."""
     key = hashlib.sha256(
-        json.dumps([REQUESTS, engines.SERVE_FLAGS, clients.SOURCE]).encode()
+        json.dumps([engines.MODEL, REQUESTS, engines.SERVE_FLAGS, clients.SOURCE]).encode()
     ).hexdigest()
     path = engines.HOME / "baselines" / f"{key[:16]}.json"
     if not path.exists():

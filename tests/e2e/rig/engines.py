@@ -35,6 +35,7 @@ SERVE_FLAGS = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --block-size 32"
     " --kv-cache-memory-bytes 400000000 --enable-scale-out --enable-tokenizer-info-endpoint"
     " --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser pythonic"
+    f" {os.environ.get('REAL_VLLM_FLAGS', '')}"
 )
 SERVE_ENV = {
     "VLLM_ENABLE_RESPONSES_API_STORE": "1",
