@@ -165,7 +165,11 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
     supervisor::spawn_forever(
         "the prober",
-        probes::run(config.clone(), fleet, server.upstream()),
+        probes::run(
+            config.clone(),
+            fleet,
+            server.upstream().with_small_buffers(),
+        ),
     );
     if inherited.is_ready && !config.takeover.wait.is_zero() {
         tokio::select! {

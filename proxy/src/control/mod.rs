@@ -3,6 +3,7 @@
 //! This work is kept off the shards, so that none of it delays a token.
 
 mod adoption;
+mod excerpt;
 pub(crate) mod instance;
 pub(crate) mod lifecycle;
 mod memory;

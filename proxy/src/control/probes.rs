@@ -277,14 +277,14 @@ impl Prober {
         learned: &mut Learned,
         needs_engines: bool,
     ) {
-        let Some(text) = reports::read(&self.config, &self.fleet, &self.upstream, worker).await
+        let Some(excerpt) = reports::read(&self.config, &self.fleet, &self.upstream, worker).await
         else {
             return;
         };
         learned.metrics = Some(Instant::now());
         let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
         if gets_rank_header {
-            let ranks = worker_metrics::owned_ranks(&text);
+            let ranks = worker_metrics::owned_ranks(&excerpt.text());
             learned.lacks_ranks =
                 ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
             self.fleet.learn(worker, |info| info.ranks = ranks);

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
-use super::{adoption, worker_metrics::Reading};
+use super::{adoption, excerpt::Excerpt, worker_metrics::Reading};
 use crate::{
     config::Config,
     fleet::{AdminState, Fleet, Mode, Worker},
@@ -43,33 +43,31 @@ pub(super) async fn follow(
             interval.max(pause).saturating_sub(shortest)
         });
         let _ = timeout(rest, worker.scrape_now.notified()).await;
-        let text = match worker.health().passes_probes() {
+        let excerpt = match worker.health().passes_probes() {
             true => read(config, fleet, upstream, worker).await,
             false => None,
         };
-        if text.is_none() {
+        if excerpt.is_none() {
             fleet.record_load_reports(worker, Vec::new(), &[]);
         }
-        let all_bytes = text.map_or(0, |text| text.len()) * fleet.snapshot().own_workers;
+        let all_bytes =
+            excerpt.map_or(0, |excerpt| excerpt.bytes_read) * fleet.snapshot().own_workers;
         pause = Duration::from_secs_f64(all_bytes as f64 / BYTES_PER_SECOND);
         sleep(shortest).await;
     }
 }
 
-/// Reads the metrics once, and tells the fleet what they say. Returns their text, which is empty if
-/// the worker has none, or `None` if asking again might get an answer.
+/// Reads the metrics once, and tells the fleet what they say. Returns `None` if asking again might
+/// get an answer.
 pub(super) async fn read(
     config: &Config,
     fleet: &Fleet,
     upstream: &Upstream,
     worker: &Arc<Worker>,
-) -> Option<String> {
+) -> Option<Excerpt> {
     let asked = worker.leg_counts();
-    let bytes = upstream
-        .get_final(worker, "/metrics", &config.health)
-        .await?;
-    let text = String::from_utf8(bytes.into()).unwrap_or_default();
-    let reading = Reading::of(&text, asked.len());
+    let excerpt = Excerpt::fetch(upstream, worker, &config.health).await?;
+    let reading = Reading::of(&excerpt.text(), asked.len());
     adoption::check_age(worker, reading.process.started_at);
     if worker.adopted_renewal().is_none() {
         fleet.observe_process(worker, reading.process);
@@ -88,5 +86,5 @@ pub(super) async fn read(
         Vec::new()
     };
     fleet.record_load_reports(worker, reports, &asked);
-    Some(text)
+    Some(excerpt)
 }

@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use hyper::http::uri::PathAndQuery;
-
-use super::worker_metrics;
+use super::{excerpt::Excerpt, worker_metrics};
 use crate::{config::HealthChecks, fleet::Worker, upstream::Upstream};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -46,7 +44,6 @@ impl SleepState {
 /// `/is_sleeping` is also true during a pause for new weights, when an engine may queue requests
 /// on purpose. Only its metrics tell the two apart.
 async fn is_only_paused(upstream: &Upstream, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
-    let target = PathAndQuery::from_static("/metrics");
-    let metrics = upstream.get(worker, &target, checks).await;
-    metrics.is_ok_and(|text| worker_metrics::says_awake(&String::from_utf8_lossy(&text)))
+    let excerpt = Excerpt::fetch(upstream, worker, checks).await;
+    excerpt.is_some_and(|excerpt| worker_metrics::says_awake(&excerpt.text()))
 }

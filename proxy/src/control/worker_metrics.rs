@@ -1,4 +1,4 @@
-//! Parses a worker's `/metrics`.
+//! Parses a worker's `/metrics`. Only the series that `excerpt.rs` names get this far.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,17 +24,9 @@ fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
     value.strip_suffix('"')
 }
 
-/// A vLLM sample's name, labels and value. Nearly all lines are histograms, which are not parsed.
+/// A vLLM sample's name, labels and value.
 fn sample(line: &str) -> Option<(&str, &str, f64)> {
-    const WANTED: [&str; 5] = [
-        "num_requests_",
-        "kv_cache_usage",
-        "cache_config",
-        "prompt_tokens_total",
-        "engine_sleep",
-    ];
     let line = line.strip_prefix("vllm:")?;
-    WANTED.iter().find(|name| line.starts_with(**name))?;
     let (series, value) = line.rsplit_once(' ')?;
     let (name, labels) = series.split_once('{').unwrap_or((series, ""));
     let value = value

@@ -7,6 +7,7 @@ use arc_swap::ArcSwap;
 use bytes::Bytes;
 use hyper::{
     HeaderMap, Method, Request, StatusCode,
+    client::conn::http1,
     header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue},
     http::uri::PathAndQuery,
 };
@@ -24,10 +25,12 @@ use crate::{
 
 /// The longest answer to one of the proxy's own requests. `/metrics` has about 60 KiB for each rank.
 const MAX_ANSWER: usize = 8 << 20;
+const SMALL_BUFFER: usize = 32 << 10;
 
 pub(crate) struct Upstream {
     pool: Rc<Pool>,
     credentials: Arc<ArcSwap<WorkerCredentials>>,
+    http: http1::Builder,
 }
 
 pub(crate) struct WorkerCredentials {
@@ -44,8 +47,17 @@ pub(crate) enum Reuse {
 
 impl Upstream {
     pub fn new(credentials: Arc<ArcSwap<WorkerCredentials>>) -> Self {
-        let pool = Rc::default();
-        Self { pool, credentials }
+        Self {
+            pool: Rc::default(),
+            credentials,
+            http: http1::Builder::new(),
+        }
+    }
+
+    /// Otherwise each idle connection keeps a buffer as large as its last answer, up to 400 KiB.
+    pub fn with_small_buffers(mut self) -> Self {
+        self.http.max_buf_size(SMALL_BUFFER);
+        self
     }
 
     pub async fn connect(
@@ -60,7 +72,7 @@ impl Upstream {
         }
         let credentials = self.credentials.load_full();
         // Boxed, so that a request's future need not have room for a TLS handshake.
-        let http = Box::pin(dial::open(worker, &credentials.tls)).await?;
+        let http = Box::pin(dial::open(worker, &credentials.tls, &self.http)).await?;
         Ok(Connection::new(http, self.pool.clone()))
     }
 
@@ -100,10 +112,26 @@ impl Upstream {
         target: &PathAndQuery,
         checks: &HealthChecks,
     ) -> Result<Bytes, LegError> {
-        let answer = timeout(checks.timeout, self.fetch(worker, target, None)).await;
+        let mut body = Vec::new();
+        self.get_in_pieces(worker, target, checks, |piece| {
+            body.extend_from_slice(piece)
+        })
+        .await?;
+        Ok(body.into())
+    }
+
+    /// The same, for a body that need not be kept whole.
+    pub async fn get_in_pieces(
+        &self,
+        worker: &Arc<Worker>,
+        target: &PathAndQuery,
+        checks: &HealthChecks,
+        take: impl FnMut(&[u8]),
+    ) -> Result<(), LegError> {
+        let answer = timeout(checks.timeout, self.fetch(worker, target, None, take)).await;
         match answer.map_err(|_| Fault::Late(Deadline::Probe))?? {
-            (StatusCode::OK, body) => Ok(body),
-            (status, _) => Err(Fault::Status(status).into()),
+            StatusCode::OK => Ok(()),
+            status => Err(Fault::Status(status).into()),
         }
     }
 
@@ -141,18 +169,21 @@ impl Upstream {
         path: &'static str,
         body: Value,
     ) -> Result<(StatusCode, Bytes), LegError> {
-        let target = PathAndQuery::from_static(path);
-        self.fetch(worker, &target, Some(body.to_string().into()))
-            .await
+        let (target, json) = (PathAndQuery::from_static(path), body.to_string().into());
+        let mut answer = Vec::new();
+        let take = |piece: &[u8]| answer.extend_from_slice(piece);
+        let status = self.fetch(worker, &target, Some(json), take).await?;
+        Ok((status, answer.into()))
     }
 
-    /// Sends a POST if there is a `json` body, and otherwise a GET.
+    /// Sends a POST if there is a `json` body, and otherwise a GET. The answer's body goes to `take`.
     async fn fetch(
         &self,
         worker: &Arc<Worker>,
         target: &PathAndQuery,
         json: Option<Bytes>,
-    ) -> Result<(StatusCode, Bytes), LegError> {
+        take: impl FnMut(&[u8]),
+    ) -> Result<StatusCode, LegError> {
         let mut reuse = Reuse::Allowed;
         loop {
             let (mut method, mut headers) = (Method::GET, HeaderMap::new());
@@ -166,8 +197,8 @@ impl Upstream {
                 Err(error) if error.fault == Fault::Stale => reuse = Reuse::Never,
                 Err(error) => return Err(error),
                 Ok(mut response) => {
-                    let body = response.body_mut().read_up_to(MAX_ANSWER).await?;
-                    return Ok((response.status(), body));
+                    response.body_mut().read_pieces(MAX_ANSWER, take).await?;
+                    return Ok(response.status());
                 }
             }
         }
@@ -197,7 +228,7 @@ impl Upstream {
         port: u16,
     ) -> Result<Bytes, LegError> {
         let (stream, _) = dial::tcp(&worker.spec.endpoint.host, port, None).await?;
-        let http = HttpConnection::over(Either::Left(stream), worker, None).await?;
+        let http = HttpConnection::over(&self.http, Either::Left(stream), worker, None).await?;
         let mut request = Request::new(Chunks::default());
         *request.uri_mut() = PathAndQuery::from_static("/query").into();
         request

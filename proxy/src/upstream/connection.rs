@@ -97,6 +97,7 @@ pub(super) struct HttpConnection {
 
 impl HttpConnection {
     pub async fn over(
+        http: &http1::Builder,
         stream: Stream,
         worker: &Arc<Worker>,
         counted: Option<CountedSocket>,
@@ -105,7 +106,8 @@ impl HttpConnection {
             Either::Left(tcp) => tcp.as_raw_fd(),
             Either::Right(tls) => tls.get_ref().0.as_raw_fd(),
         };
-        let (sender, driver) = http1::handshake(TokioIo::new(stream))
+        let (sender, driver) = http
+            .handshake(TokioIo::new(stream))
             .await
             .map_err(|error| Fault::Unreachable(io::ErrorKind::Other).caused_by(error))?;
         Ok(Box::new(Self {

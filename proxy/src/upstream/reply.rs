@@ -103,11 +103,24 @@ impl Reply {
     /// Reads to the end, or until more than `limit` bytes have come. [`Self::has_ended`] tells which.
     pub async fn read_up_to(&mut self, limit: usize) -> Result<Bytes, LegError> {
         let mut whole = BytesMut::new();
-        while whole.len() <= limit
-            && let Some(data) = self.next().await
-        {
-            whole.extend_from_slice(&data?);
-        }
+        self.read_pieces(limit, |piece| whole.extend_from_slice(piece))
+            .await?;
         Ok(whole.freeze())
+    }
+
+    /// The same, but gives each piece to `take` as it comes.
+    pub(super) async fn read_pieces(
+        &mut self,
+        limit: usize,
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<(), LegError> {
+        let mut length = 0;
+        while length <= limit
+            && let Some(piece) = self.next().await.transpose()?
+        {
+            length += piece.len();
+            take(&piece);
+        }
+        Ok(())
     }
 }
