@@ -131,6 +131,19 @@ async fn keep_alive_clients_are_told_to_reconnect_and_idle_ones_get_a_grace() {
 }
 
 #[tokio::test]
+async fn a_successor_keeps_no_connection_to_a_predecessor_that_has_exited() {
+    let (ports, flags) = (Ports::free(), "--ebpf off");
+    let mut first = successor(Command::new(BINARY), ports, flags).await;
+    let second = successor(Command::new(BINARY), ports, flags).await;
+    assert!(first.process.exit().await.success());
+    let fresh = successor(Command::new(BINARY), Ports::free(), flags).await;
+    eventually("it has as many descriptors as a fresh one", async || {
+        second.process.descriptors() == fresh.process.descriptors()
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn with_no_predecessor_takeover_simply_starts() {
     let cluster = pair(Mode::Read, "--takeover").await;
     cluster.assert_serves(Api::Chat, true).await;

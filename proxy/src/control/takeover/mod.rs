@@ -18,7 +18,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::future::select_all;
+use futures_util::future::{pending, select_all};
 use tokio::{
     net::{UnixListener, UnixStream},
     time::sleep,
@@ -237,7 +237,6 @@ impl PortOwnership {
             match self.next_request().await {
                 Ok((Request::TakeOver, requester)) => return requester,
                 Ok((Request::StandBy, Requester { channel, .. })) => {
-                    self.standing_by.retain(Channel::is_open);
                     if self.standing_by.len() == MAX_STANDING_BY {
                         self.standing_by.remove(0);
                     }
@@ -251,12 +250,29 @@ impl PortOwnership {
         }
     }
 
-    async fn next_request(&self) -> Result<(Request, Requester)> {
-        let accepts = self
-            .sockets
-            .iter()
-            .map(|(_, socket)| Box::pin(socket.accept()));
-        let (accepted, index, _) = select_all(accepts).await;
+    /// Meanwhile, it closes the connections to earlier owners that have exited.
+    async fn next_request(&mut self) -> Result<(Request, Requester)> {
+        let (accepted, index) = loop {
+            let accepts = self
+                .sockets
+                .iter()
+                .map(|(_, socket)| Box::pin(socket.accept()));
+            let closes = self
+                .standing_by
+                .iter_mut()
+                .map(|channel| Box::pin(channel.closed()));
+            let first_close = async {
+                match closes.len() {
+                    0 => pending().await,
+                    _ => select_all(closes).await.1,
+                }
+            };
+            let closed = tokio::select! {
+                (accepted, index, _) = select_all(accepts) => break (accepted, index),
+                closed = first_close => closed,
+            };
+            self.standing_by.remove(closed);
+        };
         let (mut channel, socket) = (Channel::new(accepted?.0)?, self.sockets[index].0);
         Ok((channel.receive().await?.0, Requester { channel, socket }))
     }
