@@ -14,9 +14,10 @@ use tokio::{
 use super::{
     context::ShardContext,
     leg::LegSender,
+    leg_state::{Decode, Prefill},
     notify::{self, count_cleanup},
     request::ClientRequest,
-    transfer::{Decode, Prefill, Transfer},
+    transfer::Transfer,
 };
 use crate::{
     body::Output,

@@ -14,6 +14,7 @@ pub(crate) mod headers;
 mod keep_alive;
 mod large_body;
 mod leg;
+mod leg_state;
 mod lifecycle;
 mod models;
 mod notify;
