@@ -4,7 +4,6 @@ use futures_util::future::join_all;
 
 use crate::support::*;
 
-const CACHE: &str = "--cache-tokens 1000000";
 const SKIPPED: &str = "pdproxy_decode_only_total reason=cached_on_decode";
 
 async fn start(prefill: &[&str], decode: &[&str], flags: &str) -> Cluster {

@@ -34,6 +34,7 @@ mod pass_routes;
 mod peers;
 mod pods;
 mod prefill_hits;
+mod prefixes;
 mod process;
 mod prometheus;
 mod python;

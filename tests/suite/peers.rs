@@ -76,10 +76,9 @@ pub async fn place(daemon: &Proxy, session: &str, prompt: &str) -> (String, Stri
     let reply = daemon
         .send(COMPLETIONS, &[("x-session-id", session)], body)
         .await;
-    let header = reply.header("x-pdproxy-prefill").unwrap().to_owned();
+    let placement = placed(&reply, "prefill");
     reply.text().await;
-    let (slot, rest) = header.split_once("; reason=").unwrap();
-    (slot.into(), rest.split(';').next().unwrap().into())
+    placement
 }
 
 async fn until_busy(daemon: &Proxy) {

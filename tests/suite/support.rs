@@ -12,6 +12,7 @@ use tokio::{net::TcpStream, time::timeout};
 pub const BINARY: &str = env!("CARGO_BIN_EXE_pdproxy");
 pub const MODES: [Mode; 2] = [Mode::Read, Mode::Write];
 pub const COMPLETIONS: &str = "POST /v1/completions";
+pub const CACHE: &str = "--cache-tokens 1000000";
 
 /// Only the kernel tests load eBPF, each in a cgroup of its own.
 pub fn binary_with_default_policies() -> Command {
@@ -45,6 +46,38 @@ pub async fn pair(mode: Mode, flags: &str) -> Cluster {
     cluster(mode, &[""], &[""], flags).await
 }
 
+/// A cluster with the default policies and routing headers.
+pub async fn routed(mode: Mode, prefill: &[&str], decode: &[&str], flags: &str) -> Cluster {
+    let (layout, flags) = (
+        Layout::new(mode, prefill, decode),
+        format!("--routing-headers {flags}"),
+    );
+    Cluster::launch(binary_with_default_policies(), layout, &flags)
+        .await
+        .ready()
+        .await
+}
+
+/// The slot and the reason in a routing header.
+pub fn placed(reply: &Reply, role: &str) -> (String, String) {
+    let header = reply
+        .header(&format!("x-pdproxy-{role}"))
+        .expect("the header is there");
+    let mut parts = header.split("; ");
+    let (slot, reason) = (parts.next().unwrap(), parts.next().unwrap());
+    (
+        slot.to_owned(),
+        reason.strip_prefix("reason=").unwrap().to_owned(),
+    )
+}
+
+pub async fn prefill_of(cluster: &Cluster, api: Api, body: &Value) -> (String, String) {
+    let reply = cluster.proxy.post(api.path(), body).await;
+    let placement = placed(&reply, "prefill");
+    assert_eq!(reply.generated().await.text, expected_text(api, body, 5));
+    placement
+}
+
 pub fn legs(sim: &Sim) -> Vec<Leg> {
     sim.observed().legs()
 }
@@ -67,6 +100,15 @@ pub async fn until_legs(sim: &Sim, count: usize) {
 pub async fn until_blocks_held(sim: &Sim) {
     eventually("the worker holds blocks", async || {
         sim.observed().blocks_used.get() > 0
+    })
+    .await;
+}
+
+/// Once a second reading has begun, one that began after this call has been taken in.
+pub async fn until_read_again(sim: &Sim) {
+    let scrapes = sim.observed().scrapes.get();
+    eventually("its metrics are read", async || {
+        sim.observed().scrapes.get() >= scrapes + 2
     })
     .await;
 }
