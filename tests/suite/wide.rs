@@ -106,6 +106,30 @@ async fn every_rank_of_two_prefill_and_two_decode_nodes_serves() {
 }
 
 #[tokio::test]
+async fn a_prefill_node_writes_to_both_nodes_of_a_decode_instance() {
+    let cluster = two_by_two(Mode::Write, false, "").await;
+    for resting in cluster.decode.iter().map(path_of) {
+        edit(&cluster.proxy, &format!("POST {resting}/drain"), json!({})).await;
+        for _ in 0..16 {
+            cluster.assert_serves(Api::Chat, true).await;
+        }
+        edit(
+            &cluster.proxy,
+            &format!("POST {resting}/undrain"),
+            json!({}),
+        )
+        .await;
+    }
+    for sim in &cluster.decode {
+        let prefill_nodes: HashSet<_> = legs(sim)
+            .iter()
+            .filter_map(|leg| Some(leg.params()["remote_dp_rank"].as_u64()? / 8))
+            .collect();
+        assert_eq!(prefill_nodes, [0, 1].into());
+    }
+}
+
+#[tokio::test]
 async fn clean_up_messages_reach_the_ranks_on_every_node() {
     for headless in [true, false] {
         let cluster = two_by_two(Mode::Write, headless, "--kv-hold-secs 2").await;

@@ -192,8 +192,8 @@ pub(super) fn receive(engine: &Engine, rank: u16, message: Message) {
         .from
         .as_ref()
         .filter(|_| engine.config.mode == Mode::Read);
-    let is_stale =
-        sender.is_some_and(|(prefill, _)| engine.has_stale_keys_for(prefill, message.boot));
+    let is_stale = sender
+        .is_some_and(|(prefill, rank)| engine.has_stale_keys_for(prefill, *rank, message.boot));
     match (all.remove(id), message.kv.filter(|_| !is_stale)) {
         (Some(waiting), Some(kv)) => drop(waiting.loaded.send((kv, waiting.blocks))),
         (None, Some(_)) => engine.expect(

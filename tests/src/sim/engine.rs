@@ -159,8 +159,9 @@ impl Engine {
     }
 
     /// Whether a MoRI-IO transfer with this peer would use the memory keys of its earlier process.
-    pub fn has_stale_keys_for(&self, peer: &Peer, boot: u64) -> bool {
-        let address = (peer.hosts[0], peer.handshake_port);
+    /// Each node of an instance is a process of its own.
+    pub fn has_stale_keys_for(&self, peer: &Peer, rank: u16, boot: u64) -> bool {
+        let address = (peer.host_of(rank), peer.handshake_port);
         let is_stale = self.config.mode.is_moriio()
             && *self.peers.borrow_mut().entry(address).or_insert(boot) != boot;
         self.shared.observed.stale_transfers.add(is_stale.into());

@@ -50,12 +50,13 @@ impl Peer {
         }
     }
 
+    pub fn host_of(&self, rank: u16) -> IpAddr {
+        let node = usize::from(rank / self.ranks_per_node.max(1));
+        *self.hosts.get(node).unwrap_or(&self.hosts[0])
+    }
+
     pub fn notify_addresses(&self, rank: u16) -> impl Iterator<Item = SocketAddr> + use<> {
-        let per_node = self.ranks_per_node.max(1);
-        let host = *self
-            .hosts
-            .get(usize::from(rank / per_node))
-            .unwrap_or(&self.hosts[0]);
+        let (host, per_node) = (self.host_of(rank), self.ranks_per_node.max(1));
         let first = self
             .notify_port
             .wrapping_add((rank % per_node).wrapping_mul(self.tp));

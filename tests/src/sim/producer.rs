@@ -233,7 +233,11 @@ fn write_if_ready(engine: &Engine, id: &str) {
             "decode notified a rank that did not run the prefill",
         );
         // The write goes nowhere, and decode is never told.
-        if engine.has_stale_keys_for(&allocation.decode, allocation.decode_boot) {
+        if engine.has_stale_keys_for(
+            &allocation.decode,
+            allocation.decode_rank,
+            allocation.decode_boot,
+        ) {
             return;
         }
         // MoRI-IO writes to the worker that the prefill leg named, whoever asked for it.
