@@ -8,6 +8,10 @@ pub fn events(stream: &[u8], steps: &[u8]) {
     crate::exchange::events::check_any_split(stream, steps);
 }
 
+pub fn answer(answer: &[u8], steps: &[u8]) {
+    crate::upstream::http1::oracle::check_any_split(answer, steps);
+}
+
 pub fn zmtp(stream: &[u8], steps: &[u8]) {
     crate::discovery::frames::check_any_split(stream, steps);
 }

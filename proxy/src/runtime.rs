@@ -3,15 +3,24 @@
 //! Long jobs go to the runtime's helper threads, which have a low priority so that they delay no
 //! token.
 
-use std::io;
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll},
+};
 
 use rustix::process::{getpriority_process, setpriority_process};
-use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
+use tokio::{
+    runtime::{Builder, LocalOptions, LocalRuntime},
+    task::{JoinHandle, spawn_local, yield_now},
+};
 
 /// At this niceness a shard that wakes runs first, and a helper still gets a tenth of a busy core.
 const HELPERS_NICENESS: i32 = 10;
 /// Helpers look up names, scan and free huge bodies, and render scrapes.
 const MAX_HELPERS: usize = 512;
+/// After moving this much of a body, a shard serves its other sockets before it goes on.
+pub(crate) const BYTES_PER_TURN: usize = 256 << 10;
 
 pub(crate) fn build() -> io::Result<LocalRuntime> {
     Builder::new_current_thread()
@@ -29,9 +38,38 @@ pub(crate) fn lower_priority() {
     }
 }
 
+/// Waits until the thread has looked at its other sockets. A plain yield would not, as hyper polls
+/// a request again without returning to the runtime.
+pub(crate) struct NextTurn(JoinHandle<()>);
+
+impl NextTurn {
+    pub fn new() -> Self {
+        Self(spawn_local(yield_now()))
+    }
+}
+
+impl Future for NextTurn {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        Pin::new(&mut self.0).poll(cx).map(drop)
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+
+    #[tokio::test(flavor = "local")]
+    async fn polling_again_does_not_bring_the_next_turn() {
+        let mut turn = NextTurn::new();
+        for _ in 0..100 {
+            assert!((&mut turn).now_or_never().is_none());
+        }
+        turn.await;
+    }
 
     #[test]
     fn only_helpers_get_a_low_priority() {

@@ -165,11 +165,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
     supervisor::spawn_forever(
         "the prober",
-        probes::run(
-            config.clone(),
-            fleet,
-            server.upstream().with_small_buffers(),
-        ),
+        probes::run(config.clone(), fleet, server.upstream()),
     );
     if inherited.is_ready && !config.takeover.wait.is_zero() {
         tokio::select! {

@@ -111,7 +111,7 @@ async fn the_cause_of_a_lookup_or_http_error_is_logged() {
     probe.write_all(b"SSH-2.0-OpenSSH\r\n\r\n").await.unwrap();
     proxy
         .process
-        .logs("sent something that is not HTTP (invalid HTTP version parsed")
+        .logs("sent something that is not HTTP (invalid HTTP version)")
         .await;
     proxy
         .process

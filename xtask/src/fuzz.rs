@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use crate::shell::{self, cargo};
 
-const TARGETS: [&str; 5] = ["body", "events", "zmtp", "registration", "hints"];
+const TARGETS: [&str; 6] = ["body", "answer", "events", "zmtp", "registration", "hints"];
 const MANIFEST: &str = "--manifest-path tests/fuzz/Cargo.toml";
 
 #[derive(clap::Args)]

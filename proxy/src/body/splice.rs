@@ -1,8 +1,8 @@
 //! Builds a leg's body from slices of the client's body and the few members that change.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{collections::VecDeque, io::IoSlice, ops::Range};
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::member::{Key, Object};
 
@@ -22,11 +22,34 @@ impl Chunks {
         self.0.is_empty()
     }
 
-    /// Takes the next chunk, or its first `limit` bytes.
-    pub fn take_up_to(&mut self, limit: usize) -> Option<Bytes> {
-        match self.0.front_mut()? {
-            long if long.len() > limit => Some(long.split_to(limit)),
-            _ => self.0.pop_front(),
+    /// `chunk` must not be empty.
+    pub fn prepend(&mut self, chunk: Bytes) {
+        self.0.push_front(chunk);
+    }
+}
+
+impl Buf for Chunks {
+    fn remaining(&self) -> usize {
+        self.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.0.front().map_or(&[], |chunk| chunk)
+    }
+
+    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        for (slice, chunk) in slices.iter_mut().zip(&self.0) {
+            *slice = IoSlice::new(chunk);
+        }
+        slices.len().min(self.0.len())
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        while let Some(chunk) = self.0.pop_front_if(|chunk| chunk.len() <= count) {
+            count -= chunk.len();
+        }
+        if let Some(chunk) = self.0.front_mut() {
+            chunk.advance(count);
         }
     }
 }

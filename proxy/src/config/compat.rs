@@ -90,7 +90,7 @@ pub(super) const FLAGS: &[(Handling, &[&str])] = &[
         &["profile"],
     ),
     (
-        Handling::Warn("a connection to a worker is reused only within 2 s"),
+        Handling::Warn("a connection to a worker is reused only within 4 s"),
         &["pool-idle-timeout-secs"],
     ),
     (

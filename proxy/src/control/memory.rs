@@ -7,7 +7,7 @@ use std::fs;
 use crate::{kernel, server::Server};
 
 /// Roughly what a client's connection and its stream take.
-const BYTES_PER_CONNECTION: i64 = 48 << 10;
+const BYTES_PER_CONNECTION: i64 = 24 << 10;
 const WORTH_RETURNING: i64 = 8 << 20;
 
 #[derive(Default)]

@@ -89,30 +89,27 @@ impl<'a> LegSender<'a> {
     ) -> impl Future<Output = Result<Response<Reply>, LegError>> + use<> {
         let (worker, request) = (slot.worker(), self.request);
         worker.legs.fetch_add(1, Relaxed);
-        let mut headers = request.headers.clone();
         let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
-        headers.insert(headers::REQUEST_ID, request_id);
         let rank = (pins_rank && slot.member.has_several_ranks()).then_some(slot.rank);
-        if rank.is_some() {
-            headers.insert(headers::RANK, slot.rank_header().into());
-        }
-        if let Some(tag) = request.tag_for(slot) {
-            headers.insert(headers::SESSION, tag.clone());
-        }
+        let rank_header = rank.map(|_| slot.rank_header().into());
         let span = self.parent_span.map(|parent| {
             let mut span = parent.leg(worker.spec.role.name());
             span.text("server.address", &worker.spec.endpoint.host);
             span.number("server.port", worker.spec.endpoint.port);
             rank.inspect(|&rank| span.number("pdproxy.rank", rank));
-            headers.insert(TRACEPARENT, span.traceparent());
             span
         });
-        let (method, target) = (request.method.clone(), request.target.clone());
+        let traceparent = span.as_ref().map(|span| span.traceparent());
+        let own = [
+            (headers::REQUEST_ID, Some(&request_id)),
+            (headers::RANK, rank_header.as_ref()),
+            (headers::SESSION, request.tag_for(slot)),
+            (TRACEPARENT, traceparent.as_ref()),
+        ];
+        let (method, target) = (&request.method, &request.target);
         let upstream = &self.context.upstream;
-        connection.send(
-            upstream.request(worker, method, target, headers, body),
-            span,
-        )
+        let leg = upstream.request(worker, method, target, body, own, &request.headers);
+        connection.send(leg, span)
     }
 
     /// Sends a leg that has no transfer, and waits for its first output.

@@ -29,15 +29,13 @@ use crate::{
     fleet::Reservation,
     role::Role,
     timer::LazyTimer,
-    upstream::{MAX_SILENCE, Reply},
+    upstream::{MAX_PIECE, MAX_SILENCE, Reply},
 };
 
 /// A plain answer up to this size is read whole before any of it is sent, so a cut can be retried.
 const HOLD_UP_TO: usize = 1 << 20;
 /// Generated text is held up to this size instead, because its `usage` may need correcting.
 const HOLD_TEXT_UP_TO: usize = MAX_EVENT;
-/// hyper copies each frame into a buffer that the connection then keeps, so frames stay this small.
-const MAX_FRAME: usize = 64 << 10;
 /// The body of a 5xx is read only for the log, which is not worth much memory or a late retry.
 const MAX_ERROR_BODY: usize = 16 << 10;
 const ERROR_BODY_WITHIN: Duration = Duration::from_millis(250);
@@ -90,7 +88,6 @@ pub(super) async fn open(
         return Err(Fault::Status(head.status).with_message(message));
     }
     headers::strip_hop_by_hop(&mut head.headers);
-    head.version = hyper::Version::HTTP_11;
     let is_stream = headers::is_event_stream(&head.headers);
 
     let mut body = AnswerBody::from(Bytes::new());
@@ -150,7 +147,7 @@ impl AnswerBody {
     /// The next bytes for the client. After an error there are no more.
     pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
         let data = match &mut self.rest {
-            _ if self.held.len() > MAX_FRAME => self.held.split_to(MAX_FRAME),
+            _ if self.held.len() > MAX_PIECE => self.held.split_to(MAX_PIECE),
             _ if !self.held.is_empty() => take(&mut self.held),
             Rest::Nothing => return Poll::Ready(None),
             Rest::Plain(body) => return body.poll_data(cx),
@@ -316,6 +313,8 @@ impl EventStream {
             }
             let error: LegError = match self.reply.poll_data(cx) {
                 Poll::Ready(Some(Ok(chunk))) => match self.take_whole_events(chunk) {
+                    // Even an empty slice would keep the read buffer.
+                    Ok(events) if events.is_empty() => continue,
                     Ok(events) => {
                         self.uncorrected = events;
                         continue;

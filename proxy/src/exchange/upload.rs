@@ -25,13 +25,15 @@ use tokio::{
 };
 
 use super::large_body;
-use crate::{config::Config, error::Error};
+use crate::{
+    config::Config,
+    error::Error,
+    runtime::{BYTES_PER_TURN, NextTurn},
+};
 
 /// The most room that a `Content-Length` alone reserves. Once this much has really come, the rest is
 /// reserved in one step, because each step may copy the whole buffer.
 const TRUSTED_LENGTH: usize = 1 << 20;
-/// After reading this much of a body, the shard serves its other sockets before it goes on.
-const BYTES_PER_TURN: usize = 256 << 10;
 /// The least average rate of an upload, in bytes a second. It applies after twice
 /// `--client-timeout-secs`, so that one pause alone never breaks it.
 const MIN_RATE: u32 = 4 << 10;
@@ -147,7 +149,7 @@ async fn read_to_end(body: &mut Incoming, limits: &UploadLimits) -> Result<Bytes
         }
         buffer.append(data, announced)?;
         if buffer.bytes.len() / BYTES_PER_TURN > before / BYTES_PER_TURN {
-            large_body::next_turn().await;
+            NextTurn::new().await;
         }
     }
     Ok(Bytes::from_owner(buffer))

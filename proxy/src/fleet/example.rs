@@ -9,15 +9,16 @@ impl Fleet {
     /// Healthy workers that serve whole requests.
     pub fn example(flags: &str, workers: u16, ranks: u16) -> Self {
         let fleet = Self::new(Arc::new(Config::for_plain_workers(flags)), None);
-        (0..workers)
-            .for_each(|index| fleet.add_example(&format!("10.0.0.1:{}", 8000 + index), ranks));
+        for port in 8000..8000 + workers {
+            fleet.add_example(Role::Regular, &format!("10.0.0.1:{port}"), ranks);
+        }
         fleet
     }
 
-    pub fn add_example(&self, address: &str, ranks: u16) {
+    pub fn add_example(&self, role: Role, address: &str, ranks: u16) {
         let endpoint = Endpoint::parse(address, false).expect("an address");
         let worker = self
-            .add(WorkerSpec::new(Role::Regular, endpoint, ranks), Vec::new())
+            .add(WorkerSpec::new(role, endpoint, ranks), Vec::new())
             .expect("it fits");
         self.probed(&worker, Ok(()));
     }

@@ -10,6 +10,7 @@ use crate::{
     config::Config,
     fleet::{AdminState, Cost, Fleet, Reservation, WorkerId},
     hash,
+    role::Role,
 };
 
 struct Fixture {
@@ -413,7 +414,7 @@ fn a_worker_that_joins_a_busy_fleet_is_not_flooded() {
                 .map(|placement| (occupy(&placement, 1000), port(&placement)))
         };
         let _busy: Vec<_> = place().collect();
-        fixture.fleet.add_example("10.0.0.1:8003", 1);
+        fixture.fleet.add_example(Role::Regular, "10.0.0.1:8003", 1);
         place()
             .collect::<Vec<_>>()
             .iter()

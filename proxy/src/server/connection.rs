@@ -60,7 +60,7 @@ pub(super) async fn accept(shard: &Rc<Shard>, listener: TcpListener, stop: &Canc
 }
 
 /// Serves a connection's requests. If it ends in good order, this returns it to be lingered on.
-async fn serve(
+pub(super) async fn serve(
     shard: &Shard,
     stream: TcpStream,
     peer: IpAddr,
@@ -169,66 +169,4 @@ fn authorize(
         return Err(Error::Unavailable("the proxy is shutting down".into()));
     }
     Ok((handler, found.variable))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{
-        io::{Read, Write},
-        net::TcpListener,
-        sync::Arc,
-        thread,
-    };
-
-    use pdproxy_testkit::{
-        harness::worker,
-        sim::{Mode, Role, Sim},
-    };
-
-    use super::*;
-    use crate::{
-        config::Config,
-        fleet::Fleet,
-        runtime,
-        server::{Credentials, Server},
-        telemetry::SharedMetrics,
-    };
-
-    /// Counts the allocations of a shard that relays one stream, whose tokens come one by one.
-    fn allocations(tokens: usize) -> u64 {
-        let sim = Sim::start(worker(Role::Regular, Mode::NixlPull, "--step-ms 1")).unwrap();
-        let (fleet, config) = (
-            Arc::new(Fleet::example("", 0, 1)),
-            Arc::new(Config::for_plain_workers("")),
-        );
-        fleet.add_example(&sim.config.address().to_string(), 1);
-        let server = Server::new(
-            config.clone(),
-            fleet,
-            Credentials::read(&config.access).unwrap(),
-            None,
-        );
-        let shard = Shard::new(Arc::new(server), SharedMetrics::default(), None);
-
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let body = format!(r#"{{"prompt":"hello","max_tokens":{tokens},"stream":true}}"#);
-        write!(client, "POST /v1/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
-        let reader = thread::spawn(move || std::io::read_to_string(client.take(1 << 20)).unwrap());
-        let (stream, peer) = listener.accept().unwrap();
-        stream.set_nonblocking(true).unwrap();
-
-        let runtime = runtime::build().unwrap();
-        let served = async { drop(serve(&shard, stream.try_into().unwrap(), peer.ip()).await) };
-        let counted = allocation_counter::measure(|| runtime.block_on(served));
-        assert_eq!(reader.join().unwrap().matches("data: ").count(), tokens + 1);
-        counted.count_total
-    }
-
-    #[test]
-    fn relaying_an_event_allocates_nothing() {
-        // A buffer may grow once or twice if events pile up.
-        let (short, long) = (allocations(10), allocations(1010));
-        assert!(short > 0 && long < short + 20, "{short} and {long}");
-    }
 }

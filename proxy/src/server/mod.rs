@@ -1,6 +1,8 @@
 //! Serves clients. Each shard accepts connections and finds each request's route. The proxy answers
 //! some routes itself, and hands the others to an exchange.
 
+#[cfg(test)]
+mod allocation_tests;
 mod auth;
 mod client_io;
 mod connection;

@@ -6,16 +6,17 @@ use std::{rc::Rc, sync::Arc};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use hyper::{
-    HeaderMap, Method, Request, StatusCode,
-    client::conn::http1,
-    header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue},
+    HeaderMap, Method, StatusCode,
+    header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderName, HeaderValue},
     http::uri::PathAndQuery,
 };
 use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::either::Either;
 
-use super::{connection::HttpConnection, dial, pool::Pool, reply::Connection, tls::Tls};
+use super::{
+    connection::HttpConnection, dial, http1::Request, pool::Pool, reply::Connection, tls::Tls,
+};
 use crate::{
     body::Chunks,
     config::{HealthChecks, Key},
@@ -25,12 +26,10 @@ use crate::{
 
 /// The longest answer to one of the proxy's own requests. `/metrics` has about 60 KiB for each rank.
 const MAX_ANSWER: usize = 8 << 20;
-const SMALL_BUFFER: usize = 32 << 10;
 
 pub(crate) struct Upstream {
     pool: Rc<Pool>,
     credentials: Arc<ArcSwap<WorkerCredentials>>,
-    http: http1::Builder,
 }
 
 pub(crate) struct WorkerCredentials {
@@ -50,14 +49,7 @@ impl Upstream {
         Self {
             pool: Rc::default(),
             credentials,
-            http: http1::Builder::new(),
         }
-    }
-
-    /// Otherwise each idle connection keeps a buffer as large as its last answer, up to 400 KiB.
-    pub fn with_small_buffers(mut self) -> Self {
-        self.http.max_buf_size(SMALL_BUFFER);
-        self
     }
 
     pub async fn connect(
@@ -72,7 +64,7 @@ impl Upstream {
         }
         let credentials = self.credentials.load_full();
         // Boxed, so that a request's future need not have room for a TLS handshake.
-        let http = Box::pin(dial::open(worker, &credentials.tls, &self.http)).await?;
+        let http = Box::pin(dial::open(worker, &credentials.tls)).await?;
         Ok(Connection::new(http, self.pool.clone()))
     }
 
@@ -86,22 +78,22 @@ impl Upstream {
             .cloned()
     }
 
-    pub fn request(
+    /// The headers of `own` that have a value take the place of those in `passed`.
+    pub fn request<const N: usize>(
         &self,
         worker: &Worker,
-        method: Method,
-        target: PathAndQuery,
-        mut headers: HeaderMap,
+        method: &Method,
+        target: &PathAndQuery,
         body: Chunks,
-    ) -> Request<Chunks> {
-        headers.insert(HOST, worker.host_header.clone());
-        if let Some(authorization) = self.authorization() {
-            headers.insert(AUTHORIZATION, authorization);
-        }
-        let mut request = Request::new(body);
-        *request.method_mut() = method;
-        *request.uri_mut() = worker.spec.endpoint.target(target).into();
-        *request.headers_mut() = headers;
+        own: [(HeaderName, Option<&HeaderValue>); N],
+        passed: &HeaderMap,
+    ) -> Request {
+        let target = worker.spec.endpoint.target(target.clone());
+        let credentials = self.credentials.load();
+        let key = credentials.api_key.as_ref().map(Key::authorization);
+        let mut request = Request::new(method, &target, body);
+        request.add_header(&HOST, &worker.host_header);
+        request.add_headers(own.iter().chain([&(AUTHORIZATION, key)]), passed);
         request
     }
 
@@ -184,15 +176,22 @@ impl Upstream {
         json: Option<Bytes>,
         take: impl FnMut(&[u8]),
     ) -> Result<StatusCode, LegError> {
+        let json_type = HeaderValue::from_static("application/json");
+        let (method, content_type) = match json {
+            Some(_) => (Method::POST, Some(&json_type)),
+            None => (Method::GET, None),
+        };
         let mut reuse = Reuse::Allowed;
         loop {
-            let (mut method, mut headers) = (Method::GET, HeaderMap::new());
-            if json.is_some() {
-                method = Method::POST;
-                headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            }
             let body = json.clone().unwrap_or_default().into();
-            let request = self.request(worker, method, target.clone(), headers, body);
+            let request = self.request(
+                worker,
+                &method,
+                target,
+                body,
+                [(CONTENT_TYPE, content_type)],
+                &HeaderMap::new(),
+            );
             match self.connect(worker, reuse).await?.send(request, None).await {
                 Err(error) if error.fault == Fault::Stale => reuse = Reuse::Never,
                 Err(error) => return Err(error),
@@ -228,12 +227,10 @@ impl Upstream {
         port: u16,
     ) -> Result<Bytes, LegError> {
         let (stream, _) = dial::tcp(&worker.spec.endpoint.host, port, None).await?;
-        let http = HttpConnection::over(&self.http, Either::Left(stream), worker, None).await?;
-        let mut request = Request::new(Chunks::default());
-        *request.uri_mut() = PathAndQuery::from_static("/query").into();
-        request
-            .headers_mut()
-            .insert(HOST, worker.host_header.clone());
+        let http = HttpConnection::over(Either::Left(stream), worker, None);
+        let target = PathAndQuery::from_static("/query");
+        let mut request = Request::new(&Method::GET, &target, Chunks::default());
+        request.add_header(&HOST, &worker.host_header);
         // The connection gets a pool of its own, so that no leg is ever sent to this port.
         let mut response = Connection::new(http, Rc::default())
             .send(request, None)

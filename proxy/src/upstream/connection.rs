@@ -1,36 +1,34 @@
 //! One HTTP/1.1 connection to a worker.
 //!
-//! The connection has no task of its own. Whoever waits for its answer drives it, so a token
-//! crosses no queue, and dropping the answer closes the socket at once.
+//! The connection has no task and no buffer of its own. Whoever waits for its answer reads the
+//! socket, so a token crosses no queue, and dropping the answer closes the socket at once.
 
 use std::{
-    cell::Cell,
-    convert::Infallible,
-    error::Error as _,
     future::poll_fn,
-    io,
+    io::{self, ErrorKind},
+    mem::{replace, take},
     os::fd::AsRawFd,
-    pin::{Pin, pin},
-    rc::Rc,
     sync::Arc,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
-use hyper::{
-    Request, Response,
-    body::{Body, Frame, Incoming, SizeHint},
-    client::conn::http1,
-};
-use hyper_util::rt::TokioIo;
-use tokio::{net::TcpStream, task::yield_now};
+use anyhow::anyhow;
+use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
+use hyper::Response;
+use tokio::{net::TcpStream, task::unconstrained};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::{silence::SilenceTimer, user_timeout::UserTimeout, waker::ConnectionWaker};
+use super::{
+    http1::{BodyDecoder, HeadParser, Request, Status},
+    outgoing::Outgoing,
+    read_buffer,
+    silence::SilenceTimer,
+    user_timeout::UserTimeout,
+};
 use crate::{
-    body::Chunks,
     error::{Fault, LegError},
     fleet::Worker,
     kernel::CountedSocket,
@@ -39,111 +37,57 @@ use crate::{
 /// If a pooled connection closes this soon after a request was sent, the worker had most likely
 /// closed it already, for being idle.
 const STALE_WITHIN: Duration = Duration::from_secs(1);
+const NOT_HTTP: Fault = Fault::Unusable("something that is not HTTP");
 
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
-/// After writing this much of a body, the shard serves its other sockets before it goes on.
-const BYTES_PER_TURN: usize = 256 << 10;
-
-struct LegBody {
-    chunks: Chunks,
-    /// The bytes that may still be written in this turn. Driving the connection refills it.
-    allowance: Rc<Cell<usize>>,
-}
-
-impl Body for LegBody {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let allowance = self.allowance.get();
-        if allowance == 0 && !self.chunks.is_empty() {
-            // Unlike a plain wake-up, this comes only after the runtime has polled its sockets.
-            let _ = pin!(yield_now()).poll(cx);
-            return Poll::Pending;
-        }
-        let chunk = self.chunks.take_up_to(allowance);
-        self.allowance
-            .set(allowance - chunk.as_ref().map_or(0, Bytes::len));
-        Poll::Ready(chunk.map(|chunk| Ok(Frame::data(chunk))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.chunks.is_empty()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.chunks.len() as u64)
-    }
-}
-
 pub(super) struct HttpConnection {
     pub worker: Arc<Worker>,
-    sender: http1::SendRequest<LegBody>,
-    /// `None` once the connection has ended.
-    driver: Option<http1::Connection<TokioIo<Stream>, LegBody>>,
-    waker: ConnectionWaker,
+    stream: Stream,
+    /// `None` once the request has been written, which frees its body.
+    outgoing: Option<Outgoing>,
+    /// `None` until the response's head has come.
+    decoder: Option<BodyDecoder>,
+    /// The part of the body that came together with the head.
+    first_data: Option<Bytes>,
+    is_reusable: bool,
+    was_used: bool,
     silence: SilenceTimer,
     user_timeout: UserTimeout,
-    awaits_head: bool,
-    allowance: Rc<Cell<usize>>,
-    was_used: bool,
-    /// Declared after the driver, so that it is dropped after the socket closes.
+    /// Declared after the stream, so that it is dropped after the socket closes.
     _counted: Option<CountedSocket>,
 }
 
 impl HttpConnection {
-    pub async fn over(
-        http: &http1::Builder,
-        stream: Stream,
-        worker: &Arc<Worker>,
-        counted: Option<CountedSocket>,
-    ) -> Result<Box<Self>, LegError> {
+    pub fn over(stream: Stream, worker: &Arc<Worker>, counted: Option<CountedSocket>) -> Box<Self> {
         let socket = match &stream {
             Either::Left(tcp) => tcp.as_raw_fd(),
             Either::Right(tls) => tls.get_ref().0.as_raw_fd(),
         };
-        let (sender, driver) = http
-            .handshake(TokioIo::new(stream))
-            .await
-            .map_err(|error| Fault::Unreachable(io::ErrorKind::Other).caused_by(error))?;
-        Ok(Box::new(Self {
+        Box::new(Self {
             worker: worker.clone(),
-            sender,
-            driver: Some(driver),
-            waker: ConnectionWaker::new(),
+            stream,
+            outgoing: None,
+            decoder: None,
+            first_data: None,
+            is_reusable: true,
+            was_used: false,
             silence: SilenceTimer::new(),
             user_timeout: UserTimeout::of(socket),
-            awaits_head: false,
-            allowance: Rc::default(),
-            was_used: false,
             _counted: counted,
-        }))
+        })
     }
 
-    /// Sends a request and waits for the head of its response.
-    pub async fn send(&mut self, request: Request<Chunks>) -> Result<Response<Incoming>, LegError> {
-        let sent = Instant::now();
-        let was_pooled = std::mem::replace(&mut self.was_used, true);
+    /// Sends a request and waits for the head of its response, which may come before the request
+    /// has been written.
+    pub async fn send(&mut self, request: Request) -> Result<Response<()>, LegError> {
+        let (sent, was_pooled) = (Instant::now(), replace(&mut self.was_used, true));
+        let mut parser = HeadParser::new(request.is_head_method);
+        self.outgoing = Some(Outgoing::new(request.encode()));
+        self.decoder = None;
         self.silence.restart();
-        self.awaits_head = true;
-        let allowance = self.allowance.clone();
-        let request = request.map(|chunks| LegBody { chunks, allowance });
-        let mut response = pin!(self.sender.send_request(request));
-        let result = poll_fn(|cx| {
-            self.drive();
-            match response.as_mut().poll(&mut without_waker()) {
-                Poll::Pending => self.wait(cx).map(Err),
-                Poll::Ready(result) => Poll::Ready(result.map_err(classify)),
-            }
-        });
-        let result = result.await;
-        self.awaits_head = false;
-        self.silence.restart();
-        result.map_err(|mut error| {
+        let head = poll_fn(|cx| self.poll_head(&mut parser, cx)).await;
+        head.map_err(|mut error| {
             if error.fault == Fault::Closed && was_pooled && sent.elapsed() < STALE_WITHIN {
                 error.fault = Fault::Stale;
             }
@@ -151,78 +95,106 @@ impl HttpConnection {
         })
     }
 
-    /// Reads the next part of the body of a response that came on this connection.
-    pub fn poll_data(
+    fn poll_head(
         &mut self,
-        body: &mut Incoming,
+        parser: &mut HeadParser,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Bytes, LegError>>> {
-        let mut was_driven = false;
+    ) -> Poll<Result<Response<()>, LegError>> {
         loop {
-            match Pin::new(&mut *body).poll_frame(&mut without_waker()) {
-                Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
-                    Ok(data) => {
-                        self.silence.restart();
-                        return Poll::Ready(Some(Ok(data)));
-                    }
-                    Err(_trailers) => was_driven = false,
-                },
-                Poll::Ready(Some(Err(error))) => return Poll::Ready(Some(Err(classify(error)))),
-                Poll::Ready(None) => return Poll::Ready(None),
-                Poll::Pending if !was_driven && self.drive() => was_driven = true,
-                Poll::Pending => return self.wait(cx).map(|error| Some(Err(error))),
+            let input = ready!(self.poll_input(cx))?;
+            if input.is_empty() {
+                return Poll::Ready(Err(Fault::Closed.into()));
+            }
+            if let Some(mut head) = parser.push(input).map_err(|why| NOT_HTTP.caused_by(why))? {
+                self.is_reusable &= head.keeps_alive;
+                self.decoder.insert(head.decoder).decode(&mut head.rest);
+                self.first_data = (!head.rest.is_empty()).then(|| head.rest.freeze());
+                return Poll::Ready(Ok(head.response));
             }
         }
     }
 
+    /// Reads the next part of the response's body.
+    pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
+        if let Some(data) = take(&mut self.first_data) {
+            return Poll::Ready(Some(Ok(data)));
+        }
+        loop {
+            match self.body_status() {
+                Status::Unfinished => {}
+                Status::Ended | Status::EndedLast => return Poll::Ready(None),
+                Status::BadChunk => Err(NOT_HTTP.caused_by(anyhow!("a chunk is malformed")))?,
+            }
+            let mut input = ready!(self.poll_input(cx))?;
+            let decoder = self.decoder.as_mut().ok_or(LegError::from(Fault::Closed))?;
+            if input.is_empty() {
+                decoder.close();
+                let is_cut = decoder.status() == Status::Unfinished;
+                return Poll::Ready(is_cut.then(|| Err(Fault::Closed.into())));
+            }
+            decoder.decode(&mut input);
+            if !input.is_empty() {
+                return Poll::Ready(Some(Ok(input.freeze())));
+            }
+        }
+    }
+
+    fn body_status(&self) -> Status {
+        (self.decoder.as_ref()).map_or(Status::Unfinished, BodyDecoder::status)
+    }
+
+    /// Whether [`Self::poll_data`] has returned all of the body.
+    pub fn has_ended(&self) -> bool {
+        self.first_data.is_none() && matches!(self.body_status(), Status::Ended | Status::EndedLast)
+    }
+
     /// Whether the connection can take a request. This notices a close that came while it was idle.
     pub fn is_idle(&mut self) -> bool {
-        self.drive();
-        self.driver.is_some() && self.sender.is_ready()
+        let has_ended_in_order =
+            self.is_reusable && self.outgoing.is_none() && self.body_status() == Status::Ended;
+        // Tokio would report no input if this task had used up its share of polls.
+        let input = unconstrained(poll_fn(|cx| read_buffer::poll_read(&mut self.stream, cx)));
+        has_ended_in_order && input.now_or_never().is_none()
     }
 
-    /// Reads and writes the socket, and returns false if there was no wake-up and so nothing to do.
-    /// hyper reports errors through the response or its body.
-    fn drive(&mut self) -> bool {
-        let Some(mut cx) = self.waker.take_wake_up() else {
-            return false;
+    /// Goes on with the request, and waits for input unless the worker will never send any. Returns
+    /// no bytes once the worker has closed the connection.
+    fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<Result<BytesMut, LegError>> {
+        self.write_request(cx).map_err(classify)?;
+        if let Poll::Ready(input) = read_buffer::poll_read(&mut self.stream, cx) {
+            self.silence.restart();
+            return Poll::Ready(input.map_err(classify));
+        }
+        if self.silence.advance(cx) {
+            self.user_timeout.update(self.decoder.is_none());
+        }
+        match self.silence.is_silent() && self.worker.has_stopped() {
+            true => Poll::Ready(Err(Fault::Stopped.into())),
+            false => Poll::Pending,
+        }
+    }
+
+    fn write_request(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        let Some(outgoing) = &mut self.outgoing else {
+            return Ok(());
         };
-        self.allowance.set(BYTES_PER_TURN);
-        if self.silence.advance(&mut cx) && self.driver.is_some() {
-            self.user_timeout.update(self.awaits_head);
-        }
-        if let Some(driver) = &mut self.driver
-            && Pin::new(driver).poll(&mut cx).is_ready()
-        {
-            self.driver = None;
-        }
-        true
-    }
-
-    /// Waits for a reason to drive the connection again, unless its worker will never answer.
-    fn wait(&self, cx: &Context<'_>) -> Poll<LegError> {
-        if self.silence.is_silent() && self.worker.has_stopped() {
-            return Poll::Ready(Fault::Stopped.into());
-        }
-        self.waker.register(cx);
-        Poll::Pending
+        let Poll::Ready(written) = outgoing.poll_write(&mut self.stream, cx) else {
+            return Ok(());
+        };
+        self.outgoing = None;
+        self.is_reusable &= written.is_ok();
+        written.or_else(|error| match error.kind() {
+            // A worker that refuses a request may close without reading it. Its answer can still be read.
+            ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Ok(()),
+            _ => Err(error),
+        })
     }
 }
 
-/// A response and its body become ready only when the connection is driven, so they need no waker.
-fn without_waker() -> Context<'static> {
-    Context::from_waker(Waker::noop())
-}
-
-fn classify(error: hyper::Error) -> LegError {
-    use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
-    let io = error
-        .source()
-        .and_then(|source| source.downcast_ref::<io::Error>());
-    let fault = match io.map(io::Error::kind) {
-        Some(TimedOut | HostUnreachable | NetworkUnreachable) => Fault::Vanished,
-        _ if error.is_parse() => Fault::Unusable("something that is not HTTP"),
-        _ => Fault::Closed,
-    };
-    fault.caused_by(error)
+fn classify(error: io::Error) -> LegError {
+    use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+    match error.kind() {
+        TimedOut | HostUnreachable | NetworkUnreachable => Fault::Vanished.caused_by(error),
+        _ => Fault::Closed.caused_by(error),
+    }
 }

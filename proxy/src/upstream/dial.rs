@@ -3,7 +3,6 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use hyper::client::conn::http1;
 use rustix::io::Errno;
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
@@ -29,11 +28,7 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(4))
     .with_interval(Duration::from_secs(2));
 
-pub(super) async fn open(
-    worker: &Arc<Worker>,
-    tls: &Tls,
-    http: &http1::Builder,
-) -> Result<Box<HttpConnection>, LegError> {
+pub(super) async fn open(worker: &Arc<Worker>, tls: &Tls) -> Result<Box<HttpConnection>, LegError> {
     let endpoint = &worker.spec.endpoint;
     let open = async {
         let (stream, counted) = tcp(&endpoint.host, endpoint.port, worker.traffic.as_ref()).await?;
@@ -41,13 +36,14 @@ pub(super) async fn open(
             worker.reached_at(address);
         }
         if !endpoint.tls {
-            return HttpConnection::over(http, Either::Left(stream), worker, counted).await;
+            return Ok(HttpConnection::over(Either::Left(stream), worker, counted));
         }
         let name = ServerName::try_from(endpoint.host.to_string())
             .map_err(|error| Fault::Handshake.caused_by(error))?;
         let handshake = tls.connector().connect(name, stream).await;
         let stream = handshake.map_err(|error| Fault::Handshake.caused_by(error))?;
-        HttpConnection::over(http, Either::Right(Box::new(stream)), worker, counted).await
+        let stream = Either::Right(Box::new(stream));
+        Ok(HttpConnection::over(stream, worker, counted))
     };
     let opened = timeout(CONNECT_TIMEOUT, open).await;
     opened.map_err(|_| Fault::Unreachable(io::ErrorKind::TimedOut))?

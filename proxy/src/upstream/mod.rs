@@ -6,18 +6,21 @@ mod addresses;
 mod client;
 mod connection;
 mod dial;
+pub(crate) mod http1;
 mod names;
+mod outgoing;
 mod pool;
+mod read_buffer;
 mod reply;
 mod silence;
 pub(crate) mod spare_sockets;
 mod tls;
 mod user_timeout;
-mod waker;
 pub(crate) mod zmq;
 
 pub(crate) use self::{
     client::{Reuse, Upstream, WorkerCredentials},
+    read_buffer::MAX_PIECE,
     reply::{Connection, Reply},
     silence::MAX_SILENCE,
     tls::Tls,

@@ -2,17 +2,18 @@
 
 use std::{
     cell::RefCell,
-    collections::HashMap,
     time::{Duration, Instant},
 };
+
+use foldhash::HashMap;
 
 use super::connection::HttpConnection;
 use crate::fleet::WorkerId;
 
-/// Workers close a connection that has been idle for 5 s. Staying well under that keeps a leg from
-/// being sent just as the worker closes.
-const MAX_IDLE: Duration = Duration::from_secs(2);
-/// An idle connection costs a descriptor and about 20 KiB of buffers.
+/// Workers close a connection that has been idle for 5 s. Staying a second under that keeps a leg
+/// from being sent just as the worker closes.
+const MAX_IDLE: Duration = Duration::from_secs(4);
+/// An idle connection costs a descriptor here, and one on the worker.
 const MAX_IDLE_PER_WORKER: usize = 256;
 
 /// Each list runs from the longest idle to the latest.

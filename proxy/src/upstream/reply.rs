@@ -10,14 +10,10 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use hyper::{
-    Request, Response,
-    body::{Body, Incoming},
-};
+use hyper::Response;
 
-use super::{connection::HttpConnection, pool::Pool};
+use super::{connection::HttpConnection, http1::Request, pool::Pool};
 use crate::{
-    body::Chunks,
     error::{Fault, LegError},
     telemetry::span::Span,
 };
@@ -36,7 +32,7 @@ impl Connection {
     /// The span ends when the reply is dropped.
     pub async fn send(
         mut self,
-        request: Request<Chunks>,
+        request: Request,
         mut span: Option<Box<Span>>,
     ) -> Result<Response<Reply>, LegError> {
         let result = self.http.send(request).await;
@@ -47,8 +43,7 @@ impl Connection {
                 Err(error) => span.fail(error.fault),
             }
         }
-        Ok(result?.map(|body| Reply {
-            body,
+        Ok(result?.map(|()| Reply {
             connection: Some(self),
             span,
         }))
@@ -57,7 +52,6 @@ impl Connection {
 
 /// The body of a worker's answer.
 pub(crate) struct Reply {
-    body: Incoming,
     /// `None` once the body has ended or failed.
     connection: Option<Connection>,
     span: Option<Box<Span>>,
@@ -80,10 +74,10 @@ impl Reply {
         let Some(connection) = &mut self.connection else {
             return Poll::Ready(None);
         };
-        let next = ready!(connection.http.poll_data(&mut self.body, cx));
+        let next = ready!(connection.http.poll_data(cx));
         match next {
             Some(Err(_)) => self.connection = None,
-            Some(Ok(_)) if !self.body.is_end_stream() => {}
+            Some(Ok(_)) if !connection.http.has_ended() => {}
             // A reader that knows the body's length does not ask again after the last byte.
             Some(Ok(_)) | None => self.return_connection(),
         }

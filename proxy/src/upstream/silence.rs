@@ -20,7 +20,6 @@ const SILENT_AFTER_TICKS: u8 = 2;
 
 pub(super) struct SilenceTimer {
     timer: Pin<Box<Sleep>>,
-    is_armed: bool,
     ticks: u8,
 }
 
@@ -28,17 +27,12 @@ impl SilenceTimer {
     pub fn new() -> Self {
         Self {
             timer: Box::pin(sleep(MAX_SILENCE)),
-            is_armed: false,
             ticks: 0,
         }
     }
 
-    /// Counts a tick that is due, and returns whether there was one. `cx` is woken at the next tick,
-    /// and must always have the same waker.
+    /// Counts a tick that is due, and returns whether there was one. `cx` is woken at the next tick.
     pub fn advance(&mut self, cx: &mut Context<'_>) -> bool {
-        if std::mem::replace(&mut self.is_armed, true) && !self.timer.is_elapsed() {
-            return false;
-        }
         let mut has_ticked = false;
         // Tokio would not arm the timer if this task had used up its share of polls.
         while pin!(unconstrained(self.timer.as_mut())).poll(cx).is_ready() {

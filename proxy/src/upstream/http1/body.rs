@@ -1,0 +1,149 @@
+//! Takes the framing out of a response's body, in place. It keeps no bytes between reads, so a
+//! quiet stream needs no buffer.
+
+use bytes::{Buf, BytesMut};
+
+/// The most framing between two pieces of data. Only extensions and trailers, which are skipped,
+/// can make it long.
+pub(super) const MAX_FRAMING: usize = 16 << 10;
+
+pub(crate) struct BodyDecoder {
+    state: State,
+    framing_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    Unfinished,
+    Ended,
+    /// The body has ended, but the connection cannot be used again.
+    EndedLast,
+    BadChunk,
+}
+
+/// What comes next. A number is the size of the body or the chunk, or what is left of it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Sized(u64),
+    UntilClose,
+    FirstDigit,
+    Digit(u64),
+    Space(u64),
+    Extension(u64),
+    SizeLf(u64),
+    Chunk(u64),
+    ChunkCr,
+    ChunkLf,
+    TrailerOrEnd,
+    Trailer,
+    TrailerLf,
+    LastLf,
+    Nothing(Status),
+}
+
+impl BodyDecoder {
+    pub fn with_length(length: u64) -> Self {
+        Self::expecting(State::Sized(length).after_data(0))
+    }
+
+    pub fn chunked() -> Self {
+        Self::expecting(State::FirstDigit)
+    }
+
+    pub fn until_close() -> Self {
+        Self::expecting(State::UntilClose)
+    }
+
+    fn expecting(state: State) -> Self {
+        Self {
+            state,
+            framing_bytes: 0,
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        match self.state {
+            State::Nothing(status) => status,
+            _ => Status::Unfinished,
+        }
+    }
+
+    /// Tells the decoder that the worker has closed the connection.
+    pub fn close(&mut self) {
+        if self.state == State::UntilClose {
+            self.state = State::Nothing(Status::EndedLast);
+        }
+    }
+
+    /// Leaves only the body's own bytes in `input`. Those before a bad chunk are kept.
+    pub fn decode(&mut self, input: &mut BytesMut) {
+        let (mut read, mut data) = (0, 0..0);
+        while let Some(&byte) = input.get(read) {
+            let available = input.len() - read;
+            let length = match self.state {
+                State::UntilClose => available,
+                State::Sized(left) | State::Chunk(left) => left.min(available as u64) as usize,
+                State::Nothing(Status::BadChunk) => break,
+                State::Nothing(_) => {
+                    self.state = State::Nothing(Status::EndedLast);
+                    break;
+                }
+                state => {
+                    self.framing_bytes += 1;
+                    self.state = (state.after_framing(byte))
+                        .filter(|_| self.framing_bytes <= MAX_FRAMING)
+                        .unwrap_or(State::Nothing(Status::BadChunk));
+                    read += 1;
+                    continue;
+                }
+            };
+            if data.is_empty() {
+                data = read..read;
+            } else {
+                input.copy_within(read..read + length, data.end);
+            }
+            data.end += length;
+            read += length;
+            self.framing_bytes = 0;
+            self.state = self.state.after_data(length as u64);
+        }
+        input.truncate(data.end);
+        input.advance(data.start);
+    }
+}
+
+impl State {
+    fn after_data(self, length: u64) -> Self {
+        match self {
+            Self::Sized(left) if left == length => Self::Nothing(Status::Ended),
+            Self::Sized(left) => Self::Sized(left - length),
+            Self::Chunk(left) if left == length => Self::ChunkCr,
+            Self::Chunk(left) => Self::Chunk(left - length),
+            other => other,
+        }
+    }
+
+    /// The grammar of RFC 9112, section 7.1. Returns `None` if the byte breaks it.
+    fn after_framing(self, byte: u8) -> Option<Self> {
+        use State::*;
+        let digit = || char::from(byte).to_digit(16).map(u64::from);
+        Some(match (self, byte) {
+            (FirstDigit, _) => Digit(digit()?),
+            (Digit(size) | Space(size) | Extension(size), b'\r') => SizeLf(size),
+            (Digit(size) | Space(size), b' ' | b'\t') => Space(size),
+            (Digit(size) | Space(size), b';') => Extension(size),
+            (Digit(size), _) => Digit(size.checked_mul(16)? + digit()?),
+            (SizeLf(0) | TrailerLf, b'\n') => TrailerOrEnd,
+            (SizeLf(size), b'\n') => Chunk(size),
+            (ChunkCr, b'\r') => ChunkLf,
+            (ChunkLf, b'\n') => FirstDigit,
+            (TrailerOrEnd, b'\r') => LastLf,
+            (Trailer, b'\r') => TrailerLf,
+            (LastLf, b'\n') => Nothing(Status::Ended),
+            (_, b'\n') => return None,
+            (Extension(_), _) => self,
+            (TrailerOrEnd | Trailer, _) => Trailer,
+            _ => return None,
+        })
+    }
+}

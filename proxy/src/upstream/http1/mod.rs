@@ -1,0 +1,17 @@
+//! The part of HTTP/1.1 that workers need, without any I/O.
+//!
+//! hyper's client would cost each connection two buffers and each request several channels.
+
+mod body;
+mod head;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod oracle;
+mod request;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::request::Request;
+pub(super) use self::{
+    body::{BodyDecoder, Status},
+    head::HeadParser,
+};

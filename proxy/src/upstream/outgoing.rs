@@ -1,0 +1,53 @@
+//! Writes a request to a worker. A large one goes in turns with the shard's other sockets.
+
+use std::{
+    io,
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
+};
+
+use bytes::Buf;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use crate::{
+    body::Chunks,
+    runtime::{BYTES_PER_TURN, NextTurn},
+};
+
+pub(super) struct Outgoing {
+    unsent: Chunks,
+    /// The bytes that may still be written in this turn.
+    allowance: usize,
+    next_turn: Option<NextTurn>,
+}
+
+impl Outgoing {
+    pub fn new(unsent: Chunks) -> Self {
+        Self {
+            unsent,
+            allowance: BYTES_PER_TURN,
+            next_turn: None,
+        }
+    }
+
+    /// Ready once the kernel has all of the request.
+    pub fn poll_write(
+        &mut self,
+        to: &mut (impl AsyncWrite + Unpin),
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        while !self.unsent.is_empty() {
+            if self.allowance == 0 {
+                let next_turn = self.next_turn.get_or_insert_with(NextTurn::new);
+                ready!(Pin::new(next_turn).poll(cx));
+                (self.allowance, self.next_turn) = (BYTES_PER_TURN, None);
+            }
+            let mut allowed = Buf::take(&mut self.unsent, self.allowance);
+            match ready!(pin!(to.write_buf(&mut allowed)).poll(cx))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => self.allowance -= written,
+            }
+        }
+        Pin::new(to).poll_flush(cx)
+    }
+}
