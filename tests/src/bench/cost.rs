@@ -29,7 +29,7 @@ struct Work {
     decode_flags: &'static str,
 }
 
-fn works() -> [Work; 8] {
+fn works() -> [Work; 10] {
     use Figure::*;
     let work = |name, unit, figure, load, decode_flags| Work {
         name,
@@ -41,6 +41,10 @@ fn works() -> [Work; 8] {
     let streams =
         |bytes, tokens, count| Load::new(text_prompt(bytes), tokens, count, 1).staggered(500);
     let requests = |prompt, connections, each| Load::new(prompt, 1, connections, each);
+    let paced = Load {
+        pause: Duration::from_secs(3),
+        ..Load::new(text_prompt(4 << 10), 4, 64, 4).staggered(1000)
+    };
     [
         work(
             "CPU per token: 256 streams, 16 ms step",
@@ -71,11 +75,25 @@ fn works() -> [Work; 8] {
             "",
         ),
         work(
+            "CPU per request: 4 KiB, paced",
+            "µs",
+            CpuPerRequest,
+            paced.clone(),
+            "--step-ms 16",
+        ),
+        work(
             "First token: one connection",
             "µs",
             FirstToken,
             requests(text_prompt(256), 1, 2000),
             "",
+        ),
+        work(
+            "First token: 4 KiB, paced",
+            "µs",
+            FirstToken,
+            paced,
+            "--step-ms 16",
         ),
         work(
             "First token: 256 streams open in 130 ms, fresh process",

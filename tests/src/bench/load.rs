@@ -20,6 +20,8 @@ pub struct Load {
     pub tokens: usize,
     /// Connections start this far apart.
     pub stagger: Duration,
+    /// Each connection waits this long between its requests.
+    pub pause: Duration,
     pub body: Bytes,
 }
 
@@ -50,6 +52,7 @@ impl Load {
             requests_each,
             tokens,
             stagger: Duration::ZERO,
+            pause: Duration::ZERO,
             body: body.to_string().into(),
         }
     }
@@ -96,7 +99,10 @@ impl Load {
     async fn connection(self, address: SocketAddr, index: usize) -> anyhow::Result<Vec<f64>> {
         tokio::time::sleep(self.stagger * index as u32).await;
         let (mut client, mut first_tokens) = (None, Vec::new());
-        for _ in 0..self.requests_each {
+        for turn in 0..self.requests_each {
+            if turn > 0 && !self.pause.is_zero() {
+                tokio::time::sleep(self.pause).await;
+            }
             let (body, sent) = (self.fresh_body(), Instant::now());
             let client = match &mut client {
                 Some(client) => client,

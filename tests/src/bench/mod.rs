@@ -1,5 +1,6 @@
 //! Benchmarks. Figures from different runs or machines do not compare; ratios within one run do.
 
+pub mod bare;
 mod contenders;
 pub mod cost;
 pub mod hints;

@@ -7,12 +7,14 @@ use tempfile::NamedTempFile;
 
 use crate::{
     harness::{Client, Layout, Ports, Process, Proxy, cgroup::Cgroup, eventually, worker},
-    sim::{Mode, Role, Sim},
+    sim::{Mode, Role, Sim, SimConfig},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Relay,
+    /// The bare relay of two legs.
+    Floor,
     Haproxy,
     Pdproxy,
     VllmRouter,
@@ -44,6 +46,22 @@ fn haproxy_config(clients: SocketAddr, worker: SocketAddr) -> NamedTempFile {
     );
     file.write_all(text.as_bytes()).expect("there is room");
     file
+}
+
+/// What the floor must tell the workers, since it does not discover them.
+fn floor_flags(prefill: &SimConfig, decode: &SimConfig) -> [String; 4] {
+    let (own, peer) = (prefill.zmq_address(), decode.zmq_address());
+    let params = json!({
+        "do_remote_decode": true, "do_remote_prefill": false, "transfer_id": "tx-{id}",
+        "remote_engine_id": null, "remote_block_ids": null, "remote_host": decode.host,
+        "remote_handshake_port": decode.handshake_port, "remote_notify_port": decode.notify_port,
+    });
+    [
+        prefill.address().to_string(),
+        decode.address().to_string(),
+        format!("--id-prefix=___prefill_addr_{own}___decode_addr_{peer}_"),
+        format!("--params={params}"),
+    ]
 }
 
 /// The body of a 200.
@@ -97,7 +115,8 @@ impl Subject {
             Kind::Relay | Kind::Haproxy => {
                 Layout(vec![worker(Role::Regular, Mode::NixlPull, decode_flags)])
             }
-            Kind::Smg => Layout::new(Mode::NixlPull, &[""], &[decode_flags]),
+            Kind::Floor if mode == Mode::Read => Layout::new(mode, &[""], &[decode_flags]),
+            Kind::Floor | Kind::Smg => Layout::new(Mode::NixlPull, &[""], &[decode_flags]),
             Kind::Pdproxy | Kind::VllmRouter => Layout::new(mode, &[""], &[decode_flags]),
         })
         .await
@@ -119,6 +138,9 @@ impl Subject {
         let config = (self.kind == Kind::Haproxy).then(|| haproxy_config(ports.clients, first));
         match self.kind {
             Kind::Relay => command.args([ports.clients, first].map(|address| address.to_string())),
+            Kind::Floor => command
+                .arg(ports.clients.to_string())
+                .args(floor_flags(&workers[0].config, &workers[1].config)),
             Kind::Haproxy => command
                 .arg("-f")
                 .args(config.as_ref().map(NamedTempFile::path)),
@@ -146,6 +168,10 @@ impl Subject {
         };
         match self.kind {
             Kind::Relay | Kind::Haproxy => until("GET /health", "").await,
+            Kind::Floor => {
+                let listens = async || Client::connect(ports.clients).await.is_ok();
+                eventually("the floor listens", listens).await;
+            }
             Kind::Pdproxy | Kind::VllmRouter => proxy.until_all_healthy().await,
             // Only its API can say that workers use NIXL.
             Kind::Smg => {

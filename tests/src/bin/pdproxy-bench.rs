@@ -30,7 +30,7 @@ struct Options {
     python_programs: PathBuf,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// The connector for pdproxy and vllm-router. SMG always has NIXL pull
+    /// The connector for pdproxy and vllm-router. SMG always has NIXL pull, as has the floor unless this is `read`
     #[arg(long, default_value = "read")]
     mode: Mode,
     /// Run only the rows whose names contain this
@@ -111,6 +111,12 @@ async fn main() -> Result<()> {
             "",
         ),
         subject("HAProxy", Kind::Haproxy, "/usr/sbin/haproxy".into(), ""),
+        subject(
+            "floor",
+            Kind::Floor,
+            env::current_exe()?.with_file_name("pdproxy-floor"),
+            "",
+        ),
         ours.clone(),
         theirs.clone(),
         subject("SMG", Kind::Smg, python.join("smg"), cheapest),
@@ -149,7 +155,11 @@ async fn main() -> Result<()> {
                 fs::write(path, table::chart(&rows, &all)?)?;
             }
         }
-        Suite::Saturation => saturation::report(&all, mode).await,
+        Suite::Saturation => {
+            // The floor has no back-pressure, and a token's floor is the relay.
+            all.retain(|subject| subject.kind != Kind::Floor);
+            saturation::report(&all, mode).await
+        }
         Suite::Isolation => isolation::report(&ours, rounds).await,
         Suite::Routing => {
             routing::report(&ours, &theirs.with(theirs.name, ""), only, &options.routing).await?

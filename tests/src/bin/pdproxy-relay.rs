@@ -1,4 +1,4 @@
-//! A bare TCP relay, as the floor for benchmarks: one read and one write for whatever arrives.
+//! A bare TCP relay, as the floor for what a token costs: one read and one write for whatever arrives.
 
 use std::{
     collections::HashMap,
@@ -7,12 +7,8 @@ use std::{
 };
 
 use clap::Parser;
-use mio::{
-    Events, Interest, Poll, Token,
-    net::{TcpListener, TcpStream},
-};
-
-const LISTENER: Token = Token(usize::MAX);
+use mio::{Events, Interest, Token, net::TcpStream};
+use pdproxy_testkit::bench::bare::{self, LISTENER};
 
 #[derive(Parser)]
 struct Options {
@@ -26,18 +22,10 @@ struct End {
     unsent: Vec<u8>,
 }
 
-/// Writes as much as the socket takes.
-fn send(stream: &mut TcpStream, bytes: &[u8]) -> io::Result<usize> {
-    match stream.write(bytes) {
-        Err(error) if error.kind() == WouldBlock => Ok(0),
-        result => result,
-    }
-}
-
 /// Fails when either end has closed.
 fn pump(from: &mut End, to: &mut End, buffer: &mut [u8], is_closing: bool) -> io::Result<()> {
     if !to.unsent.is_empty() {
-        let sent = send(&mut to.stream, &to.unsent)?;
+        let sent = bare::unless_full(to.stream.write(&to.unsent))?;
         to.unsent.drain(..sent);
     }
     while to.unsent.is_empty() {
@@ -46,7 +34,7 @@ fn pump(from: &mut End, to: &mut End, buffer: &mut [u8], is_closing: bool) -> io
             Err(error) if error.kind() == WouldBlock => break,
             result => result?,
         };
-        let sent = send(&mut to.stream, &buffer[..length])?;
+        let sent = bare::unless_full(to.stream.write(&buffer[..length]))?;
         to.unsent.extend(&buffer[sent..length]);
         if length < buffer.len() && !is_closing {
             break;
@@ -57,17 +45,7 @@ fn pump(from: &mut End, to: &mut End, buffer: &mut [u8], is_closing: bool) -> io
 
 fn main() -> io::Result<()> {
     let options = Options::parse();
-    let listener = socket2::Socket::new(
-        socket2::Domain::for_address(options.listen),
-        socket2::Type::STREAM.nonblocking(),
-        None,
-    )?;
-    listener.set_reuse_address(true)?;
-    listener.bind(&options.listen.into())?;
-    listener.listen(65_535)?;
-    let (mut poll, mut listener) = (Poll::new()?, TcpListener::from_std(listener.into()));
-    poll.registry()
-        .register(&mut listener, LISTENER, Interest::READABLE)?;
+    let (mut poll, listener) = bare::listen(options.listen)?;
 
     let (mut events, mut buffer) = (Events::with_capacity(1024), vec![0; 256 << 10]);
     let (mut pairs, mut accepted) = (HashMap::<usize, [End; 2]>::new(), 0);
