@@ -6,7 +6,6 @@
 use std::{
     future::poll_fn,
     io::{self, ErrorKind},
-    mem::{replace, take},
     os::fd::AsRawFd,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -51,7 +50,6 @@ pub(super) struct HttpConnection {
     /// The part of the body that came together with the head.
     first_data: Option<Bytes>,
     is_reusable: bool,
-    was_used: bool,
     silence: SilenceTimer,
     user_timeout: UserTimeout,
     /// Declared after the stream, so that it is dropped after the socket closes.
@@ -71,7 +69,6 @@ impl HttpConnection {
             decoder: None,
             first_data: None,
             is_reusable: true,
-            was_used: false,
             silence: SilenceTimer::new(),
             user_timeout: UserTimeout::of(socket),
             _counted: counted,
@@ -81,10 +78,10 @@ impl HttpConnection {
     /// Sends a request and waits for the head of its response, which may come before the request
     /// has been written.
     pub async fn send(&mut self, request: Request) -> Result<Response<()>, LegError> {
-        let (sent, was_pooled) = (Instant::now(), replace(&mut self.was_used, true));
+        // Only a connection that has had an answer has a decoder.
+        let (sent, was_pooled) = (Instant::now(), self.decoder.take().is_some());
         let mut parser = HeadParser::new(request.is_head_method);
         self.outgoing = Some(Outgoing::new(request.encode()));
-        self.decoder = None;
         self.silence.restart();
         let head = poll_fn(|cx| self.poll_head(&mut parser, cx)).await;
         head.map_err(|mut error| {
@@ -116,7 +113,7 @@ impl HttpConnection {
 
     /// Reads the next part of the response's body.
     pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
-        if let Some(data) = take(&mut self.first_data) {
+        if let Some(data) = self.first_data.take() {
             return Poll::Ready(Some(Ok(data)));
         }
         loop {
