@@ -26,6 +26,8 @@ mod kv_events;
 mod listen;
 mod mutex;
 mod peers;
+#[cfg(any(test, fuzzing))]
+mod pieces;
 mod planner;
 mod policy;
 mod respond;

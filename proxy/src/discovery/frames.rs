@@ -109,12 +109,10 @@ impl FrameChecker {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn check_any_split(frames: &[u8], steps: &[u8]) {
     let stream = [&sample_greeting()[..], frames].concat();
-    let (mut checker, mut passed, mut verdict) = (FrameChecker::new(), 0, Ok(()));
-    let mut steps = steps.iter().cycle().map(|&step| usize::from(step) + 1);
-    while passed < stream.len() && verdict.is_ok() {
-        let end = stream.len().min(passed + steps.next().unwrap_or(1));
-        verdict = checker.check(&stream[passed..end]).map(|()| passed = end);
-    }
+    let (mut checker, mut passed) = (FrameChecker::new(), 0);
+    let steps = if steps.is_empty() { &[0] } else { steps };
+    let verdict = crate::pieces::pieces(&stream, steps)
+        .try_for_each(|piece| checker.check(piece).map(|()| passed += piece.len()));
     assert_eq!(verdict, FrameChecker::new().check(&stream));
 
     let mut rest = stream[..passed].get(GREETING..).unwrap_or_default();

@@ -240,10 +240,7 @@ pub(crate) fn check_any_split(stream: &[u8], steps: &[u8]) {
     }
 
     let (mut framer, mut seen, mut passed) = (Framer::default(), Vec::new(), Vec::new());
-    let mut steps = steps.iter().cycle().map(|&step| usize::from(step) + 1);
-    let mut rest = Bytes::copy_from_slice(stream);
-    while !rest.is_empty() {
-        let chunk = rest.split_to(steps.next().unwrap_or(usize::MAX).min(rest.len()));
+    for chunk in crate::pieces::pieces(stream, steps).map(Bytes::copy_from_slice) {
         let see = |event: &[u8]| {
             let _never_panics = (classify(event), is_role_chunk(event), blames_request(event));
             seen.push(event.to_vec());

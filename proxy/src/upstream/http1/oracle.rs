@@ -19,6 +19,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, duplex};
 
 use super::{HeadParser, Status, body::MAX_FRAMING};
+use crate::pieces::pieces;
 
 /// What a client makes of all that a worker sent before it closed the connection.
 #[derive(Debug, Default, PartialEq)]
@@ -98,14 +99,8 @@ fn read_with_hyper(answer: &[u8]) -> (Reading, String) {
 pub(crate) fn check_any_split(answer: &[u8], steps: &[u8]) {
     // The limits are not hyper's, and have tests of their own.
     let answer = &answer[..answer.len().min(MAX_FRAMING)];
-    let mut steps = steps.iter().cycle().map(|&step| usize::from(step) + 1);
-    let mut rest = answer;
-    let pieces = std::iter::from_fn(|| {
-        let length = steps.next().unwrap_or(usize::MAX).min(rest.len());
-        rest.split_off(..length).filter(|piece| !piece.is_empty())
-    });
     let whole = read([answer].into_iter());
-    assert_eq!(read(pieces), whole);
+    assert_eq!(read(pieces(answer, steps)), whole);
 
     let (mut expected, error) = read_with_hyper(answer);
     // No leg asks for another protocol.
