@@ -2,7 +2,10 @@
 
 use std::{io, net::SocketAddr};
 
-use mio::{Interest, Poll, Token, net::TcpListener};
+use mio::{
+    Interest, Poll, Token,
+    net::{TcpListener, TcpStream},
+};
 use socket2::{Domain, Socket, Type};
 
 pub const LISTENER: Token = Token(usize::MAX);
@@ -22,6 +25,12 @@ pub fn listen(address: SocketAddr) -> io::Result<(Poll, TcpListener)> {
     poll.registry()
         .register(&mut listener, LISTENER, Interest::READABLE)?;
     Ok((poll, listener))
+}
+
+pub fn connect(worker: SocketAddr) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(worker)?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
 }
 
 /// Takes a write to a full socket as one of no bytes.

@@ -140,11 +140,7 @@ impl Floor {
         let user = self.users[client.connection.token];
         let connection = match self.idle[worker].pop() {
             Some(connection) => connection,
-            None => {
-                let stream = TcpStream::connect(self.options.workers[worker])?;
-                stream.set_nodelay(true)?;
-                self.register(stream, user)?
-            }
+            None => self.register(bare::connect(self.options.workers[worker])?, user)?,
         };
         self.users[connection.token] = user;
         let head = format!(

@@ -55,12 +55,11 @@ fn main() -> io::Result<()> {
             while event.token() == LISTENER
                 && let Ok((client, _)) = listener.accept()
             {
-                let mut ends = [client, TcpStream::connect(options.worker)?].map(|stream| End {
+                let mut ends = [client, bare::connect(options.worker)?].map(|stream| End {
                     stream,
                     unsent: Vec::new(),
                 });
                 for (side, end) in ends.iter_mut().enumerate() {
-                    end.stream.set_nodelay(true)?;
                     poll.registry().register(
                         &mut end.stream,
                         Token(2 * accepted + side),
