@@ -6,6 +6,7 @@ use bytes::{Buf, BytesMut};
 /// The most framing between two pieces of data. Only extensions and trailers, which are skipped,
 /// can make it long.
 pub(super) const MAX_FRAMING: usize = 16 << 10;
+pub(super) const MAX_TRAILERS: u8 = 100;
 
 pub(crate) struct BodyDecoder {
     state: State,
@@ -21,7 +22,8 @@ pub(crate) enum Status {
     BadChunk,
 }
 
-/// What comes next. A number is the size of the body or the chunk, or what is left of it.
+/// What comes next. A `u64` is the size of the body or the chunk, or what is left of it. A `u8` is
+/// the number of trailers so far.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Sized(u64),
@@ -34,9 +36,9 @@ enum State {
     Chunk(u64),
     ChunkCr,
     ChunkLf,
-    TrailerOrEnd,
-    Trailer,
-    TrailerLf,
+    TrailerOrEnd(u8),
+    Trailer(u8),
+    TrailerLf(u8),
     LastLf,
     Nothing(Status),
 }
@@ -133,16 +135,17 @@ impl State {
             (Digit(size) | Space(size), b' ' | b'\t') => Space(size),
             (Digit(size) | Space(size), b';') => Extension(size),
             (Digit(size), _) => Digit(size.checked_mul(16)? + digit()?),
-            (SizeLf(0) | TrailerLf, b'\n') => TrailerOrEnd,
+            (SizeLf(0), b'\n') => TrailerOrEnd(0),
             (SizeLf(size), b'\n') => Chunk(size),
             (ChunkCr, b'\r') => ChunkLf,
             (ChunkLf, b'\n') => FirstDigit,
-            (TrailerOrEnd, b'\r') => LastLf,
-            (Trailer, b'\r') => TrailerLf,
+            (TrailerOrEnd(_), b'\r') => LastLf,
+            (Trailer(count), b'\r') => TrailerLf(count),
+            (TrailerLf(count @ ..MAX_TRAILERS), b'\n') => TrailerOrEnd(count + 1),
             (LastLf, b'\n') => Nothing(Status::Ended),
             (_, b'\n') => return None,
             (Extension(_), _) => self,
-            (TrailerOrEnd | Trailer, _) => Trailer,
+            (TrailerOrEnd(count) | Trailer(count), _) => Trailer(count),
             _ => return None,
         })
     }

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 
 use super::{
     HeadParser, Request, Status,
-    body::MAX_FRAMING,
+    body::{MAX_FRAMING, MAX_TRAILERS},
     head::MAX_HEAD,
     oracle::{check_any_split, read},
 };
@@ -104,6 +104,15 @@ fn heads_and_framing_are_bounded() {
     }
     let many_chunks = "1;x\r\na\r\n".repeat(MAX_FRAMING);
     assert!(is_whole(format!("{CHUNKED}{many_chunks}0\r\n\r\n")));
+}
+
+#[test]
+fn trailers_are_counted_as_in_hyper() {
+    for (count, fits) in [(MAX_TRAILERS, true), (MAX_TRAILERS + 1, false)] {
+        let answer = format!("{CHUNKED}0\r\n{}\r\n", "x: 1\r\n".repeat(count.into()));
+        assert_eq!(read([answer.as_bytes()].into_iter()).0.is_whole, fits);
+        check_any_split(answer.as_bytes(), &[7]);
+    }
 }
 
 #[test]
