@@ -50,6 +50,7 @@ mod sockets;
 mod spellings;
 mod status;
 mod stored;
+mod stream_connections;
 mod streams;
 mod supervision;
 mod support;

@@ -4,9 +4,11 @@
 //! HTTP on it, and [`handle`] starts an [`Exchange`] for each request.
 
 use std::{
-    convert::Infallible, future::poll_fn, net::IpAddr, pin::Pin, rc::Rc, task::Poll, time::Duration,
+    cell::Cell, convert::Infallible, future::poll_fn, net::IpAddr, pin::Pin, rc::Rc, task::Poll,
+    time::Duration,
 };
 
+use futures_util::FutureExt;
 use hyper::{
     Request, Response,
     body::Incoming,
@@ -17,7 +19,7 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncRead, copy, sink},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, sink},
     net::{TcpListener, TcpStream},
     task::spawn_local,
     time::timeout,
@@ -26,8 +28,10 @@ use tokio_util::{either::Either, sync::CancellationToken};
 
 use super::{
     auth,
-    client_io::{Activity, ClientIo},
-    cors, local,
+    client_io::ClientIo,
+    cors,
+    detached::{ChunkWriter, Detachable},
+    local,
     routes::{self, Handler, Match},
     shard::{OpenConnection, Shard},
 };
@@ -74,14 +78,48 @@ pub(super) async fn serve(
             Either::Right(Box::new(Box::pin(handshake).await.ok()?.ok()?))
         }
     };
-    let activity = Rc::new(Activity::new());
+    let (mut client, mut timer) = (ClientIo::new(io), LazyTimer::default());
+    loop {
+        // Boxed, so that a detached stream does not keep the room for hyper.
+        let (returned, detached) = Box::pin(run_hyper(shard, peer, client, &mut timer)).await?;
+        client = returned;
+        let Some(Detachable { is_last }) = detached else {
+            return Some(client.io);
+        };
+        let (activity, mut writer) = (client.activity.clone(), ChunkWriter::default());
+        let rest = async {
+            poll_fn(|cx| writer.poll_send(&mut client, cx)).await?;
+            match is_last {
+                true => client.shutdown().await,
+                false => Ok(()),
+            }
+        };
+        activity.unless_late(server, &mut timer, rest).await?.ok()?;
+        if is_last {
+            return Some(client.io);
+        }
+    }
+}
+
+/// Has hyper serve requests until the connection ends in good order, or until a stream can go on
+/// without hyper.
+async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
+    shard: &Shard,
+    peer: IpAddr,
+    client: ClientIo<T>,
+    timer: &mut LazyTimer,
+) -> Option<(ClientIo<T>, Option<Detachable>)> {
+    let (server, activity) = (&shard.server, &client.activity.clone());
+    let detachable = &Cell::new(None);
     let service = service_fn(|request| {
         activity.request_began(server.exchanges.work.token());
-        let response = handle(shard, peer, request);
-        // Boxed, so that an idle connection or an open stream does not keep the room for it.
-        Box::pin(async { Ok::<_, Infallible>(response.await.map(|body| activity.track(body))) })
+        let allowed = Detachable::for_request(&request);
+        // Boxed, so that an idle connection does not keep the room for it.
+        Box::pin(handle(shard, peer, request).map(move |response| {
+            detachable.set(allowed.and_then(|allowed| allowed.with_response(&response)));
+            Ok::<_, Infallible>(response.map(|body| activity.response_began(body)))
+        }))
     });
-    let io = TokioIo::new(ClientIo::new(io, activity.clone()));
     let mut http = http1::Builder::new()
         .max_header_size(MAX_HEAD)
         .max_buf_size(MAX_BUFFER)
@@ -89,18 +127,21 @@ pub(super) async fn serve(
         // the buffer that they were read into is free again before the next read.
         .writev(false)
         .header_read_timeout(None)
-        .serve_connection(io, service);
+        .serve_connection(TokioIo::new(client), service);
 
-    let mut timer = LazyTimer::default();
-    let ended_in_order = poll_fn(|cx| match Pin::new(&mut http).poll(cx) {
-        Poll::Ready(result) => Poll::Ready(result.err().is_none_or(|error| error.is_parse())),
-        Poll::Pending => activity
-            .poll_timeout(server, &mut timer, cx)
-            .map(|()| false),
+    let served = poll_fn(|cx| match Pin::new(&mut http).poll(cx) {
+        Poll::Ready(Err(error)) if !error.is_parse() => Poll::Ready(Err(error)),
+        Poll::Ready(_) => Poll::Ready(Ok(None)),
+        Poll::Pending => match detachable.get() {
+            Some(response) if activity.try_detach() => Poll::Ready(Ok(Some(response))),
+            _ => Poll::Pending,
+        },
     });
-    ended_in_order
-        .await
-        .then(|| http.into_parts().io.into_inner().io)
+    let detached = activity.unless_late(server, timer, served).await?.ok()?;
+    let parts = http.into_parts();
+    let mut client = parts.io.into_inner();
+    client.put_back(&parts.read_buf);
+    Some((client, detached))
 }
 
 /// Answers one request.

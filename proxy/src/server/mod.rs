@@ -1,6 +1,7 @@
 //! Serves clients. Each shard accepts connections and finds each request's route. The proxy answers
 //! some routes itself, and hands the others to an exchange.
 
+mod activity;
 #[cfg(test)]
 mod allocation_tests;
 mod auth;
@@ -8,6 +9,7 @@ mod client_io;
 mod connection;
 mod cors;
 mod credentials;
+mod detached;
 mod drains;
 mod groups;
 mod local;
