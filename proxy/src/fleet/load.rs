@@ -138,7 +138,7 @@ impl Load {
             slowness: TYPICAL_SLOWNESS.into(),
             peer_legs: 0.into(),
             external_requests: 0.into(),
-            cache: PrefixCache::new(),
+            cache: PrefixCache::new(hash),
             sessions: 0.into(),
             progress: Progress::default(),
             legs_begun: 0.into(),

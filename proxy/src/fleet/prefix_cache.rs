@@ -21,25 +21,37 @@ pub(crate) struct PrefixCache {
     peak_clock: AtomicU64,
     has_events: AtomicBool,
     reported: RwLock<Option<Box<Reported>>>,
+    slot_hash: u64,
 }
 
-fn fresh_id() -> u32 {
+/// For each id, the hash of the slot that it was issued to. Only the used part takes memory.
+static SLOT_HASHES: [AtomicU64; 1 << PrefixCache::ID_BITS] = [const { AtomicU64::new(0) }; _];
+
+fn fresh_id(slot_hash: u64) -> u32 {
     static ISSUED: AtomicU32 = AtomicU32::new(0);
-    ISSUED.fetch_add(1, Relaxed) % ((1 << PrefixCache::ID_BITS) - 1) + 1
+    let id = ISSUED.fetch_add(1, Relaxed) % ((1 << PrefixCache::ID_BITS) - 1) + 1;
+    SLOT_HASHES[id as usize].store(slot_hash, Relaxed);
+    id
 }
 
 impl PrefixCache {
     pub const ID_BITS: u32 = 19;
 
-    pub(super) fn new() -> Self {
+    pub(super) fn new(slot_hash: u64) -> Self {
         Self {
-            id: fresh_id().into(),
+            id: fresh_id(slot_hash).into(),
             capacity_tokens: u32::MAX.into(),
             clock: 0.into(),
             peak_clock: 0.into(),
             has_events: false.into(),
             reported: None.into(),
+            slot_hash,
         }
+    }
+
+    /// The hash of the slot whose cache has this id, or once had it.
+    pub fn slot_hash_of(id: u32) -> u64 {
+        SLOT_HASHES[id as usize].load(Relaxed)
     }
 
     /// Identifies the cache in the index. It is never 0.
@@ -50,7 +62,7 @@ impl PrefixCache {
 
     /// Takes a new id, so that no entry in the index refers to this cache any more.
     pub fn forget(&self) {
-        self.id.store(fresh_id(), Relaxed);
+        self.id.store(fresh_id(self.slot_hash), Relaxed);
     }
 
     /// Whether the slot publishes KV events, so that its legs are worth tagging.

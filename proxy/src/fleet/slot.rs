@@ -1,7 +1,7 @@
 //! Defines slots, and the sets of them that a policy chooses from.
 
 use std::sync::{
-    Arc,
+    Arc, OnceLock,
     atomic::{AtomicU32, AtomicUsize},
 };
 
@@ -87,6 +87,8 @@ pub(crate) struct SlotSet {
     pub ring: Option<Arc<HashRing>>,
     /// The running sum of the slots' weights. It is empty if they are all equal.
     pub weight_sums: Vec<f64>,
+    /// Each slot's hash and index, sorted. Only sets that are sampled ever need it.
+    by_hash: OnceLock<Vec<(u64, usize)>>,
 }
 
 impl SlotSet {
@@ -112,7 +114,22 @@ impl SlotSet {
                 .map(|set| set.busy_share.clone())
                 .unwrap_or_default(),
             ring: None,
+            by_hash: OnceLock::new(),
         }
+    }
+
+    /// Goes once round the slots in the order of their hashes, from the first that is not below `hash`.
+    pub fn slots_from_hash(&self, hash: u64) -> impl Iterator<Item = &Slot> {
+        let sorted = self.by_hash.get_or_init(|| {
+            let hashes = self.slots.iter().map(|slot| slot.load.hash);
+            let mut sorted: Vec<_> = hashes.zip(0..).collect();
+            sorted.sort_unstable();
+            sorted
+        });
+        let (before, from) = sorted.split_at(sorted.partition_point(|&(other, _)| other < hash));
+        from.iter()
+            .chain(before)
+            .map(|&(_, index)| &self.slots[index])
     }
 
     /// Adds the weights, and a hash ring if the policy needs one. The slots must not change after this.

@@ -4,8 +4,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    Placement, PlacementRequest, Reason, candidates::Candidates, matches::Matches,
-    prefix_index::PrefixIndex, rendezvous_hash,
+    Placement, PlacementRequest, Reason,
+    candidates::Candidates,
+    matches::Matches,
+    prefix_index::PrefixIndex,
+    rendezvous_hash,
+    sample::{MAX_COMPARED, PromptSample},
 };
 use crate::{
     config::Routing,
@@ -61,7 +65,8 @@ impl CacheAware {
         let (mut best, mut best_rank) = (None, (u64::MAX, u64::MAX, u64::MAX));
         let (mut most_cached, mut fewest_requests, mut busy) = (0, u32::MAX, 0);
         let (full_cost, mut least_work) = (cost(tokens), u64::MAX);
-        for slot in candidates.iter() {
+        let (sample, mut compared) = (PromptSample::new(candidates, &matches), 0);
+        for slot in sample.iter() {
             let work = slot.weigh(slot.load.work_left(now));
             let (mut cached, mut new_work) = (0, full_cost);
             if matches.may_list(&slot.load.cache) {
@@ -86,9 +91,10 @@ impl CacheAware {
                 fewest_requests = fewest_requests.min(requests);
             }
             busy += usize::from(requests > 0);
+            compared += 1;
         }
-        note_busy_slots(candidates.set, busy);
         let mut slot = best?;
+        note_busy_slots(candidates.set, busy, compared);
 
         if let Some(widespread) = matches
             .widespread
@@ -100,7 +106,7 @@ impl CacheAware {
                     .time_for(slot.weigh(slot.load.work_left(now)) + cost_if_held)
             };
             let (mut wait_to_beat, mut lookups) = (best_rank.0, 0);
-            let mut others = candidates.in_turn();
+            let mut others = candidates.in_turn().take(MAX_COMPARED);
             while wait_to_beat > least_work + cost_if_held
                 && lookups < MAX_LOOKUPS
                 && let Some(other) = others.find(|other| wait_if_held(other) < wait_to_beat)
@@ -150,8 +156,8 @@ impl CacheAware {
         request: &PlacementRequest<'_>,
     ) -> u64 {
         let matches = Matches::find(&self.index, flags, request.prefixes());
-        let listed = set
-            .slots
+        let sample = PromptSample::new(Candidates::new(set, &[]), &matches);
+        let listed = sample
             .iter()
             .filter(|slot| matches.may_list(&slot.load.cache));
         listed
@@ -173,9 +179,9 @@ fn weight_of_new_work(set: &SlotSet) -> u64 {
 
 /// One busy slot is left out, because a popular prefix's own queue says nothing about the slot that
 /// it would spill to.
-fn note_busy_slots(set: &SlotSet, busy: usize) {
+fn note_busy_slots(set: &SlotSet, busy: usize, compared: usize) {
     let share = (busy.saturating_sub(1) * ALL_BUSY as usize)
-        .checked_div(set.slots.len() - 1)
+        .checked_div(compared - 1)
         .unwrap_or(0) as u32;
     set.busy_share
         .store((31 * set.busy_share.load(Relaxed) + share) / 32, Relaxed);

@@ -20,6 +20,10 @@ impl<'a> Candidates<'a> {
         }
     }
 
+    pub fn avoids_any(self) -> bool {
+        !self.avoid.is_empty()
+    }
+
     #[inline]
     pub fn includes(self, slot: &Slot) -> bool {
         self.avoid.is_empty() || !self.avoids(slot)

@@ -79,6 +79,11 @@ impl<'a> Matches<'a> {
         matches
     }
 
+    /// The ids of the caches that the index lists for the prompt. One may come several times.
+    pub fn listed_caches(&self) -> impl Iterator<Item = u32> {
+        self.held.iter().map(|(entry, _)| entry.cache())
+    }
+
     /// False for most caches that have nothing, or only a widespread prefix.
     #[inline]
     pub fn may_list(&self, cache: &PrefixCache) -> bool {

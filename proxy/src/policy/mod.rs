@@ -22,6 +22,7 @@ mod rendezvous_hash;
 mod request;
 mod round_robin;
 mod router;
+mod sample;
 mod sticky;
 mod tag;
 #[cfg(test)]

@@ -428,3 +428,54 @@ fn a_worker_that_joins_a_busy_fleet_is_not_flooded() {
         assert_eq!(shares, [40, 10], "{policy}");
     }
 }
+
+/// More workers than are compared whole.
+const LARGE: u16 = 600;
+
+#[test]
+fn a_large_fleet_keeps_each_prompt_on_its_slot_even_after_a_flush() {
+    let fixture = Fixture::new("--policy cache_aware", LARGE);
+    for round in 0..2 {
+        for index in 0..200 {
+            let first = fixture.prompt(&text(index, 1000));
+            assert_eq!(first.reason, Reason::NewPrefix, "{round}");
+            let next = fixture.prompt(&(text(index, 1000) + &text("more", 500)));
+            assert_eq!(next.reason, Reason::CachedPrefix);
+            assert_eq!(port(&next), port(&first));
+        }
+        for member in fixture.fleet.snapshot().members() {
+            fixture.router.forget_prefixes(&member.worker);
+        }
+    }
+}
+
+#[test]
+fn separate_daemons_of_a_large_fleet_choose_the_same_slot_for_a_new_prompt() {
+    let daemons = [(); 2].map(|()| Fixture::new("--policy cache_aware", LARGE));
+    for index in 0..100 {
+        let [one, other] = daemons
+            .each_ref()
+            .map(|daemon| port(&daemon.prompt(&text(index, 500))));
+        assert_eq!(one, other);
+    }
+}
+
+#[test]
+fn a_sample_spreads_load_over_a_large_fleet_almost_evenly() {
+    fastrand::seed(1);
+    for (policy, are_equal) in [
+        ("least_loaded", true),
+        ("cache_aware", false),
+        ("cache_aware", true),
+    ] {
+        let fixture = Fixture::new(&format!("--policy {policy}"), LARGE);
+        let prompts = (0..10 * LARGE).map(|index| text(if are_equal { 0 } else { index }, 100));
+        let _legs: Vec<_> = prompts
+            .map(|prompt| occupy(&fixture.prompt(&prompt), 1000))
+            .collect();
+        let snapshot = fixture.fleet.snapshot();
+        let slots = snapshot.all_models.standalone.slots.iter();
+        let most = slots.map(|slot| slot.load.legs()).max().unwrap();
+        assert!(most <= 12, "{policy}, {are_equal}: {most}");
+    }
+}
