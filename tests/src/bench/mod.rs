@@ -1,6 +1,7 @@
 //! Benchmarks. Figures from different runs or machines do not compare; ratios within one run do.
 
 pub mod bare;
+mod canned_workers;
 mod contenders;
 pub mod cost;
 pub mod hints;

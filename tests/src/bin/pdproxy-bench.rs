@@ -60,6 +60,8 @@ enum Suite {
     Hints,
     /// Time and memory at ten times the size; `--only fleet` varies only the number of workers
     Scaling,
+    /// CPU per request with 2, 100 and 1,000 workers
+    Fleet,
     /// Requests lost to takeovers, and to a restart of vllm-router; needs root
     Upgrade,
     /// CPU with eBPF on and off; needs root
@@ -170,6 +172,10 @@ async fn main() -> Result<()> {
                 scaling::report(&ours, rounds).await;
             }
             large_fleet::report(&ours).await;
+        }
+        Suite::Fleet => {
+            all.retain(|subject| subject.kind == Kind::Pdproxy);
+            large_fleet::report_requests(&all, rounds).await
         }
         Suite::Upgrade => upgrade::report(&ours, &theirs, Mode::Read).await,
         Suite::Ebpf => {
