@@ -35,15 +35,23 @@ pub(crate) enum ScanError {
 type Result<T> = std::result::Result<T, ScanError>;
 
 pub(super) fn object(bytes: &[u8]) -> Result<Object> {
-    let mut scanner = Scanner::new(bytes);
-    if scanner.peek_token() != Some(b'{') {
-        return Err(ScanError::NotAnObject);
-    }
-    let object = scanner.object(1, true)?;
-    match scanner.peek_token() {
-        None => Ok(object),
-        Some(_) => Err(scanner.expected(END_OF_BODY)),
-    }
+    Scanner::whole_object(bytes, |scanner| scanner.object(1, true))
+}
+
+/// Where a member of any name lies. The name has no quotes, and its escapes are not decoded.
+pub(crate) struct RawMember {
+    pub name: Range<usize>,
+    pub value: Range<usize>,
+}
+
+/// Checks the grammar of an object, and shows each of its own members to `see`.
+pub(crate) fn each_member(bytes: &[u8], mut see: impl FnMut(RawMember)) -> Result<()> {
+    Scanner::whole_object(bytes, |scanner| {
+        scanner.each_member(1, |quoted, value| {
+            let name = quoted.start + 1..quoted.end - 1;
+            see(RawMember { name, value });
+        })
+    })
 }
 
 /// Whether a tool's `type` is certainly not one of those that vLLM runs itself.
@@ -63,11 +71,20 @@ struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    fn new(bytes: &'a [u8]) -> Self {
-        Self {
+    /// Has `read` step over the object, which must be all that there is.
+    fn whole_object<T>(bytes: &'a [u8], read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut scanner = Self {
             bytes,
             at: 0,
             known_members: 0,
+        };
+        if scanner.peek_token() != Some(b'{') {
+            return Err(ScanError::NotAnObject);
+        }
+        let found = read(&mut scanner)?;
+        match scanner.peek_token() {
+            None => Ok(found),
+            Some(_) => Err(scanner.expected(END_OF_BODY)),
         }
     }
 
@@ -127,7 +144,7 @@ impl<'a> Scanner<'a> {
         let is_empty = !more;
         while more {
             let member_start = self.at;
-            let quoted = self.key()?;
+            let quoted = &self.bytes[self.key()?];
             let key = find_members.then(|| Key::parse(quoted)).flatten();
             let first_byte = self.peek_token();
             let value_start = self.at;
@@ -175,20 +192,32 @@ impl<'a> Scanner<'a> {
         })
     }
 
-    /// Steps over an object, and returns where the value of its last member with this name lies.
-    fn find_member(&mut self, depth: usize, name: &str) -> Result<Option<Range<usize>>> {
-        let (mut more, mut found) = (self.enter(depth, b'}')?, None);
+    /// Steps over an object, and shows `see` where each member's key and value lie.
+    fn each_member(
+        &mut self,
+        depth: usize,
+        mut see: impl FnMut(Range<usize>, Range<usize>),
+    ) -> Result<()> {
+        let mut more = self.enter(depth, b'}')?;
         while more {
-            let is_wanted =
-                unquote(self.key()?, MAX_WORD).is_some_and(|key| *key == *name.as_bytes());
+            let key = self.key()?;
             self.peek_token();
             let start = self.at;
             self.value(depth)?;
-            if is_wanted {
-                found = Some(start..self.at);
-            }
+            see(key, start..self.at);
             more = self.has_more(b'}')?;
         }
+        Ok(())
+    }
+
+    /// Steps over an object, and returns where the value of its last member with this name lies.
+    fn find_member(&mut self, depth: usize, name: &str) -> Result<Option<Range<usize>>> {
+        let (bytes, mut found) = (self.bytes, None);
+        self.each_member(depth, |key, value| {
+            if unquote(&bytes[key], MAX_WORD).is_some_and(|key| *key == *name.as_bytes()) {
+                found = Some(value);
+            }
+        })?;
         Ok(found)
     }
 
@@ -220,14 +249,14 @@ impl<'a> Scanner<'a> {
         Ok(has_several.then_some(Summary::SeveralPrompts))
     }
 
-    /// Steps over a key and its colon, and returns the key with its quotes.
-    fn key(&mut self) -> Result<&'a [u8]> {
+    /// Steps over a key and its colon, and returns where the key lies, with its quotes.
+    fn key(&mut self) -> Result<Range<usize>> {
         if self.peek_token() != Some(b'"') {
             return Err(self.expected("a member's name in quotes"));
         }
         let start = self.at;
         self.string()?;
-        let quoted = &self.bytes[start..self.at];
+        let quoted = start..self.at;
         self.peek_token();
         match self.eat(b':') {
             true => Ok(quoted),

@@ -3,6 +3,8 @@
 
 use std::fmt;
 
+use serde::{Serialize, Serializer};
+
 use crate::fleet::Worker;
 
 /// Names one attempt, in 32 lower-case hex digits.
@@ -17,17 +19,51 @@ impl AttemptId {
 
     /// The form that MoRI-IO and P2pNccl parse their peer's address out of.
     pub(super) fn with_addresses(self, prefill: &str, decode: &str) -> String {
-        format!("___prefill_addr_{prefill}___decode_addr_{decode}_{self}")
+        let digits = self.digits();
+        [
+            "___prefill_addr_",
+            prefill,
+            "___decode_addr_",
+            decode,
+            "_",
+            as_text(&digits),
+        ]
+        .concat()
     }
 
-    pub(super) fn transfer_id(self) -> String {
-        format!("tx-{self}")
+    pub(super) fn transfer_id(self) -> TransferId {
+        TransferId(self)
     }
+
+    /// Every request writes its id several times, and the formatter is slow at 128 bits.
+    pub fn digits(self) -> [u8; 32] {
+        let bytes = self.0.to_be_bytes();
+        let nibble = |place: usize| bytes[place / 2] >> (4 - place % 2 * 4) & 15;
+        std::array::from_fn(|place| b"0123456789abcdef"[usize::from(nibble(place))])
+    }
+}
+
+fn as_text(digits: &[u8; 32]) -> &str {
+    str::from_utf8(digits).expect("hex digits are ASCII")
 }
 
 impl fmt::Display for AttemptId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", self.0)
+        f.write_str(as_text(&self.digits()))
+    }
+}
+
+pub(super) struct TransferId(AttemptId);
+
+impl fmt::Display for TransferId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tx-{}", self.0)
+    }
+}
+
+impl Serialize for TransferId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 
@@ -63,6 +99,13 @@ impl WorkerMark {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_id_is_its_number_in_32_hex_digits() {
+        for number in [0, 0xa, 0x0123_4567_89ab_cdef << 60, u128::MAX] {
+            assert_eq!(AttemptId(number).to_string(), format!("{number:032x}"));
+        }
+    }
 
     #[test]
     fn a_response_id_that_a_client_has_kept_still_names_its_worker() {

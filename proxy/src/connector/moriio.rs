@@ -1,10 +1,12 @@
 //! The MoRI-IO connector. In READ, decode fetches the blocks that prefill's answer names. In WRITE,
 //! prefill pushes them to decode. A wrong field here can hang or kill an engine.
 
+use std::fmt::Display;
+
 use serde::Serialize;
-use serde_json::{Value, value::to_raw_value};
 
 use super::{
+    ids::TransferId,
     interface::{Connector, Delivery, Pair},
     params::{PrefillParams, to_json},
 };
@@ -39,10 +41,9 @@ impl Connector for Moriio {
 
     /// Some releases read the peer's address only here and others only in the params, so it goes in both.
     fn request_id(&self, pair: &Pair) -> String {
-        pair.id.with_addresses(
-            &instance(&pair.prefill).zmq_address(),
-            &instance(&pair.decode).zmq_address(),
-        )
+        let [prefill, decode] =
+            [&pair.prefill, &pair.decode].map(|slot| &slot.worker().zmq_address);
+        pair.id.with_addresses(prefill, decode)
     }
 
     fn prefill_params(&self, pair: &Pair) -> String {
@@ -86,7 +87,7 @@ impl Connector for Moriio {
 struct Params<'a> {
     do_remote_decode: bool,
     do_remote_prefill: bool,
-    transfer_id: String,
+    transfer_id: TransferId,
     /// Null, but the scheduler raises if these two are absent.
     remote_engine_id: (),
     remote_block_ids: (),
@@ -154,32 +155,28 @@ impl<'a> Params<'a> {
 fn read_params(pair: &Pair, answer: &PrefillParams) -> String {
     let theirs = instance(&pair.prefill);
     let numeric_ports = pair.decode.member.capabilities.needs_numeric_ports;
-    let mut params = answer.0.clone();
-    let mut supply = |key: &str, replace: bool, value: &dyn Fn() -> Value| {
-        if (replace || answer.get(key).is_none())
-            && let Ok(value) = to_raw_value(&value())
-        {
-            params.insert(key.to_owned(), value);
-        }
-    };
-    supply("transfer_id", false, &|| pair.id.transfer_id().into());
-    supply("remote_host", false, &|| theirs.host.to_string().into());
-    supply("remote_handshake_port", numeric_ports, &|| {
-        theirs.handshake_port.into()
+    let transfer_id = format_args!("\"{}\"", pair.id.transfer_id());
+    let host = format_args!("\"{}\"", theirs.host);
+    let lacks = |name| answer.get(name).is_none();
+    let (rank, port) = (
+        instance_rank(&pair.prefill),
+        pair.prefill.worker().spec.endpoint.port,
+    );
+    let members: [(_, &dyn Display); _] = [
+        ("transfer_id", &transfer_id),
+        ("remote_host", &host),
+        ("remote_handshake_port", &theirs.handshake_port),
+        ("remote_notify_port", &theirs.notify_port),
+        ("tp_size", &theirs.tp_size),
+        ("remote_dp_size", &theirs.dp_size),
+        ("remote_dp_rank", &rank),
+        ("remote_prefill_cached_tokens", &0),
+        ("remote_port", &port),
+    ];
+    let needed = members.into_iter().filter(|&(name, _)| match name {
+        "remote_handshake_port" | "remote_notify_port" => numeric_ports || lacks(name),
+        "remote_port" => numeric_ports && lacks(name),
+        _ => lacks(name),
     });
-    supply("remote_notify_port", numeric_ports, &|| {
-        theirs.notify_port.into()
-    });
-    supply("tp_size", false, &|| theirs.tp_size.into());
-    supply("remote_dp_size", false, &|| theirs.dp_size.into());
-    supply("remote_dp_rank", false, &|| {
-        instance_rank(&pair.prefill).into()
-    });
-    supply("remote_prefill_cached_tokens", false, &|| 0.into());
-    if numeric_ports {
-        supply("remote_port", false, &|| {
-            pair.prefill.worker().spec.endpoint.port.into()
-        });
-    }
-    to_json(&params)
+    answer.with(&needed.collect::<Vec<_>>())
 }

@@ -1,6 +1,8 @@
 //! The NIXL connector. In pull mode, decode gets prefill's params unchanged. In push mode it needs
 //! only to know prefill's engine, so the legs can be concurrent once one answer has named that engine.
 
+use std::{collections::BTreeMap, fmt::Display};
+
 use serde_json::{Map, Value};
 
 use super::{
@@ -43,8 +45,8 @@ impl Connector for Nixl {
     }
 
     fn decode_params(&self, pair: &Pair, answer: Option<&PrefillParams>) -> Option<String> {
-        if let Some(PrefillParams(params)) = answer {
-            return (!params.is_empty()).then(|| to_json(params));
+        if let Some(params) = answer {
+            return params.as_json().map(str::to_owned);
         }
         let mut params: Map<String, Value> = serde_json::from_str(pair.prefill.engine()?).ok()?;
         params.extend(
@@ -72,10 +74,14 @@ impl Connector for Nixl {
             && answer.get("remote_engine_id")?.contains("_dp");
         (is_push(answer) && !is_unpinned).then(|| {
             let members = answer
-                .0
+                .members()
+                .filter(|(key, _)| ENGINE_KEYS.contains(key));
+            // Daemons compare this text, so its members are sorted.
+            let sorted: BTreeMap<_, _> = members.collect();
+            let members = sorted
                 .iter()
-                .filter(|(key, _)| ENGINE_KEYS.contains(&key.as_str()));
-            to_json(&members.collect::<std::collections::BTreeMap<_, _>>())
+                .map(|(&key, value)| (key, value as &dyn Display));
+            PrefillParams::default().with(&members.collect::<Vec<_>>())
         })
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::interface::Pair;
+use super::{ids::TransferId, interface::Pair};
 use crate::{endpoint::Host, fleet::Slot};
 
 /// A message that reaches a worker of the wrong role ends that worker's listener for good.
@@ -45,7 +45,7 @@ impl NotifyMessage {
         #[derive(Serialize)]
         struct Message {
             r#type: &'static str,
-            transfer_id: String,
+            transfer_id: TransferId,
             #[serde(skip_serializing_if = "Option::is_none")]
             consumer_tp_size: Option<u8>,
         }

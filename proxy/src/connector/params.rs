@@ -1,35 +1,87 @@
 //! Reads the `kv_transfer_params` in a prefill worker's answer, which tell decode where the KV is.
 
-use std::collections::BTreeMap;
+use std::fmt::{Display, Write};
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
+use crate::{
+    body::{RawMember, each_member},
+    error::Fault,
+};
 
-use crate::error::Fault;
+const NOT_JSON: Fault = Fault::Unusable("an answer that is not the expected JSON");
+/// Most params fit in this many members and bytes, so that each list takes one allocation.
+const USUAL_MEMBERS: usize = 16;
+const USUAL_LENGTH: usize = 512;
+/// Bounds the list of members, which takes more memory than their text. vLLM sends about a dozen.
+const MAX_MEMBERS: usize = 1024;
 
-/// Values are kept as the worker wrote them.
-#[derive(Default, Deserialize)]
-pub(crate) struct PrefillParams(pub(super) BTreeMap<String, Box<RawValue>>);
+/// The params as the worker wrote them.
+#[derive(Default)]
+pub(crate) struct PrefillParams {
+    text: String,
+    members: Vec<RawMember>,
+}
 
 impl PrefillParams {
     pub(super) fn find(answer: &[u8]) -> Result<Option<Self>, Fault> {
-        #[derive(Deserialize)]
-        struct Answer {
-            kv_transfer_params: Option<PrefillParams>,
-        }
-        let answer: Answer = serde_json::from_slice(answer)
-            .map_err(|_| Fault::Unusable("an answer that is not the expected JSON"))?;
-        Ok(answer
-            .kv_transfer_params
-            .filter(|params| !params.0.is_empty()))
+        let mut found = None;
+        let scanned = each_member(answer, |member| {
+            if &answer[member.name] == b"kv_transfer_params" {
+                found = Some(&answer[member.value]);
+            }
+        });
+        scanned.map_err(|_| NOT_JSON)?;
+        let Some(object) = found.filter(|&value| value != b"null") else {
+            return Ok(None);
+        };
+        let mut members = Vec::with_capacity(USUAL_MEMBERS);
+        let scanned = each_member(object, |member| {
+            if members.len() <= MAX_MEMBERS {
+                members.push(member);
+            }
+        });
+        let (Ok(()), Ok(text), ..=MAX_MEMBERS) = (scanned, str::from_utf8(object), members.len())
+        else {
+            return Err(NOT_JSON);
+        };
+        let text = text.to_owned();
+        Ok((!members.is_empty()).then_some(Self { text, members }))
     }
 
-    /// A member's raw value, unless it is absent or null.
+    /// `None` if there are no params.
+    pub(super) fn as_json(&self) -> Option<&str> {
+        (!self.members.is_empty()).then_some(&self.text)
+    }
+
+    /// Each member's name and raw value.
+    pub(super) fn members(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {
+        let members = self.members.iter();
+        members.map(|member| {
+            (
+                &self.text[member.name.clone()],
+                &self.text[member.value.clone()],
+            )
+        })
+    }
+
+    /// A member's raw value, unless it is absent or null. Of a repeated member the last counts.
     pub(super) fn get(&self, key: &str) -> Option<&str> {
-        self.0
-            .get(key)
-            .map(|value| value.get())
-            .filter(|&value| value != "null")
+        let (_, value) = self.members().rfind(|&(name, _)| name == key)?;
+        (value != "null").then_some(value)
+    }
+
+    /// The params as JSON, with these raw values in the place of any that they had.
+    pub(super) fn with(&self, changes: &[(&str, &dyn Display)]) -> String {
+        let mut json = String::with_capacity(self.text.len() + USUAL_LENGTH / 2);
+        let is_kept = |&(name, _): &(&str, _)| changes.iter().all(|&(other, _)| other != name);
+        json.push('{');
+        for (name, value) in self.members().filter(is_kept) {
+            json.extend(["\"", name, "\":", value, ","]);
+        }
+        for (name, value) in changes {
+            let _ = write!(json, "\"{name}\":{value},");
+        }
+        json.truncate(json.trim_end_matches(',').len());
+        json + "}"
     }
 
     /// How many of the prompt's tokens prefill found in its cache. Releases before 0.31 do not say.
@@ -46,5 +98,47 @@ impl PrefillParams {
 }
 
 pub(super) fn to_json(params: &impl serde::Serialize) -> String {
-    serde_json::to_string(params).expect("params have only string keys")
+    let mut json = Vec::with_capacity(USUAL_LENGTH);
+    serde_json::to_writer(&mut json, params).expect("params have only string keys");
+    String::from_utf8(json).expect("JSON is UTF-8")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn find(params: &str) -> Result<Option<PrefillParams>, Fault> {
+        let inner = r#"{"kv_transfer_params":{"inner":1}}"#;
+        PrefillParams::find(
+            format!(r#"{{"kv_transfer_params": {params}, "a":{inner}}}"#).as_bytes(),
+        )
+    }
+
+    #[test]
+    fn values_pass_on_as_they_were_written_unless_they_are_replaced() {
+        let text = r#"{ "a": 0.70, "b":null, "c":[1, {"b":"é,"}], "b": 1e3 }"#;
+        let params = find(text).unwrap().unwrap();
+        assert_eq!(
+            (params.as_json(), params.get("b")),
+            (Some(text), Some("1e3"))
+        );
+        assert_eq!(
+            params.with(&[("b", &2), ("d", &"null")]),
+            r#"{"a":0.70,"c":[1, {"b":"é,"}],"b":2,"d":null}"#
+        );
+    }
+
+    #[test]
+    fn empty_params_are_none_and_anything_but_a_small_object_is_a_fault() {
+        for params in ["null", "{}", "{ }"] {
+            assert!(find(params).unwrap().is_none(), "{params}");
+        }
+        let members = |count| format!("{{{}}}", vec![r#""a":1"#; count].join(","));
+        assert!(find(&members(MAX_MEMBERS)).is_ok());
+        for params in ["[]", "3", r#"{"a":}"#, "{", &members(MAX_MEMBERS + 1)] {
+            assert_eq!(find(params).err(), Some(NOT_JSON), "{params}");
+        }
+        let not_utf8 = PrefillParams::find(b"{\"kv_transfer_params\":{\"a\":\"\xff\"}}");
+        assert!(not_utf8.is_err());
+    }
 }

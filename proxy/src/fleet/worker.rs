@@ -18,7 +18,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    HealthStatus, LegCounts, Load, LoadReport, Origin, WorkerId, WorkerSpec,
+    HealthStatus, LegCounts, Load, LoadReport, MoriioSpec, Origin, WorkerId, WorkerSpec,
     failed_pairs::FailedPairs, model_check::ModelChecks, speed::Speed, worker_state::WorkerState,
 };
 use crate::{hash, kernel::WorkerCounter, lock};
@@ -33,6 +33,8 @@ pub(crate) struct Worker {
     /// `host:port` and any path, for logs and labels.
     pub name: String,
     pub host_header: HeaderValue,
+    /// As it goes into a request's id. It is empty unless the worker uses MoRI-IO.
+    pub zmq_address: String,
     pub traffic: Option<Arc<WorkerCounter>>,
     pub(super) origin: Origin,
     pub legs: AtomicU64,
@@ -73,6 +75,7 @@ impl Worker {
             id: WorkerId::next(),
             host_header: HeaderValue::try_from(spec.endpoint.authority())
                 .expect("an endpoint is plain ASCII"),
+            zmq_address: spec.moriio.iter().map(MoriioSpec::zmq_address).collect(),
             loads: (0..spec.dp_size).map(load).collect(),
             load_changes: OnceLock::new(),
             name,
