@@ -29,6 +29,8 @@ pub(crate) struct Changes<'a> {
 }
 
 type Change<'a> = (Key, Option<&'a str>);
+/// The most changes that one leg makes to the body's own members.
+const MAX_CHANGES: usize = 10;
 
 /// Prefill keeps its blocks only if it ends by length, so its token must not count as a stop.
 const ONE_TOKEN: &[Change<'_>] = &[(Key::MaxTokens, Some("1")), (Key::MinTokens, Some("1"))];
@@ -46,7 +48,7 @@ const THINKING_WITHOUT_BUDGET: Change<'_> = (Key::Thinking, Some(r#"{"type":"ada
 
 impl JsonBody {
     pub fn leg(&self, api: Api, output: Output, changes: Changes<'_>) -> Chunks {
-        let (mut members, mut sampling_params) = (Vec::new(), Vec::new());
+        let (mut members, mut sampling_params) = (Vec::with_capacity(MAX_CHANGES), Vec::new());
         if output != Output::AsAsked {
             members.extend([(Key::Stream, Some("false")), (Key::StreamOptions, None)]);
             match api {

@@ -21,11 +21,6 @@ impl Chunks {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
-
-    /// `chunk` must not be empty.
-    pub fn prepend(&mut self, chunk: Bytes) {
-        self.0.push_front(chunk);
-    }
 }
 
 impl Buf for Chunks {

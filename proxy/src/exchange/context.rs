@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
 
-use super::{admission::Admission, retry::RetryBudget, upload::UploadLimits};
+use super::{admission::Admission, retry::RetryBudget, spare_buffers, upload::UploadLimits};
 use crate::{
     config::Config,
     connector::Connector,
@@ -74,6 +74,7 @@ impl ShardContext {
     /// Call this once a second.
     pub fn tick(&self) {
         self.upstream.close_idle_connections();
+        spare_buffers::release();
         self.metrics.waiting.publish();
         self.retry_budget.refill_for_a_second();
     }

@@ -16,8 +16,20 @@ pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id"
 pub(super) const SESSION: HeaderName = HeaderName::from_static("x-session-id");
 pub(super) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 
+static HOP_BY_HOP: [HeaderName; 9] = [
+    CONNECTION,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+    PROXY_AUTHENTICATE,
+    PROXY_AUTHORIZATION,
+    TE,
+    TRAILER,
+    TRANSFER_ENCODING,
+    UPGRADE,
+];
+
 pub(super) fn set_request_id(headers: &mut HeaderMap, id: AttemptId) {
-    let id = HeaderValue::try_from(id.to_string()).expect("hex digits are ASCII");
+    let id = HeaderValue::from_bytes(&id.digits()).expect("hex digits are ASCII");
     headers.insert(REQUEST_ID, id);
 }
 
@@ -27,40 +39,33 @@ pub(super) fn is_event_stream(headers: &HeaderMap) -> bool {
 }
 
 pub(super) fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    let listed = headers
-        .get_all(CONNECTION)
-        .iter()
-        .filter_map(|value| value.to_str().ok());
-    let listed = listed.flat_map(|names| names.split(','));
-    let listed: Vec<HeaderName> = listed.filter_map(|name| name.trim().parse().ok()).collect();
-    let fixed = [
-        CONNECTION,
-        HeaderName::from_static("keep-alive"),
-        HeaderName::from_static("proxy-connection"),
-        PROXY_AUTHENTICATE,
-        PROXY_AUTHORIZATION,
-        TE,
-        TRAILER,
-        TRANSFER_ENCODING,
-        UPGRADE,
-    ];
-    for name in listed.into_iter().chain(fixed) {
-        headers.remove(name);
-    }
+    strip(headers, &[]);
 }
 
 /// Keeps the client's end-to-end headers, except the two that steer a transfer. `Accept-Encoding`
 /// goes too, because the proxy has to read the answer.
 pub(super) fn keep_forwardable(headers: &mut HeaderMap) {
-    strip_hop_by_hop(headers);
-    for name in [
+    static OURS: [HeaderName; 6] = [
         REQUEST_ID,
         RANK,
         HOST,
         CONTENT_LENGTH,
         EXPECT,
         ACCEPT_ENCODING,
-    ] {
+    ];
+    strip(headers, &OURS);
+}
+
+/// Removes the hop-by-hop headers, and `others`. A message has few of these, so going through its
+/// names costs less than looking up each of them.
+fn strip(headers: &mut HeaderMap, others: &[HeaderName]) {
+    let lines: Vec<_> = headers.get_all(CONNECTION).iter().cloned().collect();
+    let lines = lines.iter().filter_map(|line| line.to_str().ok());
+    for name in lines.flat_map(|names| names.split(',')) {
+        headers.remove(name.trim());
+    }
+    let is_unwanted = |name: &&HeaderName| HOP_BY_HOP.contains(name) || others.contains(name);
+    while let Some(name) = headers.keys().find(is_unwanted).cloned() {
         headers.remove(name);
     }
 }

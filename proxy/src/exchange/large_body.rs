@@ -7,7 +7,7 @@ use tokio::{runtime::Handle, task::spawn_blocking};
 use crate::{body::ScanError, error::Error};
 
 /// Scanning or freeing this much takes about a quarter of a millisecond.
-const HUGE: usize = 2 << 20;
+pub(super) const HUGE: usize = 2 << 20;
 
 pub(super) async fn scan<T: Send + 'static>(
     bytes: Bytes,
@@ -24,8 +24,7 @@ pub(super) async fn scan<T: Send + 'static>(
 
 pub(super) fn free(bytes: Vec<u8>) {
     // Starting a helper can panic, and a panic during another would end the process.
-    if bytes.len() >= HUGE
-        && !std::thread::panicking()
+    if !std::thread::panicking()
         && let Ok(runtime) = Handle::try_current()
     {
         runtime.spawn_blocking(|| drop(bytes));

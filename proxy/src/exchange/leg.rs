@@ -84,12 +84,12 @@ impl<'a> LegSender<'a> {
         connection: Connection,
         slot: &Slot,
         pins_rank: bool,
-        request_id: &str,
+        request_id: String,
         body: Chunks,
     ) -> impl Future<Output = Result<Response<Reply>, LegError>> + use<> {
         let (worker, request) = (slot.worker(), self.request);
         worker.legs.fetch_add(1, Relaxed);
-        let request_id = HeaderValue::from_str(request_id).expect("our ids are plain ASCII");
+        let request_id = HeaderValue::try_from(request_id).expect("our ids are plain ASCII");
         let rank = (pins_rank && slot.member.has_several_ranks()).then_some(slot.rank);
         let rank_header = rank.map(|_| slot.rank_header().into());
         let span = self.parent_span.map(|parent| {
@@ -135,7 +135,7 @@ impl<'a> LegSender<'a> {
                     ..Changes::default()
                 },
             );
-            let response = self.send(connection, slot, pins_rank, &request_id, body);
+            let response = self.send(connection, slot, pins_rank, request_id, body);
             let mut response = response.await?;
             if matches!(request.how, Forward::Passed)
                 && response.status().is_success()

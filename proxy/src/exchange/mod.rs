@@ -23,6 +23,7 @@ mod redact;
 mod relay;
 mod request;
 mod retry;
+mod spare_buffers;
 mod stale_models;
 mod stored;
 mod transfer;

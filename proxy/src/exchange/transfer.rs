@@ -185,7 +185,7 @@ impl Transfer {
         let (report_hits, hits) = PrefillHits::channel();
         self.hits = Some(hits);
         let predicted_hits = self.predicted_hits;
-        let response = sender.send(to, &pair.prefill, true, &id, body);
+        let response = sender.send(to, &pair.prefill, true, id, body);
         let work_ahead = pair.prefill.load.work_left(Now::read());
         self.prefill = Prefill::Running(Box::pin(async move {
             let sent = Instant::now();
@@ -276,7 +276,7 @@ impl Transfer {
         let params = connector.decode_params(pair, self.prefill.params());
         let changes = self.changes(sender, &pair.decode, params.as_deref());
         let body = request.leg_body(output, &id, self.mark, changes);
-        let response = sender.send(to, &pair.decode, true, &id, body);
+        let response = sender.send(to, &pair.decode, true, id, body);
         let format = request.event_format();
         let streams = request.streams && output == Output::AsAsked;
         let hold = self.read_limit(streams && request.api() != Some(Api::Responses));

@@ -24,7 +24,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::large_body;
+use super::{large_body, spare_buffers};
 use crate::{
     config::Config,
     error::Error,
@@ -183,7 +183,7 @@ impl Buffer {
         let fits = budget.add(budget.used.load(Relaxed), announced);
         fits.ok_or_else(out_of_budget)?;
         Ok(Self {
-            bytes: Vec::with_capacity(announced.min(TRUSTED_LENGTH)),
+            bytes: spare_buffers::take(announced.min(TRUSTED_LENGTH)),
             budget: budget.clone(),
         })
     }
@@ -213,6 +213,10 @@ impl AsRef<[u8]> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.budget.used.fetch_sub(self.bytes.len(), Relaxed);
-        large_body::free(std::mem::take(&mut self.bytes));
+        let bytes = std::mem::take(&mut self.bytes);
+        match bytes.len() {
+            ..large_body::HUGE => spare_buffers::put(bytes),
+            _ => large_body::free(bytes),
+        }
     }
 }

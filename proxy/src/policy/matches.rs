@@ -56,6 +56,7 @@ impl<'a> Matches<'a> {
             widespread: None,
             first_new_block: prefixes.prompt_hash,
         };
+        index.prefetch(prefixes);
         for &prefix in prefixes.blocks().iter().rev() {
             let mut holders = 0;
             for entry in index.holders(prefix.hash) {

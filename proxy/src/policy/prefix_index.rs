@@ -3,7 +3,10 @@
 //! A prefix's bucket lists the caches that hold it, latest first. Shards that write one bucket at the
 //! same time may lose or repeat an entry, which at worst costs a cache hit.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    hint::black_box,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use super::{
     changes::Change,
@@ -78,6 +81,16 @@ impl PrefixIndex {
     fn bucket(&self, prefix: u64) -> &[AtomicU64] {
         let index = ((u128::from(prefix) * self.buckets as u128) >> 64) as usize;
         &self.words[self.start + index * WAYS..][..WAYS]
+    }
+
+    /// Brings a prompt's buckets into the CPU's cache. No branch depends on these reads, so their
+    /// misses overlap.
+    pub fn prefetch(&self, prefixes: &Prefixes) {
+        let buckets = prefixes
+            .blocks()
+            .iter()
+            .map(|prefix| self.bucket(prefix.hash));
+        black_box(buckets.fold(0, |all, bucket| all | bucket[0].load(Relaxed)));
     }
 
     /// The caches that were last given a prefix. If they fill the bucket, [`Self::earlier_holder`]

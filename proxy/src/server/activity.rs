@@ -52,6 +52,8 @@ pub(super) struct Activity {
     phase: Cell<Phase>,
     /// Set while a write is waiting for the client to read.
     blocked_since: Cell<Option<Instant>>,
+    /// How long the request said that its body is.
+    announced: Cell<u64>,
     /// It is kept here rather than in hyper, so that it can outlast hyper's connection.
     body: RefCell<Option<ClientBody>>,
     /// Holds up a drain until the response's last byte has been written.
@@ -63,6 +65,7 @@ impl Activity {
         Self {
             phase: Cell::new(Phase::Opened(Instant::now())),
             blocked_since: Cell::new(None),
+            announced: Cell::new(0),
             body: RefCell::new(None),
             work: Cell::new(None),
         }
@@ -78,9 +81,18 @@ impl Activity {
         matches!(self.phase.get(), Phase::Opened(_) | Phase::Idle(_))
     }
 
-    pub fn request_began(&self, work: TaskTrackerToken) {
+    pub fn request_began(&self, work: TaskTrackerToken, announced: u64) {
         self.phase.set(Phase::Serving);
         self.work.set(Some(work));
+        self.announced.set(announced);
+    }
+
+    /// The length of the body that is being read, or 0 if that is unknown.
+    pub fn announced_length(&self) -> u64 {
+        match self.phase.get() {
+            Phase::Serving => self.announced.get(),
+            _ => 0,
+        }
     }
 
     /// Keeps the body, and returns what hyper gets in its place.

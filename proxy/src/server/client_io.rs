@@ -12,17 +12,17 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use super::activity::Activity;
 
-/// A read that fills hyper's 8 KiB buffer doubles it, and the connection keeps it. So the start of a
-/// request is read in smaller pieces, and only a long request gets a larger buffer.
-const SMALL_READ: usize = (8 << 10) - 1;
-const SMALL_READS_UP_TO: usize = 64 << 10;
+/// A read that fills hyper's 8 KiB buffer doubles it, and the connection keeps it. So a request
+/// is read in smaller pieces, unless it is known to be long.
+const SMALL_READ: u64 = (8 << 10) - 1;
+const SMALL_READS_UP_TO: u64 = 64 << 10;
 
 pub(super) struct ClientIo<T> {
     pub io: T,
     pub activity: Rc<Activity>,
     /// The start of the next request, if it came before the response had ended.
     unread: Bytes,
-    request_bytes: usize,
+    request_bytes: u64,
 }
 
 impl<T: AsyncRead + Unpin> ClientIo<T> {
@@ -66,8 +66,9 @@ impl<T: AsyncRead + Unpin> AsyncRead for ClientIo<T> {
         if this.activity.is_between_requests() {
             this.request_bytes = 0;
         }
-        let limit = match this.request_bytes < SMALL_READS_UP_TO {
-            true => SMALL_READ as u64,
+        let length = this.request_bytes.max(this.activity.announced_length());
+        let limit = match length < SMALL_READS_UP_TO {
+            true => SMALL_READ,
             false => u64::MAX,
         };
         let before = buffer.filled().len();
@@ -78,7 +79,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for ClientIo<T> {
             buffer.put_slice(&this.unread[..length]);
             this.unread.advance(length);
         }
-        this.request_bytes += buffer.filled().len() - before;
+        this.request_bytes += (buffer.filled().len() - before) as u64;
         this.activity.note_read();
         Poll::Ready(Ok(()))
     }

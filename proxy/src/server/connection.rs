@@ -11,7 +11,7 @@ use std::{
 use futures_util::FutureExt;
 use hyper::{
     Request, Response,
-    body::Incoming,
+    body::{Body, Incoming},
     header::{CONNECTION, HeaderValue, ORIGIN},
     http::request::Parts,
     server::conn::http1,
@@ -111,8 +111,9 @@ async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
 ) -> Option<(ClientIo<T>, Option<Detachable>)> {
     let (server, activity) = (&shard.server, &client.activity.clone());
     let detachable = &Cell::new(None);
-    let service = service_fn(|request| {
-        activity.request_began(server.exchanges.work.token());
+    let service = service_fn(|request: Request<Incoming>| {
+        let announced = request.body().size_hint().lower();
+        activity.request_began(server.exchanges.work.token(), announced);
         let allowed = Detachable::for_request(&request);
         // Boxed, so that an idle connection does not keep the room for it.
         Box::pin(handle(shard, peer, request).map(move |response| {

@@ -2,7 +2,7 @@
 //!
 //! Finding a series by its name and labels costs more than recording to it, so each is found once.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, ptr};
 
 use metrics::{Counter, Histogram, Label};
 
@@ -30,9 +30,12 @@ impl<T> Handles<T> {
     ) {
         let key = [0, 1].map(|index| values.get(index).copied().unwrap_or_default());
         let mut known = self.known.borrow_mut();
+        // Labels are literals, so addresses tell them apart. Equal ones at two addresses get two
+        // handles of the same series.
+        let is_same = |other: &[&str; 2]| (0..2).all(|at| ptr::eq(other[at], key[at]));
         let index = known
             .iter()
-            .position(|(other, _)| *other == key)
+            .position(|(other, _)| is_same(other))
             .unwrap_or_else(|| {
                 let labels = self
                     .labels

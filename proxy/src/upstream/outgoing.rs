@@ -9,20 +9,18 @@ use std::{
 use bytes::Buf;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::{
-    body::Chunks,
-    runtime::{BYTES_PER_TURN, NextTurn},
-};
+use super::http1::Encoded;
+use crate::runtime::{BYTES_PER_TURN, NextTurn};
 
 pub(super) struct Outgoing {
-    unsent: Chunks,
+    unsent: Encoded,
     /// The bytes that may still be written in this turn.
     allowance: usize,
     next_turn: Option<NextTurn>,
 }
 
 impl Outgoing {
-    pub fn new(unsent: Chunks) -> Self {
+    pub fn new(unsent: Encoded) -> Self {
         Self {
             unsent,
             allowance: BYTES_PER_TURN,
@@ -36,7 +34,7 @@ impl Outgoing {
         to: &mut (impl AsyncWrite + Unpin),
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
-        while !self.unsent.is_empty() {
+        while self.unsent.has_remaining() {
             if self.allowance == 0 {
                 let next_turn = self.next_turn.get_or_insert_with(NextTurn::new);
                 ready!(Pin::new(next_turn).poll(cx));

@@ -14,4 +14,5 @@ pub(crate) use self::request::Request;
 pub(super) use self::{
     body::{BodyDecoder, Status},
     head::HeadParser,
+    request::Encoded,
 };

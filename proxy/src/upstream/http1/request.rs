@@ -1,7 +1,8 @@
 //! Writes a request as the bytes that a worker receives.
 
-use std::io::Write;
+use std::io::{Cursor, Write};
 
+use bytes::{Buf, buf::Chain};
 use hyper::{
     HeaderMap, Method,
     header::{HeaderName, HeaderValue},
@@ -12,6 +13,8 @@ use crate::body::Chunks;
 
 /// Most heads fit in this, so that they take one allocation.
 const USUAL_HEAD: usize = 512;
+
+pub(crate) type Encoded = Chain<Cursor<Vec<u8>>, Chunks>;
 
 /// A head is only ever made of hyper's checked types, so no value can add a line to it.
 pub(crate) struct Request {
@@ -53,12 +56,11 @@ impl Request {
         own.for_each(|(name, value)| self.add_header(name, value));
     }
 
-    pub fn encode(mut self) -> Chunks {
+    pub fn encode(mut self) -> Encoded {
         if !self.body.is_empty() {
             let _ = write!(self.head, "content-length: {}\r\n", self.body.len());
         }
         self.head.extend_from_slice(b"\r\n");
-        self.body.prepend(self.head.into());
-        self.body
+        Buf::chain(Cursor::new(self.head), self.body)
     }
 }

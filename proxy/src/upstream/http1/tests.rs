@@ -1,4 +1,4 @@
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use hyper::{
     HeaderMap, Method,
     header::{AUTHORIZATION, CONTENT_LENGTH, COOKIE, HOST, HeaderValue},
@@ -132,7 +132,7 @@ fn the_proxys_headers_replace_every_line_of_the_clients() {
         &HeaderMap::from_iter(passed),
     );
     assert_eq!(
-        String::from_utf8(request.encode().flatten().collect()).unwrap(),
+        std::io::read_to_string(request.encode().reader()).unwrap(),
         "POST /v1/x?y=z HTTP/1.1\r\nhost: worker\r\ncookie: a\r\ncookie: b\r\n\
          authorization: own\r\ncontent-length: 2\r\n\r\n{}"
     );
