@@ -64,14 +64,14 @@ fn works() -> [Work; 10] {
             "CPU per request: 512 KiB of text with escapes",
             "µs",
             CpuPerRequest,
-            requests(text_prompt(512 << 10), 4, 75),
+            requests(text_prompt(512 << 10), 4, 300),
             "",
         ),
         work(
             "CPU per request: 128k token ids",
             "µs",
             CpuPerRequest,
-            requests(id_prompt(128 << 10), 4, 20),
+            requests(id_prompt(128 << 10), 4, 100),
             "",
         ),
         work(
