@@ -13,6 +13,7 @@ mod decode_cache;
 mod deploy;
 mod discovery;
 mod drains;
+mod early_connections;
 mod ejection;
 mod fleet_takeover;
 mod groups;

@@ -22,7 +22,7 @@ use crate::{
     error::{Blame, Deadline, Fault, LegError},
     fleet::{Cost, Now, Reservation, Slot},
     planner::{PlannedLeg, TransferPlan},
-    upstream::{Connection, Reuse},
+    upstream::{Connection, EarlyConnection, Reuse},
 };
 
 /// Prefill's answer may list every token of the prompt.
@@ -107,7 +107,8 @@ impl Transfer {
         self.after_warming = warms_decode.then_some(decode.cost);
         self.pair.decode = decode.placement.slot.clone();
         self.mark = WorkerMark::of(self.pair.decode.worker());
-        let result = timeout_at(self.limit.at, self.fetch(sender, decode.reserve(), reuse)).await;
+        let (deadline, early) = (self.limit.at, EarlyConnection::Absent);
+        let result = timeout_at(deadline, self.fetch(sender, early, decode.reserve(), reuse)).await;
         result.unwrap_or_else(|_| Err(self.time_out()))
     }
 
@@ -121,16 +122,22 @@ impl Transfer {
         let to_prefill = self.connect(&self.pair.prefill, reuse).await?;
         match self.order {
             Order::Serial => {
-                // On a retry this may be the last prefill allowed, so decode must be reachable.
-                if reuse == Reuse::Never {
-                    self.connect(&self.pair.decode, reuse).await?;
-                }
+                let decode = &self.pair.decode;
+                let mut early = match reuse {
+                    Reuse::Allowed => self.context.upstream.connect_early(decode.worker()),
+                    // On a retry this may be the last prefill allowed, so decode must be reachable.
+                    Reuse::Never => EarlyConnection::opened(self.connect(decode, reuse).await?),
+                };
                 self.send_prefill(sender, to_prefill, prefill_load);
-                let answer = self.prefill.end().await;
+                let answer = tokio::select! {
+                    biased;
+                    answer = self.prefill.end() => answer,
+                    never = early.advance() => match never {},
+                };
                 if let Some(ended) = self.check_prefill(answer) {
                     return ended;
                 }
-                self.fetch(sender, decode_load, reuse).await
+                self.fetch(sender, early, decode_load, reuse).await
             }
             Order::Concurrent => {
                 let to_decode = self.connect(&self.pair.decode, reuse).await?;
@@ -149,10 +156,19 @@ impl Transfer {
         }
     }
 
-    /// Sends the decode leg once prefill holds the blocks. It connects only now, because workers
-    /// close idle connections.
-    async fn fetch(&mut self, sender: LegSender<'_>, load: Reservation, reuse: Reuse) -> Attempt {
-        let to_decode = self.connect(&self.pair.decode, reuse).await?;
+    /// Sends the decode leg once prefill holds the blocks.
+    async fn fetch(
+        &mut self,
+        sender: LegSender<'_>,
+        early: EarlyConnection,
+        load: Reservation,
+        reuse: Reuse,
+    ) -> Attempt {
+        let decode = &self.pair.decode;
+        let to_decode = match early.finish().await {
+            Some(result) => result.map_err(|error| LegFailure::new(decode.worker(), error))?,
+            None => self.connect(decode, reuse).await?,
+        };
         let Some(cost) = self.after_warming else {
             self.send_decode(sender, to_decode, load, Output::AsAsked);
             return self.wait_for_decode().await;

@@ -5,6 +5,7 @@ use std::{rc::Rc, sync::Arc};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
 use hyper::{
     HeaderMap, Method, StatusCode,
     header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderName, HeaderValue},
@@ -15,7 +16,8 @@ use tokio::time::timeout;
 use tokio_util::either::Either;
 
 use super::{
-    connection::HttpConnection, dial, http1::Request, pool::Pool, reply::Connection, tls::Tls,
+    connection::HttpConnection, dial, early::EarlyConnection, http1::Request, pool::Pool,
+    reply::Connection, tls::Tls,
 };
 use crate::{
     body::Chunks,
@@ -62,10 +64,25 @@ impl Upstream {
         {
             return Ok(Connection::new(http, self.pool.clone()));
         }
+        self.open(worker).await
+    }
+
+    /// Begins a connection for a later leg, unless the pool has one.
+    pub fn connect_early(&self, worker: &Arc<Worker>) -> EarlyConnection {
+        match self.pool.has_any(worker.id) {
+            true => EarlyConnection::Absent,
+            false => EarlyConnection::Connecting(self.open(worker)),
+        }
+    }
+
+    /// Boxed, so that a request's future need not have room for a TLS handshake.
+    fn open(&self, worker: &Arc<Worker>) -> LocalBoxFuture<'static, Result<Connection, LegError>> {
+        let (worker, pool) = (worker.clone(), self.pool.clone());
         let credentials = self.credentials.load_full();
-        // Boxed, so that a request's future need not have room for a TLS handshake.
-        let http = Box::pin(dial::open(worker, &credentials.tls)).await?;
-        Ok(Connection::new(http, self.pool.clone()))
+        Box::pin(async move {
+            let http = dial::open(&worker, &credentials.tls).await?;
+            Ok(Connection::new(http, pool))
+        })
     }
 
     /// The `Authorization` header that `--api-key` puts on every request.

@@ -145,13 +145,18 @@ impl HttpConnection {
         self.first_data.is_none() && matches!(self.body_status(), Status::Ended | Status::EndedLast)
     }
 
-    /// Whether the connection can take a request. This notices a close that came while it was idle.
+    /// Whether the connection can take another request.
     pub fn is_idle(&mut self) -> bool {
         let has_ended_in_order =
             self.is_reusable && self.outgoing.is_none() && self.body_status() == Status::Ended;
+        has_ended_in_order && self.is_quiet()
+    }
+
+    /// False if the worker has closed the connection, or has sent something unasked.
+    pub fn is_quiet(&mut self) -> bool {
         // Tokio would report no input if this task had used up its share of polls.
         let input = unconstrained(poll_fn(|cx| read_buffer::poll_read(&mut self.stream, cx)));
-        has_ended_in_order && input.now_or_never().is_none()
+        input.now_or_never().is_none()
     }
 
     /// Goes on with the request, and waits for input unless the worker will never send any. Returns

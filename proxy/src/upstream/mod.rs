@@ -6,6 +6,7 @@ mod addresses;
 mod client;
 mod connection;
 mod dial;
+mod early;
 pub(crate) mod http1;
 mod names;
 mod outgoing;
@@ -20,6 +21,7 @@ pub(crate) mod zmq;
 
 pub(crate) use self::{
     client::{Reuse, Upstream, WorkerCredentials},
+    early::EarlyConnection,
     read_buffer::MAX_PIECE,
     reply::{Connection, Reply},
     silence::MAX_SILENCE,

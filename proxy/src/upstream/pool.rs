@@ -12,7 +12,7 @@ use crate::fleet::WorkerId;
 
 /// Workers close a connection that has been idle for 5 s. Staying a second under that keeps a leg
 /// from being sent just as the worker closes.
-const MAX_IDLE: Duration = Duration::from_secs(4);
+pub(super) const MAX_IDLE: Duration = Duration::from_secs(4);
 /// An idle connection costs a descriptor here, and one on the worker.
 const MAX_IDLE_PER_WORKER: usize = 256;
 
@@ -35,6 +35,11 @@ impl Pool {
             }
         }
         None
+    }
+
+    pub fn has_any(&self, worker: WorkerId) -> bool {
+        let pool = self.0.borrow();
+        pool.get(&worker).is_some_and(|idle| !idle.is_empty())
     }
 
     /// Takes a connection whose answer was read to its end.

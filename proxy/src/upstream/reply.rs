@@ -29,6 +29,10 @@ impl Connection {
         Self { http, pool }
     }
 
+    pub(super) fn is_quiet(&mut self) -> bool {
+        self.http.is_quiet()
+    }
+
     /// The span ends when the reply is dropped.
     pub async fn send(
         mut self,
