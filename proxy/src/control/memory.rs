@@ -6,7 +6,7 @@ use std::fs;
 
 use crate::{kernel, server::Server};
 
-/// Roughly what a client's connection and its stream take.
+/// Roughly what a connection takes while hyper serves it. A quiet stream takes less.
 const BYTES_PER_CONNECTION: i64 = 24 << 10;
 const WORTH_RETURNING: i64 = 8 << 20;
 
