@@ -107,11 +107,13 @@ async fn the_budget_for_bodies_bounds_resident_memory_which_falls_after_a_burst(
 #[tokio::test]
 async fn blocks_are_freed_although_the_proxy_has_run_out_of_descriptors() {
     let cluster = cluster(Mode::Read, &["--prefill-ms 1000"], &[""], "").await;
+    // With an idle connection to decode at hand, a shard makes no others while prefill runs.
+    cluster.assert_serves(Api::Completions, true).await;
     let (process, mut clients) = (&cluster.proxy.process, Vec::new());
     for _ in 0..30 {
         clients.push(begin(&cluster.proxy, 5, true).await);
     }
-    until_legs(&cluster.prefill[0], 30).await;
+    until_legs(&cluster.prefill[0], 31).await;
     // No descriptor is left for a decode leg, or for the clean-up that follows its failure.
     let open = std::fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap();
     let open: Vec<u64> = open

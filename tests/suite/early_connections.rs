@@ -4,7 +4,7 @@ use crate::support::*;
 
 #[tokio::test]
 async fn decode_is_connected_but_gets_nothing_until_prefill_has_answered() {
-    let cluster = cluster(Mode::NixlPull, &["--token-us 600000000"], &[""], "").await;
+    let cluster = cluster(Mode::NixlPull, &["--prefill-ms 600000"], &[""], "").await;
     let connections = &cluster.decode[0].observed().connections;
     let before = connections.get();
     let mut clients = Vec::new();
@@ -21,14 +21,9 @@ async fn decode_is_connected_but_gets_nothing_until_prefill_has_answered() {
 
 #[tokio::test]
 async fn a_prefill_that_outlasts_decodes_keep_alive_needs_no_retry() {
-    // The prompt's 100 tokens take 6 s, and a worker closes an idle connection after 5.
+    // A worker closes a connection that has been idle for 5 s.
     let flags = "--disable-retries";
-    let cluster = cluster(Mode::NixlPull, &["--token-us 60000"], &[""], flags).await;
-    let body = request_body(Api::Generate, &"a".repeat(100), 5, true);
-    let reply = cluster.proxy.post(Api::Generate.path(), &body).await;
-    assert_eq!(
-        reply.generated().await.text,
-        expected_text(Api::Generate, &body, 5)
-    );
+    let cluster = cluster(Mode::NixlPull, &["--prefill-ms 6000"], &[""], flags).await;
+    cluster.assert_serves(Api::Completions, true).await;
     assert_eq!(leg_count(&cluster.prefill), 1);
 }

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! One [`Exchange`] owns the request throughout. It first lives in the future that hyper polls, and
-//! then in the response's body. hyper drops either one when the client leaves, so every way in
+//! then in the response's body. Either one is dropped when the client leaves, so every way in
 //! which a request can end arrives at [`Exchange::settle`].
 
 use std::{
@@ -77,7 +77,7 @@ pub(crate) struct Exchange {
     sent_early_head: Option<Rc<Cell<bool>>>,
 }
 
-/// The body that hyper sends to the client.
+/// The body that is sent to the client.
 pub(crate) type ClientBody = Either<ResponseBody, Box<KeepAlive<ResponseBody>>>;
 
 impl Exchange {
@@ -538,7 +538,7 @@ pub(crate) struct ResponseBody {
 
 impl Body for ResponseBody {
     type Data = Bytes;
-    /// An error makes hyper cut the client's connection. For a body that is not an event stream,
+    /// An error cuts the client's connection. For a body that is not an event stream,
     /// that is the only way left to say that it is incomplete.
     type Error = Fault;
 

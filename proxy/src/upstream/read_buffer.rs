@@ -13,8 +13,7 @@ use std::{
 use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// hyper copies each piece into a buffer that the client's connection then keeps, so pieces stay
-/// this small.
+/// Each piece is copied into a buffer that a slow client's connection keeps, so pieces stay this small.
 pub(crate) const MAX_PIECE: usize = 64 << 10;
 /// The rest of a buffer that cannot be reused yet still serves, while it has this much room.
 const MIN_READ: usize = 8 << 10;
