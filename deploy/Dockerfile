@@ -3,13 +3,13 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release
+RUN rustup component add llvm-tools && cargo xtask pgo
 
 FROM debian:bookworm-slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates libcap2-bin \
     && rm -rf /var/lib/apt/lists/*
-COPY --from=build /src/target/release/pdproxy /usr/local/bin/
+COPY --from=build /src/target/pgo/pdproxy /usr/local/bin/
 # A process that is not root gets the capabilities for eBPF only if they are set on its binary. Such
 # a binary cannot run in a container that lacks them, so they are set on a second copy.
 RUN cp /usr/local/bin/pdproxy /usr/local/bin/pdproxy-ebpf \

@@ -6,6 +6,7 @@ mod ebpf;
 mod fuzz;
 #[cfg(test)]
 mod imports;
+mod pgo;
 mod python;
 mod shell;
 mod vmtest;
@@ -32,6 +33,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Build target/pgo/pdproxy with profile-guided optimization
+    Pgo,
     /// Measure the proxy: `micro` for criterion, or one of the suites that `bench -- --help` lists
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write and --scenario kills|day-two
@@ -59,6 +62,7 @@ fn main() -> Result<()> {
         ),
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
+        Task::Pgo => pgo::build(),
         Task::Bench(rest) if rest.arguments.first().is_some_and(|suite| suite == "micro") => {
             run(cargo("bench --locked --profile tools --package pdproxy --features benchmarks --bench micro --").args(&rest.arguments[1..]))
         }

@@ -1,0 +1,52 @@
+//! Sends a proxy a typical mix of requests, so that an instrumented build can record its profile.
+
+use std::{path::PathBuf, process::Command};
+
+use clap::{Parser, ValueEnum};
+use futures_util::future::join_all;
+use pdproxy_testkit::{
+    bench::load::{Load, id_prompt, text_prompt},
+    harness::{Cluster, Layout},
+    sim::{Api, Mode},
+};
+use rustix::process::Signal;
+
+#[derive(Parser)]
+struct Options {
+    /// The pdproxy binary
+    #[arg(long)]
+    proxy: PathBuf,
+}
+
+async fn train(cluster: &Cluster) {
+    for load in [
+        Load::new(text_prompt(4 << 10), 1, 16, 100),
+        Load::new(text_prompt(16 << 10), 200, 32, 2),
+        Load::new(text_prompt(512 << 10), 4, 2, 10),
+        Load::new(id_prompt(32 << 10), 4, 2, 10),
+    ] {
+        let answered = load.run(cluster.proxy.ports.clients).await;
+        answered.expect("all are answered");
+    }
+    for (api, stream) in Api::ALL
+        .into_iter()
+        .flat_map(|api| [(api, true), (api, false)])
+    {
+        join_all((0..50).map(|_| cluster.assert_serves(api, stream))).await;
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let options = Options::parse();
+    for &mode in Mode::value_variants() {
+        let layout = Layout::new(mode, &["--dp 2"; 2], &["--dp 2 --step-ms 2"; 2]);
+        let command = Command::new(&options.proxy);
+        let launched = Cluster::launch(command, layout.without_records(), "--ebpf off");
+        let mut cluster = launched.await.ready().await;
+        train(&cluster).await;
+        // The profile is written only if the process exits by itself.
+        cluster.proxy.process.signal(Signal::TERM);
+        assert!(cluster.proxy.process.exit().await.success());
+    }
+}

@@ -1,0 +1,80 @@
+//! Builds the proxy with profile-guided optimization.
+//!
+//! Each build records its own profile, so none is committed and none can go stale.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+use crate::shell::{cargo, command, output, run, target_dir};
+
+pub fn build() -> Result<()> {
+    let home = target_dir().join("pgo");
+    let (samples, profile) = (home.join("samples"), home.join("pdproxy.profdata"));
+    let compiler = Compiler::find()?;
+    let profdata = compiler.profdata()?;
+    if samples.exists() {
+        fs::remove_dir_all(&samples)?;
+    }
+
+    let instrumented = compiler.build(&home, "profile-generate", &samples)?;
+    let train =
+        "run --locked --profile tools --package pdproxy-testkit --bin pdproxy-train -- --proxy";
+    run(cargo(train).arg(instrumented))?;
+    run(command(profdata)
+        .args(["merge", "--output"])
+        .args([&profile, &samples]))?;
+
+    let binary = home.join("pdproxy");
+    fs::copy(compiler.build(&home, "profile-use", &profile)?, &binary)?;
+    println!("built {}", binary.display());
+    Ok(())
+}
+
+struct Compiler {
+    host: String,
+    llvm_release: String,
+}
+
+impl Compiler {
+    fn find() -> Result<Self> {
+        let about = output(command("rustc").arg("-vV"))?;
+        let field = |name| {
+            let value = about.lines().find_map(|line| line.strip_prefix(name));
+            let value = value.and_then(|value| value.split('.').next());
+            value.map(str::to_owned).context("rustc -vV lacks a line")
+        };
+        Ok(Self {
+            host: field("host: ")?,
+            llvm_release: field("LLVM version: ")?,
+        })
+    }
+
+    /// The profile's format changes between releases of LLVM, so this must be of the compiler's.
+    fn profdata(&self) -> Result<PathBuf> {
+        let sysroot = output(command("rustc").args(["--print", "sysroot"]))?;
+        let debians = format!("llvm-profdata-{}", self.llvm_release);
+        let rustups = format!("{sysroot}/lib/rustlib/{}/bin/llvm-profdata", self.host);
+        let works = |program: &&String| output(command(program).args(["merge", "--help"])).is_ok();
+        let found = [&rustups, &debians]
+            .into_iter()
+            .find(works)
+            .map(PathBuf::from);
+        found.with_context(|| format!("{debians} or `rustup component add llvm-tools` is needed"))
+    }
+
+    /// Naming the target keeps the option away from build scripts. Returns the binary.
+    fn build(&self, home: &Path, option: &str, path: &Path) -> Result<PathBuf> {
+        run(cargo("build --locked --release --package pdproxy")
+            .args(["--target", &self.host, "--target-dir"])
+            .arg(home)
+            .env(
+                "CARGO_ENCODED_RUSTFLAGS",
+                format!("-C{option}={}", path.display()),
+            ))?;
+        Ok(home.join(&self.host).join("release/pdproxy"))
+    }
+}
