@@ -1,5 +1,5 @@
-//! Workers for a large fleet. A simulated worker has a thread of its own, so these only register,
-//! and give every request a fixed answer.
+//! Workers that only register, and give every request a fixed answer. They stand in where simulated
+//! workers would cost too much, as each of those has a thread and parses its prompts.
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -28,12 +28,12 @@ const ONE_TOKEN: &[u8] = b"data: {\"choices\":[{\"text\":\"a\"}]}\n\ndata: [DONE
 
 /// Every other worker is a prefill worker. They stop when this is dropped.
 pub(super) struct CannedWorkers {
-    addresses: Vec<SocketAddr>,
+    pub addresses: Vec<SocketAddr>,
     tasks: JoinSet<()>,
 }
 
 impl CannedWorkers {
-    pub async fn listen(count: u32, adapters: usize) -> Self {
+    pub async fn listen(count: u32, model: &str, adapters: usize) -> Self {
         let (port, metrics) = (free_ports(1), metrics());
         let (mut addresses, mut tasks) = (Vec::new(), JoinSet::new());
         for index in 0..count {
@@ -44,7 +44,7 @@ impl CannedWorkers {
             tasks.spawn(serve(
                 listener,
                 index % 2 == 0,
-                models(index, adapters),
+                models(index, model, adapters),
                 metrics.clone(),
             ));
             addresses.push(address);
@@ -63,13 +63,13 @@ impl CannedWorkers {
 }
 
 /// Each worker has a different choice of the adapters, so that few are served by the same workers.
-fn models(index: u32, adapters: usize) -> Bytes {
+fn models(index: u32, model: &str, adapters: usize) -> Bytes {
     let mut rng = fastrand::Rng::with_seed(index.into());
     let chosen = rng.choose_multiple(0..2 * adapters, adapters).into_iter();
     let cards = chosen.map(
-        |number| json!({"id": format!("adapter-{number}"), "root": "/adapters", "parent": "sim"}),
+        |number| json!({"id": format!("adapter-{number}"), "root": "/adapters", "parent": model}),
     );
-    let cards: Value = [json!({"id": "sim", "root": "/weights"})]
+    let cards: Value = [json!({"id": model, "root": "/weights"})]
         .into_iter()
         .chain(cards)
         .collect();
@@ -97,7 +97,7 @@ async fn serve(listener: TcpListener, is_prefill: bool, models: Bytes, metrics: 
     let mut connections = JoinSet::new();
     while let Ok((stream, _)) = listener.accept().await {
         let (models, metrics) = (models.clone(), metrics.clone());
-        let service = service_fn(move |request: Request<Incoming>| {
+        let service = service_fn(move |mut request: Request<Incoming>| {
             let (kind, body) = match request.uri().path() {
                 "/v1/completions" if is_prefill => (JSON, Bytes::from_static(PREFILLED)),
                 "/v1/completions" => ("text/event-stream", Bytes::from_static(ONE_TOKEN)),
@@ -107,7 +107,7 @@ async fn serve(listener: TcpListener, is_prefill: bool, models: Bytes, metrics: 
                 _ => (JSON, Bytes::new()),
             };
             async move {
-                let _ = request.collect().await;
+                while let Some(Ok(_)) = request.frame().await {}
                 Response::builder()
                     .header(CONTENT_TYPE, kind)
                     .body(Full::new(body))

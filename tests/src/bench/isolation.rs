@@ -2,11 +2,14 @@
 
 use std::{net::SocketAddr, process::Command, thread, time::Duration};
 
+use bytes::Bytes;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::{sync::oneshot, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{load::text_prompt, paced::Listener, subject::Subject, table::Row};
+use super::{
+    canned_workers::CannedWorkers, load::text_prompt, paced::Listener, subject::Subject, table::Row,
+};
 use crate::{
     harness::{Client, Layout},
     sim::Mode,
@@ -19,7 +22,7 @@ const SCRAPE_EVERY: Duration = Duration::from_millis(100);
 /// Runs on a thread that gets the core only when the streams' workers and client do not want it.
 /// Threads that it starts are the same.
 fn when_idle<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
+    work: impl AsyncFnOnce() -> T + Send + 'static,
 ) -> thread::JoinHandle<T> {
     thread::spawn(|| {
         let thread = rustix::thread::gettid().as_raw_nonzero().to_string();
@@ -29,85 +32,100 @@ fn when_idle<T: Send + 'static>(
                 .status()
                 .is_ok_and(|status| status.success())
         );
-        work()
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build();
+        runtime.expect("a runtime").block_on(work())
     })
 }
 
-/// Makes the same request again and again until stopped, and returns how many were answered.
-fn repeat(
+#[derive(Clone)]
+struct Disturbance {
     address: SocketAddr,
     line: &'static str,
-    body: bytes::Bytes,
+    body: Bytes,
     pause: Duration,
-    stop: CancellationToken,
-) -> thread::JoinHandle<usize> {
-    when_idle(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .expect("a runtime");
-        runtime.block_on(async {
-            let mut answered = 0;
-            while !stop.is_cancelled() {
-                let mut client = Client::connect(address).await.expect("the proxy accepts");
-                let reply = client
-                    .send(line, &[], body.clone())
-                    .await
-                    .expect("the proxy answers");
-                assert!(reply.status == 200 && !reply.text().await.is_empty());
-                answered += 1;
-                sleep(pause).await;
-            }
-            answered
-        })
+}
+
+/// Makes the same request again and again until stopped, and returns how many were answered.
+fn repeat(what: Disturbance, stop: CancellationToken) -> thread::JoinHandle<usize> {
+    when_idle(async move || {
+        let mut answered = 0;
+        while !stop.is_cancelled() {
+            let mut client = Client::connect(what.address)
+                .await
+                .expect("the proxy accepts");
+            let reply = client
+                .send(what.line, &[], what.body.clone())
+                .await
+                .expect("the proxy answers");
+            assert!(reply.status == 200 && !reply.text().await.is_empty());
+            answered += 1;
+            sleep(what.pause).await;
+        }
+        answered
     })
 }
 
 pub async fn report(subject: &Subject, rounds: usize) {
     let running = subject.start(Mode::Read, "--pace-us 16000").await;
     let (proxy, ports) = (&running.proxy, running.proxy.ports);
-    // Another model's workers take the huge prompts, and bring the fleet to 1,024 slots.
-    let others = Layout::new(
-        Mode::Read,
-        &["--model big --dp 511"],
-        &["--model big --dp 511"],
-    )
-    .without_records();
-    let _others = when_idle(move || others.start(ports))
+    // Another model's workers bring the fleet to 1,024 slots.
+    let wide = &["--model wide --dp 503"];
+    let wide = Layout::new(Mode::Read, wide, wide).without_records();
+    let _wide = when_idle(async move || wide.start(ports))
         .join()
         .expect("they start");
-    proxy.until_metric("pdproxy_worker_healthy", 4.0).await;
-    let huge = bytes::Bytes::from(
+    // A simulated worker would copy and parse each huge prompt. Its page faults then stall the core
+    // that makes and reads the tokens, and that would count as the proxy's delay.
+    let stop_big = CancellationToken::new();
+    let _stops_big = stop_big.clone().drop_guard();
+    let (tell_address, address) = oneshot::channel();
+    when_idle(async move || {
+        let mut big = CannedWorkers::listen(2, "big", 0).await;
+        let _ = tell_address.send(big.addresses[0]);
+        big.register(ports.discovery);
+        stop_big.cancelled().await;
+    });
+    let big_worker = address.await.expect("they listen");
+    proxy.until_metric("pdproxy_worker_healthy", 6.0).await;
+    let huge = Bytes::from(
         json!({"model": "big", "prompt": text_prompt(16 << 20), "max_tokens": 1}).to_string(),
     );
 
-    let mut rows = [
-        "Undisturbed",
-        "While 16 MiB prompts arrive",
-        "While 1,024 slots are scraped",
-    ]
-    .map(|name| Row::new(name, "ms", 1));
-    let (listener, mut answered) = (Listener::default(), [0; 3]);
+    let prompts_to = |address| Disturbance {
+        address,
+        line: "POST /v1/completions",
+        body: huge.clone(),
+        pause: Duration::ZERO,
+    };
+    let scrapes = Disturbance {
+        address: ports.metrics,
+        line: "GET /metrics",
+        body: Bytes::new(),
+        pause: SCRAPE_EVERY,
+    };
+    let cases = [
+        ("Undisturbed", None),
+        (
+            "While 16 MiB prompts go straight to a worker",
+            Some(prompts_to(big_worker)),
+        ),
+        (
+            "While 16 MiB prompts arrive",
+            Some(prompts_to(ports.clients)),
+        ),
+        ("While 1,024 slots are scraped", Some(scrapes)),
+    ];
+    let mut rows = cases.each_ref().map(|(name, _)| Row::new(name, "ms", 1));
+    let (listener, mut answered) = (Listener::default(), [0; 4]);
     let windows = async {
-        for index in (0..3).cycle().take(3 * rounds) {
+        for index in (0..cases.len()).cycle().take(cases.len() * rounds) {
             let stop = CancellationToken::new();
-            let disturbance = match index {
-                0 => None,
-                1 => Some(repeat(
-                    ports.clients,
-                    "POST /v1/completions",
-                    huge.clone(),
-                    Duration::ZERO,
-                    stop.clone(),
-                )),
-                _ => Some(repeat(
-                    ports.metrics,
-                    "GET /metrics",
-                    Default::default(),
-                    SCRAPE_EVERY,
-                    stop.clone(),
-                )),
-            };
+            let disturbance = cases[index]
+                .1
+                .clone()
+                .map(|what| repeat(what, stop.clone()));
             rows[index].samples[0].push(listener.window(WINDOW).await.p99_delay_ms);
             stop.cancel();
             if let Some(thread) = disturbance {

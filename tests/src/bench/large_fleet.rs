@@ -54,7 +54,7 @@ async fn measure(subject: &Subject, workers: u32, adapters: usize) -> [f64; 4] {
         .await;
     let (process, mut fleet) = (
         &proxy.process,
-        CannedWorkers::listen(workers, adapters).await,
+        CannedWorkers::listen(workers, "sim", adapters).await,
     );
     let (is_over, before) = (take_half_of(subject.core), process.cpu_time());
     fleet.register(proxy.ports.discovery);
@@ -90,7 +90,7 @@ async fn cost_of_request(subject: &Subject, workers: u32) -> [f64; 2] {
     let proxy = subject.spawn(cgroup.as_ref(), Ports::free(), "--log-level info");
     let (proxy, mut fleet) = (
         proxy.started().await,
-        CannedWorkers::listen(workers, 0).await,
+        CannedWorkers::listen(workers, "sim", 0).await,
     );
     fleet.register(proxy.ports.discovery);
     until_joined(&proxy, workers).await;
