@@ -85,6 +85,9 @@ impl Site {
 
 #[tokio::test]
 async fn kernel_counts_each_worker_and_shows_loss_on_that_worker_alone() {
+    if !has_programs(&["nft"]) {
+        return;
+    }
     let Some(cgroup) = privileged() else { return };
     let site = Site::build(
         &cgroup,
@@ -194,6 +197,9 @@ async fn kernel_passes_roce_unchanged_and_keeps_strangers_out() {
 
 #[tokio::test]
 async fn kernel_notices_a_host_that_vanishes_long_before_the_idle_deadline() {
+    if !has_programs(&["nft"]) {
+        return;
+    }
     let Some(cgroup) = privileged() else { return };
     let site = Site::build(&cgroup, "--step-ms 100", "--stream-idle-timeout-secs 3600").await;
     let _inside = site.clients.enter();

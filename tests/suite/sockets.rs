@@ -55,6 +55,9 @@ async fn a_dead_worker_goes_down_although_its_name_has_an_unusable_address() {
 
 #[tokio::test]
 async fn a_worker_is_reached_although_its_first_address_is_silent() {
+    if !has_programs(&["nft"]) {
+        return;
+    }
     let Some(_cgroup) = privileged() else { return };
     let host = Netns::create();
     host.run("nft 'add table ip6 loss; add chain ip6 loss in { type filter hook input priority 0; policy drop; }'");
@@ -87,6 +90,9 @@ async fn a_name_with_a_final_dot_is_served_while_its_lookups_fail() {
 
 #[tokio::test]
 async fn decode_stops_working_for_a_client_whose_host_has_vanished() {
+    if !has_programs(&["nft"]) {
+        return;
+    }
     let Some(_cgroup) = privileged() else { return };
     let [clients, host] = [(); 2].map(|()| Netns::create());
     host.cable(&clients, "front");

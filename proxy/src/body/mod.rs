@@ -22,7 +22,7 @@ pub(crate) use self::{
     leg::{Changes, Output},
     names::model_in_form,
     prompt::{BYTES_PER_TOKEN, Prompt},
-    scan::{RawMember, ScanError, each_member},
+    scan::{HUGE, RawMember, ScanError, each_member},
     shape::DecodeOnlyReason,
     splice::Chunks,
 };

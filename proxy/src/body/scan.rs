@@ -10,6 +10,10 @@ use super::{
     skip,
 };
 
+/// A body of this size is scanned on a helper thread, as that takes a quarter of a millisecond.
+pub(crate) const HUGE: usize = 2 << 20;
+/// The most that one fast path reads. A helper offers its core to the shard this often.
+pub(super) const WINDOW: usize = 512 << 10;
 pub(super) const MAX_DEPTH: usize = 128;
 /// When the fast path stops in a list of numbers, this many bytes are read before it is tried
 /// again.
@@ -35,7 +39,12 @@ pub(crate) enum ScanError {
 type Result<T> = std::result::Result<T, ScanError>;
 
 pub(super) fn object(bytes: &[u8]) -> Result<Object> {
-    Scanner::whole_object(bytes, |scanner| scanner.object(1, true))
+    Scanner::whole_object(bytes, |scanner| {
+        if bytes.len() >= HUGE {
+            scanner.yield_at = 0;
+        }
+        scanner.object(1, true)
+    })
 }
 
 /// Where a member of any name lies. The name has no quotes, and its escapes are not decoded.
@@ -68,6 +77,8 @@ struct Scanner<'a> {
     bytes: &'a [u8],
     at: usize,
     known_members: usize,
+    /// Where the thread next gives up its core.
+    yield_at: usize,
 }
 
 impl<'a> Scanner<'a> {
@@ -77,6 +88,7 @@ impl<'a> Scanner<'a> {
             bytes,
             at: 0,
             known_members: 0,
+            yield_at: usize::MAX,
         };
         if scanner.peek_token() != Some(b'{') {
             return Err(ScanError::NotAnObject);
@@ -91,6 +103,21 @@ impl<'a> Scanner<'a> {
     fn expected(&self, expected: &'static str) -> ScanError {
         let at = self.at;
         ScanError::Syntax { expected, at }
+    }
+
+    /// Once a helper has the core, the scheduler may leave it there for a whole tick of up to 10 ms,
+    /// however low its priority is.
+    #[inline]
+    fn yield_if_due(&mut self, at: usize) {
+        if at >= self.yield_at {
+            self.yield_at = at + WINDOW;
+            std::thread::yield_now();
+        }
+    }
+
+    fn window(&mut self, from: usize) -> &'a [u8] {
+        self.yield_if_due(from);
+        &self.bytes[from..self.bytes.len().min(from + WINDOW)]
     }
 
     fn peek(&self) -> Option<u8> {
@@ -276,7 +303,7 @@ impl<'a> Scanner<'a> {
             if let Some(b'0'..=b'9') = self.peek_token()
                 && self.at >= skip_from
             {
-                self.at += skip::token_ids(&self.bytes[self.at..]);
+                self.at += skip::token_ids(self.window(self.at));
                 skip_from = self.at + SLOW_PATH_BYTES;
             }
             self.value(depth)?;
@@ -286,6 +313,7 @@ impl<'a> Scanner<'a> {
     }
 
     fn value(&mut self, depth: usize) -> Result<()> {
+        self.yield_if_due(self.at);
         match self.peek_token() {
             Some(b'"') => self.string(),
             Some(b'{') => self.object(depth + 1, false).map(drop),
@@ -307,14 +335,18 @@ impl<'a> Scanner<'a> {
     fn string(&mut self) -> Result<()> {
         let start = self.at + 1;
         let mut from = start;
-        while let Some(quote) = memchr::memchr(b'"', &self.bytes[from..]).map(|at| from + at) {
+        while from < self.bytes.len() {
+            let Some(quote) = memchr::memchr(b'"', self.window(from)).map(|at| from + at) else {
+                from += WINDOW;
+                continue;
+            };
             let before = self.bytes[start..quote].iter().rev();
             if before.take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
                 self.at = quote + 1;
                 return Ok(());
             }
             // Text with one escaped quote tends to have many.
-            from = quote + 1 + skip::text(&self.bytes[quote - 1..]);
+            from = quote + 1 + skip::text(self.window(quote - 1));
         }
         self.at = self.bytes.len();
         Err(self.expected("a closing quote"))

@@ -106,6 +106,17 @@ proptest! {
 }
 
 #[test]
+fn a_value_may_end_anywhere_near_the_edge_of_a_window() {
+    for length in super::scan::WINDOW - 3..super::scan::WINDOW + 3 {
+        let text = "a".repeat(length);
+        let ids = format!("[1{}{}]", "0".repeat(length % 2), ",7".repeat(length / 2));
+        for prompt in [format!(r#""{text}""#), format!(r#""\"{text}\"""#), ids] {
+            oracle::check(format!(r#"{{"prompt":{prompt},"request_id":"a"}}"#).as_bytes());
+        }
+    }
+}
+
+#[test]
 fn a_body_with_nothing_to_remove_stays_byte_for_byte() {
     let body =
         " {\r\n \"seed\" : 9007199254740993, \"vllm_xargs\": { \"a\": 0.70 } ,\"b\":-Infinity }\n";

@@ -8,6 +8,7 @@ use crate::{
 };
 
 const NOT_JSON: Fault = Fault::Unusable("an answer that is not the expected JSON");
+const TOO_MANY: Fault = Fault::Unusable("transfer params with more than 1,024 members");
 /// Most params fit in this many members and bytes, so that each list takes one allocation.
 const USUAL_MEMBERS: usize = 16;
 const USUAL_LENGTH: usize = 512;
@@ -39,10 +40,12 @@ impl PrefillParams {
                 members.push(member);
             }
         });
-        let (Ok(()), Ok(text), ..=MAX_MEMBERS) = (scanned, str::from_utf8(object), members.len())
-        else {
+        let (Ok(()), Ok(text)) = (scanned, str::from_utf8(object)) else {
             return Err(NOT_JSON);
         };
+        if members.len() > MAX_MEMBERS {
+            return Err(TOO_MANY);
+        }
         let text = text.to_owned();
         Ok((!members.is_empty()).then_some(Self { text, members }))
     }
@@ -135,7 +138,8 @@ mod tests {
         }
         let members = |count| format!("{{{}}}", vec![r#""a":1"#; count].join(","));
         assert!(find(&members(MAX_MEMBERS)).is_ok());
-        for params in ["[]", "3", r#"{"a":}"#, "{", &members(MAX_MEMBERS + 1)] {
+        assert_eq!(find(&members(MAX_MEMBERS + 1)).err(), Some(TOO_MANY));
+        for params in ["[]", "3", r#"{"a":}"#, "{"] {
             assert_eq!(find(params).err(), Some(NOT_JSON), "{params}");
         }
         let not_utf8 = PrefillParams::find(b"{\"kv_transfer_params\":{\"a\":\"\xff\"}}");

@@ -1,13 +1,19 @@
 //! Keeps a huge request body from delaying the streams that share its shard. Such a body is scanned
 //! and freed on a helper thread.
 
+use std::thread;
+
 use bytes::Bytes;
 use tokio::{runtime::Handle, task::spawn_blocking};
 
-use crate::{body::ScanError, error::Error};
+use super::spare_buffers;
+use crate::{
+    body::{HUGE, ScanError},
+    error::Error,
+};
 
-/// Scanning or freeing this much takes about a quarter of a millisecond.
-pub(super) const HUGE: usize = 2 << 20;
+/// A helper frees this much before it offers its core to the shard.
+const FREED_AT_ONCE: usize = 1 << 20;
 
 pub(super) async fn scan<T: Send + 'static>(
     bytes: Bytes,
@@ -22,11 +28,23 @@ pub(super) async fn scan<T: Send + 'static>(
     scanned.map_err(|error| Error::BadRequest(error.to_string()))
 }
 
+/// Takes the buffer of a body of any size.
 pub(super) fn free(bytes: Vec<u8>) {
+    if bytes.len() < HUGE {
+        return spare_buffers::put(bytes);
+    }
     // Starting a helper can panic, and a panic during another would end the process.
-    if !std::thread::panicking()
+    if !thread::panicking()
         && let Ok(runtime) = Handle::try_current()
     {
-        runtime.spawn_blocking(|| drop(bytes));
+        runtime.spawn_blocking(|| free_in_steps(bytes));
+    }
+}
+
+fn free_in_steps(mut bytes: Vec<u8>) {
+    while bytes.len() > FREED_AT_ONCE {
+        thread::yield_now();
+        bytes.truncate(bytes.len() - FREED_AT_ONCE);
+        bytes.shrink_to_fit();
     }
 }

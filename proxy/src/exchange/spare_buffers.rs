@@ -4,7 +4,7 @@
 use std::{cell::RefCell, ops::Range};
 
 /// The allocator keeps smaller buffers by itself, and larger ones are freed on a helper thread.
-const SIZES: Range<usize> = 64 << 10..super::large_body::HUGE;
+const SIZES: Range<usize> = 64 << 10..crate::body::HUGE;
 /// With this many, a shard keeps at most 8 MiB.
 const MAX_SPARES: usize = 4;
 

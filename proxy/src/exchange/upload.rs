@@ -213,10 +213,6 @@ impl AsRef<[u8]> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.budget.used.fetch_sub(self.bytes.len(), Relaxed);
-        let bytes = std::mem::take(&mut self.bytes);
-        match bytes.len() {
-            ..large_body::HUGE => spare_buffers::put(bytes),
-            _ => large_body::free(bytes),
-        }
+        large_body::free(std::mem::take(&mut self.bytes));
     }
 }

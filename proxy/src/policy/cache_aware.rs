@@ -9,7 +9,7 @@ use super::{
     matches::Matches,
     prefix_index::PrefixIndex,
     rendezvous_hash,
-    sample::{MAX_COMPARED, PromptSample},
+    sample::{MAX_COMPARED, PromptSample, listed_slots},
 };
 use crate::{
     config::Routing,
@@ -156,11 +156,7 @@ impl CacheAware {
         request: &PlacementRequest<'_>,
     ) -> u64 {
         let matches = Matches::find(&self.index, flags, request.prefixes());
-        let sample = PromptSample::new(Candidates::new(set, &[]), &matches);
-        let listed = sample
-            .iter()
-            .filter(|slot| matches.may_list(&slot.load.cache));
-        listed
+        listed_slots(set, &matches)
             .map(|slot| matches.cached(&slot.load).worth)
             .max()
             .unwrap_or(0)

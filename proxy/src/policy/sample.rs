@@ -4,7 +4,7 @@
 use std::iter::repeat_with;
 
 use super::{candidates::Candidates, matches::Matches};
-use crate::fleet::{PrefixCache, Slot};
+use crate::fleet::{PrefixCache, Slot, SlotSet};
 
 /// A set of up to this many slots is compared whole.
 pub(super) const MAX_COMPARED: usize = 256;
@@ -28,6 +28,17 @@ pub(super) fn in_turn(candidates: Candidates<'_>) -> impl Iterator<Item = &Slot>
     };
     let first = candidates.in_turn().take(ordered);
     first.chain(random_slots(candidates).take(random))
+}
+
+/// The slots of the set that the index lists for a prompt.
+pub(super) fn listed_slots<'a>(
+    set: &'a SlotSet,
+    matches: &Matches<'_>,
+) -> impl Iterator<Item = &'a Slot> {
+    matches.listed_caches().filter_map(|id| {
+        let slot = set.slots_from_hash(PrefixCache::slot_hash_of(id)).next();
+        slot.filter(|slot| slot.load.cache.id() == id)
+    })
 }
 
 /// The slots to compare for one prompt.
@@ -55,10 +66,7 @@ impl<'a> PromptSample<'a> {
             {
                 slots.extend(random_slots(candidates).take(SAMPLE));
             }
-            slots.extend(matches.listed_caches().filter_map(|id| {
-                let slot = set.slots_from_hash(PrefixCache::slot_hash_of(id)).next();
-                slot.filter(|slot| slot.load.cache.id() == id)
-            }));
+            slots.extend(listed_slots(set, matches));
         }
         Self { candidates, slots }
     }

@@ -35,8 +35,10 @@ enum Phase {
     /// Between requests.
     Idle(Instant),
     ReadingHead(Instant),
-    /// The request has no response yet.
-    Serving,
+    /// The request has no response yet. It said that its body has this length.
+    Serving {
+        announced: u64,
+    },
     /// hyper is sending the response. If `is_flushed`, it holds none of its bytes.
     Responding {
         is_flushed: bool,
@@ -52,8 +54,6 @@ pub(super) struct Activity {
     phase: Cell<Phase>,
     /// Set while a write is waiting for the client to read.
     blocked_since: Cell<Option<Instant>>,
-    /// How long the request said that its body is.
-    announced: Cell<u64>,
     /// It is kept here rather than in hyper, so that it can outlast hyper's connection.
     body: RefCell<Option<ClientBody>>,
     /// Holds up a drain until the response's last byte has been written.
@@ -65,7 +65,6 @@ impl Activity {
         Self {
             phase: Cell::new(Phase::Opened(Instant::now())),
             blocked_since: Cell::new(None),
-            announced: Cell::new(0),
             body: RefCell::new(None),
             work: Cell::new(None),
         }
@@ -82,15 +81,14 @@ impl Activity {
     }
 
     pub fn request_began(&self, work: TaskTrackerToken, announced: u64) {
-        self.phase.set(Phase::Serving);
+        self.phase.set(Phase::Serving { announced });
         self.work.set(Some(work));
-        self.announced.set(announced);
     }
 
     /// The length of the body that is being read, or 0 if that is unknown.
     pub fn announced_length(&self) -> u64 {
         match self.phase.get() {
-            Phase::Serving => self.announced.get(),
+            Phase::Serving { announced } => announced,
             _ => 0,
         }
     }

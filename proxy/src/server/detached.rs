@@ -13,14 +13,14 @@ use std::{
 };
 
 use hyper::{
-    HeaderMap, Method, Request, Response, StatusCode, Version,
+    Method, Request, Response, StatusCode, Version,
     body::Body,
-    header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING},
+    header::{CONTENT_LENGTH, TRANSFER_ENCODING},
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{activity::Activity, client_io::ClientIo};
-use crate::upstream::MAX_PIECE;
+use crate::upstream::{MAX_PIECE, http1::says_close};
 
 const LAST_CHUNK: &[u8] = b"0\r\n\r\n";
 
@@ -55,12 +55,6 @@ impl Detachable {
         let is_last = self.is_last || says_close(response.headers());
         is_chunked.then_some(Self { is_last })
     }
-}
-
-fn says_close(headers: &HeaderMap) -> bool {
-    let lines = headers.get_all(CONNECTION).into_iter();
-    let mut options = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
-    options.any(|option| option.trim_ascii().eq_ignore_ascii_case(b"close"))
 }
 
 #[derive(Default)]
@@ -154,7 +148,22 @@ fn add_chunk(output: &mut Vec<u8>, data: &[u8]) {
 
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
+    use futures_util::stream;
+    use http_body_util::{Full, StreamBody};
+    use hyper::body::Frame;
+
     use super::*;
+
+    /// hyper gives such a body a `Content-Length`, so chunks would corrupt it.
+    #[test]
+    fn a_body_of_known_size_stays_with_hyper() {
+        let request = Detachable { is_last: false };
+        let whole = Full::new(Bytes::from_static(b"{}"));
+        assert!(request.with_response(&Response::new(whole)).is_none());
+        let stream = StreamBody::new(stream::empty::<io::Result<Frame<Bytes>>>());
+        assert!(request.with_response(&Response::new(stream)).is_some());
+    }
 
     #[test]
     fn a_chunk_begins_with_its_length_in_hex() {

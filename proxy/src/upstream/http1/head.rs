@@ -54,7 +54,7 @@ impl HeadParser {
                 continue;
             }
             let headers = response.headers_mut();
-            let mut keeps_alive = is_http_11 && !items(headers, CONNECTION).any(is("close"));
+            let mut keeps_alive = is_http_11 && !says_close(headers);
             let decoder = if self.answers_head_method || matches!(status.as_u16(), 204 | 304) {
                 BodyDecoder::with_length(0)
             } else if let Some(coding) = items(headers, TRANSFER_ENCODING).last() {
@@ -122,6 +122,10 @@ fn take_head(input: &mut BytesMut) -> Result<Option<(Response<()>, bool)>> {
     let is_http_11 = parsed.version == Some(1);
     input.advance(length);
     Ok(Some((response, is_http_11)))
+}
+
+pub(crate) fn says_close(headers: &HeaderMap) -> bool {
+    items(headers, CONNECTION).any(is("close"))
 }
 
 /// The items of a header that is a list, over all its lines.

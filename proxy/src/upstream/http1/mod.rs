@@ -10,9 +10,9 @@ mod request;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::request::Request;
 pub(super) use self::{
     body::{BodyDecoder, Status},
     head::HeadParser,
     request::Encoded,
 };
+pub(crate) use self::{head::says_close, request::Request};
