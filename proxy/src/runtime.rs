@@ -19,8 +19,15 @@ use tokio::{
 const HELPERS_NICENESS: i32 = 10;
 /// Helpers look up names, scan and free huge bodies, and render scrapes.
 const MAX_HELPERS: usize = 512;
-/// After moving this much of a body, a shard serves its other sockets before it goes on.
-pub(crate) const BYTES_PER_TURN: usize = 256 << 10;
+
+/// After moving this much of a body, a shard serves its other sockets before it goes on. Each turn
+/// costs a system call, so only a body that takes milliseconds to move gets short ones.
+pub(crate) fn bytes_per_turn(body_length: usize) -> usize {
+    match body_length <= 1 << 20 {
+        true => 256 << 10,
+        false => 64 << 10,
+    }
+}
 
 pub(crate) fn build() -> io::Result<LocalRuntime> {
     Builder::new_current_thread()

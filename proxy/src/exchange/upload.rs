@@ -28,7 +28,7 @@ use super::{large_body, spare_buffers};
 use crate::{
     config::Config,
     error::Error,
-    runtime::{BYTES_PER_TURN, NextTurn},
+    runtime::{NextTurn, bytes_per_turn},
 };
 
 /// The most room that a `Content-Length` alone reserves. Once this much has really come, the rest is
@@ -148,7 +148,8 @@ async fn read_to_end(body: &mut Incoming, limits: &UploadLimits) -> Result<Bytes
             return Err(Error::TooLarge(limits.max_size));
         }
         buffer.append(data, announced)?;
-        if buffer.bytes.len() / BYTES_PER_TURN > before / BYTES_PER_TURN {
+        let turn = bytes_per_turn(before);
+        if buffer.bytes.len() / turn > before / turn {
             NextTurn::new().await;
         }
     }

@@ -10,7 +10,7 @@ use bytes::Buf;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use super::http1::Encoded;
-use crate::runtime::{BYTES_PER_TURN, NextTurn};
+use crate::runtime::{NextTurn, bytes_per_turn};
 
 pub(super) struct Outgoing {
     unsent: Encoded,
@@ -22,8 +22,8 @@ pub(super) struct Outgoing {
 impl Outgoing {
     pub fn new(unsent: Encoded) -> Self {
         Self {
+            allowance: bytes_per_turn(unsent.remaining()),
             unsent,
-            allowance: BYTES_PER_TURN,
             next_turn: None,
         }
     }
@@ -38,7 +38,7 @@ impl Outgoing {
             if self.allowance == 0 {
                 let next_turn = self.next_turn.get_or_insert_with(NextTurn::new);
                 ready!(Pin::new(next_turn).poll(cx));
-                (self.allowance, self.next_turn) = (BYTES_PER_TURN, None);
+                (self.allowance, self.next_turn) = (bytes_per_turn(self.unsent.remaining()), None);
             }
             let mut allowed = Buf::take(&mut self.unsent, self.allowance);
             match ready!(pin!(to.write_buf(&mut allowed)).poll(cx))? {
