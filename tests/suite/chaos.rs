@@ -13,7 +13,8 @@ async fn survive(mode: Mode) {
     assert!(tally["right answer"] > 7_000, "{tally:?}");
     for ending in [
         "aborted by the client",
-        "error event",
+        "error event in a completion or a chat",
+        "error event in another API",
         "status 400",
         "status 502",
         "status 504",
@@ -45,6 +46,24 @@ async fn nixl_push_survives_chaos() {
 #[tokio::test]
 async fn mooncake_survives_chaos() {
     survive(Mode::Mooncake).await;
+}
+
+/// The other APIs are not resumed, and get three requests for every two of these.
+#[tokio::test]
+async fn resuming_spares_most_broken_streams_their_error() {
+    let proxy = || {
+        let mut command = Command::new(BINARY);
+        command.arg("--resume-streams");
+        command
+    };
+    let tally = run(proxy, Scenario::Kills, Mode::Write, 10_000, 1).await;
+    let resumable = tally
+        .get("error event in a completion or a chat")
+        .unwrap_or(&0);
+    assert!(
+        resumable * 4 < tally["error event in another API"],
+        "{tally:?}"
+    );
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use crate::{api_server::ApiServer, kubernetes, peers, support::*, takeover};
 
 const QUIET: &str = "--step-ms 20 --disable-log-stats";
 
-fn drain(proxy: &Proxy, sim: &Sim, flags: &str) -> Process {
+pub fn drain(proxy: &Proxy, sim: &Sim, flags: &str) -> Process {
     Process::start(command(&format!(
         "{BINARY} drain {} --proxy {} {flags}",
         sim.config.address(),

@@ -10,6 +10,7 @@ use super::{
 };
 
 /// A JSON object, with the places of the few members that the proxy reads or changes.
+#[derive(Clone)]
 pub(crate) struct JsonBody {
     pub(super) bytes: Bytes,
     pub(super) root: Object,

@@ -26,14 +26,21 @@ pub(crate) struct Changes<'a> {
     pub refuses_truncation: bool,
     /// The leg has a tag in its header, which the body must neither hide nor distort.
     pub is_tagged: bool,
+    /// Asks for the ids of the prompt and of the output.
+    pub returns_ids: bool,
+    /// A JSON list that stands for the prompt, in a completion or a chat.
+    pub prompt_ids: Option<&'a str>,
+    /// How many of those ids are output that the client already has.
+    pub kept_tokens: u64,
 }
 
 type Change<'a> = (Key, Option<&'a str>);
 /// The most changes that one leg makes to the body's own members.
-const MAX_CHANGES: usize = 10;
+const MAX_CHANGES: usize = 16;
 
 /// Prefill keeps its blocks only if it ends by length, so its token must not count as a stop.
 const ONE_TOKEN: &[Change<'_>] = &[(Key::MaxTokens, Some("1")), (Key::MinTokens, Some("1"))];
+const ONE_CHOICE: &[Change<'_>] = &[(Key::N, None), (Key::BestOf, None)];
 /// Responses has no `min_tokens`.
 const ONE_RESPONSE_TOKEN: &[Change<'_>] = &[
     (Key::MaxOutputTokens, Some("1")),
@@ -64,6 +71,32 @@ impl JsonBody {
                 }
             }
         }
+        if output != Output::AsAsked && self.has_several_choices(api) {
+            match api {
+                Api::Generate => sampling_params.extend(ONE_CHOICE),
+                _ => members.extend(ONE_CHOICE),
+            }
+        }
+        let is_shortened = output == Output::AsAsked && changes.kept_tokens > 0;
+        let limits = is_shortened.then(|| self.limits_after(api, changes.kept_tokens));
+        if let Some([most, least]) = &limits {
+            members.extend([
+                (Key::MaxTokens, most.as_deref()),
+                (Key::MaxCompletionTokens, None),
+                (Key::MinTokens, least.as_deref()),
+            ]);
+        }
+        if changes.returns_ids {
+            members.push((Key::ReturnTokenIds, Some("true")));
+        }
+        let mut params_with_ids = None;
+        if let Some(ids) = changes.prompt_ids {
+            members.push((Key::TruncatePromptTokens, None));
+            match api {
+                Api::Completions => members.push((Key::Prompt, Some(ids))),
+                _ => params_with_ids = Some(add_prompt_ids(changes.params, ids)),
+            }
+        }
         if (api, output) == (Api::Messages, Output::OneToken)
             && self.has_type(Key::Thinking, "enabled")
         {
@@ -75,7 +108,10 @@ impl JsonBody {
         if changes.is_tagged {
             members.push((Key::SessionId, None));
         }
-        let params = (Key::KvTransferParams, changes.params);
+        let params = (
+            Key::KvTransferParams,
+            params_with_ids.as_deref().or(changes.params),
+        );
         members.extend([(Key::RequestId, changes.request_id), params]);
 
         let nested = changes
@@ -107,5 +143,14 @@ impl JsonBody {
         let sampling = self.sampling(Api::Generate);
         let extra_args = sampling.and_then(|sampling| sampling.last(Key::ExtraArgs));
         extra_args.is_some_and(|member| member.inner.is_some())
+    }
+}
+
+/// Chat takes its prompt's ids among the transfer's params, where a client cannot put them.
+fn add_prompt_ids(params: Option<&str>, ids: &str) -> String {
+    let members = params.and_then(|params| params.trim_end().strip_suffix('}'));
+    match members.filter(|members| members.trim() != "{") {
+        Some(members) => format!(r#"{members},"prompt_token_ids":{ids}}}"#),
+        None => format!(r#"{{"prompt_token_ids":{ids}}}"#),
     }
 }

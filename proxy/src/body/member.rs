@@ -44,13 +44,16 @@ macro_rules! keys {
 
 keys! {
     Background = "background",
+    BadWords = "bad_words",
     BestOf = "best_of",
     CacheSalt = "cache_salt",
     EcTransferParams = "ec_transfer_params",
     Echo = "echo",
     ExtraArgs = "extra_args",
+    FrequencyPenalty = "frequency_penalty",
     IgnoreEos = "ignore_eos",
     IncludeReasoning = "include_reasoning",
+    IncludeStopStrInOutput = "include_stop_str_in_output",
     Input = "input",
     Instructions = "instructions",
     KvCacheReportMode = "kv_cache_report_mode",
@@ -61,13 +64,22 @@ keys! {
     MaxTokens = "max_tokens",
     Messages = "messages",
     MinTokens = "min_tokens",
+    MmPayload = "mm_payload",
     Model = "model",
     N = "n",
+    PresencePenalty = "presence_penalty",
     PreviousResponseId = "previous_response_id",
     Prompt = "prompt",
     PromptEmbeds = "prompt_embeds",
     PromptLogprobs = "prompt_logprobs",
+    RepetitionDetection = "repetition_detection",
     RequestId = "request_id",
+    ResponseFormat = "response_format",
+    ReturnPromptText = "return_prompt_text",
+    ReturnTokenIds = "return_token_ids",
+    ReturnTokenOffsets = "return_token_offsets",
+    ReturnWeightVersions = "return_weight_versions",
+    RoutedExpertsPromptStart = "routed_experts_prompt_start",
     SamplingParams = "sampling_params",
     SessionId = "session_id",
     SessionParams = "session_params",
@@ -75,8 +87,11 @@ keys! {
     StopTokenIds = "stop_token_ids",
     Stream = "stream",
     StreamOptions = "stream_options",
+    StructuredOutputs = "structured_outputs",
+    Suffix = "suffix",
     System = "system",
     Thinking = "thinking",
+    ThinkingTokenBudget = "thinking_token_budget",
     TokenIds = "token_ids",
     ToolChoice = "tool_choice",
     Tools = "tools",
@@ -92,7 +107,7 @@ impl Key {
     /// Recognises a key, given with its quotes, however its letters are escaped.
     pub fn parse(quoted: &[u8]) -> Option<Self> {
         // The longest name, with every letter written as a six-byte escape.
-        const LONGEST: usize = 2 + 6 * "truncate_prompt_tokens".len();
+        const LONGEST: usize = 2 + 6 * "routed_experts_prompt_start".len();
         Self::named(&unquote(quoted, LONGEST)?)
     }
 
@@ -105,7 +120,7 @@ impl Key {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Object {
     /// From the opening brace to just after the closing one.
     pub span: Range<usize>,
@@ -115,7 +130,7 @@ pub(super) struct Object {
     pub is_empty: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Member {
     pub key: Key,
     /// From just after the brace or comma before it, to the comma or brace after it.
@@ -127,13 +142,13 @@ pub(super) struct Member {
 }
 
 /// A fact about the inside of a value. The scan notes it, so that nothing reads the value again.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Summary {
     /// A prompt is a list of two or more texts or lists, rather than one text or one list of ids.
     SeveralPrompts,
     /// `tools` is a list, and the client runs every tool in it.
     OnlyClientTools,
-    /// `tool_choice` or `thinking` is an object with a `type`, whose value lies here.
+    /// A member such as `tool_choice` is an object with a `type`, whose value lies here.
     Type(Range<usize>),
     /// `session_params` has a `session_id`, whose value lies here.
     SessionId(Range<usize>),

@@ -9,6 +9,8 @@ mod names;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod oracle;
 mod prompt;
+mod prompt_list;
+mod resume;
 mod scan;
 mod shape;
 mod skip;
@@ -22,6 +24,8 @@ pub(crate) use self::{
     leg::{Changes, Output},
     names::model_in_form,
     prompt::{BYTES_PER_TOKEN, Prompt},
+    prompt_list::PromptList,
+    resume::{StreamSettings, Unresumable},
     scan::{HUGE, RawMember, ScanError, each_member},
     shape::DecodeOnlyReason,
     splice::Chunks,

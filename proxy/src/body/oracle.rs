@@ -31,6 +31,9 @@ pub(crate) fn check(input: &[u8]) {
     tree.remove("stream_options");
     tree.insert("stream".into(), false.into());
     if let Some(Value::Object(sampling)) = tree.get_mut("sampling_params") {
+        if body.has_several_choices(Api::Generate) {
+            sampling.retain(|name, _| name != "n" && name != "best_of");
+        }
         sampling.insert("max_tokens".into(), 1.into());
         sampling.insert("min_tokens".into(), 1.into());
         let extra_args = sampling.entry("extra_args").or_insert(Value::Null);

@@ -21,7 +21,7 @@ pub(crate) struct Prompt<'a> {
     /// Prompts with different salts share no cache.
     pub salt: &'a [u8],
     pub tokens: u64,
-    has_media: bool,
+    pub has_media: bool,
 }
 
 impl Prompt<'_> {

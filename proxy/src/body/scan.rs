@@ -39,12 +39,9 @@ pub(crate) enum ScanError {
 type Result<T> = std::result::Result<T, ScanError>;
 
 pub(super) fn object(bytes: &[u8]) -> Result<Object> {
-    Scanner::whole_object(bytes, |scanner| {
-        if bytes.len() >= HUGE {
-            scanner.yield_at = 0;
-        }
-        scanner.object(1, true)
-    })
+    Scanner::new(bytes)
+        .yielding()
+        .whole_object(|scanner| scanner.object(1, true))
 }
 
 /// Where a member of any name lies. The name has no quotes, and its escapes are not decoded.
@@ -55,12 +52,27 @@ pub(crate) struct RawMember {
 
 /// Checks the grammar of an object, and shows each of its own members to `see`.
 pub(crate) fn each_member(bytes: &[u8], mut see: impl FnMut(RawMember)) -> Result<()> {
-    Scanner::whole_object(bytes, |scanner| {
+    Scanner::new(bytes).whole_object(|scanner| {
         scanner.each_member(1, |quoted, value| {
             let name = quoted.start + 1..quoted.end - 1;
             see(RawMember { name, value });
         })
     })
+}
+
+/// Where the elements lie of the list that begins at `start`, unless it has more than `limit`.
+pub(super) fn elements(bytes: &[u8], start: usize, limit: usize) -> Option<Vec<Range<usize>>> {
+    let (mut scanner, mut found) = (Scanner::new(bytes).yielding(), Vec::new());
+    scanner.at = start;
+    let mut more = scanner.enter(1, b']').ok()?;
+    while more && found.len() < limit {
+        scanner.peek_token();
+        let start = scanner.at;
+        scanner.value(1).ok()?;
+        found.push(start..scanner.at);
+        more = scanner.has_more(b']').ok()?;
+    }
+    (!more).then_some(found)
 }
 
 /// Whether a tool's `type` is certainly not one of those that vLLM runs itself.
@@ -82,21 +94,32 @@ struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    /// Has `read` step over the object, which must be all that there is.
-    fn whole_object<T>(bytes: &'a [u8], read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let mut scanner = Self {
+    fn new(bytes: &'a [u8]) -> Self {
+        Self {
             bytes,
             at: 0,
             known_members: 0,
             yield_at: usize::MAX,
-        };
-        if scanner.peek_token() != Some(b'{') {
+        }
+    }
+
+    /// For a client's body, which is read on a helper thread if it is huge.
+    fn yielding(mut self) -> Self {
+        if self.bytes.len() >= HUGE {
+            self.yield_at = 0;
+        }
+        self
+    }
+
+    /// Has `read` step over the object, which must be all that there is.
+    fn whole_object<T>(mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.peek_token() != Some(b'{') {
             return Err(ScanError::NotAnObject);
         }
-        let found = read(&mut scanner)?;
-        match scanner.peek_token() {
+        let found = read(&mut self)?;
+        match self.peek_token() {
             None => Ok(found),
-            Some(_) => Err(scanner.expected(END_OF_BODY)),
+            Some(_) => Err(self.expected(END_OF_BODY)),
         }
     }
 
@@ -185,7 +208,7 @@ impl<'a> Scanner<'a> {
                         .find_member(depth + 1, "session_id")?
                         .map(Summary::SessionId);
                 }
-                (Some(Key::ToolChoice | Key::Thinking), Some(b'{')) => {
+                (Some(Key::ResponseFormat | Key::Thinking | Key::ToolChoice), Some(b'{')) => {
                     summary = self.find_member(depth + 1, "type")?.map(Summary::Type);
                 }
                 (Some(Key::Tools), Some(b'[')) => summary = self.tools(depth + 1)?,

@@ -130,10 +130,9 @@ impl JsonBody {
 
     /// The most tokens that the answer may have, if the body gives a plain number.
     pub fn max_tokens(&self, api: Api) -> Option<u64> {
-        let sampling = self.sampling(api)?;
-        let value = |key| sampling.value(&self.bytes, key);
+        let value = |key| self.sampling_value(api, key);
         let limit = match api {
-            Api::Completions if sampling.last(Key::MaxTokens).is_none() => {
+            Api::Completions if value(Key::MaxTokens).is_none() => {
                 return Some(DEFAULT_COMPLETION_TOKENS);
             }
             Api::Responses => value(Key::MaxOutputTokens),
@@ -169,32 +168,19 @@ impl JsonBody {
 
     /// One transfer carries one sequence, and decode ignores it when it must score the prompt.
     pub fn decode_only_reason(&self, api: Api) -> Option<DecodeOnlyReason> {
-        let sampling = self.sampling(api)?;
-        let value = |key| sampling.value(&self.bytes, key);
-        let is_on = |key| value(key).is_some_and(|value| !matches!(value, b"false" | b"0"));
-        let above_one = |key| value(key).is_some_and(|value| !matches!(value, b"1" | b"1.0"));
-        let is_list = |key| self.summary(key) == Some(&Summary::SeveralPrompts);
+        let value = |key| self.sampling_value(api, key);
         // After it runs a tool, vLLM starts another engine request with the same transfer params.
         let may_run_tools = value(Key::Tools).is_some()
             && self.summary(Key::Tools) != Some(&Summary::OnlyClientTools);
-        // Chat's `top_logprobs` defaults to 0, so `echo` alone makes it score the prompt.
-        let echoes_logprobs =
-            is_on(Key::Echo) && (api == Api::Chat || value(Key::Logprobs).is_some());
 
-        if is_on(Key::UseBeamSearch) {
+        if self.uses_beam_search(api) {
             Some(DecodeOnlyReason::BeamSearch)
-        } else if above_one(Key::N) || above_one(Key::BestOf) {
-            Some(DecodeOnlyReason::SeveralChoices)
-        } else if api == Api::Completions
-            && (is_list(Key::Prompt)
-                || is_list(Key::PromptEmbeds)
-                || value(Key::Prompt).and(value(Key::PromptEmbeds)).is_some())
-        {
+        } else if api == Api::Completions && self.has_prompt_list() {
             Some(DecodeOnlyReason::PromptList)
-        } else if value(Key::PromptLogprobs).is_some() || echoes_logprobs {
+        } else if self.scores_prompt(api) {
             Some(DecodeOnlyReason::PromptLogprobs)
         } else if api == Api::Responses
-            && (is_on(Key::Background) || value(Key::PreviousResponseId).is_some())
+            && (self.is_on(api, Key::Background) || value(Key::PreviousResponseId).is_some())
         {
             Some(DecodeOnlyReason::StoredState)
         } else if api == Api::Responses && may_run_tools {
@@ -202,8 +188,47 @@ impl JsonBody {
         } else if api == Api::Messages && self.has_type(Key::ToolChoice, "tool") {
             // vLLM would parse prefill's one token as the tool's input, and answer 400.
             Some(DecodeOnlyReason::ForcedTool)
+        } else if self.has_several_choices(api) {
+            // This comes last, because the planner can overcome it if it is the only reason.
+            Some(DecodeOnlyReason::SeveralChoices)
         } else {
             None
         }
+    }
+
+    pub(super) fn has_several_sequences(&self, api: Api) -> bool {
+        self.uses_beam_search(api) || self.has_several_choices(api) || self.has_prompt_list()
+    }
+
+    pub(super) fn uses_beam_search(&self, api: Api) -> bool {
+        self.is_on(api, Key::UseBeamSearch)
+    }
+
+    pub(super) fn has_several_choices(&self, api: Api) -> bool {
+        let value = |key| self.sampling_value(api, key);
+        let above_one = |key| value(key).is_some_and(|value| !matches!(value, b"1" | b"1.0"));
+        above_one(Key::N) || above_one(Key::BestOf)
+    }
+
+    pub(super) fn has_prompt_list(&self) -> bool {
+        let is_list = |key| self.summary(key) == Some(&Summary::SeveralPrompts);
+        let has_both = self.value(Key::Prompt).and(self.value(Key::PromptEmbeds));
+        is_list(Key::Prompt) || is_list(Key::PromptEmbeds) || has_both.is_some()
+    }
+
+    pub(super) fn scores_prompt(&self, api: Api) -> bool {
+        let has = |key| self.sampling_value(api, key).is_some();
+        // Chat's `top_logprobs` defaults to 0, so `echo` alone makes it score the prompt.
+        has(Key::PromptLogprobs)
+            || self.is_on(api, Key::Echo) && (api == Api::Chat || has(Key::Logprobs))
+    }
+
+    fn is_on(&self, api: Api, key: Key) -> bool {
+        let value = self.sampling_value(api, key);
+        value.is_some_and(|value| !matches!(value, b"false" | b"0"))
+    }
+
+    fn sampling_value(&self, api: Api, key: Key) -> Option<&[u8]> {
+        self.sampling(api)?.value(&self.bytes, key)
     }
 }

@@ -36,6 +36,9 @@ pub(crate) struct Options {
     /// Return only when no request needs the worker any more
     #[arg(long)]
     wait: bool,
+    /// Move its open streams to other workers, at daemons that have --resume-streams
+    #[arg(id = "move", long)]
+    moves: bool,
     /// Longest wait, after which the exit status is 1
     #[arg(id = "timeout-secs", long, value_name = "SECS", default_value = "600", value_parser = config::seconds)]
     timeout: Duration,
@@ -71,6 +74,14 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     loop {
         let answer = send(&options.proxy, &tls, &request)
             .with_context(|| format!("no pdproxy answers on {}", options.proxy));
+        if let Ok((200, body)) = &answer
+            && options.moves
+            && !is_drained
+            && body["resumes_streams"] != true
+        {
+            let warning = "the daemon runs without --resume-streams, so its streams are not moved";
+            let _ = writeln!(io::stderr(), "warning: {warning}");
+        }
         let waiting_for = match answer {
             Ok((200, body)) if !options.wait || body["may_stop"] == true => break,
             Ok((200, body)) => {
@@ -117,9 +128,10 @@ fn request(options: &Options) -> Result<Vec<u8>> {
     } else {
         "restart"
     };
+    let moves = if options.moves { "&move=true" } else { "" };
     let target = options
         .proxy
-        .target(format!("/workers/{worker}/drain?until={until}").parse()?);
+        .target(format!("/workers/{worker}/drain?until={until}{moves}").parse()?);
     let host = options.proxy.authority();
     let mut request =
         format!("POST {target} HTTP/1.0\r\nhost: {host}\r\ncontent-length: 0\r\n").into_bytes();

@@ -20,6 +20,8 @@ const MAX_MEMBERS: usize = 1024;
 pub(crate) struct PrefillParams {
     text: String,
     members: Vec<RawMember>,
+    /// The ids of the prompt that they stand for, if decode is to be given them.
+    pub prompt_ids: Option<Box<str>>,
 }
 
 impl PrefillParams {
@@ -47,7 +49,11 @@ impl PrefillParams {
             return Err(TOO_MANY);
         }
         let text = text.to_owned();
-        Ok((!members.is_empty()).then_some(Self { text, members }))
+        Ok((!members.is_empty()).then_some(Self {
+            text,
+            members,
+            prompt_ids: None,
+        }))
     }
 
     /// `None` if there are no params.

@@ -34,7 +34,7 @@ impl IdleMemory {
 fn unexplained_bytes(server: &Server) -> Option<i64> {
     let sizes = fs::read_to_string("/proc/self/statm").ok()?;
     let pages: i64 = sizes.split(' ').nth(1)?.parse().ok()?;
-    let in_use = server.exchanges.uploads.buffered_bytes() as i64
+    let in_use = server.exchanges.uploads.budget.used() as i64
         + server.connections.len() as i64 * BYTES_PER_CONNECTION;
     Some(pages * rustix::param::page_size() as i64 - in_use)
 }

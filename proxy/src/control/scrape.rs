@@ -164,7 +164,7 @@ impl Exporter {
             gauge!(series::GROUP_WEIGHT, "group" => group).set(weight);
         }
         gauge!(series::CLEANUPS_PENDING).set(server.exchanges.cleanups.len() as f64);
-        gauge!(series::BUFFERED_BYTES).set(server.exchanges.uploads.buffered_bytes() as f64);
+        gauge!(series::BUFFERED_BYTES).set(server.exchanges.uploads.budget.used() as f64);
         gauge!(series::QUEUED).set(server.exchanges.admission.queued() as f64);
         counter!(series::LOG_DROPPED).absolute(log::dropped_lines());
         for awaiting in Awaiting::ALL {

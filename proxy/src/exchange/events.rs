@@ -193,7 +193,7 @@ pub(super) fn says_busy(event: &[u8]) -> bool {
     })
 }
 
-fn parse_data<'a, T: Deserialize<'a>>(event: &'a [u8]) -> Option<T> {
+pub(super) fn parse_data<'a, T: Deserialize<'a>>(event: &'a [u8]) -> Option<T> {
     let mut data = serde_json::Deserializer::from_slice(data(event)?);
     T::deserialize(&mut data).ok()
 }

@@ -19,13 +19,21 @@ pub(super) async fn scan<T: Send + 'static>(
     bytes: Bytes,
     scan: fn(Bytes) -> Result<T, ScanError>,
 ) -> Result<T, Error> {
-    let scanned = match bytes.len() {
-        ..HUGE => scan(bytes),
-        _ => spawn_blocking(move || scan(bytes))
-            .await
-            .map_err(|_| Error::Unavailable("the body could not be scanned".into()))?,
-    };
+    let scanned = read(bytes.len(), move || scan(bytes)).await?;
     scanned.map_err(|error| Error::BadRequest(error.to_string()))
+}
+
+/// Runs a job that reads all of a body of this length.
+pub(super) async fn read<T: Send + 'static>(
+    length: usize,
+    job: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Error> {
+    match length {
+        ..HUGE => Ok(job()),
+        _ => spawn_blocking(job)
+            .await
+            .map_err(|_| Error::Unavailable("the body could not be scanned".into())),
+    }
 }
 
 /// Takes the buffer of a body of any size.

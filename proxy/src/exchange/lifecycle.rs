@@ -9,56 +9,42 @@
 //! One [`Exchange`] owns the request throughout. It first lives in the future that hyper polls, and
 //! then in the response's body. Either one is dropped when the client leaves, so every way in
 //! which a request can end arrives at [`Exchange::settle`].
+//!
+//! One prompt of a list, or the new leg of a resumed stream, is a *part*. It has an exchange of its
+//! own, which shares the request's permit.
 
-use std::{
-    cell::Cell,
-    pin::Pin,
-    rc::Rc,
-    task::{Context, Poll, ready},
-    time::Duration,
-};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
-use bytes::Bytes;
-use http_body_util::Either;
-use hyper::{
-    Response, StatusCode,
-    body::{Body, Frame, SizeHint},
-    http::request::Parts,
-};
+use hyper::{Response, StatusCode};
 use tokio::{sync::OwnedSemaphorePermit, time::sleep};
 
 use super::{
     blame, broadcast, cleanup,
     context::ShardContext,
-    events,
     failure::LegFailure,
-    keep_alive::{self, KeepAlive},
     leg::{LegSender, TimeLimit},
     models,
     record::{Caller, RequestRecord},
-    relay::{self, Answer, AnswerBody, Ending},
+    relay::{self, Answer},
     request::{ClientRequest, Forward},
     retry::Retries,
     stale_models, stored,
     transfer::{Attempt, Transfer},
-    upload::Upload,
 };
 use crate::{
-    body::{Api, DecodeOnlyReason},
-    connector::AttemptId,
+    body::{DecodeOnlyReason, Unresumable},
     error::{Deadline, Error, Fault, LegError, Outcome},
     fleet::Slot,
     planner::{History, NextStep, Plan, PlanRequest},
     policy::Placement,
-    respond,
-    telemetry::Awaiting,
+    telemetry::{Awaiting, series},
     upstream::Reuse,
 };
 
 pub(crate) struct Exchange {
-    context: Rc<ShardContext>,
+    pub(super) context: Rc<ShardContext>,
     /// What the metrics, the access log and the trace will say about the request.
-    record: RequestRecord,
+    pub(super) record: RequestRecord,
     /// One of `--max-concurrent-requests`. The exchange's clean-ups share it, so it is free only
     /// once the last of them has ended.
     permit: Option<Rc<OwnedSemaphorePermit>>,
@@ -68,17 +54,16 @@ pub(crate) struct Exchange {
     transfer: Option<Transfer>,
     /// What the attempts so far have found, for the next plan.
     history: History,
-    retries: Retries,
+    pub(super) retries: Retries,
     /// The failed legs that have not been judged yet.
     failures: Vec<LegFailure>,
     /// Slots that were chosen for the prompt, but never computed it.
     unused_placements: Vec<Placement>,
     /// Present with `--sse-keep-alive-secs`, and true once a 200 has gone out ahead of the answer.
-    sent_early_head: Option<Rc<Cell<bool>>>,
+    pub(super) sent_early_head: Option<Rc<Cell<bool>>>,
+    /// With `--resume-streams`, why this stream will not be resumed if it breaks.
+    pub(super) unresumable: Option<Unresumable>,
 }
-
-/// The body that is sent to the client.
-pub(crate) type ClientBody = Either<ResponseBody, Box<KeepAlive<ResponseBody>>>;
 
 impl Exchange {
     /// `route` labels the request's metrics. With a `caller`, the request goes to the access log.
@@ -87,9 +72,13 @@ impl Exchange {
         route: &'static str,
         caller: Option<Box<Caller>>,
     ) -> Box<Self> {
+        Self::new(context, RequestRecord::new(route, caller))
+    }
+
+    fn new(context: Rc<ShardContext>, record: RequestRecord) -> Box<Self> {
         Box::new(Self {
             context,
-            record: RequestRecord::new(route, caller),
+            record,
             permit: None,
             request: None,
             transfer: None,
@@ -98,79 +87,45 @@ impl Exchange {
             failures: Vec::new(),
             unused_placements: Vec::new(),
             sent_early_head: None,
+            unresumable: None,
         })
     }
 
-    /// Answers a request that goes to no worker.
-    pub fn respond_locally(
-        self: Box<Self>,
-        result: Result<Response<Bytes>, Error>,
-    ) -> Response<ClientBody> {
-        let answer = result.map(|response| response.map(AnswerBody::from));
-        self.respond(answer).map(Either::Left)
+    /// A part avoids the workers that have failed the request. `name` is that of its span.
+    pub(super) fn part(&self, name: &str) -> Box<Self> {
+        let mut part = Self::new(self.context.clone(), self.record.part(name));
+        part.permit.clone_from(&self.permit);
+        part.history.failed.clone_from(&self.history.failed);
+        part
     }
 
-    /// Has workers answer the request, and returns once the response's head is known.
-    pub async fn forward(
-        mut self: Box<Self>,
-        how: Forward,
-        head: Parts,
-        upload: &mut Upload,
-    ) -> Response<ClientBody> {
-        let request = match self.read_request(how, head, upload).await {
-            Ok(request) => request,
-            Err(error) => return self.respond_locally(Err(error)),
-        };
-        let keep_alive = self.context.config.deadlines.sse_keep_alive();
-        match keep_alive.filter(|_| request.streams) {
-            None => self.serve(request).await.map(Either::Left),
-            Some(period) => {
-                let (id, sent_head) = (self.record.id, Rc::<Cell<bool>>::default());
-                self.sent_early_head = Some(sent_head.clone());
-                keep_alive::respond(Box::pin(self.serve(request)), period, id, &sent_head).await
-            }
-        }
-    }
-
-    async fn read_request(
-        &mut self,
-        how: Forward,
-        head: Parts,
-        upload: &mut Upload,
-    ) -> Result<Rc<ClientRequest>, Error> {
-        let shared = &self.context.shared;
-        if let Some(tracer) = &shared.tracer {
-            self.record.start_span(tracer, &head);
-        }
-        shared.admission.check_for_room()?;
-        let bytes = upload.read(&shared.uploads, &head.headers).await?;
-        let uses_sessions =
-            shared.planner.router.uses_sessions() || self.context.fleet.snapshot().has_groups;
-        let access = &self.context.config.access;
-        let request = ClientRequest::parse(how, head, bytes, uses_sessions, access).await?;
-        Ok(Rc::new(request))
-    }
-
-    async fn serve(mut self: Box<Self>, request: Rc<ClientRequest>) -> Response<ResponseBody> {
-        self.request = Some(request.clone());
-        let result = match self.admit().await {
-            Ok(()) => self.get_answer(&request).await,
-            Err(error) => Err(error),
-        };
-        self.end_transfer();
-        self.request = None;
-        match (request.api(), self.has_sent_early_head()) {
-            (Some(api), true) => self.respond_after_early_head(api, result),
-            _ => self.respond(result),
-        }
+    /// The part that is to go on with this exchange's stream.
+    pub(super) fn successor(&self, arrivals: u32) -> Box<Self> {
+        let mut next = self.part("resume");
+        next.history.group = self
+            .record
+            .decode
+            .as_ref()
+            .map(|decode| decode.slot.member.group.key);
+        next.retries.arrivals = arrivals;
+        next
     }
 
     /// Waits for a permit. This comes after the upload, so that a slow client holds none.
-    async fn admit(&mut self) -> Result<(), Error> {
+    pub(super) async fn admit(&mut self) -> Result<(), Error> {
         let waiting = &self.context.metrics.waiting;
         let _waiting = waiting.enter(Awaiting::Turn, self.record.arrived);
         self.permit = Some(Rc::new(self.context.shared.admission.admit().await?));
         Ok(())
+    }
+
+    /// Returns a worker's first output or its refusal, with every transfer ended.
+    pub(super) async fn answer(&mut self, request: &Rc<ClientRequest>) -> Result<Answer, Error> {
+        self.request = Some(request.clone());
+        let result = self.get_answer(request).await;
+        self.end_transfer();
+        self.request = None;
+        result
     }
 
     async fn get_answer(&mut self, request: &ClientRequest) -> Result<Answer, Error> {
@@ -193,11 +148,10 @@ impl Exchange {
         if request.api().is_none() {
             return self.run_attempts(request, &wanted).await;
         }
-        let awaiting = match request.streams {
-            true => Awaiting::FirstToken,
-            false => Awaiting::Answer,
-        };
-        let _waiting = context.metrics.waiting.enter(awaiting, self.record.arrived);
+        let _waiting = context
+            .metrics
+            .waiting
+            .enter(request.awaiting(), self.record.arrived);
         let result = self.run_attempts(request, &wanted).await;
         let tokens = wanted.placement.prompt.tokens;
         self.record
@@ -213,7 +167,9 @@ impl Exchange {
     ) -> Result<Answer, Error> {
         let context = self.context.clone();
         let limit = TimeLimit::until_first_output(&context.config.deadlines, request.streams);
-        context.retry_budget.refill_for_a_request();
+        if !self.record.is_part {
+            context.retry_budget.refill_for_a_request();
+        }
         let model = wanted.placement.model.as_deref();
         model.inspect(|model| context.fleet.snapshot().note_demand(model));
         let mut replans = 0;
@@ -428,7 +384,7 @@ impl Exchange {
             record.note_output(answer.body().head_arrived());
             self.retries.refund_after_busy(&self.context.retry_budget);
             // A stream can last minutes, and until its end a broken worker would keep its traffic.
-            blame::judge_failures(&self.context, record, self.failures.drain(..));
+            self.judge_failures();
         } else if answer.status().is_client_error() {
             let prefill = record.prefill.iter().filter(|_| record.prefilled.is_none());
             self.unused_placements
@@ -456,59 +412,45 @@ impl Exchange {
         }
     }
 
-    /// Makes the response, whose body owns the exchange from here on.
-    fn respond(mut self: Box<Self>, result: Result<Answer, Error>) -> Response<ResponseBody> {
-        let id = self.record.id;
-        let mut answer =
-            result.unwrap_or_else(|error| respond::error(&error, id).map(AnswerBody::from));
-        self.record.status = Some(answer.status());
+    /// Notes the response's status, and adds the proxy's own headers.
+    pub(super) fn complete_head<B>(&mut self, response: &mut Response<B>) {
+        self.record.status = Some(response.status());
         let routing_headers = self.context.config.routing.routing_headers;
         self.record
-            .add_headers(answer.headers_mut(), routing_headers);
-        answer.map(|answer| ResponseBody {
-            answer,
-            exchange: self,
-        })
+            .add_headers(response.headers_mut(), routing_headers);
     }
 
-    fn has_sent_early_head(&self) -> bool {
+    pub(super) fn has_sent_early_head(&self) -> bool {
         self.sent_early_head.as_ref().is_some_and(|sent| sent.get())
     }
 
-    /// The client has its 200 already, so anything but a stream must become an error event.
-    fn respond_after_early_head(
-        mut self: Box<Self>,
-        api: Api,
-        result: Result<Answer, Error>,
-    ) -> Response<ResponseBody> {
-        let (status, error) = match result {
-            Ok(answer) if answer.body().is_event_stream() => return self.respond(Ok(answer)),
-            Ok(answer) => answer.body().as_error(answer.status(), self.record.id),
-            Err(error) => (error.status(), error.to_json(self.record.id)),
-        };
-        self.record.outcome = Some(Outcome::of(status));
-        let event = events::error_event(api, &error, 0);
-        self.respond(Ok(Response::new(event.into())))
-    }
-
     /// Records that the answer broke off after its first output. It is too late for a retry.
-    fn note_broken_answer(&mut self, error: LegError) -> Option<(Error, AttemptId)> {
+    pub(super) fn note_broken_answer(&mut self, error: LegError) -> Option<Error> {
         let worker = self.record.decode.as_ref()?.slot.worker();
+        self.history.failed.push(worker.id);
         let failure = LegFailure::after_output(worker, error);
         let error = failure.to_error();
         self.record.outcome = Some(Outcome::of(error.status()));
         self.note_failure(failure);
-        Some((error, self.record.id))
+        if let Some(why) = self.unresumable {
+            series::count_result(series::STREAM_RESUMES, Err(why));
+        }
+        Some(error)
+    }
+
+    pub(super) fn judge_failures(&mut self) {
+        blame::judge_failures(&self.context, &self.record, self.failures.drain(..));
     }
 
     /// Runs once, when the response has ended or the client has left. It starts the last clean-up,
     /// judges the workers, corrects the prefix index, and writes the metrics and the access log.
     fn settle(&mut self) {
-        if self
+        let awaits_text = self
             .request
             .as_ref()
-            .is_some_and(|request| request.api().is_some())
-        {
+            .is_some_and(|request| request.api().is_some());
+        // One client that leaves a list of prompts must not count as many.
+        if awaits_text && !self.record.is_part {
             blame::note_abandoned(&self.record, self.transfer.as_ref());
         }
         self.end_transfer();
@@ -526,60 +468,5 @@ impl Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         self.settle();
-    }
-}
-
-/// Relays an answer to the client. The answer is declared first, so that its leg is closed and its
-/// load released before the exchange settles.
-pub(crate) struct ResponseBody {
-    answer: AnswerBody,
-    exchange: Box<Exchange>,
-}
-
-impl Body for ResponseBody {
-    type Data = Bytes;
-    /// An error cuts the client's connection. For a body that is not an event stream,
-    /// that is the only way left to say that it is incomplete.
-    type Error = Fault;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Fault>>> {
-        let data = ready!(self.answer.poll_data(cx)).map(|data| {
-            data.or_else(|error| {
-                let fault = error.fault;
-                let (error, id) = self.exchange.note_broken_answer(error).ok_or(fault)?;
-                self.answer.error_event(&error.to_json(id)).ok_or(fault)
-            })
-        });
-        Poll::Ready(data.map(|data| data.map(Frame::data)))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.answer.whole().is_some_and(<[u8]>::is_empty)
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        let length = self.answer.whole().map(|whole| whole.len() as u64);
-        length.map(SizeHint::with_exact).unwrap_or_default()
-    }
-}
-
-/// Tells the exchange how far the answer came.
-impl Drop for ResponseBody {
-    fn drop(&mut self) {
-        let exchange = &mut *self.exchange;
-        let outcome = match self.answer.ending() {
-            _ if exchange.record.outcome.is_some() => return,
-            Ending::Unfinished => Outcome::Aborted,
-            Ending::Finished => Outcome::of(exchange.record.status.unwrap_or_default()),
-            Ending::RequestError => Outcome::ClientError,
-            Ending::WorkerError => {
-                exchange.note_broken_answer(Fault::ErrorEvent.into());
-                Outcome::WorkerError
-            }
-        };
-        exchange.record.outcome = Some(outcome);
     }
 }

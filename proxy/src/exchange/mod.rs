@@ -1,15 +1,20 @@
 //! Carries a client's request from its head to its last token, and cleans up after it.
 //!
-//! Start with `lifecycle.rs`, where one [`Exchange`] owns the request. It calls `transfer.rs` to
-//! run the two legs, and `relay.rs` to pass the answer on. The other files each do one step.
+//! Start with `forward.rs`, and go on to `lifecycle.rs`, where one [`Exchange`] owns the request. It
+//! calls `transfer.rs` to run the two legs, and `relay.rs` to pass the answer on. The other files
+//! each do one step.
 
 mod admission;
 mod blame;
 mod broadcast;
+mod budget;
+mod chunk;
 mod cleanup;
 mod context;
+mod edits;
 pub(crate) mod events;
 mod failure;
+mod forward;
 pub(crate) mod headers;
 mod keep_alive;
 mod large_body;
@@ -18,10 +23,14 @@ mod leg_state;
 mod lifecycle;
 mod models;
 mod notify;
+mod prompt_list;
 mod record;
 mod redact;
 mod relay;
+mod relayed;
 mod request;
+mod response;
+mod resume;
 mod retry;
 mod spare_buffers;
 mod stale_models;
@@ -33,7 +42,8 @@ mod usage;
 pub(crate) use self::{
     cleanup::export_cleanup_zeros,
     context::{ShardContext, Shared},
-    lifecycle::{ClientBody, Exchange},
+    forward::ClientBody,
+    lifecycle::Exchange,
     models::learn_models,
     record::Caller,
     request::{Effect, Forward},

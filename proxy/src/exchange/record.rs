@@ -47,6 +47,9 @@ pub(super) struct RequestRecord {
     pub status: Option<StatusCode>,
     /// `None` until the response has ended.
     pub outcome: Option<Outcome>,
+    /// Another record speaks for the client's request, so this one is neither counted nor logged.
+    pub is_part: bool,
+    resumed: Option<Box<Resumed>>,
 
     // The rest describes the latest attempt.
     pub id: AttemptId,
@@ -63,6 +66,18 @@ pub(super) struct RequestRecord {
     pub first_output: Option<Instant>,
 }
 
+/// What a stream that was resumed keeps of its first leg.
+struct Resumed {
+    times: u32,
+    /// The id that the client was given.
+    id: AttemptId,
+    first_token: Option<Instant>,
+    phases: Phases,
+}
+
+/// When each part of the time before the first token ended.
+type Phases = [(&'static str, Option<Instant>); 5];
+
 impl RequestRecord {
     pub fn new(route: &'static str, caller: Option<Box<Caller>>) -> Self {
         Self {
@@ -74,6 +89,8 @@ impl RequestRecord {
             attempts: 0,
             status: None,
             outcome: None,
+            is_part: false,
+            resumed: None,
             id: AttemptId::random(),
             prefill: None,
             decode: None,
@@ -84,6 +101,33 @@ impl RequestRecord {
             stream_opened: None,
             first_output: None,
         }
+    }
+
+    /// `name` is that of its span.
+    pub fn part(&self, name: &str) -> Self {
+        Self {
+            span: self.span().map(|span| span.part(name)),
+            is_part: true,
+            ..Self::new(self.route, None)
+        }
+    }
+
+    /// Has the record of a stream's new leg speak for the request from now on.
+    pub fn hand_over(&mut self, next: &mut Self) {
+        next.resumed = Some(Box::new(Resumed {
+            times: self.resumed.as_ref().map_or(1, |resumed| resumed.times + 1),
+            id: self.client_facing_id(),
+            first_token: self.first_token(),
+            phases: self.phase_ends(),
+        }));
+        (next.caller, next.span) = (self.caller.take(), self.span.take());
+        (next.arrived, next.status) = (self.arrived, self.status);
+        next.attempts += self.attempts;
+        next.is_part = std::mem::replace(&mut self.is_part, true);
+    }
+
+    fn client_facing_id(&self) -> AttemptId {
+        self.resumed.as_ref().map_or(self.id, |resumed| resumed.id)
     }
 
     pub fn start_span(&mut self, tracer: &Tracer, head: &Parts) {
@@ -147,7 +191,7 @@ impl RequestRecord {
     /// Records the metrics of a request for generated text, once it has its answer or its error.
     pub fn measure_generation(&self, context: &ShardContext, tokens: u64, error: Option<&Error>) {
         let metrics = &context.metrics;
-        if context.config.workers.disaggregated {
+        if context.config.workers.disaggregated && !self.is_part {
             metrics.as_vllm_router(self.route, self.arrived.elapsed(), error);
         }
         if error.is_some() {
@@ -164,12 +208,23 @@ impl RequestRecord {
             &self.decode,
             self.began.max(self.prefilled).max(self.redirected),
         ) {
-            metrics.first_token(first_token - self.arrived);
-            for (phase, length) in self.phases() {
-                metrics.phases.record(&[phase], length);
+            if !self.is_part {
+                metrics.first_token(first_token - self.arrived);
+                for (phase, length) in self.phases() {
+                    metrics.phases.record(&[phase], length);
+                }
             }
             let load = &decode.slot.load;
             load.record_first_output(first_token - could_begin);
+        }
+    }
+
+    /// The same for a list of prompts, whose parts have counted their own tokens.
+    pub fn measure_list(&self, context: &ShardContext, has_token: bool, error: Option<&Error>) {
+        let (metrics, waited) = (&context.metrics, self.arrived.elapsed());
+        metrics.as_vllm_router(self.route, waited, error);
+        if has_token {
+            metrics.first_token(waited);
         }
     }
 
@@ -180,24 +235,37 @@ impl RequestRecord {
 
     /// Only a stream has a first token.
     fn first_token(&self) -> Option<Instant> {
-        self.stream_opened.and(self.first_output)
+        match &self.resumed {
+            Some(resumed) => resumed.first_token,
+            None => self.stream_opened.and(self.first_output),
+        }
+    }
+
+    fn phase_ends(&self) -> Phases {
+        self.resumed.as_ref().map_or_else(
+            || {
+                [
+                    ("queue", self.first_attempt),
+                    ("retry", self.began.filter(|_| self.attempts > 1)),
+                    ("prefill", self.prefilled),
+                    ("handoff", self.prefilled.and(self.stream_opened)),
+                    ("decode", self.first_token()),
+                ]
+            },
+            |resumed| resumed.phases,
+        )
     }
 
     /// The parts of the time before the first token that have ended, in order and with no gaps.
     fn phases(&self) -> impl Iterator<Item = (&'static str, Duration)> + use<> {
-        let ends = [
-            ("queue", self.first_attempt),
-            ("retry", self.began.filter(|_| self.attempts > 1)),
-            ("prefill", self.prefilled),
-            ("handoff", self.prefilled.and(self.stream_opened)),
-            ("decode", self.first_token()),
-        ];
         let mut start = self.arrived;
-        ends.into_iter().filter_map(move |(phase, end)| {
-            // A concurrent decode leg can send its head before prefill ends.
-            let end = end?.max(start);
-            Some((phase, end - std::mem::replace(&mut start, end)))
-        })
+        self.phase_ends()
+            .into_iter()
+            .filter_map(move |(phase, end)| {
+                // A concurrent decode leg can send its head before prefill ends.
+                let end = end?.max(start);
+                Some((phase, end - std::mem::replace(&mut start, end)))
+            })
     }
 
     /// The prefill and the decode slot, as in `host:port@rank; reason=cached_prefix; cached=1024`.
@@ -230,6 +298,9 @@ impl RequestRecord {
 
     /// Counts the request, ends its span and writes its line in the access log.
     pub fn finish(&mut self, metrics: &ShardMetrics) {
+        if self.is_part {
+            return;
+        }
         let outcome = self.outcome.unwrap_or(Outcome::Aborted);
         metrics.request_ended(self.route, outcome, self.arrived.elapsed());
         self.count_for_group(outcome);
@@ -259,7 +330,7 @@ impl RequestRecord {
 
     fn end_span(&self, mut span: Box<Span>, outcome: Outcome) {
         span.text("http.route", self.route);
-        span.text("pdproxy.request_id", self.id);
+        span.text("pdproxy.request_id", self.client_facing_id());
         span.text("pdproxy.outcome", outcome.label());
         if let Some(status) = self.status {
             span.number("http.response.status_code", status.as_u16());
@@ -286,13 +357,14 @@ impl RequestRecord {
         let [prefill, decode] = self.describe_slots();
         info!(
             target: log::ACCESS,
-            id = field::display(self.id),
+            id = field::display(self.client_facing_id()),
             client_id = client_id.as_deref(),
             peer = field::display(caller.peer),
             route = self.route,
             status = self.status.map(|status| status.as_u16()),
             outcome = outcome.label(),
             attempts = self.attempts,
+            resumes = self.resumed.as_ref().map(|resumed| resumed.times),
             prefill,
             decode,
             queue_ms = phase("queue"),

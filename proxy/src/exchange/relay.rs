@@ -13,6 +13,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use hyper::{Response, StatusCode, header::CONTENT_LENGTH};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
@@ -154,6 +155,29 @@ impl AnswerBody {
             Rest::Events(stream) => return stream.poll_events(cx),
         };
         Poll::Ready(Some(Ok(data)))
+    }
+
+    pub async fn next(&mut self) -> Option<Result<Bytes, LegError>> {
+        poll_fn(|cx| self.poll_data(cx)).await
+    }
+
+    /// Returns `None` if the answer breaks off, or is longer than one event may be.
+    pub async fn read_whole(&mut self) -> Option<Vec<u8>> {
+        let mut whole = Vec::new();
+        while let Some(data) = self.next().await {
+            whole.extend_from_slice(&data.ok().filter(|_| whole.len() <= MAX_EVENT)?);
+        }
+        Some(whole)
+    }
+
+    /// The cache hits that a stream's `usage` will give, or 0 if they are not known.
+    pub fn prefill_hits(&mut self) -> u64 {
+        let hits = match &mut self.rest {
+            Rest::Events(stream) => stream.hits.as_mut(),
+            Rest::Nothing | Rest::Plain(_) => None,
+        };
+        let known = hits.and_then(|hits| poll_fn(|cx| hits.poll_count(cx)).now_or_never());
+        known.unwrap_or(0)
     }
 
     /// The event that ends a broken stream, or `None` if the answer is not an event stream.

@@ -1,6 +1,6 @@
 //! A client's request, read and scanned once, and ready to be sent any number of times.
 
-use std::{borrow::Cow, cell::OnceCell};
+use std::{borrow::Cow, cell::OnceCell, rc::Rc};
 
 use bytes::Bytes;
 use hyper::{
@@ -11,14 +11,18 @@ use hyper::{
 
 use super::{events::EventFormat, headers, large_body};
 use crate::{
-    body::{Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, model_in_form},
-    config::Access,
+    body::{
+        Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, PromptList,
+        StreamSettings, Unresumable, model_in_form,
+    },
+    config::Config,
     connector::WorkerMark,
     error::Error,
     fleet::Slot,
     hash,
     planner::{Generation, Need, PlanRequest},
     policy::{self, PlacementRequest, Tag},
+    telemetry::Awaiting,
 };
 
 /// Which workers a route's requests are forwarded to.
@@ -64,8 +68,19 @@ pub(super) struct ClientRequest {
     previous_response: Option<String>,
     /// Set once a leg is planned for a slot that publishes KV events.
     tag: OnceCell<HeaderValue>,
+    /// Present for a stream, with `--resume-streams`.
+    pub resuming: Option<Result<Rc<StreamSettings>, Unresumable>>,
+    continuation: Option<Box<Continuation>>,
 }
 
+/// Takes the place of the prompt when a stream is resumed.
+struct Continuation {
+    /// The ids of the prompt and of the output that was kept, as JSON.
+    ids: String,
+    kept_tokens: u64,
+}
+
+#[derive(Clone)]
 enum RequestBody {
     Json(JsonBody),
     /// A form, a passed body that is not a JSON object, or nothing. It is forwarded as it is.
@@ -78,7 +93,7 @@ impl ClientRequest {
         head: Parts,
         bytes: Bytes,
         uses_sessions: bool,
-        access: &Access,
+        config: &Config,
     ) -> Result<Self, Error> {
         let (mut headers, mut session) = (head.headers, None);
         if uses_sessions {
@@ -106,7 +121,7 @@ impl ClientRequest {
             None
         };
         let body = if let Some(mut body) = json {
-            if access.allow_ec_transfer_params {
+            if config.access.allow_ec_transfer_params {
                 body.keep_ec_params();
             }
             if uses_sessions && session.is_none() {
@@ -126,7 +141,7 @@ impl ClientRequest {
             }
             (_, target) => target.cloned().unwrap_or(PathAndQuery::from_static("/")),
         };
-        Ok(Self {
+        let request = Self {
             how,
             method: head.method,
             target,
@@ -136,7 +151,19 @@ impl ClientRequest {
             session,
             previous_response,
             tag: OnceCell::new(),
-        })
+            resuming: None,
+            continuation: None,
+        };
+        Ok(request.ready_to_resume(config))
+    }
+
+    fn ready_to_resume(mut self, config: &Config) -> Self {
+        if config.retries.resume_streams && self.streams {
+            self.resuming = self
+                .generation()
+                .map(|(api, body)| body.stream_settings(api).map(Rc::new));
+        }
+        self
     }
 
     /// A GET of the proxy's own, with this request's headers so that workers check the client's key.
@@ -151,6 +178,78 @@ impl ClientRequest {
             session: None,
             previous_response: None,
             tag: OnceCell::new(),
+            resuming: None,
+            continuation: None,
+        }
+    }
+
+    /// The same for a POST.
+    pub fn post_instead(&self, target: PathAndQuery, body: JsonBody) -> Self {
+        Self {
+            method: Method::POST,
+            body: RequestBody::Json(body),
+            ..self.get_instead(target)
+        }
+    }
+
+    /// This request with another body.
+    fn variant(&self, body: RequestBody) -> Self {
+        Self {
+            how: self.how.clone(),
+            method: self.method.clone(),
+            streams: self.streams,
+            session: self.session,
+            body,
+            ..self.get_instead(self.target.clone())
+        }
+    }
+
+    /// The request for one prompt of this request's list.
+    pub async fn with_body(&self, bytes: Bytes, config: &Config) -> Result<Self, Error> {
+        let mut body = large_body::scan(bytes, JsonBody::scan).await?;
+        if config.access.allow_ec_transfer_params {
+            body.keep_ec_params();
+        }
+        Ok(self
+            .variant(RequestBody::Json(body))
+            .ready_to_resume(config))
+    }
+
+    /// The request that goes on after `ids`, of which the last `kept_tokens` are this one's output.
+    pub fn continued(&self, ids: &[u32], kept_tokens: usize) -> Self {
+        Self {
+            // Its blocks do not match the prompt's hashes, so its KV events must teach nothing.
+            tag: HeaderValue::from_static("resumed").into(),
+            resuming: self.resuming.clone(),
+            continuation: Some(Box::new(Continuation {
+                ids: serde_json::to_string(ids).expect("numbers are JSON"),
+                kept_tokens: kept_tokens as u64,
+            })),
+            ..self.variant(self.body.clone())
+        }
+    }
+
+    pub fn has_separable_prompts(&self) -> bool {
+        (self.generation()).is_some_and(|(api, body)| body.has_separable_prompts(api))
+    }
+
+    pub async fn prompt_list(&self) -> Result<Option<PromptList>, Error> {
+        let body = self.generation().map(|(_, body)| body.clone());
+        large_body::read(self.bytes().len(), move || body?.prompt_list()).await
+    }
+
+    fn generation(&self) -> Option<(Api, &JsonBody)> {
+        match (&self.how, &self.body) {
+            (&Forward::Generate(api), RequestBody::Json(body)) => Some((api, body)),
+            _ => None,
+        }
+    }
+
+    /// What a client that asks for generated text waits for.
+    pub fn awaiting(&self) -> Awaiting {
+        match self.streams {
+            true => Awaiting::FirstToken,
+            false => Awaiting::Answer,
         }
     }
 
@@ -189,6 +288,10 @@ impl ClientRequest {
         let need = match (&self.how, &self.body) {
             (&Forward::Generate(api), RequestBody::Json(body)) => {
                 prompt = body.prompt(api);
+                prompt.tokens += self
+                    .continuation
+                    .as_ref()
+                    .map_or(0, |rest| rest.kept_tokens);
                 Need::Generation(Generation {
                     api,
                     streams: self.streams,
@@ -199,6 +302,9 @@ impl ClientRequest {
                     starts_silently: api == Api::Responses
                         && self.streams
                         && body.hides_reasoning(),
+                    gains_from_ids: self.continuation.is_none()
+                        && !prompt.has_media
+                        && body.gains_from_ids(api),
                 })
             }
             (Forward::Passed, RequestBody::Json(body)) => {
@@ -262,15 +368,17 @@ impl ClientRequest {
             (RequestBody::Json(body), Some(api)) => {
                 let response_id = (api == Api::Responses)
                     .then(|| format!("\"{}\"", mark.response_id(request_id)));
-                let request_id = response_id.as_deref();
-                body.leg(
-                    api,
-                    output,
-                    Changes {
-                        request_id,
-                        ..changes
-                    },
-                )
+                let mut changes = Changes {
+                    request_id: response_id.as_deref(),
+                    ..changes
+                };
+                changes.returns_ids |=
+                    output == Output::AsAsked && matches!(self.resuming, Some(Ok(_)));
+                if let Some(continuation) = &self.continuation {
+                    changes.prompt_ids = Some(&continuation.ids);
+                    changes.kept_tokens = continuation.kept_tokens;
+                }
+                body.leg(api, output, changes)
             }
             (RequestBody::Json(body), None) => body.sanitized(),
             (RequestBody::Opaque(bytes), _) => bytes.clone().into(),

@@ -13,7 +13,7 @@ const MAX_ARRIVALS: u32 = 2;
 /// One request's use of its retries.
 #[derive(Default)]
 pub(super) struct Retries {
-    arrivals: u32,
+    pub arrivals: u32,
     /// How many retries were paid for because a worker was busy.
     after_busy: u32,
     /// Made at the first failure.
@@ -21,6 +21,12 @@ pub(super) struct Retries {
 }
 
 impl Retries {
+    /// A broken stream's new legs have as many arrivals among them as a request has before its first
+    /// token. If it may have another leg, this pays for that.
+    pub fn allows_resume(arrivals: u32, budget: &RetryBudget) -> bool {
+        arrivals < MAX_ARRIVALS && budget.withdraw()
+    }
+
     /// Counts an attempt that may have reached an engine.
     pub fn count_arrival(&mut self) {
         self.arrivals += 1;

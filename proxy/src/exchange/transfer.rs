@@ -8,6 +8,7 @@ use std::{future::pending, rc::Rc};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
+    chunk,
     context::ShardContext,
     failure::LegFailure,
     leg::{LegSender, TimeLimit},
@@ -49,6 +50,7 @@ pub(super) struct Transfer {
     predicted_hits: u64,
     /// With [`TransferPlan::warms_decode`], the load of the request that follows the one-token leg.
     after_warming: Option<Cost>,
+    passes_ids: bool,
     /// Goes into the id of a response, on both legs.
     mark: WorkerMark,
 }
@@ -76,6 +78,7 @@ impl Transfer {
             hits: None,
             predicted_hits: plan.prefill.placement.predicted_hits,
             after_warming: plan.warms_decode.then_some(plan.decode.cost),
+            passes_ids: plan.passes_ids,
             mark: WorkerMark::of(decode.worker()),
             pair: Pair {
                 prefill,
@@ -194,7 +197,11 @@ impl Transfer {
         let (context, pair) = (self.context.clone(), self.pair.clone());
         let connector = context.connector();
         let (id, params) = (connector.request_id(&pair), connector.prefill_params(&pair));
-        let changes = self.changes(sender, &pair.prefill, Some(&params));
+        let returns_ids = self.passes_ids;
+        let changes = Changes {
+            returns_ids,
+            ..self.changes(sender, &pair.prefill, Some(&params))
+        };
         let body = sender
             .request
             .leg_body(Output::Prefill, &id, self.mark, changes);
@@ -218,7 +225,10 @@ impl Transfer {
             context.metrics.prefill_duration.record(took);
             pair.prefill.load.record_first_output(took);
             pair.prefill.worker().speed.record(work_ahead, took);
-            let params = connector.read_answer(&pair, &body)?;
+            let mut params = connector.read_answer(&pair, &body)?;
+            if let Some(params) = params.as_mut().filter(|_| returns_ids) {
+                params.prompt_ids = chunk::prompt_ids_in(&body).map(Into::into);
+            }
             let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
             let hits = in_params.or_else(|| usage::cached_tokens(&body));
             if let Some(hits) = hits {
@@ -238,11 +248,11 @@ impl Transfer {
     ) -> Changes<'a> {
         let both = [&self.pair.prefill, &self.pair.decode].map(|slot| slot.member.capabilities);
         Changes {
-            request_id: None,
             is_tagged: sender.request.tag_for(to).is_some(),
             params,
             nests_params: !to.member.capabilities.generate_takes_params,
             refuses_truncation: both.iter().any(|worker| !worker.truncates_legs_alike),
+            ..Changes::default()
         }
     }
 
@@ -290,7 +300,15 @@ impl Transfer {
         let connector = context.connector();
         let id = connector.request_id(pair);
         let params = connector.decode_params(pair, self.prefill.params());
-        let changes = self.changes(sender, &pair.decode, params.as_deref());
+        let prompt_ids = self
+            .prefill
+            .params()
+            .and_then(|params| params.prompt_ids.as_deref());
+        let changes = Changes {
+            // A retry may have turned to an older worker.
+            prompt_ids: prompt_ids.filter(|_| pair.decode.member.capabilities.takes_prompt_ids),
+            ..self.changes(sender, &pair.decode, params.as_deref())
+        };
         let body = request.leg_body(output, &id, self.mark, changes);
         let response = sender.send(to, &pair.decode, true, id, body);
         let format = request.event_format();

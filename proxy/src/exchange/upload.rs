@@ -3,13 +3,7 @@
 //! An upload holds no permit of `--max-concurrent-requests`, so slow clients cannot keep the
 //! workers idle. Uploads have bounds of their own instead.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -24,7 +18,10 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{large_body, spare_buffers};
+use super::{
+    budget::{BufferBudget, Charge},
+    large_body, spare_buffers,
+};
 use crate::{
     config::Config,
     error::Error,
@@ -42,7 +39,7 @@ const MIN_UNFINISHED: u32 = 1024;
 
 /// The limits that all uploads share.
 pub(crate) struct UploadLimits {
-    budget: Arc<BufferBudget>,
+    pub budget: Arc<BufferBudget>,
     /// An upload takes one of these only when it has to wait for its client.
     unfinished: Semaphore,
     max_size: usize,
@@ -57,19 +54,12 @@ impl UploadLimits {
             .max_concurrent_requests
             .saturating_add(limits.queue_size);
         Self {
-            budget: Arc::new(BufferBudget {
-                limit: limits.max_buffered_bytes,
-                used: AtomicUsize::new(0),
-            }),
+            budget: BufferBudget::new(limits.max_buffered_bytes),
             unfinished: Semaphore::new(admitted.max(MIN_UNFINISHED) as usize),
             max_size: limits.max_payload_size.min(limits.max_buffered_bytes),
             max_pause: config.deadlines.client,
             max_duration: config.deadlines.request,
         }
-    }
-
-    pub fn buffered_bytes(&self) -> usize {
-        self.budget.used.load(Relaxed)
     }
 
     /// When to stop waiting for more of a body, and the error to give then.
@@ -156,46 +146,24 @@ async fn read_to_end(body: &mut Incoming, limits: &UploadLimits) -> Result<Bytes
     Ok(Bytes::from_owner(buffer))
 }
 
-/// Counts the bytes of all request bodies in memory against `--max-buffered-bytes`.
-struct BufferBudget {
-    limit: usize,
-    used: AtomicUsize,
-}
-
-impl BufferBudget {
-    /// The new total, unless it is over the limit.
-    fn add(&self, used: usize, more: usize) -> Option<usize> {
-        used.checked_add(more).filter(|&total| total <= self.limit)
-    }
-}
-
-fn out_of_budget() -> Error {
-    Error::Unavailable("the proxy holds too many request bodies (--max-buffered-bytes)".into())
-}
-
 /// A body's bytes. They are charged to the budget until the last leg that shares them is done.
 struct Buffer {
     bytes: Vec<u8>,
-    budget: Arc<BufferBudget>,
+    charge: Charge,
 }
 
 impl Buffer {
     fn new(budget: &Arc<BufferBudget>, announced: usize) -> Result<Self, Error> {
-        let fits = budget.add(budget.used.load(Relaxed), announced);
-        fits.ok_or_else(out_of_budget)?;
+        budget.check_for_room(announced)?;
         Ok(Self {
             bytes: spare_buffers::take(announced.min(TRUSTED_LENGTH)),
-            budget: budget.clone(),
+            charge: Charge::new(budget),
         })
     }
 
     /// Copies the data, because a slice of hyper's read buffer would keep all of that buffer alive.
     fn append(&mut self, data: &[u8], announced: usize) -> Result<(), Error> {
-        let budget = &self.budget;
-        let charged = budget
-            .used
-            .fetch_update(Relaxed, Relaxed, |used| budget.add(used, data.len()));
-        charged.map_err(|_| out_of_budget())?;
+        self.charge.add(data.len())?;
         if self.bytes.len() + data.len() > TRUSTED_LENGTH {
             self.bytes
                 .reserve_exact(announced.saturating_sub(self.bytes.len()));
@@ -213,7 +181,6 @@ impl AsRef<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.budget.used.fetch_sub(self.bytes.len(), Relaxed);
         large_body::free(std::mem::take(&mut self.bytes));
     }
 }

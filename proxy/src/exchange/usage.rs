@@ -5,7 +5,6 @@
 
 use std::{
     future::poll_fn,
-    ops::Range,
     pin::Pin,
     sync::LazyLock,
     task::{Context, Poll, ready},
@@ -20,6 +19,8 @@ use tokio::{
     sync::oneshot,
     time::{Sleep, sleep},
 };
+
+use super::edits::Edits;
 
 /// How long a `usage` waits for the answer of a concurrent prefill leg, whose engine has finished.
 const MAX_WAIT: Duration = Duration::from_secs(2);
@@ -77,7 +78,7 @@ impl PrefillHits {
         Poll::Ready(())
     }
 
-    fn poll_count(&mut self, cx: &mut Context<'_>) -> Poll<u64> {
+    pub fn poll_count(&mut self, cx: &mut Context<'_>) -> Poll<u64> {
         let count = match self {
             Self::Known(count) => *count,
             Self::Awaited { report, patience } => match Pin::new(report).poll(cx) {
@@ -100,15 +101,15 @@ pub(super) fn cached_tokens(json: &[u8]) -> Option<u64> {
 }
 
 /// The numbers in a `usage` that depend on the cache hits.
-struct Counts {
-    cached: Number,
+struct Counts<'a> {
+    cached: Number<'a>,
     /// Messages' `input_tokens`, which leaves the cached tokens out.
-    uncached: Option<Number>,
+    uncached: Option<Number<'a>>,
 }
 
-struct Number {
+struct Number<'a> {
     value: u64,
-    at: Range<usize>,
+    raw: &'a RawValue,
 }
 
 /// A whole answer, or an event. Responses and Messages wrap the answer in their events.
@@ -140,17 +141,14 @@ struct Details<'a> {
     cached_tokens: Option<&'a RawValue>,
 }
 
-impl Counts {
-    fn find(json: &[u8]) -> Option<Self> {
+impl<'a> Counts<'a> {
+    fn find(json: &'a [u8]) -> Option<Self> {
         NAME.find(json)?;
         let document: Document<'_> = serde_json::from_slice(json).ok()?;
         let usage = document.usage.or_else(|| document.response?.usage)?;
-        let number = |raw: &RawValue| {
-            let start = raw.get().as_ptr().addr() - json.as_ptr().addr();
-            Some(Number {
-                value: raw.get().parse().ok()?,
-                at: start..start + raw.get().len(),
-            })
+        let number = |raw: &'a RawValue| {
+            let value = raw.get().parse().ok()?;
+            Some(Number { value, raw })
         };
         let (cached, uncached) = match usage.prompt_tokens_details {
             Some(details) => (details.cached_tokens, None),
@@ -162,24 +160,15 @@ impl Counts {
         })
     }
 
-    /// Copies `json` with `hits` as its count. Every other byte stays as the worker wrote it.
+    /// Copies `json` with `hits` as its count.
     fn write(self, json: &[u8], hits: u64, out: &mut Vec<u8>) {
-        let uncached = self.uncached.map(|number| {
-            let total = number.value.saturating_add(self.cached.value);
-            (number.at, total.saturating_sub(hits))
-        });
-        let mut edits: Vec<_> = uncached
-            .into_iter()
-            .chain([(self.cached.at, hits)])
-            .collect();
-        edits.sort_by_key(|(at, _)| at.start);
-        let mut copied = 0;
-        for (at, value) in edits {
-            out.extend_from_slice(&json[copied..at.start]);
-            out.extend_from_slice(value.to_string().as_bytes());
-            copied = at.end;
+        let mut edits = Edits::of(json);
+        edits.replace(Some(self.cached.raw), hits.to_string());
+        if let Some(uncached) = self.uncached {
+            let total = uncached.value.saturating_add(self.cached.value);
+            edits.replace(Some(uncached.raw), total.saturating_sub(hits).to_string());
         }
-        out.extend_from_slice(&json[copied..]);
+        edits.write(out);
     }
 }
 

@@ -26,6 +26,8 @@ pub(crate) struct Capabilities {
     pub truncates_legs_alike: bool,
     /// Token generate gives its top-level params to the engine.
     pub generate_takes_params: bool,
+    /// Chat takes a prompt's ids in its params, and skips its template.
+    pub takes_prompt_ids: bool,
     generate_takes_rank: bool,
     responses_takes_rank: bool,
 }
@@ -40,6 +42,7 @@ const V0_19: Capabilities = Capabilities {
     hold_expires: false,
     truncates_legs_alike: false,
     generate_takes_params: false,
+    takes_prompt_ids: false,
     generate_takes_rank: false,
     responses_takes_rank: false,
 };
@@ -64,6 +67,7 @@ const V0_35: Capabilities = Capabilities {
     reaches_several_nodes: true,
     truncates_legs_alike: true,
     generate_takes_params: true,
+    takes_prompt_ids: true,
     responses_takes_rank: true,
     ..V0_26
 };

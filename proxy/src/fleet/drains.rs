@@ -19,6 +19,8 @@ impl Fleet {
             let mut state = worker.state();
             state.idle_since = is_idle.then(|| state.idle_since.unwrap_or_else(Instant::now));
             drop(state);
+            let is_evacuated = is_out && lock(&self.settings).of_worker(&worker.name).moves_streams;
+            worker.evacuation.renew(is_evacuated);
             if is_out && !self.may_stop(worker) {
                 worker.scrape_now.notify_one();
             }
@@ -52,13 +54,37 @@ impl Fleet {
         lock(&self.settings).of_worker(&worker.name).drain
     }
 
+    /// Returns whether that changed anything. A `preStop` hook must not undo what an operator has
+    /// asked for, so a drain is never shortened and an evacuation never stopped.
+    pub fn drain_everywhere(
+        &self,
+        worker: &Worker,
+        until: DrainEnd,
+        moves: bool,
+    ) -> Result<bool, &'static str> {
+        let known = lock(&self.settings).of_worker(&worker.name);
+        self.change_setting(Setting::Drain {
+            worker: worker.name.clone(),
+            until: known
+                .drain
+                .filter(|&end| end == DrainEnd::Undrain)
+                .or(Some(until)),
+            moves: moves || known.moves_streams,
+        })
+    }
+
+    pub fn undrain_everywhere(&self, name: &str) -> Result<bool, &'static str> {
+        self.change_setting(Setting::Drain {
+            worker: name.to_owned(),
+            until: None,
+            moves: false,
+        })
+    }
+
     pub fn end_drain_until_restart(&self, name: &str) {
         let drain = lock(&self.settings).of_worker(name).drain;
         if drain == Some(DrainEnd::Restart) {
-            let _ = self.change_setting(Setting::Drain {
-                worker: name.to_owned(),
-                until: None,
-            });
+            let _ = self.undrain_everywhere(name);
         }
     }
 }

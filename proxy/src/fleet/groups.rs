@@ -54,7 +54,7 @@ pub(super) enum Source {
 }
 
 impl GroupKey {
-    pub(super) fn pairs_with(self, other: Self) -> bool {
+    pub fn pairs_with(self, other: Self) -> bool {
         match (self.source, other.source) {
             _ if self.hash == other.hash => true,
             (Source::Operator, _) | (_, Source::Operator) => false,

@@ -12,6 +12,7 @@ mod describe;
 mod drains;
 mod edits;
 mod eligible;
+mod evacuation;
 #[cfg(any(test, feature = "benchmarks"))]
 mod example;
 mod failed_pairs;

@@ -43,6 +43,9 @@ pub(crate) enum Setting {
     Drain {
         worker: String,
         until: Option<DrainEnd>,
+        /// Whether its streams are moved to other workers. Earlier releases ignore this.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        moves: bool,
     },
 }
 
@@ -66,6 +69,7 @@ pub(super) struct WorkerSettings {
     pub group: Option<Arc<str>>,
     pub weight: Option<f32>,
     pub drain: Option<DrainEnd>,
+    pub moves_streams: bool,
 }
 
 struct Entry {
@@ -167,7 +171,9 @@ impl Settings {
             match &entry.edit.setting {
                 Setting::Group { name, .. } => settings.group.clone_from(name),
                 Setting::Weight { weight, .. } => settings.weight = *weight,
-                Setting::Drain { until, .. } => settings.drain = *until,
+                Setting::Drain { until, moves, .. } => {
+                    (settings.drain, settings.moves_streams) = (*until, *moves)
+                }
                 Setting::GroupWeights(_) => {}
             }
         }
@@ -270,6 +276,7 @@ mod tests {
             {"version": 7, "setting": {"drain": {"worker": "10.0.0.1:8000", "until": "undrain"}}},
             {"version": 6, "setting": {"group": {"worker": "10.0.0.1:8000", "name": "v2"}}},
             {"version": 6, "setting": {"weight": {"worker": "10.0.0.1:8000", "weight": 2.5}}},
+            {"version": 8, "setting": {"drain": {"worker": "10.0.0.2:8000", "until": "restart", "moves": true}}},
         ]);
         let read = |edits: &serde_json::Value| -> Vec<_> {
             edits

@@ -19,7 +19,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     HealthStatus, LegCounts, Load, LoadReport, MoriioSpec, Origin, WorkerId, WorkerSpec,
-    failed_pairs::FailedPairs, model_check::ModelChecks, speed::Speed, worker_state::WorkerState,
+    evacuation::Evacuation, failed_pairs::FailedPairs, model_check::ModelChecks, speed::Speed,
+    worker_state::WorkerState,
 };
 use crate::{hash, kernel::WorkerCounter, lock};
 
@@ -48,6 +49,7 @@ pub(crate) struct Worker {
     pub failed_pairs: FailedPairs,
     pub model_checks: ModelChecks,
     pub speed: Speed,
+    pub evacuation: Evacuation,
     /// Cancelled when the worker leaves the fleet.
     pub departed: CancellationToken,
     /// One for each DP rank.
@@ -87,6 +89,7 @@ impl Worker {
             probe_now: Notify::new(),
             model_checks: ModelChecks::default(),
             speed: Speed::default(),
+            evacuation: Evacuation::default(),
             departed: CancellationToken::new(),
             has_recent_failures: AtomicBool::new(false),
             served: AtomicU8::new(0),

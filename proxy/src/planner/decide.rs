@@ -10,7 +10,7 @@ use super::{
 use crate::{
     body::{Api, DecodeOnlyReason},
     config::Config,
-    connector::{self, Connector, Delivery, WorkerMark},
+    connector::{self, Connector, Delivery, Order, WorkerMark},
     error::Error,
     fleet::{Cost, EligibleSlots, HealthStatus, NEEDS_BASELINE, Slot, SlotSet, Snapshot, WorkerId},
     policy::{self, Placement, PlacementRequest, Reason, Router},
@@ -21,6 +21,10 @@ use crate::{
 const MAX_RESPONSE_ID: usize = 1024;
 /// A slow pace for decode. It is used to guess whether an answer will be whole within the hold.
 const TOKENS_PER_SECOND: f64 = 10.0;
+/// With several choices, a shorter prompt costs decode less to compute than a hand-off would.
+const WARM_FROM_TOKENS: u64 = 256;
+/// A shorter prompt is tokenized in less time than it takes to pass its ids on.
+const PASS_IDS_FROM_TOKENS: u64 = 4096;
 
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
@@ -52,6 +56,11 @@ impl Planner {
         let group = uses_engine
             .then(|| groups::choose(router, eligible, placement, history, needs_pair))
             .flatten();
+        if group.is_none() && !groups::may_use_any(eligible, history) {
+            return Err(Error::Unavailable(
+                "no worker with the same weights is left".into(),
+            ));
+        }
         // Workers that pair across roots have their prefill and their decode slots in two groups.
         let standalone = group
             .map(|group| &group.standalone)
@@ -71,6 +80,7 @@ impl Planner {
             && uses_engine
             && !eligible.groups.is_empty()
             && history.failed.is_empty()
+            && history.group.is_none()
         {
             router.note_group_of_session(placement, plan.first_slot());
         }
@@ -197,15 +207,28 @@ impl Decision<'_> {
     fn transfer(&self, placement: Placement, generation: Generation<'_>) -> Option<NextStep> {
         let decode = self.partner_of(&placement.slot)?;
         let delivery = self.planner.connector.delivery(&placement.slot);
-        let wanted = self.planner.config.workers.write_order;
+        let both = [&placement.slot, &decode.placement.slot];
+        let warms_decode = self.warms_decode(both[0], both[1], generation);
+        // Prefill's answer would otherwise lie unread for as long as the request runs.
+        let order = match warms_decode {
+            true => Order::Serial,
+            false => delivery.order(both[0], both[1], self.planner.config.workers.write_order),
+        };
+        let passes_ids = generation.gains_from_ids
+            && order == Order::Serial
+            && self.request.prompt.tokens >= PASS_IDS_FROM_TOKENS
+            && both
+                .iter()
+                .all(|slot| slot.member.capabilities.takes_prompt_ids);
         let cost = Cost {
             uncached: self.request.prompt.tokens - placement.cached,
             context: 0,
         };
         Some(NextStep::Attempt(Plan::Transfer(TransferPlan {
-            order: delivery.order(&placement.slot, &decode.placement.slot, wanted),
+            order,
             delivery,
-            warms_decode: self.warms_decode(&placement.slot, &decode.placement.slot, generation),
+            warms_decode,
+            passes_ids,
             prefill: PlannedLeg { placement, cost },
             decode,
         })))
@@ -230,6 +253,10 @@ impl Decision<'_> {
     /// A READ must show within the hold that it has begun, and only the whole answer shows that if
     /// there is no stream. So a long answer is asked for after a leg that only fetches the KV.
     fn warms_decode(&self, prefill: &Slot, decode: &Slot, generation: Generation<'_>) -> bool {
+        // A transfer carries one sequence, and the others then find the prompt in the cache.
+        if generation.decode_only == Some(DecodeOnlyReason::SeveralChoices) {
+            return true;
+        }
         let hold = self.planner.config.deadlines.kv_hold;
         let is_short = |tokens| tokens as f64 <= hold.as_secs_f64() * TOKENS_PER_SECOND;
         !generation.streams
@@ -255,8 +282,30 @@ impl Decision<'_> {
         })
     }
 
+    /// Whether several choices can share one hand-off. If in doubt, decode computes the prompt.
+    fn gains_from_warming(&self, api: Api) -> bool {
+        let keeps_prompt = |slot: &Slot| {
+            slot.load.cache.capacity() >= self.request.prompt.tokens
+                && slot.member.capabilities.takes_rank(api)
+        };
+        let can_hand_off = |prefill: &Slot| {
+            self.history.is_untried(prefill) && prefill.member.health == HealthStatus::Healthy
+        };
+        let mut decode = self
+            .eligible
+            .with_role(Role::Decode)
+            .filter(|member| member.serving);
+        self.request.prompt.tokens >= WARM_FROM_TOKENS
+            && self.prefill.slots.iter().any(can_hand_off)
+            && self.standalone.slots.iter().all(keeps_prompt)
+            && decode.all(|member| member.capabilities.serves_without_params)
+    }
+
     fn decode_only_reason(&self, generation: Generation<'_>) -> Option<DecodeOnlyReason> {
-        if let Some(reason) = generation.decode_only.or(self.history.decode_only) {
+        let in_body = generation.decode_only.filter(|&reason| {
+            reason != DecodeOnlyReason::SeveralChoices || !self.gains_from_warming(generation.api)
+        });
+        if let Some(reason) = in_body.or(self.history.decode_only) {
             return Some(reason);
         }
         // The reasons below are preferences, so they yield if no decode worker can serve alone.

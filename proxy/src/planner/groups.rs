@@ -21,17 +21,18 @@ pub(super) fn choose<'a>(
     let is_untried = |slot| history.is_untried(slot);
     let has_partner = |slot| history.has_untried_partner(slot, eligible);
     let has_weights = eligible.groups.iter().any(|group| group.weight > 0.0);
-    let open = eligible.groups.iter().filter(|group| {
-        let can_serve = match needs_pair {
-            true => group
-                .prefill
-                .slots
-                .iter()
-                .any(|slot| is_untried(slot) && has_partner(slot)),
-            false => group.standalone.slots.iter().any(is_untried),
-        };
-        can_serve && (group.weight > 0.0 || !has_weights)
+    let able = eligible.groups.iter().filter(|group| match needs_pair {
+        true => group
+            .prefill
+            .slots
+            .iter()
+            .any(|slot| is_untried(slot) && has_partner(slot)),
+        false => group.standalone.slots.iter().any(is_untried),
     });
+    if let Some(began_in) = history.group {
+        return able.into_iter().find(|group| group.hash == began_in.hash);
+    }
+    let open = able.filter(|group| group.weight > 0.0 || !has_weights);
     if let Some(known) = router.group_of_session(request)
         && let Some(group) = open.clone().find(|group| group.hash == known)
     {
@@ -41,4 +42,10 @@ pub(super) fn choose<'a>(
     let key = request.session.unwrap_or_else(|| fastrand::u64(..));
     let score = |group: &&GroupSlots| weighted_score(hash::join(key, group.hash), group.weight);
     open.filter(|_| has_weights).min_by_key(score)
+}
+
+/// Whether the policies may choose among all groups. Other weights must not finish an answer.
+pub(super) fn may_use_any(eligible: &EligibleSlots, history: &History) -> bool {
+    let mut slots = eligible.serving.slots.iter();
+    (history.group).is_none_or(|group| slots.all(|slot| group.pairs_with(slot.member.group.key)))
 }

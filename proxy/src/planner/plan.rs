@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     body::{Api, DecodeOnlyReason},
     connector::{Delivery, Order},
-    fleet::{Cost, EligibleSlots, Member, Reservation, Slot, WorkerId},
+    fleet::{Cost, EligibleSlots, Member, Reservation, Slot, WorkerId, groups::GroupKey},
     policy::{Placement, PlacementRequest},
 };
 
@@ -42,6 +42,8 @@ pub(crate) struct Generation<'a> {
     pub previous_response: Option<&'a str>,
     /// The stream may stay silent for minutes, with no sign that the engine has begun.
     pub starts_silently: bool,
+    /// Decode would answer the same if it were given the prompt's ids, and be spared tokenizing.
+    pub gains_from_ids: bool,
 }
 
 /// What a request's earlier attempts found.
@@ -57,6 +59,8 @@ pub(crate) struct History {
     pub prefilled_on: Option<Slot>,
     /// The outcome of a [`NextStep::FindStored`].
     pub stored_on: Option<Arc<Member>>,
+    /// The group whose weights began the answer that this request continues.
+    pub group: Option<GroupKey>,
 }
 
 impl History {
@@ -127,6 +131,8 @@ pub(crate) struct TransferPlan {
     /// Decode first gets a one-token leg, which puts the KV into its prefix cache. The request then
     /// follows with no transfer.
     pub warms_decode: bool,
+    /// Prefill returns the prompt's ids, and decode is given them.
+    pub passes_ids: bool,
 }
 
 pub(crate) struct PlannedLeg {

@@ -148,6 +148,7 @@ const TEXT: Generation<'_> = Generation {
     decode_only: None,
     previous_response: None,
     starts_silently: false,
+    gains_from_ids: false,
 };
 const SEVERAL_CHOICES: Generation<'_> = Generation {
     decode_only: Some(DecodeOnlyReason::SeveralChoices),

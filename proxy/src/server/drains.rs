@@ -10,39 +10,34 @@ use super::{
     worker_api::{as_json, find, not_found},
 };
 use crate::{
-    fleet::{AdminState, DrainEnd, Setting},
+    fleet::{AdminState, DrainEnd},
     respond,
 };
 
-/// Without `until` in the query, only this daemon drains the worker. Asking again changes nothing,
+/// Without `until` or `move` in the query, only this daemon drains the worker. Asking again changes nothing,
 /// so a script can repeat the request until `may_stop` is true.
 pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> {
     let (fleet, Some(member)) = (&server.fleet, find(server, url)) else {
         return not_found(url);
     };
-    let (worker, until) = (
-        &member.worker,
-        form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "until"),
-    );
-    let drain_everywhere = |until| {
-        fleet.change_setting(Setting::Drain {
-            worker: worker.name.clone(),
-            until: Some(until),
-        })
-    };
-    let has_changed = match until.as_ref().map(|(_, value)| &**value) {
-        None if fleet
-            .set_admin_state(&worker.name, AdminState::Drained)
-            .is_err() =>
-        {
-            return not_found(url);
-        }
+    let worker = &member.worker;
+    let mut options = form_urlencoded::parse(query.as_bytes());
+    let until = options.clone().find(|(name, _)| name == "until");
+    let moves = match options.find(|(name, _)| name == "move") {
         None => Ok(false),
-        // A `preStop` hook must not shorten a drain that an operator has made to last.
-        Some("restart") if fleet.shared_drain_of(worker) == Some(DrainEnd::Undrain) => Ok(false),
-        Some("restart") => drain_everywhere(DrainEnd::Restart),
-        Some("undrain") => drain_everywhere(DrainEnd::Undrain),
-        Some(_) => Err("until must be restart or undrain"),
+        Some((_, value)) => value.parse().map_err(|_| "move must be true or false"),
+    };
+    let has_changed = match (until.as_ref().map(|(_, value)| &**value), moves) {
+        (_, Err(problem)) => Err(problem),
+        (None, Ok(false)) => match fleet.set_admin_state(&worker.name, AdminState::Drained) {
+            Ok(_) => Ok(false),
+            Err(_) => return not_found(url),
+        },
+        (None | Some("restart"), Ok(moves)) => {
+            fleet.drain_everywhere(worker, DrainEnd::Restart, moves)
+        }
+        (Some("undrain"), Ok(moves)) => fleet.drain_everywhere(worker, DrainEnd::Undrain, moves),
+        (Some(_), _) => Err("until must be restart or undrain"),
     };
     match has_changed {
         Err(problem) => {
@@ -60,6 +55,7 @@ pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> 
     let body = json!({
         "success": true, "message": format!("Worker {url} drained"),
         "load": worker.requests(), "may_stop": fleet.may_stop(worker),
+        "resumes_streams": server.config.retries.resume_streams,
     });
     respond::json(StatusCode::OK, &body)
 }
@@ -72,13 +68,7 @@ pub(super) fn undrain(server: &Server, url: &str) -> Response<Bytes> {
             .fleet
             .set_admin_state(&worker, AdminState::Active)
             .ok()?;
-        server
-            .fleet
-            .change_setting(Setting::Drain {
-                worker,
-                until: None,
-            })
-            .ok()
+        server.fleet.undrain_everywhere(&worker).ok()
     });
     match undrained {
         Some(_) => as_json(Ok(format!("Worker {url} undrained")), ""),

@@ -3,7 +3,11 @@
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use crate::{body::DecodeOnlyReason, error::Fault, role::Role};
+use crate::{
+    body::{DecodeOnlyReason, Unresumable},
+    error::Fault,
+    role::Role,
+};
 
 macro_rules! series {
     ($($describe:ident $constant:ident = $name:literal, $help:literal;)*) => {
@@ -51,12 +55,18 @@ series! {
         "Attempts after a request's first, by the fault that ended the one before.";
     describe_counter RETRY_BUDGET_EXHAUSTED = "pdproxy_retry_budget_exhausted_total",
         "Retries that were not made because the budget was spent.";
+    describe_counter STREAM_RESUMES = "pdproxy_stream_resumes_total",
+        "Streams that broke off, by whether they were resumed or why not.";
+    describe_counter STREAM_MOVES = "pdproxy_stream_moves_total",
+        "Attempts to move a stream off an evacuated worker, by result.";
+    describe_histogram STREAM_PAUSE = "pdproxy_stream_pause_seconds",
+        "Time from noticing a break, or beginning a move, until the stream went on.";
     describe_counter CLEANUPS = "pdproxy_cleanups_total",
         "Attempts to free the KV blocks of a broken hand-off, by action and result.";
     describe_gauge CLEANUPS_PENDING = "pdproxy_cleanups_pending",
         "Broken or abandoned hand-offs that are still being wound up.";
     describe_gauge BUFFERED_BYTES = "pdproxy_buffered_bytes",
-        "Bytes of request bodies held in memory.";
+        "Bytes held in memory for requests, as --max-buffered-bytes counts them.";
     describe_gauge QUEUED = "pdproxy_queued_requests",
         "Requests waiting for one of --max-concurrent-requests.";
     describe_counter REGISTRATIONS = "pdproxy_registrations_total",
@@ -199,9 +209,23 @@ fn export_zeros() {
     for role in [Role::Prefill, Role::Decode, Role::Regular] {
         counter!(WORKER_RESTARTS, "role" => role.name()).increment(0);
     }
+    for name in [STREAM_RESUMES, STREAM_MOVES] {
+        for result in Unresumable::ALL
+            .map(Unresumable::label)
+            .into_iter()
+            .chain(["ok"])
+        {
+            counter!(name, "result" => result).increment(0);
+        }
+    }
     for reason in DecodeOnlyReason::ALL {
         counter!(DECODE_ONLY, "reason" => reason.label()).increment(0);
     }
+}
+
+/// Counts an attempt to resume or to move a stream.
+pub(crate) fn count_result(name: &'static str, result: Result<(), Unresumable>) {
+    counter!(name, "result" => result.map_or_else(Unresumable::label, |()| "ok")).increment(1);
 }
 
 /// Runs `record` against a temporary recorder and renders the result. Nothing outlives the scrape,

@@ -68,8 +68,17 @@ impl Tracer {
 impl Span {
     /// Starts a child span for one request to a worker.
     pub fn leg(&self, name: &str) -> Box<Self> {
+        self.child(name, SpanKind::Client)
+    }
+
+    /// Starts a child span for a part of the request that has legs of its own.
+    pub fn part(&self, name: &str) -> Box<Self> {
+        self.child(name, SpanKind::Internal)
+    }
+
+    fn child(&self, name: &str, kind: SpanKind) -> Box<Self> {
         let parent = Some(self.inner.span_context().clone());
-        Box::new(self.tracer.start(name.to_owned(), SpanKind::Client, parent))
+        Box::new(self.tracer.start(name.to_owned(), kind, parent))
     }
 
     /// The header that makes a worker's spans children of this one.

@@ -23,8 +23,12 @@ import engines
 import full_decode
 import kv_events
 import openai
+import parsers
+import prompt_ids
 import restarts
-from engines import Failure, Server
+import resume
+import sequences
+from engines import RELEASE_SECONDS, BlocksHeld, Failure, Server, check_released
 
 Request = tuple[str, dict[str, Any]]  # path and body
 
@@ -40,7 +44,8 @@ REQUESTS: list[Request] = [
     ("/v1/completions", {**GREEDY, "prompt": PRICES}),
     ("/v1/chat/completions", {**GREEDY, "messages": QUESTION, "stream": True}),
 ]
-CHECKS = (*engines.MODES, full_decode.NAME, kv_events.NAME)
+OTHER_RUNS = {run.NAME: run.check for run in (full_decode, kv_events, resume, parsers, prompt_ids)}
+CHECKS = (*engines.MODES, *OTHER_RUNS)
 
 LOAD_TESTERS = {
     "vllm-rs": str(Path(sysconfig.get_path("purelib"), "vllm/vllm-rs")),
@@ -49,7 +54,6 @@ LOAD_TESTERS = {
 BENCH_REQUESTS, BENCH_OUTPUT_TOKENS = 16, 16
 ABORTS, REFUSALS = 50, 20
 NIXL_LEASE_SECONDS = 30
-RELEASE_SECONDS = 10  # well under the 30 s and 60 s after which engines free blocks unasked
 
 # What a faulty proxy can cause. A malformed answer raises one of the last two.
 EXPECTED_ERRORS = (
@@ -69,10 +73,6 @@ class Baseline(TypedDict):
     answers: list[str]
     prompt_tokens: float
     clients: dict[str, Any]
-
-
-class BlocksHeld(Failure):
-    """An engine's KV usage did not return to 0."""
 
 
 def answer(server: Server, request: Request) -> str:
@@ -204,16 +204,6 @@ def clean_up_once(proxy: Server, prefill: Server, decode: Server, mode: str) -> 
     return f"after {ABORTS} aborts and {REFUSALS} refusals, {released}"
 
 
-def check_released(prefill: Server, decode: Server, seconds: int = RELEASE_SECONDS) -> str:
-    def holders() -> list[str]:
-        pair = {"prefill": prefill, "decode": decode}
-        return [name for name, engine in pair.items() if engine.metric("kv_cache_usage_perc")]
-
-    if not engines.wait_until(lambda: not holders(), seconds):
-        raise BlocksHeld(f"KV blocks are still held after {seconds} s by {holders()}")
-    return "KV usage is 0 on both engines"
-
-
 def check_bench(mode: str, tester: str, proxy: Server) -> str:
     log = engines.LOGS / f"{mode}-bench-{tester}.log"
     flags = (
@@ -238,7 +228,7 @@ def check_bench(mode: str, tester: str, proxy: Server) -> str:
 
 def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Baseline) -> None:
     print(f"{mode}: starting two engines")
-    command = [proxy_binary, *engines.proxy_flags(mode), *more_flags]
+    command = [proxy_binary, *engines.proxy_flags(mode), "--resume-streams", *more_flags]
     with (
         engines.run_pair(mode, proxy_binary) as (prefill, decode),
         engines.run_server(f"{mode}-proxy", engines.PROXY_PORT, command, {}) as proxy,
@@ -250,6 +240,8 @@ def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Ba
         print(f"{mode}:", check_clients(proxy, decode, baseline))
         print(f"{mode}:", check_usage(proxy, prefill))
         print(f"{mode}:", check_forced_tool(proxy, prefill))
+        for report in sequences.check(proxy, prefill, decode):
+            print(f"{mode}:", report)
         for tester in LOAD_TESTERS:
             print(f"{mode}:", check_bench(mode, tester, proxy))
         print(f"{mode}:", check_released(prefill, decode))
@@ -286,10 +278,8 @@ def main() -> int:
     results, failed = [], False
     for mode in args.modes or CHECKS:
         try:
-            if mode == full_decode.NAME:
-                full_decode.check(args.proxy, args.proxy_flags)
-            elif mode == kv_events.NAME:
-                kv_events.check(args.proxy, args.proxy_flags)
+            if mode in OTHER_RUNS:
+                OTHER_RUNS[mode](args.proxy, args.proxy_flags)
             else:
                 check_mode(mode, args.proxy, args.proxy_flags, baseline)
             results.append(f"{mode} ok")

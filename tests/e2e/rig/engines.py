@@ -30,6 +30,11 @@ PROXY_PORT, DISCOVERY_PORT, PROXY_METRICS_PORT = 22000, 22001, 22002
 PREFILL_PORT, DECODE_PORT = 22010, 22050
 SIDE_CHANNEL_OFFSET = 10  # NIXL's side channel, Mooncake's bootstrap
 HOLD_SECONDS = 60  # MoRI-IO's default
+RELEASE_SECONDS = 10  # well under the 30 s and 60 s after which engines free blocks unasked
+LISTEN_FLAGS = shlex.split(
+    f"--host {HOST} --port {PROXY_PORT} --ebpf off"
+    f" --prometheus-host {HOST} --prometheus-port {PROXY_METRICS_PORT}"
+)
 
 SERVE_FLAGS = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --block-size 32"
@@ -50,6 +55,10 @@ SERVE_ENV = {
 
 class Failure(Exception):
     """Something that should hold does not. The message is one line."""
+
+
+class BlocksHeld(Failure):
+    """An engine's KV usage did not return to 0."""
 
 
 def prepare_namespace() -> None:
@@ -113,6 +122,16 @@ class Server:
         if not values:
             raise Failure(f"{self.url}/metrics has no vllm:{name} {label}")
         return sum(map(float, values))
+
+
+def check_released(prefill: Server, decode: Server, seconds: int = RELEASE_SECONDS) -> str:
+    def holders() -> list[str]:
+        pair = {"prefill": prefill, "decode": decode}
+        return [name for name, engine in pair.items() if engine.metric("kv_cache_usage_perc")]
+
+    if not engines.wait_until(lambda: not holders(), seconds):
+        raise BlocksHeld(f"KV blocks are still held after {seconds} s by {holders()}")
+    return "KV usage is 0 on both engines"
 
 
 @contextlib.contextmanager
@@ -214,9 +233,7 @@ def run_pair(
 
 def proxy_flags(mode: str) -> list[str]:
     """The flags that put the proxy in front of the pair."""
-    flags = ["--host", HOST, "--port", str(PROXY_PORT)]
-    flags += ["--prometheus-host", HOST, "--prometheus-port", str(PROXY_METRICS_PORT)]
-    flags += ["--ebpf", "off", "--vllm-pd-disaggregation", "--kv-connector", mode.partition("-")[0]]
+    flags = [*LISTEN_FLAGS, "--vllm-pd-disaggregation", "--kv-connector", mode.partition("-")[0]]
     if mode.startswith("moriio"):
         return [*flags, "--vllm-discovery-address", f"{HOST}:{DISCOVERY_PORT}"]
     flags += ["--prefill", f"http://{HOST}:{PREFILL_PORT}"]

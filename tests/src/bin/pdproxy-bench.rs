@@ -66,6 +66,8 @@ enum Suite {
     Upgrade,
     /// CPU with eBPF on and off; needs root
     Ebpf,
+    /// CPU and memory with and without --resume-streams
+    Resume,
     /// XDP's time per packet; needs root
     Xdp,
 }
@@ -184,6 +186,16 @@ async fn main() -> Result<()> {
                 ours.with("eBPF off", "--ebpf off"),
             ];
             cost::compare(&subjects, mode, rounds, only.or(Some("CPU"))).await;
+        }
+        Suite::Resume => {
+            let subjects = [ours.with("Off", ""), ours.with("On", "--resume-streams")];
+            for work in [
+                "CPU per token",
+                "4 KiB, 32 connections",
+                "Memory per stream",
+            ] {
+                cost::compare(&subjects, mode, rounds, Some(work)).await;
+            }
         }
         Suite::Xdp => kernel::xdp(&ours, rounds).await,
     }

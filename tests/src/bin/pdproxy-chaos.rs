@@ -19,6 +19,9 @@ struct Options {
     mode: Vec<Mode>,
     #[arg(long, default_value = "day-two")]
     scenario: chaos::Scenario,
+    /// Give the proxy this flag
+    #[arg(long)]
+    resume_streams: bool,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -26,7 +29,11 @@ async fn main() {
     let options = Options::parse();
     for mode in options.mode {
         let tally = chaos::run(
-            || Command::new(&options.proxy),
+            || {
+                let mut proxy = Command::new(&options.proxy);
+                proxy.args(options.resume_streams.then_some("--resume-streams"));
+                proxy
+            },
             options.scenario,
             mode,
             options.requests,

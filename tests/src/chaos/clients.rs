@@ -88,7 +88,12 @@ async fn request(
     };
     let is_kept_open = reply.header("connection") != Some("close");
     let ending = match reply.status {
-        200 => judge(reply.generated().await, &expected_text(api, &body, tokens)).to_owned(),
+        200 => judge(
+            api,
+            reply.generated().await,
+            &expected_text(api, &body, tokens),
+        )
+        .to_owned(),
         status @ (400 | 502 | 503 | 504) => {
             let message = reply.error(status).await;
             assert!(!message.contains("127.0.0.1"), "{message}");
@@ -101,7 +106,7 @@ async fn request(
     ending
 }
 
-fn judge(generated: Generated, expected: &str) -> &'static str {
+fn judge(api: Api, generated: Generated, expected: &str) -> &'static str {
     match generated.ending {
         Ending::Finished => {
             assert_eq!(generated.text, expected);
@@ -109,7 +114,10 @@ fn judge(generated: Generated, expected: &str) -> &'static str {
         }
         Ending::Error(_) => {
             assert!(expected.starts_with(&generated.text), "{generated:?}");
-            "error event"
+            match api {
+                Api::Completions | Api::Chat => "error event in a completion or a chat",
+                _ => "error event in another API",
+            }
         }
         Ending::Unmarked => panic!("a stream stopped without a word: {generated:?}"),
     }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Reply;
-use crate::sim::{Api, output, request};
+use crate::sim::{Api, model, request};
 
 pub fn request_body(api: Api, prompt: &str, tokens: u64, stream: bool) -> Value {
     let messages = json!([{"role": "user", "content": prompt}]);
@@ -22,7 +22,7 @@ pub fn request_body(api: Api, prompt: &str, tokens: u64, stream: bool) -> Value 
 
 /// What one worker alone would generate.
 pub fn expected_text(api: Api, body: &Value, tokens: u64) -> String {
-    output::text(request::digests(api, body)[0], tokens)
+    model::text(request::digests(api, body)[0], tokens)
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,13 +43,6 @@ pub struct Generated {
 }
 
 fn text_in(part: &Value) -> String {
-    if let Some(ids) = part["choices"][0]["token_ids"].as_array() {
-        return ids
-            .iter()
-            .filter_map(Value::as_u64)
-            .map(output::token_text)
-            .collect();
-    }
     let places = [
         "/choices/0/text",
         "/choices/0/delta/content",
@@ -59,11 +52,19 @@ fn text_in(part: &Value) -> String {
         "/delta/text",
         "/delta",
     ];
-    places
+    match places
         .iter()
         .find_map(|place| part.pointer(place)?.as_str())
-        .unwrap_or_default()
-        .to_owned()
+    {
+        Some(text) => text.to_owned(),
+        None => {
+            let ids = part["choices"][0]["token_ids"]
+                .as_array()
+                .into_iter()
+                .flatten();
+            model::decode(ids.filter_map(|id| id.as_u64()?.try_into().ok()))
+        }
+    }
 }
 
 impl Generated {

@@ -85,6 +85,9 @@ pub struct SimConfig {
     /// The version of the weights. KV from another version gives wrong text
     #[arg(long, default_value_t = 0)]
     pub weights: u64,
+    /// Stream Chinese characters and emoji, whose bytes are split across tokens
+    #[arg(long)]
+    pub multibyte: bool,
     /// Leave the process's start time out of /metrics, as vLLM does with several API servers
     #[arg(long)]
     pub no_start_time: bool,

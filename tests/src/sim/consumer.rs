@@ -11,10 +11,11 @@ use tokio::{
 use super::{
     Mode,
     engine::{Blocks, Engine, RecentIds, take},
+    model::Digest,
     peer::number,
     post::Message,
     producer::LEASE_EXPIRY,
-    request::{Digest, Request},
+    request::Request,
     transfer::Transfer,
 };
 

@@ -1,8 +1,9 @@
 //! The named ways in which a simulated worker fails.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use clap::ValueEnum;
+use hyper::HeaderMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
 pub enum Fault {
@@ -94,6 +95,8 @@ pub(super) struct Faults {
     next: VecDeque<Fault>,
     shares: Vec<(Fault, f64)>,
     rng: fastrand::Rng,
+    /// How many streams have come with each value of `x-sim-cuts`.
+    cut_streams: HashMap<String, usize>,
 }
 
 impl Faults {
@@ -103,6 +106,7 @@ impl Faults {
             next: VecDeque::new(),
             shares: Vec::new(),
             rng: fastrand::Rng::with_seed(seed),
+            cut_streams: HashMap::new(),
         };
         faults
             .iter()
@@ -133,6 +137,15 @@ impl Faults {
 
     pub fn has(&self, fault: Fault) -> bool {
         self.lasting.contains(&fault)
+    }
+
+    /// With the header `x-sim-cuts: 300 80`, the first such stream is cut after 300 bytes, the second
+    /// after 80, and no other.
+    pub fn next_cut(&mut self, headers: &HeaderMap) -> Option<usize> {
+        let cuts = headers.get("x-sim-cuts")?.to_str().ok()?;
+        let seen = self.cut_streams.entry(cuts.to_owned()).or_default();
+        *seen += 1;
+        cuts.split(' ').nth(*seen - 1)?.parse().ok()
     }
 
     /// The fault that strikes the next request.

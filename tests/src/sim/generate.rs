@@ -11,10 +11,12 @@ use super::{
     consumer,
     engine::{Blocks, Engine, take},
     kv_events::EventFields,
+    model::Digest,
     output::Output,
     paced, peer, producer,
     reply::{self, Reply, Writer, hang_up},
-    request::{self, Api, Digest, Rejection, Request},
+    request::{self, Api, Rejection, Request},
+    sequence::Sequence,
     tokenizer,
     transfer::Transfer,
 };
@@ -89,9 +91,11 @@ pub(super) async fn serve(
             tokio::task::spawn_local(run.answer());
             Err(hang_up())
         }
-        _ if run.request.stream => Ok(reply::written("text/event-stream; charset=utf-8", |out| {
-            run.stream(out)
-        })),
+        _ if run.request.stream => {
+            let cut = run.engine.shared.faults.lock().unwrap().next_cut(headers);
+            let stream = reply::written("text/event-stream; charset=utf-8", |out| run.stream(out));
+            Ok(reply::cut_after(stream, cut))
+        }
         _ => Ok(run.answer().await),
     }
 }
@@ -291,9 +295,13 @@ impl Run {
         take(self.engine.config.reasoning_time).await;
         if let Some(pace) = self.engine.config.pace {
             paced::stream(&out, &output, self.request.max_tokens, pace).await;
-            out.write(output.closing(&loaded.kvs)).await;
+            out.write(output.closing(&loaded.kvs, self.request.max_tokens))
+                .await;
             return Ok(());
         }
+        let sequence = |&kv| Sequence::new(&self.request, kv, self.engine.config.multibyte);
+        let mut sequences: Vec<_> = loaded.kvs.iter().map(sequence).collect();
+        let mut running: Vec<_> = sequences.iter_mut().enumerate().collect();
         for position in 0..self.request.max_tokens {
             if position > 0 {
                 self.engine.next_step().await;
@@ -307,18 +315,24 @@ impl Run {
                         .await
                 }
                 Some(Fault::CutMidEvent) => {
-                    out.write(first_half(output.token(0, loaded.kvs[0], position)))
+                    out.write(first_half(output.token(0, &running[0].1.step(), false)))
                         .await;
                     return out.cut().await;
                 }
                 _ => {}
             }
-            for (index, &kv) in loaded.kvs.iter().enumerate() {
+            for (index, sequence) in std::mem::take(&mut running) {
                 self.engine.shared.observed.tokens_generated.add(1);
-                out.write(output.token(index, kv, position)).await;
+                let step = sequence.step();
+                out.write(output.token(index, &step, position == 0)).await;
+                running.extend(step.finish_reason.is_none().then_some((index, sequence)));
+            }
+            if running.is_empty() {
+                break;
             }
         }
-        out.write(output.closing(&loaded.kvs)).await;
+        let tokens = sequences.iter().map(|sequence| sequence.generated).sum();
+        out.write(output.closing(&loaded.kvs, tokens)).await;
         Ok(())
     }
 }

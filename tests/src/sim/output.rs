@@ -4,23 +4,10 @@ use serde_json::{Value, json};
 
 use super::{
     SimConfig,
-    request::{Api, Digest, Request},
+    model::{self, Digest, text},
+    request::{Api, Request},
+    sequence::Step,
 };
-
-pub fn token_id(kv: Digest, position: u64) -> u64 {
-    (kv ^ position).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48
-}
-
-pub fn token_text(id: u64) -> String {
-    format!(" {id:04x}")
-}
-
-/// What a worker generates from a prompt's KV.
-pub fn text(kv: Digest, tokens: u64) -> String {
-    (0..tokens)
-        .map(|position| token_text(token_id(kv, position)))
-        .collect()
-}
 
 pub(super) fn error_json(status: u16, message: &str) -> Value {
     let kind = match status {
@@ -66,9 +53,8 @@ impl<'a> Output<'a> {
         }
     }
 
-    fn usage(&self) -> Value {
+    fn usage(&self, output: u64) -> Value {
         let (input, cached) = (self.request.prompt_tokens, self.cached_tokens);
-        let output = self.request.max_tokens * self.request.sequences.len() as u64;
         match self.request.api {
             Api::Messages => json!({
                 "input_tokens": input.saturating_sub(cached), "output_tokens": output, "cache_read_input_tokens": cached,
@@ -99,7 +85,9 @@ impl<'a> Output<'a> {
                 ),
                 Api::Generate => (
                     "token_ids",
-                    (0..*max_tokens).map(|at| token_id(kv, at)).collect(),
+                    model::generate(kv, false)
+                        .take(*max_tokens as usize)
+                        .collect(),
                 ),
                 _ => ("text", text(kv, *max_tokens).into()),
             };
@@ -120,7 +108,13 @@ impl<'a> Output<'a> {
             }),
         };
         (answer["id"], answer["model"]) = (id.as_str().into(), self.model.into());
-        (answer["usage"], answer["kv_transfer_params"]) = (self.usage(), params);
+        (answer["usage"], answer["kv_transfer_params"]) =
+            (self.usage(max_tokens * kvs.len() as u64), params);
+        match (api, &self.request.returned_ids) {
+            (Api::Chat, Some(ids)) => answer["prompt_token_ids"] = json!(ids),
+            (Api::Completions, Some(ids)) => answer["choices"][0]["prompt_token_ids"] = json!(ids),
+            _ => {}
+        }
         answer
     }
 
@@ -140,7 +134,8 @@ impl<'a> Output<'a> {
         match self.request.api {
             Api::Completions | Api::Generate | Api::Responses => String::new(),
             Api::Chat => format!(
-                "{head}[{{\"index\":0,\"delta\":{{\"role\":\"assistant\",\"content\":\"\"}},\"finish_reason\":null}}]}}\n\n"
+                "{head}[{{\"index\":0,\"delta\":{{\"role\":\"assistant\",\"content\":\"\"}},\"finish_reason\":null}}]{}}}\n\n",
+                self.prompt_ids()
             ),
             Api::Messages => named(
                 "message_start",
@@ -149,17 +144,33 @@ impl<'a> Output<'a> {
         }
     }
 
-    pub fn token(&self, index: usize, kv: Digest, position: u64) -> String {
-        let id = token_id(kv, position);
-        let text = token_text(id);
-        let finish = if position + 1 == self.request.max_tokens {
-            "\"length\""
-        } else {
-            "null"
-        };
+    /// A member to go after others, or nothing.
+    fn prompt_ids(&self) -> String {
+        let member = |ids| format!(r#","prompt_token_ids":{}"#, json!(ids));
+        self.request
+            .returned_ids
+            .as_ref()
+            .map(member)
+            .unwrap_or_default()
+    }
+
+    /// The same for the ids in a choice.
+    fn ids(&self, id: u32, is_first: bool) -> String {
+        match (&self.request.returned_ids, self.request.api) {
+            (Some(_), Api::Completions) if is_first => {
+                format!(r#"{},"token_ids":[{id}]"#, self.prompt_ids())
+            }
+            (Some(_), Api::Completions | Api::Chat) => format!(r#","token_ids":[{id}]"#),
+            _ => String::new(),
+        }
+    }
+
+    pub fn token(&self, index: usize, step: &Step, is_first: bool) -> String {
+        let (id, text) = (step.id, Value::from(&*step.text));
+        let (finish, ids) = (json!(step.finish_reason), self.ids(id, is_first));
         let member = match self.request.api {
-            Api::Completions => format!(r#""text":"{text}""#),
-            Api::Chat => format!(r#""delta":{{"content":"{text}"}}"#),
+            Api::Completions => format!(r#""text":{text}"#),
+            Api::Chat => format!(r#""delta":{{"content":{text}}}"#),
             Api::Generate => format!(r#""token_ids":[{id}]"#),
             Api::Messages => {
                 return named(
@@ -171,23 +182,24 @@ impl<'a> Output<'a> {
         };
         let head = &self.chunk_head;
         format!(
-            "{head}[{{\"index\":{index},{member},\"logprobs\":null,\"finish_reason\":{finish}}}]}}\n\n"
+            "{head}[{{\"index\":{index},{member},\"logprobs\":null,\"finish_reason\":{finish}{ids}}}]}}\n\n"
         )
     }
 
-    pub fn text_event(&self, text: &str) -> String {
+    pub fn text_event(&self, text: &str, is_first: bool) -> String {
         format!(
-            "{}[{{\"index\":0,\"text\":\"{text}\",\"logprobs\":null,\"finish_reason\":null}}]}}\n\n",
-            self.chunk_head
+            "{}[{{\"index\":0,\"text\":\"{text}\",\"logprobs\":null,\"finish_reason\":null{}}}]}}\n\n",
+            self.chunk_head,
+            self.ids(1000, is_first)
         )
     }
 
-    pub fn closing(&self, kvs: &[Digest]) -> String {
+    pub fn closing(&self, kvs: &[Digest], tokens: u64) -> String {
         match self.request.api {
             Api::Messages => {
                 named(
                     "message_delta",
-                    json!({"delta": {"stop_reason": "max_tokens"}, "usage": self.usage()}),
+                    json!({"delta": {"stop_reason": "max_tokens"}, "usage": self.usage(tokens)}),
                 ) + &named("message_stop", json!({}))
             }
             Api::Responses => named(
@@ -198,7 +210,7 @@ impl<'a> Output<'a> {
                 format!(
                     "{}[],\"usage\":{}}}\n\ndata: [DONE]\n\n",
                     self.chunk_head,
-                    self.usage()
+                    self.usage(tokens)
                 )
             }
             _ => "data: [DONE]\n\n".to_owned(),

@@ -20,11 +20,10 @@ pub(super) async fn stream(out: &Writer, output: &Output<'_>, tokens: u64, pace:
     while left > 0 {
         sleep_until(due).await;
         let count = left.min(1 + (due.elapsed().as_nanos() / pace.as_nanos()) as u64);
-        let event = Bytes::from(output.text_event(&format!(
-            "{}{:0DIGITS$}",
-            MARK as char,
-            (due - epoch).as_micros()
-        )));
+        let event = Bytes::from(output.text_event(
+            &format!("{}{:0DIGITS$}", MARK as char, (due - epoch).as_micros()),
+            left == tokens,
+        ));
         for _ in 0..count {
             out.write(event.clone()).await;
         }

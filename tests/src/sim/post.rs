@@ -10,7 +10,7 @@ use tokio::{
     task::spawn_local,
 };
 
-use super::{Role, consumer, engine::Engine, peer::Peer, producer, request::Digest, zmtp::Zmtp};
+use super::{Role, consumer, engine::Engine, model::Digest, peer::Peer, producer, zmtp::Zmtp};
 
 /// `release` and `write_failed` have vLLM's own shape. The rest stands in for RDMA.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

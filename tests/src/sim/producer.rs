@@ -11,9 +11,10 @@ use tokio::{
 use super::{
     Mode,
     engine::{Blocks, Engine, RecentIds},
+    model::Digest,
     peer::Peer,
     post::Message,
-    request::{Digest, Request},
+    request::Request,
     transfer::Transfer,
 };
 

@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-use http_body_util::{Either, Full};
+use http_body_util::{BodyExt, Either, Full};
 use hyper::{
     Response, StatusCode,
     body::{Body, Frame},
@@ -70,6 +70,24 @@ where
         content_type,
         Either::Right(Written { slot, writing }),
     )
+}
+
+/// Closes the connection after this many bytes of a written body.
+pub(super) fn cut_after(reply: Reply, limit: Option<usize>) -> Reply {
+    let Some(mut left) = limit else { return reply };
+    let (head, mut body) = reply.into_parts();
+    let cut = written("", async move |out| {
+        while let Some(Ok(frame)) = body.frame().await {
+            let data = frame.into_data().unwrap_or_default();
+            out.write(data.slice(..left.min(data.len()))).await;
+            match left.checked_sub(data.len()) {
+                Some(rest @ 1..) => left = rest,
+                _ => break,
+            }
+        }
+        out.cut().await
+    });
+    Response::from_parts(head, cut.into_body())
 }
 
 pub(super) struct Writer(Rc<Cell<Option<Bytes>>>);

@@ -6,7 +6,12 @@ use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 
 use super::{
-    SimConfig, cache::Chain, engine::Engine, kv_events::EventFields, tokenizer::BYTES_PER_TOKEN,
+    SimConfig,
+    cache::Chain,
+    engine::Engine,
+    kv_events::EventFields,
+    model::{self, Digest},
+    tokenizer,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,9 +52,6 @@ impl Api {
     }
 }
 
-/// Stands for a prompt's KV. Output follows from it, so the wrong KV gives the wrong text.
-pub type Digest = u64;
-
 pub(super) struct Request {
     pub api: Api,
     /// As the response shows it.
@@ -62,6 +64,9 @@ pub(super) struct Request {
     pub chain: Option<Chain>,
     /// Only where KV events are published.
     pub event_fields: Option<EventFields>,
+    /// The first prompt's ids, if the answer is to have ids.
+    pub returned_ids: Option<Vec<u32>>,
+    pub stop: Vec<String>,
     pub max_tokens: u64,
     /// Its first token cannot end it by a stop.
     pub ends_by_length: bool,
@@ -85,43 +90,39 @@ pub(super) fn bad_request(message: impl Into<String>) -> Rejection {
     }
 }
 
-fn prompts(api: Api, body: &Value) -> &[Value] {
+/// The tokens of each prompt.
+fn prompts(api: Api, body: &Value) -> Vec<Vec<u32>> {
     match &body[api.prompt_key()] {
         Value::Array(list)
             if api == Api::Completions && list.first().is_some_and(|first| !first.is_number()) =>
         {
-            list
+            list.iter()
+                .map(|prompt| tokenizer::tokenize([prompt]))
+                .collect()
         }
-        one => std::slice::from_ref(one),
+        _ => vec![tokenizer::render(body)],
     }
 }
 
 /// The digest of each prompt, with everything else that shapes its KV.
 pub fn digests(api: Api, body: &Value) -> Vec<Digest> {
-    let digest = |prompt: &Value| {
-        let mut hasher = DefaultHasher::new();
-        prompt.hash(&mut hasher);
-        for key in [
-            "system",
-            "tools",
-            "cache_salt",
-            "chat_template_kwargs",
-            "instructions",
-        ] {
-            body[key].hash(&mut hasher);
-        }
-        hasher.finish()
-    };
-    prompts(api, body).iter().map(digest).collect()
+    prompts(api, body)
+        .iter()
+        .map(|tokens| digest(tokens, body))
+        .collect()
 }
 
-fn count_tokens(prompt: &Value) -> u64 {
-    match prompt {
-        Value::String(text) => text.len().div_ceil(BYTES_PER_TOKEN) as u64,
-        Value::Array(items) => items.iter().map(count_tokens).sum(),
-        Value::Object(members) => members.values().map(count_tokens).sum(),
-        _ => 1,
-    }
+fn digest(tokens: &[u32], body: &Value) -> Digest {
+    let mut hasher = DefaultHasher::new();
+    (&body["cache_salt"], &body["chat_template_kwargs"]).hash(&mut hasher);
+    tokens.iter().copied().fold(hasher.finish(), model::extend)
+}
+
+/// What is left of the params once the API server has taken the prompt's ids out.
+fn params_for_engine(body: &Value) -> Option<Value> {
+    let mut params = body.get("kv_transfer_params")?.as_object()?.clone();
+    let had_ids = params.remove("prompt_token_ids").is_some();
+    (!had_ids || !params.is_empty()).then(|| params.into())
 }
 
 fn integer(value: &Value, name: &str) -> Result<Option<u64>, Rejection> {
@@ -170,6 +171,11 @@ impl Request {
         let choices = integer(&sampling["n"], "n")?.unwrap_or(1).min(128) as usize;
         let fallback = || format!("{:016x}", fastrand::u64(..));
         let given = header("x-request-id").map_or_else(fallback, str::to_owned);
+        let prompts = prompts(api, body);
+        let stop = &sampling["stop"];
+        let stop = stop
+            .as_array()
+            .map_or(std::slice::from_ref(stop), Vec::as_slice);
         Ok(Self {
             api,
             id: match api {
@@ -181,11 +187,19 @@ impl Request {
                     .map_or_else(|| format!("resp_{}", fallback()), str::to_owned),
             },
             rank: header("x-data-parallel-rank").and_then(|rank| rank.parse().ok()),
-            sequences: digests(api, body)
-                .into_iter()
-                .flat_map(|digest| vec![digest; choices])
+            sequences: (prompts.iter())
+                .flat_map(|tokens| vec![digest(tokens, body); choices])
                 .collect(),
-            prompt_tokens: count_tokens(&body[api.prompt_key()]).max(1),
+            prompt_tokens: prompts.iter().map(Vec::len).sum::<usize>().max(1) as u64,
+            returned_ids: prompts
+                .into_iter()
+                .next()
+                .filter(|_| body["return_token_ids"] == true),
+            stop: stop
+                .iter()
+                .filter_map(Value::as_str)
+                .map(str::to_owned)
+                .collect(),
             chain: None,
             event_fields: None,
             max_tokens,
@@ -196,10 +210,7 @@ impl Request {
             scores_prompt: !sampling["prompt_logprobs"].is_null()
                 || (body["echo"] == true && !body["logprobs"].is_null()),
             forces_tool: api == Api::Messages && body["tool_choice"]["type"] == "tool",
-            params: body
-                .get("kv_transfer_params")
-                .filter(|params| !params.is_null())
-                .cloned(),
+            params: params_for_engine(body),
         })
     }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     Fault, Leg,
     engine::Engine,
-    generate, metrics,
+    generate, metrics, model,
     peer::Peer,
     reply::{self, Reply},
     request::{self, Api},
@@ -63,7 +63,7 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
             .extend(prober.map(str::to_owned));
         return Ok(get(&engine, path).await);
     }
-    let body = match serde_json::from_slice(&bytes) {
+    let mut body = match serde_json::from_slice(&bytes) {
         _ if bytes.is_empty() || path.starts_with("/v1/audio/") => Value::Null,
         Ok(body)
             if head
@@ -81,6 +81,11 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
         }
     };
     drop(bytes);
+    if let Some(Value::Object(params)) = body.get_mut("kv_transfer_params")
+        && config.is_before(29)
+    {
+        params.remove("prompt_token_ids");
+    }
     match Api::ALL.into_iter().find(|api| api.path() == path) {
         Some(api) => generate::serve(engine, api, &head.headers, body).await,
         None => Ok(post(&engine, &head, &body)),
@@ -204,7 +209,7 @@ fn post(engine: &Engine, head: &Parts, body: &Value) -> Reply {
             )
         }
         ("/detokenize", None) => {
-            reply::json(&json!({"prompt": tokenizer::decode(&body["tokens"])}))
+            reply::json(&json!({"prompt": model::decode(tokenizer::tokenize([&body["tokens"]]))}))
         }
         ("/reset_prefix_cache", None) => reset_prefix_cache(engine),
         (path, None) if path.ends_with("/render") => rendered(path, body),

@@ -17,8 +17,12 @@ fn write(value: &Value, bytes: &mut Vec<u8>) {
 
 /// The tokens of a request in any API.
 pub(super) fn render(body: &Value) -> Vec<u32> {
-    let mut bytes = Vec::new();
-    for key in [
+    // Chat ignores these ids without a word if it is to echo its prompt.
+    let given = &body["kv_transfer_params"]["prompt_token_ids"];
+    if given.is_array() && body["echo"] != true {
+        return tokenize([given]);
+    }
+    let keys = [
         "tools",
         "system",
         "instructions",
@@ -26,9 +30,15 @@ pub(super) fn render(body: &Value) -> Vec<u32> {
         "input",
         "prompt",
         "token_ids",
-    ] {
-        write(&body[key], &mut bytes);
-    }
+    ];
+    tokenize(keys.map(|key| &body[key]))
+}
+
+pub(super) fn tokenize<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<u32> {
+    let mut bytes = Vec::new();
+    values
+        .into_iter()
+        .for_each(|value| write(value, &mut bytes));
     let pack = |bytes: &[u8]| {
         bytes
             .iter()
@@ -36,11 +46,4 @@ pub(super) fn render(body: &Value) -> Vec<u32> {
             .fold(0, |id, &byte| id << 8 | u32::from(byte))
     };
     bytes.chunks(BYTES_PER_TOKEN).map(pack).collect()
-}
-
-pub(super) fn decode(tokens: &Value) -> String {
-    let mut bytes = Vec::new();
-    write(tokens, &mut bytes);
-    bytes.retain(|&byte| byte != 0);
-    String::from_utf8_lossy(&bytes).into_owned()
 }

@@ -1,0 +1,110 @@
+//! Takes a request from its head to its response: reads the body, waits for a permit, has the
+//! exchange get an answer, and chooses the body that will relay it.
+
+use std::{cell::Cell, rc::Rc};
+
+use bytes::Bytes;
+use http_body_util::Either;
+use hyper::{Response, http::request::Parts};
+
+use super::{
+    events,
+    keep_alive::{self, KeepAlive},
+    lifecycle::Exchange,
+    prompt_list::{self, Merged},
+    relay::{Answer, AnswerBody},
+    relayed::RelayedBody,
+    request::{ClientRequest, Forward},
+    response::ResponseBody,
+    resume,
+    upload::Upload,
+};
+use crate::error::{Error, Outcome};
+
+/// The body that is sent to the client.
+pub(crate) type ClientBody = Either<ResponseBody, Box<KeepAlive<ResponseBody>>>;
+
+impl Exchange {
+    /// Answers a request that goes to no worker.
+    pub fn respond_locally(
+        self: Box<Self>,
+        result: Result<Response<Bytes>, Error>,
+    ) -> Response<ClientBody> {
+        let answer = result.map(|response| response.map(AnswerBody::from));
+        RelayedBody::respond(self, answer).map(|body| Either::Left(ResponseBody::Relayed(body)))
+    }
+
+    /// Has workers answer the request, and returns once the response's head is known.
+    pub async fn forward(
+        mut self: Box<Self>,
+        how: Forward,
+        head: Parts,
+        upload: &mut Upload,
+    ) -> Response<ClientBody> {
+        let request = match self.read_request(how, head, upload).await {
+            Ok(request) => request,
+            Err(error) => return self.respond_locally(Err(error)),
+        };
+        let keep_alive = self.context.config.deadlines.sse_keep_alive();
+        match keep_alive.filter(|_| request.streams) {
+            None => self.serve(request).await.map(Either::Left),
+            Some(period) => {
+                let (id, sent_head) = (self.record.id, Rc::<Cell<bool>>::default());
+                self.sent_early_head = Some(sent_head.clone());
+                keep_alive::respond(Box::pin(self.serve(request)), period, id, &sent_head).await
+            }
+        }
+    }
+
+    async fn read_request(
+        &mut self,
+        how: Forward,
+        head: Parts,
+        upload: &mut Upload,
+    ) -> Result<Rc<ClientRequest>, Error> {
+        let (shared, config) = (&self.context.shared, &self.context.config);
+        if let Some(tracer) = &shared.tracer {
+            self.record.start_span(tracer, &head);
+        }
+        shared.admission.check_for_room()?;
+        let bytes = upload.read(&shared.uploads, &head.headers).await?;
+        let uses_sessions =
+            shared.planner.router.uses_sessions() || self.context.fleet.snapshot().has_groups;
+        let request = ClientRequest::parse(how, head, bytes, uses_sessions, config).await?;
+        Ok(Rc::new(request))
+    }
+
+    async fn serve(mut self: Box<Self>, request: Rc<ClientRequest>) -> Response<ResponseBody> {
+        let result = match self.admit().await {
+            Err(error) => Err(error),
+            Ok(()) if prompt_list::may_split(&self.context, &request) => {
+                match Box::pin(prompt_list::serve(&mut self, &request)).await {
+                    Ok(Merged::Stream(stream)) => return stream.respond(self),
+                    Ok(Merged::Whole(answer)) => Ok(answer),
+                    Err(error) => Err(error),
+                }
+            }
+            Ok(()) => self.answer(&request).await,
+        };
+        let result = self.fit_early_head(&request, result);
+        RelayedBody::respond(self, result).map(|body| resume::if_possible(body, request))
+    }
+
+    /// If the client has its 200 already, anything but a stream must become an error event.
+    fn fit_early_head(
+        &mut self,
+        request: &ClientRequest,
+        result: Result<Answer, Error>,
+    ) -> Result<Answer, Error> {
+        let Some(api) = request.api().filter(|_| self.has_sent_early_head()) else {
+            return result;
+        };
+        let (status, error) = match result {
+            Ok(answer) if answer.body().is_event_stream() => return Ok(answer),
+            Ok(answer) => answer.body().as_error(answer.status(), self.record.id),
+            Err(error) => (error.status(), error.to_json(self.record.id)),
+        };
+        self.record.outcome = Some(Outcome::of(status));
+        Ok(Response::new(events::error_event(api, &error, 0).into()))
+    }
+}

@@ -1,0 +1,53 @@
+//! Decides whether a list is split, and how its answers are merged.
+
+use std::rc::Rc;
+
+use super::{parts::Parts, stream::MergedStream, whole};
+use crate::{
+    error::Error,
+    exchange::{context::ShardContext, lifecycle::Exchange, relay::Answer, request::ClientRequest},
+};
+
+pub(in crate::exchange) enum Merged {
+    Stream(Box<MergedStream>),
+    /// Also a refusal, or the answer to a list that was left whole after all.
+    Whole(Answer),
+}
+
+/// Without a prefill worker, decode still serves the whole list.
+pub(in crate::exchange) fn may_split(context: &ShardContext, request: &ClientRequest) -> bool {
+    let has_prefill = || {
+        let snapshot = context.fleet.snapshot();
+        !snapshot
+            .eligible_for(request.model().as_deref())
+            .prefill
+            .slots
+            .is_empty()
+    };
+    request.has_separable_prompts() && has_prefill()
+}
+
+pub(in crate::exchange) async fn serve(
+    exchange: &mut Exchange,
+    request: &Rc<ClientRequest>,
+) -> Result<Merged, Error> {
+    let Some(list) = request.prompt_list().await? else {
+        return exchange.answer(request).await.map(Merged::Whole);
+    };
+    let context = exchange.context.clone();
+    let _waiting = context
+        .metrics
+        .waiting
+        .enter(request.awaiting(), exchange.record.arrived);
+    let parts = Parts::start(exchange, request.clone(), list);
+    let merged = match request.streams {
+        true => (MergedStream::open(parts).await)
+            .map(|opened| opened.map_or_else(Merged::Whole, Merged::Stream)),
+        false => whole::merge(parts, &context).await.map(Merged::Whole),
+    };
+    let has_token = matches!(merged, Ok(Merged::Stream(_)));
+    exchange
+        .record
+        .measure_list(&context, has_token, merged.as_ref().err());
+    merged
+}
