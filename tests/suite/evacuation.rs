@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use crate::{drains::drain, support::*};
+use crate::{api_server::render_chart, drains::drain, support::*};
 
 /// A stream takes 20 minutes on this worker, and no time on one without flags.
 const SLOW: &str = "--step-ms 2000 --disable-log-stats";
@@ -102,4 +102,29 @@ async fn a_move_that_cannot_work_says_so() {
         "{}",
         hook.log()
     );
+}
+
+#[tokio::test]
+async fn the_example_workers_hook_returns_once_their_streams_have_moved() {
+    if !has_programs(&["helm", "curl"]) {
+        return;
+    }
+    let cluster = cluster(Mode::Write, &[""], &[SLOW, ""], "--resume-streams").await;
+    let (proxy, fast) = (&cluster.proxy, path_of(&cluster.decode[1]));
+    edit(proxy, &format!("POST {fast}/drain"), Value::Null).await;
+    let streams = open_streams(proxy, 2).await;
+    edit(proxy, &format!("POST {fast}/undrain"), Value::Null).await;
+
+    let port = proxy.ports.clients.port();
+    let settings = format!("--set exampleWorkers.enabled=true,ports.clients={port}");
+    let chart = render_chart(&settings).await;
+    let (_, hook) = chart.rsplit_once("- |\n").unwrap();
+    let (hook, _) = hook.split_once("      ports:").unwrap();
+    let worker = cluster.decode[0].config.address();
+    let mut bash = command("bash");
+    bash.env("HOST_IP", worker.ip().to_string());
+    let hook = hook.replace(":8200/", &format!(":{}/", worker.port()));
+    run(bash, &hook).await;
+    assert_eq!(entry_of(proxy, &cluster.decode[0]).await["may_stop"], true);
+    assert_whole(streams).await;
 }

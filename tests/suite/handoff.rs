@@ -143,7 +143,11 @@ async fn decode_serves_alone_what_cannot_share_a_transfer() {
     let cluster = pair(Mode::Write, "").await;
     for (reason, members, choices) in [
         ("n", json!({"n": 3}), 3),
-        ("prompt_list", json!({"prompt": [[1, 2], [3]]}), 2),
+        (
+            "prompt_list",
+            json!({"prompt": [[1, 2], [3]], "echo": true, "logprobs": 1}),
+            2,
+        ),
         ("beam_search", json!({"use_beam_search": true}), 1),
         ("prompt_logprobs", json!({"echo": true, "logprobs": 1}), 1),
     ] {

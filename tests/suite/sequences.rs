@@ -175,6 +175,8 @@ async fn one_prompt_that_fails_fails_the_list() {
         .await;
     assert!(message.contains("max_model_len"), "{message}");
 
+    // A clean-up's leg could otherwise draw the fault.
+    cluster.until_settled().await;
     cluster.decode[0].fail_once(Fault::CutMidEvent);
     let reply = cluster
         .proxy

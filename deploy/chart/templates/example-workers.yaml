@@ -19,6 +19,7 @@ spec:
   hostNetwork: true
   dnsPolicy: ClusterFirstWithHostNet
   automountServiceAccountToken: false
+  terminationGracePeriodSeconds: {{ add $.Values.drainTimeoutSeconds 30 }}
   nodeSelector: {{ toJson $.Values.nodeSelector }}
   tolerations: {{ toJson $.Values.tolerations }}
   containers:
@@ -43,6 +44,22 @@ spec:
         - name: HOST_IP
           valueFrom: {fieldRef: {fieldPath: status.hostIP}}
         - {name: STARTS, value: /starts}
+      {{- if $.Values.listenOnLoopback }}
+      # This does what `pdproxy drain --move --wait` does, in an image that lacks that binary. Streams move only
+      # if extraArgs has --resume-streams. Otherwise the hook waits for them to end.
+      lifecycle:
+        preStop:
+          exec:
+            command:
+              - bash
+              - -c
+              - |
+                url="http://127.0.0.1:{{ $.Values.ports.clients }}/workers/$HOST_IP:{{ .http }}/drain?move=true"
+                while answer=$(curl --silent --fail --max-time 40 --request POST "$url"); do
+                  [[ $answer == *'"may_stop":true'* ]] && break
+                  sleep 1
+                done
+      {{- end }}
       ports:
         - containerPort: {{ .http }}
       resources: {{ toJson $.Values.exampleWorkers.resources }}

@@ -311,3 +311,45 @@ fn the_limit_on_output_is_read_where_each_api_has_it() {
         assert_eq!(scan(body).unwrap().max_tokens(Api::Chat), None);
     }
 }
+
+#[test]
+fn a_setting_that_would_start_afresh_keeps_a_stream_from_being_resumed() {
+    for (body, expected) in [
+        (
+            r#"{"presence_penalty":0.0,"bad_words":[],"echo":false}"#,
+            "ok",
+        ),
+        (
+            r#"{"response_format":{"type":"text"},"tool_choice":"auto"}"#,
+            "ok",
+        ),
+        (r#"{"n":2}"#, "several_sequences"),
+        (
+            r#"{"frequency_penalty":0,"frequency_penalty":1}"#,
+            "penalty",
+        ),
+        (r#"{"tool_choice":"required"}"#, "grammar"),
+        (r#"{"structured_outputs":{"regex":"a"}}"#, "grammar"),
+        (r#"{"thinking_token_budget":0}"#, "other_setting"),
+        (r#"{"prompt_logprobs":0}"#, "other_setting"),
+        (r#"{"max_tokens":"9"}"#, "other_setting"),
+        (r#"{"stop":[1]}"#, "other_setting"),
+    ] {
+        let settings = scan(body).unwrap().stream_settings(Api::Chat);
+        let result = settings.map_or_else(Unresumable::label, |_| "ok");
+        assert_eq!(result, expected, "{body}");
+    }
+}
+
+#[test]
+fn text_lags_by_one_character_less_than_the_longest_stop_string() {
+    for (body, lag) in [
+        ("{}", 0),
+        (r#"{"stop":"今天天气"}"#, 3),
+        (r#"{"stop":["a","abc"]}"#, 2),
+        (r#"{"stop":"abc","include_stop_str_in_output":true}"#, 0),
+    ] {
+        let settings = scan(body).unwrap().stream_settings(Api::Chat);
+        assert_eq!(settings.unwrap().lag, lag, "{body}");
+    }
+}

@@ -12,13 +12,14 @@ use crate::{
     role::Role,
 };
 
-/// The prompt of every request here.
+/// The usual prompt's length.
 const TOKENS: u64 = 100;
 
 struct Case {
     fleet: Fleet,
     planner: Planner,
     history: History,
+    tokens: usize,
 }
 
 impl Case {
@@ -34,6 +35,7 @@ impl Case {
             fleet: Fleet::new(config.clone(), None),
             planner: Planner::new(config),
             history: History::default(),
+            tokens: TOKENS as usize,
         };
         workers
             .split_whitespace()
@@ -95,7 +97,7 @@ impl Case {
     }
 
     fn step(&self, need: Need<'_>) -> Result<NextStep, crate::error::Error> {
-        let prompt = format!(r#"{{"prompt":{:?}}}"#, vec![7; TOKENS as usize]);
+        let prompt = format!(r#"{{"prompt":{:?}}}"#, vec![7; self.tokens]);
         let body = JsonBody::scan(prompt.into()).unwrap();
         let placement = PlacementRequest::new(None, None, body.prompt(Api::Completions));
         let request = PlanRequest { need, placement };
@@ -108,8 +110,9 @@ impl Case {
         match self.step(need) {
             Ok(NextStep::Attempt(Plan::Transfer(plan))) => {
                 let warming = if plan.warms_decode { ", warmed" } else { "" };
+                let ids = if plan.passes_ids { ", by ids" } else { "" };
                 format!(
-                    "{} to {}, {:?}{warming}",
+                    "{} to {}, {:?}{warming}{ids}",
                     name(&plan.prefill),
                     name(&plan.decode),
                     plan.order
@@ -214,6 +217,35 @@ fn a_first_attempt_gets_two_legs_unless_there_is_a_reason_against_it() {
     for (flags, workers, generation, expected) in table {
         let plan = Case::new(flags, workers).plan(Need::Generation(generation));
         assert_eq!(plan, expected, "{flags} {workers}");
+    }
+}
+
+#[test]
+fn a_long_prompt_is_handed_off_for_several_choices_and_tokenized_once() {
+    let long_text = Generation {
+        gains_from_ids: true,
+        ..TEXT
+    };
+    #[rustfmt::skip]
+    let table = [
+        (255, "p1 d1", SEVERAL_CHOICES, "d1, n"),
+        (256, "p1 d1", SEVERAL_CHOICES, "p1 to d1, Serial, warmed"),
+        (256, "p1:write d1:write", SEVERAL_CHOICES, "p1 to d1, Serial, warmed"),
+        (256, "p1:starting d1", SEVERAL_CHOICES, "d1, n"),
+        (256, "p1 d1:old d2", SEVERAL_CHOICES, "d2, n"),
+        (4000, "p1 d1", long_text, "p1 to d1, Serial"),
+        (4096, "p1 d1", long_text, "p1 to d1, Serial, by ids"),
+        (4096, "p1 d1", TEXT, "p1 to d1, Serial"),
+        (4096, "p1 d1:old", long_text, "p1 to d1, Serial"),
+        (4096, "p1:write d1:write", long_text, "p1 to d1, Concurrent"),
+    ];
+    for (tokens, workers, generation, expected) in table {
+        let case = Case {
+            tokens,
+            ..Case::new("", workers)
+        };
+        let plan = case.plan(Need::Generation(generation));
+        assert_eq!(plan, expected, "{tokens} {workers}");
     }
 }
 

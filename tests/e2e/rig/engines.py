@@ -129,7 +129,7 @@ def check_released(prefill: Server, decode: Server, seconds: int = RELEASE_SECON
         pair = {"prefill": prefill, "decode": decode}
         return [name for name, engine in pair.items() if engine.metric("kv_cache_usage_perc")]
 
-    if not engines.wait_until(lambda: not holders(), seconds):
+    if not wait_until(lambda: not holders(), seconds):
         raise BlocksHeld(f"KV blocks are still held after {seconds} s by {holders()}")
     return "KV usage is 0 on both engines"
 

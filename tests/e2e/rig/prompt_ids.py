@@ -1,4 +1,4 @@
-"""Measures what decode gains from being given a prompt's ids, and checks the proxy's use of that."""
+"""Measures what decode gains from a prompt's ids, and checks the proxy's use of them."""
 
 import json
 import random

@@ -93,7 +93,8 @@ def check_pause(proxy: Server, prefill: Server) -> str:
     request = requests_for(TEXTS["English"])[1]
     middle = streams.length_with_ids(prefill, request) // 2
     usual, resumed = (
-        1000 * statistics.median(streams.listen(proxy, request, cut).longest_pause for _ in range(5))
+        1000
+        * statistics.median(streams.listen(proxy, request, cut).longest_pause for _ in range(5))
         for cut in (None, middle)
     )
     return f"a lone stream's longest pause is {resumed:.0f} ms if cut, and {usual:.0f} ms if not"

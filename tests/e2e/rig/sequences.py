@@ -1,4 +1,4 @@
-"""Checks the requests whose legs differ most from the client's: several sequences, and resumed ones."""
+"""Checks requests whose legs differ most from the client's: several sequences, and resumed ones."""
 
 import json
 import subprocess

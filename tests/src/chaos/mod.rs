@@ -103,10 +103,23 @@ pub async fn run(
         process.descriptors() <= descriptors
     })
     .await;
+    count_unresumed(&cluster, &progress).await;
     for api in Api::ALL {
         cluster.assert_serves(api, true).await;
     }
     progress.tally.take()
+}
+
+/// Only the last process is asked, so a takeover loses these counts.
+async fn count_unresumed(cluster: &Cluster, progress: &Progress) {
+    let metrics = cluster.proxy.metrics().await;
+    let results = metrics.0.lines().filter_map(|line| {
+        let sample = line.strip_prefix("pdproxy_stream_resumes_total{result=\"")?;
+        let (result, count) = sample.split_once("\"} ")?;
+        Some((format!("(resumes: {result})"), count.parse().ok()?))
+    });
+    let mut tally = progress.tally.borrow_mut();
+    tally.extend(results.filter(|&(_, count): &(_, u64)| count > 0));
 }
 
 /// Once every worker's model is known, each has one probe connection and nothing else.
