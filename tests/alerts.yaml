@@ -155,3 +155,14 @@ tests:
           - exp_labels: {worker: "w:1", role: "prefill", severity: "critical"}
             exp_annotations:
               summary: "The prefill worker w:1 restarted at its old handshake port. Restart it with a new one from pdproxy worker-config."
+  - interval: 1m
+    input_series:
+      - {series: 'pdproxy_reload_failed{instance="a",files="tenants"}', values: 0x10 1x30}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PdproxyReloadFailed}
+      - eval_time: 30m
+        alertname: PdproxyReloadFailed
+        exp_alerts:
+          - exp_labels: {instance: "a", files: "tenants", severity: "warning"}
+            exp_annotations:
+              summary: "The proxy on a cannot use its new tenants, and would not start again."

@@ -65,6 +65,8 @@ logFormat: json
 extraArgs: []
 # The name of a Secret whose entries become environment variables, such as PDPROXY_API_KEY.
 envFromSecret: ""
+# The name of a Secret whose entry tenants.toml describes the tenants. A change to it needs no restart.
+tenantsSecret: ""
 
 resources:
   requests: {cpu: 500m, memory: 256Mi}

@@ -4,7 +4,7 @@
 //! they cannot disagree. The messages of [`Error`] and [`Fault`] reach clients, so they must never
 //! hold a worker's address.
 
-use std::{fmt, io};
+use std::{fmt, io, time::Duration};
 
 use hyper::StatusCode;
 
@@ -20,6 +20,8 @@ pub(crate) enum Error {
         "this route answers only loopback and the networks in --admin-allow (browsers excepted), or a caller with the admin API key"
     )]
     Forbidden,
+    #[error("{0}")]
+    NotForTenant(&'static str),
     #[error("no such route")]
     NotFound,
     #[error("this route takes only {0}")]
@@ -34,6 +36,9 @@ pub(crate) enum Error {
     Compressed,
     #[error("too many requests: {0}")]
     Overloaded(&'static str),
+    /// With the time until it has some again.
+    #[error("too many requests: the tenant has used its max_tokens_per_minute")]
+    OutOfTokens(Duration),
     #[error("{0}")]
     NotImplemented(&'static str),
     #[error("{0}")]
@@ -305,13 +310,13 @@ impl Error {
         match self {
             Self::BadRequest(_) => StatusCode::BAD_REQUEST,
             Self::Unauthorized => StatusCode::UNAUTHORIZED,
-            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::Forbidden | Self::NotForTenant(_) => StatusCode::FORBIDDEN,
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
             Self::UploadStalled | Self::UploadTooSlow(_) => StatusCode::REQUEST_TIMEOUT,
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Compressed => StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            Self::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::Overloaded(_) | Self::OutOfTokens(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::NotImplemented(_) => StatusCode::NOT_IMPLEMENTED,
             Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
             Self::Leg { fault, .. } => match fault {

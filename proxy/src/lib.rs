@@ -30,6 +30,7 @@ mod peers;
 mod pieces;
 mod planner;
 mod policy;
+mod queue;
 mod respond;
 mod role;
 mod runtime;
@@ -37,6 +38,7 @@ mod server;
 mod startup;
 mod supervisor;
 mod telemetry;
+mod tenants;
 #[cfg(test)]
 mod testing;
 mod timer;

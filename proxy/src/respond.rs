@@ -38,12 +38,15 @@ pub(crate) fn json(status: StatusCode, value: &serde_json::Value) -> Response<By
 pub(crate) fn error(error: &Error, id: impl Display) -> Response<Bytes> {
     let mut response = json(error.status(), &error.to_json(id));
     let extra = match error {
-        Error::WrongMethod(allowed) => Some((ALLOW, allowed.as_str())),
-        Error::Unauthorized => Some((WWW_AUTHENTICATE, "Bearer")),
+        Error::WrongMethod(allowed) => Some((ALLOW, allowed.clone())),
+        Error::Unauthorized => Some((WWW_AUTHENTICATE, "Bearer".to_owned())),
+        Error::OutOfTokens(wait) => Some((RETRY_AFTER, (wait.as_secs() + 1).to_string())),
         _ => None,
     };
-    response
-        .headers_mut()
-        .extend(extra.and_then(|(name, value)| Some((name, HeaderValue::from_str(value).ok()?))));
+    if let Some((name, value)) = extra
+        && let Ok(value) = value.try_into()
+    {
+        response.headers_mut().insert(name, value);
+    }
     response
 }

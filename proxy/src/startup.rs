@@ -24,6 +24,7 @@ use crate::{
         lifecycle,
         node::Node,
         probes, readiness,
+        reload::{self, FileSet},
         scrape::Exporter,
         siblings::Siblings,
         signals::{self, Signals},
@@ -41,6 +42,7 @@ use crate::{
     server::{Credentials, Server, ShardHandle},
     supervisor,
     telemetry::{log, series},
+    tenants::Tenants,
     upstream::spare_sockets,
 };
 
@@ -101,7 +103,8 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let mut signals = Signals::listen()?;
     let hangups = signals::listen_for_hangups()?;
     let recorder = series::install()?;
-    let credentials = Credentials::read(&config.access)?;
+    let files = FileSet::all(&config);
+    let (credentials, tenants) = (Credentials::read(&config)?, Tenants::read(&config)?);
     let traces = TraceExport::start(&config.telemetry)?;
     let api_server = ApiServer::find(&config).await?;
     let instance = config
@@ -133,6 +136,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         config.clone(),
         fleet.clone(),
         credentials,
+        tenants,
         tracer,
     ));
     let start = |index| ShardHandle::start(server.clone(), index, kernel.pinning().cloned());
@@ -207,10 +211,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
 
     supervisor::spawn_forever("the upkeep task", upkeep::run(exporter, guarded));
-    supervisor::spawn_forever(
-        "the reloader",
-        signals::reload_on_hangup(hangups, server.clone()),
-    );
+    supervisor::spawn_forever("the reloader", reload::run(files, hangups, server.clone()));
     let successor = SuccessorName::default();
     if let Some(listener) = instance {
         supervisor::spawn_forever(

@@ -4,6 +4,7 @@ use std::{fs, sync::Arc};
 
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, pki_types::PrivateKeyDer,
+    server::WebPkiClientVerifier,
 };
 
 use crate::support::{netns::Netns, *};
@@ -87,6 +88,8 @@ async fn the_client_key_guards_all_but_the_probes_and_never_reaches_a_worker() {
 struct Identity {
     folder: tempfile::TempDir,
     server: Arc<ServerConfig>,
+    /// The same, but it serves only clients that present this certificate too.
+    strict_server: Arc<ServerConfig>,
     client: Arc<ClientConfig>,
 }
 
@@ -103,12 +106,20 @@ impl Identity {
         let server = ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
             .unwrap();
-        let server = server
-            .with_no_client_auth()
-            .with_single_cert(vec![made.cert.der().clone()], key)
-            .unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(made.cert.der().clone()).unwrap();
+        let strict =
+            WebPkiClientVerifier::builder_with_provider(roots.clone().into(), provider.clone());
+        let [server, strict_server] = [
+            WebPkiClientVerifier::no_client_auth(),
+            strict.build().unwrap(),
+        ]
+        .map(|verifier| {
+            let server = server.clone().with_client_cert_verifier(verifier);
+            server
+                .with_single_cert(vec![made.cert.der().clone()], key.clone_key())
+                .unwrap()
+        });
         let client = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .unwrap();
@@ -116,6 +127,7 @@ impl Identity {
         Self {
             folder,
             server: server.into(),
+            strict_server: strict_server.into(),
             client: client.into(),
         }
     }
@@ -229,6 +241,74 @@ async fn sighup_reads_the_keys_and_the_certificate_again_and_cuts_no_stream() {
     run(
         command(&format!(
             "{BINARY} drain {worker} --wait --proxy https://{proxy} --ca-path {cert}"
+        )),
+        "",
+    )
+    .await;
+}
+
+/// The version of HTTP and the status that curl gets for a completion. They are `0 000` if it is refused.
+async fn curl(proxy: &Proxy, options: &str) -> String {
+    let script = format!(
+        "curl --silent --output /dev/null --write-out '%{{http_version}} %{{http_code}}' --noproxy '*' \
+         --data '{BODY}' {options} https://{}/v1/completions || true",
+        proxy.ports.clients
+    );
+    run(command("sh"), &script).await
+}
+
+#[tokio::test]
+async fn clients_and_the_proxy_present_certificates_which_are_read_again_when_they_change() {
+    if !has_programs(&["curl"]) {
+        return;
+    }
+    let [own, workers, client, stranger] = [(); 4].map(|()| Identity::new());
+    let pair_of = |prefix: &str, identity: &Identity, suffix: &str| {
+        let (cert, key) = (identity.path("cert"), identity.path("key"));
+        format!("--{prefix}cert{suffix} {cert} --{prefix}key{suffix} {key}")
+    };
+    let flags = format!(
+        "{} --tls-client-ca-path {} --worker-tls --worker-ca-path {} {}",
+        pair_of("tls-", &own, "-path"),
+        client.path("cert"),
+        workers.path("cert"),
+        pair_of("worker-", &stranger, "-path"),
+    );
+    let mut layout = workers.workers();
+    (layout.0.iter_mut()).for_each(|config| config.tls = Some(workers.strict_server.clone()));
+    let cluster = Cluster::launch(binary(), layout, &flags).await;
+    let (proxy, trust) = (&cluster.proxy, format!("--cacert {}", own.path("cert")));
+    let as_client = format!("{trust} {}", pair_of("", &client, ""));
+    for refused in [
+        trust.clone(),
+        format!("{trust} {}", pair_of("", &stranger, "")),
+    ] {
+        assert!(curl(proxy, &refused).await.ends_with(" 000"), "{refused}");
+    }
+    proxy
+        .until_metric("pdproxy_worker_state state=starting", 2.0)
+        .await;
+    assert_eq!(curl(proxy, &as_client).await, "2 503");
+
+    for name in ["cert", "key"] {
+        fs::copy(workers.path(name), stranger.path(name)).unwrap();
+    }
+    cluster.until_all_serve().await;
+    assert_eq!(curl(proxy, &as_client).await, "2 200");
+    assert_eq!(
+        curl(proxy, &format!("{as_client} --http1.1")).await,
+        "1.1 200"
+    );
+
+    let (worker, address) = (cluster.decode[0].config.address(), proxy.ports.clients);
+    let files = format!(
+        "--ca-path {} {}",
+        own.path("cert"),
+        pair_of("", &client, "-path")
+    );
+    run(
+        command(&format!(
+            "{BINARY} drain {worker} --proxy https://{address} {files}"
         )),
         "",
     )

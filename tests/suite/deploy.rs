@@ -36,7 +36,7 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
         "",
     )
     .await;
-    let everything = "--set podMonitor.enabled=true,podMonitor.labels.team=a,alerts.enabled=true,envFromSecret=keys,\
+    let everything = "--set podMonitor.enabled=true,podMonitor.labels.team=a,alerts.enabled=true,envFromSecret=keys,tenantsSecret=tenants,\
                       xdpInterface=eth0,alsoAllowToRegister[0]=10.244.0.0/16,extraArgs[0]=--access-log";
     let some_nodes = "--set routingNodeSelector.routes=true,routingNodeSelector.zone=1";
     for (settings, objects) in [

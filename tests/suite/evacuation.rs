@@ -16,7 +16,7 @@ async fn open_streams(proxy: &Proxy, count: usize) -> Vec<(Reply, String)> {
             expected_text(Api::Chat, &body, TOKENS),
         )
     };
-    join_all((0..count).map(|index| open(index))).await
+    join_all((0..count).map(&open)).await
 }
 
 async fn assert_whole(streams: Vec<(Reply, String)>) {

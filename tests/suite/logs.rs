@@ -118,3 +118,111 @@ async fn the_cause_of_a_lookup_or_http_error_is_logged() {
         .logs("its name has no usable address (failed to lookup address information")
         .await;
 }
+
+/// The log's lines, once this many requests have ended.
+async fn json_lines(proxy: &Proxy, requests: usize) -> Vec<Value> {
+    let log = || proxy.process.log();
+    eventually("the requests are logged", async || {
+        log().matches("total_ms").count() == requests
+    })
+    .await;
+    log()
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+#[tokio::test]
+async fn one_id_finds_every_attempt() {
+    let cluster = pair(Mode::NixlPull, "--log-format json --access-log").await;
+    for (requests, own_id) in [(1, None), (2, Some("my-own-id"))] {
+        cluster.prefill[0].fail_once(Fault::InternalError);
+        cluster.decode[0].fail_once(Fault::CutMidEvent);
+        let (before, body) = (
+            legs(&cluster.prefill[0]).len(),
+            request_body(Api::Chat, "hello", 5, true),
+        );
+        let headers: Vec<_> = own_id.iter().map(|&id| ("x-request-id", id)).collect();
+        let reply = cluster
+            .proxy
+            .send("POST /v1/chat/completions", &headers, body.to_string())
+            .await;
+        let id = reply.header("x-request-id").unwrap().to_owned();
+        let stream = reply.text().await;
+
+        let mut lines = json_lines(&cluster.proxy, requests).await;
+        lines.retain(|line| line.to_string().contains(&id));
+        let [first, second, access] = &lines[..] else {
+            panic!("{lines:?}");
+        };
+        let request = access["id"].as_str().unwrap();
+        assert!(first["message"].as_str().unwrap().contains("answered 500"));
+        assert!(
+            second["message"]
+                .as_str()
+                .unwrap()
+                .starts_with(&format!("request {request}: in mid-stream"))
+        );
+        assert!(stream.contains(&format!("(request {request})")));
+        let at_worker: Vec<_> = legs(&cluster.prefill[0])[before..]
+            .iter()
+            .map(|leg| json!(leg.header("x-request-id").unwrap().rsplit('_').next()))
+            .collect();
+        assert_eq!(at_worker, [json!(request), second["attempt"].clone()]);
+        assert_eq!(access["last_attempt"], second["attempt"]);
+        assert!(
+            second["attempt"] != request
+                && second["attempt"].as_str().unwrap()[..20] == request[..20]
+        );
+        cluster.until_settled().await;
+    }
+}
+
+#[tokio::test]
+async fn the_access_log_accounts_for_the_whole_time_and_the_tokens() {
+    let flags = "--log-format json --access-log --count-tokens --stream-idle-timeout-secs 0.5 --first-token-timeout-secs 2";
+    let cluster = cluster(
+        Mode::NixlPull,
+        &["--cached-tokens 1"],
+        &["--step-ms 100"],
+        flags,
+    )
+    .await;
+    cluster.complete(false).await.text().await;
+    cluster.complete(true).await.text().await;
+    cluster.decode[0].fail_once(Fault::StallMidStream);
+    cluster.complete(true).await.text().await;
+    cluster.prefill[0].fail_once(Fault::StallBeforeHeaders);
+    cluster.complete(true).await.text().await;
+
+    let mut lines = json_lines(&cluster.proxy, 4).await;
+    lines.retain(|line| line["target"] == "access");
+    let least = [
+        ("decode_ms", 300.0),
+        ("relay_ms", 200.0),
+        ("longest_gap_ms", 450.0),
+        ("prefill_ms", 1900.0),
+    ];
+    for (line, (field, least)) in lines.iter().zip(least) {
+        let time = |field: &str| line[field].as_f64().unwrap_or(0.0);
+        let phases = ["queue", "retry", "prefill", "handoff", "decode", "relay"];
+        let sum: f64 = phases
+            .iter()
+            .map(|phase| time(&format!("{phase}_ms")))
+            .sum();
+        assert!(
+            (sum - time("total_ms")).abs() < 0.01 && time(field) >= least,
+            "{line}"
+        );
+        assert_eq!([&line["tenant"], &line["model"]], ["default", "sim"]);
+    }
+    let tokens = |line: &Value| {
+        json!([
+            line["cached_tokens"],
+            line["output_tokens"],
+            line["tokens_estimated"]
+        ])
+    };
+    let expected = json!([[1, 5, null], [1, 5, null], [1, 2, true], [null, null, null]]);
+    assert_eq!(lines.iter().map(tokens).collect::<Value>(), expected);
+}

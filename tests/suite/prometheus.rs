@@ -26,7 +26,11 @@ fn queries() -> Vec<String> {
     let alerts = ALERTS
         .lines()
         .filter_map(|line| line.trim().strip_prefix("expr: "));
+    let triggers = include_str!("../../deploy/keda.yaml")
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("query: "));
     panels
+        .chain(triggers.map(|query| query.replace("Qwen/Qwen3-8B", "sim")))
         .chain(alerts.map(|query| query.rsplitn(3, ' ').last().unwrap().to_owned()))
         .collect()
 }
@@ -70,7 +74,7 @@ async fn on_a_bad_night_every_query_has_data_and_promtool_finds_nothing_to_lint(
     let cluster = Cluster::launch(
         binary,
         layout,
-        "--ebpf require --kubernetes-fleet f --node-name n",
+        "--ebpf require --kubernetes-fleet f --node-name n --count-tokens --max-prefill-backlog-tokens 9999",
     )
     .await
     .ready()

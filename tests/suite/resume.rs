@@ -96,7 +96,7 @@ async fn cut_at_every_byte(api: Api, seed: u64, has_stop: bool) -> (usize, usize
         usize::from(has_failed)
     };
     let errors: Vec<_> = stream::iter(0..length)
-        .map(|byte| check(byte))
+        .map(&check)
         .buffered(16)
         .collect()
         .await;

@@ -83,3 +83,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot use the API server, so it learns of no new workers."
+      - alert: PdproxyReloadFailed
+        expr: pdproxy_reload_failed > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The proxy on {{ $labels.instance }} cannot use its new {{ $labels.files }}, and would not start again."

@@ -100,6 +100,9 @@ spec:
             {{- end }}
             {{- end }}
             {{- end }}
+            {{- if .Values.tenantsSecret }}
+            - --tenants-file=/etc/pdproxy/tenants/tenants.toml
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -163,6 +166,12 @@ spec:
               {{- if ne $ebpf "off" }}
               add: [BPF, NET_ADMIN]
               {{- end }}
+      {{- with .Values.tenantsSecret }}
+          volumeMounts:
+            - {name: tenants, mountPath: /etc/pdproxy/tenants, readOnly: true}
+      volumes:
+        - {name: tenants, secret: {secretName: {{ quote . }}}}
+      {{- end }}
 {{- end }}
 {{- end }}
 

@@ -15,6 +15,8 @@ pub(crate) struct JsonBody {
     pub(super) bytes: Bytes,
     pub(super) root: Object,
     keeps_ec_params: bool,
+    /// Top-level members that every leg gets in place of the client's. `None` removes one.
+    overrides: Vec<(Key, Option<String>)>,
 }
 
 impl JsonBody {
@@ -30,12 +32,24 @@ impl JsonBody {
             bytes,
             root,
             keeps_ec_params: false,
+            overrides: Vec::new(),
         })
     }
 
     /// Lets `ec_transfer_params` through, although they name a peer that the worker will dial.
     pub fn keep_ec_params(&mut self) {
         self.keeps_ec_params = true;
+    }
+
+    /// Call this at most once for each key. `value` is JSON.
+    pub(super) fn set(&mut self, key: Key, value: Option<String>) {
+        self.overrides.push((key, value));
+    }
+
+    /// Treats the body for one prompt of a list as the whole list's body is treated.
+    pub fn inherit_from(&mut self, whole: &Self) {
+        self.keeps_ec_params = whole.keeps_ec_params;
+        self.overrides.clone_from(&whole.overrides);
     }
 
     /// Scans a body that may be of any kind, and returns `None` if no worker could read it as a JSON
@@ -71,12 +85,29 @@ impl JsonBody {
     /// `unwanted` is removed at every level that reaches the engine.
     pub(super) fn splice(&self, edit: &Edit<'_>, unwanted: Option<Key>) -> Chunks {
         let ec_params = (!self.keeps_ec_params).then_some(Key::EcTransferParams);
-        splice::apply(&self.bytes, &self.root, edit, [unwanted, ec_params])
+        let apply = |edit| splice::apply(&self.bytes, &self.root, edit, [unwanted, ec_params]);
+        if self.overrides.is_empty() {
+            return apply(edit);
+        }
+        let overrides = self
+            .overrides
+            .iter()
+            .map(|(key, value)| (*key, value.as_deref()));
+        let unedited =
+            overrides.filter(|(key, _)| edit.members.iter().all(|(other, _)| other != key));
+        let members: Vec<_> = edit.members.iter().copied().chain(unedited).collect();
+        apply(&Edit {
+            members: &members,
+            ..*edit
+        })
     }
 
     /// The raw value of a top-level member, unless it is absent or null.
     pub(super) fn value(&self, key: Key) -> Option<&[u8]> {
-        self.root.value(&self.bytes, key)
+        match self.overrides.iter().find(|(other, _)| *other == key) {
+            Some((_, value)) => value.as_deref().map(str::as_bytes),
+            None => self.root.value(&self.bytes, key),
+        }
     }
 
     /// What the scan noted about the inside of a top-level member.

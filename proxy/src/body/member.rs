@@ -69,6 +69,7 @@ keys! {
     N = "n",
     PresencePenalty = "presence_penalty",
     PreviousResponseId = "previous_response_id",
+    Priority = "priority",
     Prompt = "prompt",
     PromptEmbeds = "prompt_embeds",
     PromptLogprobs = "prompt_logprobs",

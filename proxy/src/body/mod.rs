@@ -8,6 +8,7 @@ mod member;
 mod names;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod oracle;
+mod overrides;
 mod prompt;
 mod prompt_list;
 mod resume;

@@ -16,7 +16,7 @@ use rustls::{ClientConnection, StreamOwned, pki_types::ServerName};
 use serde_json::Value;
 
 use crate::{
-    config::{self, Key, ListenAddress},
+    config::{self, Key, ListenAddress, pem},
     endpoint::Endpoint,
     upstream::Tls,
 };
@@ -62,14 +62,22 @@ pub(crate) struct Options {
     /// Certificate authorities that sign the daemon's certificate, in PEM [default: the system's]
     #[arg(long, value_name = "PATH")]
     ca_path: Option<PathBuf>,
+    /// Certificate chain to present to a daemon that has --tls-client-ca-path, in PEM
+    #[arg(long, value_name = "PATH", requires = "key_path")]
+    cert_path: Option<PathBuf>,
+    /// Private key of --cert-path, in PEM
+    #[arg(long, value_name = "PATH", requires = "cert_path")]
+    key_path: Option<PathBuf>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let (worker, give_up) = (&options.worker, Instant::now() + options.timeout);
-    let (request, tls) = (
-        request(options)?,
-        Tls::trusting("--ca-path", options.ca_path.as_deref())?,
-    );
+    let authorities = pem::authorities(("--ca-path", options.ca_path.as_deref()))?;
+    let identity = pem::identity(
+        ("--cert-path", options.cert_path.as_deref()),
+        ("--key-path", options.key_path.as_deref()),
+    )?;
+    let (request, tls) = (request(options)?, Tls::new(authorities, identity));
     let mut is_drained = false;
     loop {
         let answer = send(&options.proxy, &tls, &request)

@@ -17,7 +17,7 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER: u64 = 256 << 20;
-const COLUMNS: [&str; 11] = [
+const COLUMNS: [&str; 13] = [
     "WORKER",
     "ROLE",
     "MODEL",
@@ -29,6 +29,8 @@ const COLUMNS: [&str; 11] = [
     "TTFT ms",
     "RTT ms",
     "RETRANSMITS",
+    "FAILED",
+    "WAIT s",
 ];
 
 /// Print a running proxy's workers. Exit 0 if it can serve.
@@ -85,7 +87,7 @@ fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
-fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 11]> {
+fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 13]> {
     worker.ranks.iter().enumerate().map(move |(index, rank)| {
         [
             worker.name.clone(),
@@ -105,6 +107,8 @@ fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 11]> {
             format_number(rank.first_output_ms, 1),
             format_number(worker.rtt_ms, 2),
             format_number(worker.retransmits.map(|count| count as f64), 0),
+            worker.recent_failures.to_string(),
+            (worker.first_token_wait_ms.max(worker.answer_wait_ms) / 1000).to_string(),
         ]
     })
 }
@@ -115,6 +119,13 @@ fn render(status: &Status) -> String {
         .as_ref()
         .map_or("ready".to_owned(), |reason| format!("not ready: {reason}"));
     let mut text = format!("pdproxy {} is {readiness}\n", status.version);
+    let roles = status.roles.iter();
+    let roles: Vec<_> = roles
+        .map(|role| format!("{} of {} {}", role.serving, role.total, role.role))
+        .collect();
+    if !roles.is_empty() {
+        text += &format!("Serving: {}\n", roles.join(", "));
+    }
     if let Some(now) = status.trends.last() {
         text += &format!(
             "Each second: {:.1} requests, {:.1} failures, {:.0} events. First token: {} ms; oldest wait {} ms. Daemons: {}\n",
@@ -132,6 +143,12 @@ fn render(status: &Status) -> String {
             .iter()
             .map(|warning| format!("warning: {warning}\n")),
     );
+    for gone in &status.gone {
+        text += &format!(
+            "gone since {}: {} worker {}: {}\n",
+            gone.at, gone.role, gone.name, gone.cause
+        );
+    }
 
     let mut workers: Vec<_> = status.workers.iter().collect();
     workers.sort_by(|a, b| b.role.cmp(&a.role));
@@ -139,7 +156,7 @@ fn render(status: &Status) -> String {
         .into_iter()
         .chain(workers.into_iter().flat_map(rows))
         .collect();
-    let widths: [usize; 11] = std::array::from_fn(|column| {
+    let widths: [usize; 13] = std::array::from_fn(|column| {
         table
             .iter()
             .map(|row| row[column].chars().count())

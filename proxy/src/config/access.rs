@@ -47,12 +47,21 @@ pub(crate) struct Access {
     /// Private key of --tls-cert-path, in PEM
     #[arg(long, value_name = "PATH", requires = "tls_cert_path")]
     pub tls_key_path: Option<PathBuf>,
+    /// Certificate authorities in PEM; with it, clients must present a certificate that one of them has signed
+    #[arg(long, value_name = "PATH", requires = "tls_cert_path")]
+    pub tls_client_ca_path: Option<PathBuf>,
     /// Use https for workers that register without a scheme, as vLLM's do
     #[arg(long)]
     pub worker_tls: bool,
     /// Certificate authorities that sign the workers' certificates, in PEM [default: the system's]
     #[arg(long, value_name = "PATH")]
     pub worker_ca_path: Option<PathBuf>,
+    /// Certificate chain that the proxy presents to workers, in PEM
+    #[arg(long, value_name = "PATH", requires = "worker_key_path")]
+    pub worker_cert_path: Option<PathBuf>,
+    /// Private key of --worker-cert-path, in PEM
+    #[arg(long, value_name = "PATH", requires = "worker_cert_path")]
+    pub worker_key_path: Option<PathBuf>,
 }
 
 impl fmt::Debug for Access {
@@ -71,6 +80,21 @@ pub(crate) struct Keys {
 impl Access {
     pub(super) fn has_worker_key(&self) -> bool {
         self.api_key.is_some() || self.api_key_file.is_some()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let paths = [
+            &self.api_key_file,
+            &self.client_api_key_file,
+            &self.admin_api_key_file,
+            &self.tls_cert_path,
+            &self.tls_key_path,
+            &self.tls_client_ca_path,
+            &self.worker_ca_path,
+            &self.worker_cert_path,
+            &self.worker_key_path,
+        ];
+        paths.into_iter().filter_map(Option::as_deref)
     }
 
     pub fn read_keys(&self) -> Result<Keys> {

@@ -17,6 +17,7 @@ use super::{
     serving::Serving,
     takeover::Takeover,
     telemetry::Telemetry,
+    tenancy::Tenancy,
     workers::Workers,
     xdp::Xdp,
 };
@@ -47,6 +48,8 @@ pub(crate) struct Config {
     pub limits: Limits,
     #[command(flatten, next_help_heading = "Keys and TLS")]
     pub access: Access,
+    #[command(flatten, next_help_heading = "Tenants")]
+    pub tenancy: Tenancy,
     #[command(flatten, next_help_heading = "Logs, metrics and traces")]
     pub telemetry: Telemetry,
     #[command(flatten, next_help_heading = "Upgrades")]

@@ -17,7 +17,7 @@ pub(crate) struct Limits {
     /// Maximum number of requests that are served at once
     #[arg(long, value_name = "N", default_value = "32768", value_parser = at_least_one)]
     pub max_concurrent_requests: u32,
-    /// Maximum number of requests that wait once --max-concurrent-requests is reached; with 0, they are refused at once
+    /// Maximum number of requests that wait once --max-concurrent-requests is reached, and of each tenant's that wait for --max-prefill-backlog-tokens; with 0, they are refused at once
     #[arg(long, value_name = "N", default_value_t = 100)]
     pub queue_size: u32,
     /// Longest time that a request waits in the queue

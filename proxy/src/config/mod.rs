@@ -14,19 +14,21 @@ mod kubernetes;
 mod kv_events;
 mod limits;
 mod peers;
+pub(crate) mod pem;
 #[cfg(test)]
 mod reference;
 mod routing;
 mod serving;
 mod takeover;
 mod telemetry;
+mod tenancy;
 mod values;
 mod version;
 mod workers;
 mod xdp;
 
 pub(crate) use self::{
-    access::{Access, Key, Keys},
+    access::{Key, Keys},
     command_line::Config,
     failures::{Breaker, Deadlines, HealthChecks, Retries},
     kv_events::{EventSource, ZmqAddress},
@@ -35,6 +37,7 @@ pub(crate) use self::{
     routing::{PolicyName, Routing},
     serving::{EbpfMode, MAX_EXTRA_ADDRESSES},
     telemetry::{LogFormat, LogLevel, Telemetry},
+    tenancy::Tenancy,
     values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size, seconds},
     version::VllmVersion,
     workers::{ConnectorName, NamedWorker, Nodes, Workers, WriteOrder},

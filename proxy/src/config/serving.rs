@@ -36,6 +36,9 @@ pub(crate) struct Serving {
     /// Whether to load the eBPF programs; with `require`, the proxy exits if one cannot be attached
     #[arg(long, value_name = "MODE", default_value = "auto", ignore_case = true)]
     pub ebpf: EbpfMode,
+    /// Serve clients only in HTTP/1
+    #[arg(long)]
+    pub disable_http2: bool,
     /// Headers that may hold a client's request id; the first one present is echoed as X-Request-Id
     #[arg(long, value_name = "HEADER", num_args = 0.., default_values = ["x-request-id", "x-correlation-id", "x-trace-id", "request-id"])]
     pub request_id_headers: Vec<HeaderName>,

@@ -5,16 +5,36 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::fleet::Worker;
+use crate::{fleet::Worker, hash};
 
-/// Names one attempt, in 32 lower-case hex digits.
+/// The bits in which the ids of one request's attempts differ.
+const OWN_BITS: u128 = (1 << 48) - 1;
+
+/// Names one attempt, in 32 lower-case hex digits. All attempts of a request share the first 20, and
+/// the first attempt's id is also the request's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct AttemptId(u128);
 
 impl AttemptId {
     /// The id must be unpredictable, since whoever knows a transfer's id can release its blocks.
     pub fn random() -> Self {
-        Self(rand::random())
+        Self(rand::random()).of_request()
+    }
+
+    /// An id for another attempt of the same request.
+    pub fn another(self) -> Self {
+        Self(self.0 & !OWN_BITS | rand::random::<u128>() & OWN_BITS)
+    }
+
+    /// The id of the request that this attempt belongs to. It follows from the shared digits.
+    pub fn of_request(self) -> Self {
+        let shared = self.0 & !OWN_BITS;
+        Self(shared | u128::from(hash::join((shared >> 64) as u64, shared as u64)) & OWN_BITS)
+    }
+
+    /// `None` for a request's first attempt.
+    pub fn unless_first(self) -> Option<Self> {
+        (self != self.of_request()).then_some(self)
     }
 
     /// The form that MoRI-IO and P2pNccl parse their peer's address out of.

@@ -18,7 +18,9 @@ use tokio::{net::TcpListener, sync::Semaphore, task::JoinError, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    status::{self, Status, Trends},
+    status::{self, History, Status},
+    tenant_series,
+    utilization::Utilization,
     worker_series,
 };
 use crate::{
@@ -40,7 +42,8 @@ pub(crate) struct Exporter {
     pub kernel: Rc<RefCell<Kernel>>,
     shards: Vec<SharedMetrics>,
     gaps: RefCell<Vec<GapReader>>,
-    trends: RefCell<Trends>,
+    history: RefCell<History>,
+    utilization: RefCell<Utilization>,
     recorder: PrometheusHandle,
 }
 
@@ -57,7 +60,8 @@ impl Exporter {
             kernel: Rc::new(RefCell::new(kernel)),
             shards,
             gaps,
-            trends: RefCell::default(),
+            history: RefCell::default(),
+            utilization: RefCell::default(),
             recorder,
         }
     }
@@ -73,9 +77,21 @@ impl Exporter {
 
     pub fn sample_trends(&self) {
         let events = self.gaps.borrow().iter().map(|reader| reader.events).sum();
-        self.trends
-            .borrow_mut()
-            .sample(&self.shards, events, &self.server.fleet);
+        let trends = &mut self.history.borrow_mut().trends;
+        trends.sample(&self.shards, events, &self.server.fleet);
+    }
+
+    /// Call this twice a second.
+    pub fn sample_fleet(&self) {
+        let snapshot = self.server.fleet.snapshot();
+        self.utilization.borrow_mut().sample(&snapshot);
+        self.history.borrow_mut().departures.follow(&snapshot);
+    }
+
+    fn status(&self) -> String {
+        let (history, utilization) = (&mut self.history.borrow_mut(), self.utilization.borrow());
+        let status = Status::new(&self.server, &self.shards, history, &utilization);
+        serde_json::to_string(&status).unwrap_or_default()
     }
 
     pub async fn serve(self: Rc<Self>, listener: TcpListener, stop: CancellationToken) {
@@ -113,16 +129,7 @@ impl Exporter {
         let is_scraper = accepted.contains("text/plain") || accepted.contains("openmetrics");
         let (format, body) = match request.uri().path() {
             "/" if !is_scraper => ("text/html; charset=utf-8", Full::from(status::PAGE)),
-            status::PATH => (
-                "application/json",
-                serde_json::to_string(&Status::new(
-                    &self.server,
-                    &self.shards,
-                    &self.trends.borrow(),
-                ))
-                .unwrap_or_default()
-                .into(),
-            ),
+            status::PATH => ("application/json", self.status().into()),
             _ => (
                 "text/plain; version=0.0.4; charset=utf-8",
                 self.scrape().await?.into(),
@@ -153,7 +160,8 @@ impl Exporter {
                 .filter(|member| !is_exported_elsewhere(&member.worker));
             worker_series::render(members, self.kernel.borrow().guard.as_ref())
         };
-        Ok(text + &workers.await?)
+        let tenants = tenant_series::render(self.server.exchanges.clone());
+        Ok(text + &workers.await? + &tenants.await?)
     }
 
     fn record_current_state(&self) {
@@ -166,10 +174,11 @@ impl Exporter {
         gauge!(series::CLEANUPS_PENDING).set(server.exchanges.cleanups.len() as f64);
         gauge!(series::BUFFERED_BYTES).set(server.exchanges.uploads.budget.used() as f64);
         gauge!(series::QUEUED).set(server.exchanges.admission.queued() as f64);
+        self.utilization.borrow().record();
         counter!(series::LOG_DROPPED).absolute(log::dropped_lines());
         for awaiting in Awaiting::ALL {
             gauge!(series::OLDEST_WAITING, "awaiting" => awaiting.label())
-                .set(SharedMetrics::longest_wait(&self.shards, awaiting));
+                .set(SharedMetrics::longest_wait(&self.shards, awaiting, None));
         }
         for (shard, pinned) in kernel
             .pinning()

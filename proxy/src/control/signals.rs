@@ -1,13 +1,8 @@
-//! Listens for SIGTERM and SIGINT. Both ask the process to shut down. SIGHUP has it read its keys
-//! and certificates again.
+//! Listens for SIGTERM and SIGINT, which both ask the process to shut down, and for SIGHUP.
 
-use std::{io, sync::Arc};
+use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::task::spawn_blocking;
-use tracing::{info, warn};
-
-use crate::server::Server;
 
 pub(crate) struct Signals([Signal; 2]);
 
@@ -31,15 +26,4 @@ impl Signals {
 /// From this call on, SIGHUP no longer ends the process.
 pub(crate) fn listen_for_hangups() -> io::Result<Signal> {
     signal(SignalKind::hangup())
-}
-
-pub(crate) async fn reload_on_hangup(mut hangups: Signal, server: Arc<Server>) {
-    while hangups.recv().await.is_some() {
-        let server = server.clone();
-        let reloaded = spawn_blocking(move || server.credentials.reload(&server.config.access));
-        match reloaded.await.unwrap_or_else(|panic| Err(panic.into())) {
-            Ok(()) => info!("SIGHUP: the keys and certificates were read again"),
-            Err(error) => warn!("SIGHUP: the keys and certificates stay as they were: {error:#}"),
-        }
-    }
 }

@@ -28,7 +28,11 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
         fleet.expire();
         fleet.continue_warm_ups();
         fleet.compare_speeds();
+        if let Some(queue) = &exporter.server.exchanges.queue {
+            queue.expire();
+        }
         exporter.upkeep();
+        exporter.sample_fleet();
         if tick % TICKS_PER_TREND_SAMPLE == 1 {
             exporter.sample_trends();
         }

@@ -92,6 +92,9 @@ fn record_slots(worker: &Worker, labels: &[Label]) {
         let labels = [labels, &[Label::new("rank", rank.to_string())]].concat();
         gauge!(series::SLOT_INFLIGHT, labels.iter()).set(load.legs());
         gauge!(series::SLOT_WORK, labels.iter()).set(load.work() as f64);
+        if worker.spec.role != Role::Decode {
+            gauge!(series::SLOT_BACKLOG, labels.iter()).set(load.backlog() as f64);
+        }
         counter!(series::SLOT_LEGS, labels.iter()).absolute(load.legs_begun());
         if let Some(waited) = load.first_output() {
             gauge!(series::SLOT_FIRST_OUTPUT, labels.iter()).set(waited);

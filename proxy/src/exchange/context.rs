@@ -10,7 +10,9 @@ use crate::{
     connector::Connector,
     fleet::Fleet,
     planner::Planner,
+    queue::Queue,
     telemetry::{ShardMetrics, span::Tracer},
+    tenants::Tenants,
     upstream::Upstream,
 };
 
@@ -23,17 +25,22 @@ pub(crate) struct Shared {
     pub admission: Admission,
     pub uploads: UploadLimits,
     pub planner: Planner,
+    pub tenants: Option<Tenants>,
+    /// Present with `--max-prefill-backlog-tokens`.
+    pub queue: Option<Arc<Queue>>,
     pub(super) tracer: Option<Tracer>,
 }
 
 impl Shared {
-    pub fn new(config: &Arc<Config>, tracer: Option<Tracer>) -> Self {
+    pub fn new(config: &Arc<Config>, tenants: Option<Tenants>, tracer: Option<Tracer>) -> Self {
         Self {
             work: TaskTracker::new(),
             cleanups: TaskTracker::new(),
             admission: Admission::new(&config.limits),
             uploads: UploadLimits::new(config),
             planner: Planner::new(config.clone()),
+            tenants,
+            queue: (config.routing.max_prefill_backlog_tokens).map(|_| Queue::new(&config.limits)),
             tracer,
         }
     }

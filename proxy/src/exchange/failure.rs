@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::{task::spawn_blocking, time::Instant};
-use tracing::warn;
+use tracing::{field, warn};
 
 use super::{context::ShardContext, redact, request::ClientRequest};
 use crate::{
@@ -57,7 +57,13 @@ impl LegFailure {
 
     /// Logs the worker's address and the cause, both of which the client's error leaves out. A
     /// message from the worker is logged only if there is a `request` to redact it against.
-    pub fn log(&self, id: AttemptId, request: Option<&ClientRequest>, context: &ShardContext) {
+    pub fn log(
+        &self,
+        id: AttemptId,
+        client_id: Option<String>,
+        request: Option<&ClientRequest>,
+        context: &ShardContext,
+    ) {
         let Self { worker, error, .. } = self;
         let (role, name) = (worker.spec.role, &worker.name);
         let when = if self.is_after_output {
@@ -65,10 +71,17 @@ impl LegFailure {
         } else {
             ""
         };
-        let line = format!("request {id}: {when}{role} worker {name} {error}");
+        let line = format!(
+            "request {}: {when}{role} worker {name} {error}",
+            id.of_request()
+        );
+        let write = move |message: &str| {
+            let attempt = id.unless_first().map(field::display);
+            warn!(attempt, client_id = client_id.as_deref(), "{line}{message}");
+        };
         let (Some(Cause::WorkerMessage(message)), Some(request)) = (error.cause.clone(), request)
         else {
-            return warn!("{line}");
+            return write("");
         };
         let headers = request.headers.values().cloned();
         let secrets: Vec<_> = headers
@@ -76,7 +89,12 @@ impl LegFailure {
             .map(|value| Bytes::copy_from_slice(value.as_bytes()))
             .chain([request.bytes().clone()])
             .collect();
-        let log = move || warn!("{line}: {}", redact::remove_quotes_of(&secrets, &message));
+        let log = move || {
+            write(&format!(
+                ": {}",
+                redact::remove_quotes_of(&secrets, &message)
+            ))
+        };
         match request.bytes().len() <= REDACT_ON_SHARD_UP_TO {
             true => log(),
             false => drop(spawn_blocking(log)),

@@ -1,7 +1,10 @@
 //! Takes a request from its head to its response: reads the body, waits for a permit, has the
 //! exchange get an answer, and chooses the body that will relay it.
 
-use std::{cell::Cell, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+};
 
 use bytes::Bytes;
 use http_body_util::Either;
@@ -16,7 +19,7 @@ use super::{
     relayed::RelayedBody,
     request::{ClientRequest, Forward},
     response::ResponseBody,
-    resume,
+    resume, tenancy,
     upload::Upload,
 };
 use crate::error::{Error, Outcome};
@@ -41,6 +44,7 @@ impl Exchange {
         head: Parts,
         upload: &mut Upload,
     ) -> Response<ClientBody> {
+        self.record.is_forwarded = true;
         let request = match self.read_request(how, head, upload).await {
             Ok(request) => request,
             Err(error) => return self.respond_locally(Err(error)),
@@ -49,7 +53,7 @@ impl Exchange {
         match keep_alive.filter(|_| request.streams) {
             None => self.serve(request).await.map(Either::Left),
             Some(period) => {
-                let (id, sent_head) = (self.record.id, Rc::<Cell<bool>>::default());
+                let (id, sent_head) = (self.record.request_id(), Rc::<Cell<bool>>::default());
                 self.sent_early_head = Some(sent_head.clone());
                 keep_alive::respond(Box::pin(self.serve(request)), period, id, &sent_head).await
             }
@@ -67,27 +71,45 @@ impl Exchange {
             self.record.start_span(tracer, &head);
         }
         shared.admission.check_for_room()?;
+        let tenant = self.record.tenant.as_ref();
+        let open_request = tenancy::admit(&config.tenancy, tenant, &how)?;
         let bytes = upload.read(&shared.uploads, &head.headers).await?;
         let uses_sessions =
             shared.planner.router.uses_sessions() || self.context.fleet.snapshot().has_groups;
-        let request = ClientRequest::parse(how, head, bytes, uses_sessions, config).await?;
-        Ok(Rc::new(request))
+        let mut request = ClientRequest::parse(how, head, bytes, uses_sessions, config).await?;
+        if let Some(tenant) = tenant.filter(|_| config.tenancy.tenants_file.is_some()) {
+            tenancy::apply(&config.tenancy, tenant, &mut request)?;
+        }
+        if open_request.is_some() || (config.telemetry.access_log && request.how.uses_engine()) {
+            let meter = tenancy::start_meter(&self.context, open_request, &mut request);
+            self.record.meter = Some(Rc::new(RefCell::new(meter)));
+        }
+        Ok(Rc::new(request.ready_to_resume(config)))
     }
 
     async fn serve(mut self: Box<Self>, request: Rc<ClientRequest>) -> Response<ResponseBody> {
-        let result = match self.admit().await {
+        let meter = self.record.meter.clone();
+        let mut result = match self.admit().await {
             Err(error) => Err(error),
             Ok(()) if prompt_list::may_split(&self.context, &request) => {
                 match Box::pin(prompt_list::serve(&mut self, &request)).await {
-                    Ok(Merged::Stream(stream)) => return stream.respond(self),
+                    Ok(Merged::Stream(stream)) => {
+                        return stream.respond(self).map(|body| body.metered(meter));
+                    }
                     Ok(Merged::Whole(answer)) => Ok(answer),
                     Err(error) => Err(error),
                 }
             }
             Ok(()) => self.answer(&request).await,
         };
+        if let (Forward::Models, Some(tenant), Ok(list)) =
+            (&request.how, &self.record.tenant, &mut result)
+        {
+            tenancy::hide_other_models(tenant, list);
+        }
         let result = self.fit_early_head(&request, result);
-        RelayedBody::respond(self, result).map(|body| resume::if_possible(body, request))
+        RelayedBody::respond(self, result)
+            .map(|body| resume::if_possible(body, request).metered(meter))
     }
 
     /// If the client has its 200 already, anything but a stream must become an error event.
@@ -101,8 +123,10 @@ impl Exchange {
         };
         let (status, error) = match result {
             Ok(answer) if answer.body().is_event_stream() => return Ok(answer),
-            Ok(answer) => answer.body().as_error(answer.status(), self.record.id),
-            Err(error) => (error.status(), error.to_json(self.record.id)),
+            Ok(answer) => answer
+                .body()
+                .as_error(answer.status(), self.record.request_id()),
+            Err(error) => (error.status(), error.to_json(self.record.request_id())),
         };
         self.record.outcome = Some(Outcome::of(status));
         Ok(Response::new(events::error_event(api, &error, 0).into()))

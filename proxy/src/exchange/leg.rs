@@ -123,6 +123,10 @@ impl<'a> LegSender<'a> {
         limit: TimeLimit,
     ) -> Result<Answer, LegFailure> {
         let (context, request, worker) = (self.context, self.request, slot.worker());
+        let _waiting = context
+            .metrics
+            .waiting
+            .enter_leg(worker.id.number(), request.awaiting());
         let leg = async {
             let connection = context.upstream.connect(worker, reuse).await?;
             let request_id = id.to_string();
@@ -167,7 +171,7 @@ impl<'a> LegSender<'a> {
             let load = slot.reserve(Cost::default());
             let answer = self.send_single(&slot, load, false, id, Reuse::Never, limit);
             answer.await.map_err(|failure| {
-                failure.log(id, Some(self.request), self.context);
+                failure.log(id, None, Some(self.request), self.context);
                 failure.to_error()
             })
         });

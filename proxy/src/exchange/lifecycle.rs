@@ -13,17 +13,17 @@
 //! One prompt of a list, or the new leg of a resumed stream, is a *part*. It has an exchange of its
 //! own, which shares the request's permit.
 
-use std::{cell::Cell, rc::Rc, time::Duration};
+use std::{cell::Cell, rc::Rc, sync::Arc, time::Duration};
 
 use hyper::{Response, StatusCode};
 use tokio::{sync::OwnedSemaphorePermit, time::sleep};
 
 use super::{
-    blame, broadcast, cleanup,
+    access_log, blame, broadcast, cleanup,
     context::ShardContext,
     failure::LegFailure,
     leg::{LegSender, TimeLimit},
-    models,
+    models, queueing,
     record::{Caller, RequestRecord},
     relay::{self, Answer},
     request::{ClientRequest, Forward},
@@ -37,7 +37,9 @@ use crate::{
     fleet::Slot,
     planner::{History, NextStep, Plan, PlanRequest},
     policy::Placement,
+    queue::Ticket,
     telemetry::{Awaiting, series},
+    tenants::Tenant,
     upstream::Reuse,
 };
 
@@ -50,6 +52,8 @@ pub(crate) struct Exchange {
     permit: Option<Rc<OwnedSemaphorePermit>>,
     /// The body counts against `--max-buffered-bytes`, so it is kept only while a leg may need it.
     request: Option<Rc<ClientRequest>>,
+    /// Present from its turn in the queue until its first legs are placed.
+    ticket: Option<Box<Ticket>>,
     /// The two legs of the current attempt, with the load that they put on their slots.
     transfer: Option<Transfer>,
     /// What the attempts so far have found, for the next plan.
@@ -66,13 +70,13 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    /// `route` labels the request's metrics. With a `caller`, the request goes to the access log.
-    pub fn begin(
-        context: Rc<ShardContext>,
-        route: &'static str,
-        caller: Option<Box<Caller>>,
-    ) -> Box<Self> {
+    /// `route` labels the request's metrics.
+    pub fn begin(context: Rc<ShardContext>, route: &'static str, caller: Caller) -> Box<Self> {
         Self::new(context, RequestRecord::new(route, caller))
+    }
+
+    pub fn set_tenant(&mut self, tenant: Option<Arc<Tenant>>) {
+        self.record.tenant = tenant;
     }
 
     fn new(context: Rc<ShardContext>, record: RequestRecord) -> Box<Self> {
@@ -81,6 +85,7 @@ impl Exchange {
             record,
             permit: None,
             request: None,
+            ticket: None,
             transfer: None,
             history: History::default(),
             retries: Retries::default(),
@@ -124,7 +129,7 @@ impl Exchange {
         self.request = Some(request.clone());
         let result = self.get_answer(request).await;
         self.end_transfer();
-        self.request = None;
+        (self.request, self.ticket) = (None, None);
         result
     }
 
@@ -166,6 +171,11 @@ impl Exchange {
         wanted: &PlanRequest<'_>,
     ) -> Result<Answer, Error> {
         let context = self.context.clone();
+        // A stream that is being resumed has had its turn.
+        if context.shared.queue.is_some() && !request.is_continuation() {
+            let turn = queueing::wait_for_room(&context, &self.record, wanted, &mut self.history);
+            self.ticket = Box::pin(turn).await?;
+        }
         let limit = TimeLimit::until_first_output(&context.config.deadlines, request.streams);
         if !self.record.is_part {
             context.retry_budget.refill_for_a_request();
@@ -200,7 +210,8 @@ impl Exchange {
             if request.api().is_some() && plan.has_slot_with_events() {
                 request.make_tag(&wanted.placement);
             }
-            match self.attempt(plan, request, limit).await {
+            let tokens = wanted.prompt_tokens();
+            match self.attempt(plan, request, tokens, limit).await {
                 Ok(Some(mut answer)) => {
                     let hits = self
                         .transfer
@@ -217,7 +228,15 @@ impl Exchange {
                         self.history.prefilled_on = None;
                         continue;
                     }
-                    if let Some(hits) = hits {
+                    if let Some(mut hits) = hits {
+                        if let Some(meter) = self
+                            .record
+                            .meter
+                            .as_ref()
+                            .filter(|_| !request.is_continuation())
+                        {
+                            meter.borrow_mut().add_prefill_hits(hits.known());
+                        }
                         relay::correct_usage(&mut answer, hits).await;
                     }
                     return Ok(answer);
@@ -265,7 +284,13 @@ impl Exchange {
     }
 
     /// Sends a plan's legs and waits for the first output.
-    async fn attempt(&mut self, plan: Plan, request: &ClientRequest, limit: TimeLimit) -> Attempt {
+    async fn attempt(
+        &mut self,
+        plan: Plan,
+        request: &ClientRequest,
+        tokens: u64,
+        limit: TimeLimit,
+    ) -> Attempt {
         // Whatever closed one pooled connection has probably closed the others too.
         let reuse = match self.history.failed.is_empty() {
             true => Reuse::Allowed,
@@ -277,10 +302,16 @@ impl Exchange {
         self.record.begin_attempt(&plan, &self.context.metrics);
         let id = self.record.id;
         let sender = LegSender::new(&self.context, request, self.record.span());
+        let mut end_turn = |computing: &Placement| {
+            if let Some(ticket) = self.ticket.take() {
+                ticket.placed(tokens.saturating_sub(computing.cached));
+            }
+        };
         match plan {
             Plan::Transfer(plan) => {
                 let transfer = Transfer::new(self.context.clone(), &plan, id, limit);
                 let loads = [plan.prefill.reserve(), plan.decode.reserve()];
+                end_turn(&plan.prefill.placement);
                 let transfer = self.transfer.insert(transfer);
                 transfer.run(sender, loads, reuse).await
             }
@@ -294,6 +325,7 @@ impl Exchange {
             }
             Plan::Single { leg, pins_rank, .. } => {
                 let (slot, load) = (&leg.placement.slot, leg.reserve());
+                end_turn(&leg.placement);
                 let single = sender.send_single(slot, load, pins_rank, id, reuse, limit);
                 let result = Box::pin(single).await;
                 let fault = result.as_ref().err().map(|failure| failure.error.fault);
@@ -363,7 +395,12 @@ impl Exchange {
 
     /// Logs a failed leg. Whether it counts against its worker is decided later, in `blame.rs`.
     fn note_failure(&mut self, failure: LegFailure) {
-        failure.log(self.record.id, self.request.as_deref(), &self.context);
+        failure.log(
+            self.record.id,
+            self.record.client_id(),
+            self.request.as_deref(),
+            &self.context,
+        );
         if failure.error.fault != Fault::NoSockets {
             failure.worker.note_failure();
         }
@@ -461,7 +498,13 @@ impl Exchange {
         for placement in &self.unused_placements {
             self.context.shared.planner.router.retract(placement);
         }
-        self.record.finish(&self.context.metrics);
+        if !self.record.is_part {
+            let outcome = self.record.outcome.unwrap_or(Outcome::Aborted);
+            let used = self.record.finish(outcome, &self.context.metrics);
+            if self.context.config.telemetry.access_log {
+                access_log::write(&self.record, outcome, used);
+            }
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! calls `transfer.rs` to run the two legs, and `relay.rs` to pass the answer on. The other files
 //! each do one step.
 
+mod access_log;
 mod admission;
 mod blame;
 mod broadcast;
@@ -21,9 +22,12 @@ mod large_body;
 mod leg;
 mod leg_state;
 mod lifecycle;
+mod meter;
 mod models;
 mod notify;
+mod phases;
 mod prompt_list;
+mod queueing;
 mod record;
 mod redact;
 mod relay;
@@ -35,6 +39,8 @@ mod retry;
 mod spare_buffers;
 mod stale_models;
 mod stored;
+mod tenancy;
+mod token_usage;
 mod transfer;
 mod upload;
 mod usage;

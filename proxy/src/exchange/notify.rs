@@ -15,7 +15,7 @@ use crate::{
 
 pub(super) async fn send(context: &ShardContext, pair: &Pair, message: NotifyMessage) {
     let (worker, action) = (message.recipient(pair).worker(), message.name());
-    let (id, name) = (pair.id, &worker.name);
+    let (id, name) = (pair.id.of_request(), &worker.name);
     // This is checked only now, since the ports may have passed to another worker during a wait.
     let destination = message.destination(pair);
     let Some((host, ports)) = destination.filter(|_| context.fleet.can_notify(worker)) else {

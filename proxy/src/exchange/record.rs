@@ -1,7 +1,7 @@
-//! Records where a request went and when, and reports that in the metrics, the access log, the
-//! trace and the response's headers.
+//! Records where a request went and when, and reports that in the metrics, the trace and the
+//! response's headers.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{cell::RefCell, net::IpAddr, rc::Rc, sync::Arc};
 
 use hyper::{
     HeaderMap, StatusCode,
@@ -9,9 +9,8 @@ use hyper::{
     http::request::Parts,
 };
 use tokio::time::Instant;
-use tracing::{field, info};
 
-use super::{context::ShardContext, headers};
+use super::{context::ShardContext, headers, meter::Meter, phases::Phases};
 use crate::{
     body::DecodeOnlyReason,
     connector::AttemptId,
@@ -20,9 +19,10 @@ use crate::{
     planner::Plan,
     policy::Placement,
     telemetry::{
-        ShardMetrics, log, series,
+        ShardMetrics, series,
         span::{Span, TRACEPARENT, Tracer},
     },
+    tenants::{Source, Tenant, Tokens},
 };
 
 const PREFILL: HeaderName = HeaderName::from_static("x-pdproxy-prefill");
@@ -30,15 +30,22 @@ const DECODE: HeaderName = HeaderName::from_static("x-pdproxy-decode");
 const PREDICTED_HITS: HeaderName = HeaderName::from_static("x-pdproxy-predicted-cached-tokens");
 const MAX_LOGGED_ID: usize = 128;
 
-/// Who sent a request, for the access log.
+/// Who sent a request.
+#[derive(Clone)]
 pub(crate) struct Caller {
     pub peer: IpAddr,
     pub request_id: Option<HeaderValue>,
 }
 
 pub(super) struct RequestRecord {
-    route: &'static str,
-    caller: Option<Box<Caller>>,
+    pub route: &'static str,
+    pub caller: Caller,
+    /// Present if any flag needs tenants.
+    pub tenant: Option<Arc<Tenant>>,
+    /// Present if tokens are counted or logged. The response's body and the parts share it.
+    pub meter: Option<Rc<RefCell<Meter>>>,
+    /// False for probes and whatever else the proxy answers by itself.
+    pub is_forwarded: bool,
     span: Option<Box<Span>>,
     pub arrived: Instant,
     first_attempt: Option<Instant>,
@@ -69,20 +76,18 @@ pub(super) struct RequestRecord {
 /// What a stream that was resumed keeps of its first leg.
 struct Resumed {
     times: u32,
-    /// The id that the client was given.
-    id: AttemptId,
     first_token: Option<Instant>,
     phases: Phases,
 }
 
-/// When each part of the time before the first token ended.
-type Phases = [(&'static str, Option<Instant>); 5];
-
 impl RequestRecord {
-    pub fn new(route: &'static str, caller: Option<Box<Caller>>) -> Self {
+    pub fn new(route: &'static str, caller: Caller) -> Self {
         Self {
             route,
             caller,
+            tenant: None,
+            meter: None,
+            is_forwarded: false,
             span: None,
             arrived: Instant::now(),
             first_attempt: None,
@@ -108,7 +113,11 @@ impl RequestRecord {
         Self {
             span: self.span().map(|span| span.part(name)),
             is_part: true,
-            ..Self::new(self.route, None)
+            id: self.id.another(),
+            tenant: self.tenant.clone(),
+            meter: self.meter.clone(),
+            is_forwarded: true,
+            ..Self::new(self.route, self.caller.clone())
         }
     }
 
@@ -116,18 +125,27 @@ impl RequestRecord {
     pub fn hand_over(&mut self, next: &mut Self) {
         next.resumed = Some(Box::new(Resumed {
             times: self.resumed.as_ref().map_or(1, |resumed| resumed.times + 1),
-            id: self.client_facing_id(),
             first_token: self.first_token(),
-            phases: self.phase_ends(),
+            phases: self.phases(),
         }));
-        (next.caller, next.span) = (self.caller.take(), self.span.take());
+        next.span = self.span.take();
         (next.arrived, next.status) = (self.arrived, self.status);
         next.attempts += self.attempts;
         next.is_part = std::mem::replace(&mut self.is_part, true);
     }
 
-    fn client_facing_id(&self) -> AttemptId {
-        self.resumed.as_ref().map_or(self.id, |resumed| resumed.id)
+    /// The id that the client is given.
+    pub fn request_id(&self) -> AttemptId {
+        self.id.of_request()
+    }
+
+    pub fn client_id(&self) -> Option<String> {
+        let id = self.caller.request_id.as_ref()?.as_bytes();
+        Some(String::from_utf8_lossy(&id[..id.len().min(MAX_LOGGED_ID)]).into_owned())
+    }
+
+    pub fn resumes(&self) -> Option<u32> {
+        self.resumed.as_ref().map(|resumed| resumed.times)
     }
 
     pub fn start_span(&mut self, tracer: &Tracer, head: &Parts) {
@@ -155,6 +173,14 @@ impl RequestRecord {
         if let (None, Some(reason)) = (self.decode_only, decode_only) {
             metrics::counter!(series::DECODE_ONLY, "reason" => reason.label()).increment(1);
         }
+        // A request that names no model gets its worker's.
+        if let Some(mut meter) = self.meter.as_ref().map(|meter| meter.borrow_mut())
+            && meter.model.is_none()
+        {
+            meter
+                .model
+                .clone_from(&decode.placement.slot.member.info.model);
+        }
         self.attempts += 1;
         self.decode = Some(decode.placement.clone());
         self.decode_only = decode_only;
@@ -165,7 +191,7 @@ impl RequestRecord {
         }
         // Workers remember the ids of finished transfers, so a retry needs a new one.
         if self.attempts > 1 {
-            self.id = AttemptId::random();
+            self.id = self.id.another();
         }
         self.prefill = prefill.map(|leg| leg.placement.clone());
         self.began = Some(Instant::now());
@@ -210,7 +236,7 @@ impl RequestRecord {
         ) {
             if !self.is_part {
                 metrics.first_token(first_token - self.arrived);
-                for (phase, length) in self.phases() {
+                for (phase, length) in self.phases().lengths(self.arrived) {
                     metrics.phases.record(&[phase], length);
                 }
             }
@@ -219,8 +245,14 @@ impl RequestRecord {
         }
     }
 
-    /// The same for a list of prompts, whose parts have counted their own tokens.
-    pub fn measure_list(&self, context: &ShardContext, has_token: bool, error: Option<&Error>) {
+    /// A list of prompts has no attempts of its own.
+    pub fn begin_list(&mut self) {
+        self.first_attempt = Some(Instant::now());
+    }
+
+    /// Like [`Self::measure_generation`], for a list whose parts have counted their own tokens.
+    pub fn measure_list(&mut self, context: &ShardContext, has_token: bool, error: Option<&Error>) {
+        self.first_output = error.is_none().then(Instant::now);
         let (metrics, waited) = (&context.metrics, self.arrived.elapsed());
         metrics.as_vllm_router(self.route, waited, error);
         if has_token {
@@ -241,35 +273,34 @@ impl RequestRecord {
         }
     }
 
-    fn phase_ends(&self) -> Phases {
-        self.resumed.as_ref().map_or_else(
-            || {
-                [
-                    ("queue", self.first_attempt),
-                    ("retry", self.began.filter(|_| self.attempts > 1)),
-                    ("prefill", self.prefilled),
-                    ("handoff", self.prefilled.and(self.stream_opened)),
-                    ("decode", self.first_token()),
-                ]
-            },
-            |resumed| resumed.phases,
-        )
+    pub fn phases(&self) -> Phases {
+        match &self.resumed {
+            Some(resumed) => resumed.phases,
+            None => Phases([
+                ("queue", self.first_attempt),
+                ("retry", self.began.filter(|_| self.attempts > 1)),
+                ("prefill", self.prefilled),
+                ("handoff", self.prefilled.and(self.stream_opened)),
+                ("decode", self.first_output),
+            ]),
+        }
     }
 
-    /// The parts of the time before the first token that have ended, in order and with no gaps.
-    fn phases(&self) -> impl Iterator<Item = (&'static str, Duration)> + use<> {
-        let mut start = self.arrived;
-        self.phase_ends()
-            .into_iter()
-            .filter_map(move |(phase, end)| {
-                // A concurrent decode leg can send its head before prefill ends.
-                let end = end?.max(start);
-                Some((phase, end - std::mem::replace(&mut start, end)))
-            })
+    /// The phase that follows those that have ended.
+    pub fn current_phase(&self) -> &'static str {
+        if self.first_output.is_some() {
+            "relay"
+        } else if self.first_attempt.is_none() {
+            "queue"
+        } else if self.prefill.is_some() && self.prefilled.is_none() {
+            "prefill"
+        } else {
+            "decode"
+        }
     }
 
     /// The prefill and the decode slot, as in `host:port@rank; reason=cached_prefix; cached=1024`.
-    fn describe_slots(&self) -> [Option<String>; 2] {
+    pub fn describe_slots(&self) -> [Option<String>; 2] {
         let describe = |placement: &Placement| {
             let (name, rank) = (&placement.slot.worker().name, placement.slot.rank);
             let (reason, cached) = (placement.reason.label(), placement.cached);
@@ -283,7 +314,7 @@ impl RequestRecord {
     }
 
     pub fn add_headers(&self, response: &mut HeaderMap, names_slots: bool) {
-        headers::set_request_id(response, self.id);
+        headers::set_request_id(response, self.request_id());
         if names_slots {
             for (name, text) in [PREFILL, DECODE].into_iter().zip(self.describe_slots()) {
                 if let Some(Ok(value)) = text.map(HeaderValue::try_from) {
@@ -296,20 +327,23 @@ impl RequestRecord {
         }
     }
 
-    /// Counts the request, ends its span and writes its line in the access log.
-    pub fn finish(&mut self, metrics: &ShardMetrics) {
-        if self.is_part {
-            return;
-        }
-        let outcome = self.outcome.unwrap_or(Outcome::Aborted);
-        metrics.request_ended(self.route, outcome, self.arrived.elapsed());
+    /// Counts the request and ends its span. Returns the tokens that it used, if they were counted.
+    pub fn finish(&mut self, outcome: Outcome, metrics: &ShardMetrics) -> Option<(Source, Tokens)> {
+        metrics.request_ended(
+            self.route,
+            outcome,
+            self.arrived.elapsed(),
+            self.is_forwarded,
+        );
         self.count_for_group(outcome);
+        if let Some(tenant) = self.tenant.as_ref().filter(|_| self.is_forwarded) {
+            tenant.count_outcome(outcome);
+        }
         if let Some(span) = self.span.take() {
             self.end_span(span, outcome);
         }
-        if let Some(caller) = &self.caller {
-            self.log(caller, outcome);
-        }
+        let mut meter = self.meter.as_ref()?.borrow_mut();
+        meter.finish(outcome, self.first_attempt.is_some())
     }
 
     fn count_for_group(&self, outcome: Outcome) {
@@ -330,8 +364,11 @@ impl RequestRecord {
 
     fn end_span(&self, mut span: Box<Span>, outcome: Outcome) {
         span.text("http.route", self.route);
-        span.text("pdproxy.request_id", self.client_facing_id());
+        span.text("pdproxy.request_id", self.request_id());
         span.text("pdproxy.outcome", outcome.label());
+        if let Some(tenant) = &self.tenant {
+            span.text("pdproxy.tenant", &tenant.name);
+        }
         if let Some(status) = self.status {
             span.number("http.response.status_code", status.as_u16());
         }
@@ -342,37 +379,5 @@ impl RequestRecord {
         if outcome.is_our_failure() {
             span.fail(outcome.label());
         }
-    }
-
-    fn log(&self, caller: &Caller, outcome: Outcome) {
-        let milliseconds = |length: Duration| length.as_micros() as f64 / 1e3;
-        let phase = |wanted| {
-            let (_, length) = self.phases().find(|&(phase, _)| phase == wanted)?;
-            Some(milliseconds(length))
-        };
-        let client_id = caller
-            .request_id
-            .as_ref()
-            .map(|id| String::from_utf8_lossy(&id.as_bytes()[..id.len().min(MAX_LOGGED_ID)]));
-        let [prefill, decode] = self.describe_slots();
-        info!(
-            target: log::ACCESS,
-            id = field::display(self.client_facing_id()),
-            client_id = client_id.as_deref(),
-            peer = field::display(caller.peer),
-            route = self.route,
-            status = self.status.map(|status| status.as_u16()),
-            outcome = outcome.label(),
-            attempts = self.attempts,
-            resumes = self.resumed.as_ref().map(|resumed| resumed.times),
-            prefill,
-            decode,
-            queue_ms = phase("queue"),
-            retry_ms = phase("retry"),
-            prefill_ms = phase("prefill"),
-            handoff_ms = phase("handoff"),
-            decode_ms = phase("decode"),
-            total_ms = milliseconds(self.arrived.elapsed()),
-        );
     }
 }

@@ -13,7 +13,6 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use futures_util::FutureExt;
 use hyper::{Response, StatusCode, header::CONTENT_LENGTH};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
@@ -172,12 +171,10 @@ impl AnswerBody {
 
     /// The cache hits that a stream's `usage` will give, or 0 if they are not known.
     pub fn prefill_hits(&mut self) -> u64 {
-        let hits = match &mut self.rest {
-            Rest::Events(stream) => stream.hits.as_mut(),
-            Rest::Nothing | Rest::Plain(_) => None,
-        };
-        let known = hits.and_then(|hits| poll_fn(|cx| hits.poll_count(cx)).now_or_never());
-        known.unwrap_or(0)
+        match &mut self.rest {
+            Rest::Events(stream) => stream.hits.as_mut().map_or(0, PrefillHits::known),
+            Rest::Nothing | Rest::Plain(_) => 0,
+        }
     }
 
     /// The event that ends a broken stream, or `None` if the answer is not an event stream.

@@ -26,7 +26,7 @@ impl RelayedBody {
         mut exchange: Box<Exchange>,
         result: Result<Answer, Error>,
     ) -> Response<Self> {
-        let id = exchange.record.id;
+        let id = exchange.record.request_id();
         let mut answer =
             result.unwrap_or_else(|error| respond::error(&error, id).map(AnswerBody::from));
         exchange.complete_head(&mut answer);
@@ -43,7 +43,7 @@ impl RelayedBody {
     pub(super) fn end_with(&mut self, error: LegError) -> Result<Bytes, Fault> {
         let fault = error.fault;
         let error = self.exchange.note_broken_answer(error).ok_or(fault)?;
-        let json = error.to_json(self.exchange.record.id);
+        let json = error.to_json(self.exchange.record.request_id());
         self.answer.error_event(&json).ok_or(fault)
     }
 }

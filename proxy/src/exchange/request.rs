@@ -43,6 +43,16 @@ pub(crate) enum Forward {
     All(Effect),
 }
 
+impl Forward {
+    /// Whether the request has an engine compute something.
+    pub(super) fn uses_engine(&self) -> bool {
+        matches!(
+            self,
+            Self::Generate(_) | Self::OneEngine | Self::Form | Self::Passed
+        )
+    }
+}
+
 /// What a request to every worker changes, among the things that the proxy keeps track of.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Effect {
@@ -141,7 +151,7 @@ impl ClientRequest {
             }
             (_, target) => target.cloned().unwrap_or(PathAndQuery::from_static("/")),
         };
-        let request = Self {
+        Ok(Self {
             how,
             method: head.method,
             target,
@@ -153,11 +163,10 @@ impl ClientRequest {
             tag: OnceCell::new(),
             resuming: None,
             continuation: None,
-        };
-        Ok(request.ready_to_resume(config))
+        })
     }
 
-    fn ready_to_resume(mut self, config: &Config) -> Self {
+    pub fn ready_to_resume(mut self, config: &Config) -> Self {
         if config.retries.resume_streams && self.streams {
             self.resuming = self
                 .generation()
@@ -207,8 +216,8 @@ impl ClientRequest {
     /// The request for one prompt of this request's list.
     pub async fn with_body(&self, bytes: Bytes, config: &Config) -> Result<Self, Error> {
         let mut body = large_body::scan(bytes, JsonBody::scan).await?;
-        if config.access.allow_ec_transfer_params {
-            body.keep_ec_params();
+        if let RequestBody::Json(whole) = &self.body {
+            body.inherit_from(whole);
         }
         Ok(self
             .variant(RequestBody::Json(body))
@@ -226,6 +235,17 @@ impl ClientRequest {
                 kept_tokens: kept_tokens as u64,
             })),
             ..self.variant(self.body.clone())
+        }
+    }
+
+    pub fn is_continuation(&self) -> bool {
+        self.continuation.is_some()
+    }
+
+    pub fn json_mut(&mut self) -> Option<&mut JsonBody> {
+        match &mut self.body {
+            RequestBody::Json(body) => Some(body),
+            RequestBody::Opaque(_) => None,
         }
     }
 

@@ -15,6 +15,7 @@ use super::{
     leg_state::{Decode, Prefill, PrefillAnswer, PrefillEnd},
     notify,
     relay::{self, Answer},
+    token_usage::Usage,
     usage::{self, PrefillHits},
 };
 use crate::{
@@ -23,6 +24,7 @@ use crate::{
     error::{Blame, Deadline, Fault, LegError},
     fleet::{Cost, Now, Reservation, Slot},
     planner::{PlannedLeg, TransferPlan},
+    telemetry::Awaiting,
     upstream::{Connection, EarlyConnection, Reuse},
 };
 
@@ -121,6 +123,12 @@ impl Transfer {
         [prefill_load, decode_load]: [Reservation; 2],
         reuse: Reuse,
     ) -> Attempt {
+        let context = self.context.clone();
+        let prefill = self.pair.prefill.worker().id.number();
+        let waiting = context
+            .metrics
+            .waiting
+            .enter_leg(prefill, Awaiting::FirstToken);
         // A decode leg whose prefill never runs would strand blocks, so prefill is connected first.
         let to_prefill = self.connect(&self.pair.prefill, reuse).await?;
         match self.order {
@@ -140,6 +148,7 @@ impl Transfer {
                 if let Some(ended) = self.check_prefill(answer) {
                     return ended;
                 }
+                drop(waiting);
                 self.fetch(sender, early, decode_load, reuse).await
             }
             Order::Concurrent => {
@@ -154,7 +163,8 @@ impl Transfer {
                 if let Some(ended) = self.check_prefill(answer) {
                     return ended;
                 }
-                self.wait_for_decode().await
+                drop(waiting);
+                self.wait_for_decode(sender).await
             }
         }
     }
@@ -174,10 +184,10 @@ impl Transfer {
         };
         let Some(cost) = self.after_warming else {
             self.send_decode(sender, to_decode, load, Output::AsAsked);
-            return self.wait_for_decode().await;
+            return self.wait_for_decode(sender).await;
         };
         self.send_decode(sender, to_decode, load, Output::OneToken);
-        match self.wait_for_decode().await? {
+        match self.wait_for_decode(sender).await? {
             Some(token) if token.status().is_success() => drop(token),
             refusal => return Ok(refusal),
         }
@@ -232,7 +242,10 @@ impl Transfer {
             let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
             let hits = in_params.or_else(|| usage::cached_tokens(&body));
             if let Some(hits) = hits {
-                context.metrics.prefill_hits(predicted_hits, hits);
+                let prompt = Usage::last_in(&body)
+                    .and_then(Usage::tokens)
+                    .map(|used| used.prompt);
+                context.metrics.prefill_hits(predicted_hits, hits, prompt);
             }
             let _ = report_hits.send(hits);
             Ok(params.map_or(PrefillAnswer::KeptNothing, PrefillAnswer::Holding))
@@ -344,8 +357,13 @@ impl Transfer {
         is_limited.then_some(TimeLimit { at, kind })
     }
 
-    async fn wait_for_decode(&mut self) -> Attempt {
+    async fn wait_for_decode(&mut self, sender: LegSender<'_>) -> Attempt {
         let (context, pair, began) = (&self.context, &self.pair, self.began);
+        let decode = pair.decode.worker().id.number();
+        let _waiting = context
+            .metrics
+            .waiting
+            .enter_leg(decode, sender.request.awaiting());
         let is_write = self.delivery == Delivery::MoriioWrite;
         let fail_decode_if_prefill_dies = async {
             if is_write {

@@ -16,7 +16,7 @@ use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::{
-    sync::oneshot,
+    sync::oneshot::{self, error::TryRecvError},
     time::{Sleep, sleep},
 };
 
@@ -76,6 +76,20 @@ impl PrefillHits {
         }
         *events = corrected.into();
         Poll::Ready(())
+    }
+
+    /// The count, or 0 if it has not come yet.
+    pub fn known(&mut self) -> u64 {
+        if let Self::Awaited { report, .. } = self {
+            let reported = report.try_recv();
+            if reported != Err(TryRecvError::Empty) {
+                *self = Self::Known(reported.ok().flatten().unwrap_or(0));
+            }
+        }
+        match self {
+            Self::Known(count) => *count,
+            Self::Awaited { .. } => 0,
+        }
     }
 
     pub fn poll_count(&mut self, cx: &mut Context<'_>) -> Poll<u64> {

@@ -22,6 +22,8 @@ use super::{
 
 /// This many tokens of a running sequence's context weigh as much as one token to prefill.
 pub(super) const CONTEXT_PER_UNIT: u64 = 16;
+/// What any leg costs, however short.
+pub(super) const WORK_PER_LEG: u64 = 64;
 /// A slot's legs are taken to be of this size until it has had a few.
 const TYPICAL_LEG: u64 = 1024;
 const TYPICAL_SLOWNESS: u32 = 64;
@@ -64,6 +66,9 @@ pub(crate) struct Load {
     pub sessions: AtomicU32,
     pub cache: PrefixCache,
     progress: Progress,
+    /// The prompt tokens that this process's legs have yet to compute. They are part of `own_work`.
+    own_backlog: AtomicU64,
+    peer_backlog: AtomicU64,
     legs_begun: AtomicU64,
     peer_legs_begun: AtomicU64,
     work_begun: AtomicU64,
@@ -82,6 +87,7 @@ pub(crate) struct PeerLoad {
     slot: Arc<Load>,
     work: u32,
     legs: u16,
+    backlog: u32,
 }
 
 impl PeerLoad {
@@ -90,6 +96,7 @@ impl PeerLoad {
             slot,
             work: 0,
             legs: 0,
+            backlog: 0,
         }
     }
 
@@ -97,7 +104,7 @@ impl PeerLoad {
         &self.slot
     }
 
-    pub fn set(&mut self, work: u32, legs: u16) {
+    pub fn set(&mut self, work: u32, legs: u16, backlog: u32) {
         // Adding a wrapped difference changes each sum in one step, whichever way it goes.
         let (slot, was_idle) = (&self.slot, self.slot.known_work() == 0);
         slot.peer_work
@@ -109,13 +116,17 @@ impl PeerLoad {
             .fetch_add(u32::from(legs).wrapping_sub(self.legs.into()), Relaxed);
         slot.peer_legs_begun
             .fetch_add(legs.saturating_sub(self.legs).into(), Relaxed);
-        (self.work, self.legs) = (work, legs);
+        slot.peer_backlog.fetch_add(
+            u64::from(backlog).wrapping_sub(self.backlog.into()),
+            Relaxed,
+        );
+        (self.work, self.legs, self.backlog) = (work, legs, backlog);
     }
 }
 
 impl Drop for PeerLoad {
     fn drop(&mut self) {
-        self.set(0, 0);
+        self.set(0, 0, 0);
     }
 }
 
@@ -141,6 +152,8 @@ impl Load {
             cache: PrefixCache::new(hash),
             sessions: 0.into(),
             progress: Progress::default(),
+            own_backlog: 0.into(),
+            peer_backlog: 0.into(),
             legs_begun: 0.into(),
             peer_legs_begun: 0.into(),
             work_begun: 0.into(),
@@ -180,6 +193,34 @@ impl Load {
     #[inline]
     fn known_work(&self) -> u64 {
         self.own_work.load(Relaxed) + self.peer_work.load(Relaxed)
+    }
+
+    pub fn own_backlog(&self) -> u64 {
+        self.own_backlog.load(Relaxed)
+    }
+
+    /// The prompt tokens that the legs of this process and its peers have yet to compute.
+    pub fn backlog(&self) -> u64 {
+        self.own_backlog() + self.peer_backlog.load(Relaxed)
+    }
+
+    pub(super) fn add_backlog(&self, tokens: u64) {
+        self.own_backlog.fetch_add(tokens, Relaxed);
+    }
+
+    pub(super) fn remove_backlog(&self, tokens: u64) {
+        self.own_backlog.fetch_sub(tokens, Relaxed);
+    }
+
+    /// The legs of this process and its peers.
+    pub fn known_legs(&self) -> u32 {
+        self.legs().saturating_add(self.peer_legs.load(Relaxed))
+    }
+
+    /// The tokens that those legs will keep in the KV cache while they decode.
+    pub fn known_context(&self) -> u64 {
+        let other_work = self.backlog() + WORK_PER_LEG * u64::from(self.known_legs());
+        self.known_work().saturating_sub(other_work) * CONTEXT_PER_UNIT
     }
 
     /// Returns whether the slot was unmarked until now.
@@ -243,8 +284,7 @@ impl Load {
     /// The number of requests from this process and from elsewhere.
     #[inline]
     pub fn requests(&self) -> u32 {
-        self.legs()
-            .saturating_add(self.peer_legs.load(Relaxed))
+        self.known_legs()
             .saturating_add(self.external_requests.load(Relaxed))
     }
 
@@ -297,7 +337,7 @@ impl Load {
     pub fn leg_counts(&self) -> LegCounts {
         LegCounts {
             legs_begun: self.legs_begun() + self.peer_legs_begun.load(Relaxed),
-            legs: self.legs() + self.peer_legs.load(Relaxed),
+            legs: self.known_legs(),
         }
     }
 

@@ -18,7 +18,7 @@ pub(crate) struct Member {
     pub info: WorkerInfo,
     pub capabilities: Capabilities,
     /// See `Models::family`.
-    pub(super) family: u64,
+    pub family: u64,
     /// Whether the worker gets traffic.
     pub serving: bool,
     /// Whether the worker takes notify messages, and no other worker could receive them instead.

@@ -55,6 +55,10 @@ pub(crate) struct Fleet {
     peers_heard: AtomicU32,
     /// The `--peer-address` in each living daemon's Lease, other than this daemon's.
     pub peer_addresses: watch::Sender<BTreeSet<SocketAddr>>,
+    /// Each other daemon that has a Lease, and whether it is alive.
+    pub leases: Mutex<Vec<(Arc<str>, bool)>>,
+    /// Each other daemon that should get our hints, and whether it does.
+    pub peer_links: Mutex<BTreeMap<SocketAddr, bool>>,
     /// Notified after each new snapshot.
     pub changed: Notify,
 }
@@ -98,6 +102,8 @@ impl Fleet {
             daemons: AtomicU32::new(1),
             peers_heard: AtomicU32::new(0),
             peer_addresses: watch::Sender::default(),
+            leases: Mutex::default(),
+            peer_links: Mutex::default(),
             changed: Notify::new(),
         }
     }

@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use super::{Load, Worker, load::CONTEXT_PER_UNIT};
-
-/// What any leg costs, however short.
-const WORK_PER_LEG: u64 = 64;
+use super::{
+    Load, Worker,
+    load::{CONTEXT_PER_UNIT, WORK_PER_LEG},
+};
 
 /// What a leg adds to its slot's work.
 #[derive(Clone, Copy, Default)]
@@ -39,6 +39,9 @@ impl Reservation {
             decode_work,
         };
         reservation.load().begin_leg(prefill_work + decode_work);
+        if prefill_work > 0 {
+            reservation.load().add_backlog(prefill_work);
+        }
         reservation.note_change();
         reservation
     }
@@ -60,6 +63,7 @@ impl Reservation {
         let work = std::mem::take(&mut self.prefill_work);
         if work > 0 {
             self.load().remove_work(work);
+            self.load().remove_backlog(work);
             self.note_change();
         }
     }
@@ -75,6 +79,9 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.load().end_leg(self.prefill_work + self.decode_work);
+        if self.prefill_work > 0 {
+            self.load().remove_backlog(self.prefill_work);
+        }
         self.note_change();
     }
 }
@@ -103,10 +110,12 @@ mod tests {
                 context: 1600,
             },
         );
-        assert_eq!(worker.loads[0].work(), 1164);
+        let load = &worker.loads[0];
+        let figures = || [load.work(), load.backlog(), load.known_context()];
+        assert_eq!(figures(), [1164, 1000, 1600]);
         leg.prefilled();
         leg.grow(320);
-        assert_eq!(worker.loads[0].work(), 184);
+        assert_eq!(figures(), [184, 0, 1920]);
         drop(leg);
         assert_eq!((worker.loads[0].work(), worker.loads[0].legs()), (0, 0));
     }
@@ -151,11 +160,11 @@ mod tests {
     fn a_report_does_not_count_a_peers_legs_again() {
         let load = worker().loads[0].clone();
         let mut peer = PeerLoad::new(load.clone());
-        peer.set(2000, 2);
+        peer.set(2000, 2, 0);
         let counts = load.leg_counts();
         // The engine may report a leg that began after it was asked, or one that has ended since.
-        peer.set(3000, 3);
-        peer.set(1000, 1);
+        peer.set(3000, 3, 0);
+        peer.set(1000, 1, 0);
         let totals = |requests, decodes| {
             let report = LoadReport {
                 requests,

@@ -217,6 +217,16 @@ impl Worker {
             .is_some_and(|reporter| *reporter.daemon == *daemon)
     }
 
+    /// Why a worker that has left the fleet did so.
+    pub fn why_gone(&self) -> &'static str {
+        match self.origin {
+            Origin::Heartbeat { .. } => "its heartbeat stopped",
+            Origin::Pod => "its pod is no longer ready",
+            Origin::Flag | Origin::Api => "it was removed",
+            Origin::Lease => "no daemon lists it any more",
+        }
+    }
+
     /// Whether the worker belongs to another daemon.
     pub fn is_remote(&self) -> bool {
         self.origin == Origin::Lease

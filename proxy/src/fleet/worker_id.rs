@@ -11,4 +11,8 @@ impl WorkerId {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Relaxed))
     }
+
+    pub fn number(self) -> u64 {
+        self.0
+    }
 }

@@ -9,6 +9,8 @@ use bytes::{Buf, BufMut, Bytes, TryGetError};
 use crate::{
     fleet::{Edit, MAX_EDIT},
     policy::{Change, MAX_BLOCKS, SessionUse},
+    queue::LaneReport,
+    tenants::TenantReport,
 };
 
 const MAGIC: &[u8] = b"pdproxy-hints";
@@ -26,6 +28,8 @@ const CLEARED: u8 = 4;
 const SESSION_USED: u8 = 5;
 const SESSION_FINISHED: u8 = 6;
 const SETTING: u8 = 7;
+const TENANT: u8 = 8;
+const LANE: u8 = 9;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Hint {
@@ -34,9 +38,13 @@ pub(super) enum Hint {
         slot: u64,
         work: u32,
         legs: u16,
+        /// The first release with hints does not send it.
+        backlog: Option<u32>,
     },
     Routing(Change),
     Setting(Edit),
+    Tenant(TenantReport),
+    Lane(LaneReport),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
@@ -101,11 +109,33 @@ fn put_hint(bytes: &mut Vec<u8>, hint: &Hint) {
 /// Returns the hint's kind.
 fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
     match hint {
-        Hint::Load { slot, work, legs } => {
+        Hint::Load {
+            slot,
+            work,
+            legs,
+            backlog,
+        } => {
             bytes.put_u64(*slot);
             bytes.put_u32(*work);
             bytes.put_u16(*legs);
+            backlog.inspect(|&backlog| bytes.put_u32(backlog));
             LOAD
+        }
+        Hint::Tenant(report) => {
+            bytes.put_u64(report.tenant);
+            bytes.put_u32(report.requests);
+            bytes.put_i64(report.spent_tokens);
+            TENANT
+        }
+        Hint::Lane(report) => {
+            bytes.put_u64(report.pool);
+            bytes.put_u64(report.tenant);
+            bytes.put_i16(report.priority);
+            bytes.put_u32(report.waiting);
+            bytes.put_u32(report.waited_micros);
+            bytes.put_u64(report.tag);
+            bytes.put_u64(report.clock);
+            LANE
         }
         Hint::Routing(Change::Placed {
             id,
@@ -165,7 +195,26 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
                 slot: fields.try_get_u64()?,
                 work: fields.try_get_u32()?,
                 legs: fields.try_get_u16()?,
+                backlog: fields.try_get_u32().ok(),
             }));
+        }
+        TENANT => {
+            return Ok(Some(Hint::Tenant(TenantReport {
+                tenant: fields.try_get_u64()?,
+                requests: fields.try_get_u32()?,
+                spent_tokens: fields.try_get_i64()?,
+            })));
+        }
+        LANE => {
+            return Ok(Some(Hint::Lane(LaneReport {
+                pool: fields.try_get_u64()?,
+                tenant: fields.try_get_u64()?,
+                priority: fields.try_get_i16()?,
+                waiting: fields.try_get_u32()?,
+                waited_micros: fields.try_get_u32()?,
+                tag: fields.try_get_u64()?,
+                clock: fields.try_get_u64()?,
+            })));
         }
         SETTING => {
             let edit = Edit::read(&mut serde_json::Deserializer::from_slice(fields));
@@ -229,7 +278,10 @@ mod tests {
         03 0008 0000000000000007
         04 0008 00000000000000a1
         05 0020 0000000000000005 0000000000000006 00000000000000a1 00000001 000003e8
-        06 0008 0000000000000005";
+        06 0008 0000000000000005
+        01 0012 00000000000000a1 00000440 0002 000003c0
+        08 0014 00000000000000b1 00000003 fffffffffffffff6
+        09 002a 00000000000000c1 00000000000000b1 ffff 00000004 000003e8 0000000000000800 0000000000000400";
 
     fn from_hex(text: &str) -> Vec<u8> {
         let digits: String = text.split_whitespace().collect();
@@ -262,12 +314,31 @@ mod tests {
             }),
             Change::SessionFinished { session },
         ];
-        let mut hints = vec![Hint::Load {
+        let load = |backlog| Hint::Load {
             slot,
             work: 1088,
             legs: 2,
-        }];
+            backlog,
+        };
+        let mut hints = vec![load(None)];
         hints.extend(changes.map(Hint::Routing));
+        hints.extend([
+            load(Some(960)),
+            Hint::Tenant(TenantReport {
+                tenant: 0xb1,
+                requests: 3,
+                spent_tokens: -10,
+            }),
+            Hint::Lane(LaneReport {
+                pool: 0xc1,
+                tenant: 0xb1,
+                priority: -1,
+                waiting: 4,
+                waited_micros: 1000,
+                tag: 2048,
+                clock: 1024,
+            }),
+        ]);
         assert_eq!(decode(&from_hex(VERSION_1)).unwrap(), hints);
         assert_eq!(encode(hints)[0].bytes, from_hex(VERSION_1));
 

@@ -26,8 +26,8 @@ use super::{
     state::{EXPIRE_AFTER, REPEAT_EVERY, SOCKET_TYPE, State},
 };
 use crate::{
-    config::MAX_PEERS, fleet::PeerLoad, listen, policy::PeerChanges, telemetry::series,
-    zmtp::Connection,
+    config::MAX_PEERS, fleet::PeerLoad, listen, policy::PeerChanges, role::Role, telemetry::series,
+    tenants::PeerRequests, zmtp::Connection,
 };
 
 /// A node has two processes during a takeover, and more if earlier ones are still draining.
@@ -78,6 +78,8 @@ struct Peer<'a> {
     process: u64,
     /// The key is the slot's hash, and each load comes with the time when it was last reported.
     loads: HashMap<u64, (PeerLoad, Instant)>,
+    /// The same by the tenant's hash.
+    tenants: HashMap<u64, (PeerRequests, Instant)>,
     last_expiry: Instant,
 }
 
@@ -205,6 +207,7 @@ impl<'a> Peer<'a> {
             receiver,
             process,
             loads: HashMap::new(),
+            tenants: HashMap::new(),
             last_expiry: Instant::now(),
         }
     }
@@ -216,7 +219,25 @@ impl<'a> Peer<'a> {
             match hint {
                 Hint::Routing(change) => changes.apply(change, state.router(), &slots),
                 Hint::Setting(edit) => state.fleet.merge_edits([edit]),
-                Hint::Load { slot, work, legs } => {
+                Hint::Tenant(report) => {
+                    let tenants = state.exchanges.tenants.as_ref();
+                    // The old count goes first, so that the peer's requests are never counted twice.
+                    self.tenants.remove(&report.tenant);
+                    if let Some(requests) = tenants.and_then(|tenants| tenants.hear(report)) {
+                        self.tenants.insert(report.tenant, (requests, now));
+                    }
+                }
+                Hint::Lane(report) => {
+                    if let Some(queue) = &state.exchanges.queue {
+                        queue.hear(self.process, report);
+                    }
+                }
+                Hint::Load {
+                    slot,
+                    work,
+                    legs,
+                    backlog,
+                } => {
                     let previous = self.loads.remove(&slot);
                     let Some(found) = slots.get(slot).filter(|_| legs > 0) else {
                         continue;
@@ -226,7 +247,12 @@ impl<'a> Peer<'a> {
                         Some((load, _)) if Arc::ptr_eq(load.slot(), &found.load) => load,
                         _ => PeerLoad::new(found.load.clone()),
                     };
-                    load.set(work, legs);
+                    let is_prefill = found.worker().spec.role == Role::Prefill;
+                    load.set(
+                        work,
+                        legs,
+                        backlog.unwrap_or(if is_prefill { work } else { 0 }),
+                    );
                     self.loads.insert(slot, (load, now));
                 }
             }
@@ -235,6 +261,8 @@ impl<'a> Peer<'a> {
             self.last_expiry = now;
             self.loads
                 .retain(|_, (_, reported)| now - *reported < EXPIRE_AFTER);
+            self.tenants
+                .retain(|_, (_, reported)| now - *reported < EXPIRE_AFTER);
         }
     }
 }
@@ -242,6 +270,10 @@ impl<'a> Peer<'a> {
 impl Drop for Peer<'_> {
     fn drop(&mut self) {
         self.loads.clear();
+        self.tenants.clear();
+        if let Some(queue) = &self.receiver.state.exchanges.queue {
+            queue.forget_peer(self.process);
+        }
         self.receiver.processes.borrow_mut().remove(&self.process);
         self.receiver.count_peers();
     }

@@ -18,7 +18,7 @@ use super::{
     publisher,
     state::{EXPIRE_AFTER, SOCKET_TYPE, State},
 };
-use crate::{policy::Change, supervisor, telemetry::series, zmtp::Connection};
+use crate::{lock, policy::Change, supervisor, telemetry::series, zmtp::Connection};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -31,6 +31,7 @@ pub(super) async fn run(state: Rc<State>) {
     loop {
         let current = members.borrow_and_update().clone();
         tasks.retain(|address, _| current.contains(address));
+        lock(&state.fleet.peer_links).retain(|address, _| current.contains(address));
         for address in current {
             tasks.entry(address).or_insert_with(|| {
                 let stop = CancellationToken::new();
@@ -50,6 +51,7 @@ pub(super) async fn run(state: Rc<State>) {
 
 async fn keep_connected(state: Rc<State>, address: SocketAddr) {
     let mut pause = SHORTEST_PAUSE;
+    let links = || lock(&state.fleet.peer_links);
     loop {
         // Subscribing first means that a peer which has been greeted misses nothing.
         let batches = state.batches.subscribe();
@@ -58,17 +60,20 @@ async fn keep_connected(state: Rc<State>, address: SocketAddr) {
             // This connection closes when a successor takes the port, and the next one reaches it.
             Ok((mut connection, process)) if process == state.process => {
                 drop(batches);
+                links().remove(&address);
                 connection.closed().await;
                 pause = SHORTEST_PAUSE;
             }
             Ok((connection, _)) => {
                 info!("sending hints to {address}");
+                links().insert(address, true);
                 let Err(error) = send_hints(&state, connection, batches).await;
                 info!("no longer sending hints to {address}: {error}");
                 pause = SHORTEST_PAUSE;
             }
             Err(error) => {
                 debug!("cannot send hints to {address}: {error}");
+                links().insert(address, false);
                 pause = LONGEST_PAUSE.min(2 * pause);
             }
         }

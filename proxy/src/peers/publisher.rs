@@ -3,10 +3,10 @@
 //! A batch holds whatever has queued up since the last one. So a hint leaves at once when traffic
 //! is light, and many share a message when it is heavy.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use tokio::{
-    sync::mpsc,
+    sync::{Notify, mpsc},
     task::yield_now,
     time::{MissedTickBehavior, interval},
 };
@@ -42,6 +42,10 @@ pub(super) async fn run(
             .map(Hint::Setting)
             .collect()
     };
+    let (tenants, queue) = (
+        state.exchanges.tenants.as_ref(),
+        state.exchanges.queue.as_ref(),
+    );
     loop {
         let mut hints = tokio::select! {
             Some(change) = changes.recv() => vec![Hint::Routing(change)],
@@ -49,13 +53,22 @@ pub(super) async fn run(
             _ = repeat.tick() => all_loads(state),
             Ok(()) = own_edits.changed() => settings(),
             _ = repeat_settings.tick() => settings(),
+            () = notified(tenants.map(|tenants| &*tenants.changed)) => {
+                let reports = tenants.iter().flat_map(|tenants| tenants.take_changes());
+                reports.map(Hint::Tenant).collect()
+            }
+            () = notified(queue.map(|queue| &queue.changed)) => Vec::new(),
         };
         // A shard reserves a slot just after choosing it. Yielding lets both share a batch.
         yield_now().await;
+        // Lanes are read before the loads and sent after them. A peer that learns that a request has
+        // left the queue then knows of its load too, and does not fill the same room.
+        let lanes = queue.map(|queue| queue.take_changes()).unwrap_or_default();
         let queued = std::iter::from_fn(|| changes.try_recv().ok());
         hints.extend(queued.take(MAX_TAKEN).map(Hint::Routing));
         let queued = std::iter::from_fn(|| loads.try_recv().ok());
         hints.extend(queued.take(MAX_TAKEN).map(|load| changed_load(&load)));
+        hints.extend(lanes.into_iter().map(Hint::Lane));
         for batch in format::encode(hints) {
             let before = published;
             published += batch.hints;
@@ -65,11 +78,29 @@ pub(super) async fn run(
     }
 }
 
-/// One hint for each slot on which this process has a leg.
+async fn notified(changed: Option<&Notify>) {
+    match changed {
+        Some(changed) => changed.notified().await,
+        None => pending().await,
+    }
+}
+
+/// One hint for each slot, tenant and lane in which this process has a request.
 pub(super) fn all_loads(state: &State) -> Vec<Hint> {
-    let slots = state.slots();
+    let (slots, exchanges) = (state.slots(), &state.exchanges);
     let busy = slots.iter().filter(|slot| slot.load.legs() > 0);
-    busy.map(|slot| describe(&slot.load)).collect()
+    let tenants = exchanges
+        .tenants
+        .iter()
+        .flat_map(|tenants| tenants.open_requests());
+    let lanes = exchanges
+        .queue
+        .iter()
+        .flat_map(|queue| queue.occupied_lanes());
+    busy.map(|slot| describe(&slot.load))
+        .chain(tenants.map(Hint::Tenant))
+        .chain(lanes.map(Hint::Lane))
+        .collect()
 }
 
 fn changed_load(load: &Load) -> Hint {
@@ -82,5 +113,6 @@ fn describe(load: &Load) -> Hint {
         slot: load.hash,
         work: load.own_work().try_into().unwrap_or(u32::MAX),
         legs: load.legs().try_into().unwrap_or(u16::MAX),
+        backlog: Some(load.own_backlog().try_into().unwrap_or(u32::MAX)),
     }
 }

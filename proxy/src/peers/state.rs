@@ -37,7 +37,7 @@ pub(super) struct State {
     pub members: watch::Sender<BTreeSet<SocketAddr>>,
     /// Each batch comes with the number of hints before it, so that a gap can be measured.
     pub batches: broadcast::Sender<(u64, Batch)>,
-    exchanges: Arc<exchange::Shared>,
+    pub exchanges: Arc<exchange::Shared>,
     slots: RefCell<SlotsByHash>,
 }
 

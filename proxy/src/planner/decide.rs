@@ -28,7 +28,7 @@ const PASS_IDS_FROM_TOKENS: u64 = 4096;
 
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
-    config: Arc<Config>,
+    pub(super) config: Arc<Config>,
     pub connector: &'static dyn Connector,
     pub router: Router,
 }

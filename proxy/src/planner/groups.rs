@@ -33,7 +33,9 @@ pub(super) fn choose<'a>(
         return able.into_iter().find(|group| group.hash == began_in.hash);
     }
     let open = able.filter(|group| group.weight > 0.0 || !has_weights);
-    if let Some(known) = router.group_of_session(request)
+    if let Some(known) = router
+        .group_of_session(request)
+        .or(history.queued_for_group)
         && let Some(group) = open.clone().find(|group| group.hash == known)
     {
         return Some(group);

@@ -7,10 +7,12 @@
 mod decide;
 mod groups;
 mod plan;
+mod suited;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use self::{
     decide::{Planner, no_workers},
     plan::{Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TransferPlan},
+    suited::Suited,
 };

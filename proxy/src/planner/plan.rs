@@ -15,6 +15,16 @@ pub(crate) struct PlanRequest<'a> {
     pub placement: PlacementRequest<'a>,
 }
 
+impl PlanRequest<'_> {
+    /// An estimate.
+    pub fn prompt_tokens(&self) -> u64 {
+        match self.need {
+            Need::OneEngine { tokens } => tokens,
+            _ => self.placement.prompt.tokens,
+        }
+    }
+}
+
 /// What a request needs from the fleet.
 #[derive(Clone, Copy)]
 pub(crate) enum Need<'a> {
@@ -61,6 +71,8 @@ pub(crate) struct History {
     pub stored_on: Option<Arc<Member>>,
     /// The group whose weights began the answer that this request continues.
     pub group: Option<GroupKey>,
+    /// The hash of the group whose slots the request has waited for.
+    pub queued_for_group: Option<u64>,
 }
 
 impl History {

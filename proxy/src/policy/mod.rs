@@ -1,6 +1,7 @@
 //! Chooses the slot that serves each leg. Every policy has a file of its own, and [`Router`] calls
 //! the one that the flags name.
 
+mod backlog;
 mod bounded;
 mod cache_aware;
 mod candidates;

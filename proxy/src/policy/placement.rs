@@ -20,6 +20,8 @@ pub(crate) enum Reason {
     /// Waiting for the slot that has the prefix would take longer than computing it again.
     Spill,
     Imbalance,
+    /// The policy's choice had `--max-prefill-backlog-tokens` to compute.
+    Backlog,
     /// The worker stores the response that the request is about.
     StoredState,
 }
@@ -39,6 +41,7 @@ impl Reason {
             Self::NewPrefix => "new_prefix",
             Self::Spill => "spill",
             Self::Imbalance => "imbalance",
+            Self::Backlog => "backlog",
             Self::StoredState => "stored_state",
         }
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tokio::sync::mpsc;
 
 use super::{
-    Placement, PlacementRequest,
+    Placement, PlacementRequest, Reason, backlog,
     cache_aware::{CacheAware, Missing},
     candidates::Candidates,
     changes::{Change, ChangeQueue, SessionUse},
@@ -59,10 +59,22 @@ impl Router {
         let candidates = Candidates::new(set, avoid);
         let (flags, cache_aware) = (&self.flags, &self.cache_aware);
         let is_tracked = self.is_tracked_decode(role);
+        let spill = |chosen: &Placement| {
+            let limit = flags
+                .max_prefill_backlog_tokens
+                .filter(|_| role != Role::Decode)?;
+            Some(Placement::new(
+                backlog::spill(chosen, candidates, limit.into())?,
+                Reason::Backlog,
+            ))
+        };
         let placement = match flags.policy(role) {
             PolicyName::CacheAware => {
                 let mut placement =
                     cache_aware.choose(flags, candidates, request, Missing::Compute)?;
+                if let Some(other) = spill(&placement) {
+                    placement = cache_aware.assess(flags, other, request);
+                }
                 // Recording it before its leg is sent makes the next request with this prefix follow.
                 self.record(&mut placement, request);
                 return Some(placement);
@@ -83,7 +95,7 @@ impl Router {
         }?;
         Some(match is_tracked {
             true => cache_aware.assess(flags, placement, request),
-            false => placement,
+            false => spill(&placement).unwrap_or(placement),
         })
     }
 

@@ -21,7 +21,7 @@ use super::state::Server;
 use crate::{exchange::ClientBody, timer::LazyTimer};
 
 /// Longer than the ten minutes of common load balancers, so that they close first.
-const KEEP_ALIVE: Duration = Duration::from_secs(620);
+pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(620);
 /// After a takeover, an idle client gets this long to send a request, whose response tells it to
 /// reconnect. Closing at once could cross that request and lose it.
 const IDLE_GRACE: Duration = Duration::from_secs(5);

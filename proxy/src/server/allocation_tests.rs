@@ -39,8 +39,8 @@ fn shard(step_ms: u32) -> (Rc<Shard>, [Sim; 2]) {
         fleet.add_example(role, &sim.config.address().to_string(), 1);
         sim
     });
-    let credentials = Credentials::read(&config.access).unwrap();
-    let server = Server::new(config, fleet, credentials, None);
+    let credentials = Credentials::read(&config).unwrap();
+    let server = Server::new(config, fleet, credentials, None, None);
     (
         Shard::new(Arc::new(server), SharedMetrics::default(), None),
         workers,
@@ -53,7 +53,7 @@ fn request(tokens: usize, connection: &str) -> String {
     format!("POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}")
 }
 
-async fn serve_next(shard: &Shard, listener: &TcpListener) {
+async fn serve_next(shard: &Rc<Shard>, listener: &TcpListener) {
     let (stream, peer) = listener.accept().unwrap();
     stream.set_nonblocking(true).unwrap();
     serve(shard, stream.try_into().unwrap(), peer.ip()).await;

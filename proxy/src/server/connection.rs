@@ -1,7 +1,7 @@
-//! Takes a client from its connection to its request's route.
+//! Serves a client's connection.
 //!
-//! This is where a request enters the proxy. [`accept`] gives each connection a task, [`serve`] runs
-//! HTTP on it, and [`handle`] starts an [`Exchange`] for each request.
+//! This is where a request enters the proxy. [`accept`] gives each connection a task, and [`serve`]
+//! runs HTTP on it. Each request then goes to [`handle`].
 
 use std::{
     cell::Cell, convert::Infallible, future::poll_fn, net::IpAddr, pin::Pin, rc::Rc, task::Poll,
@@ -10,10 +10,8 @@ use std::{
 
 use futures_util::FutureExt;
 use hyper::{
-    Request, Response,
+    Request,
     body::{Body, Incoming},
-    header::{CONNECTION, HeaderValue, ORIGIN},
-    http::request::Parts,
     server::conn::http1,
     service::service_fn,
 };
@@ -27,27 +25,28 @@ use tokio::{
 use tokio_util::{either::Either, sync::CancellationToken};
 
 use super::{
-    auth,
     client_io::ClientIo,
-    cors,
     detached::{ChunkWriter, Detachable},
-    local,
-    routes::{self, Handler, Match},
+    http2,
+    request::{MAX_HEAD, handle},
     shard::{OpenConnection, Shard},
 };
-use crate::{
-    error::Error,
-    exchange::{Caller, ClientBody, Exchange, Upload, headers::REQUEST_ID},
-    listen,
-    timer::LazyTimer,
-};
+use crate::{listen, timer::LazyTimer};
 
-const MAX_HEAD: usize = 64 << 10;
 /// The limit on each of hyper's two buffers, which never shrink.
 const MAX_BUFFER: usize = 2 * MAX_HEAD;
 /// How long to discard a client's input before closing. Closing with input unread resets the
 /// connection, and the client could then lose our last response.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// Why hyper has let go of an HTTP/1 connection.
+enum Next {
+    Close,
+    /// A stream can go on without hyper.
+    Detach(Detachable),
+    /// The client has begun with HTTP/2's preface, as it also does after choosing that by ALPN.
+    Http2,
+}
 
 pub(super) async fn accept(shard: &Rc<Shard>, listener: TcpListener, stop: &CancellationToken) {
     listen::accept_until(listener, stop, |stream, peer| {
@@ -65,7 +64,7 @@ pub(super) async fn accept(shard: &Rc<Shard>, listener: TcpListener, stop: &Canc
 
 /// Serves a connection's requests. If it ends in good order, this returns it to be lingered on.
 pub(super) async fn serve(
-    shard: &Shard,
+    shard: &Rc<Shard>,
     stream: TcpStream,
     peer: IpAddr,
 ) -> Option<impl AsyncRead + Unpin + use<>> {
@@ -81,10 +80,15 @@ pub(super) async fn serve(
     let (mut client, mut timer) = (ClientIo::new(io), LazyTimer::default());
     loop {
         // Boxed, so that a detached stream does not keep the room for hyper.
-        let (returned, detached) = Box::pin(run_hyper(shard, peer, client, &mut timer)).await?;
+        let (returned, next) = Box::pin(run_hyper(shard, peer, client, &mut timer)).await?;
         client = returned;
-        let Some(Detachable { is_last }) = detached else {
-            return Some(client.io);
+        let is_last = match next {
+            Next::Detach(response) => response.is_last,
+            Next::Http2 if !server.config.serving.disable_http2 => {
+                Box::pin(http2::serve(shard, peer, &mut client)).await;
+                return Some(client.io);
+            }
+            Next::Http2 | Next::Close => return Some(client.io),
         };
         let (activity, mut writer) = (client.activity.clone(), ChunkWriter::default());
         let rest = async {
@@ -101,14 +105,13 @@ pub(super) async fn serve(
     }
 }
 
-/// Has hyper serve requests until the connection ends in good order, or until a stream can go on
-/// without hyper.
+/// Has hyper serve requests in HTTP/1. Returns `None` if the connection breaks.
 async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
     shard: &Shard,
     peer: IpAddr,
     client: ClientIo<T>,
     timer: &mut LazyTimer,
-) -> Option<(ClientIo<T>, Option<Detachable>)> {
+) -> Option<(ClientIo<T>, Next)> {
     let (server, activity) = (&shard.server, &client.activity.clone());
     let detachable = &Cell::new(None);
     let service = service_fn(|request: Request<Incoming>| {
@@ -132,83 +135,16 @@ async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
 
     let served = poll_fn(|cx| match Pin::new(&mut http).poll(cx) {
         Poll::Ready(Err(error)) if !error.is_parse() => Poll::Ready(Err(error)),
-        Poll::Ready(_) => Poll::Ready(Ok(None)),
+        Poll::Ready(Err(error)) if error.is_parse_version_h2() => Poll::Ready(Ok(Next::Http2)),
+        Poll::Ready(_) => Poll::Ready(Ok(Next::Close)),
         Poll::Pending => match detachable.get() {
-            Some(response) if activity.try_detach() => Poll::Ready(Ok(Some(response))),
+            Some(response) if activity.try_detach() => Poll::Ready(Ok(Next::Detach(response))),
             _ => Poll::Pending,
         },
     });
-    let detached = activity.unless_late(server, timer, served).await?.ok()?;
+    let next = activity.unless_late(server, timer, served).await?.ok()?;
     let parts = http.into_parts();
     let mut client = parts.io.into_inner();
     client.put_back(&parts.read_buf);
-    Some((client, detached))
-}
-
-/// Answers one request.
-async fn handle(shard: &Shard, peer: IpAddr, request: Request<Incoming>) -> Response<ClientBody> {
-    let (server, config) = (&shard.server, &shard.server.config);
-    let (mut head, body) = request.into_parts();
-    let mut upload = Upload::new(body);
-    // These values are copied, so that a stream does not keep hyper's read buffer alive through them.
-    let copy = |name| HeaderValue::from_bytes(head.headers.get(name)?.as_bytes()).ok();
-    let client_id = config.serving.request_id_headers.iter().find_map(copy);
-    let origin = copy(&ORIGIN);
-
-    routes::strip_final_slash(&mut head.uri);
-    let found = routes::find(&head.method, head.uri.path(), &config.routing.pass_route);
-    let route = found.as_ref().map_or("unknown", |found| found.route.name);
-    let caller = config.telemetry.access_log.then(|| {
-        let request_id = client_id.clone();
-        Box::new(Caller { peer, request_id })
-    });
-    let exchange = Exchange::begin(shard.context.clone(), route, caller);
-
-    let mut response = if let Some(preflight) = cors::preflight(&head) {
-        exchange.respond_locally(Ok(preflight))
-    } else {
-        match found.and_then(|found| authorize(shard, peer, found, &mut head)) {
-            Ok((Handler::Forward(how), _)) => exchange.forward(how, head, &mut upload).await,
-            Ok((Handler::Local(route), variable)) => {
-                let answer = local::answer(shard, route, &variable, &head, &mut upload);
-                exchange.respond_locally(Box::pin(answer).await)
-            }
-            Err(error) => exchange.respond_locally(Err(error)),
-        }
-    };
-
-    let headers = response.headers_mut();
-    if let Some(client_id) = client_id {
-        headers.insert(REQUEST_ID, client_id);
-    }
-    if let Some(origin) = origin {
-        cors::add_headers(&config.serving.cors_allowed_origins, &origin, headers);
-    }
-    if upload.has_unread_bytes() || server.is_terminating() || server.replaced_at().is_some() {
-        headers.insert(CONNECTION, HeaderValue::from_static("close"));
-    }
-    response
-}
-
-/// Checks that the caller may use the route now. Returns its handler and the path's variable part.
-fn authorize(
-    shard: &Shard,
-    peer: IpAddr,
-    found: Match,
-    head: &mut Parts,
-) -> Result<(Handler, String), Error> {
-    let handler = found.handler();
-    if let Some(level) = found.access_level() {
-        auth::check(
-            &shard.server.credentials.for_clients.load().keys,
-            &shard.server.config.access.admin_allow,
-            level,
-            peer,
-            &mut head.headers,
-        )?;
-    }
-    if matches!(handler, Handler::Forward(_)) && shard.server.is_terminating() {
-        return Err(Error::Unavailable("the proxy is shutting down".into()));
-    }
-    Ok((handler, found.variable))
+    Some((client, next))
 }

@@ -8,7 +8,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::tls;
 use crate::{
-    config::{Access, Keys},
+    config::{Config, Keys, pem},
     upstream::{Tls, WorkerCredentials},
 };
 
@@ -23,13 +23,19 @@ pub(super) struct ClientCredentials {
 }
 
 impl Credentials {
-    pub fn read(access: &Access) -> Result<Self> {
+    pub fn read(config: &Config) -> Result<Self> {
+        let access = &config.access;
         let keys = access.read_keys()?;
+        let authorities = pem::authorities(("--worker-ca-path", access.worker_ca_path.as_deref()))?;
+        let identity = pem::identity(
+            ("--worker-cert-path", access.worker_cert_path.as_deref()),
+            ("--worker-key-path", access.worker_key_path.as_deref()),
+        )?;
         let for_workers = WorkerCredentials {
-            tls: Tls::trusting("--worker-ca-path", access.worker_ca_path.as_deref())?,
+            tls: Tls::new(authorities, identity),
             api_key: keys.worker.clone(),
         };
-        let tls = tls::acceptor(access)?;
+        let tls = tls::acceptor(config)?;
         Ok(Self {
             for_clients: ArcSwap::from_pointee(ClientCredentials { keys, tls }),
             for_workers: Arc::new(ArcSwap::from_pointee(for_workers)),
@@ -37,8 +43,8 @@ impl Credentials {
     }
 
     /// Changes nothing unless every file can be used. Open connections keep their TLS sessions.
-    pub fn reload(&self, access: &Access) -> Result<()> {
-        let fresh = Self::read(access)?;
+    pub fn reload(&self, config: &Config) -> Result<()> {
+        let fresh = Self::read(config)?;
         self.for_clients.store(fresh.for_clients.into_inner());
         self.for_workers.store(fresh.for_workers.load_full());
         Ok(())

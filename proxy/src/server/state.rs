@@ -13,7 +13,10 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::credentials::Credentials;
-use crate::{config::Config, exchange, fleet::Fleet, telemetry::span::Tracer, upstream::Upstream};
+use crate::{
+    config::Config, exchange, fleet::Fleet, telemetry::span::Tracer, tenants::Tenants,
+    upstream::Upstream,
+};
 
 pub(crate) struct Server {
     pub config: Arc<Config>,
@@ -33,11 +36,12 @@ impl Server {
         config: Arc<Config>,
         fleet: Arc<Fleet>,
         credentials: Credentials,
+        tenants: Option<Tenants>,
         tracer: Option<Tracer>,
     ) -> Self {
         exchange::export_cleanup_zeros();
         Self {
-            exchanges: Arc::new(exchange::Shared::new(&config, tracer)),
+            exchanges: Arc::new(exchange::Shared::new(&config, tenants, tracer)),
             config,
             fleet,
             credentials,
@@ -96,6 +100,11 @@ impl Server {
             true => Some("shutting down".to_owned()),
             false => self.fleet.snapshot().unready_reason(),
         }
+    }
+
+    /// Whether clients are asked to take their next request to another connection.
+    pub(super) fn is_closing_connections(&self) -> bool {
+        self.terminating.load(Relaxed) || self.replaced_at().is_some()
     }
 
     /// Once another process has the ports, there is no reason to refuse what still comes here.

@@ -69,6 +69,24 @@ series! {
         "Bytes held in memory for requests, as --max-buffered-bytes counts them.";
     describe_gauge QUEUED = "pdproxy_queued_requests",
         "Requests waiting for one of --max-concurrent-requests.";
+    describe_counter TENANT_REQUESTS = "pdproxy_tenant_requests_total",
+        "A tenant's requests that have ended, by outcome.";
+    describe_gauge TENANT_OPEN = "pdproxy_tenant_open_requests",
+        "A tenant's requests that run or wait at this daemon.";
+    describe_gauge TENANT_QUEUED = "pdproxy_tenant_queued_requests",
+        "A tenant's requests that wait for a slot with room.";
+    describe_counter TENANT_TOKENS = "pdproxy_tenant_tokens_total",
+        "Prompt, cached and output tokens by tenant and model, as workers counted them.";
+    describe_counter TENANT_ESTIMATED_TOKENS = "pdproxy_tenant_estimated_tokens_total",
+        "The same for requests that ended without a worker's count, as the proxy estimates them.";
+    describe_gauge ROLE_UTILIZATION = "pdproxy_role_utilization_ratio",
+        "How busy a role's serving workers are for a model, as a moving average.";
+    describe_gauge ROLE_WORKERS = "pdproxy_role_serving_workers",
+        "Workers of a role that serve a model.";
+    describe_gauge ROLE_REQUESTS = "pdproxy_role_requests",
+        "Requests that a role is working on or keeps waiting, as a moving average.";
+    describe_gauge RELOAD_FAILED = "pdproxy_reload_failed",
+        "1 while the latest version of some files cannot be used, so that an older one is in force.";
     describe_counter REGISTRATIONS = "pdproxy_registrations_total",
         "Heartbeats that were accepted.";
     describe_counter REGISTRATIONS_REJECTED = "pdproxy_registrations_rejected_total",
@@ -101,6 +119,8 @@ series! {
         "Time from a request's head to its stream's first output, by group.";
     describe_gauge SLOT_INFLIGHT = "pdproxy_slot_inflight_requests",
         "Legs reserved or running on a DP rank.";
+    describe_gauge SLOT_BACKLOG = "pdproxy_slot_backlog_tokens",
+        "Prompt tokens that a DP rank has yet to compute.";
     describe_gauge SLOT_WORK = "pdproxy_slot_work_tokens",
         "The work that policies take a DP rank to have.";
     describe_counter SLOT_LEGS = "pdproxy_slot_legs_total",

@@ -25,6 +25,9 @@ pub(crate) struct Totals {
     pub failures: AtomicU64,
     pub first_tokens: AtomicU64,
     pub first_token_micros: AtomicU64,
+    /// Prefill's own counts.
+    pub prompt_tokens: AtomicU64,
+    pub cached_tokens: AtomicU64,
 }
 
 /// The part of a shard's metrics that the control thread reads.
@@ -40,8 +43,9 @@ impl SharedMetrics {
         GapReader::new(self.gaps.clone())
     }
 
-    pub fn longest_wait(shards: &[Self], awaiting: Awaiting) -> Duration {
-        let waits = shards.iter().map(|shard| shard.waits.get(awaiting));
+    /// With a `worker`, only the legs that wait for that one count.
+    pub fn longest_wait(shards: &[Self], awaiting: Awaiting, worker: Option<u64>) -> Duration {
+        let waits = shards.iter().map(|shard| shard.waits.get(awaiting, worker));
         waits.max().unwrap_or_default()
     }
 }
@@ -95,18 +99,32 @@ impl ShardMetrics {
             .fetch_add(waited.as_micros() as u64, Relaxed);
     }
 
-    /// Both counts are added together, so that they always cover the same requests.
-    pub fn prefill_hits(&self, predicted: u64, actual: u64) {
+    /// The counts are added together, so that they always cover the same requests.
+    pub fn prefill_hits(&self, predicted: u64, actual: u64, prompt: Option<u64>) {
+        if let Some(prompt) = prompt {
+            self.totals.prompt_tokens.fetch_add(prompt, Relaxed);
+            self.totals
+                .cached_tokens
+                .fetch_add(actual.min(prompt), Relaxed);
+        }
         self.prefill_cached_tokens.add(&["predicted"], predicted);
         self.prefill_cached_tokens.add(&["actual"], actual);
     }
 
-    pub fn request_ended(&self, route: &'static str, outcome: Outcome, length: Duration) {
+    pub fn request_ended(
+        &self,
+        route: &'static str,
+        outcome: Outcome,
+        length: Duration,
+        is_forwarded: bool,
+    ) {
         self.requests.add(&[route, outcome.label()], 1);
         self.durations.record(&[route], length);
-        self.totals.requests.fetch_add(1, Relaxed);
-        if outcome.is_our_failure() {
-            self.totals.failures.fetch_add(1, Relaxed);
+        if is_forwarded {
+            self.totals.requests.fetch_add(1, Relaxed);
+            if outcome.is_our_failure() {
+                self.totals.failures.fetch_add(1, Relaxed);
+            }
         }
     }
 

@@ -1,22 +1,22 @@
-//! Tracks how long the oldest waiting request has waited.
+//! Tracks how long the oldest waiting request has waited, in all and for each worker.
 //!
 //! A histogram learns of a wait only when it ends, so it cannot show a request that is stuck.
 
 use std::{
     cell::RefCell,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    collections::HashMap,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use slab::Slab;
 use tokio::time::Instant;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+use crate::lock;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Awaiting {
-    /// A place among the `--max-concurrent-requests`.
+    /// A place among the `--max-concurrent-requests`, or room on a slot.
     Turn,
     FirstToken,
     /// The whole response, for a request that is not streamed.
@@ -35,19 +35,25 @@ impl Awaiting {
     }
 }
 
-/// One shard's longest waits when it last published them, in milliseconds.
+/// One shard's longest waits when it last published them.
 #[derive(Default)]
-pub(crate) struct LongestWaits([AtomicU64; 3]);
+pub(crate) struct LongestWaits(Mutex<HashMap<Wait, Duration>>);
+
+/// What is awaited, and for a leg the number of its worker's id.
+type Wait = (Awaiting, Option<u64>);
 
 impl LongestWaits {
-    pub fn get(&self, awaiting: Awaiting) -> Duration {
-        Duration::from_millis(self.0[awaiting as usize].load(Relaxed))
+    pub fn get(&self, awaiting: Awaiting, worker: Option<u64>) -> Duration {
+        lock(&self.0)
+            .get(&(awaiting, worker))
+            .copied()
+            .unwrap_or_default()
     }
 }
 
 /// One shard's waiting requests.
 pub(crate) struct WaitingRequests {
-    requests: RefCell<Slab<(Awaiting, Instant)>>,
+    requests: RefCell<Slab<(Wait, Instant)>>,
     longest: Arc<LongestWaits>,
 }
 
@@ -63,22 +69,28 @@ impl WaitingRequests {
     }
 
     pub fn enter(&self, awaiting: Awaiting, since: Instant) -> WaitGuard<'_> {
-        WaitGuard(self, self.requests.borrow_mut().insert((awaiting, since)))
+        WaitGuard(
+            self,
+            self.requests.borrow_mut().insert(((awaiting, None), since)),
+        )
+    }
+
+    /// The request waits for this worker from now on.
+    pub fn enter_leg(&self, worker: u64, awaiting: Awaiting) -> WaitGuard<'_> {
+        let wait = (awaiting, Some(worker));
+        WaitGuard(
+            self,
+            self.requests.borrow_mut().insert((wait, Instant::now())),
+        )
     }
 
     pub fn publish(&self) {
-        let requests = self.requests.borrow();
-        for kind in Awaiting::ALL {
-            let oldest = requests
-                .iter()
-                .filter(|(_, (awaiting, _))| *awaiting == kind)
-                .map(|(_, &(_, since))| since)
-                .min();
-            self.longest.0[kind as usize].store(
-                oldest.map_or(0, |since| since.elapsed().as_millis() as u64),
-                Relaxed,
-            );
+        let (mut longest, now) = (HashMap::<_, Duration>::new(), Instant::now());
+        for (_, &(wait, since)) in self.requests.borrow().iter() {
+            let length = longest.entry(wait).or_default();
+            *length = (now - since).max(*length);
         }
+        *lock(&self.longest.0) = longest;
     }
 }
 

@@ -15,6 +15,7 @@ pub mod saturation;
 pub mod scaling;
 pub mod subject;
 pub mod table;
+pub mod tenants;
 mod trace;
 pub mod upgrade;
 mod workloads;

@@ -70,7 +70,7 @@ pub(super) fn text(rng: &mut Rng, tokens: usize) -> Rc<str> {
         .into()
 }
 
-fn pause(rng: &mut Rng, mean: Duration) -> Duration {
+pub(super) fn pause(rng: &mut Rng, mean: Duration) -> Duration {
     mean.mul_f64(-(1.0 - rng.f64()).ln())
 }
 

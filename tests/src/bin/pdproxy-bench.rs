@@ -8,7 +8,7 @@ use pdproxy_testkit::{
     bench::{
         cost, hints, isolation, kernel, large_fleet, routing, saturation, scaling,
         subject::{Kind, Subject},
-        table, upgrade,
+        table, tenants, upgrade,
     },
     harness::raise_file_limit,
     sim::Mode,
@@ -56,6 +56,8 @@ enum Suite {
     Isolation,
     /// Cache hits and first tokens under each way of placing requests
     Routing,
+    /// Priorities and weights beside a flood; `--only priority` or `--only weights` runs one part
+    Tenants,
     /// The CPU that hints take, among 8 and 32 daemons
     Hints,
     /// Time and memory at ten times the size; `--only fleet` varies only the number of workers
@@ -168,6 +170,7 @@ async fn main() -> Result<()> {
         Suite::Routing => {
             routing::report(&ours, &theirs.with(theirs.name, ""), only, &options.routing).await?
         }
+        Suite::Tenants => tenants::report(&ours, only).await,
         Suite::Hints => hints::report(&ours, rounds).await,
         Suite::Scaling => {
             if only.is_none_or(|part| !"fleet".contains(part)) {

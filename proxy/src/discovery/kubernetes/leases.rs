@@ -33,6 +33,7 @@ use crate::{
     config::Config,
     discovery::registration::Invalid,
     fleet::{Fleet, RemoteUpdate, WorkerReport},
+    lock,
     telemetry::series,
 };
 
@@ -110,6 +111,7 @@ pub(super) async fn follow(
             table.renew_claims(&mut update);
         }
         fleet.set_daemons(table.daemons());
+        *lock(&fleet.leases) = table.liveness();
         fleet.peer_addresses.send_replace(table.hints_addresses());
         if let Some((name, resource_version)) = table.take_expired() {
             let preconditions = Some(Preconditions {
@@ -145,6 +147,13 @@ impl PeerTable {
             .values()
             .filter(|peer| peer.missed.is_some())
             .count() as u32
+    }
+
+    fn liveness(&self) -> Vec<(Arc<str>, bool)> {
+        let peers = self.peers.iter();
+        peers
+            .map(|(name, peer)| (name.clone(), peer.missed.is_some()))
+            .collect()
     }
 
     fn hints_addresses(&self) -> BTreeSet<SocketAddr> {

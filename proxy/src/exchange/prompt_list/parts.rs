@@ -48,7 +48,7 @@ impl Parts {
                 }
             };
             stream::iter(0..count)
-                .for_each_concurrent(MAX_FAN_OUT, |index| run(index))
+                .for_each_concurrent(MAX_FAN_OUT, &run)
                 .await;
         });
         let _task = AbortOnDropHandle::new(task);

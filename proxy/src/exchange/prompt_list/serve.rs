@@ -35,6 +35,15 @@ pub(in crate::exchange) async fn serve(
         return exchange.answer(request).await.map(Merged::Whole);
     };
     let context = exchange.context.clone();
+    if let Some((queue, tenant)) = context
+        .shared
+        .queue
+        .as_ref()
+        .zip(exchange.record.tenant.as_ref())
+    {
+        queue.check_for_room(tenant)?;
+    }
+    exchange.record.begin_list();
     let _waiting = context
         .metrics
         .waiting

@@ -70,8 +70,10 @@ impl MergedStream {
                 None => Err(unusable("a stream without an end")),
             };
             let (status, error) = match failure {
-                Ok(refusal) => refusal.body().as_error(refusal.status(), record.id),
-                Err(error) => (error.status(), error.to_json(record.id)),
+                Ok(refusal) => refusal
+                    .body()
+                    .as_error(refusal.status(), record.request_id()),
+                Err(error) => (error.status(), error.to_json(record.request_id())),
             };
             record.outcome = Some(Outcome::of(status));
             out.extend_from_slice(&events::error_event(Api::Completions, &error, 0));

@@ -148,7 +148,7 @@ impl ResumableStream {
         } else if let Some(obstacle) = self.transcript.obstacle {
             Err(obstacle)
         } else if is_workers_fault && Retries::allows_resume(self.arrivals, &context.retry_budget) {
-            let within = context.config.deadlines.stream_idle;
+            let within = context.config.deadlines.first_token;
             let resumed = self.replace_leg(within, hits, out).await;
             resumed.map(|arrivals| self.arrivals = arrivals)
         } else {
@@ -156,7 +156,7 @@ impl ResumableStream {
         };
         series::count_result(series::STREAM_RESUMES, result);
         if let Err(why) = result {
-            let id = self.body.exchange.record.id;
+            let id = self.body.exchange.record.request_id();
             warn!("request {id}: its stream was not resumed ({})", why.label());
             out.extend_from_slice(&last_event);
             self.has_failed = true;
@@ -201,11 +201,8 @@ impl ResumableStream {
             cut,
             held,
         } = found.map_err(|_| Unresumable::NoAnswer)??;
-        let (old_id, new_id) = (self.body.exchange.record.id, exchange.record.id);
-        info!(
-            "request {old_id}: its stream goes on as {new_id}, after {} tokens",
-            cut.kept
-        );
+        let (id, attempt) = (exchange.record.request_id(), exchange.record.id);
+        info!(%attempt, "request {id}: its stream goes on after {} tokens", cut.kept);
         metrics::histogram!(series::STREAM_PAUSE).record(began.elapsed());
 
         let arrivals = exchange.retries.arrivals;

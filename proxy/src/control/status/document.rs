@@ -1,0 +1,133 @@
+//! The shape of `/status.json`. Members that the first release lacks have defaults, so that
+//! `pdproxy status` can read any proxy.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub version: String,
+    /// Why no request can be served.
+    pub unready: Option<String>,
+    pub daemons: u32,
+    /// The longest wait among requests that are queued or have had no first token.
+    pub oldest_wait_ms: u64,
+    pub warnings: Vec<String>,
+    /// From the oldest to the latest.
+    pub trends: Vec<Sample>,
+    pub workers: Vec<WorkerStatus>,
+    #[serde(default)]
+    pub roles: Vec<RoleStatus>,
+    #[serde(default)]
+    pub gone: Vec<GoneWorker>,
+    #[serde(default)]
+    pub utilization: Vec<RoleUtilization>,
+    #[serde(default)]
+    pub other_daemons: Vec<DaemonStatus>,
+    #[serde(default)]
+    pub groups: Vec<GroupStatus>,
+    #[serde(default)]
+    pub tenants: Vec<TenantStatus>,
+}
+
+/// Rates are per second.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Sample {
+    pub requests: f64,
+    pub failures: f64,
+    pub events: f64,
+    /// The mean time to a first token, if any stream began.
+    pub first_token_ms: Option<f64>,
+    /// The share of prompt tokens that prefill says it had cached.
+    pub hit_rate: Option<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RoleStatus {
+    pub role: String,
+    pub serving: usize,
+    /// This includes the workers that are gone, unless that was expected.
+    pub total: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct WorkerStatus {
+    pub name: String,
+    pub role: String,
+    pub model: Option<String>,
+    pub state: String,
+    pub cause: Option<String>,
+    /// The name of the owning daemon's Lease, if the worker belongs to another daemon.
+    pub daemon: Option<String>,
+    pub rtt_ms: Option<f64>,
+    pub retransmits: Option<u64>,
+    /// The worker's open legs at each sample.
+    pub trend: Vec<u16>,
+    pub ranks: Vec<RankStatus>,
+    /// Legs that failed in the last minute.
+    #[serde(default)]
+    pub recent_failures: u64,
+    /// The longest that a leg has waited for it to prefill, or to begin a stream.
+    #[serde(default)]
+    pub first_token_wait_ms: u64,
+    /// The same for an answer that is not streamed, which may rightly take minutes.
+    #[serde(default)]
+    pub answer_wait_ms: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RankStatus {
+    pub legs: u32,
+    pub work: u64,
+    pub kv_usage: Option<f64>,
+    pub first_output_ms: Option<f64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct GoneWorker {
+    pub name: String,
+    pub role: String,
+    pub model: Option<String>,
+    pub cause: String,
+    /// In RFC 3339.
+    pub at: String,
+    /// It had been drained or removed, and was well until then.
+    pub was_expected: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct RoleUtilization {
+    pub model: String,
+    pub role: String,
+    pub requests: f64,
+    pub ratio: Option<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct DaemonStatus {
+    /// The name of its Lease, or its address for hints.
+    pub name: String,
+    /// `lease` or `hints`.
+    pub known_by: String,
+    pub is_up: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GroupStatus {
+    pub name: String,
+    pub model: Option<String>,
+    pub weight: f32,
+    pub roles: Vec<RoleStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct TenantStatus {
+    pub name: String,
+    pub priority: i16,
+    pub weight: f64,
+    pub open: u32,
+    pub queued: u32,
+    pub oldest_wait_ms: u64,
+    /// These two are since the process started.
+    pub refused: u64,
+    pub tokens: u64,
+}

@@ -1,0 +1,201 @@
+//! Gathers the status from the fleet, the shards and the tenants.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    departures::Departures,
+    document::{
+        DaemonStatus, GoneWorker, GroupStatus, RankStatus, RoleStatus, RoleUtilization, Status,
+        TenantStatus, WorkerStatus,
+    },
+    trends::Trends,
+};
+use crate::{
+    control::utilization::Utilization,
+    error::Outcome,
+    exchange,
+    fleet::{Fleet, Member},
+    lock,
+    role::Role,
+    server::Server,
+    telemetry::{Awaiting, SharedMetrics},
+};
+
+/// What the status shows of the past.
+#[derive(Default)]
+pub(crate) struct History {
+    pub trends: Trends,
+    pub departures: Departures,
+}
+
+impl Status {
+    pub(in crate::control) fn new(
+        server: &Server,
+        shards: &[SharedMetrics],
+        history: &mut History,
+        utilization: &Utilization,
+    ) -> Self {
+        let fleet = &server.fleet;
+        let longest_wait = |awaiting| SharedMetrics::longest_wait(shards, awaiting, None);
+        let snapshot = fleet.snapshot();
+        history.departures.follow(&snapshot);
+        let gone: Vec<_> = history.departures.gone().cloned().collect();
+        let members = snapshot.members().iter();
+        let worker_warnings = members.clone().flat_map(|member| {
+            let warnings = member.warnings.iter();
+            warnings.map(|text| format!("{}: {text}", member.worker.name))
+        });
+        let obstacle = (snapshot.all_models.pairing_problem.iter())
+            .map(|text| format!("Some prefill slots have no decode partner: {text}"));
+        let utilization = utilization
+            .iter()
+            .map(|(model, role, load)| RoleUtilization {
+                model: model.to_owned(),
+                role: role.to_owned(),
+                requests: load.requests,
+                ratio: load.ratio,
+            });
+        Self {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            unready: server.unready_reason(),
+            daemons: fleet.daemons(),
+            oldest_wait_ms: longest_wait(Awaiting::Turn)
+                .max(longest_wait(Awaiting::FirstToken))
+                .as_millis() as u64,
+            warnings: obstacle.chain(worker_warnings).collect(),
+            trends: history.trends.samples.iter().copied().collect(),
+            workers: members
+                .map(|member| describe(member, shards, &history.trends))
+                .collect(),
+            roles: count_roles(snapshot.members(), &gone),
+            gone,
+            utilization: utilization.collect(),
+            other_daemons: other_daemons(fleet),
+            groups: groups(snapshot.members()),
+            tenants: tenants(&server.exchanges),
+        }
+    }
+}
+
+fn count_roles(members: &[Arc<Member>], gone: &[GoneWorker]) -> Vec<RoleStatus> {
+    let count = |role: Role| {
+        let present = members
+            .iter()
+            .filter(|member| member.worker.spec.role == role);
+        let lost = gone
+            .iter()
+            .filter(|worker| worker.role == role.name() && !worker.was_expected);
+        RoleStatus {
+            role: role.name().to_owned(),
+            serving: present.clone().filter(|member| member.serving).count(),
+            total: present.count() + lost.count(),
+        }
+    };
+    let roles = [Role::Prefill, Role::Decode, Role::Regular].map(count);
+    roles.into_iter().filter(|role| role.total > 0).collect()
+}
+
+fn other_daemons(fleet: &Fleet) -> Vec<DaemonStatus> {
+    let daemon = |name, known_by: &str, is_up| DaemonStatus {
+        name,
+        known_by: known_by.to_owned(),
+        is_up,
+    };
+    let (leases, links) = (lock(&fleet.leases).clone(), lock(&fleet.peer_links).clone());
+    let leases = leases
+        .into_iter()
+        .map(|(name, is_up)| daemon(name.to_string(), "lease", is_up));
+    let links = links
+        .into_iter()
+        .map(|(address, is_up)| daemon(address.to_string(), "hints", is_up));
+    leases.chain(links).collect()
+}
+
+/// A model whose workers are all in one group is left out.
+fn groups(members: &[Arc<Member>]) -> Vec<GroupStatus> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for member in members
+        .iter()
+        .filter(|member| member.group.is_one_of_several)
+    {
+        let key = (&member.info.model, &member.group.name);
+        groups.entry(key).or_default().push(member.clone());
+    }
+    let describe = |members: Vec<Arc<Member>>| {
+        let Member { group, info, .. } = &*members[0];
+        GroupStatus {
+            name: group.name.as_deref().unwrap_or("unknown").to_owned(),
+            model: info.model.clone(),
+            weight: group.weight,
+            roles: count_roles(&members, &[]),
+        }
+    };
+    groups.into_values().map(describe).collect()
+}
+
+fn tenants(exchanges: &exchange::Shared) -> Vec<TenantStatus> {
+    let Some(directory) = exchanges.tenants.as_ref().map(|tenants| tenants.current()) else {
+        return Vec::new();
+    };
+    let queues = exchanges
+        .queue
+        .as_ref()
+        .map(|queue| queue.by_tenant())
+        .unwrap_or_default();
+    let tenants = directory.all().map(|tenant| {
+        let (queued, waited) = queues.get(&tenant.hash).copied().unwrap_or_default();
+        let account = tenant.account();
+        let refused = account.outcomes.get(Outcome::Overloaded.label());
+        let tokens = account.tokens.iter().map(|(.., tokens)| tokens.total());
+        TenantStatus {
+            name: tenant.name.to_string(),
+            priority: tenant.settings.priority,
+            weight: tenant.settings.weight(),
+            open: account.requests,
+            queued,
+            oldest_wait_ms: waited.as_millis() as u64,
+            refused: refused.copied().unwrap_or(0),
+            tokens: tokens.fold(0, u64::saturating_add),
+        }
+    });
+    tenants.collect()
+}
+
+fn describe(member: &Member, shards: &[SharedMetrics], trends: &Trends) -> WorkerStatus {
+    let (worker, reports) = (&member.worker, member.worker.reports());
+    let traffic = worker
+        .traffic
+        .as_ref()
+        .filter(|counter| counter.watches_senders())
+        .and_then(|counter| counter.read());
+    let ranks = worker
+        .loads
+        .iter()
+        .enumerate()
+        .map(|(rank, load)| RankStatus {
+            legs: load.legs(),
+            work: load.work(),
+            kv_usage: reports.get(rank).map(|report| report.kv_usage),
+            first_output_ms: load.first_output().map(|waited| waited.as_secs_f64() * 1e3),
+        });
+    let wait_ms = |awaiting| {
+        SharedMetrics::longest_wait(shards, awaiting, Some(worker.id.number())).as_millis() as u64
+    };
+    WorkerStatus {
+        name: worker.name.clone(),
+        role: worker.spec.role.name().to_owned(),
+        model: member.info.model.clone(),
+        state: member.state().to_owned(),
+        cause: worker.cause().map(str::to_owned),
+        daemon: worker.daemon().map(|name| name.to_string()),
+        rtt_ms: traffic
+            .filter(|traffic| traffic.rtt_micros > 0)
+            .map(|traffic| traffic.rtt_micros as f64 / 1e3),
+        retransmits: traffic.map(|traffic| traffic.retransmits),
+        trend: trends.legs_of(worker),
+        recent_failures: trends.recent_failures_of(worker),
+        first_token_wait_ms: wait_ms(Awaiting::FirstToken),
+        answer_wait_ms: wait_ms(Awaiting::Answer),
+        ranks: ranks.collect(),
+    }
+}

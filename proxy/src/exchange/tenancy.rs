@@ -1,0 +1,104 @@
+//! Applies a tenant's settings to its request, and sets up the meter.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use hyper::header::CONTENT_LENGTH;
+use serde_json::Value;
+
+use super::{
+    context::ShardContext,
+    headers,
+    meter::{Meter, UNLISTED},
+    relay::Answer,
+    request::{ClientRequest, Forward},
+};
+use crate::{
+    body::Api,
+    config::Tenancy,
+    error::Error,
+    tenants::{OpenRequest, Tenant},
+};
+
+/// Counts the request against its tenant's limits. This comes before its body is read.
+pub(super) fn admit(
+    flags: &Tenancy,
+    tenant: Option<&Arc<Tenant>>,
+    how: &Forward,
+) -> Result<Option<OpenRequest>, Error> {
+    let tenant = tenant.filter(|_| flags.counts_tokens() && how.uses_engine());
+    tenant.map(Tenant::admit).transpose()
+}
+
+/// Checks the model, and replaces whatever the client has said about its priority and its salt.
+pub(super) fn apply(
+    flags: &Tenancy,
+    tenant: &Tenant,
+    request: &mut ClientRequest,
+) -> Result<(), Error> {
+    let (model, uses_engine) = (request.model(), request.how.uses_engine());
+    if (uses_engine || model.is_some()) && !tenant.may_use(model.as_deref()) {
+        return Err(Error::NotForTenant(
+            "the request must name one of the tenant's models",
+        ));
+    }
+    // vLLM serves the lowest first.
+    let priority = -i32::from(tenant.settings.priority);
+    request.headers.insert(headers::PRIORITY, priority.into());
+    // Messages has only the header. A worker's own route may take no member that it does not know.
+    let takes_priority = !matches!(
+        request.how,
+        Forward::Passed | Forward::Generate(Api::Messages)
+    );
+    let Some(body) = request.json_mut().filter(|_| uses_engine) else {
+        return Ok(());
+    };
+    if takes_priority || body.has_priority() {
+        body.set_priority(priority);
+    }
+    if flags.tenant_cache_salt && !body.salt_for_tenant(&tenant.name) {
+        return Err(Error::BadRequest("cache_salt is too long".into()));
+    }
+    Ok(())
+}
+
+/// Until its true size is known, a request is charged for its estimated prompt.
+pub(super) fn start_meter(
+    context: &ShardContext,
+    mut open_request: Option<OpenRequest>,
+    request: &mut ClientRequest,
+) -> Meter {
+    let mut meter = Meter::default();
+    meter.estimated_prompt = request.for_planner().prompt_tokens();
+    meter.model = request
+        .model()
+        .map(|name| match context.fleet.snapshot().is_listed(&name) {
+            true => name.into_owned(),
+            false => UNLISTED.to_owned(),
+        });
+    if let Some(open_request) = &mut open_request {
+        open_request.charge(meter.estimated_prompt);
+        if let Some((api, body)) = request
+            .api()
+            .filter(|_| request.streams)
+            .zip(request.json_mut())
+        {
+            meter.hides_usage = body.ask_for_usage(api);
+        }
+    }
+    meter.open_request = open_request;
+    meter
+}
+
+/// Leaves only the tenant's models in an answer to `/v1/models`.
+pub(super) fn hide_other_models(tenant: &Tenant, answer: &mut Answer) {
+    let list = answer.body().whole().map(serde_json::from_slice::<Value>);
+    let Some(Ok(mut list)) = list.filter(|_| tenant.is_limited_to_some_models()) else {
+        return;
+    };
+    if let Some(Value::Array(models)) = list.get_mut("data") {
+        models.retain(|model| tenant.may_use(model["id"].as_str()));
+        answer.headers_mut().remove(CONTENT_LENGTH);
+        *answer.body_mut() = Bytes::from(list.to_string()).into();
+    }
+}

@@ -1,0 +1,27 @@
+//! Keeps a policy from filling one slot beyond `--max-prefill-backlog-tokens` while another has room.
+
+use super::{Placement, Reason, candidates::Candidates};
+use crate::fleet::Slot;
+
+/// A slot that has the request's prefix or session may take this many backlogs. Otherwise a busy fleet
+/// would give each request to whichever slot had room first, and lose most of its cache hits.
+const BACKLOGS_WITH_AFFINITY: u64 = 2;
+
+/// The slot to use instead, if the chosen one is too full.
+pub(super) fn spill<'a>(
+    chosen: &Placement,
+    candidates: Candidates<'a>,
+    limit: u64,
+) -> Option<&'a Slot> {
+    let has_affinity = chosen.cached > 0 || matches!(chosen.reason, Reason::Hash | Reason::Session);
+    let allowed = if has_affinity {
+        BACKLOGS_WITH_AFFINITY * limit
+    } else {
+        limit
+    };
+    if chosen.slot.load.backlog() < allowed {
+        return None;
+    }
+    let emptiest = candidates.iter().min_by_key(|slot| slot.load.backlog());
+    emptiest.filter(|slot| slot.load.backlog() < limit)
+}

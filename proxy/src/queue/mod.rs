@@ -1,0 +1,15 @@
+//! Holds requests back while the slots that suit them have enough to compute. Inside a worker's own
+//! queue, nothing could reorder them.
+//!
+//! Requests for the same slots wait in one *pool*, which has a *lane* for each tenant. `pool.rs`
+//! says who is next, counting the requests that wait at other daemons. `wait.rs` does the waiting.
+
+mod pool;
+#[cfg(test)]
+mod tests;
+mod wait;
+
+pub(crate) use self::{
+    pool::LaneReport,
+    wait::{Queue, Ticket},
+};

@@ -1,0 +1,248 @@
+//! Orders the requests that wait for one set of slots, by priority and then by start-time fair queueing.
+//!
+//! Each lane has a *tag*, which its requests advance by their tokens divided by its weight. The
+//! lowest tag goes next. A *clock* follows the tags, so that an idle lane saves up no credit. Tags and
+//! clocks only rise, so daemons agree on them by keeping the highest that they have heard.
+
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{sync::Notify, time::Instant};
+
+/// How far one token at weight 1 advances a tag. This keeps whole numbers exact enough at any weight.
+const TAG_PER_TOKEN: f64 = 1024.0;
+/// Room is left to peers' requests for only this long, so that a peer that hangs holds nobody up.
+pub(super) const LEAVE_ROOM_FOR: Duration = Duration::from_millis(50);
+/// A peer's requests are forgotten unless it has repeated them within this time, and so is an empty lane.
+pub(super) const FORGET_AFTER: Duration = Duration::from_secs(5);
+
+/// A tenant whose priority changes starts a new lane, because each priority has its own clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct LaneKey {
+    pub tenant: u64,
+    pub priority: i16,
+}
+
+/// What a daemon tells its peers about one lane.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct LaneReport {
+    pub pool: u64,
+    pub tenant: u64,
+    pub priority: i16,
+    /// How many of the sender's requests are in the lane, and how long the first has waited.
+    pub waiting: u32,
+    pub waited_micros: u32,
+    pub tag: u64,
+    pub clock: u64,
+}
+
+pub(super) struct Waiter {
+    pub arrived: Instant,
+    pub wake: Notify,
+}
+
+struct Lane {
+    tag: u64,
+    own: VecDeque<Arc<Waiter>>,
+    /// The key is the peer's process.
+    peers: HashMap<u64, PeerWaiters>,
+    last_used: Instant,
+    is_unreported: bool,
+}
+
+struct PeerWaiters {
+    count: u32,
+    first_arrived: Instant,
+    heard: Instant,
+}
+
+/// The lowest goes first.
+type Rank = (Reverse<i16>, u64, Instant);
+
+#[derive(Default)]
+pub(super) struct Pool {
+    lanes: HashMap<LaneKey, Lane>,
+    clocks: HashMap<i16, u64>,
+    /// A request has its turn, but its load is not on a slot yet.
+    is_placing: bool,
+    /// Since when every look has found room.
+    room_since: Option<Instant>,
+}
+
+impl Pool {
+    fn lane(&mut self, key: LaneKey, now: Instant) -> &mut Lane {
+        let lane = self.lanes.entry(key).or_insert_with(|| Lane {
+            tag: 0,
+            own: VecDeque::new(),
+            peers: HashMap::new(),
+            last_used: now,
+            is_unreported: false,
+        });
+        lane.last_used = now;
+        lane
+    }
+
+    fn clock(&self, key: LaneKey) -> u64 {
+        self.clocks.get(&key.priority).copied().unwrap_or(0)
+    }
+
+    fn rank(&self, key: LaneKey, lane: &Lane, arrived: Instant) -> Rank {
+        (
+            Reverse(key.priority),
+            lane.tag.max(self.clock(key)),
+            arrived,
+        )
+    }
+
+    /// The first of this daemon's requests.
+    fn head(&self) -> Option<(Rank, &Arc<Waiter>)> {
+        let heads = self.lanes.iter().filter_map(|(&key, lane)| {
+            let waiter = lane.own.front()?;
+            Some((self.rank(key, lane, waiter.arrived), waiter))
+        });
+        heads.min_by_key(|&(rank, _)| rank)
+    }
+
+    /// The request that is to look for room.
+    pub fn next(&self) -> Option<&Arc<Waiter>> {
+        self.head()
+            .filter(|_| !self.is_placing)
+            .map(|(_, waiter)| waiter)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        (self.lanes.values()).all(|lane| lane.own.is_empty() && lane.peers.is_empty())
+    }
+
+    pub fn enter(&mut self, key: LaneKey, waiter: Arc<Waiter>) {
+        let lane = self.lane(key, waiter.arrived);
+        lane.own.push_back(waiter);
+        lane.is_unreported = true;
+    }
+
+    /// Gives the next request its turn, if `room` slots are enough for it and for the peers' requests
+    /// that go before it.
+    pub fn take_turn(&mut self, room: usize, now: Instant) -> bool {
+        self.room_since = (room > 0).then(|| self.room_since.unwrap_or(now));
+        let is_unused = self
+            .room_since
+            .is_some_and(|since| now - since >= LEAVE_ROOM_FOR);
+        self.is_placing = is_unused || room as u64 > self.ahead_at_peers();
+        self.is_placing
+    }
+
+    /// At an equal priority, only the first of a peer's lane is sure to be ahead.
+    fn ahead_at_peers(&self) -> u64 {
+        let Some((own, _)) = self.head() else {
+            return 0;
+        };
+        let mut ahead = 0;
+        for (&key, lane) in &self.lanes {
+            for peer in lane.peers.values() {
+                ahead += match self.rank(key, lane, peer.first_arrived) {
+                    (priority, ..) if priority < own.0 => peer.count.into(),
+                    rank => u64::from(rank < own),
+                };
+            }
+        }
+        ahead
+    }
+
+    /// Ends the turn of one of the lane's requests. `cost` is its tokens divided by its weight.
+    pub fn end_turn(&mut self, key: LaneKey, cost: f64, now: Instant) {
+        let clock = self.clock(key);
+        let lane = self.lane(key, now);
+        let start = lane.tag.max(clock);
+        lane.tag = start.saturating_add((cost * TAG_PER_TOKEN) as u64);
+        self.clocks.insert(key.priority, start);
+        self.is_placing = false;
+    }
+
+    pub fn leave(&mut self, key: LaneKey, waiter: &Arc<Waiter>, now: Instant) {
+        let lane = self.lane(key, now);
+        let place = lane.own.iter().position(|other| Arc::ptr_eq(other, waiter));
+        place.map(|place| lane.own.remove(place));
+        lane.is_unreported = true;
+        if self.head().is_none() {
+            self.room_since = None;
+        }
+    }
+
+    pub fn hear(&mut self, process: u64, report: LaneReport, now: Instant) {
+        let (tenant, priority) = (report.tenant, report.priority);
+        let clock = self.clocks.entry(priority).or_default();
+        *clock = report.clock.max(*clock);
+        let lane = self.lane(LaneKey { tenant, priority }, now);
+        lane.tag = lane.tag.max(report.tag);
+        lane.peers.remove(&process);
+        if report.waiting > 0 {
+            let waited = Duration::from_micros(report.waited_micros.into());
+            let waiters = PeerWaiters {
+                count: report.waiting,
+                first_arrived: now.checked_sub(waited).unwrap_or(now),
+                heard: now,
+            };
+            lane.peers.insert(process, waiters);
+        }
+    }
+
+    pub fn forget_peer(&mut self, process: u64) {
+        for lane in self.lanes.values_mut() {
+            lane.peers.remove(&process);
+        }
+    }
+
+    /// Forgets silent peers and unused lanes.
+    pub fn expire(&mut self, now: Instant) {
+        self.lanes.retain(|_, lane| {
+            lane.peers.retain(|_, peer| now - peer.heard < FORGET_AFTER);
+            !lane.own.is_empty() || now - lane.last_used < FORGET_AFTER
+        });
+        let lanes = &self.lanes;
+        (self.clocks).retain(|&priority, _| lanes.keys().any(|key| key.priority == priority));
+    }
+
+    pub fn lane_count(&self) -> usize {
+        self.lanes.len()
+    }
+
+    /// The lanes that have changed since the last call. `pool` is this pool's key.
+    pub fn take_changes(&mut self, pool: u64, now: Instant) -> Vec<LaneReport> {
+        let changed = self.reports(pool, now, |lane| lane.is_unreported);
+        (self.lanes.values_mut()).for_each(|lane| lane.is_unreported = false);
+        changed
+    }
+
+    /// The lanes in which this daemon has requests.
+    pub fn occupied_lanes(&self, pool: u64, now: Instant) -> Vec<LaneReport> {
+        self.reports(pool, now, |lane| !lane.own.is_empty())
+    }
+
+    fn reports(&self, pool: u64, now: Instant, is_wanted: fn(&Lane) -> bool) -> Vec<LaneReport> {
+        let report = |(&key, lane): (&LaneKey, &Lane)| {
+            let waited = lane.own.front().map(|first| now - first.arrived);
+            LaneReport {
+                pool,
+                tenant: key.tenant,
+                priority: key.priority,
+                waiting: lane.own.len() as u32,
+                waited_micros: (waited.unwrap_or_default().as_micros().try_into())
+                    .unwrap_or(u32::MAX),
+                tag: lane.tag,
+                clock: self.clock(key),
+            }
+        };
+        let lanes = self.lanes.iter().filter(|(_, lane)| is_wanted(lane));
+        lanes.map(report).collect()
+    }
+
+    /// How many of a tenant's requests wait here.
+    pub fn waiting(&self, tenant: u64) -> usize {
+        let lanes = self.lanes.iter().filter(|(key, _)| key.tenant == tenant);
+        lanes.map(|(_, lane)| lane.own.len()).sum()
+    }
+}

@@ -1,0 +1,100 @@
+//! Takes a request from its head to its route, whichever version of HTTP it came in.
+
+use std::{net::IpAddr, sync::Arc};
+
+use hyper::{
+    Request, Response, Version,
+    body::Incoming,
+    header::{CONNECTION, HeaderValue, ORIGIN},
+    http::request::Parts,
+};
+
+use super::{
+    auth, cors, local,
+    routes::{self, Handler, Match},
+    shard::Shard,
+};
+use crate::{
+    error::Error,
+    exchange::{Caller, ClientBody, Exchange, Upload, headers::REQUEST_ID},
+    tenants::Tenant,
+};
+
+pub(super) const MAX_HEAD: usize = 64 << 10;
+
+/// Answers one request.
+pub(super) async fn handle(
+    shard: &Shard,
+    peer: IpAddr,
+    request: Request<Incoming>,
+) -> Response<ClientBody> {
+    let (server, config) = (&shard.server, &shard.server.config);
+    let (mut head, body) = request.into_parts();
+    let (mut upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
+    // These values are copied, so that a stream does not keep hyper's read buffer alive through them.
+    let copy = |name| HeaderValue::from_bytes(head.headers.get(name)?.as_bytes()).ok();
+    let client_id = config.serving.request_id_headers.iter().find_map(copy);
+    let origin = copy(&ORIGIN);
+
+    routes::strip_final_slash(&mut head.uri);
+    let found = routes::find(&head.method, head.uri.path(), &config.routing.pass_route);
+    let route = found.as_ref().map_or("unknown", |found| found.route.name);
+    let request_id = client_id.clone();
+    let mut exchange = Exchange::begin(shard.context.clone(), route, Caller { peer, request_id });
+
+    let mut response = if let Some(preflight) = cors::preflight(&head) {
+        exchange.respond_locally(Ok(preflight))
+    } else {
+        let allowed = found.and_then(|found| {
+            exchange.set_tenant(authorize(shard, peer, &found, &mut head)?);
+            Ok((found.handler(), found.variable))
+        });
+        match allowed {
+            Ok((Handler::Forward(_), _)) if server.is_terminating() => {
+                let error = Error::Unavailable("the proxy is shutting down".into());
+                exchange.respond_locally(Err(error))
+            }
+            Ok((Handler::Forward(how), _)) => exchange.forward(how, head, &mut upload).await,
+            Ok((Handler::Local(route), variable)) => {
+                let answer = local::answer(shard, route, &variable, &head, &mut upload);
+                exchange.respond_locally(Box::pin(answer).await)
+            }
+            Err(error) => exchange.respond_locally(Err(error)),
+        }
+    };
+
+    let headers = response.headers_mut();
+    if let Some(client_id) = client_id {
+        headers.insert(REQUEST_ID, client_id);
+    }
+    if let Some(origin) = origin {
+        cors::add_headers(&config.serving.cors_allowed_origins, &origin, headers);
+    }
+    if is_http1 && (upload.has_unread_bytes() || server.is_closing_connections()) {
+        headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+/// Checks that the caller may use the route. Returns its tenant, if any flag needs tenants.
+fn authorize(
+    shard: &Shard,
+    peer: IpAddr,
+    found: &Match,
+    head: &mut Parts,
+) -> Result<Option<Arc<Tenant>>, Error> {
+    let (server, Some(level)) = (&shard.server, found.access_level()) else {
+        return Ok(None);
+    };
+    let tenants = server
+        .exchanges
+        .tenants
+        .as_ref()
+        .map(|tenants| tenants.current());
+    let rules = auth::Rules {
+        config: &server.config,
+        keys: &server.credentials.for_clients.load().keys,
+        tenants: tenants.as_ref().map(|directory| &***directory),
+    };
+    rules.check(level, peer, &mut head.headers)
+}

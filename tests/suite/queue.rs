@@ -1,0 +1,221 @@
+//! Requests that wait in the proxy for a slot with room.
+
+use tokio::net::TcpStream;
+
+use crate::{peers::Fleet, support::*, tenants::TenantsFile};
+
+/// Each tenant's key is its name.
+const TENANTS: &str = "
+    [tenants.a]\nkeys = ['a']\nweight = 3
+    [tenants.b]\nkeys = ['b']
+    [tenants.c]\nkeys = ['c']\npriority = 1\nmax_queued_requests = 2";
+/// A slot then takes one request at a time, so the order of its legs is that of the queue.
+const ONE_AT_A_TIME: &str = "--max-prefill-backlog-tokens 1";
+const QUEUED: &str = "pdproxy_tenant_queued_requests";
+
+/// Sends a request whose prompt begins with its tenant's name. Its client leaves when the result is dropped.
+async fn send(proxy: &Proxy, tenant: &str, tokens: usize) -> TcpStream {
+    let prompt = format!("{tenant}{:1$x}", fastrand::u64(..), 4 * tokens);
+    let body = json!({"prompt": prompt, "max_tokens": 1}).to_string();
+    let headers = format!(
+        "x-api-key: {tenant}\r\nconnection: close\r\ncontent-length: {}",
+        body.len()
+    );
+    raw(
+        proxy.ports.clients,
+        format!("{COMPLETIONS} HTTP/1.1\r\n{headers}\r\n\r\n{body}"),
+    )
+    .await
+}
+
+async fn enqueue(proxy: &Proxy, tenant: &str, count: usize, tokens: usize) -> Vec<TcpStream> {
+    let (series, mut clients) = (format!("{QUEUED} tenant={tenant}"), Vec::new());
+    for _ in 0..count {
+        clients.push(send(proxy, tenant, tokens).await);
+    }
+    proxy.until_metric(&series, count as f64).await;
+    clients
+}
+
+/// Keeps the worker's slot full until the result is dropped.
+async fn block(proxy: &Proxy, sim: &Sim) -> TcpStream {
+    sim.fail_once(Fault::StallBeforeHeaders);
+    let client = send(proxy, "b", 10).await;
+    until_legs(sim, 1).await;
+    client
+}
+
+async fn assert_served(clients: impl IntoIterator<Item = Vec<TcpStream>>) {
+    for client in clients.into_iter().flatten() {
+        let answer = until_closed(client).await;
+        assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+    }
+}
+
+/// The tenants of the worker's legs after the blocking one.
+fn order(sim: &Sim) -> String {
+    let tenant = |leg: &Leg| leg.json()["prompt"].as_str().unwrap()[..1].to_owned();
+    legs(sim)[1..].iter().map(tenant).collect()
+}
+
+#[tokio::test]
+async fn priority_goes_first_and_equals_share_by_weight_in_tokens() {
+    let file = TenantsFile::new(TENANTS);
+    let cluster = pair(Mode::NixlPull, &format!("{} {ONE_AT_A_TIME}", file.flag())).await;
+    let (proxy, prefill) = (&cluster.proxy, &cluster.prefill[0]);
+    let blocker = block(proxy, prefill).await;
+    let clients = [
+        enqueue(proxy, "b", 8, 100).await,
+        enqueue(proxy, "a", 6, 200).await,
+        enqueue(proxy, "c", 2, 5000).await,
+    ];
+    assert_eq!(legs(prefill).len(), 1);
+    drop(blocker);
+    assert_served(clients).await;
+    // With three times the weight and twice the tokens, `a` gets three turns for two.
+    let order = order(prefill);
+    assert!(
+        order.starts_with("cc") && order[2..12].matches('a').count() == 6,
+        "{order}"
+    );
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn each_tenants_queue_is_bounded_and_a_client_that_leaves_frees_its_place() {
+    let file = TenantsFile::new(TENANTS);
+    let cluster = pair(
+        Mode::NixlPull,
+        &format!("{} {ONE_AT_A_TIME} --queue-size 1", file.flag()),
+    )
+    .await;
+    let proxy = &cluster.proxy;
+    let blocker = block(proxy, &cluster.prefill[0]).await;
+    let (mut full, other) = (
+        enqueue(proxy, "c", 2, 10).await,
+        enqueue(proxy, "a", 1, 10).await,
+    );
+    for tenant in ["a", "c"] {
+        let refusal = until_closed(send(proxy, tenant, 10).await).await;
+        assert!(
+            ["HTTP/1.1 429", "retry-after: 1", "queue is full"]
+                .iter()
+                .all(|part| refusal.contains(part)),
+            "{refusal}"
+        );
+    }
+    let list = r#"{"prompt":["a","b"]}"#;
+    proxy
+        .send(COMPLETIONS, &[("x-api-key", "a")], list)
+        .await
+        .error(429)
+        .await;
+    let models = proxy
+        .send("GET /v1/models", &[("x-api-key", "a")], "")
+        .await;
+    assert_eq!(models.status, 200);
+
+    full.pop();
+    proxy.until_metric(&format!("{QUEUED} tenant=c"), 1.0).await;
+    full.push(send(proxy, "c", 10).await);
+    proxy.until_metric(&format!("{QUEUED} tenant=c"), 2.0).await;
+    drop(blocker);
+    assert_served([full, other]).await;
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn a_wait_has_a_limit_and_ends_when_the_last_slot_goes() {
+    for (flags, drains, expected) in [
+        ("--queue-timeout-secs 0.2", false, "--queue-timeout-secs"),
+        ("", true, "no healthy prefill"),
+    ] {
+        let cluster = pair(Mode::NixlPull, &format!("{ONE_AT_A_TIME} {flags}")).await;
+        let _blocker = block(&cluster.proxy, &cluster.prefill[0]).await;
+        let client = send(&cluster.proxy, "a", 10).await;
+        if drains {
+            cluster.proxy.until_metric(QUEUED, 1.0).await;
+            let path = path_of(&cluster.prefill[0]);
+            edit(&cluster.proxy, &format!("POST {path}/drain"), Value::Null).await;
+        }
+        let answer = until_closed(client).await;
+        assert!(answer.contains(expected), "{answer}");
+    }
+}
+
+#[tokio::test]
+async fn a_full_slot_gets_nothing_while_another_has_room() {
+    let cluster = cluster(Mode::NixlPull, &["", ""], &[""], ONE_AT_A_TIME).await;
+    cluster
+        .prefill
+        .iter()
+        .for_each(|sim| sim.fail_once(Fault::StallBeforeHeaders));
+    let _blocker = send(&cluster.proxy, "b", 10).await;
+    eventually("one slot is full", async || {
+        leg_count(&cluster.prefill) == 1
+    })
+    .await;
+    let (full, free): (Vec<_>, Vec<_>) =
+        cluster.prefill.iter().partition(|sim| legs(sim).len() == 1);
+    free[0].heal();
+    for _ in 0..4 {
+        cluster.assert_serves(Api::Chat, true).await;
+    }
+    assert_eq!([full[0], free[0]].map(|sim| legs(sim).len()), [1, 4]);
+}
+
+#[tokio::test]
+async fn one_models_queue_does_not_hold_up_anothers() {
+    let models = &["", "--model other"];
+    let cluster = cluster(Mode::NixlPull, models, models, ONE_AT_A_TIME).await;
+    for sim in cluster.workers() {
+        until_entry(&cluster.proxy, sim, "model_id", &*sim.config.model).await;
+    }
+    cluster.prefill[0].fail_once(Fault::StallBeforeHeaders);
+    let _clients = [
+        begin(&cluster.proxy, 1, true).await,
+        begin(&cluster.proxy, 1, true).await,
+    ];
+    cluster.proxy.until_metric(QUEUED, 1.0).await;
+    let body = json!({"prompt": "hello", "model": "other"});
+    assert_eq!(
+        cluster.proxy.post("/v1/completions", &body).await.status,
+        200
+    );
+    assert_eq!(cluster.proxy.metric(QUEUED).await, 1.0);
+}
+
+#[tokio::test]
+async fn a_daemon_counts_the_backlog_of_others_and_leaves_room_to_their_higher_priority() {
+    let file = TenantsFile::new(TENANTS);
+    let fleet = Fleet::new(&format!("{} {ONE_AT_A_TIME}", file.flag()));
+    let (a, b) = fleet.two_daemons().await;
+    let mut blockers = Vec::new();
+    for sim in &fleet.prefill {
+        sim.fail_once(Fault::StallBeforeHeaders);
+        blockers.push(send(&a, "b", 10).await);
+    }
+    eventually("the other daemon sees every slot full", async || {
+        let backlogs = b.metrics().await.values("pdproxy_slot_backlog_tokens");
+        backlogs.iter().all(|&tokens| tokens > 0.0)
+    })
+    .await;
+    let clients = [
+        enqueue(&b, "b", 6, 100).await,
+        enqueue(&a, "c", 2, 100).await,
+    ];
+    assert_eq!(leg_count(&fleet.prefill), 4);
+
+    // Hints come in order, so a later one shows that the daemon knows of the other's queue.
+    let heard = b.metric("pdproxy_hints_received_total").await;
+    eventually("hints are repeated", async || {
+        b.metric("pdproxy_hints_received_total").await > heard + 5.0
+    })
+    .await;
+    blockers.pop();
+    assert_served(clients).await;
+    assert_eq!(
+        fleet.prefill.iter().map(order).collect::<String>(),
+        "ccbbbbbb"
+    );
+}
