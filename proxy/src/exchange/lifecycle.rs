@@ -129,7 +129,7 @@ impl Exchange {
         self.request = Some(request.clone());
         let result = self.get_answer(request).await;
         self.end_transfer();
-        (self.request, self.ticket) = (None, None);
+        self.request = None;
         result
     }
 
@@ -186,7 +186,12 @@ impl Exchange {
         loop {
             // An ejection or a new engine that a shard has just found must be in the snapshot.
             context.fleet.until_published().await;
-            let step = match self.plan(wanted) {
+            let planned = self.plan(wanted);
+            // Anything but an attempt may wait for workers, which must not hold up the queue.
+            if !matches!(planned, Ok(NextStep::Attempt(_))) {
+                self.ticket = None;
+            }
+            let step = match planned {
                 Ok(step) => step,
                 Err(error) => match model.filter(|_| replans == 0) {
                     Some(model)

@@ -26,7 +26,7 @@ use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     task::spawn_local,
-    time::{Instant, MissedTickBehavior, interval},
+    time::{Instant, MissedTickBehavior, interval_at},
 };
 
 use super::{
@@ -81,9 +81,10 @@ pub(super) async fn serve(
         .max_send_buf_size(MAX_UNSENT)
         .serve_connection(TokioIo::new(io), service);
 
-    let (mut connection, mut checks) = (pin!(connection), interval(CHECK_EVERY));
+    let (mut connection, opened, mut closing_since) = (pin!(connection), Instant::now(), None);
+    // A process that has been replaced may keep a port, and must serve its new clients for a moment.
+    let mut checks = interval_at(opened + CHECK_EVERY, CHECK_EVERY);
     checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (opened, mut closing_since) = (Instant::now(), None);
     loop {
         let now = tokio::select! {
             biased;

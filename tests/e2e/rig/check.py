@@ -28,6 +28,7 @@ import prompt_ids
 import restarts
 import resume
 import sequences
+import tenants
 from engines import RELEASE_SECONDS, BlocksHeld, Failure, Server, check_released
 
 Request = tuple[str, dict[str, Any]]  # path and body
@@ -44,7 +45,9 @@ REQUESTS: list[Request] = [
     ("/v1/completions", {**GREEDY, "prompt": PRICES}),
     ("/v1/chat/completions", {**GREEDY, "messages": QUESTION, "stream": True}),
 ]
-OTHER_RUNS = {run.NAME: run.check for run in (full_decode, kv_events, resume, parsers, prompt_ids)}
+OTHER_RUNS = {
+    run.NAME: run.check for run in (full_decode, kv_events, resume, parsers, prompt_ids, tenants)
+}
 CHECKS = (*engines.MODES, *OTHER_RUNS)
 
 LOAD_TESTERS = {

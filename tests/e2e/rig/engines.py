@@ -89,6 +89,7 @@ class Server:
     port: int
     process: subprocess.Popen[bytes]
     log: Path
+    api_key: str | None = None
 
     @property
     def url(self) -> str:
@@ -97,6 +98,8 @@ class Server:
     def request(self, path: str, body: Mapping[str, Any] | None = None) -> str:
         data = None if body is None else json.dumps(body).encode()
         headers = {} if body is None else {"content-type": "application/json"}
+        if self.api_key:
+            headers["x-api-key"] = self.api_key
         request = urllib.request.Request(self.url + path, data, headers)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=300) as response:
