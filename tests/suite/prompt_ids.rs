@@ -19,14 +19,21 @@ async fn ids_for(cluster: &Cluster, api: Api, body: &Value) -> Option<usize> {
 #[tokio::test]
 async fn ids_are_passed_for_a_long_prompt_with_serial_legs_and_a_recent_release() {
     let (long, old) = ("word".repeat(20_000), "--vllm-version 0.26.0");
-    for (mode, flags, prompt, is_passed) in [
-        (Mode::Read, "", &*long, true),
-        (Mode::NixlPull, "", &long, true),
-        (Mode::NixlPull, "", "short", false),
-        (Mode::NixlPull, old, &long, false),
-        (Mode::Write, "", &long, false),
+    for (mode, worker, flags, prompt, is_passed) in [
+        (Mode::Read, "", "", &*long, true),
+        (Mode::NixlPull, "", "", &long, true),
+        (Mode::NixlPull, "", "", "short", false),
+        (
+            Mode::NixlPull,
+            "",
+            "--pass-prompt-ids-from off",
+            &long,
+            false,
+        ),
+        (Mode::NixlPull, old, "", &long, false),
+        (Mode::Write, "", "", &long, false),
     ] {
-        let cluster = cluster(mode, &[flags], &[flags], "").await;
+        let cluster = cluster(mode, &[worker], &[worker], flags).await;
         for (api, tokens) in [(Api::Completions, 20_000), (Api::Chat, 20_001)] {
             let ids = ids_for(&cluster, api, &request_body(api, prompt, 3, true)).await;
             assert_eq!(ids, is_passed.then_some(tokens), "{mode:?} {flags} {api:?}");

@@ -51,6 +51,9 @@ pub(crate) struct Routing {
     /// Let a decode worker serve a request alone if it is estimated to lack fewer of the prompt's tokens than this
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub min_prefill_tokens: u64,
+    /// With serial legs, give decode the token ids of a prompt of this many tokens or more, so that it need not tokenize it again; or `off`
+    #[arg(long, value_name = "N", default_value = "16384", value_parser = super::values::count_or_off)]
+    pub pass_prompt_ids_from: u64,
     /// Hold a request in the proxy while every slot that suits it has this many prompt tokens to compute [default: no limit]
     #[arg(long, value_name = "N", value_parser = super::values::at_least_one)]
     pub max_prefill_backlog_tokens: Option<u32>,

@@ -130,6 +130,14 @@ pub(super) fn at_least_one(text: &str) -> Result<u32, &'static str> {
     count.ok_or("expected a whole number from 1 to 4294967295")
 }
 
+/// Parses a threshold, where `off` is one that nothing reaches.
+pub(super) fn count_or_off(text: &str) -> Result<u64, &'static str> {
+    match text.eq_ignore_ascii_case("off") {
+        true => Ok(u64::MAX),
+        false => text.parse().map_err(|_| "expected a whole number, or off"),
+    }
+}
+
 /// The limit on DP and TP sizes. It is larger than any size in use, and small enough that the proxy
 /// can keep a slot for each rank.
 pub(crate) const MAX_PARALLEL_SIZE: u16 = 1024;

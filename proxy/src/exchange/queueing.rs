@@ -25,12 +25,20 @@ pub(super) async fn wait_for_room(
         return Ok(None);
     };
     history.queued_for_group = suited.group;
+    let (pool, limit) = (suited.pool(&fleet.snapshot()), limit.into());
+    let room = || suited.with_room(&fleet.snapshot(), limit);
+    if queue.is_idle(pool) && room() > 0 {
+        return Ok(None);
+    }
     let _waiting = context
         .metrics
         .waiting
         .enter(Awaiting::Turn, record.arrived);
-    let pool = suited.pool(&fleet.snapshot());
-    let room = || suited.with_room(&fleet.snapshot(), limit.into());
+    let homes =
+        (shared.planner.router).homes_of(suited.slots(&fleet.snapshot()), &wanted.placement);
+    let suits_room = move || homes.is_empty() || homes.iter().any(|load| load.backlog() < limit);
     // A list of prompts was checked as a whole, and must not fail half-way for its own parts.
-    queue.wait(pool, tenant, !record.is_part, room).await
+    let ticket = queue.enter(pool, tenant, !record.is_part, suits_room)?;
+    ticket.until_turn(room).await?;
+    Ok(Some(ticket))
 }

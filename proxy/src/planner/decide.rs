@@ -23,8 +23,6 @@ const MAX_RESPONSE_ID: usize = 1024;
 const TOKENS_PER_SECOND: f64 = 10.0;
 /// With several choices, a shorter prompt costs decode less to compute than a hand-off would.
 const WARM_FROM_TOKENS: u64 = 256;
-/// A shorter prompt is tokenized in less time than it takes to pass its ids on.
-const PASS_IDS_FROM_TOKENS: u64 = 4096;
 
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
@@ -216,7 +214,7 @@ impl Decision<'_> {
         };
         let passes_ids = generation.gains_from_ids
             && order == Order::Serial
-            && self.request.prompt.tokens >= PASS_IDS_FROM_TOKENS
+            && self.request.prompt.tokens >= self.planner.config.routing.pass_prompt_ids_from
             && both
                 .iter()
                 .all(|slot| slot.member.capabilities.takes_prompt_ids);

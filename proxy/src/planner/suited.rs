@@ -49,7 +49,7 @@ impl<'a> Suited<'a> {
         })
     }
 
-    fn slots<'s>(&self, snapshot: &'s Snapshot) -> &'s SlotSet {
+    pub fn slots<'s>(&self, snapshot: &'s Snapshot) -> &'s SlotSet {
         let eligible = snapshot.eligible_for(self.model);
         let group = (eligible.groups.iter()).find(|group| Some(group.hash) == self.group);
         match (group, self.are_prefill) {

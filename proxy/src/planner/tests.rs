@@ -242,7 +242,7 @@ fn a_long_prompt_is_handed_off_for_several_choices_and_tokenized_once() {
     for (tokens, workers, generation, expected) in table {
         let case = Case {
             tokens,
-            ..Case::new("", workers)
+            ..Case::new("--pass-prompt-ids-from 4096", workers)
         };
         let plan = case.plan(Need::Generation(generation));
         assert_eq!(plan, expected, "{tokens} {workers}");

@@ -3,8 +3,8 @@
 use super::{Placement, Reason, candidates::Candidates};
 use crate::fleet::Slot;
 
-/// A slot that has the request's prefix or session may take this many backlogs. Otherwise a busy fleet
-/// would give each request to whichever slot had room first, and lose most of its cache hits.
+/// A slot that has the request's prefix or session may take this many backlogs. Waiting a little
+/// longer there is cheaper than computing the prompt again.
 const BACKLOGS_WITH_AFFINITY: u64 = 2;
 
 /// The slot to use instead, if the chosen one is too full.

@@ -1,7 +1,7 @@
 //! The `cache_aware` policy takes the slot with the shortest expected wait. That wait is the work that
 //! the slot already has, plus the part of the prompt that is not in its prefix cache.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{
     Placement, PlacementRequest, Reason,
@@ -13,13 +13,15 @@ use super::{
 };
 use crate::{
     config::Routing,
-    fleet::{Now, Slot, SlotSet},
+    fleet::{Load, Now, Slot, SlotSet},
 };
 
 /// The most slots that are looked up one by one for a widespread prefix.
 const MAX_LOOKUPS: usize = 16;
 /// The value of `SlotSet::busy_share` when every slot is busy.
 const ALL_BUSY: u32 = 1 << 16;
+/// A queued request waits for a slot with its prefix only if that saves at least this fraction of the prompt.
+const WORTH_WAITING_FOR: u64 = 8;
 const WEIGHT_SCALE: u64 = 16;
 const MAX_WEIGHT: u64 = 8;
 
@@ -160,6 +162,25 @@ impl CacheAware {
             .map(|slot| matches.cached(&slot.load).worth)
             .max()
             .unwrap_or(0)
+    }
+
+    pub fn homes_of(
+        &self,
+        flags: &Routing,
+        set: &SlotSet,
+        request: &PlacementRequest<'_>,
+    ) -> Vec<Arc<Load>> {
+        let matches = Matches::find(&self.index, flags, request.prefixes());
+        let cached = |slot: &Slot| matches.cached(&slot.load).worth;
+        let listed: Vec<_> = listed_slots(set, &matches)
+            .map(|slot| (slot, cached(slot)))
+            .collect();
+        let most = listed.iter().map(|&(_, cached)| cached).max().unwrap_or(0);
+        let margin = request.prompt.tokens / WORTH_WAITING_FOR;
+        let anywhere = matches.widespread.map_or(0, |prefix| prefix.tokens);
+        let is_home = |cached: u64| most > anywhere + margin && cached + margin >= most;
+        let homes = listed.into_iter().filter(|&(_, cached)| is_home(cached));
+        homes.map(|(slot, _)| slot.load.clone()).collect()
     }
 }
 

@@ -1,6 +1,9 @@
 //! Passes each choice to the policy that the flags name for the slots' role.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use tokio::sync::mpsc;
 
@@ -17,7 +20,7 @@ use super::{
 };
 use crate::{
     config::{PolicyName, Routing},
-    fleet::{PrefixCache, Slot, SlotSet, Worker, WorkerId},
+    fleet::{Load, PrefixCache, Slot, SlotSet, Worker, WorkerId},
     hash,
     role::Role,
 };
@@ -141,6 +144,15 @@ impl Router {
     /// The most of the prompt that any of these slots is known to have.
     pub fn most_cached(&self, set: &SlotSet, request: &PlacementRequest<'_>) -> u64 {
         self.cache_aware.most_cached(&self.flags, set, request)
+    }
+
+    /// The few slots that have the most of the prompt. It is empty if one slot is as good as another.
+    pub fn homes_of(&self, set: &SlotSet, request: &PlacementRequest<'_>) -> Vec<Arc<Load>> {
+        let role = set.slots.first().map(|slot| slot.worker().spec.role);
+        match role.map(|role| self.flags.policy(role)) {
+            Some(PolicyName::CacheAware) => self.cache_aware.homes_of(&self.flags, set, request),
+            _ => Vec::new(),
+        }
     }
 
     /// Call this when a worker of this role turns out to publish KV events.

@@ -7,7 +7,10 @@
 use std::{
     cmp::Reverse,
     collections::{HashMap, VecDeque},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -19,6 +22,9 @@ const TAG_PER_TOKEN: f64 = 1024.0;
 pub(super) const LEAVE_ROOM_FOR: Duration = Duration::from_millis(50);
 /// A peer's requests are forgotten unless it has repeated them within this time, and so is an empty lane.
 pub(super) const FORGET_AFTER: Duration = Duration::from_secs(5);
+
+/// How far into a lane a request is sought that suits the slots with room, and how often one may be passed over.
+pub(super) const LOOK_AHEAD: usize = 64;
 
 /// A tenant whose priority changes starts a new lane, because each priority has its own clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,8 +47,29 @@ pub(crate) struct LaneReport {
 }
 
 pub(super) struct Waiter {
-    pub arrived: Instant,
+    arrived: Instant,
+    /// False while the slots that have its prefix are all full.
+    suits_room: Box<dyn Fn() -> bool + Send + Sync>,
+    times_passed_over: AtomicUsize,
+    has_turn: AtomicBool,
     pub wake: Notify,
+}
+
+impl Waiter {
+    pub fn new(suits_room: impl Fn() -> bool + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self {
+            arrived: Instant::now(),
+            suits_room: Box::new(suits_room),
+            times_passed_over: AtomicUsize::new(0),
+            has_turn: AtomicBool::new(false),
+            wake: Notify::new(),
+        })
+    }
+
+    /// This changes only while its pool is locked.
+    pub fn has_turn(&self) -> bool {
+        self.has_turn.load(Relaxed)
+    }
 }
 
 struct Lane {
@@ -52,6 +79,25 @@ struct Lane {
     peers: HashMap<u64, PeerWaiters>,
     last_used: Instant,
     is_unreported: bool,
+}
+
+impl Lane {
+    /// Giving room to whoever is first would scatter every prefix over all slots.
+    fn choose(&self) -> &Waiter {
+        let may_go = |waiter: &Arc<Waiter>| {
+            waiter.times_passed_over.load(Relaxed) >= LOOK_AHEAD || (waiter.suits_room)()
+        };
+        let place = self
+            .own
+            .iter()
+            .take(LOOK_AHEAD)
+            .position(may_go)
+            .unwrap_or(0);
+        for waiter in self.own.range(..place) {
+            waiter.times_passed_over.fetch_add(1, Relaxed);
+        }
+        &self.own[place]
+    }
 }
 
 struct PeerWaiters {
@@ -98,20 +144,18 @@ impl Pool {
         )
     }
 
-    /// The first of this daemon's requests.
-    fn head(&self) -> Option<(Rank, &Arc<Waiter>)> {
-        let heads = self.lanes.iter().filter_map(|(&key, lane)| {
-            let waiter = lane.own.front()?;
-            Some((self.rank(key, lane, waiter.arrived), waiter))
+    /// The lane of this daemon's first request.
+    fn first_lane(&self) -> Option<(Rank, &Lane)> {
+        let ranked = self.lanes.iter().filter_map(|(&key, lane)| {
+            Some((self.rank(key, lane, lane.own.front()?.arrived), lane))
         });
-        heads.min_by_key(|&(rank, _)| rank)
+        ranked.min_by_key(|&(rank, _)| rank)
     }
 
     /// The request that is to look for room.
     pub fn next(&self) -> Option<&Arc<Waiter>> {
-        self.head()
-            .filter(|_| !self.is_placing)
-            .map(|(_, waiter)| waiter)
+        let (_, lane) = self.first_lane().filter(|_| !self.is_placing)?;
+        lane.own.front()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -124,22 +168,25 @@ impl Pool {
         lane.is_unreported = true;
     }
 
-    /// Gives the next request its turn, if `room` slots are enough for it and for the peers' requests
-    /// that go before it.
-    pub fn take_turn(&mut self, room: usize, now: Instant) -> bool {
+    /// Gives a request of the first lane its turn, if `room` slots are enough for it and for the peers'
+    /// requests that go before it.
+    pub fn offer_room(&mut self, room: usize, now: Instant) {
         self.room_since = (room > 0).then(|| self.room_since.unwrap_or(now));
         let is_unused = self
             .room_since
             .is_some_and(|since| now - since >= LEAVE_ROOM_FOR);
-        self.is_placing = is_unused || room as u64 > self.ahead_at_peers();
-        self.is_placing
+        if let Some((rank, lane)) = self.first_lane()
+            && (is_unused || room as u64 > self.ahead_at_peers(rank))
+        {
+            let waiter = lane.choose();
+            waiter.has_turn.store(true, Relaxed);
+            waiter.wake.notify_one();
+            self.is_placing = true;
+        }
     }
 
     /// At an equal priority, only the first of a peer's lane is sure to be ahead.
-    fn ahead_at_peers(&self) -> u64 {
-        let Some((own, _)) = self.head() else {
-            return 0;
-        };
+    fn ahead_at_peers(&self, own: Rank) -> u64 {
         let mut ahead = 0;
         for (&key, lane) in &self.lanes {
             for peer in lane.peers.values() {
@@ -167,7 +214,7 @@ impl Pool {
         let place = lane.own.iter().position(|other| Arc::ptr_eq(other, waiter));
         place.map(|place| lane.own.remove(place));
         lane.is_unreported = true;
-        if self.head().is_none() {
+        if self.first_lane().is_none() {
             self.room_since = None;
         }
     }

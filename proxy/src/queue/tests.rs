@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use tokio::{sync::Notify, time::Instant};
+use tokio::time::Instant;
 
-use super::pool::{FORGET_AFTER, LEAVE_ROOM_FOR, LaneKey, Pool, Waiter};
+use super::pool::{FORGET_AFTER, LEAVE_ROOM_FOR, LOOK_AHEAD, LaneKey, Pool, Waiter};
 
 struct Request {
     lane: LaneKey,
@@ -23,8 +23,7 @@ impl Daemon {
         let tenant = tenant.into();
         let lane = LaneKey { tenant, priority };
         for _ in 0..count {
-            let (arrived, wake) = (Instant::now(), Notify::new());
-            let waiter = Arc::new(Waiter { arrived, wake });
+            let waiter = Waiter::new(|| true);
             self.pool.enter(lane, waiter.clone());
             self.requests.push(Request { lane, cost, waiter });
         }
@@ -32,13 +31,15 @@ impl Daemon {
 
     /// The tenant that gets a turn, if one does.
     fn offer(&mut self, room: usize, now: Instant) -> Option<char> {
-        let next = self.pool.next()?.clone();
-        self.pool.take_turn(room, now).then_some(())?;
+        self.pool.offer_room(room, now);
+        let place = self
+            .requests
+            .iter()
+            .position(|request| request.waiter.has_turn())?;
         assert!(self.pool.next().is_none(), "one turn at a time");
-        let is_next = |request: &&Request| Arc::ptr_eq(&request.waiter, &next);
-        let request = self.requests.iter().find(is_next).unwrap();
+        let request = self.requests.remove(place);
         self.pool.end_turn(request.lane, request.cost, now);
-        self.pool.leave(request.lane, &next, now);
+        self.pool.leave(request.lane, &request.waiter, now);
         char::from_u32(request.lane.tenant as u32)
     }
 
@@ -107,4 +108,19 @@ fn room_is_left_for_a_peers_better_requests_but_not_for_long() {
     );
     own.pool.expire(now + FORGET_AFTER);
     assert_eq!((own.offer(1, later), own.pool.lane_count()), (Some('b'), 1));
+}
+
+#[test]
+fn a_request_whose_slots_are_full_is_passed_over_but_only_so_often_and_never_for_nobody() {
+    for (others, expected) in [(0, 0), (3, 3), (2 * LOOK_AHEAD, LOOK_AHEAD)] {
+        let (mut daemon, waiter, tenant) = (Daemon::default(), Waiter::new(|| false), 'a'.into());
+        let lane = LaneKey {
+            tenant,
+            priority: 0,
+        };
+        daemon.pool.enter(lane, waiter.clone());
+        daemon.add(others, 'a', 0, 1.0);
+        let turns = std::iter::from_fn(|| daemon.offer(1, Instant::now())).count();
+        assert_eq!((turns, waiter.has_turn()), (expected, true));
+    }
 }

@@ -41,8 +41,8 @@ pub(crate) struct Ticket {
     lane: LaneKey,
     weight: f64,
     waiter: Arc<Waiter>,
-    /// Present during its turn: the tokens that it counts as.
-    tokens: Option<u64>,
+    /// What its turn counts as.
+    tokens: u64,
 }
 
 impl Queue {
@@ -55,23 +55,9 @@ impl Queue {
         })
     }
 
-    /// Waits for a turn at the slots of `pool`. `room` counts those that can take a request. Returns
-    /// `None` if there was no need to wait. Unless `is_bounded`, it enters even a full queue.
-    pub async fn wait(
-        self: &Arc<Self>,
-        pool: u64,
-        tenant: &Tenant,
-        is_bounded: bool,
-        room: impl Fn() -> usize,
-    ) -> Result<Option<Box<Ticket>>, Error> {
-        let is_idle = lock(&self.pools).get(&pool).is_none_or(Pool::is_idle);
-        if is_idle && room() > 0 {
-            return Ok(None);
-        }
-        let mut ticket = self.enter(pool, tenant, is_bounded)?;
-        let late = Error::Overloaded("no worker had room within --queue-timeout-secs");
-        let turn = timeout(self.max_wait, ticket.until_turn(room)).await;
-        turn.map(|()| Some(ticket)).map_err(|_| late)
+    /// Whether nobody waits for the slots of this pool, here or at a peer.
+    pub fn is_idle(&self, pool: u64) -> bool {
+        lock(&self.pools).get(&pool).is_none_or(Pool::is_idle)
     }
 
     /// Refuses a list of prompts if its tenant has requests here, and no place for more.
@@ -98,11 +84,14 @@ impl Queue {
         }
     }
 
-    fn enter(
+    /// `suits_room` says whether the request would make good use of the room that there is now. Unless
+    /// `is_bounded`, it enters even a full queue.
+    pub fn enter(
         self: &Arc<Self>,
         pool: u64,
         tenant: &Tenant,
         is_bounded: bool,
+        suits_room: impl Fn() -> bool + Send + Sync + 'static,
     ) -> Result<Box<Ticket>, Error> {
         let mut pools = lock(&self.pools);
         if is_bounded {
@@ -112,10 +101,7 @@ impl Queue {
             tenant: tenant.hash,
             priority: tenant.settings.priority,
         };
-        let waiter = Arc::new(Waiter {
-            arrived: Instant::now(),
-            wake: Notify::new(),
-        });
+        let waiter = Waiter::new(suits_room);
         pools.entry(pool).or_default().enter(lane, waiter.clone());
         self.changed.notify_one();
         Ok(Box::new(Ticket {
@@ -124,7 +110,7 @@ impl Queue {
             lane,
             weight: tenant.settings.weight(),
             waiter,
-            tokens: None,
+            tokens: 0,
         }))
     }
 
@@ -187,25 +173,41 @@ impl Queue {
 }
 
 impl Ticket {
-    async fn until_turn(&mut self, room: impl Fn() -> usize) {
-        loop {
-            match self.if_next(|pool| pool.take_turn(room(), Instant::now())) {
-                Some(true) => return self.tokens = Some(0),
-                Some(false) => sleep(LOOK_EVERY).await,
-                None => self.waiter.wake.notified().await,
+    /// `room` counts the slots that can take a request.
+    pub async fn until_turn(&self, room: impl Fn() -> usize) -> Result<(), Error> {
+        let wait = async {
+            loop {
+                let is_next = self.look_if_next(&room);
+                match (self.waiter.has_turn(), is_next) {
+                    (true, _) => return,
+                    (false, true) => sleep(LOOK_EVERY).await,
+                    (false, false) => self.waiter.wake.notified().await,
+                }
             }
-        }
+        };
+        let late = Error::Overloaded("no worker had room within --queue-timeout-secs");
+        timeout(self.queue.max_wait, wait).await.map_err(|_| late)
     }
 
-    fn if_next<T>(&self, act: impl FnOnce(&mut Pool) -> T) -> Option<T> {
+    /// Returns whether the request is to look again.
+    fn look_if_next(&self, room: impl Fn() -> usize) -> bool {
         let mut pools = lock(&self.queue.pools);
-        let pool = pools.get_mut(&self.pool)?;
-        Arc::ptr_eq(pool.next()?, &self.waiter).then(|| act(pool))
+        let is_next = |pool: &Pool| {
+            pool.next()
+                .is_some_and(|next| Arc::ptr_eq(next, &self.waiter))
+        };
+        pools
+            .get_mut(&self.pool)
+            .filter(|pool| is_next(pool))
+            .is_some_and(|pool| {
+                pool.offer_room(room(), Instant::now());
+                is_next(pool)
+            })
     }
 
     /// Ends the turn of a request that has given a slot this many tokens to compute.
     pub fn placed(mut self, tokens: u64) {
-        self.tokens = Some(tokens.max(MIN_TOKENS));
+        self.tokens = tokens.max(MIN_TOKENS);
     }
 }
 
@@ -213,8 +215,8 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         let now = Instant::now();
         self.queue.change(self.pool, |pool| {
-            if let Some(tokens) = self.tokens {
-                pool.end_turn(self.lane, tokens as f64 / self.weight, now);
+            if self.waiter.has_turn() {
+                pool.end_turn(self.lane, self.tokens as f64 / self.weight, now);
             }
             pool.leave(self.lane, &self.waiter, now);
         });

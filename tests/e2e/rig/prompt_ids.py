@@ -89,6 +89,7 @@ def check_answers(proxy: Server, prefill: Server) -> str:
 def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
     print(f"{NAME}: starting two engines")
     command = [proxy_binary, *engines.proxy_flags(MODE), *more_flags]
+    command += ["--pass-prompt-ids-from", str(SIZES[1])]
     with engines.run_pair(MODE, proxy_binary, ENGINE_FLAGS) as (prefill, decode):
         for report in measure(prefill, decode):
             print(f"{NAME}:", report)

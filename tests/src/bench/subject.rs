@@ -92,6 +92,8 @@ impl Subject {
         command
             .args(["--cpu-list", &self.core.to_string()])
             .arg(&self.program);
+        // The floor and the other routers pass no ids. An older pdproxy would refuse this as a flag.
+        command.env("PDPROXY_PASS_PROMPT_IDS_FROM", "off");
         command
     }
 

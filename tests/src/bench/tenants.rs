@@ -143,10 +143,23 @@ async fn first_token(proxy: &Proxy, arrival: Arrival<'_>) -> Option<Served> {
     })
 }
 
-async fn run(ours: &Subject, daemons: u16, is_queued: bool, traffic: &[Traffic]) -> Figures {
+#[derive(Clone, Copy)]
+struct Setup {
+    daemons: u16,
+    is_queued: bool,
+    has_kv_events: bool,
+}
+
+async fn run(ours: &Subject, setup: Setup, traffic: &[Traffic]) -> Figures {
+    let Setup {
+        daemons,
+        is_queued,
+        has_kv_events,
+    } = setup;
     let mut file = NamedTempFile::new().expect("a temporary file");
     file.write_all(TENANTS.as_bytes()).expect("there is room");
-    let worker = format!("--cache-tokens {CACHE_TOKENS} --token-us {TOKEN_MICROS}");
+    let events = if has_kv_events { "--kv-events" } else { "" };
+    let worker = format!("--cache-tokens {CACHE_TOKENS} --token-us {TOKEN_MICROS} {events}");
     let layout =
         Layout::new(Mode::NixlPull, &[&*worker; PREFILL_WORKERS], &["", ""]).without_records();
     let mut flags = format!(
@@ -164,6 +177,14 @@ async fn run(ours: &Subject, daemons: u16, is_queued: bool, traffic: &[Traffic])
     }
     for proxy in &proxies {
         proxy.until_all_healthy().await;
+        let sources = if has_kv_events {
+            PREFILL_WORKERS as f64
+        } else {
+            0.0
+        };
+        proxy
+            .until_metric("pdproxy_kv_event_sources_connected", sources)
+            .await;
         proxy
             .until_metric("pdproxy_peers_connected", (daemons - 1).into())
             .await;
@@ -217,11 +238,12 @@ async fn report_priority(ours: &Subject) {
     println!(
         "| Beside `chat` | Daemons | Its p99 first token, ms | New tokens a second | Hit rate, % |\n|---|---|---|---|---|"
     );
-    for (name, daemons, load, is_queued) in [
-        ("Nothing", 1, None, true),
-        ("A flood, without the queue", 1, Some(2.0), false),
-        ("A flood", 1, Some(2.0), true),
-        ("A flood", 4, Some(2.0), true),
+    for (name, daemons, load, is_queued, has_kv_events) in [
+        ("Nothing", 1, None, true, true),
+        ("A flood, without the queue", 1, Some(2.0), false, true),
+        ("A flood", 1, Some(2.0), true, true),
+        ("A flood", 4, Some(2.0), true, true),
+        ("A flood, without KV events", 1, Some(2.0), true, false),
     ] {
         let chat = Traffic {
             tenant: "chat",
@@ -238,7 +260,12 @@ async fn report_priority(ours: &Subject) {
             ..chat.clone()
         });
         let traffic: Vec<_> = [chat].into_iter().chain(flood).collect();
-        let figures = run(ours, daemons, is_queued, &traffic).await;
+        let setup = Setup {
+            daemons,
+            is_queued,
+            has_kv_events,
+        };
+        let figures = run(ours, setup, &traffic).await;
         let (p99, throughput) = (figures.p99_ms("chat"), figures.throughput(None));
         println!(
             "| {name} | {daemons} | {p99:.0} | {throughput:.0} | {:.1} |",
@@ -271,7 +298,12 @@ async fn report_weights(ours: &Subject) {
                     daemons,
                 }
             });
-        let figures = run(ours, daemons, true, &traffic).await;
+        let setup = Setup {
+            daemons,
+            is_queued: true,
+            has_kv_events: false,
+        };
+        let figures = run(ours, setup, &traffic).await;
         let ratio = figures.throughput(Some("heavy")) / figures.throughput(Some("light"));
         println!("| {name} | {ratio:.2} | {:.0} |", figures.throughput(None));
     }

@@ -70,6 +70,8 @@ enum Suite {
     Ebpf,
     /// CPU and memory with and without --resume-streams
     Resume,
+    /// CPU for a long prompt, with and without passing its ids to decode
+    PromptIds,
     /// XDP's time per packet; needs root
     Xdp,
 }
@@ -199,6 +201,13 @@ async fn main() -> Result<()> {
             ] {
                 cost::compare(&subjects, mode, rounds, Some(work)).await;
             }
+        }
+        Suite::PromptIds => {
+            let subjects = [
+                ours.with("Off", ""),
+                ours.with("On", "--pass-prompt-ids-from 16384"),
+            ];
+            cost::compare(&subjects, mode, rounds, Some("512 KiB")).await;
         }
         Suite::Xdp => kernel::xdp(&ours, rounds).await,
     }
