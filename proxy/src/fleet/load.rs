@@ -204,6 +204,11 @@ impl Load {
         self.own_backlog() + self.peer_backlog.load(Relaxed)
     }
 
+    /// The backlog, less what a prefill slot has probably done of it.
+    pub fn backlog_left(&self, now: Now) -> u64 {
+        self.backlog().saturating_sub(self.progress.work_done(now))
+    }
+
     pub(super) fn add_backlog(&self, tokens: u64) {
         self.own_backlog.fetch_add(tokens, Relaxed);
     }

@@ -134,6 +134,7 @@ fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
             bytes.put_u32(report.waiting);
             bytes.put_u32(report.waited_micros);
             bytes.put_u64(report.tag);
+            bytes.put_u64(report.advance);
             bytes.put_u64(report.clock);
             LANE
         }
@@ -213,6 +214,7 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
                 waiting: fields.try_get_u32()?,
                 waited_micros: fields.try_get_u32()?,
                 tag: fields.try_get_u64()?,
+                advance: fields.try_get_u64()?,
                 clock: fields.try_get_u64()?,
             })));
         }
@@ -281,7 +283,8 @@ mod tests {
         06 0008 0000000000000005
         01 0012 00000000000000a1 00000440 0002 000003c0
         08 0014 00000000000000b1 00000003 fffffffffffffff6
-        09 002a 00000000000000c1 00000000000000b1 ffff 00000004 000003e8 0000000000000800 0000000000000400";
+        09 0032 00000000000000c1 00000000000000b1 ffff 00000004 000003e8
+                0000000000000800 0000000000000200 0000000000000400";
 
     fn from_hex(text: &str) -> Vec<u8> {
         let digits: String = text.split_whitespace().collect();
@@ -336,6 +339,7 @@ mod tests {
                 waiting: 4,
                 waited_micros: 1000,
                 tag: 2048,
+                advance: 512,
                 clock: 1024,
             }),
         ]);

@@ -1,7 +1,7 @@
 //! Keeps a policy from filling one slot beyond `--max-prefill-backlog-tokens` while another has room.
 
 use super::{Placement, Reason, candidates::Candidates};
-use crate::fleet::Slot;
+use crate::fleet::{Now, Slot};
 
 /// A slot that has the request's prefix or session may take this many backlogs. Waiting a little
 /// longer there is cheaper than computing the prompt again.
@@ -19,7 +19,8 @@ pub(super) fn spill<'a>(
     } else {
         limit
     };
-    if chosen.slot.load.backlog() < allowed {
+    // A slot that is nearly through a long prompt may be the quickest, although it counts as full.
+    if chosen.slot.load.backlog_left(Now::read()) < allowed {
         return None;
     }
     let emptiest = candidates.iter().min_by_key(|slot| slot.load.backlog());

@@ -1,8 +1,8 @@
 //! Orders the requests that wait for one set of slots, by priority and then by start-time fair queueing.
 //!
 //! Each lane has a *tag*, which its requests advance by their tokens divided by its weight. The
-//! lowest tag goes next. A *clock* follows the tags, so that an idle lane saves up no credit. Tags and
-//! clocks only rise, so daemons agree on them by keeping the highest that they have heard.
+//! lowest tag goes next. A *clock* follows the tags, so that an idle lane saves up no credit. Daemons
+//! add each other's advances to a tag. Tags and clocks only rise, so keeping the highest mends a lost report.
 
 use std::{
     cmp::Reverse,
@@ -43,6 +43,8 @@ pub(crate) struct LaneReport {
     pub waiting: u32,
     pub waited_micros: u32,
     pub tag: u64,
+    /// How far the sender's own requests have advanced the tag since its last report.
+    pub advance: u64,
     pub clock: u64,
 }
 
@@ -78,10 +80,15 @@ struct Lane {
     /// The key is the peer's process.
     peers: HashMap<u64, PeerWaiters>,
     last_used: Instant,
-    is_unreported: bool,
+    /// `None` if peers know all, or else the tag's advance that they have yet to hear of.
+    unreported: Option<u64>,
 }
 
 impl Lane {
+    fn is_empty(&self) -> bool {
+        self.own.is_empty() && self.peers.is_empty()
+    }
+
     /// Giving room to whoever is first would scatter every prefix over all slots.
     fn choose(&self) -> &Waiter {
         let may_go = |waiter: &Arc<Waiter>| {
@@ -126,7 +133,7 @@ impl Pool {
             own: VecDeque::new(),
             peers: HashMap::new(),
             last_used: now,
-            is_unreported: false,
+            unreported: None,
         });
         lane.last_used = now;
         lane
@@ -159,13 +166,13 @@ impl Pool {
     }
 
     pub fn is_idle(&self) -> bool {
-        (self.lanes.values()).all(|lane| lane.own.is_empty() && lane.peers.is_empty())
+        self.lanes.values().all(Lane::is_empty)
     }
 
     pub fn enter(&mut self, key: LaneKey, waiter: Arc<Waiter>) {
         let lane = self.lane(key, waiter.arrived);
         lane.own.push_back(waiter);
-        lane.is_unreported = true;
+        lane.unreported.get_or_insert(0);
     }
 
     /// Gives a request of the first lane its turn, if `room` slots are enough for it and for the peers'
@@ -201,11 +208,16 @@ impl Pool {
 
     /// Ends the turn of one of the lane's requests. `cost` is its tokens divided by its weight.
     pub fn end_turn(&mut self, key: LaneKey, cost: f64, now: Instant) {
-        let clock = self.clock(key);
-        let lane = self.lane(key, now);
-        let start = lane.tag.max(clock);
-        lane.tag = start.saturating_add((cost * TAG_PER_TOKEN) as u64);
-        self.clocks.insert(key.priority, start);
+        // A turn may have come before a peer's better request, whose lane must not lose by that.
+        let in_use = self
+            .lanes
+            .iter()
+            .filter(|(other, lane)| other.priority == key.priority && !lane.is_empty());
+        let clock = (in_use.map(|(_, lane)| lane.tag).min().unwrap_or(0)).max(self.clock(key));
+        self.clocks.insert(key.priority, clock);
+        let (lane, advance) = (self.lane(key, now), (cost * TAG_PER_TOKEN) as u64);
+        lane.tag = lane.tag.max(clock).saturating_add(advance);
+        lane.unreported = Some(advance.saturating_add(lane.unreported.unwrap_or(0)));
         self.is_placing = false;
     }
 
@@ -213,7 +225,7 @@ impl Pool {
         let lane = self.lane(key, now);
         let place = lane.own.iter().position(|other| Arc::ptr_eq(other, waiter));
         place.map(|place| lane.own.remove(place));
-        lane.is_unreported = true;
+        lane.unreported.get_or_insert(0);
         if self.first_lane().is_none() {
             self.room_since = None;
         }
@@ -224,7 +236,7 @@ impl Pool {
         let clock = self.clocks.entry(priority).or_default();
         *clock = report.clock.max(*clock);
         let lane = self.lane(LaneKey { tenant, priority }, now);
-        lane.tag = lane.tag.max(report.tag);
+        lane.tag = lane.tag.saturating_add(report.advance).max(report.tag);
         lane.peers.remove(&process);
         if report.waiting > 0 {
             let waited = Duration::from_micros(report.waited_micros.into());
@@ -259,32 +271,43 @@ impl Pool {
 
     /// The lanes that have changed since the last call. `pool` is this pool's key.
     pub fn take_changes(&mut self, pool: u64, now: Instant) -> Vec<LaneReport> {
-        let changed = self.reports(pool, now, |lane| lane.is_unreported);
-        (self.lanes.values_mut()).for_each(|lane| lane.is_unreported = false);
-        changed
+        let changed = self
+            .lanes
+            .iter_mut()
+            .filter_map(|(&key, lane)| Some((key, lane.unreported.take()?)));
+        let changed: Vec<_> = changed.collect();
+        let report = |(key, advance)| LaneReport {
+            advance,
+            ..self.report(pool, key, now)
+        };
+        changed.into_iter().map(report).collect()
     }
 
     /// The lanes in which this daemon has requests.
     pub fn occupied_lanes(&self, pool: u64, now: Instant) -> Vec<LaneReport> {
-        self.reports(pool, now, |lane| !lane.own.is_empty())
+        let occupied = self.lanes.iter().filter(|(_, lane)| !lane.own.is_empty());
+        occupied
+            .map(|(&key, _)| self.report(pool, key, now))
+            .collect()
     }
 
-    fn reports(&self, pool: u64, now: Instant, is_wanted: fn(&Lane) -> bool) -> Vec<LaneReport> {
-        let report = |(&key, lane): (&LaneKey, &Lane)| {
-            let waited = lane.own.front().map(|first| now - first.arrived);
-            LaneReport {
-                pool,
-                tenant: key.tenant,
-                priority: key.priority,
-                waiting: lane.own.len() as u32,
-                waited_micros: (waited.unwrap_or_default().as_micros().try_into())
-                    .unwrap_or(u32::MAX),
-                tag: lane.tag,
-                clock: self.clock(key),
-            }
-        };
-        let lanes = self.lanes.iter().filter(|(_, lane)| is_wanted(lane));
-        lanes.map(report).collect()
+    fn report(&self, pool: u64, key: LaneKey, now: Instant) -> LaneReport {
+        let lane = &self.lanes[&key];
+        let waited = lane
+            .own
+            .front()
+            .map_or(Duration::ZERO, |first| now - first.arrived);
+        LaneReport {
+            pool,
+            tenant: key.tenant,
+            priority: key.priority,
+            waiting: lane.own.len() as u32,
+            waited_micros: waited.as_micros().try_into().unwrap_or(u32::MAX),
+            // An advance that peers have yet to be told of would count twice.
+            tag: lane.tag.saturating_sub(lane.unreported.unwrap_or(0)),
+            advance: 0,
+            clock: self.clock(key),
+        }
     }
 
     /// How many of a tenant's requests wait here.

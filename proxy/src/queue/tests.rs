@@ -124,3 +124,15 @@ fn a_request_whose_slots_are_full_is_passed_over_but_only_so_often_and_never_for
         assert_eq!((turns, waiter.has_turn()), (expected, true));
     }
 }
+
+#[test]
+fn turns_that_two_daemons_give_one_tenant_at_once_both_count() {
+    let (mut first, mut second) = (Daemon::default(), Daemon::default());
+    first.add(1, 'a', 0, 100.0);
+    second.add(1, 'a', 0, 100.0);
+    second.add(9, 'b', 0, 60.0);
+    second.add(1, 'a', 0, 100.0);
+    assert_eq!(first.turns(1) + &second.turns(1), "aa");
+    first.tell(&mut second, Instant::now());
+    assert_eq!(second.turns(5), "bbbba");
+}
