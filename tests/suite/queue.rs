@@ -2,7 +2,11 @@
 
 use tokio::net::TcpStream;
 
-use crate::{peers::Fleet, support::*, tenants::TenantsFile};
+use crate::{
+    peers::{Fleet, prompt},
+    support::*,
+    tenants::TenantsFile,
+};
 
 /// Each tenant's key is its name.
 const TENANTS: &str = "
@@ -17,6 +21,10 @@ const QUEUED: &str = "pdproxy_tenant_queued_requests";
 async fn send(proxy: &Proxy, tenant: &str, tokens: usize) -> TcpStream {
     let prompt = format!("{tenant}{:1$x}", fastrand::u64(..), 4 * tokens);
     let body = json!({"prompt": prompt, "max_tokens": 1}).to_string();
+    send_body(proxy, tenant, &body).await
+}
+
+async fn send_body(proxy: &Proxy, tenant: &str, body: &str) -> TcpStream {
     let headers = format!(
         "x-api-key: {tenant}\r\nconnection: close\r\ncontent-length: {}",
         body.len()
@@ -122,6 +130,62 @@ async fn each_tenants_queue_is_bounded_and_a_client_that_leaves_frees_its_place(
     drop(blocker);
     assert_served([full, other]).await;
     cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn a_list_goes_through_the_queue_prompt_by_prompt_however_small_that_is() {
+    let cluster = pair(Mode::NixlPull, &format!("{ONE_AT_A_TIME} --queue-size 1")).await;
+    let blocker = block(&cluster.proxy, &cluster.prefill[0]).await;
+    let body = json!({"prompt": ["first one", "second one", "third one"]});
+    let (reply, ()) = tokio::join!(cluster.proxy.post("/v1/completions", &body), async {
+        cluster.proxy.until_metric(QUEUED, 3.0).await;
+        drop(blocker);
+    });
+    assert_eq!(reply.json().await["choices"].as_array().unwrap().len(), 3);
+    assert_eq!(order(&cluster.prefill[0]), "fst");
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn room_goes_to_a_later_request_whose_prefix_is_there() {
+    let cluster = routed(Mode::NixlPull, &[CACHE, CACHE], &[""], ONE_AT_A_TIME).await;
+    let (proxy, mut topics) = (&cluster.proxy, [None; 2]);
+    let body = |topic: usize, end: &str| {
+        request_body(
+            Api::Completions,
+            &(prompt(topic) + &end.repeat(50)),
+            5,
+            false,
+        )
+    };
+    for topic in 0.. {
+        let (slot, _) = prefill_of(&cluster, Api::Completions, &body(topic, "")).await;
+        let is_there = |sim: &Sim| slot.starts_with(&sim.config.address().to_string());
+        topics[cluster.prefill.iter().position(is_there).unwrap()] = Some(topic);
+        if !topics.contains(&None) {
+            break;
+        }
+    }
+    let topics = topics.map(Option::unwrap);
+    let mut blockers = Vec::new();
+    for (sim, topic) in cluster.prefill.iter().zip(topics) {
+        let (before, body) = (legs(sim).len(), body(topic, "block ").to_string());
+        sim.fail_once(Fault::StallBeforeHeaders);
+        blockers.push(send_body(proxy, "a", &body).await);
+        until_legs(sim, before + 1).await;
+    }
+    let before = legs(&cluster.prefill[1]).len();
+    let mut clients = Vec::new();
+    for topic in topics {
+        clients.push(send_body(proxy, "a", &body(topic, "more ").to_string()).await);
+        proxy.until_metric(QUEUED, clients.len() as f64).await;
+    }
+    blockers.pop();
+    until_legs(&cluster.prefill[1], before + 1).await;
+    assert_eq!(
+        legs(&cluster.prefill[1])[before].json()["prompt"],
+        body(topics[1], "more ")["prompt"]
+    );
 }
 
 #[tokio::test]
