@@ -23,6 +23,8 @@ const MAX_RESPONSE_ID: usize = 1024;
 const TOKENS_PER_SECOND: f64 = 10.0;
 /// With several choices, a shorter prompt costs decode less to compute than a hand-off would.
 const WARM_FROM_TOKENS: u64 = 256;
+/// More ids would hold the shard up for too long, and could make prefill's answer too large.
+const PASS_IDS_BELOW_TOKENS: u64 = 1 << 20;
 
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
@@ -212,9 +214,10 @@ impl Decision<'_> {
             true => Order::Serial,
             false => delivery.order(both[0], both[1], self.planner.config.workers.write_order),
         };
+        let sizes = self.planner.config.routing.pass_prompt_ids_from..PASS_IDS_BELOW_TOKENS;
         let passes_ids = generation.gains_from_ids
             && order == Order::Serial
-            && self.request.prompt.tokens >= self.planner.config.routing.pass_prompt_ids_from
+            && sizes.contains(&self.request.prompt.tokens)
             && both
                 .iter()
                 .all(|slot| slot.member.capabilities.takes_prompt_ids);

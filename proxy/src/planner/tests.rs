@@ -235,6 +235,7 @@ fn a_long_prompt_is_handed_off_for_several_choices_and_tokenized_once() {
         (256, "p1 d1:old d2", SEVERAL_CHOICES, "d2, n"),
         (4000, "p1 d1", long_text, "p1 to d1, Serial"),
         (4096, "p1 d1", long_text, "p1 to d1, Serial, by ids"),
+        (1 << 20, "p1 d1", long_text, "p1 to d1, Serial"),
         (4096, "p1 d1", TEXT, "p1 to d1, Serial"),
         (4096, "p1 d1:old", long_text, "p1 to d1, Serial"),
         (4096, "p1:write d1:write", long_text, "p1 to d1, Concurrent"),
