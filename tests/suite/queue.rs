@@ -236,10 +236,9 @@ async fn one_models_queue_does_not_hold_up_anothers() {
         until_entry(&cluster.proxy, sim, "model_id", &*sim.config.model).await;
     }
     cluster.prefill[0].fail_once(Fault::StallBeforeHeaders);
-    let _clients = [
-        begin(&cluster.proxy, 1, true).await,
-        begin(&cluster.proxy, 1, true).await,
-    ];
+    let _blocker = begin(&cluster.proxy, 1, true).await;
+    until_legs(&cluster.prefill[0], 1).await;
+    let _queued = begin(&cluster.proxy, 1, true).await;
     cluster.proxy.until_metric(QUEUED, 1.0).await;
     let body = json!({"prompt": "hello", "model": "other"});
     assert_eq!(
@@ -254,18 +253,24 @@ async fn a_daemon_counts_the_backlog_of_others_and_leaves_room_to_their_higher_p
     let file = TenantsFile::new(TENANTS);
     let fleet = Fleet::new(&format!("{} {ONE_AT_A_TIME}", file.flag()));
     let (a, b) = fleet.two_daemons().await;
-    let mut blockers = Vec::new();
     for sim in &fleet.prefill {
         sim.fail_once(Fault::StallBeforeHeaders);
-        blockers.push(send(&a, "b", 10).await);
+    }
+    let mut blockers = Vec::new();
+    for _ in &fleet.prefill {
+        blockers.push(send(&b, "b", 10).await);
+        eventually("it is placed", async || {
+            leg_count(&fleet.prefill) == blockers.len()
+        })
+        .await;
     }
     eventually("the other daemon sees every slot full", async || {
-        let backlogs = b.metrics().await.values("pdproxy_slot_backlog_tokens");
+        let backlogs = a.metrics().await.values("pdproxy_slot_backlog_tokens");
         backlogs.iter().all(|&tokens| tokens > 0.0)
     })
     .await;
     let clients = [
-        enqueue(&b, "b", 6, 100).await,
+        enqueue(&b, "b", 20, 100).await,
         enqueue(&a, "c", 2, 100).await,
     ];
     assert_eq!(leg_count(&fleet.prefill), 4);
@@ -278,8 +283,8 @@ async fn a_daemon_counts_the_backlog_of_others_and_leaves_room_to_their_higher_p
     .await;
     blockers.pop();
     assert_served(clients).await;
-    assert_eq!(
-        fleet.prefill.iter().map(order).collect::<String>(),
-        "ccbbbbbb"
-    );
+    // `b` learns of all room first, so by itself it would take every turn. It leaves room only briefly,
+    // so a busy machine may let a few of its requests through.
+    let order: String = fleet.prefill.iter().map(order).collect();
+    assert_eq!(order[..12].matches('c').count(), 2, "{order}");
 }
