@@ -1,30 +1,88 @@
 //! Reads the command line, and runs a subcommand or the proxy.
 
-use std::process::ExitCode;
+use std::{ffi::OsString, process::ExitCode};
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{Command, CommandFactory, Parser};
 
-use crate::{commands, config::Config, startup};
+use crate::{
+    commands::{completions, doctor, drain, man_pages, probe, status, worker_config},
+    config::Config,
+    startup,
+};
+
+pub(crate) struct Subcommand {
+    name: &'static str,
+    pub definition: fn() -> Command,
+    /// Takes the arguments from the subcommand's name on.
+    run: fn(Vec<OsString>) -> Result<ExitCode>,
+}
+
+/// Completions, man pages and `docs/flags.md` are made from this list. A test compares it with the
+/// summary at the end of `--help`.
+pub(crate) const SUBCOMMANDS: &[Subcommand] = &[
+    Subcommand::new("completions", completions::Options::command, |words| {
+        completions::run(&Parser::parse_from(words), whole_definition())
+    }),
+    Subcommand::new("doctor", doctor_definition, |words| {
+        Config::load(words).map(|(config, _)| doctor::run(&config))
+    }),
+    Subcommand::new("drain", drain::Options::command, |words| {
+        drain::run(&Parser::parse_from(words))
+    }),
+    Subcommand::new("man-pages", man_pages::Options::command, |words| {
+        man_pages::run(&Parser::parse_from(words), whole_definition())
+    }),
+    Subcommand::new("probe", probe::Options::command, |words| {
+        Ok(probe::run(&Parser::parse_from(words)))
+    }),
+    Subcommand::new("status", status::Options::command, |words| {
+        status::run(&Parser::parse_from(words))
+    }),
+    Subcommand::new("worker-config", worker_config::Options::command, |words| {
+        worker_config::run(&Parser::parse_from(words))
+    }),
+];
+
+impl Subcommand {
+    const fn new(
+        name: &'static str,
+        definition: fn() -> Command,
+        run: fn(Vec<OsString>) -> Result<ExitCode>,
+    ) -> Self {
+        Self {
+            name,
+            definition,
+            run,
+        }
+    }
+}
+
+fn doctor_definition() -> Command {
+    Config::command()
+        .name("pdproxy doctor")
+        .about("Check what this node supports, and say how to fix what is missing")
+        .after_help(None)
+}
+
+/// The proxy's flags and its subcommands as one tree. It only describes them, and parses nothing.
+fn whole_definition() -> Command {
+    let subcommands = SUBCOMMANDS.iter();
+    Config::command()
+        .after_help("Every flag can also come from a variable: PDPROXY_KV_HOLD_SECS=90 is --kv-hold-secs 90.")
+        .disable_help_subcommand(true)
+        .args_conflicts_with_subcommands(true)
+        .subcommands(subcommands.map(|each| (each.definition)().name(each.name)))
+}
 
 /// The binary's entry point. It is not an API.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    let from_subcommand = || std::env::args_os().skip(1);
-    let result = match from_subcommand()
-        .next()
-        .as_ref()
-        .and_then(|word| word.to_str())
-    {
-        Some("doctor") => Config::load(from_subcommand().collect())
-            .map(|(config, _)| commands::doctor::run(&config)),
-        Some("drain") => commands::drain::run(&Parser::parse_from(from_subcommand())),
-        Some("probe") => Ok(commands::probe::run(&Parser::parse_from(from_subcommand()))),
-        Some("status") => commands::status::run(&Parser::parse_from(from_subcommand())),
-        Some("worker-config") => {
-            commands::worker_config::run(&Parser::parse_from(from_subcommand()))
-        }
-        _ => Config::load(std::env::args_os().collect())
-            .and_then(|(config, warnings)| startup::run(config, &warnings)),
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let is_named = |each: &&Subcommand| words.get(1).is_some_and(|word| word == each.name);
+    let result = match SUBCOMMANDS.iter().find(is_named) {
+        Some(subcommand) => (subcommand.run)(words.split_off(1)),
+        None => Config::load(words).and_then(|(config, warnings)| startup::run(config, &warnings)),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -9,6 +9,7 @@ mod bodies;
 mod browser;
 mod chaos;
 mod cleanup;
+mod completions;
 mod connectors;
 mod decode_cache;
 mod deploy;

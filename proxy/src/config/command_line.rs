@@ -60,8 +60,10 @@ pub(crate) struct Config {
 
 const OTHER_COMMANDS: &str = "\
 Other commands:
+  pdproxy completions       Print a shell's completion script
   pdproxy doctor [OPTIONS]  Check what this node supports, and say how to fix what is missing
   pdproxy drain WORKER      Stop sending requests to a worker, and wait until it may be stopped
+  pdproxy man-pages FOLDER  Write the man pages
   pdproxy probe             Ask one process whether it is ready or alive
   pdproxy status            Print a running proxy's workers as a table
   pdproxy worker-config     Print workers' MoRI-IO or KV event settings, with ports that do not collide

@@ -10,7 +10,7 @@ use super::{
     compat::{self, Handling},
     environment::variable_name,
 };
-use crate::commands::{drain, probe, status, worker_config};
+use crate::cli::SUBCOMMANDS;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/flags.md");
 
@@ -136,6 +136,9 @@ fn compat_section() -> String {
 
 fn subcommand_section(command: &Command) -> String {
     let (name, about) = (command.get_name(), command.get_about().unwrap().to_string());
+    if name == "pdproxy doctor" {
+        return DOCTOR.to_owned();
+    }
     let entries: String = command
         .get_arguments()
         .map(|argument| entry(argument, None))
@@ -145,15 +148,14 @@ fn subcommand_section(command: &Command) -> String {
 }
 
 fn render() -> String {
+    let subcommands = SUBCOMMANDS.iter().map(|each| (each.definition)());
     [
         INTRODUCTION.to_owned(),
         proxy_sections(),
         compat_section(),
-        DOCTOR.to_owned(),
-        subcommand_section(&drain::Options::command()),
-        subcommand_section(&probe::Options::command()),
-        subcommand_section(&status::Options::command()),
-        subcommand_section(&worker_config::Options::command()),
+        subcommands
+            .map(|command| subcommand_section(&command))
+            .collect(),
     ]
     .concat()
 }
