@@ -1,13 +1,13 @@
 //! Reads the command line, and runs a subcommand or the proxy.
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{ffi::OsString, path::Path, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Command, CommandFactory, Parser};
 
 use crate::{
     commands::{completions, doctor, drain, man_pages, probe, status, worker_config},
-    config::Config,
+    config::{Config, sidecar},
     startup,
 };
 
@@ -36,6 +36,7 @@ pub(crate) const SUBCOMMANDS: &[Subcommand] = &[
     Subcommand::new("probe", probe::Options::command, |words| {
         Ok(probe::run(&Parser::parse_from(words)))
     }),
+    Subcommand::new("sidecar", sidecar::definition, run_sidecar),
     Subcommand::new("status", status::Options::command, |words| {
         status::run(&Parser::parse_from(words))
     }),
@@ -56,6 +57,10 @@ impl Subcommand {
             run,
         }
     }
+}
+
+fn run_sidecar(words: Vec<OsString>) -> Result<ExitCode> {
+    sidecar::load(words).and_then(|(config, warnings)| startup::run(config, &warnings))
 }
 
 fn doctor_definition() -> Command {
@@ -80,7 +85,12 @@ fn whole_definition() -> Command {
 pub fn main() -> ExitCode {
     let mut words: Vec<_> = std::env::args_os().collect();
     let is_named = |each: &&Subcommand| words.get(1).is_some_and(|word| word == each.name);
+    // This is the entry point of llm-d's image, so a manifest needs no change but the image.
+    let is_sidecar = words
+        .first()
+        .is_some_and(|program| Path::new(program).ends_with("pd-sidecar"));
     let result = match SUBCOMMANDS.iter().find(is_named) {
+        _ if is_sidecar => run_sidecar(words),
         Some(subcommand) => (subcommand.run)(words.split_off(1)),
         None => Config::load(words).and_then(|(config, warnings)| startup::run(config, &warnings)),
     };

@@ -4,9 +4,10 @@
 //! they cannot disagree. The messages of [`Error`] and [`Fault`] reach clients, so they must never
 //! hold a worker's address.
 
-use std::{fmt, io, time::Duration};
+use std::{fmt, io, sync::Arc, time::Duration};
 
-use hyper::StatusCode;
+use bytes::Bytes;
+use hyper::{Response, StatusCode};
 
 use crate::role::Role;
 
@@ -44,7 +45,16 @@ pub(crate) enum Error {
     #[error("{0}")]
     Unavailable(String),
     #[error("the {role} worker {fault}")]
-    Leg { role: Role, fault: Fault },
+    Leg {
+        role: Role,
+        fault: Fault,
+        /// The worker's own 5xx, which only a sidecar passes on.
+        answer: Option<Arc<Response<Bytes>>>,
+    },
+    #[error("the prefill worker that the request names {0}")]
+    PrefillNotAllowed(&'static str),
+    #[error("the prefill worker that the request names {0}")]
+    PrefillUnusable(&'static str),
 }
 
 /// How one leg went wrong.
@@ -104,6 +114,8 @@ pub(crate) enum Cause {
     System(Box<str>),
     /// What the worker wrote. It may quote the request, so it must be redacted before it is logged.
     WorkerMessage(Box<str>),
+    /// A whole answer with a 5xx status, of which the same holds.
+    WorkerAnswer(Arc<Response<Bytes>>),
 }
 
 impl std::error::Error for LegError {}
@@ -125,7 +137,7 @@ impl fmt::Display for LegError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.cause {
             Some(Cause::System(cause)) => write!(f, "{} ({cause})", self.fault),
-            Some(Cause::WorkerMessage(_)) | None => self.fault.fmt(f),
+            Some(Cause::WorkerMessage(_) | Cause::WorkerAnswer(_)) | None => self.fault.fmt(f),
         }
     }
 }
@@ -139,6 +151,8 @@ pub(crate) enum Deadline {
     /// The same, for an answer that does not show when the engine has begun.
     #[error("showed no sign of the KV while prefill still held the prompt (--kv-hold-secs)")]
     KvHoldUnconfirmed,
+    #[error("did not answer in time (--moriio-parallel-decode-wait-timeout)")]
+    Prefill,
     #[error("fell silent (--stream-idle-timeout-secs)")]
     StreamIdle,
     #[error("did not answer in time (--request-timeout-secs)")]
@@ -306,11 +320,37 @@ impl Outcome {
 }
 
 impl Error {
+    pub fn of_decode(fault: Fault) -> Self {
+        Self::Leg {
+            role: Role::Decode,
+            fault,
+            answer: None,
+        }
+    }
+
+    /// The status that llm-d's sidecar gives for the same failure.
+    pub fn sidecar_status(&self) -> StatusCode {
+        match *self {
+            Self::Leg {
+                fault: Fault::Status(status),
+                ..
+            } => status,
+            Self::Leg {
+                role: Role::Decode,
+                fault,
+                ..
+            } if fault.is_refusal() => StatusCode::SERVICE_UNAVAILABLE,
+            _ => self.status(),
+        }
+    }
+
     pub fn status(&self) -> StatusCode {
         match self {
             Self::BadRequest(_) => StatusCode::BAD_REQUEST,
             Self::Unauthorized => StatusCode::UNAUTHORIZED,
-            Self::Forbidden | Self::NotForTenant(_) => StatusCode::FORBIDDEN,
+            Self::Forbidden | Self::NotForTenant(_) | Self::PrefillNotAllowed(_) => {
+                StatusCode::FORBIDDEN
+            }
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
             Self::UploadStalled | Self::UploadTooSlow(_) => StatusCode::REQUEST_TIMEOUT,
@@ -319,6 +359,7 @@ impl Error {
             Self::Overloaded(_) | Self::OutOfTokens(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::NotImplemented(_) => StatusCode::NOT_IMPLEMENTED,
             Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::PrefillUnusable(_) => StatusCode::BAD_GATEWAY,
             Self::Leg { fault, .. } => match fault {
                 Fault::Late(_) => StatusCode::GATEWAY_TIMEOUT,
                 Fault::NoSockets => StatusCode::SERVICE_UNAVAILABLE,

@@ -35,6 +35,7 @@ mod respond;
 mod role;
 mod runtime;
 mod server;
+mod sidecar;
 mod startup;
 mod supervisor;
 mod telemetry;

@@ -62,14 +62,21 @@ impl Ports {
         for port in &mut clients {
             port.max_silence = Some(max_silence.min(MAX_SILENCE));
         }
-        let metrics = (serving.metrics_address(), &serving.prometheus_also_listen);
+        let metrics = match &config.sidecar {
+            Some(flags) if !flags.serves_metrics => Vec::new(),
+            _ => resolve_all(
+                "metrics",
+                &serving.metrics_address(),
+                &serving.prometheus_also_listen,
+            )?,
+        };
         let ports = Self {
             clients,
             discovery: discovery
                 .as_ref()
                 .map(|address| Port::claim("worker registrations", address, inherited))
                 .transpose()?,
-            metrics: claim_all("metrics", resolve_all("metrics", &metrics.0, metrics.1)?)?,
+            metrics: claim_all("metrics", metrics)?,
             peers: (config.peers.address.as_ref())
                 .map(|address| Port::claim("hints", address, inherited))
                 .transpose()?,
@@ -113,7 +120,10 @@ pub(crate) fn client_addresses(config: &Config) -> Result<Vec<SocketAddr>> {
 /// Lists the addresses for the log.
 pub(crate) fn describe(ports: &[Port]) -> String {
     let addresses: Vec<_> = ports.iter().map(|port| port.address.to_string()).collect();
-    addresses.join(" and ")
+    match addresses.is_empty() {
+        true => "no port".to_owned(),
+        false => addresses.join(" and "),
+    }
 }
 
 /// Leaves out an extra address whose connections an earlier address gets already.

@@ -40,6 +40,7 @@ use crate::{
     peers::PeersHandle,
     runtime,
     server::{Credentials, Server, ShardHandle},
+    sidecar::Sidecar,
     supervisor,
     telemetry::{log, series},
     tenants::Tenants,
@@ -131,6 +132,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
             .collect(),
         inherited.fleet,
     );
+    let sidecar = Sidecar::start(&config, &fleet).await?;
     let tracer = traces.as_ref().map(TraceExport::tracer);
     let server = Arc::new(Server::new(
         config.clone(),
@@ -138,6 +140,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         credentials,
         tenants,
         tracer,
+        sidecar.clone(),
     ));
     let start = |index| ShardHandle::start(server.clone(), index, kernel.pinning().cloned());
     let (shards, shard_metrics): (Vec<_>, Vec<_>) = (0..config.serving.shards())
@@ -162,10 +165,14 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     // Until the ports are ours, no worker expires and the Lease is left to the predecessor.
     fleet.set_receives_heartbeats(false);
     let pod_listings = TaskTracker::new();
-    api_server.inspect(|api_server| {
+    api_server.as_ref().inspect(|api_server| {
         kubernetes::start(api_server, &config, &fleet, &pod_listings, peer_address)
     });
     pod_listings.close();
+    if let Some(sidecar) = sidecar {
+        api_server.inspect(|api_server| kubernetes::watch_pool(api_server, &sidecar, &fleet));
+        supervisor::spawn_forever("the resolver of nodes", sidecar.follow_nodes());
+    }
     supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
     supervisor::spawn_forever(
         "the prober",
@@ -259,6 +266,10 @@ async fn obtain_ports(
     let ports = Ports::claim(config, &[])?;
     // The kernel has now chosen any port that was given as 0.
     identity.clients = ports.client_addresses();
+    // A sidecar is replaced with its container, so it offers no takeover.
+    if config.sidecar.is_some() {
+        identity.clients.clear();
+    }
     Ok((
         PortOwnership::claim(&identity)?,
         TakeoverState::default(),

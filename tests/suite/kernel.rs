@@ -106,7 +106,7 @@ async fn traffic(proxy: &Proxy, series: &str, sim: &Sim, labels: &str) -> u64 {
         .await as u64
 }
 
-async fn until_bytes_agree(proxy: &Proxy, sim: &Sim) {
+pub async fn until_bytes_agree(proxy: &Proxy, sim: &Sim) {
     eventually("the kernel's bytes equal the worker's", async || {
         let counted = [
             traffic(proxy, "bytes_total", sim, " direction=tx").await,

@@ -10,6 +10,14 @@ pub(crate) enum Api {
 }
 
 impl Api {
+    pub const ALL: [Self; 5] = [
+        Self::Chat,
+        Self::Completions,
+        Self::Responses,
+        Self::Messages,
+        Self::Generate,
+    ];
+
     pub const fn path(self) -> &'static str {
         match self {
             Self::Completions => "/v1/completions",

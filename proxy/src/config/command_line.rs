@@ -15,6 +15,7 @@ use super::{
     peers::Peers,
     routing::Routing,
     serving::Serving,
+    sidecar::SidecarSettings,
     takeover::Takeover,
     telemetry::Telemetry,
     tenancy::Tenancy,
@@ -56,6 +57,9 @@ pub(crate) struct Config {
     pub takeover: Takeover,
     #[command(flatten, next_help_heading = "XDP")]
     pub xdp: Xdp,
+    /// Present in `pdproxy sidecar`.
+    #[arg(skip)]
+    pub sidecar: Option<SidecarSettings>,
 }
 
 const OTHER_COMMANDS: &str = "\
@@ -65,6 +69,7 @@ Other commands:
   pdproxy drain WORKER      Stop sending requests to a worker, and wait until it may be stopped
   pdproxy man-pages FOLDER  Write the man pages
   pdproxy probe             Ask one process whether it is ready or alive
+  pdproxy sidecar           Stand in for llm-d's routing sidecar in a decode pod
   pdproxy status            Print a running proxy's workers as a table
   pdproxy worker-config     Print workers' MoRI-IO or KV event settings, with ports that do not collide
 

@@ -19,6 +19,7 @@ pub(crate) mod pem;
 mod reference;
 mod routing;
 mod serving;
+pub(crate) mod sidecar;
 mod takeover;
 mod telemetry;
 mod tenancy;

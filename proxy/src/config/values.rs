@@ -31,6 +31,10 @@ impl ListenAddress {
         Self { host, port }
     }
 
+    pub fn parts(&self) -> (&str, u16) {
+        (&self.host, self.port)
+    }
+
     pub fn is_wildcard(&self) -> bool {
         let address = self.host.parse::<IpAddr>();
         address.is_ok_and(|address| address.is_unspecified())

@@ -1,5 +1,7 @@
 //! The trait that each connector implements, and the types that it shares with the exchange.
 
+use std::ops::Range;
+
 use super::{ids::AttemptId, params::PrefillParams};
 use crate::{config::WriteOrder, error::Fault, fleet::Slot};
 
@@ -9,6 +11,8 @@ pub(crate) struct Pair {
     pub prefill: Slot,
     pub decode: Slot,
     pub id: AttemptId,
+    /// See [`Connector::release_ports_in`].
+    pub release_ports: Option<Range<u32>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +59,11 @@ pub(crate) trait Connector: Sync {
 
     /// What an answer says about the engine that gave it, if later legs can use that.
     fn engine_in(&self, _pair: &Pair, _answer: &PrefillParams) -> Option<String> {
+        None
+    }
+
+    /// Prefill's notify ports, if nothing but its answer shows that it runs MoRI-IO READ.
+    fn release_ports_in(&self, _answer: &PrefillParams) -> Option<Range<u32>> {
         None
     }
 }

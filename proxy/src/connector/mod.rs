@@ -8,6 +8,7 @@ mod interface;
 mod mooncake;
 mod moriio;
 mod nixl;
+mod nixl_or_read;
 mod notify;
 mod params;
 
@@ -18,10 +19,11 @@ pub(crate) use self::{
     notify::NotifyMessage,
     params::PrefillParams,
 };
-use crate::config::ConnectorName;
+use crate::config::{Config, ConnectorName};
 
-pub(crate) fn named(name: ConnectorName) -> &'static dyn Connector {
-    match name {
+pub(crate) fn of(config: &Config) -> &'static dyn Connector {
+    match config.workers.kv_connector {
+        ConnectorName::Nixl if config.sidecar.is_some() => &nixl_or_read::NixlOrRead,
         ConnectorName::Nixl => &nixl::Nixl,
         ConnectorName::Mooncake => &mooncake::Mooncake,
         ConnectorName::Moriio => &moriio::Moriio,

@@ -34,6 +34,9 @@ impl NotifyMessage {
     /// The notify port of every TP rank of the recipient's DP rank.
     pub fn destination(self, pair: &Pair) -> Option<(&Host, Range<u32>)> {
         let slot = self.recipient(pair);
+        if let (Self::Release, Some(ports)) = (self, &pair.release_ports) {
+            return Some((&slot.worker().spec.endpoint.host, ports.clone()));
+        }
         let moriio = slot.worker().spec.moriio.as_ref()?;
         let (host, rank_on_node) = moriio.locate(slot.rank)?;
         let first =

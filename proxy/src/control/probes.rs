@@ -32,6 +32,9 @@ const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
 /// An instance can be scaled up while it runs, so a worker that lacks ranks is asked again.
 const RECOUNT_RANKS_AFTER: Duration = Duration::from_secs(5);
 
+/// Every sidecar probes the prefill workers that it uses, so each does that less often.
+const NAMED_WORKER_INTERVAL: Duration = Duration::from_secs(5);
+
 /// What a worker has told us since it last came up.
 #[derive(Default)]
 struct Learned {
@@ -133,11 +136,18 @@ impl Prober {
                 info!("worker {} is not ready yet: it {error}", worker.name);
             }
 
+            if worker.is_named_by_header() {
+                self.fleet.until_all_published().await;
+                worker.checks.send_modify(|checks| *checks += 1);
+            }
+
             sleep(MIN_PAUSE.min(checks.interval)).await;
             let is_in_doubt = worker.health().passes_probes() != result.is_ok()
                 || worker.health() == HealthStatus::Ejected;
             if worker.is_remote() && !is_in_doubt {
                 self.wait_for_a_reason_to_probe(worker).await;
+            } else if worker.is_named_by_header() && !is_in_doubt {
+                let _ = timeout(NAMED_WORKER_INTERVAL, worker.probe_now.notified()).await;
             } else if result.is_ok() && worker.health() == HealthStatus::Healthy {
                 let rest_of_interval = checks.interval.saturating_sub(MIN_PAUSE);
                 let _ = timeout(rest_of_interval, worker.probe_now.notified()).await;
@@ -227,7 +237,9 @@ impl Prober {
             self.learn_from_metrics(worker, learned, needs_engines)
                 .await;
         }
+        // A sidecar leaves it to the gateway to match models.
         if probe.is_ok()
+            && self.config.sidecar.is_none()
             && learned
                 .models
                 .is_none_or(|at| at.elapsed() > RELIST_MODELS_AFTER)
@@ -304,7 +316,7 @@ impl Prober {
                 }),
             Err(fault) => Err(fault),
         };
-        let engines = match answer {
+        let mut engines = match answer {
             // Slowness is no sign of a restart.
             Err(Fault::Late(_) | Fault::NoSockets) => return,
             answer => answer
@@ -312,6 +324,11 @@ impl Prober {
                 .and_then(|answer| connector::read_bootstrap(&answer))
                 .unwrap_or_default(),
         };
+        // Servers with one rank each still share their pod's bootstrap server.
+        let (sidecar, port) = (self.config.sidecar.as_ref(), worker.spec.endpoint.port);
+        if let Some(rank) = sidecar.and_then(|flags| flags.rank_at_port(port)) {
+            engines = Vec::from_iter(engines.into_iter().nth(rank.into()));
+        }
         self.fleet.learn(worker, |info| info.engines = engines);
     }
 }

@@ -33,7 +33,8 @@ pub(super) async fn follow(
     let is_needed = (worker.spec.role, worker.spec.mode()) == (Role::Decode, Some(Mode::Read));
     let interval = config
         .routing
-        .load_check_interval(worker.spec.role, is_needed);
+        .load_check_interval(worker.spec.role, is_needed)
+        .filter(|_| !worker.is_named_by_header());
     let (shortest, mut pause) = (
         interval.map_or(MIN_PAUSE, |interval| interval.min(MIN_PAUSE)),
         Duration::ZERO,
@@ -73,7 +74,8 @@ pub(super) async fn read(
         fleet.observe_process(worker, reading.process);
     }
     // With no later reading to replace it, a report must not go on counting as load.
-    let is_followed = !worker.is_remote() && config.routing.checks_load();
+    let is_followed =
+        !worker.is_remote() && !worker.is_named_by_header() && config.routing.checks_load();
     let is_drained = || {
         fleet
             .snapshot()

@@ -49,6 +49,7 @@ pub(super) fn is_needed(transfer: &Transfer) -> bool {
 
 pub(super) async fn free_blocks(mut transfer: Transfer, request: Rc<ClientRequest>) {
     close_legs(&mut transfer).await;
+    transfer.note_release_ports();
     if let Some(deadline) = transfer.unclaimed_until() {
         fetch_with_one_token(&mut transfer, &request, deadline).await;
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::{task::spawn_blocking, time::Instant};
 use tracing::{field, warn};
 
-use super::{context::ShardContext, redact, request::ClientRequest};
+use super::{context::ShardContext, events, redact, request::ClientRequest};
 use crate::{
     connector::AttemptId,
     error::{Blame, Cause, Error, Fault, LegError},
@@ -52,7 +52,15 @@ impl LegFailure {
 
     pub fn to_error(&self) -> Error {
         let (role, fault) = (self.worker.spec.role, self.error.fault);
-        Error::Leg { role, fault }
+        let answer = match &self.error.cause {
+            Some(Cause::WorkerAnswer(answer)) => Some(answer.clone()),
+            _ => None,
+        };
+        Error::Leg {
+            role,
+            fault,
+            answer,
+        }
     }
 
     /// Logs the worker's address and the cause, both of which the client's error leaves out. A
@@ -79,8 +87,12 @@ impl LegFailure {
             let attempt = id.unless_first().map(field::display);
             warn!(attempt, client_id = client_id.as_deref(), "{line}{message}");
         };
-        let (Some(Cause::WorkerMessage(message)), Some(request)) = (error.cause.clone(), request)
-        else {
+        let message = match &error.cause {
+            Some(Cause::WorkerMessage(message)) => Some(message.clone()),
+            Some(Cause::WorkerAnswer(answer)) => events::error_message(answer.body()),
+            Some(Cause::System(_)) | None => None,
+        };
+        let Some((message, request)) = message.zip(request) else {
             return write("");
         };
         let headers = request.headers.values().cloned();

@@ -20,7 +20,7 @@ use super::{
     request::{ClientRequest, Forward},
     response::ResponseBody,
     resume, tenancy,
-    upload::Upload,
+    upload::{self, Upload},
 };
 use crate::error::{Error, Outcome};
 
@@ -73,7 +73,10 @@ impl Exchange {
         shared.admission.check_for_room()?;
         let tenant = self.record.tenant.as_ref();
         let open_request = tenancy::admit(&config.tenancy, tenant, &how)?;
-        let bytes = upload.read(&shared.uploads, &head.headers).await?;
+        if !matches!(how, Forward::Untouched) {
+            upload::check_is_uncompressed(&head.headers)?;
+        }
+        let bytes = upload.read(&shared.uploads).await?;
         let uses_sessions =
             shared.planner.router.uses_sessions() || self.context.fleet.snapshot().has_groups;
         let mut request = ClientRequest::parse(how, head, bytes, uses_sessions, config).await?;
@@ -91,7 +94,7 @@ impl Exchange {
         let meter = self.record.meter.clone();
         let mut result = match self.admit().await {
             Err(error) => Err(error),
-            Ok(()) if prompt_list::may_split(&self.context, &request) => {
+            Ok(()) if prompt_list::may_split(&self, &request) => {
                 match Box::pin(prompt_list::serve(&mut self, &request)).await {
                     Ok(Merged::Stream(stream)) => {
                         return stream.respond(self).map(|body| body.metered(meter));

@@ -57,6 +57,11 @@ pub(super) fn keep_forwardable(headers: &mut HeaderMap) {
     strip(headers, &OURS);
 }
 
+/// Keeps all end-to-end headers, except those about how the body was sent to the proxy.
+pub(super) fn keep_end_to_end(headers: &mut HeaderMap) {
+    strip(headers, &[CONTENT_LENGTH, EXPECT]);
+}
+
 /// Removes the hop-by-hop headers, and `others`. A message has few of these, so going through its
 /// names costs less than looking up each of them.
 fn strip(headers: &mut HeaderMap, others: &[HeaderName]) {

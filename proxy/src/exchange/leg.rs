@@ -26,7 +26,7 @@ use crate::{
     error::{Deadline, Error, Fault, LegError},
     fleet::{Cost, Member, Reservation, Slot},
     telemetry::span::{Span, TRACEPARENT},
-    upstream::{Connection, Reply, Reuse},
+    upstream::{Connection, Reply, Reuse, Upstream},
 };
 
 /// The most workers that one request is being sent to at once.
@@ -108,7 +108,12 @@ impl<'a> LegSender<'a> {
         ];
         let (method, target) = (&request.method, &request.target);
         let upstream = &self.context.upstream;
-        let leg = upstream.request(worker, method, target, body, own, &request.headers);
+        let leg = match request.how {
+            Forward::Untouched => {
+                Upstream::request_as_given(worker, method, target, body, &request.headers)
+            }
+            _ => upstream.request(worker, method, target, body, own, &request.headers),
+        };
         connection.send(leg, span)
     }
 
@@ -141,11 +146,16 @@ impl<'a> LegSender<'a> {
             );
             let response = self.send(connection, slot, pins_rank, request_id, body);
             let mut response = response.await?;
-            if matches!(request.how, Forward::Passed)
-                && response.status().is_success()
-                && response.headers().contains_key(TRANSFER_ENCODING)
-            {
-                response.extensions_mut().insert(relay::MayStream);
+            let is_passed_unread = match request.how {
+                Forward::Passed => {
+                    response.status().is_success()
+                        && response.headers().contains_key(TRANSFER_ENCODING)
+                }
+                Forward::Untouched => true,
+                _ => false,
+            };
+            if is_passed_unread {
+                response.extensions_mut().insert(relay::PassUnread);
             }
             let format = request.event_format();
             let mut answer = relay::open(context, response, load, format).await?;

@@ -35,7 +35,7 @@ use crate::{
     body::{DecodeOnlyReason, Unresumable},
     error::{Deadline, Error, Fault, LegError, Outcome},
     fleet::Slot,
-    planner::{History, NextStep, Plan, PlanRequest},
+    planner::{GatewayChoice, History, NextStep, Plan, PlanRequest},
     policy::Placement,
     queue::Ticket,
     telemetry::{Awaiting, series},
@@ -56,6 +56,8 @@ pub(crate) struct Exchange {
     ticket: Option<Box<Ticket>>,
     /// The two legs of the current attempt, with the load that they put on their slots.
     transfer: Option<Transfer>,
+    /// Present in a sidecar.
+    pub(super) gateway_choice: Option<Rc<GatewayChoice>>,
     /// What the attempts so far have found, for the next plan.
     history: History,
     pub(super) retries: Retries,
@@ -79,6 +81,10 @@ impl Exchange {
         self.record.tenant = tenant;
     }
 
+    pub fn follow(&mut self, choice: GatewayChoice) {
+        self.gateway_choice = Some(Rc::new(choice));
+    }
+
     fn new(context: Rc<ShardContext>, record: RequestRecord) -> Box<Self> {
         Box::new(Self {
             context,
@@ -87,6 +93,7 @@ impl Exchange {
             request: None,
             ticket: None,
             transfer: None,
+            gateway_choice: None,
             history: History::default(),
             retries: Retries::default(),
             failures: Vec::new(),
@@ -100,6 +107,7 @@ impl Exchange {
     pub(super) fn part(&self, name: &str) -> Box<Self> {
         let mut part = Self::new(self.context.clone(), self.record.part(name));
         part.permit.clone_from(&self.permit);
+        part.gateway_choice.clone_from(&self.gateway_choice);
         part.history.failed.clone_from(&self.history.failed);
         part
     }
@@ -180,7 +188,12 @@ impl Exchange {
         if !self.record.is_part {
             context.retry_budget.refill_for_a_request();
         }
-        let model = wanted.placement.model.as_deref();
+        // A gateway has matched the model itself.
+        let model = wanted
+            .placement
+            .model
+            .as_deref()
+            .filter(|_| self.gateway_choice.is_none());
         model.inspect(|model| context.fleet.snapshot().note_demand(model));
         let mut replans = 0;
         loop {
@@ -271,9 +284,11 @@ impl Exchange {
         let ShardContext { fleet, shared, .. } = &*self.context;
         // When no slot is left, the failure that led to that tells the client more.
         let last_failure = || self.failures.last().map(LegFailure::to_error);
-        let step = shared
-            .planner
-            .plan(wanted, &fleet.snapshot(), &self.history);
+        let (planner, snapshot) = (&shared.planner, fleet.snapshot());
+        let step = match &self.gateway_choice {
+            Some(choice) => planner.plan_for_gateway(choice, wanted, &snapshot, &self.history),
+            None => planner.plan(wanted, &snapshot, &self.history),
+        };
         match step.map_err(|error| last_failure().unwrap_or(error))? {
             NextStep::Attempt(Plan::Transfer(plan))
                 if shared.cleanups.len() >= cleanup::MAX_PENDING =>
@@ -359,18 +374,20 @@ impl Exchange {
         if !self.transfer.as_ref().is_some_and(Transfer::is_fetchable) {
             self.end_transfer();
         }
-        if are_all_busy {
-            return Err(error);
-        }
         let ShardContext {
             config,
             retry_budget,
             ..
         } = &*self.context;
-        let attempts = self.record.attempts;
-        self.retries
-            .next_pause(&config.retries, retry_budget, fault, attempts, limit.at)
-            .ok_or(error)
+        let (retries, attempts) = (&mut self.retries, self.record.attempts);
+        let pause = match &config.sidecar {
+            Some(flags) if fault != Fault::Stale => {
+                retries.next_pause_in_sidecar(flags, &error, limit.at)
+            }
+            _ if are_all_busy => None,
+            _ => retries.next_pause(&config.retries, retry_budget, fault, attempts, limit.at),
+        };
+        pause.ok_or(error)
     }
 
     /// The prefill slot of a failed attempt, if the next attempt can use its blocks. Prefill may have

@@ -53,5 +53,5 @@ pub(crate) use self::{
     models::learn_models,
     record::Caller,
     request::{Effect, Forward},
-    upload::Upload,
+    upload::{Upload, check_is_uncompressed},
 };

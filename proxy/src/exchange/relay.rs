@@ -8,6 +8,7 @@ use std::{
     future::poll_fn,
     mem::take,
     rc::Rc,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -25,9 +26,8 @@ use super::{
 };
 use crate::{
     connector::AttemptId,
-    error::{Deadline, Error, Fault, LegError},
+    error::{Cause, Deadline, Error, Fault, LegError},
     fleet::Reservation,
-    role::Role,
     timer::LazyTimer,
     upstream::{MAX_PIECE, MAX_SILENCE, Reply},
 };
@@ -36,7 +36,7 @@ use crate::{
 const HOLD_UP_TO: usize = 1 << 20;
 /// Generated text is held up to this size instead, because its `usage` may need correcting.
 const HOLD_TEXT_UP_TO: usize = MAX_EVENT;
-/// The body of a 5xx is read only for the log, which is not worth much memory or a late retry.
+/// The body of a 5xx is not worth much memory or a late retry.
 const MAX_ERROR_BODY: usize = 16 << 10;
 const ERROR_BODY_WITHIN: Duration = Duration::from_millis(250);
 /// A stream's growing context is added to its slot's load once in this many events.
@@ -44,9 +44,9 @@ const GROWTH_STEP: u64 = 256;
 
 pub(super) type Answer = Response<AnswerBody>;
 
-/// Marks a response that may be a stream of any type. None of its body is held back.
+/// Marks a response that is passed on as it comes, whatever its status and its type.
 #[derive(Clone)]
-pub(super) struct MayStream;
+pub(super) struct PassUnread;
 
 pub(super) struct AnswerBody {
     /// What has been read but not sent yet.
@@ -80,14 +80,22 @@ pub(super) async fn open(
     format: Option<EventFormat>,
 ) -> Result<Answer, LegError> {
     let (mut head, mut reply) = response.into_parts();
+    headers::strip_hop_by_hop(&mut head.headers);
     // A 501 is not a failure of the worker. It says only that the model lacks the route.
-    if head.status.is_server_error() && head.status != StatusCode::NOT_IMPLEMENTED {
+    if head.status.is_server_error()
+        && head.status != StatusCode::NOT_IMPLEMENTED
+        && head.extensions.get::<PassUnread>().is_none()
+    {
         let read = timeout(ERROR_BODY_WITHIN, reply.read_up_to(MAX_ERROR_BODY));
         let body = Box::pin(read).await.ok().and_then(Result::ok);
-        let message = body.and_then(|body| events::error_message(&body));
-        return Err(Fault::Status(head.status).with_message(message));
+        let (fault, body) = (
+            Fault::Status(head.status),
+            body.filter(|_| reply.has_ended()),
+        );
+        let answer = body.map(|body| Arc::new(Response::from_parts(head, body)));
+        let cause = answer.map(Cause::WorkerAnswer);
+        return Err(LegError { fault, cause });
     }
-    headers::strip_hop_by_hop(&mut head.headers);
     let is_stream = headers::is_event_stream(&head.headers);
 
     let mut body = AnswerBody::from(Bytes::new());
@@ -99,7 +107,7 @@ pub(super) async fn open(
             body.rest = Rest::Events(stream);
         }
         _ => {
-            if !is_stream && head.extensions.get::<MayStream>().is_none() {
+            if !is_stream && head.extensions.get::<PassUnread>().is_none() {
                 let limit = format.map_or(HOLD_UP_TO, |_| HOLD_TEXT_UP_TO);
                 body.held = reply.read_up_to(limit).await?;
             }
@@ -215,9 +223,7 @@ impl AnswerBody {
     /// Describes an answer that should have been a stream as an error in OpenAI's shape.
     pub fn as_error(&self, status: StatusCode, id: AttemptId) -> (StatusCode, Value) {
         if status.is_success() {
-            let fault = Fault::Unusable("an answer that is not a stream");
-            let role = Role::Decode;
-            let error = Error::Leg { role, fault };
+            let error = Error::of_decode(Fault::Unusable("an answer that is not a stream"));
             return (error.status(), error.to_json(id));
         }
         let refusal = match serde_json::from_slice::<Value>(&self.held) {

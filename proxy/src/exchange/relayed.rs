@@ -27,8 +27,11 @@ impl RelayedBody {
         result: Result<Answer, Error>,
     ) -> Response<Self> {
         let id = exchange.record.request_id();
-        let mut answer =
-            result.unwrap_or_else(|error| respond::error(&error, id).map(AnswerBody::from));
+        let explain = |error| match exchange.context.config.sidecar {
+            Some(_) => respond::sidecar_error(&error, id),
+            None => respond::error(&error, id),
+        };
+        let mut answer = result.unwrap_or_else(|error| explain(error).map(AnswerBody::from));
         exchange.complete_head(&mut answer);
         answer.map(|answer| Self { answer, exchange })
     }

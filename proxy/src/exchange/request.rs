@@ -38,6 +38,8 @@ pub(crate) enum Forward {
     Form,
     /// Like `OneEngine`, for a route of `--pass-route`. The body and the answer may be of any kind.
     Passed,
+    /// To a sidecar's decode worker, with no change to the request or to its answer.
+    Untouched,
     /// To the worker that stores the response with this id.
     Stored(String),
     All(Effect),
@@ -109,14 +111,17 @@ impl ClientRequest {
         if uses_sessions {
             session = policy::session_in_headers(&headers);
         }
-        headers::keep_forwardable(&mut headers);
+        match how {
+            Forward::Untouched => headers::keep_end_to_end(&mut headers),
+            _ => headers::keep_forwardable(&mut headers),
+        }
 
         let content_type = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
         let is_form = content_type.is_some_and(|value| value.starts_with(b"multipart/form-data"));
         let is_json = match how {
             Forward::Generate(_) => true,
             Forward::Form if is_form => false,
-            Forward::Passed => false,
+            Forward::Passed | Forward::Untouched => false,
             _ => !bytes.is_empty(),
         };
         let (mut streams, mut previous_response) = (false, None);
@@ -345,7 +350,9 @@ impl ClientRequest {
                 }
             }
             (Forward::Stored(id), _) => Need::StoredResponse(id),
-            (Forward::AnyWorker | Forward::Models | Forward::All(_), _) => Need::AnyWorker,
+            (Forward::AnyWorker | Forward::Models | Forward::Untouched | Forward::All(_), _) => {
+                Need::AnyWorker
+            }
         };
         PlanRequest {
             need,

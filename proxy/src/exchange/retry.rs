@@ -5,7 +5,12 @@ use std::{cell::Cell, time::Duration};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::time::Instant;
 
-use crate::{config, error::Fault, telemetry::series};
+use crate::{
+    config::{self, sidecar::SidecarSettings},
+    error::{Error, Fault},
+    role::Role,
+    telemetry::series,
+};
 
 /// How many of a request's attempts may reach an engine. The request may be what killed the first.
 const MAX_ARRIVALS: u32 = 2;
@@ -16,6 +21,8 @@ pub(super) struct Retries {
     pub arrivals: u32,
     /// How many retries were paid for because a worker was busy.
     after_busy: u32,
+    /// How many of a sidecar's `--prefill-max-retries` are used.
+    of_prefill: u32,
     /// Made at the first failure.
     backoff: Option<Box<ExponentialBackoff>>,
 }
@@ -56,9 +63,35 @@ impl Retries {
             && Instant::now() + pause < deadline
             && (is_free || (attempts < flags.max_attempts() && budget.withdraw()));
         is_allowed.then(|| {
-            metrics::counter!(series::RETRIES, "fault" => fault.label()).increment(1);
+            count_retry(fault);
             self.after_busy += u32::from(fault.is_busy());
             pause
+        })
+    }
+
+    /// llm-d's rule. There is no other worker to turn to, so most retries are left to the gateway.
+    pub fn next_pause_in_sidecar(
+        &mut self,
+        flags: &SidecarSettings,
+        error: &Error,
+        deadline: Instant,
+    ) -> Option<Duration> {
+        let &Error::Leg {
+            role: Role::Prefill,
+            fault,
+            ..
+        } = error
+        else {
+            return None;
+        };
+        let is_allowed = fault.allows_retry()
+            && (502..=504).contains(&error.sidecar_status().as_u16())
+            && self.of_prefill < flags.prefill_retries
+            && Instant::now() + flags.prefill_retry_pause < deadline;
+        is_allowed.then(|| {
+            count_retry(fault);
+            self.of_prefill += 1;
+            flags.prefill_retry_pause
         })
     }
 
@@ -81,6 +114,10 @@ impl Retries {
         let jitter = flags.jitter * rand::random_range(-1.0..=1.0);
         Some(backoff.next()?.mul_f64(1.0 + jitter))
     }
+}
+
+fn count_retry(fault: Fault) {
+    metrics::counter!(series::RETRIES, "fault" => fault.label()).increment(1);
 }
 
 /// Keeps retries from multiplying the load on a fleet that is failing everywhere. Each shard has one.

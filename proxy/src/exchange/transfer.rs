@@ -5,7 +5,8 @@
 
 use std::{future::pending, rc::Rc};
 
-use tokio::time::{Instant, timeout_at};
+use futures_util::future::OptionFuture;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
     chunk,
@@ -86,6 +87,7 @@ impl Transfer {
                 prefill,
                 decode,
                 id,
+                release_ports: None,
             },
         }
     }
@@ -155,10 +157,17 @@ impl Transfer {
                 let to_decode = self.connect(&self.pair.decode, reuse).await?;
                 self.send_prefill(sender, to_prefill, prefill_load);
                 self.send_decode(sender, to_decode, decode_load, Output::AsAsked);
+                let wait = context
+                    .config
+                    .sidecar
+                    .as_ref()
+                    .and_then(|flags| flags.prefill_wait);
+                let too_late = OptionFuture::from(wait.map(|wait| Box::pin(sleep(wait))));
                 let answer = tokio::select! {
                     biased;
                     answer = self.prefill.end() => answer,
                     answer = self.decode.end() => return self.check_decode(answer),
+                    Some(()) = too_late => Err(Fault::Late(Deadline::Prefill).into()),
                 };
                 if let Some(ended) = self.check_prefill(answer) {
                     return ended;
@@ -270,7 +279,8 @@ impl Transfer {
     }
 
     /// Returns how the attempt ends, or `None` if prefill holds the blocks and decode can go on.
-    fn check_prefill(&self, end: Result<PrefillEnd, LegError>) -> Option<Attempt> {
+    fn check_prefill(&mut self, end: Result<PrefillEnd, LegError>) -> Option<Attempt> {
+        self.note_release_ports();
         let failed = |error| Some(Err(LegFailure::new(self.pair.prefill.worker(), error)));
         match end {
             Ok(PrefillEnd::Holding) => match (self.confirm_engine(), self.order) {
@@ -281,6 +291,14 @@ impl Transfer {
             Ok(PrefillEnd::KeptNothing) => Some(Ok(None)),
             Ok(PrefillEnd::Refused(answer)) => Some(Ok(Some(*answer))),
             Err(error) => failed(error),
+        }
+    }
+
+    /// Call this once prefill may have answered. A sidecar learns only then that this is a READ.
+    pub fn note_release_ports(&mut self) {
+        let (connector, params) = (self.context.connector(), self.prefill.params());
+        if let Some(ports) = params.and_then(|params| connector.release_ports_in(params)) {
+            (self.delivery, self.pair.release_ports) = (Delivery::MoriioRead, Some(ports));
         }
     }
 

@@ -87,21 +87,20 @@ impl Upload {
         self.0.as_ref().is_some_and(|body| !body.is_end_stream())
     }
 
-    pub async fn read(
-        &mut self,
-        limits: &UploadLimits,
-        headers: &HeaderMap,
-    ) -> Result<Bytes, Error> {
-        let coding = headers.get(CONTENT_ENCODING);
-        if coding.is_some_and(|coding| coding != "identity") {
-            return Err(Error::Compressed);
-        }
+    pub async fn read(&mut self, limits: &UploadLimits) -> Result<Bytes, Error> {
         let Some(body) = &mut self.0 else {
             return Ok(Bytes::new());
         };
         let bytes = read_to_end(body, limits).await?;
         self.0 = None;
         Ok(bytes)
+    }
+}
+
+pub(crate) fn check_is_uncompressed(headers: &HeaderMap) -> Result<(), Error> {
+    match headers.get(CONTENT_ENCODING) {
+        Some(coding) if coding != "identity" => Err(Error::Compressed),
+        _ => Ok(()),
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{body::Api, config::VllmVersion};
 pub(crate) struct Capabilities {
     /// A decode worker that gets no params computes the prompt itself, and does not wait for KV.
     pub serves_without_params: bool,
-    /// The notify ports take `release` and `write_failed`. An unknown message would end the
+    /// MoRI-IO's notify ports take `release` and `write_failed`. An unknown message would end the
     /// listener.
     pub takes_notify_messages: bool,
     /// In READ mode, decode reads from the prefill rank that it is given, and not always from rank
@@ -91,10 +91,9 @@ impl Capabilities {
         let row = RELEASES.iter().find(|(since, _)| version >= Some(*since));
         let release = row.map_or(V0_21, |&(_, capabilities)| capabilities);
         match moriio {
-            // With any other connector, a worker needs no params and has no notify ports.
+            // With any other connector, a worker needs no params.
             None => Self {
                 serves_without_params: true,
-                takes_notify_messages: false,
                 ..release
             },
             Some(moriio) if moriio.old_form => V0_19,

@@ -1,4 +1,4 @@
-//! Adds and removes workers. A worker can come from a heartbeat, a flag, a pod or an API call, and
+//! Adds and removes workers. A worker can come from a heartbeat, a flag, a pod, an API call or a header, and
 //! where it came from decides when it is removed.
 
 use std::{
@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{
-    AdminState, Fleet, HealthStatus, Origin, Setting, Worker, WorkerSpec, registry::Table,
+    AdminState, Fleet, HealthStatus, Origin, Setting, Worker, WorkerSpec, named, registry::Table,
 };
 use crate::{kernel::Traffic, lock, role::Role};
 
@@ -211,6 +211,9 @@ impl Fleet {
                     health => health == HealthStatus::Down,
                 },
                 Origin::Lease => false,
+                Origin::Header => {
+                    state.last_heard.elapsed() > named::IDLE_LIFETIME && worker.open_legs() == 0
+                }
                 _ if state.admin_state != AdminState::Leaving => false,
                 // A pod leaves every daemon at once, and a drain must go on counting their streams.
                 Origin::Pod if self.daemons() > 1 => {

@@ -25,6 +25,7 @@ mod member;
 mod membership;
 mod model_check;
 mod models;
+mod named;
 mod pairing;
 mod pending;
 mod ports;

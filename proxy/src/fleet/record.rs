@@ -108,7 +108,7 @@ impl Fleet {
             .iter()
             .filter(|record| record.admin_state != AdminState::Leaving)
             .filter(|record| match record.origin {
-                Origin::Flag => false,
+                Origin::Flag | Origin::Header => false,
                 Origin::Pod => self.config.kubernetes.service_discovery,
                 // An adopted worker that is still unconfirmed is adopted again, with the same checks.
                 Origin::Lease if record.health == HealthStatus::Starting => false,

@@ -12,7 +12,7 @@ use std::{
 use hyper::header::HeaderValue;
 
 use tokio::{
-    sync::{Notify, mpsc},
+    sync::{Notify, mpsc, watch},
     time::Instant,
 };
 use tokio_util::sync::CancellationToken;
@@ -45,6 +45,8 @@ pub(crate) struct Worker {
     pub probe_now: Notify,
     /// The same for a reading of its metrics.
     pub scrape_now: Notify,
+    /// Counts the probes of a worker that a header named, once the snapshot shows what they found.
+    pub checks: watch::Sender<u64>,
     pub restarts: AtomicU32,
     pub failed_pairs: FailedPairs,
     pub model_checks: ModelChecks,
@@ -96,6 +98,7 @@ impl Worker {
             abandoned: AtomicU32::new(0),
             has_transferred: AtomicBool::new(false),
             scrape_now: Notify::new(),
+            checks: watch::Sender::default(),
             restarts: AtomicU32::new(0),
             failed_pairs: FailedPairs::default(),
             state: Mutex::new(WorkerState::new()),
@@ -224,7 +227,12 @@ impl Worker {
             Origin::Pod => "its pod is no longer ready",
             Origin::Flag | Origin::Api => "it was removed",
             Origin::Lease => "no daemon lists it any more",
+            Origin::Header => "no recent request has named it",
         }
+    }
+
+    pub fn is_named_by_header(&self) -> bool {
+        self.origin == Origin::Header
     }
 
     /// Whether the worker belongs to another daemon.

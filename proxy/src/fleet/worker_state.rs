@@ -21,6 +21,8 @@ pub(crate) enum Origin {
     Pod,
     /// Another daemon lists the worker in its Lease.
     Lease,
+    /// A request to a sidecar named the worker. No takeover passes this on.
+    Header,
 }
 
 /// What the operator wants of a worker.

@@ -5,12 +5,12 @@ use std::{collections::HashSet, sync::Arc};
 
 use super::{
     groups,
-    plan::{Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TransferPlan},
+    plan::{Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg},
 };
 use crate::{
     body::{Api, DecodeOnlyReason},
     config::Config,
-    connector::{self, Connector, Delivery, Order, WorkerMark},
+    connector::{self, Connector, WorkerMark},
     error::Error,
     fleet::{Cost, EligibleSlots, HealthStatus, NEEDS_BASELINE, Slot, SlotSet, Snapshot, WorkerId},
     policy::{self, Placement, PlacementRequest, Reason, Router},
@@ -19,12 +19,6 @@ use crate::{
 
 /// Longer than any id of ours or of vLLM's.
 const MAX_RESPONSE_ID: usize = 1024;
-/// A slow pace for decode. It is used to guess whether an answer will be whole within the hold.
-const TOKENS_PER_SECOND: f64 = 10.0;
-/// With several choices, a shorter prompt costs decode less to compute than a hand-off would.
-const WARM_FROM_TOKENS: u64 = 256;
-/// More ids would hold the shard up for too long, and could make prefill's answer too large.
-const PASS_IDS_BELOW_TOKENS: u64 = 1 << 20;
 
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
@@ -36,7 +30,7 @@ pub(crate) struct Planner {
 impl Planner {
     pub fn new(config: Arc<Config>) -> Self {
         Self {
-            connector: connector::named(config.workers.kv_connector),
+            connector: connector::of(&config),
             router: Router::new(&config.routing),
             config,
         }
@@ -143,11 +137,18 @@ impl Decision<'_> {
             Error::Unavailable(format!("no usable prefill/decode pair: {why}"))
         };
         let prefill = self.place_prefill(generation.api).ok_or_else(no_pair)?;
-        if self.has_unpinned_rank(&prefill.slot, generation.api) {
+        if self
+            .planner
+            .has_unpinned_rank(&prefill.slot, generation.api)
+        {
             self.planner.router.retract(&prefill);
             return self.without_transfer(generation, Some(DecodeOnlyReason::UnpinnedRank));
         }
-        self.transfer(prefill, generation).ok_or_else(no_pair)
+        let decode = self.partner_of(&prefill.slot).ok_or_else(no_pair)?;
+        let tokens = self.request.prompt.tokens;
+        Ok(self
+            .planner
+            .plan_transfer(prefill, decode, generation, tokens))
     }
 
     /// The policy's choice of a decode slot, if that lacks less than `--min-prefill-tokens`.
@@ -174,7 +175,7 @@ impl Decision<'_> {
                 .prefill
                 .slots
                 .iter()
-                .filter(|slot| self.has_unpinned_rank(slot, api));
+                .filter(|slot| self.planner.has_unpinned_rank(slot, api));
             avoid.extend(unpinned.map(|slot| slot.worker().id));
         }
         let mut doubted = self.history.suspected.clone();
@@ -197,44 +198,6 @@ impl Decision<'_> {
         self.history.has_untried_partner(prefill, self.eligible)
     }
 
-    /// Whether decode would be told of this rank while another might run the prompt.
-    fn has_unpinned_rank(&self, prefill: &Slot, api: Api) -> bool {
-        !prefill.member.capabilities.takes_rank(api)
-            && prefill.member.has_several_ranks()
-            && self.planner.connector.delivery(prefill) != Delivery::AfterAnswer
-    }
-
-    fn transfer(&self, placement: Placement, generation: Generation<'_>) -> Option<NextStep> {
-        let decode = self.partner_of(&placement.slot)?;
-        let delivery = self.planner.connector.delivery(&placement.slot);
-        let both = [&placement.slot, &decode.placement.slot];
-        let warms_decode = self.warms_decode(both[0], both[1], generation);
-        // Prefill's answer would otherwise lie unread for as long as the request runs.
-        let order = match warms_decode {
-            true => Order::Serial,
-            false => delivery.order(both[0], both[1], self.planner.config.workers.write_order),
-        };
-        let sizes = self.planner.config.routing.pass_prompt_ids_from..PASS_IDS_BELOW_TOKENS;
-        let passes_ids = generation.gains_from_ids
-            && order == Order::Serial
-            && sizes.contains(&self.request.prompt.tokens)
-            && both
-                .iter()
-                .all(|slot| slot.member.capabilities.takes_prompt_ids);
-        let cost = Cost {
-            uncached: self.request.prompt.tokens - placement.cached,
-            context: 0,
-        };
-        Some(NextStep::Attempt(Plan::Transfer(TransferPlan {
-            order,
-            delivery,
-            warms_decode,
-            passes_ids,
-            prefill: PlannedLeg { placement, cost },
-            decode,
-        })))
-    }
-
     /// Saves a second prefill when the first one's decode worker could not be reached.
     fn fetch(&self, generation: Generation<'_>) -> Option<NextStep> {
         let prefill = self.history.prefilled_on.as_ref()?;
@@ -244,31 +207,13 @@ impl Decision<'_> {
             return None;
         }
         let decode = self.partner_of(prefill)?;
-        let warms_decode = self.warms_decode(prefill, &decode.placement.slot, generation);
+        let warms_decode = self
+            .planner
+            .warms_decode(prefill, &decode.placement.slot, generation);
         Some(NextStep::Attempt(Plan::Fetch {
             decode,
             warms_decode,
         }))
-    }
-
-    /// A READ must show within the hold that it has begun, and only the whole answer shows that if
-    /// there is no stream. So a long answer is asked for after a leg that only fetches the KV.
-    fn warms_decode(&self, prefill: &Slot, decode: &Slot, generation: Generation<'_>) -> bool {
-        // A transfer carries one sequence, and the others then find the prompt in the cache.
-        if generation.decode_only == Some(DecodeOnlyReason::SeveralChoices) {
-            return true;
-        }
-        let hold = self.planner.config.deadlines.kv_hold;
-        let is_short = |tokens| tokens as f64 <= hold.as_secs_f64() * TOKENS_PER_SECOND;
-        !generation.streams
-            && self
-                .planner
-                .connector
-                .delivery(prefill)
-                .must_begin_within_hold(prefill)
-            && !generation.max_tokens.is_some_and(is_short)
-            && decode.member.capabilities.serves_without_params
-            && decode.load.cache.capacity() > 0
     }
 
     fn partner_of(&self, prefill: &Slot) -> Option<PlannedLeg> {
@@ -284,11 +229,8 @@ impl Decision<'_> {
     }
 
     /// Whether several choices can share one hand-off. If in doubt, decode computes the prompt.
-    fn gains_from_warming(&self, api: Api) -> bool {
-        let keeps_prompt = |slot: &Slot| {
-            slot.load.cache.capacity() >= self.request.prompt.tokens
-                && slot.member.capabilities.takes_rank(api)
-        };
+    fn gains_from_warming(&self, generation: Generation<'_>) -> bool {
+        let gains = |slot| generation.gains_from_warming(slot, self.request.prompt.tokens);
         let can_hand_off = |prefill: &Slot| {
             self.history.is_untried(prefill) && prefill.member.health == HealthStatus::Healthy
         };
@@ -296,15 +238,14 @@ impl Decision<'_> {
             .eligible
             .with_role(Role::Decode)
             .filter(|member| member.serving);
-        self.request.prompt.tokens >= WARM_FROM_TOKENS
-            && self.prefill.slots.iter().any(can_hand_off)
-            && self.standalone.slots.iter().all(keeps_prompt)
+        self.prefill.slots.iter().any(can_hand_off)
+            && self.standalone.slots.iter().all(gains)
             && decode.all(|member| member.capabilities.serves_without_params)
     }
 
     fn decode_only_reason(&self, generation: Generation<'_>) -> Option<DecodeOnlyReason> {
         let in_body = generation.decode_only.filter(|&reason| {
-            reason != DecodeOnlyReason::SeveralChoices || !self.gains_from_warming(generation.api)
+            reason != DecodeOnlyReason::SeveralChoices || !self.gains_from_warming(generation)
         });
         if let Some(reason) = in_body.or(self.history.decode_only) {
             return Some(reason);
@@ -320,19 +261,13 @@ impl Decision<'_> {
             slot.member.health == HealthStatus::Healthy
                 && !self.history.failed.contains(&slot.worker().id)
         };
-        // A READ is safe only if decode shows that it began before prefill's hold ended.
-        let is_read = |slot| {
-            self.planner
-                .connector
-                .delivery(slot)
-                .must_begin_within_hold(slot)
-        };
         let mut serving = self.eligible.serving.slots.iter();
         if self.request.prompt.tokens < flags.min_prefill_tokens {
             Some(DecodeOnlyReason::ShortPrompt)
         } else if flags.decode_fallback && !prefill.clone().any(is_healthy) {
             Some(DecodeOnlyReason::NoPrefill)
-        } else if generation.starts_silently && prefill.any(is_read) {
+        } else if generation.starts_silently && prefill.any(|slot| self.planner.is_timed_read(slot))
+        {
             Some(DecodeOnlyReason::HiddenReasoning)
         } else if generation.truncates
             && serving.any(|slot| !slot.member.capabilities.truncates_legs_alike)
@@ -447,7 +382,7 @@ impl Decision<'_> {
     }
 }
 
-fn decode_cost(tokens: u64) -> Cost {
+pub(super) fn decode_cost(tokens: u64) -> Cost {
     Cost {
         uncached: 0,
         context: tokens,
@@ -466,7 +401,7 @@ pub(crate) fn no_workers() -> Error {
     Error::Unavailable("no healthy workers".into())
 }
 
-fn too_old_for(what: &str) -> Error {
+pub(super) fn too_old_for(what: &str) -> Error {
     Error::BadRequest(format!(
         "{what} must run on a decode worker without a KV transfer, which needs {NEEDS_BASELINE}"
     ))

@@ -5,14 +5,17 @@
 //! and a retry ask it the same question.
 
 mod decide;
+mod gateway;
 mod groups;
 mod plan;
 mod suited;
 #[cfg(test)]
 mod tests;
+mod transfer;
 
 pub(crate) use self::{
     decide::{Planner, no_workers},
+    gateway::GatewayChoice,
     plan::{Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TransferPlan},
     suited::Suited,
 };

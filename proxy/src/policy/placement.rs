@@ -24,6 +24,8 @@ pub(crate) enum Reason {
     Backlog,
     /// The worker stores the response that the request is about.
     StoredState,
+    /// The gateway in front of a sidecar chose the worker.
+    Gateway,
 }
 
 impl Reason {
@@ -43,6 +45,7 @@ impl Reason {
             Self::Imbalance => "imbalance",
             Self::Backlog => "backlog",
             Self::StoredState => "stored_state",
+            Self::Gateway => "gateway",
         }
     }
 }

@@ -40,7 +40,7 @@ fn shard(step_ms: u32) -> (Rc<Shard>, [Sim; 2]) {
         sim
     });
     let credentials = Credentials::read(&config).unwrap();
-    let server = Server::new(config, fleet, credentials, None, None);
+    let server = Server::new(config, fleet, credentials, None, None, None);
     (
         Shard::new(Arc::new(server), SharedMetrics::default(), None),
         workers,
@@ -56,7 +56,15 @@ fn request(tokens: usize, connection: &str) -> String {
 async fn serve_next(shard: &Rc<Shard>, listener: &TcpListener) {
     let (stream, peer) = listener.accept().unwrap();
     stream.set_nonblocking(true).unwrap();
-    serve(shard, stream.try_into().unwrap(), peer.ip()).await;
+    serve(
+        shard,
+        stream.try_into().unwrap(),
+        super::ends::Ends {
+            peer: peer.ip(),
+            port: 0,
+        },
+    )
+    .await;
 }
 
 /// Counts the allocations of a shard that serves streams of two legs, one after another on one

@@ -4,8 +4,7 @@
 //! runs HTTP on it. Each request then goes to [`handle`].
 
 use std::{
-    cell::Cell, convert::Infallible, future::poll_fn, net::IpAddr, pin::Pin, rc::Rc, task::Poll,
-    time::Duration,
+    cell::Cell, convert::Infallible, future::poll_fn, pin::Pin, rc::Rc, task::Poll, time::Duration,
 };
 
 use futures_util::FutureExt;
@@ -27,6 +26,7 @@ use tokio_util::{either::Either, sync::CancellationToken};
 use super::{
     client_io::ClientIo,
     detached::{ChunkWriter, Detachable},
+    ends::Ends,
     http2,
     request::{MAX_HEAD, handle},
     shard::{OpenConnection, Shard},
@@ -49,10 +49,19 @@ enum Next {
 }
 
 pub(super) async fn accept(shard: &Rc<Shard>, listener: TcpListener, stop: &CancellationToken) {
+    let port = listener.local_addr().map_or(0, |address| address.port());
     listen::accept_until(listener, stop, |stream, peer| {
         let open = OpenConnection::new(shard.clone());
         spawn_local(async move {
-            let io = serve(&open.shard, stream, peer.ip()).await;
+            let io = serve(
+                &open.shard,
+                stream,
+                Ends {
+                    peer: peer.ip(),
+                    port,
+                },
+            )
+            .await;
             drop(open);
             if let Some(mut io) = io {
                 let _ = Box::pin(timeout(LINGER, copy(&mut io, &mut sink()))).await;
@@ -66,7 +75,7 @@ pub(super) async fn accept(shard: &Rc<Shard>, listener: TcpListener, stop: &Canc
 pub(super) async fn serve(
     shard: &Rc<Shard>,
     stream: TcpStream,
-    peer: IpAddr,
+    ends: Ends,
 ) -> Option<impl AsyncRead + Unpin + use<>> {
     let server = &shard.server;
     let tls = server.credentials.for_clients.load().tls.clone();
@@ -80,12 +89,12 @@ pub(super) async fn serve(
     let (mut client, mut timer) = (ClientIo::new(io), LazyTimer::default());
     loop {
         // Boxed, so that a detached stream does not keep the room for hyper.
-        let (returned, next) = Box::pin(run_hyper(shard, peer, client, &mut timer)).await?;
+        let (returned, next) = Box::pin(run_hyper(shard, ends, client, &mut timer)).await?;
         client = returned;
         let is_last = match next {
             Next::Detach(response) => response.is_last,
             Next::Http2 if !server.config.serving.disable_http2 => {
-                Box::pin(http2::serve(shard, peer, &mut client)).await;
+                Box::pin(http2::serve(shard, ends, &mut client)).await;
                 return Some(client.io);
             }
             Next::Http2 | Next::Close => return Some(client.io),
@@ -108,7 +117,7 @@ pub(super) async fn serve(
 /// Has hyper serve requests in HTTP/1. Returns `None` if the connection breaks.
 async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
     shard: &Shard,
-    peer: IpAddr,
+    ends: Ends,
     client: ClientIo<T>,
     timer: &mut LazyTimer,
 ) -> Option<(ClientIo<T>, Next)> {
@@ -119,7 +128,7 @@ async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
         activity.request_began(server.exchanges.work.token(), announced);
         let allowed = Detachable::for_request(&request);
         // Boxed, so that an idle connection does not keep the room for it.
-        Box::pin(handle(shard, peer, request).map(move |response| {
+        Box::pin(handle(shard, ends, request).map(move |response| {
             detachable.set(allowed.and_then(|allowed| allowed.with_response(&response)));
             Ok::<_, Infallible>(response.map(|body| activity.response_began(body)))
         }))

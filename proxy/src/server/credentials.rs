@@ -31,8 +31,12 @@ impl Credentials {
             ("--worker-cert-path", access.worker_cert_path.as_deref()),
             ("--worker-key-path", access.worker_key_path.as_deref()),
         )?;
+        let unverified = config
+            .sidecar
+            .as_ref()
+            .map(|flags| flags.unverified_roles.clone());
         let for_workers = WorkerCredentials {
-            tls: Tls::new(authorities, identity),
+            tls: Tls::new(authorities, identity).trusting(unverified.unwrap_or_default()),
             api_key: keys.worker.clone(),
         };
         let tls = tls::acceptor(config)?;

@@ -7,7 +7,6 @@ use std::{
     cell::Cell,
     convert::Infallible,
     future::poll_fn,
-    net::IpAddr,
     pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll},
@@ -31,6 +30,7 @@ use tokio::{
 
 use super::{
     activity::KEEP_ALIVE,
+    ends::Ends,
     request::{MAX_HEAD, handle},
     shard::Shard,
 };
@@ -51,11 +51,7 @@ tokio::task_local! {
     static BLOCKED_SINCE: Cell<Option<Instant>>;
 }
 
-pub(super) async fn serve(
-    shard: &Rc<Shard>,
-    peer: IpAddr,
-    io: impl AsyncRead + AsyncWrite + Unpin,
-) {
+pub(super) async fn serve(shard: &Rc<Shard>, ends: Ends, io: impl AsyncRead + AsyncWrite + Unpin) {
     let (server, client_timeout) = (&shard.server, shard.server.config.deadlines.client);
     // `work` holds up a drain. It outlasts the streams, whose last bytes may still be unsent.
     let (last_busy, work) = (Cell::new(None), Cell::new(None));
@@ -64,7 +60,7 @@ pub(super) async fn serve(
         work.set(Some(server.exchanges.work.token()));
         let (shard, has_body) = (shard.clone(), request.method() != Method::HEAD);
         async move {
-            let response = handle(&shard, peer, request).await;
+            let response = handle(&shard, ends, request).await;
             BLOCKED_SINCE.with(|since| since.set(Some(Instant::now())));
             Ok::<_, Infallible>(response.map(|body| StreamBody(has_body.then_some(body))))
         }

@@ -7,7 +7,11 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use super::{probes, routes::Local, shard::Shard, state::Server, worker_edits, worker_views};
-use crate::{error::Error, exchange::Upload, respond};
+use crate::{
+    error::Error,
+    exchange::{Upload, check_is_uncompressed},
+    respond,
+};
 
 /// `variable` is the part of the path that the client chose, such as a worker's URL.
 pub(super) async fn answer(
@@ -27,9 +31,8 @@ pub(super) async fn answer(
             shown.map_err(|_| Error::Unavailable("the list could not be made".into()))
         }
         Local::Edit(edit) => {
-            let body = upload
-                .read(&server.exchanges.uploads, &head.headers)
-                .await?;
+            check_is_uncompressed(&head.headers)?;
+            let body = upload.read(&server.exchanges.uploads).await?;
             if server.is_fleet_offered() {
                 return Err(Error::Unavailable(
                     "another process is taking over: ask again".into(),

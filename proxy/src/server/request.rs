@@ -10,9 +10,12 @@ use hyper::{
 };
 
 use super::{
-    auth, cors, local,
+    auth, cors,
+    ends::Ends,
+    local,
     routes::{self, Handler, Match},
     shard::Shard,
+    sidecar,
 };
 use crate::{
     error::Error,
@@ -25,41 +28,34 @@ pub(super) const MAX_HEAD: usize = 64 << 10;
 /// Answers one request.
 pub(super) async fn handle(
     shard: &Shard,
-    peer: IpAddr,
+    ends: Ends,
     request: Request<Incoming>,
 ) -> Response<ClientBody> {
     let (server, config) = (&shard.server, &shard.server.config);
-    let (mut head, body) = request.into_parts();
+    let (head, body) = request.into_parts();
     let (mut upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
     // These values are copied, so that a stream does not keep hyper's read buffer alive through them.
     let copy = |name| HeaderValue::from_bytes(head.headers.get(name)?.as_bytes()).ok();
     let client_id = config.serving.request_id_headers.iter().find_map(copy);
-    let origin = copy(&ORIGIN);
+    // Behind a sidecar, the worker's own CORS rules apply.
+    let origin = copy(&ORIGIN).filter(|_| server.sidecar.is_none());
+    let caller = Caller {
+        peer: ends.peer,
+        request_id: client_id.clone(),
+    };
 
-    routes::strip_final_slash(&mut head.uri);
-    let found = routes::find(&head.method, head.uri.path(), &config.routing.pass_route);
-    let route = found.as_ref().map_or("unknown", |found| found.route.name);
-    let request_id = client_id.clone();
-    let mut exchange = Exchange::begin(shard.context.clone(), route, Caller { peer, request_id });
-
-    let mut response = if let Some(preflight) = cors::preflight(&head) {
-        exchange.respond_locally(Ok(preflight))
-    } else {
-        let allowed = found.and_then(|found| {
-            exchange.set_tenant(authorize(shard, peer, &found, &mut head)?);
-            Ok((found.handler(), found.variable))
-        });
-        match allowed {
-            Ok((Handler::Forward(_), _)) if server.is_terminating() => {
-                let error = Error::Unavailable("the proxy is shutting down".into());
-                exchange.respond_locally(Err(error))
-            }
-            Ok((Handler::Forward(how), _)) => exchange.forward(how, head, &mut upload).await,
-            Ok((Handler::Local(route), variable)) => {
-                let answer = local::answer(shard, route, &variable, &head, &mut upload);
-                exchange.respond_locally(Box::pin(answer).await)
-            }
-            Err(error) => exchange.respond_locally(Err(error)),
+    let mut response = match &server.sidecar {
+        None => respond(shard, caller, head, &mut upload).await,
+        Some(state) => {
+            Box::pin(sidecar::respond(
+                shard,
+                state,
+                ends.port,
+                caller,
+                head,
+                &mut upload,
+            ))
+            .await
         }
     };
 
@@ -74,6 +70,42 @@ pub(super) async fn handle(
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }
     response
+}
+
+async fn respond(
+    shard: &Shard,
+    caller: Caller,
+    mut head: Parts,
+    upload: &mut Upload,
+) -> Response<ClientBody> {
+    let (server, peer) = (&shard.server, caller.peer);
+    routes::strip_final_slash(&mut head.uri);
+    let found = routes::find(
+        &head.method,
+        head.uri.path(),
+        &server.config.routing.pass_route,
+    );
+    let route = found.as_ref().map_or("unknown", |found| found.route.name);
+    let mut exchange = Exchange::begin(shard.context.clone(), route, caller);
+    if let Some(preflight) = cors::preflight(&head) {
+        return exchange.respond_locally(Ok(preflight));
+    }
+    let allowed = found.and_then(|found| {
+        exchange.set_tenant(authorize(shard, peer, &found, &mut head)?);
+        let handler = found.handler();
+        if matches!(handler, Handler::Forward(_)) {
+            server.check_is_serving()?;
+        }
+        Ok((handler, found.variable))
+    });
+    match allowed {
+        Ok((Handler::Forward(how), _)) => exchange.forward(how, head, upload).await,
+        Ok((Handler::Local(route), variable)) => {
+            let answer = local::answer(shard, route, &variable, &head, upload);
+            exchange.respond_locally(Box::pin(answer).await)
+        }
+        Err(error) => exchange.respond_locally(Err(error)),
+    }
 }
 
 /// Checks that the caller may use the route. Returns its tenant, if any flag needs tenants.

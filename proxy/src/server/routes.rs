@@ -197,7 +197,7 @@ static ROUTES: &[Route] = &[
 ];
 
 /// Stands for every path that `--pass-route` covers, so that no client's text becomes a label.
-static PASSED: Route = Route {
+pub(super) static PASSED: Route = Route {
     name: "passed",
     method: "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS",
     handler: Handler::Forward(Forward::Passed),

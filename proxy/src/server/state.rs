@@ -14,8 +14,8 @@ use tokio_util::task::TaskTracker;
 
 use super::credentials::Credentials;
 use crate::{
-    config::Config, exchange, fleet::Fleet, telemetry::span::Tracer, tenants::Tenants,
-    upstream::Upstream,
+    config::Config, error::Error, exchange, fleet::Fleet, sidecar::Sidecar,
+    telemetry::span::Tracer, tenants::Tenants, upstream::Upstream,
 };
 
 pub(crate) struct Server {
@@ -23,6 +23,7 @@ pub(crate) struct Server {
     pub fleet: Arc<Fleet>,
     pub exchanges: Arc<exchange::Shared>,
     pub credentials: Credentials,
+    pub(super) sidecar: Option<Arc<Sidecar>>,
     terminating: AtomicBool,
     /// A successor has its copy of the fleet, so an edit made here would be lost.
     fleet_offered: AtomicBool,
@@ -38,6 +39,7 @@ impl Server {
         credentials: Credentials,
         tenants: Option<Tenants>,
         tracer: Option<Tracer>,
+        sidecar: Option<Arc<Sidecar>>,
     ) -> Self {
         exchange::export_cleanup_zeros();
         Self {
@@ -45,6 +47,7 @@ impl Server {
             config,
             fleet,
             credentials,
+            sidecar,
             terminating: AtomicBool::new(false),
             fleet_offered: AtomicBool::new(false),
             replaced: ArcSwapOption::empty(),
@@ -105,6 +108,13 @@ impl Server {
     /// Whether clients are asked to take their next request to another connection.
     pub(super) fn is_closing_connections(&self) -> bool {
         self.terminating.load(Relaxed) || self.replaced_at().is_some()
+    }
+
+    pub(super) fn check_is_serving(&self) -> Result<(), Error> {
+        match self.is_terminating() {
+            true => Err(Error::Unavailable("the proxy is shutting down".into())),
+            false => Ok(()),
+        }
     }
 
     /// Once another process has the ports, there is no reason to refuse what still comes here.

@@ -114,6 +114,20 @@ impl Upstream {
         request
     }
 
+    /// Adds no header, except a `Host` if the client sent none.
+    pub fn request_as_given(
+        worker: &Worker,
+        method: &Method,
+        target: &PathAndQuery,
+        body: Chunks,
+        headers: &HeaderMap,
+    ) -> Request {
+        let mut request = Request::new(method, target, body);
+        let host = (!headers.contains_key(HOST)).then_some(&worker.host_header);
+        request.add_headers([(HOST, host)].iter(), headers);
+        request
+    }
+
     /// Fails unless the worker answers 200 within the timeout of health checks.
     pub async fn get(
         &self,

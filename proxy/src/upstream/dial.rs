@@ -40,7 +40,10 @@ pub(super) async fn open(worker: &Arc<Worker>, tls: &Tls) -> Result<Box<HttpConn
         }
         let name = ServerName::try_from(endpoint.host.to_string())
             .map_err(|error| Fault::Handshake.caused_by(error))?;
-        let handshake = tls.connector().connect(name, stream).await;
+        let handshake = tls
+            .connector_for(worker.spec.role)
+            .connect(name, stream)
+            .await;
         let stream = handshake.map_err(|error| Fault::Handshake.caused_by(error))?;
         let stream = Either::Right(Box::new(stream));
         Ok(HttpConnection::over(stream, worker, counted))

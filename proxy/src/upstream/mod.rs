@@ -16,6 +16,7 @@ mod reply;
 mod silence;
 pub(crate) mod spare_sockets;
 mod tls;
+mod unverified;
 mod user_timeout;
 pub(crate) mod zmq;
 

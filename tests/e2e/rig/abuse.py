@@ -17,7 +17,9 @@ def abort(proxy: Server, count: int) -> None:
         prompt = f"Abort {index} " + "word " * rng.choice([5, 40, 150])
         members = {"prompt": prompt, "max_tokens": 30, "ignore_eos": True}
         body = json.dumps({"model": MODEL, "stream": rng.random() < 0.7, **members})
-        head = f"POST /v1/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n"
+        headers = {"content-length": len(body), **proxy.headers}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        head = f"POST /v1/completions HTTP/1.1\r\n{lines}\r\n"
         with socket.create_connection((HOST, proxy.port)) as client:
             client.sendall((head + body).encode())
             time.sleep(10 ** rng.uniform(-3.5, 0.3))

@@ -28,6 +28,7 @@ import prompt_ids
 import restarts
 import resume
 import sequences
+import sidecar
 import tenants
 from engines import RELEASE_SECONDS, BlocksHeld, Failure, Server, check_released
 
@@ -48,7 +49,7 @@ REQUESTS: list[Request] = [
 OTHER_RUNS = {
     run.NAME: run.check for run in (full_decode, kv_events, resume, parsers, prompt_ids, tenants)
 }
-CHECKS = (*engines.MODES, *OTHER_RUNS)
+CHECKS = (*engines.MODES, *sidecar.MODES, *OTHER_RUNS)
 
 LOAD_TESTERS = {
     "vllm-rs": str(Path(sysconfig.get_path("purelib"), "vllm/vllm-rs")),
@@ -253,6 +254,24 @@ def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Ba
             print(f"{mode}:", report)
 
 
+def check_sidecar(name: str, proxy_binary: str, more_flags: list[str], baseline: Baseline) -> None:
+    mode = sidecar.MODES[name]
+    print(f"{name}: starting two engines")
+    with engines.run_pair(mode, proxy_binary) as (prefill, decode):
+        with sidecar.run(mode, proxy_binary, more_flags) as proxy:
+            print(f"{name}:", check_output(proxy, baseline))
+            print(f"{name}:", check_transfer(mode, decode, baseline))
+            print(f"{name}:", sidecar.check_passed_routes(proxy, decode))
+            print(f"{name}:", check_usage(proxy, prefill))
+            print(f"{name}:", sequences.check_list(proxy, prefill, decode))
+            print(f"{name}:", sequences.check_choices(proxy, prefill, decode))
+            print(f"{name}:", check_clean_up(proxy, prefill, decode, mode))
+        if mode == "moriio-write":
+            with sidecar.run(mode, proxy_binary, ["--moriio-parallel-dispatch", *more_flags]) as proxy:
+                print(f"{name}, parallel:", check_output(proxy, baseline))
+                print(f"{name}, parallel:", check_clean_up(proxy, prefill, decode, mode))
+
+
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="cargo xtask e2e", description=__doc__)
     parser.add_argument("proxy", metavar="PROXY_BINARY")
@@ -283,6 +302,8 @@ def main() -> int:
         try:
             if mode in OTHER_RUNS:
                 OTHER_RUNS[mode](args.proxy, args.proxy_flags)
+            elif mode in sidecar.MODES:
+                check_sidecar(mode, args.proxy, args.proxy_flags, baseline)
             else:
                 check_mode(mode, args.proxy, args.proxy_flags, baseline)
             results.append(f"{mode} ok")

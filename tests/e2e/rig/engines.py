@@ -14,7 +14,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,7 @@ class Server:
     process: subprocess.Popen[bytes]
     log: Path
     api_key: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def url(self) -> str:
@@ -100,7 +101,7 @@ class Server:
         headers = {} if body is None else {"content-type": "application/json"}
         if self.api_key:
             headers["x-api-key"] = self.api_key
-        request = urllib.request.Request(self.url + path, data, headers)
+        request = urllib.request.Request(self.url + path, data, {**self.headers, **headers})
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=300) as response:
             return str(response.read(), "utf-8")

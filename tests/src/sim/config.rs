@@ -74,6 +74,12 @@ pub struct SimConfig {
     /// Run only the ranks on --host, where each node has its own API server
     #[arg(long)]
     pub own_node_only: bool,
+    /// Run only this rank of the instance, where each has its own API server
+    #[arg(long)]
+    pub own_rank: Option<u16>,
+    /// In READ, take legs whose ids hold no addresses, which releases from 0.26 do
+    #[arg(long)]
+    pub plain_ids: bool,
     /// Act as vLLM's Rust API server, whose rank header names a rank of the whole instance
     #[arg(long)]
     pub rust_frontend: bool,
@@ -241,6 +247,12 @@ impl SimConfig {
 
     /// The instance's ranks that are behind this API server.
     pub(super) fn ranks(&self) -> std::ops::Range<u16> {
+        self.own_rank
+            .map_or(self.ranks_with_one_bootstrap(), |rank| rank..rank + 1)
+    }
+
+    /// The ranks that Mooncake's bootstrap server lists.
+    pub(super) fn ranks_with_one_bootstrap(&self) -> std::ops::Range<u16> {
         let per_node = self.dp / self.hosts().len() as u16;
         match self
             .hosts()

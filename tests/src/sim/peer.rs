@@ -134,7 +134,9 @@ pub(super) fn read(engine: &Engine, request: &Request, params: &Value) -> Option
     });
     let explicit = from_params(params);
     engine.expect(
-        in_id.is_some() && in_id == explicit,
+        explicit.is_some()
+            && (in_id == explicit
+                || (in_id.is_none() && config.plain_ids && config.mode == Mode::Read)),
         "the id and the params do not name the same peer",
     );
     if config.is_0_19() {

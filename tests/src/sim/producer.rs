@@ -110,7 +110,7 @@ pub(super) async fn prefill(
     }
     if matches!(config.mode, Mode::Write | Mode::Mooncake) {
         engine.expect(
-            config.dp == 1 || request.rank.is_some(),
+            config.ranks().len() == 1 || request.rank.is_some(),
             "decode is told prefill's rank, so it must be pinned",
         );
     }

@@ -169,11 +169,11 @@ fn bootstrap(engine: &Engine) -> Value {
             .map(|(tp, address)| (tp.to_string(), json!({"0": address})))
             .collect();
         (
-            (rank - engine.config.ranks().start).to_string(),
+            (rank - engine.config.ranks_with_one_bootstrap().start).to_string(),
             json!({"engine_id": engine.id_of(rank), "worker_addr": addresses}),
         )
     };
-    engine.config.ranks().map(rank).collect()
+    engine.config.ranks_with_one_bootstrap().map(rank).collect()
 }
 
 fn stored_response(engine: &Engine, path: &str) -> Reply {

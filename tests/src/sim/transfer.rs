@@ -56,6 +56,7 @@ impl Transfer {
 
         let peer = match mode {
             _ if !is_fresh => return None,
+            Mode::Read if is_prefill && engine.config.plain_ids => None,
             Mode::Read | Mode::Write => Some(peer::read(engine, request, &params)?),
             _ if is_prefill => None,
             Mode::NixlPull | Mode::NixlPush => Some(nixl_peer(&params).or_else(|| lacks(engine))?),

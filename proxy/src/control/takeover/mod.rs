@@ -233,6 +233,9 @@ impl PortOwnership {
 
     /// Waits for a process that wants to take over.
     pub async fn next_takeover_request(&mut self) -> Requester {
+        if self.sockets.is_empty() {
+            return pending().await;
+        }
         loop {
             match self.next_request().await {
                 Ok((Request::TakeOver, requester)) => return requester,

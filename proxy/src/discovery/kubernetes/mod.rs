@@ -7,6 +7,7 @@ mod calls;
 mod leases;
 mod owner;
 mod pods;
+mod pool;
 mod publish;
 mod record;
 mod stall;
@@ -18,7 +19,7 @@ use kube::Client;
 use tokio_util::task::TaskTracker;
 
 use self::{owner::LeaseOwner, stall::StallDetector};
-use crate::{config::Config, fleet::Fleet, supervisor};
+use crate::{config::Config, fleet::Fleet, sidecar::Sidecar, supervisor};
 
 pub(crate) struct ApiServer {
     client: Client,
@@ -28,7 +29,11 @@ pub(crate) struct ApiServer {
 impl ApiServer {
     /// Reads the pod's service account or `KUBECONFIG`, if any flag needs the API server.
     pub async fn find(config: &Config) -> Result<Option<Self>> {
-        if !config.kubernetes.is_used() {
+        let has_pool = config
+            .sidecar
+            .as_ref()
+            .is_some_and(|flags| flags.pool.is_some());
+        if !config.kubernetes.is_used() && !has_pool {
             return Ok(None);
         }
         let find = async {
@@ -44,6 +49,14 @@ impl ApiServer {
     /// The namespace of the fleet's Leases.
     pub fn namespace(&self) -> &str {
         self.client.default_namespace()
+    }
+}
+
+/// Keeps a sidecar's list of allowed prefill workers up to date, if it has one.
+pub(crate) fn watch_pool(api_server: &ApiServer, sidecar: &Sidecar, fleet: &Arc<Fleet>) {
+    if let Some((name, pods)) = sidecar.flags().pool.clone().zip(sidecar.pool.clone()) {
+        let watch = pool::follow(api_server.client.clone(), name, pods, fleet.clone());
+        supervisor::spawn_forever("the watch of the InferencePool", watch);
     }
 }
 

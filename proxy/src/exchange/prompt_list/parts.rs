@@ -15,7 +15,6 @@ use crate::{
         budget::Charge, events::Framer, headers, leg::MAX_FAN_OUT, lifecycle::Exchange,
         relay::Answer, relayed::RelayedBody, request::ClientRequest, resume,
     },
-    role::Role,
 };
 
 pub(super) enum Piece {
@@ -67,12 +66,7 @@ impl Parts {
 }
 
 pub(super) fn unusable(what: &'static str) -> Error {
-    broken(Fault::Unusable(what))
-}
-
-fn broken(fault: Fault) -> Error {
-    let role = Role::Decode;
-    Error::Leg { role, fault }
+    Error::of_decode(Fault::Unusable(what))
 }
 
 async fn run_part(
@@ -114,7 +108,7 @@ async fn run_part(
         let _ = pieces
             .send(Piece::Data(
                 index,
-                data.map_err(|fault| Err(broken(fault)))?,
+                data.map_err(|fault| Err(Error::of_decode(fault)))?,
             ))
             .await;
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::{parts::Parts, stream::MergedStream, whole};
 use crate::{
     error::Error,
-    exchange::{context::ShardContext, lifecycle::Exchange, relay::Answer, request::ClientRequest},
+    exchange::{lifecycle::Exchange, relay::Answer, request::ClientRequest},
 };
 
 pub(in crate::exchange) enum Merged {
@@ -15,14 +15,14 @@ pub(in crate::exchange) enum Merged {
 }
 
 /// Without a prefill worker, decode still serves the whole list.
-pub(in crate::exchange) fn may_split(context: &ShardContext, request: &ClientRequest) -> bool {
-    let has_prefill = || {
-        let snapshot = context.fleet.snapshot();
-        !snapshot
-            .eligible_for(request.model().as_deref())
-            .prefill
-            .slots
-            .is_empty()
+pub(in crate::exchange) fn may_split(exchange: &Exchange, request: &ClientRequest) -> bool {
+    let has_prefill = || match &exchange.gateway_choice {
+        Some(choice) => choice.prefill.is_some(),
+        None => {
+            let snapshot = exchange.context.fleet.snapshot();
+            let eligible = snapshot.eligible_for(request.model().as_deref());
+            !eligible.prefill.slots.is_empty()
+        }
     };
     request.has_separable_prompts() && has_prefill()
 }

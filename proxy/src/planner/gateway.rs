@@ -1,0 +1,114 @@
+//! Plans a request whose workers a gateway has chosen. Only their ranks are left to choose, and
+//! whether a transfer can carry the request at all.
+
+use std::sync::Arc;
+
+use super::{
+    decide::{Planner, decode_cost, too_old_for},
+    plan::{Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg},
+};
+use crate::{
+    body::DecodeOnlyReason,
+    error::Error,
+    fleet::{Member, Slot, Snapshot},
+    policy::{Placement, Reason},
+};
+
+/// The workers are used whatever their health, as the gateway has no second choice here.
+pub(crate) struct GatewayChoice {
+    pub prefill: Option<Arc<Member>>,
+    pub decode: Arc<Member>,
+}
+
+impl Planner {
+    pub fn plan_for_gateway(
+        &self,
+        choice: &GatewayChoice,
+        request: &PlanRequest<'_>,
+        snapshot: &Snapshot,
+        history: &History,
+    ) -> Result<NextStep, Error> {
+        let place = |member: &Arc<Member>| {
+            least_busy_rank(snapshot.member(member.worker.id).unwrap_or(member))
+        };
+        let tokens = request.prompt_tokens();
+        let decode = PlannedLeg {
+            placement: place(&choice.decode).ok_or_else(super::no_workers)?,
+            cost: decode_cost(tokens),
+        };
+        let (generation, prefill) = match (request.need, &choice.prefill) {
+            (Need::Generation(generation), Some(prefill)) => (generation, prefill),
+            (Need::Generation(_), None) => {
+                return Ok(alone(decode, Some(DecodeOnlyReason::NoPrefill)));
+            }
+            _ => return Ok(alone(decode, None)),
+        };
+        let slot = &decode.placement.slot;
+        if let Some(prefilled) = &history.prefilled_on {
+            let warms_decode = self.warms_decode(prefilled, slot, generation);
+            return Ok(NextStep::Attempt(Plan::Fetch {
+                decode,
+                warms_decode,
+            }));
+        }
+        let no_engine =
+            "has no Mooncake bootstrap server that names its engine (--mooncake-bootstrap-port)";
+        let prefill = place(prefill).ok_or(Error::PrefillUnusable(no_engine))?;
+        let reason = self.why_no_transfer(&prefill.slot, slot, generation, tokens);
+        match history.decode_only.or(reason) {
+            None => Ok(self.plan_transfer(prefill, decode, generation, tokens)),
+            Some(reason) if slot.member.capabilities.serves_without_params => {
+                Ok(alone(decode, Some(reason)))
+            }
+            Some(reason) => Err(too_old_for(reason.describe())),
+        }
+    }
+
+    fn why_no_transfer(
+        &self,
+        prefill: &Slot,
+        decode: &Slot,
+        generation: Generation<'_>,
+        tokens: u64,
+    ) -> Option<DecodeOnlyReason> {
+        let can_warm = generation.gains_from_warming(decode, tokens)
+            && decode.member.capabilities.serves_without_params;
+        let in_body = generation.decode_only;
+        let cut_alike = |slot: &Slot| slot.member.capabilities.truncates_legs_alike;
+        let can_serve_alone = decode.member.capabilities.serves_without_params;
+        if in_body.is_some_and(|reason| reason != DecodeOnlyReason::SeveralChoices || !can_warm) {
+            in_body
+        } else if self.has_unpinned_rank(prefill, generation.api) {
+            Some(DecodeOnlyReason::UnpinnedRank)
+        } else if generation.starts_silently && can_serve_alone && self.is_timed_read(prefill) {
+            Some(DecodeOnlyReason::HiddenReasoning)
+        } else if generation.truncates
+            && can_serve_alone
+            && !(cut_alike(prefill) && cut_alike(decode))
+        {
+            Some(DecodeOnlyReason::Truncation)
+        } else {
+            None
+        }
+    }
+}
+
+/// Other sidecars see other loads, so ties are broken at random.
+fn least_busy_rank(member: &Arc<Member>) -> Option<Placement> {
+    let count = member.rank_count();
+    let first = fastrand::u16(..count);
+    let slots = (0..count).map(|step| Slot::new(member, (first + step) % count));
+    let slot = slots
+        .filter(|slot| !member.needs_engines || slot.engine().is_some())
+        .min_by_key(|slot| slot.load.legs())?;
+    Some(Placement::new(&slot, Reason::Gateway))
+}
+
+/// vLLM sees all of its ranks' loads, so it chooses the rank.
+fn alone(leg: PlannedLeg, decode_only: Option<DecodeOnlyReason>) -> NextStep {
+    NextStep::Attempt(Plan::Single {
+        leg,
+        pins_rank: false,
+        decode_only,
+    })
+}

@@ -1,0 +1,101 @@
+//! Decides how a transfer between two given slots is run.
+
+use super::{
+    decide::Planner,
+    plan::{Generation, NextStep, Plan, PlannedLeg, TransferPlan},
+};
+use crate::{
+    body::{Api, DecodeOnlyReason},
+    connector::{Delivery, Order},
+    fleet::{Cost, Slot},
+    policy::Placement,
+};
+
+/// A slow pace for decode. It is used to guess whether an answer will be whole within the hold.
+const TOKENS_PER_SECOND: f64 = 10.0;
+/// With several choices, a shorter prompt costs decode less to compute than a hand-off would.
+const WARM_FROM_TOKENS: u64 = 256;
+/// More ids would hold the shard up for too long, and could make prefill's answer too large.
+const PASS_IDS_BELOW_TOKENS: u64 = 1 << 20;
+
+impl Planner {
+    /// `tokens` is the prompt's length.
+    pub(super) fn plan_transfer(
+        &self,
+        placement: Placement,
+        decode: PlannedLeg,
+        generation: Generation<'_>,
+        tokens: u64,
+    ) -> NextStep {
+        let delivery = self.connector.delivery(&placement.slot);
+        let both = [&placement.slot, &decode.placement.slot];
+        let warms_decode = self.warms_decode(both[0], both[1], generation);
+        // Prefill's answer would otherwise lie unread for as long as the request runs.
+        let order = match warms_decode {
+            true => Order::Serial,
+            false => delivery.order(both[0], both[1], self.config.workers.write_order),
+        };
+        let sizes = self.config.routing.pass_prompt_ids_from..PASS_IDS_BELOW_TOKENS;
+        let passes_ids = generation.gains_from_ids
+            && order == Order::Serial
+            && sizes.contains(&tokens)
+            && both
+                .iter()
+                .all(|slot| slot.member.capabilities.takes_prompt_ids);
+        let cost = Cost {
+            uncached: tokens - placement.cached,
+            context: 0,
+        };
+        NextStep::Attempt(Plan::Transfer(TransferPlan {
+            order,
+            delivery,
+            warms_decode,
+            passes_ids,
+            prefill: PlannedLeg { placement, cost },
+            decode,
+        }))
+    }
+
+    /// A READ must show within the hold that it has begun, and only the whole answer shows that if
+    /// there is no stream. So a long answer is asked for after a leg that only fetches the KV.
+    pub(super) fn warms_decode(
+        &self,
+        prefill: &Slot,
+        decode: &Slot,
+        generation: Generation<'_>,
+    ) -> bool {
+        // A transfer carries one sequence, and the others then find the prompt in the cache.
+        if generation.decode_only == Some(DecodeOnlyReason::SeveralChoices) {
+            return true;
+        }
+        let hold = self.config.deadlines.kv_hold;
+        let is_short = |tokens| tokens as f64 <= hold.as_secs_f64() * TOKENS_PER_SECOND;
+        !generation.streams
+            && self.is_timed_read(prefill)
+            && !generation.max_tokens.is_some_and(is_short)
+            && decode.member.capabilities.serves_without_params
+            && decode.load.cache.capacity() > 0
+    }
+
+    /// Such a READ is safe only if decode shows that it began before prefill's hold ended.
+    pub(super) fn is_timed_read(&self, prefill: &Slot) -> bool {
+        self.connector
+            .delivery(prefill)
+            .must_begin_within_hold(prefill)
+    }
+
+    /// Whether decode would be told of this rank while another might run the prompt.
+    pub(super) fn has_unpinned_rank(&self, prefill: &Slot, api: Api) -> bool {
+        !prefill.member.capabilities.takes_rank(api)
+            && prefill.member.has_several_ranks()
+            && self.connector.delivery(prefill) != Delivery::AfterAnswer
+    }
+}
+
+impl Generation<'_> {
+    /// Whether several choices should share one hand-off to this slot.
+    pub(super) fn gains_from_warming(self, decode: &Slot, tokens: u64) -> bool {
+        (WARM_FROM_TOKENS..=decode.load.cache.capacity()).contains(&tokens)
+            && decode.member.capabilities.takes_rank(self.api)
+    }
+}

@@ -1,0 +1,78 @@
+//! Takes a request from its head to its route when the proxy is a sidecar. It then answers only
+//! `GET /health` itself, and the decode worker gets whatever is not a request for generated text.
+
+use bytes::Bytes;
+use hyper::{
+    Method, Response,
+    http::{request::Parts, uri::PathAndQuery},
+};
+use percent_encoding::percent_decode_str;
+
+use super::{routes, shard::Shard};
+use crate::{
+    body::Api,
+    exchange::{Caller, ClientBody, Exchange, Forward, Upload},
+    sidecar::{GatewayHeaders, Sidecar},
+};
+
+/// vLLM reads transfer params on these routes too, so their bodies are checked like the others'.
+const ALSO_GENERATE: [&str; 3] = [
+    "/invocations",
+    "/cohere/v2/chat",
+    "/v1/chat/completions/batch",
+];
+
+/// `port` is the one that the request came to.
+pub(super) async fn respond(
+    shard: &Shard,
+    sidecar: &Sidecar,
+    port: u16,
+    caller: Caller,
+    mut head: Parts,
+    upload: &mut Upload,
+) -> Response<ClientBody> {
+    let peer = caller.peer;
+    let begin = |route| Exchange::begin(shard.context.clone(), route, caller);
+    let is_read = matches!(head.method, Method::GET | Method::HEAD);
+    if is_read && head.uri.path() == "/health" {
+        return begin("/health").respond_locally(Ok(Response::new(Bytes::new())));
+    }
+    let named = GatewayHeaders::take(&mut head.headers, sidecar.flags().samples_prefill);
+    let is_prefill_leg = !named.names_prefill() && sidecar.is_another_sidecar(peer);
+    let (route, how, named) = match route_of(&head.method, head.uri.path_and_query()) {
+        Forward::Generate(api) if !is_prefill_leg => (api.path(), Forward::Generate(api), named),
+        Forward::Passed => (
+            routes::PASSED.name,
+            Forward::Passed,
+            GatewayHeaders::default(),
+        ),
+        _ => (
+            routes::PASSED.name,
+            Forward::Untouched,
+            GatewayHeaders::default(),
+        ),
+    };
+    let mut exchange = begin(route);
+    let choice = async {
+        shard.server.check_is_serving()?;
+        sidecar.choose(named, port).await
+    };
+    match choice.await {
+        Ok(choice) => {
+            exchange.follow(choice);
+            exchange.forward(how, head, upload).await
+        }
+        Err(error) => exchange.respond_locally(Err(error)),
+    }
+}
+
+/// vLLM decodes a path before it routes by it.
+fn route_of(method: &Method, target: Option<&PathAndQuery>) -> Forward {
+    let path = percent_decode_str(target.map_or("", PathAndQuery::path)).decode_utf8_lossy();
+    match Api::ALL.into_iter().find(|api| api.path() == path) {
+        _ if method != Method::POST => Forward::Untouched,
+        Some(api) => Forward::Generate(api),
+        None if ALSO_GENERATE.contains(&&*path) => Forward::Passed,
+        None => Forward::Untouched,
+    }
+}

@@ -1,0 +1,167 @@
+//! Checks the workers that a request names, and finds them in the fleet.
+
+use std::{future::pending, net::IpAddr, sync::Arc};
+
+use anyhow::Result;
+use arc_swap::ArcSwapOption;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::{
+    headers::{GatewayHeaders, no_such_rank},
+    nodes::Nodes,
+    pool::PoolPods,
+    specs::Specs,
+};
+use crate::{
+    config::{Config, sidecar::SidecarSettings},
+    endpoint::{Endpoint, Host, check_worker_ip},
+    error::Error,
+    fleet::{Fleet, Member, Origin},
+    planner::GatewayChoice,
+    role::Role,
+};
+
+pub(crate) struct Sidecar {
+    config: Arc<Config>,
+    fleet: Arc<Fleet>,
+    /// Present with `--enable-ssrf-protection`.
+    pub pool: Option<PoolPods>,
+    nodes: ArcSwapOption<Nodes>,
+}
+
+impl Sidecar {
+    /// Adds the pod's own workers to the fleet. Returns `None` if the proxy is not a sidecar.
+    pub async fn start(config: &Arc<Config>, fleet: &Arc<Fleet>) -> Result<Option<Arc<Self>>> {
+        let Some(flags) = &config.sidecar else {
+            return Ok(None);
+        };
+        let sidecar = Arc::new(Self {
+            config: config.clone(),
+            fleet: fleet.clone(),
+            pool: flags.pool.as_ref().map(|_| PoolPods::default()),
+            nodes: ArcSwapOption::empty(),
+        });
+        sidecar.add_own_workers().await?;
+        Ok(Some(sidecar))
+    }
+
+    pub fn flags(&self) -> &SidecarSettings {
+        let flags = self.config.sidecar.as_ref();
+        flags.expect("a sidecar is started only with these flags")
+    }
+
+    async fn add_own_workers(&self) -> Result<()> {
+        if let Some(write) = &self.flags().write {
+            let nodes = Arc::new(Nodes::resolve(write).await?);
+            let earlier = self.nodes.swap(Some(nodes.clone()));
+            if earlier.is_some_and(|earlier| earlier != nodes) {
+                info!("a node that the MoRI-IO flags name has a new address");
+            }
+        }
+        for index in 0..self.flags().ports {
+            let spec = self.with_specs(|specs| specs.decode(index));
+            self.fleet.ensure(spec, Origin::Flag)?;
+        }
+        Ok(())
+    }
+
+    /// Follows the nodes' names, and never returns.
+    pub async fn follow_nodes(self: Arc<Self>) {
+        let Some(write) = &self.flags().write else {
+            return pending().await;
+        };
+        loop {
+            sleep(write.resolve_every).await;
+            if let Err(error) = self.add_own_workers().await {
+                warn!("the nodes keep their addresses: {error:#}");
+            }
+        }
+    }
+
+    fn with_specs<T>(&self, describe: impl FnOnce(Specs<'_>) -> T) -> T {
+        let (flags, nodes) = (self.flags(), self.nodes.load());
+        let nodes = nodes.as_deref();
+        describe(Specs { flags, nodes })
+    }
+
+    /// Whether this caller's requests may be prefill legs, and so keep their transfer params.
+    pub fn is_another_sidecar(&self, peer: IpAddr) -> bool {
+        let (peer, networks) = (peer.to_canonical(), &self.flags().trusted_sidecars);
+        networks.iter().any(|network| network.contains(&peer))
+            || (self.pool.as_ref()).is_some_and(|pool| pool.contains(&Host::Ip(peer)))
+    }
+
+    /// `port` is the sidecar's port that the request came to.
+    pub async fn choose(&self, headers: GatewayHeaders, port: u16) -> Result<GatewayChoice, Error> {
+        let index = self.decode_index(&headers, port)?;
+        let prefill = match &headers.prefill {
+            Some(address) => Some(self.prefill_at(address).await?),
+            None => None,
+        };
+        let port = self.flags().first_decode_port + index;
+        let is_chosen = |member: &&Arc<Member>| {
+            let spec = &member.worker.spec;
+            spec.role == Role::Decode && spec.endpoint.port == port
+        };
+        let decode = self
+            .fleet
+            .snapshot()
+            .members()
+            .iter()
+            .find(is_chosen)
+            .cloned();
+        let decode = decode.ok_or_else(crate::planner::no_workers)?;
+        Ok(GatewayChoice { prefill, decode })
+    }
+
+    /// As in llm-d, only the first port reads the header.
+    fn decode_index(&self, headers: &GatewayHeaders, port: u16) -> Result<u16, Error> {
+        let flags = self.flags();
+        let index_of = |port: u16| {
+            port.checked_sub(flags.first_port)
+                .filter(|&index| index < flags.ports)
+        };
+        match index_of(port) {
+            Some(index @ 1..) => Ok(index),
+            _ => headers.rank_address()?.map_or(Ok(0), |named| {
+                let is_ours = flags.pod_address.as_ref() == Some(&named.host);
+                index_of(named.port)
+                    .filter(|_| is_ours)
+                    .ok_or_else(no_such_rank)
+            }),
+        }
+    }
+
+    async fn prefill_at(&self, address: &str) -> Result<Arc<Member>, Error> {
+        let tls = self.flags().tls_roles.contains(&Role::Prefill);
+        let parsed = Endpoint::parse(address, tls);
+        if let Some(pool) = &self.pool {
+            pool.until_listed().await?;
+            if !parsed
+                .as_ref()
+                .is_ok_and(|endpoint| pool.contains(&endpoint.host))
+            {
+                return Err(Error::PrefillNotAllowed(
+                    "is not a pod of the InferencePool",
+                ));
+            }
+        }
+        let endpoint = parsed.map_err(|problem| match is_refused_address(address) {
+            true => Error::PrefillNotAllowed(problem),
+            false => Error::PrefillUnusable(problem),
+        })?;
+        let spec = self.with_specs(|specs| specs.prefill(endpoint));
+        self.fleet
+            .named_prefill(spec.map_err(Error::PrefillUnusable)?)
+            .await
+    }
+}
+
+/// Tells an address that no worker may have from text that is no address at all.
+fn is_refused_address(text: &str) -> bool {
+    let address = text
+        .trim_start_matches("http://")
+        .parse::<std::net::SocketAddr>();
+    address.is_ok_and(|address| check_worker_ip(address.ip()).is_err())
+}

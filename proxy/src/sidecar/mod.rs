@@ -1,0 +1,12 @@
+//! Lets the proxy stand in for llm-d's sidecar, where a gateway has already chosen the workers.
+//!
+//! This module turns a request's headers into a [`GatewayChoice`](crate::planner::GatewayChoice).
+//! From there on, the request takes the same exchange as any other.
+
+mod choice;
+mod headers;
+mod nodes;
+mod pool;
+mod specs;
+
+pub(crate) use self::{choice::Sidecar, headers::GatewayHeaders, pool::PoolPods};

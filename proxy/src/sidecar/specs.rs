@@ -1,0 +1,97 @@
+//! Describes a sidecar's workers from its flags, as they do not register.
+
+use std::net::IpAddr;
+
+use super::nodes::Nodes;
+use crate::{
+    config::sidecar::{Instance, SidecarSettings, WriteSettings},
+    endpoint::{Endpoint, Host},
+    fleet::{Mode, MoriioSpec, Span, WorkerSpec},
+    role::Role,
+};
+
+/// `nodes` is present in WRITE mode.
+#[derive(Clone, Copy)]
+pub(super) struct Specs<'a> {
+    pub flags: &'a SidecarSettings,
+    pub nodes: Option<&'a Nodes>,
+}
+
+impl<'a> Specs<'a> {
+    /// The worker behind the sidecar's port with this index.
+    pub fn decode(self, index: u16) -> WorkerSpec {
+        let (flags, host) = (self.flags, Host::Name("localhost".into()));
+        let tls = flags.tls_roles.contains(&Role::Decode);
+        let endpoint = Endpoint::new(host, flags.first_decode_port + index, tls);
+        let spec = WorkerSpec::new(Role::Decode, endpoint, 1);
+        let Some((write, nodes)) = self.write() else {
+            return spec;
+        };
+        let rank = (flags.ports > 1).then_some(index);
+        with_instance(spec, write, &write.decode, &nodes.decode, &nodes.own, rank)
+    }
+
+    pub fn prefill(self, endpoint: Endpoint) -> Result<WorkerSpec, &'static str> {
+        let (flags, host) = (self.flags, endpoint.host.clone());
+        let rank = flags.rank_at_port(endpoint.port);
+        let ranks = rank.map_or(flags.instance_ranks, |_| 1);
+        let spec = WorkerSpec {
+            bootstrap_port: Some(flags.bootstrap_port),
+            ..WorkerSpec::new(Role::Prefill, endpoint, ranks)
+        };
+        match (self.write(), &host) {
+            (None, _) => Ok(spec),
+            (Some(_), Host::Ip(IpAddr::V6(_))) => {
+                Err("is an IPv6 address, which MoRI-IO cannot use")
+            }
+            (Some((write, nodes)), _) => Ok(with_instance(
+                spec,
+                write,
+                &write.prefill,
+                &nodes.prefill,
+                &host,
+                rank,
+            )),
+        }
+    }
+
+    fn write(self) -> Option<(&'a WriteSettings, &'a Nodes)> {
+        self.flags.write.as_ref().zip(self.nodes)
+    }
+}
+
+/// The server on an instance's first node may have all of its ranks, and its metrics show how many it
+/// really has. Any other has those of its own node. `rank` is set if it has only that one of them.
+fn with_instance(
+    spec: WorkerSpec,
+    flags: &WriteSettings,
+    instance: &Instance,
+    nodes: &[Host],
+    host: &Host,
+    rank: Option<u16>,
+) -> WorkerSpec {
+    let node = nodes.iter().position(|node| node == host).unwrap_or(0) as u16;
+    let moriio = MoriioSpec {
+        mode: Mode::Write,
+        host: nodes.first().unwrap_or(host).clone(),
+        handshake_port: instance.handshake_port,
+        notify_port: instance.notify_port,
+        tp_size: flags.tp_size,
+        dp_size: flags.dp_size,
+        first_rank: node * flags.ranks_per_node + rank.unwrap_or(0),
+        span: (!nodes.is_empty()).then(|| Span {
+            ranks_per_node: flags.ranks_per_node,
+            hosts: nodes.to_vec(),
+        }),
+        old_form: false,
+    };
+    WorkerSpec {
+        dp_size: match (rank, node) {
+            (Some(_), _) => 1,
+            (None, 0) => flags.dp_size,
+            (None, _) => flags.ranks_per_node,
+        },
+        moriio: Some(moriio),
+        ..spec
+    }
+}

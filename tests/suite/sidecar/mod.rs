@@ -1,0 +1,9 @@
+//! `pdproxy sidecar`, with the test as llm-d's gateway.
+
+mod failures;
+mod flags;
+mod guard;
+mod pod;
+mod ranks;
+mod serving;
+mod tls;
