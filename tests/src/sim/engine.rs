@@ -71,9 +71,13 @@ impl Engine {
             publishers,
             ranks: (0..config.dp).map(rank).collect(),
             adapters: config.lora.clone().into(),
+            // Servers with one rank each are parts of one start of their instance.
+            boot: match config.own_rank {
+                Some(_) => config.notify_port.into(),
+                None => fastrand::u64(1..1 << 31),
+            },
             config,
             shared,
-            boot: fastrand::u64(1..1 << 31),
             post: Post::start(),
             producer: Producer::default(),
             consumer: Consumer::default(),
