@@ -12,6 +12,8 @@ use tokio::{net::TcpSocket, time::sleep};
 
 use crate::support::*;
 
+const MIB: u64 = 1 << 20;
+
 #[tokio::test]
 async fn a_pause_of_the_proxy_expires_no_worker_and_forgets_no_drain() {
     let cluster = cluster(Mode::Write, &[""], &["", ""], "").await;
@@ -67,9 +69,32 @@ async fn sigterm_ends_a_process_whose_output_nobody_reads() {
     assert!(child.wait().unwrap().success());
 }
 
+/// Has the proxy hold this many bodies at once, and then serve them.
+async fn burst(proxy: &Proxy, size: u64, at_once: u64) {
+    let start = format!(
+        r#"{{"prompt": "a", "padding": "{}""#,
+        "a".repeat(size as usize)
+    );
+    let length = start.len() + 1;
+    let request = format!(
+        "{COMPLETIONS} HTTP/1.1\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{start}"
+    );
+    let clients = join_all((0..at_once).map(|_| raw(proxy.ports.clients, &request))).await;
+    let held = start.len() as u64 * at_once;
+    proxy
+        .until_metric("pdproxy_buffered_bytes", held as f64)
+        .await;
+    join_all(clients.into_iter().map(async |mut client| {
+        client.write_all(b"}").await.unwrap();
+        let response = until_closed(client).await;
+        assert!(response.contains("a simulated fault"), "{response}");
+    }))
+    .await;
+    proxy.until_metric("pdproxy_buffered_bytes", 0.0).await;
+}
+
 #[tokio::test]
 async fn the_budget_for_bodies_bounds_resident_memory_which_falls_after_a_burst() {
-    const MIB: u64 = 1 << 20;
     let cluster = Cluster::launch(
         binary(),
         Layout::new(Mode::NixlPull, &["--fault 4xx"], &[""]).without_records(),
@@ -81,17 +106,8 @@ async fn the_budget_for_bodies_bounds_resident_memory_which_falls_after_a_burst(
     let process = &cluster.proxy.process;
     let idle = process.memory("VmRSS");
     for (size, at_once) in [(20 * MIB, 3), (12 * MIB, 5), (MIB / 2, 100)] {
-        let body = bytes::Bytes::from(format!(r#"{{"prompt": "a"{}}}"#, " ".repeat(size as usize)));
         for _ in 0..4 {
-            join_all((0..at_once).map(async |_| {
-                cluster
-                    .proxy
-                    .send(COMPLETIONS, &[], body.clone())
-                    .await
-                    .text()
-                    .await
-            }))
-            .await;
+            burst(&cluster.proxy, size, at_once).await;
         }
         if size > MIB {
             let peak = process.memory("VmHWM") - idle;
@@ -102,6 +118,21 @@ async fn the_budget_for_bodies_bounds_resident_memory_which_falls_after_a_burst(
         process.memory("VmRSS") < idle + 24 * MIB
     })
     .await;
+}
+
+#[tokio::test]
+async fn an_upload_waits_for_the_memory_of_bodies_that_are_still_being_freed() {
+    let proxy = proxy("--worker-urls --shards 1 --max-buffered-bytes 50Mi").await;
+    // The helper that frees one body then falls behind the shard that reads the next.
+    proxy.process.confine_to_one_core();
+    let idle = proxy.process.memory("VmRSS");
+    let not_json = bytes::Bytes::from(vec![b'x'; 48 * MIB as usize]);
+    for _ in 0..8 {
+        let reply = proxy.send(COMPLETIONS, &[], not_json.clone()).await;
+        assert_eq!(reply.status, 400);
+    }
+    let peak = proxy.process.memory("VmHWM") - idle;
+    assert!((40 * MIB..64 * MIB).contains(&peak), "{} MiB", peak / MIB);
 }
 
 #[tokio::test]

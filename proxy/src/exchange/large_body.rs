@@ -6,7 +6,10 @@ use std::thread;
 use bytes::Bytes;
 use tokio::{runtime::Handle, task::spawn_blocking};
 
-use super::spare_buffers;
+use super::{
+    budget::{Charge, Unfreed},
+    spare_buffers,
+};
 use crate::{
     body::{HUGE, ScanError},
     error::Error,
@@ -37,7 +40,7 @@ pub(super) async fn read<T: Send + 'static>(
 }
 
 /// Takes the buffer of a body of any size.
-pub(super) fn free(bytes: Vec<u8>) {
+pub(super) fn free(bytes: Vec<u8>, charge: &Charge) {
     if bytes.len() < HUGE {
         return spare_buffers::put(bytes);
     }
@@ -45,14 +48,17 @@ pub(super) fn free(bytes: Vec<u8>) {
     if !thread::panicking()
         && let Ok(runtime) = Handle::try_current()
     {
-        runtime.spawn_blocking(|| free_in_steps(bytes));
+        let unfreed = charge.as_unfreed();
+        runtime.spawn_blocking(|| free_in_steps(bytes, unfreed));
     }
 }
 
-fn free_in_steps(mut bytes: Vec<u8>) {
+fn free_in_steps(mut bytes: Vec<u8>, mut unfreed: Unfreed) {
     while bytes.len() > FREED_AT_ONCE {
         thread::yield_now();
         bytes.truncate(bytes.len() - FREED_AT_ONCE);
         bytes.shrink_to_fit();
+        unfreed.lower_to(bytes.len());
     }
+    drop(bytes);
 }

@@ -113,6 +113,10 @@ async fn read_to_end(body: &mut Incoming, limits: &UploadLimits) -> Result<Bytes
     let mut buffer = Buffer::new(&limits.budget, announced)?;
     let (began, mut counted_as_unfinished) = (Instant::now(), None);
     while !body.is_end_stream() {
+        if limits.budget.is_overdrawn() {
+            // Boxed, so that every request's future need not have room for the wait.
+            Box::pin(limits.budget.until_within_limit(limits.max_pause)).await?;
+        }
         let frame = match body.frame().now_or_never() {
             Some(frame) => frame,
             None => {
@@ -181,6 +185,45 @@ impl AsRef<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        large_body::free(std::mem::take(&mut self.bytes));
+        large_body::free(std::mem::take(&mut self.bytes), &self.charge);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use tokio::runtime::Builder;
+
+    use super::*;
+    use crate::body::HUGE;
+
+    #[test]
+    fn a_huge_body_counts_until_a_helper_has_freed_it_but_has_no_other_refused() {
+        let mut runtime = Builder::new_current_thread();
+        let runtime = runtime
+            .enable_time()
+            .max_blocking_threads(1)
+            .build()
+            .unwrap();
+        let (go_on, is_held_up) = mpsc::channel::<()>();
+        runtime.spawn_blocking(move || is_held_up.recv());
+        let budget = BufferBudget::new(3 * HUGE);
+        let body = || {
+            let mut buffer = Buffer::new(&budget, 2 * HUGE).unwrap();
+            buffer.append(&vec![0; 2 * HUGE], 2 * HUGE).unwrap();
+            buffer
+        };
+        runtime.block_on(async {
+            drop(body());
+            assert_eq!((budget.used(), budget.resident()), (0, 2 * HUGE));
+            let _next = body();
+            assert!(budget.until_within_limit(Duration::ZERO).await.is_err());
+            let wait = budget.until_within_limit(Duration::from_secs(60));
+            let (waited, ()) = tokio::join!(biased; wait, async { drop(go_on) });
+            assert!(waited.is_ok() && !budget.is_overdrawn());
+        });
+        drop(runtime);
+        assert_eq!(budget.resident(), 0);
     }
 }

@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::{
+    process::{Pid, Signal, kill_process},
+    thread::{CpuSet, sched_getcpu, sched_setaffinity},
+};
 
 use super::eventually;
 
@@ -80,6 +83,22 @@ impl Process {
             states.all(|status| status.contains("State:\tT"))
         })
         .await;
+    }
+
+    /// Threads that start later inherit this.
+    pub fn confine_to_one_core(&self) {
+        let mut core = CpuSet::new();
+        core.set(sched_getcpu());
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).expect("the process lives");
+        for thread in threads.flatten() {
+            let id = thread
+                .file_name()
+                .to_string_lossy()
+                .parse()
+                .expect("a number");
+            // A helper may have ended since it was listed.
+            let _ = sched_setaffinity(Pid::from_raw(id), &core);
+        }
     }
 
     pub fn is_running(&mut self) -> bool {
