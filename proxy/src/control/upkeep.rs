@@ -18,11 +18,11 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
     let fleet = &exporter.server.fleet;
     let mut last_succeeded = true;
     let mut memory = IdleMemory::default();
-    memory.return_if_grown(&exporter.server);
+    memory.return_if_due(&exporter.server);
     for tick in 1.. {
         sleep(TICK).await;
         spare_sockets::refill();
-        memory.return_if_grown(&exporter.server);
+        memory.return_if_due(&exporter.server);
         fleet.eject_abandoned();
         fleet.follow_drains();
         fleet.expire();
