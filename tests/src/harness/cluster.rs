@@ -5,7 +5,7 @@ use std::process::Command;
 use clap::Parser;
 
 use super::{
-    Ending, Ports, Proxy, Reply, eventually, expected_text, free_ports, raise_file_limit,
+    Ending, Ports, Proxy, Reply, comes_true, expected_text, free_ports, raise_file_limit,
     request_body,
 };
 use crate::sim::{Api, Mode, Role, Sim, SimConfig};
@@ -177,14 +177,19 @@ impl Cluster {
             self.proxy.until_metric(gauge, 0.0).await;
         }
         for sim in self.workers() {
-            let what = format!(
-                "{:?} worker {} holds nothing",
-                sim.config.role, sim.config.port
-            );
-            eventually(&what, async || {
-                sim.observed().blocks_used.get() + sim.observed().running.get() == 0
-            })
-            .await;
+            let held =
+                || [&sim.observed().blocks_used, &sim.observed().running].map(|count| count.get());
+            if !comes_true(async || held() == [0, 0]).await {
+                let ([blocks, requests], metrics) = (held(), self.proxy.metrics().await.0);
+                let is_cleanup = |line: &&str| line.starts_with("pdproxy_cleanups_total");
+                let cleanups: Vec<_> = metrics.lines().filter(is_cleanup).collect();
+                panic!(
+                    "{:?} worker {} still holds {blocks} blocks and {requests} requests after these clean-ups:\n{}",
+                    sim.config.role,
+                    sim.config.port,
+                    cleanups.join("\n"),
+                );
+            }
         }
     }
 }

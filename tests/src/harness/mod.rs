@@ -29,12 +29,19 @@ pub use self::{
 /// No test waits on a clock. This only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+pub async fn eventually(what: &str, holds: impl AsyncFnMut() -> bool) {
+    assert!(comes_true(holds).await, "gave up waiting until {what}");
+}
+
+async fn comes_true(mut holds: impl AsyncFnMut() -> bool) -> bool {
     let give_up = Instant::now() + PATIENCE;
     while !holds().await {
-        assert!(Instant::now() < give_up, "gave up waiting until {what}");
+        if Instant::now() >= give_up {
+            return false;
+        }
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+    true
 }
 
 /// The first of `count` consecutive free ports, below those that the kernel hands out itself.
