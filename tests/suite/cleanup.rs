@@ -229,6 +229,74 @@ async fn no_message_is_sent_to_ports_that_may_be_another_workers() {
 }
 
 #[tokio::test]
+async fn decode_is_freed_although_it_has_registered_anew_since_its_leg() {
+    let flags = format!("{ONE_ATTEMPT} --kv-hold-secs 2 --health-check-timeout-secs 60");
+    for is_admitted_late in [false, true] {
+        let mut cluster = cluster(Mode::Write, &[""], &["--dp 2 --tp 2"], &flags).await;
+        // The leg reaches the new process before that has sent a heartbeat.
+        cluster.decode[0].fail(Fault::NoHeartbeat).await;
+        cluster.decode[0].restart_at_new_port().unwrap();
+        cluster.prefill[0].fail_once(Fault::InternalError);
+        cluster.complete(true).await.error(502).await;
+        let decode = &cluster.decode[0];
+        until_blocks_held(decode).await;
+        if is_admitted_late {
+            decode.fail(Fault::SlowHealth).await;
+        }
+        let _socket = register(&cluster.proxy, &decode.config.registration()).await;
+        cluster.until_settled().await;
+        assert_eq!(decode.observed().notices(), ["write_failed"]);
+    }
+}
+
+#[tokio::test]
+async fn no_message_is_sent_to_an_old_release_or_another_role_that_has_taken_the_ports() {
+    for (version, role) in [("0.26.0", Role::Decode), ("0.35.0", Role::Prefill)] {
+        let mut cluster = pair(Mode::Write, &format!("{ONE_ATTEMPT} --kv-hold-secs 4")).await;
+        cluster.prefill[0].fail_once(Fault::InternalError);
+        cluster.complete(true).await.error(502).await;
+        let decode = &mut cluster.decode[0];
+        until_blocks_held(decode).await;
+        decode.config.vllm_version = version.into();
+        decode.config.role = role;
+        decode.restart_at_new_port().unwrap();
+        cluster.until_settled().await;
+        assert_eq!(cleanups(&cluster, "write_failed", "skipped").await, 1.0);
+    }
+}
+
+#[tokio::test]
+async fn decode_is_freed_although_it_has_expired_and_come_back() {
+    // The hold is longer than a worker lasts without a heartbeat.
+    let cluster = pair(Mode::Write, &format!("{ONE_ATTEMPT} --kv-hold-secs 15")).await;
+    let decode = &cluster.decode[0];
+    decode.fail(Fault::NoHeartbeat).await;
+    cluster.prefill[0].fail_once(Fault::InternalError);
+    cluster.complete(true).await.error(502).await;
+    until_blocks_held(decode).await;
+    cluster.proxy.process.logs("expired").await;
+    decode.heal();
+    let _socket = register(&cluster.proxy, &decode.config.registration()).await;
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
+async fn a_message_that_times_out_is_sent_again() {
+    let cluster = cluster(Mode::Write, &[""], &["--tp 2"], ONE_ATTEMPT).await;
+    let decode = &cluster.decode[0];
+    decode.fail(Fault::DeafNotify).await;
+    cluster.prefill[0].fail_once(Fault::Busy);
+    cluster.complete(true).await.error(503).await;
+    eventually("the proxy has tried", async || {
+        decode.observed().unheard_notifiers.get() > 0
+    })
+    .await;
+    decode.heal();
+    cluster.until_settled().await;
+    assert_eq!(cleanups(&cluster, "write_failed", "ok").await, 1.0);
+}
+
+#[tokio::test]
 async fn decode_is_freed_when_prefill_dies_after_the_client_has_left() {
     let mut cluster = cluster(
         Mode::Write,

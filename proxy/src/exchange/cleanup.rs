@@ -189,7 +189,8 @@ fn fail_write_after_hold(transfer: &Transfer) {
     transfer.context.shared.work.spawn_local(async move {
         sleep(context.config.deadlines.kv_hold).await;
         // A worker that has left has no blocks, and its ports may be another's by now.
-        if context.fleet.can_notify(pair.decode.worker()) {
+        let (fleet, decode) = (&context.fleet, pair.decode.worker());
+        if fleet.can_notify(decode) || fleet.is_being_readmitted(decode) {
             notify::send(&context, &pair, NotifyMessage::WriteFailed).await;
         }
         drop(permit);

@@ -1,8 +1,10 @@
 //! Tells a MoRI-IO worker to free a transfer's blocks, through its notify ports.
 
+use std::time::Duration;
+
 use anyhow::ensure;
 use futures_util::future::join_all;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, error::Elapsed, sleep, sleep_until};
 use tracing::{debug, warn};
 
 use super::context::ShardContext;
@@ -13,9 +15,18 @@ use crate::{
     upstream::{spare_sockets, zmq},
 };
 
+/// A message that is lost can strand blocks for good. So it waits this long for a worker that is slow
+/// to take it, or to be admitted again.
+const PATIENCE: Duration = Duration::from_secs(10);
+const ADMISSION_CHECK: Duration = Duration::from_millis(250);
+
 pub(super) async fn send(context: &ShardContext, pair: &Pair, message: NotifyMessage) {
     let (worker, action) = (message.recipient(pair).worker(), message.name());
     let (id, name) = (pair.id.of_request(), &worker.name);
+    let give_up = Instant::now() + PATIENCE;
+    while context.fleet.is_being_readmitted(worker) && Instant::now() < give_up {
+        sleep(ADMISSION_CHECK).await;
+    }
     // This is checked only now, since the ports may have passed to another worker during a wait.
     let destination = message.destination(pair);
     let Some((host, ports)) = destination.filter(|_| context.fleet.can_notify(worker)) else {
@@ -35,7 +46,13 @@ pub(super) async fn send(context: &ShardContext, pair: &Pair, message: NotifyMes
         };
         let lacks_socket =
             |error: &anyhow::Error| error.downcast_ref().is_some_and(LegError::lacks_socket);
-        spare_sockets::persist(deadline, send, lacks_socket).await
+        loop {
+            match spare_sockets::persist(deadline, &send, lacks_socket).await {
+                // It may have arrived after all, but a second one does no harm.
+                Err(error) if error.is::<Elapsed>() && Instant::now() < give_up => {}
+                result => return result,
+            }
+        }
     });
     match join_all(sends).await.into_iter().find_map(Result::err) {
         None => count_cleanup(action, "ok", 1),

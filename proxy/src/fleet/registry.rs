@@ -19,7 +19,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    HealthStatus, LegCounts, Load, LoadReport, Snapshot, Worker, WorkerInfo,
+    HealthStatus, LegCounts, Load, LoadReport, Member, Snapshot, Worker, WorkerInfo,
     describe::describe_all, grouping::GroupMemory, health::Health, pending::PendingChanges,
     settings::Settings, speed, starts::Starts, warm_up,
 };
@@ -156,16 +156,26 @@ impl Fleet {
 
     /// Whether a notify message would reach this worker, and no other, if sent now.
     pub fn can_notify(&self, worker: &Worker) -> bool {
-        // Without heartbeats, a worker could restart in another role unnoticed.
-        let state = worker.state();
-        let may_have_restarted =
-            !self.receives_heartbeats() && state.last_outage > Some(state.last_heard);
-        drop(state);
-        !may_have_restarted
-            && self
-                .snapshot()
-                .member(worker.id)
-                .is_some_and(|member| member.notifiable)
+        self.at_notify_ports_of(worker).is_some_and(|member| {
+            // Without heartbeats, a worker could restart in another role unnoticed.
+            let state = member.worker.state();
+            let may_have_restarted =
+                !self.receives_heartbeats() && state.last_outage > Some(state.last_heard);
+            member.notifiable && !may_have_restarted
+        })
+    }
+
+    /// Whether the worker has registered anew, and is not yet known to take notify messages.
+    pub fn is_being_readmitted(&self, worker: &Worker) -> bool {
+        self.at_notify_ports_of(worker)
+            .is_some_and(|member| member.health == HealthStatus::Starting && !member.notifiable)
+    }
+
+    /// The worker may have registered anew since its leg was planned, as after a gap in its
+    /// heartbeats, and still hold that leg's blocks.
+    fn at_notify_ports_of(&self, worker: &Worker) -> Option<Arc<Member>> {
+        let is_it = |member: &&Arc<Member>| member.worker.spec.is_notified_like(&worker.spec);
+        self.snapshot().members().iter().find(is_it).cloned()
     }
 
     /// Records what a worker has reported about itself, such as its version, models or engines.

@@ -102,6 +102,20 @@ impl WorkerSpec {
         self.moriio.as_ref().map(|moriio| moriio.mode)
     }
 
+    /// Whether both are one server in one role, with its ranks at the same notify ports.
+    pub(super) fn is_notified_like(&self, other: &Self) -> bool {
+        let (Some(own), Some(others)) = (&self.moriio, &other.moriio) else {
+            return false;
+        };
+        let handshake_port = own.handshake_port;
+        (&self.endpoint, self.role) == (&other.endpoint, other.role)
+            && *own
+                == MoriioSpec {
+                    handshake_port,
+                    ..others.clone()
+                }
+    }
+
     /// Why the worker cannot be part of a fleet with these flags.
     pub fn config_conflict(&self, flags: &Workers) -> Option<&'static str> {
         let sizes = self

@@ -25,6 +25,8 @@ pub enum Fault {
     BrieflyPaused,
     /// Send no heartbeat
     NoHeartbeat,
+    /// Accept connections to the notify ports, but never read from them
+    DeafNotify,
     /// Answer /v1/models with 401, as to a proxy that has no key
     Unlisted,
     /// Send no KV events to subscribers, but number them and keep them for replay
@@ -84,6 +86,7 @@ impl Fault {
                 | Self::BrieflyPaused
                 | Self::SlowToRead
                 | Self::NoHeartbeat
+                | Self::DeafNotify
                 | Self::Unlisted
                 | Self::DropEvents
         )

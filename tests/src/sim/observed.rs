@@ -88,6 +88,8 @@ pub struct Observed {
     pub scrapes: Counter,
     pub model_listings: Counter,
     pub connections: Counter,
+    /// Connections that the fault `deaf-notify` has struck.
+    pub unheard_notifiers: Counter,
     pub bytes_received: Counter,
     pub bytes_sent: Counter,
     pub violation_count: Counter,

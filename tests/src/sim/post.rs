@@ -10,7 +10,9 @@ use tokio::{
     task::spawn_local,
 };
 
-use super::{Role, consumer, engine::Engine, model::Digest, peer::Peer, producer, zmtp::Zmtp};
+use super::{
+    Fault, Role, consumer, engine::Engine, model::Digest, peer::Peer, producer, zmtp::Zmtp,
+};
 
 /// `release` and `write_failed` have vLLM's own shape. The rest stands in for RDMA.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -103,6 +105,10 @@ pub(super) fn listen(engine: &Rc<Engine>, rank: u16, listeners: Vec<TcpListener>
             while let Ok((stream, _)) = listener.accept().await {
                 let (engine, arrivals) = (engine.clone(), arrivals.clone());
                 spawn_local(async move {
+                    if engine.has(Fault::DeafNotify) {
+                        engine.shared.observed.unheard_notifiers.add(1);
+                        return std::future::pending().await;
+                    }
                     let mut socket = Zmtp::router(stream).await?;
                     loop {
                         let message: Message =
