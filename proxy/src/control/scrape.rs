@@ -160,8 +160,8 @@ impl Exporter {
                 .filter(|member| !is_exported_elsewhere(&member.worker));
             worker_series::render(members, self.kernel.borrow().guard.as_ref())
         };
-        let tenants = tenant_series::render(self.server.exchanges.clone());
-        Ok(text + &workers.await? + &tenants.await?)
+        let tenants = tenant_series::render(&self.server.exchanges).await?;
+        Ok(text + &workers.await? + &tenants)
     }
 
     fn record_current_state(&self) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use metrics::{Label, counter, gauge};
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::{JoinError, spawn_blocking};
 
 use crate::{
     exchange,
@@ -12,14 +12,15 @@ use crate::{
 };
 
 /// Renders on a helper thread, because many tenants with many models take milliseconds.
-pub(super) fn render(exchanges: Arc<exchange::Shared>) -> JoinHandle<String> {
+pub(super) async fn render(exchanges: &Arc<exchange::Shared>) -> Result<String, JoinError> {
+    let Some(directory) = &exchanges.tenants else {
+        return Ok(String::new());
+    };
+    let (tenants, exchanges) = (directory.current().clone(), exchanges.clone());
     spawn_blocking(move || {
-        let Some(tenants) = &exchanges.tenants else {
-            return String::new();
-        };
         let queues = exchanges.queue.as_ref().map(|queue| queue.by_tenant());
         series::render_once(|| {
-            for tenant in tenants.current().all() {
+            for tenant in tenants.all() {
                 let queued = queues
                     .as_ref()
                     .map(|queues| queues.get(&tenant.hash).map_or(0, |&(count, _)| count));
@@ -27,6 +28,7 @@ pub(super) fn render(exchanges: Arc<exchange::Shared>) -> JoinHandle<String> {
             }
         })
     })
+    .await
 }
 
 fn record(tenant: &Tenant, queued: Option<u32>) {

@@ -92,8 +92,11 @@ pub(super) fn start_meter(
 
 /// Leaves only the tenant's models in an answer to `/v1/models`.
 pub(super) fn hide_other_models(tenant: &Tenant, answer: &mut Answer) {
-    let list = answer.body().whole().map(serde_json::from_slice::<Value>);
-    let Some(Ok(mut list)) = list.filter(|_| tenant.is_limited_to_some_models()) else {
+    let json = answer
+        .body()
+        .whole()
+        .filter(|_| tenant.is_limited_to_some_models());
+    let Some(Ok(mut list)) = json.map(serde_json::from_slice::<Value>) else {
         return;
     };
     if let Some(Value::Array(models)) = list.get_mut("data") {
