@@ -2,7 +2,6 @@
 //! for `usage`.
 
 use serde::Deserialize;
-use serde_json::value::RawValue;
 
 use super::{Api, JsonBody, member::Key};
 use crate::crypto::sha256;
@@ -11,9 +10,14 @@ use crate::crypto::sha256;
 const MAX_VALUE: usize = 4 << 10;
 
 #[derive(Deserialize)]
-struct StreamOptions<'a> {
-    #[serde(borrow)]
-    include_usage: Option<&'a RawValue>,
+pub(super) struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+impl StreamOptions {
+    pub fn asks_for_usage(self) -> bool {
+        self.include_usage == Some(true)
+    }
 }
 
 impl JsonBody {
@@ -49,9 +53,7 @@ impl JsonBody {
             Some(options) => {
                 let options = Some(options).filter(|options| options.len() <= MAX_VALUE);
                 let options = options.and_then(|json| serde_json::from_slice(json).ok());
-                options.is_some_and(|StreamOptions { include_usage }| {
-                    include_usage.is_none_or(|value| value.get() == "false")
-                })
+                options.is_some_and(|options: StreamOptions| !options.asks_for_usage())
             }
         };
         if is_unasked {

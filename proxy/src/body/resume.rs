@@ -3,7 +3,7 @@
 
 use serde::Deserialize;
 
-use super::{Api, JsonBody, member::Key};
+use super::{Api, JsonBody, member::Key, overrides::StreamOptions};
 
 /// No longer `stop` or `stream_options` is parsed.
 const MAX_SETTING: usize = 4 << 10;
@@ -88,11 +88,6 @@ enum Stop {
     Several(Vec<String>),
 }
 
-#[derive(Deserialize)]
-struct StreamOptions {
-    include_usage: Option<bool>,
-}
-
 /// With any of these, the worker makes more of the prompt than its ids.
 const NEEDS_PROMPT: [Key; 6] = [
     Key::Echo,
@@ -140,7 +135,7 @@ impl JsonBody {
             wants_ids: is_true(Key::ReturnTokenIds)?,
             // A completion's logprobs are a number, and so are refused. Their offsets would restart.
             wants_logprobs: is_true(Key::Logprobs)?,
-            wants_usage: options.is_some_and(|options| options.include_usage == Some(true)),
+            wants_usage: options.is_some_and(StreamOptions::asks_for_usage),
             has_tools: self.is_set(Key::Tools),
         })
     }

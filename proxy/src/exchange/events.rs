@@ -5,6 +5,7 @@ use bytes::{Bytes, BytesMut};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::chunk::{Choice, Chunk};
 use crate::{body::Api, error::Fault};
 
 /// One event may hold a whole prompt's token ids, or a whole response.
@@ -156,24 +157,8 @@ pub(super) fn classify(event: &[u8]) -> Kind {
 
 /// Whether this is chat's first chunk, which names the role and says nothing.
 fn is_role_chunk(event: &[u8]) -> bool {
-    #[derive(Deserialize)]
-    struct Chunk {
-        choices: Vec<Choice>,
-    }
-    #[derive(Deserialize)]
-    struct Choice {
-        delta: serde_json::Map<String, Value>,
-        finish_reason: Option<String>,
-    }
-    let says_nothing = |choice: &Choice| {
-        let is_blank =
-            |(key, value): (&String, &Value)| key == "role" || value.is_null() || value == "";
-        choice.finish_reason.is_none()
-            && choice.delta.contains_key("role")
-            && choice.delta.iter().all(is_blank)
-    };
-    parse_data(event).is_some_and(|chunk: Chunk| {
-        !chunk.choices.is_empty() && chunk.choices.iter().all(says_nothing)
+    parse_data(event).is_some_and(|Chunk { choices, .. }| {
+        !choices.is_empty() && choices.iter().all(Choice::only_names_role)
     })
 }
 

@@ -11,18 +11,17 @@ use http_body_util::Either;
 use hyper::{Response, http::request::Parts};
 
 use super::{
-    events,
     keep_alive::{self, KeepAlive},
     lifecycle::Exchange,
     prompt_list::{self, Merged},
-    relay::{Answer, AnswerBody},
+    relay::{self, Answer, AnswerBody},
     relayed::RelayedBody,
     request::{ClientRequest, Forward},
     response::ResponseBody,
     resume, tenancy,
     upload::Upload,
 };
-use crate::error::{Error, Outcome};
+use crate::error::Error;
 
 /// The body that is sent to the client.
 pub(crate) type ClientBody = Either<ResponseBody, Box<KeepAlive<ResponseBody>>>;
@@ -121,14 +120,14 @@ impl Exchange {
         let Some(api) = request.api().filter(|_| self.has_sent_early_head()) else {
             return result;
         };
-        let (status, error) = match result {
-            Ok(answer) if answer.body().is_event_stream() => return Ok(answer),
-            Ok(answer) => answer
-                .body()
-                .as_error(answer.status(), self.record.request_id()),
-            Err(error) => (error.status(), error.to_json(self.record.request_id())),
-        };
-        self.record.outcome = Some(Outcome::of(status));
-        Ok(Response::new(events::error_event(api, &error, 0).into()))
+        if result
+            .as_ref()
+            .is_ok_and(|answer| answer.body().is_event_stream())
+        {
+            return result;
+        }
+        let (outcome, event) = relay::failure_event(api, result, self.record.request_id());
+        self.record.outcome = Some(outcome);
+        Ok(Response::new(event.into()))
     }
 }

@@ -24,8 +24,9 @@ use super::{
     usage::PrefillHits,
 };
 use crate::{
+    body::Api,
     connector::AttemptId,
-    error::{Deadline, Error, Fault, LegError},
+    error::{Deadline, Error, Fault, LegError, Outcome},
     fleet::Reservation,
     role::Role,
     timer::LazyTimer,
@@ -133,6 +134,19 @@ pub(super) async fn correct_usage(answer: &mut Answer, mut hits: PrefillHits) {
     }
 }
 
+/// Ends a stream whose 200 has gone out, with the proxy's error or a worker's answer that is no stream.
+pub(super) fn failure_event(
+    api: Api,
+    failure: Result<Answer, Error>,
+    id: AttemptId,
+) -> (Outcome, Bytes) {
+    let (status, error) = match failure {
+        Ok(answer) => answer.body().as_error(answer.status(), id),
+        Err(error) => (error.status(), error.to_json(id)),
+    };
+    (Outcome::of(status), events::error_event(api, &error, 0))
+}
+
 impl AnswerBody {
     /// Reads a stream on to its first output. Once that has come, the answer is the client's.
     pub async fn wait_for_output(&mut self) -> Result<(), LegError> {
@@ -213,7 +227,7 @@ impl AnswerBody {
     }
 
     /// Describes an answer that should have been a stream as an error in OpenAI's shape.
-    pub fn as_error(&self, status: StatusCode, id: AttemptId) -> (StatusCode, Value) {
+    fn as_error(&self, status: StatusCode, id: AttemptId) -> (StatusCode, Value) {
         if status.is_success() {
             let fault = Fault::Unusable("an answer that is not a stream");
             let role = Role::Decode;

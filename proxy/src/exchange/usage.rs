@@ -92,7 +92,7 @@ impl PrefillHits {
         }
     }
 
-    pub fn poll_count(&mut self, cx: &mut Context<'_>) -> Poll<u64> {
+    fn poll_count(&mut self, cx: &mut Context<'_>) -> Poll<u64> {
         let count = match self {
             Self::Known(count) => *count,
             Self::Awaited { report, patience } => match Pin::new(report).poll(cx) {

@@ -141,12 +141,12 @@ fn time_since_renewal(spec: &LeaseSpec) -> Duration {
 }
 
 impl PeerTable {
+    fn living(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.values().filter(|peer| peer.missed.is_some())
+    }
+
     fn daemons(&self) -> u32 {
-        1 + self
-            .peers
-            .values()
-            .filter(|peer| peer.missed.is_some())
-            .count() as u32
+        1 + self.living().count() as u32
     }
 
     fn liveness(&self) -> Vec<(Arc<str>, bool)> {
@@ -157,8 +157,9 @@ impl PeerTable {
     }
 
     fn hints_addresses(&self) -> BTreeSet<SocketAddr> {
-        let living = self.peers.values().filter(|peer| peer.missed.is_some());
-        living.filter_map(|peer| peer.hints_address).collect()
+        self.living()
+            .filter_map(|peer| peer.hints_address)
+            .collect()
     }
 
     fn apply(&mut self, event: Event<Lease>, update: &mut RemoteUpdate<'_>) {

@@ -17,7 +17,7 @@ use crate::{
         edits::Edits,
         events::{self, Framer, Kind},
         lifecycle::Exchange,
-        relay::Answer,
+        relay::{self, Answer},
         response::ResponseBody,
     },
 };
@@ -69,14 +69,10 @@ impl MergedStream {
                 Some(Piece::Failed(failure)) => *failure,
                 None => Err(unusable("a stream without an end")),
             };
-            let (status, error) = match failure {
-                Ok(refusal) => refusal
-                    .body()
-                    .as_error(refusal.status(), record.request_id()),
-                Err(error) => (error.status(), error.to_json(record.request_id())),
-            };
-            record.outcome = Some(Outcome::of(status));
-            out.extend_from_slice(&events::error_event(Api::Completions, &error, 0));
+            let (outcome, event) =
+                relay::failure_event(Api::Completions, failure, record.request_id());
+            record.outcome = Some(outcome);
+            out.extend_from_slice(&event);
         }
         (!out.is_empty()).then(|| out.into())
     }
