@@ -47,6 +47,7 @@ mod prompt_ids;
 mod python;
 mod queue;
 mod ranks;
+mod released;
 mod restarts;
 mod resume;
 mod retries;

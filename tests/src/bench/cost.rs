@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     load::{Load, id_prompt, text_prompt},
     percentile,
-    subject::Subject,
+    subject::{Kind, Subject},
     table::Row,
 };
 use crate::{harness::eventually, sim::Mode};
@@ -134,11 +134,12 @@ fn machine_time() -> Duration {
 /// The figure, and for CPU also the whole machine's.
 async fn measure(subject: &Subject, mode: Mode, work: &Work) -> Result<[f64; 2], String> {
     let running = subject.start(mode, work.decode_flags).await;
-    let (address, process, load) = (
-        running.proxy.ports.clients,
-        &running.proxy.process,
-        &work.load,
-    );
+    let (address, process) = (running.proxy.ports.clients, &running.proxy.process);
+    let prefill = (subject.kind == Kind::Sidecar).then(|| running.workers[0].config.address());
+    let load = Load {
+        prefill,
+        ..work.load.clone()
+    };
     let warm_up = Load::new(
         text_prompt(256),
         1,
@@ -149,6 +150,7 @@ async fn measure(subject: &Subject, mode: Mode, work: &Work) -> Result<[f64; 2],
         },
         20,
     );
+    let warm_up = Load { prefill, ..warm_up };
     warm_up.run(address).await?;
     let (cpu, machine, memory) = (process.cpu_time(), machine_time(), process.memory("VmRSS"));
 

@@ -23,6 +23,8 @@ pub struct Load {
     /// Each connection waits this long between its requests.
     pub pause: Duration,
     pub body: Bytes,
+    /// The prefill worker that each request names to a sidecar.
+    pub prefill: Option<SocketAddr>,
 }
 
 /// Stands where each request has its own number.
@@ -54,6 +56,7 @@ impl Load {
             stagger: Duration::ZERO,
             pause: Duration::ZERO,
             body: body.to_string().into(),
+            prefill: None,
         }
     }
 
@@ -99,6 +102,10 @@ impl Load {
     async fn connection(self, address: SocketAddr, index: usize) -> anyhow::Result<Vec<f64>> {
         tokio::time::sleep(self.stagger * index as u32).await;
         let (mut client, mut first_tokens) = (None, Vec::new());
+        let prefill = self.prefill.map(|address| address.to_string());
+        let header = prefill
+            .as_deref()
+            .map(|named| ("x-prefiller-host-port", named));
         for turn in 0..self.requests_each {
             if turn > 0 && !self.pause.is_zero() {
                 tokio::time::sleep(self.pause).await;
@@ -108,7 +115,9 @@ impl Load {
                 Some(client) => client,
                 None => client.insert(Client::connect(address).await?),
             };
-            let mut reply = client.send("POST /v1/completions", &[], body).await?;
+            let mut reply = client
+                .send("POST /v1/completions", header.as_slice(), body)
+                .await?;
             anyhow::ensure!(reply.status == 200, "status {}", reply.status);
             let (mut newlines, mut first_token) = (0, None);
             while let Some(chunk) = reply.chunk().await? {

@@ -19,6 +19,8 @@ pub enum Kind {
     Pdproxy,
     VllmRouter,
     Smg,
+    /// llm-d's, or pdproxy in its place.
+    Sidecar,
 }
 
 #[derive(Clone)]
@@ -118,7 +120,9 @@ impl Subject {
                 Layout(vec![worker(Role::Regular, Mode::NixlPull, decode_flags)])
             }
             Kind::Floor if mode == Mode::Read => Layout::new(mode, &[""], &[decode_flags]),
-            Kind::Floor | Kind::Smg => Layout::new(Mode::NixlPull, &[""], &[decode_flags]),
+            Kind::Floor | Kind::Smg | Kind::Sidecar => {
+                Layout::new(Mode::NixlPull, &[""], &[decode_flags])
+            }
             Kind::Pdproxy | Kind::VllmRouter => Layout::new(mode, &[""], &[decode_flags]),
         })
         .await
@@ -153,6 +157,12 @@ impl Subject {
                 )
                 .args(self.flags.split(' '))
                 .args(&ports.flags()[5..]),
+            Kind::Sidecar => command.args(self.flags.split_whitespace()).args([
+                format!("--port={}", ports.clients.port()),
+                format!("--model-server-port={}", workers[1].config.port),
+                "--secure-proxy=false".to_owned(),
+                "--zap-log-level=error".to_owned(),
+            ]),
             Kind::Pdproxy | Kind::VllmRouter => &mut command,
         };
         let proxy = match self.kind {
@@ -169,7 +179,7 @@ impl Subject {
             .await;
         };
         match self.kind {
-            Kind::Relay | Kind::Haproxy => until("GET /health", "").await,
+            Kind::Relay | Kind::Haproxy | Kind::Sidecar => until("GET /health", "").await,
             Kind::Floor => {
                 let listens = async || Client::connect(ports.clients).await.is_ok();
                 eventually("the floor listens", listens).await;

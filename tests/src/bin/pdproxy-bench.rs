@@ -10,7 +10,7 @@ use pdproxy_testkit::{
         subject::{Kind, Subject},
         table, tenants, upgrade,
     },
-    harness::raise_file_limit,
+    harness::{netns::Netns, raise_file_limit},
     sim::Mode,
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -25,6 +25,9 @@ struct Options {
     /// Another pdproxy binary to measure in the same run, such as the last release
     #[arg(long)]
     baseline: Option<PathBuf>,
+    /// llm-d's sidecar, for the suite `sidecar`
+    #[arg(long)]
+    llm_d: Option<PathBuf>,
     /// The folder that has `vllm-router` and `smg`
     #[arg(long)]
     python_programs: PathBuf,
@@ -72,6 +75,8 @@ enum Suite {
     Resume,
     /// CPU for a long prompt, with and without passing its ids to decode
     PromptIds,
+    /// `pdproxy sidecar` beside llm-d's; needs root
+    Sidecar,
     /// XDP's time per packet; needs root
     Xdp,
 }
@@ -208,6 +213,16 @@ async fn main() -> Result<()> {
                 ours.with("On", "--pass-prompt-ids-from 16384"),
             ];
             cost::compare(&subjects, mode, rounds, Some("512 KiB")).await;
+        }
+        Suite::Sidecar => {
+            // llm-d's sidecar listens on every interface.
+            let host = Netns::create();
+            let _inside = host.enter();
+            let ours = subject("pdproxy", Kind::Sidecar, ours.program, "sidecar");
+            let theirs =
+                (options.llm_d).map(|program| subject("llm-d", Kind::Sidecar, program, ""));
+            let subjects: Vec<_> = [ours].into_iter().chain(theirs).collect();
+            cost::compare(&subjects, Mode::NixlPull, rounds, only).await;
         }
         Suite::Xdp => kernel::xdp(&ours, rounds).await,
     }

@@ -48,7 +48,10 @@ async fn a_workers_error_is_passed_on_as_it_came_and_not_retried() {
 async fn the_sidecars_own_errors_have_llm_ds_statuses() {
     let mut pod = Pod::new(Mode::NixlPull, "", "", "").await;
     let prefill = pod.prefill[0].config.address().to_string();
-    let not_json = pod.proxy.send(COMPLETIONS, &[(PREFILL, &prefill)], "{").await;
+    let not_json = pod
+        .proxy
+        .send(COMPLETIONS, &[(PREFILL, &prefill)], "{")
+        .await;
     assert_eq!(own_error(not_json, 400).await.0, "BadRequestError");
     let closed = loopback(free_ports(1)).to_string();
     let own_worker = format!("localhost:{}", pod.decode[0].config.port);
