@@ -17,12 +17,7 @@ const MIB: u64 = 1 << 20;
 #[tokio::test]
 async fn a_pause_of_the_proxy_expires_no_worker_and_forgets_no_drain() {
     let cluster = cluster(Mode::Write, &[""], &["", ""], "").await;
-    edit(
-        &cluster.proxy,
-        &format!("POST {}/drain", path_of(&cluster.decode[1])),
-        Value::Null,
-    )
-    .await;
+    drain_by_api(&cluster.proxy, &cluster.decode[1]).await;
     for sim in cluster.workers() {
         sim.fail(Fault::NoHeartbeat).await;
     }

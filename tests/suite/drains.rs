@@ -71,12 +71,7 @@ async fn a_drain_reaches_the_peers_and_waits_for_their_streams() {
     let ((a, b), decode) = (fleet.two_daemons().await, &fleet.decode[0]);
     assert_waits_for(endless_stream(&b).await, &a, decode).await;
     until_state(&b, decode, "drained").await;
-    edit(
-        &b,
-        &format!("POST {}/undrain", path_of(decode)),
-        Value::Null,
-    )
-    .await;
+    undrain(&b, decode).await;
     until_state(&a, decode, "healthy").await;
 }
 
@@ -156,12 +151,7 @@ async fn a_drain_ends_with_the_workers_restart_unless_it_was_made_to_last() {
             "drained"
         );
 
-        edit(
-            &cluster.proxy,
-            &format!("POST {}/undrain", path_of(&cluster.decode[1])),
-            Value::Null,
-        )
-        .await;
+        undrain(&cluster.proxy, &cluster.decode[1]).await;
         cluster.until_all_serve().await;
     }
 }

@@ -12,13 +12,7 @@ const SLOW: &str = "--step-ms 100";
 
 async fn assert_whole_answer(cluster: &Cluster, api: Api, tokens: u64) {
     let body = request_body(api, "hello", tokens, false);
-    let generated = cluster
-        .proxy
-        .post(api.path(), &body)
-        .await
-        .generated()
-        .await;
-    assert_eq!(generated.text, expected_text(api, &body, tokens), "{api:?}");
+    right_answer(&cluster.proxy, api, &body, tokens).await;
 }
 
 #[tokio::test]

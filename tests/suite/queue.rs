@@ -199,8 +199,7 @@ async fn a_wait_has_a_limit_and_ends_when_the_last_slot_goes() {
         let client = send(&cluster.proxy, "a", 10).await;
         if drains {
             cluster.proxy.until_metric(QUEUED, 1.0).await;
-            let path = path_of(&cluster.prefill[0]);
-            edit(&cluster.proxy, &format!("POST {path}/drain"), Value::Null).await;
+            drain_by_api(&cluster.proxy, &cluster.prefill[0]).await;
         }
         let answer = until_closed(client).await;
         assert!(answer.contains(expected), "{answer}");

@@ -156,13 +156,7 @@ async fn the_simulator_leaks_a_prompt_that_ends_inside_a_character() {
 
 #[tokio::test]
 async fn every_kind_of_break_is_resumed_on_another_worker_with_every_connector() {
-    for mode in [
-        Mode::Read,
-        Mode::Write,
-        Mode::NixlPull,
-        Mode::NixlPush,
-        Mode::Mooncake,
-    ] {
+    for mode in ALL_MODES {
         let flags = format!("{RESUME} --stream-idle-timeout-secs 1");
         let cluster = cluster(mode, &["--cached-tokens 3"], &["", ""], &flags).await;
         let faults = [
@@ -197,17 +191,11 @@ async fn every_kind_of_break_is_resumed_on_another_worker_with_every_connector()
 async fn a_stream_outlives_its_worker_and_is_logged_and_counted_once() {
     let flags = "--resume-streams --access-log";
     let mut cluster = cluster(Mode::Read, &[""], &["--step-ms 3600000", ""], flags).await;
-    let other = path_of(&cluster.decode[1]);
-    edit(&cluster.proxy, &format!("POST {other}/drain"), Value::Null).await;
+    drain_by_api(&cluster.proxy, &cluster.decode[1]).await;
     let body = request_body(Api::Chat, SECRET, 9, true);
     let reply = cluster.proxy.post(Api::Chat.path(), &body).await;
     let id = reply.header("x-request-id").unwrap().to_owned();
-    edit(
-        &cluster.proxy,
-        &format!("POST {other}/undrain"),
-        Value::Null,
-    )
-    .await;
+    undrain(&cluster.proxy, &cluster.decode[1]).await;
     cluster.decode[0].kill();
     assert_eq!(
         reply.generated().await.text,
@@ -312,17 +300,11 @@ async fn nothing_is_relayed_from_a_worker_that_ignores_the_ids() {
 async fn other_weights_never_finish_an_answer() {
     let (old, new) = ("--root /v1 --step-ms 3600000", "--root /v2 --weights 2");
     let mut cluster = cluster(Mode::Read, &[old, new], &[old, new], RESUME).await;
-    let other = path_of(&cluster.decode[1]);
     until_entry(&cluster.proxy, &cluster.decode[0], "group", "/v1").await;
     until_entry(&cluster.proxy, &cluster.decode[1], "group", "/v2").await;
-    edit(&cluster.proxy, &format!("POST {other}/drain"), Value::Null).await;
+    drain_by_api(&cluster.proxy, &cluster.decode[1]).await;
     let reply = cluster.complete(true).await;
-    edit(
-        &cluster.proxy,
-        &format!("POST {other}/undrain"),
-        Value::Null,
-    )
-    .await;
+    undrain(&cluster.proxy, &cluster.decode[1]).await;
     cluster.decode[0].kill();
     assert!(matches!(reply.generated().await.ending, Ending::Error(_)));
     assert_eq!(results(&cluster.proxy, "no_answer").await, 1.0);

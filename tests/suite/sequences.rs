@@ -4,14 +4,6 @@ use std::collections::BTreeMap;
 
 use crate::support::*;
 
-const ALL_MODES: [Mode; 5] = [
-    Mode::Read,
-    Mode::Write,
-    Mode::NixlPull,
-    Mode::NixlPush,
-    Mode::Mooncake,
-];
-
 /// The text of each choice, in the order of their numbers, which must begin at 0.
 fn texts(generated: &Generated) -> Vec<String> {
     let mut texts = BTreeMap::<_, String>::new();
@@ -80,12 +72,7 @@ async fn decode_serves_several_choices_alone_where_a_hand_off_would_not_help() {
         let cluster = cluster(Mode::Read, &[""], &[decode_flags], "").await;
         until_read_again(&cluster.decode[0]).await;
         if !has_prefill {
-            edit(
-                &cluster.proxy,
-                &format!("POST {}/drain", path_of(&cluster.prefill[0])),
-                Value::Null,
-            )
-            .await;
+            drain_by_api(&cluster.proxy, &cluster.prefill[0]).await;
         }
         let prompt = json!("word ".repeat(words));
         let reply = cluster

@@ -11,6 +11,13 @@ use tokio::{net::TcpStream, time::timeout};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_pdproxy");
 pub const MODES: [Mode; 2] = [Mode::Read, Mode::Write];
+pub const ALL_MODES: [Mode; 5] = [
+    Mode::Read,
+    Mode::Write,
+    Mode::NixlPull,
+    Mode::NixlPush,
+    Mode::Mooncake,
+];
 pub const COMPLETIONS: &str = "POST /v1/completions";
 pub const CACHE: &str = "--cache-tokens 1000000";
 
@@ -151,6 +158,26 @@ pub async fn edit(proxy: &Proxy, line: &str, body: Value) -> Value {
     let (status, answer) = (reply.status, reply.json().await);
     assert_eq!(status, 200, "{line}: {answer}");
     answer
+}
+
+pub async fn drain_by_api(proxy: &Proxy, sim: &Sim) {
+    edit(proxy, &format!("POST {}/drain", path_of(sim)), Value::Null).await;
+}
+
+pub async fn undrain(proxy: &Proxy, sim: &Sim) {
+    edit(
+        proxy,
+        &format!("POST {}/undrain", path_of(sim)),
+        Value::Null,
+    )
+    .await;
+}
+
+/// Asserts that the answer is the one that a single worker would give.
+pub async fn right_answer(proxy: &Proxy, api: Api, body: &Value, tokens: u64) -> Generated {
+    let generated = proxy.post(api.path(), body).await.generated().await;
+    assert_eq!(generated.text, expected_text(api, body, tokens), "{api:?}");
+    generated
 }
 
 /// A stream that stays open until it is dropped, if its decode worker takes any time over a token.

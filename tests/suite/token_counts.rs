@@ -47,13 +47,7 @@ async fn every_api_is_counted_from_the_workers_own_figures_streamed_or_not() {
             .flat_map(|api| [(api, true), (api, false)])
         {
             let body = request_body(api, PROMPT, 7, stream);
-            let generated = cluster
-                .proxy
-                .post(api.path(), &body)
-                .await
-                .generated()
-                .await;
-            assert_eq!(generated.text, expected_text(api, &body, 7));
+            right_answer(&cluster.proxy, api, &body, 7).await;
             let more = [
                 prompt_tokens(&cluster.decode[0], api, PROMPT).await,
                 3.0,

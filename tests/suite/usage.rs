@@ -17,13 +17,7 @@ async fn assert_usage(cluster: &Cluster, case: &str) {
             if stream {
                 body["stream_options"] = json!({"include_usage": true});
             }
-            let generated = cluster
-                .proxy
-                .post(api.path(), &body)
-                .await
-                .generated()
-                .await;
-            assert_eq!(generated.text, expected_text(api, &body, tokens));
+            let generated = right_answer(&cluster.proxy, api, &body, tokens).await;
             let mut parts = generated.parts.iter();
             let usage =
                 parts.find_map(|part| part.get("usage").or(part.pointer("/response/usage")));
@@ -62,13 +56,7 @@ async fn assert_usage(cluster: &Cluster, case: &str) {
 
 #[tokio::test]
 async fn cached_tokens_are_prefills_with_every_connector_and_release() {
-    for mode in [
-        Mode::Read,
-        Mode::Write,
-        Mode::NixlPull,
-        Mode::NixlPush,
-        Mode::Mooncake,
-    ] {
+    for mode in ALL_MODES {
         for version in ["0.35.0", "0.26.0"] {
             let decode = format!("--vllm-version {version}");
             let prefill = format!("{decode} --cached-tokens {HITS}");

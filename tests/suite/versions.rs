@@ -171,13 +171,7 @@ async fn a_prompt_is_never_cut_to_a_different_length_on_each_leg() {
         }
         assert_eq!(cluster.decode[0].observed().transfers.get(), transfers);
         for (api, body) in apis.map(|api| (api, truncated(api, "hello"))) {
-            let generated = cluster
-                .proxy
-                .post(api.path(), &body)
-                .await
-                .generated()
-                .await;
-            assert_eq!(generated.text, expected_text(api, &body, 5));
+            right_answer(&cluster.proxy, api, &body, 5).await;
         }
         cluster.until_settled().await;
     }

@@ -108,17 +108,12 @@ async fn every_rank_of_two_prefill_and_two_decode_nodes_serves() {
 #[tokio::test]
 async fn a_prefill_node_writes_to_both_nodes_of_a_decode_instance() {
     let cluster = two_by_two(Mode::Write, false, "").await;
-    for resting in cluster.decode.iter().map(path_of) {
-        edit(&cluster.proxy, &format!("POST {resting}/drain"), json!({})).await;
+    for resting in &cluster.decode {
+        drain_by_api(&cluster.proxy, resting).await;
         for _ in 0..16 {
             cluster.assert_serves(Api::Chat, true).await;
         }
-        edit(
-            &cluster.proxy,
-            &format!("POST {resting}/undrain"),
-            json!({}),
-        )
-        .await;
+        undrain(&cluster.proxy, resting).await;
     }
     for sim in &cluster.decode {
         let prefill_nodes: HashSet<_> = legs(sim)
