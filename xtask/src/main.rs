@@ -2,6 +2,7 @@
 
 mod btf;
 mod demo;
+mod dist;
 mod ebpf;
 mod fuzz;
 #[cfg(test)]
@@ -35,6 +36,8 @@ enum Task {
     },
     /// Build target/pgo/pdproxy with profile-guided optimization
     Pgo,
+    /// Build the wheels, the tarball, the images and the chart into target/dist
+    Dist(dist::Options),
     /// Measure the proxy: `micro` for criterion, or one of the suites that `bench -- --help` lists
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write and --scenario kills|day-two
@@ -63,6 +66,7 @@ fn main() -> Result<()> {
         Task::Lint => lint(),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Pgo => pgo::build(),
+        Task::Dist(options) => dist::run(&options),
         Task::Bench(rest) if rest.arguments.first().is_some_and(|suite| suite == "micro") => {
             run(cargo("bench --locked --profile tools --package pdproxy --features benchmarks --bench micro --").args(&rest.arguments[1..]))
         }

@@ -12,6 +12,16 @@ use anyhow::{Context, Result};
 use crate::shell::{cargo, command, output, run, target_dir};
 
 pub fn build() -> Result<()> {
+    let (home, profile) = (target_dir().join("pgo"), record()?);
+    let optimized = Compiler::find()?.build(&home, "profile-use", &profile)?;
+    let binary = home.join("pdproxy");
+    fs::copy(optimized, &binary)?;
+    println!("built {}", binary.display());
+    Ok(())
+}
+
+/// Builds an instrumented proxy and sends it requests. Returns the profile.
+pub fn record() -> Result<PathBuf> {
     let home = target_dir().join("pgo");
     let (samples, profile) = (home.join("samples"), home.join("pdproxy.profdata"));
     let compiler = Compiler::find()?;
@@ -27,11 +37,7 @@ pub fn build() -> Result<()> {
     run(command(profdata)
         .args(["merge", "--output"])
         .args([&profile, &samples]))?;
-
-    let binary = home.join("pdproxy");
-    fs::copy(compiler.build(&home, "profile-use", &profile)?, &binary)?;
-    println!("built {}", binary.display());
-    Ok(())
+    Ok(profile)
 }
 
 struct Compiler {

@@ -1,4 +1,4 @@
-//! The Python environment under `target/` that tests, lints and benchmarks use.
+//! The Python environments under `target/`.
 
 use std::{fs, path::PathBuf};
 
@@ -6,11 +6,18 @@ use anyhow::{Context, Result};
 
 use crate::shell::{command, root, run, target_dir};
 
-/// Installs the environment unless it is current, and returns the folder of its programs.
+const SETTINGS: &str = "tests/pyproject.toml";
+
+/// The programs that tests, lints and benchmarks use.
 pub fn environment() -> Result<PathBuf> {
-    let requirements = root().join("tests/python/requirements.txt");
+    install("tests/python/requirements.txt", "python")
+}
+
+/// Installs an environment unless it is current, and returns the folder of its programs.
+pub fn install(requirements: &str, folder: &str) -> Result<PathBuf> {
+    let requirements = root().join(requirements);
     let wanted = fs::read(&requirements)?;
-    let home = target_dir().join("python");
+    let home = target_dir().join(folder);
     let stamp = home.join("installed.txt");
     if fs::read(&stamp).ok().as_ref() != Some(&wanted) {
         eprintln!("installing Python packages into {}", home.display());
@@ -28,7 +35,13 @@ pub fn environment() -> Result<PathBuf> {
 
 pub fn lint() -> Result<()> {
     let programs = environment()?;
-    run(command(programs.join("ruff")).args(["check", "tests"]))?;
-    run(command(programs.join("ruff")).args(["format", "--check", "tests"]))?;
-    run(command(programs.join("mypy")).args(["--config-file", "tests/pyproject.toml"]))
+    for check in [&["check"][..], &["format", "--check"]] {
+        run(command(programs.join("ruff")).args(check).args([
+            "--config",
+            SETTINGS,
+            "tests",
+            "deploy/python",
+        ]))?;
+    }
+    run(command(programs.join("mypy")).args(["--config-file", SETTINGS]))
 }

@@ -1,0 +1,1 @@
+"""Stands in for vllm-router's package, so that scripts which launch it start pdproxy."""
