@@ -77,6 +77,10 @@ impl JsonBody {
         &self.bytes
     }
 
+    pub fn has_transfer_params(&self) -> bool {
+        self.value(Key::KvTransferParams).is_some()
+    }
+
     /// Returns the body without the members that a client could use to redirect a transfer.
     pub fn sanitized(&self) -> Chunks {
         self.splice(&Edit::default(), None)

@@ -24,7 +24,7 @@ pub(super) const FLAGS: &[(Handling, &[&str])] = &[
         &["router-temperature"],
     ),
     (
-        Handling::Warn("use --decode-policy sticky_least_loaded and --session-idle-secs"),
+        Handling::Warn("--decode-policy sticky_least_loaded and --session-idle-secs do that job"),
         &["kv-aware-session-affinity-ttl-secs"],
     ),
     (
@@ -63,7 +63,7 @@ pub(super) const FLAGS: &[(Handling, &[&str])] = &[
         &["enable-igw"],
     ),
     (
-        Handling::Refuse("use --max-concurrent-requests and --queue-size to limit load"),
+        Handling::Refuse("use --max-prefill-backlog-tokens, with --tenants-file for priorities"),
         &[
             "enable-program-scheduling",
             "program-scheduling-config-json",

@@ -61,7 +61,7 @@ pub(crate) struct Retries {
     /// Make one attempt only
     #[arg(long)]
     disable_retries: bool,
-    /// Continue a completion or a chat on another worker if its stream breaks, or if its worker is evacuated
+    /// Continue a completion or a chat on another worker if its stream breaks, or if a drain moves it
     #[arg(long)]
     pub resume_streams: bool,
 }

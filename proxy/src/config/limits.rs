@@ -11,7 +11,7 @@ pub(crate) struct Limits {
     /// Maximum size of a request body
     #[arg(long, value_name = "BYTES", default_value_t = 512 << 20, value_parser = |text: &str| size_from::<usize>(1, text))]
     pub max_payload_size: usize,
-    /// Maximum memory for all request bodies together
+    /// Maximum memory for all request bodies together, with the ids kept for resuming and the answers that wait to be merged
     #[arg(long, value_name = "BYTES", default_value_t = 2 << 30, value_parser = |text: &str| size_from::<usize>(1, text))]
     pub max_buffered_bytes: usize,
     /// Maximum number of requests that are served at once
@@ -26,7 +26,7 @@ pub(crate) struct Limits {
     /// Maximum number of requests admitted each second; despite the name, it counts requests [default: no limit]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     pub rate_limit_tokens_per_second: Option<u32>,
-    /// Maximum number of workers; twice as many registration connections may be open
+    /// Maximum number of workers; where they register, twice as many such connections may be open
     #[arg(long, value_name = "N", default_value = "4096", value_parser = at_least_one)]
     pub max_workers: u32,
 }

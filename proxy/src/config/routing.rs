@@ -38,7 +38,7 @@ pub(crate) struct Routing {
     /// Memory for cache_aware's index of prefixes
     #[arg(long, value_name = "BYTES", default_value_t = 16 << 20, value_parser = |text: &str| size_from::<u32>(4096, text))]
     pub prefix_index_bytes: u32,
-    /// How long sticky_least_loaded remembers a session that sends nothing
+    /// How long the slot and the group of a session that sends nothing are remembered
     #[arg(id = "session-idle-secs", long, value_name = "SECS", default_value = "7200", value_parser = positive_seconds,
         env = "VLLM_ROUTER_SLL_SESSION_EXPIRATION_IN_S")]
     pub session_idle: Duration,

@@ -62,7 +62,7 @@ pub(crate) trait Connector: Sync {
         None
     }
 
-    /// Prefill's notify ports, if nothing but its answer shows that it runs MoRI-IO READ.
+    /// Prefill's MoRI-IO notify ports, if it is its answer that must say where they are.
     fn release_ports_in(&self, _answer: &PrefillParams) -> Option<Range<u32>> {
         None
     }

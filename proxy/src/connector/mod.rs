@@ -11,6 +11,7 @@ mod nixl;
 mod nixl_or_read;
 mod notify;
 mod params;
+mod sidecar_write;
 
 pub(crate) use self::{
     ids::{AttemptId, WorkerMark},
@@ -26,6 +27,7 @@ pub(crate) fn of(config: &Config) -> &'static dyn Connector {
         ConnectorName::Nixl if config.sidecar.is_some() => &nixl_or_read::NixlOrRead,
         ConnectorName::Nixl => &nixl::Nixl,
         ConnectorName::Mooncake => &mooncake::Mooncake,
+        ConnectorName::Moriio if config.sidecar.is_some() => &sidecar_write::SidecarWrite,
         ConnectorName::Moriio => &moriio::Moriio,
     }
 }

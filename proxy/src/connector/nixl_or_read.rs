@@ -8,7 +8,7 @@ use super::{
     nixl::Nixl,
     params::PrefillParams,
 };
-use crate::{config::MAX_PARALLEL_SIZE, error::Fault, fleet::Slot};
+use crate::{error::Fault, fleet::Slot};
 
 pub(super) struct NixlOrRead;
 
@@ -42,21 +42,13 @@ impl Connector for NixlOrRead {
     }
 
     fn engine_in(&self, pair: &Pair, answer: &PrefillParams) -> Option<String> {
-        match self.release_ports_in(answer) {
+        match answer.notify_ports() {
             Some(_) => Some(READ.to_owned()),
             None => Nixl.engine_in(pair, answer),
         }
     }
 
     fn release_ports_in(&self, answer: &PrefillParams) -> Option<Range<u32>> {
-        // Ports keep the type that they were configured with, which may be a string.
-        let number = |name| answer.get(name)?.trim_matches('"').parse::<u16>().ok();
-        let size = |name| number(name).filter(|size| (1..=MAX_PARALLEL_SIZE).contains(size));
-        let base = u32::from(number("remote_notify_port")?);
-        let per_node = size("remote_dp_size_local").or(size("remote_dp_size"));
-        let rank = number("remote_dp_rank").unwrap_or(0) % per_node.unwrap_or(1);
-        let tp_size = u32::from(size("tp_size").unwrap_or(1));
-        let first = base + u32::from(rank) * tp_size;
-        Some(first..first + tp_size)
+        answer.notify_ports()
     }
 }

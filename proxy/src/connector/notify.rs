@@ -34,10 +34,18 @@ impl NotifyMessage {
     /// The notify port of every TP rank of the recipient's DP rank.
     pub fn destination(self, pair: &Pair) -> Option<(&Host, Range<u32>)> {
         let slot = self.recipient(pair);
+        let spec = &slot.worker().spec;
         if let (Self::Release, Some(ports)) = (self, &pair.release_ports) {
-            return Some((&slot.worker().spec.endpoint.host, ports.clone()));
+            let node = spec
+                .moriio
+                .as_ref()
+                .and_then(|moriio| moriio.locate(slot.rank));
+            return Some((
+                node.map_or(&spec.endpoint.host, |(host, _)| host),
+                ports.clone(),
+            ));
         }
-        let moriio = slot.worker().spec.moriio.as_ref()?;
+        let moriio = spec.moriio.as_ref()?;
         let (host, rank_on_node) = moriio.locate(slot.rank)?;
         let first =
             u32::from(moriio.notify_port) + u32::from(rank_on_node) * u32::from(moriio.tp_size);

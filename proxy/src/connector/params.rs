@@ -1,9 +1,13 @@
 //! Reads the `kv_transfer_params` in a prefill worker's answer, which tell decode where the KV is.
 
-use std::fmt::{Display, Write};
+use std::{
+    fmt::{Display, Write},
+    ops::Range,
+};
 
 use crate::{
     body::{RawMember, each_member},
+    config::MAX_PARALLEL_SIZE,
     error::Fault,
 };
 
@@ -96,6 +100,19 @@ impl PrefillParams {
     /// How many of the prompt's tokens prefill found in its cache. Releases before 0.31 do not say.
     pub fn cached_tokens(&self) -> Option<u64> {
         self.get("remote_prefill_cached_tokens")?.parse().ok()
+    }
+
+    /// The notify port of each TP rank of the DP rank that answered, if it runs MoRI-IO.
+    pub(super) fn notify_ports(&self) -> Option<Range<u32>> {
+        // Ports keep the type that they were configured with, which may be a string.
+        let number = |name| self.get(name)?.trim_matches('"').parse::<u16>().ok();
+        let size = |name| number(name).filter(|size| (1..=MAX_PARALLEL_SIZE).contains(size));
+        let base = u32::from(number("remote_notify_port")?);
+        let per_node = size("remote_dp_size_local").or(size("remote_dp_size"));
+        let rank = number("remote_dp_rank").unwrap_or(0) % per_node.unwrap_or(1);
+        let tp_size = u32::from(size("tp_size").unwrap_or(1));
+        let first = base + u32::from(rank) * tp_size;
+        Some(first..first + tp_size)
     }
 
     /// If the params name no blocks, decode reads nothing but still takes the prompt as computed.

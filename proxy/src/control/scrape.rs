@@ -24,7 +24,7 @@ use super::{
     worker_series,
 };
 use crate::{
-    fleet::Worker,
+    fleet::{HealthStatus, Worker},
     kernel::{Kernel, XdpGuard},
     listen,
     server::Server,
@@ -153,11 +153,14 @@ impl Exporter {
             let own_only = self.server.config.telemetry.own_worker_metrics;
             let is_exported_elsewhere =
                 |worker: &Worker| own_only && worker.is_remote() && worker.needs_no_probe();
+            // A header's text becomes a label only once a worker has answered at that address.
+            let is_unproven = |worker: &Worker| {
+                worker.is_named_by_header() && worker.health() == HealthStatus::Starting
+            };
             let snapshot = self.server.fleet.snapshot();
-            let members = snapshot
-                .members()
-                .iter()
-                .filter(|member| !is_exported_elsewhere(&member.worker));
+            let members = snapshot.members().iter().filter(|member| {
+                !is_exported_elsewhere(&member.worker) && !is_unproven(&member.worker)
+            });
             worker_series::render(members, self.kernel.borrow().guard.as_ref())
         };
         let tenants = tenant_series::render(&self.server.exchanges).await?;

@@ -79,6 +79,9 @@ impl Exchange {
         let uses_sessions =
             shared.planner.router.uses_sessions() || self.context.fleet.snapshot().has_groups;
         let mut request = ClientRequest::parse(how, head, bytes, uses_sessions, config).await?;
+        if (self.gateway_choice.as_ref()).is_some_and(|choice| choice.prefill.is_none()) {
+            request.check_is_no_mooncake_leg(config)?;
+        }
         if let Some(tenant) = tenant.filter(|_| config.tenancy.tenants_file.is_some()) {
             tenancy::apply(&config.tenancy, tenant, &mut request)?;
         }

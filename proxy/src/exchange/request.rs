@@ -15,7 +15,7 @@ use crate::{
         Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, PromptList,
         StreamSettings, Unresumable, model_in_form,
     },
-    config::Config,
+    config::{Config, ConnectorName},
     connector::WorkerMark,
     error::Error,
     fleet::Slot,
@@ -251,6 +251,21 @@ impl ClientRequest {
         match &mut self.body {
             RequestBody::Json(body) => Some(body),
             RequestBody::Opaque(_) => None,
+        }
+    }
+
+    /// Without its params, another sidecar's prefill leg is served as an ordinary request. Mooncake's
+    /// answer does not show that, so the other pod's decode would wait for KV that never comes.
+    pub fn check_is_no_mooncake_leg(&self, config: &Config) -> Result<(), Error> {
+        let has_params = self
+            .generation()
+            .is_some_and(|(_, body)| body.has_transfer_params());
+        match has_params && config.workers.kv_connector == ConnectorName::Mooncake {
+            true => Err(Error::BadRequest(
+                "kv_transfer_params are taken only from the pool's pods and --trusted-sidecars"
+                    .into(),
+            )),
+            false => Ok(()),
         }
     }
 

@@ -294,11 +294,14 @@ impl Transfer {
         }
     }
 
-    /// Call this once prefill may have answered. A sidecar learns only then that this is a READ.
+    /// Call this once prefill may have answered. A sidecar learns only then that a transfer is a READ.
     pub fn note_release_ports(&mut self) {
         let (connector, params) = (self.context.connector(), self.prefill.params());
         if let Some(ports) = params.and_then(|params| connector.release_ports_in(params)) {
-            (self.delivery, self.pair.release_ports) = (Delivery::MoriioRead, Some(ports));
+            self.pair.release_ports = Some(ports);
+            if self.delivery == Delivery::AfterAnswer {
+                self.delivery = Delivery::MoriioRead;
+            }
         }
     }
 

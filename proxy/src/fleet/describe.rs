@@ -6,20 +6,31 @@ use std::{
 };
 
 use super::{
-    HealthStatus, Member, Worker, grouping::GroupMemory, ports, settings::Settings, stale_pairs,
+    HealthStatus, Member, Worker,
+    grouping::GroupMemory,
+    ports::{self, PortReport},
+    settings::Settings,
+    stale_pairs,
 };
-use crate::{config::Workers, lock};
+use crate::{config::Config, lock};
 
 pub(super) fn describe_all(
     workers: &[Arc<Worker>],
-    flags: &Workers,
+    config: &Config,
     settings: &Mutex<Settings>,
     groups: &Mutex<GroupMemory>,
     exclude_ejected: bool,
 ) -> Vec<Arc<Member>> {
     let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
-    let reports = workers.iter().zip(ports::find_collisions(&specs));
-    let mut members: Vec<_> = reports
+    // A sidecar gives all workers of a role the ports in its flags, so equal ports prove nothing.
+    let reports = match config.sidecar {
+        Some(_) => vec![PortReport::default(); specs.len()],
+        None => ports::find_collisions(&specs),
+    };
+    let flags = &config.workers;
+    let mut members: Vec<_> = workers
+        .iter()
+        .zip(reports)
         .map(|(worker, ports)| {
             let settings = lock(settings).of_worker(&worker.name);
             Member::describe(worker, ports, settings, flags)

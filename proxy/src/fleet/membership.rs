@@ -11,12 +11,14 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{
-    AdminState, Fleet, HealthStatus, Origin, Setting, Worker, WorkerSpec, named, registry::Table,
+    AdminState, Fleet, HealthStatus, Origin, Setting, Worker, WorkerSpec, registry::Table,
 };
 use crate::{kernel::Traffic, lock, role::Role};
 
 /// How long a dead daemon's worker has to pass its first probe.
 const ORPHAN_PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a worker that a header named is kept after the last such request.
+const NAMED_LIFETIME: Duration = Duration::from_secs(300);
 /// [`Fleet::expire`] runs twice a second, so a longer gap means that this process was held up.
 const OWN_PAUSE: Duration = Duration::from_millis(1500);
 
@@ -212,7 +214,7 @@ impl Fleet {
                 },
                 Origin::Lease => false,
                 Origin::Header => {
-                    state.last_heard.elapsed() > named::IDLE_LIFETIME && worker.open_legs() == 0
+                    state.last_heard.elapsed() > NAMED_LIFETIME && worker.open_legs() == 0
                 }
                 _ if state.admin_state != AdminState::Leaving => false,
                 // A pod leaves every daemon at once, and a drain must go on counting their streams.

@@ -11,7 +11,6 @@ use tracing::debug;
 use super::{Fleet, Member, Origin, Refusal, Worker, WorkerSpec, registry::Table};
 use crate::{error::Error, lock};
 
-pub(super) const IDLE_LIFETIME: Duration = Duration::from_secs(300);
 /// How long a request waits for a new worker to say what it is. After that, it is taken to be an
 /// old release.
 const FIRST_CHECK_WAIT: Duration = Duration::from_secs(5);
@@ -73,9 +72,9 @@ impl Fleet {
                 .unwrap_or(Ok(()))?;
         }
         let member = self.snapshot().member(worker.id).cloned();
-        let member = member.ok_or(Error::Overloaded(
-            "too many prefill workers are named at once",
-        ))?;
+        let member = member.ok_or_else(|| {
+            Error::Unavailable("too many prefill workers are named at once".into())
+        })?;
         if !member.health.passes_probes() {
             worker.probe_now.notify_one();
         }
@@ -98,9 +97,12 @@ impl Fleet {
     }
 }
 
+/// A worker whose check some request is waiting for is not idle.
 fn evict_longest_idle(table: &mut Table) {
     let idle = table.workers.values();
-    let idle = idle.filter(|worker| worker.is_named_by_header() && worker.open_legs() == 0);
+    let idle = idle.filter(|worker| {
+        worker.is_named_by_header() && worker.open_legs() == 0 && worker.checks.is_closed()
+    });
     if let Some(worker) = idle.min_by_key(|worker| worker.state().last_heard).cloned() {
         table.workers.remove(&worker.name);
         worker.depart();

@@ -4,7 +4,7 @@
 use std::{collections::HashMap, ops::Range};
 
 use super::WorkerSpec;
-use crate::endpoint::Host;
+use crate::endpoint::{Endpoint, Host};
 
 /// Limits a worker's warnings. Each names one other worker, and a host may have hundreds.
 const MAX_WARNINGS: usize = 8;
@@ -20,7 +20,7 @@ pub(super) struct PortReport {
 
 struct PortRange<'a> {
     index: usize,
-    spec: &'a WorkerSpec,
+    endpoint: &'a Endpoint,
     setting: &'static str,
     certain: Range<u32>,
     possible: Range<u32>,
@@ -58,7 +58,7 @@ pub(super) fn find_collisions(specs: &[&WorkerSpec]) -> Vec<PortReport> {
                     };
                     PortRange {
                         index,
-                        spec,
+                        endpoint: &spec.endpoint,
                         setting,
                         certain: range(least),
                         possible: range(most),
@@ -81,24 +81,14 @@ pub(super) fn find_collisions(specs: &[&WorkerSpec]) -> Vec<PortReport> {
     reports
 }
 
-/// Whether these are servers for different ranks of one instance, which share its ranges.
-fn are_one_instance(one: &WorkerSpec, other: &WorkerSpec) -> bool {
-    let both = one.moriio.as_ref().zip(other.moriio.as_ref());
-    both.is_some_and(|(a, b)| a.first_rank != b.first_rank && a.zmq_address() == b.zmq_address())
-        && one.role == other.role
-}
-
 fn report(report: &mut PortReport, own: &PortRange<'_>, other: &PortRange<'_>) {
-    if own.setting == other.setting && are_one_instance(own.spec, other.spec) {
-        return;
-    }
     report.notify_is_unsafe |= own.setting == "notify_port";
     if overlap(&own.certain, &other.certain) && report.warnings.len() < MAX_WARNINGS {
         let width = own.possible.len().max(other.possible.len());
         report.warnings.push(format!(
             "its {} {} overlaps the {} {} of {} on the same host: use `pdproxy worker-config`, or \
              set every handshake_port and notify_port on a host at least {width} apart",
-            own.setting, own.certain.start, other.setting, other.certain.start, other.spec.endpoint,
+            own.setting, own.certain.start, other.setting, other.certain.start, other.endpoint,
         ));
     }
 }

@@ -174,7 +174,9 @@ impl Fleet {
     /// The worker may have registered anew since its leg was planned, as after a gap in its
     /// heartbeats, and still hold that leg's blocks.
     fn at_notify_ports_of(&self, worker: &Worker) -> Option<Arc<Member>> {
-        let is_it = |member: &&Arc<Member>| member.worker.spec.is_notified_like(&worker.spec);
+        let is_it = |member: &&Arc<Member>| {
+            member.worker.id == worker.id || member.worker.spec.is_notified_like(&worker.spec)
+        };
         self.snapshot().members().iter().find(is_it).cloned()
     }
 
@@ -329,7 +331,7 @@ impl Fleet {
         let describe = |exclude_ejected| {
             describe_all(
                 &workers,
-                &self.config.workers,
+                &self.config,
                 &self.settings,
                 &self.groups,
                 exclude_ejected,

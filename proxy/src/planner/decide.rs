@@ -6,6 +6,7 @@ use std::{collections::HashSet, sync::Arc};
 use super::{
     groups,
     plan::{Generation, History, Need, NextStep, Plan, PlanRequest, PlannedLeg},
+    transfer::TransferRules,
 };
 use crate::{
     body::{Api, DecodeOnlyReason},
@@ -33,6 +34,13 @@ impl Planner {
             connector: connector::of(&config),
             router: Router::new(&config.routing),
             config,
+        }
+    }
+
+    pub(super) fn transfers(&self) -> TransferRules<'_> {
+        TransferRules {
+            config: &self.config,
+            connector: self.connector,
         }
     }
 
@@ -139,6 +147,7 @@ impl Decision<'_> {
         let prefill = self.place_prefill(generation.api).ok_or_else(no_pair)?;
         if self
             .planner
+            .transfers()
             .has_unpinned_rank(&prefill.slot, generation.api)
         {
             self.planner.router.retract(&prefill);
@@ -148,7 +157,8 @@ impl Decision<'_> {
         let tokens = self.request.prompt.tokens;
         Ok(self
             .planner
-            .plan_transfer(prefill, decode, generation, tokens))
+            .transfers()
+            .plan(prefill, decode, generation, tokens))
     }
 
     /// The policy's choice of a decode slot, if that lacks less than `--min-prefill-tokens`.
@@ -175,7 +185,7 @@ impl Decision<'_> {
                 .prefill
                 .slots
                 .iter()
-                .filter(|slot| self.planner.has_unpinned_rank(slot, api));
+                .filter(|slot| self.planner.transfers().has_unpinned_rank(slot, api));
             avoid.extend(unpinned.map(|slot| slot.worker().id));
         }
         let mut doubted = self.history.suspected.clone();
@@ -207,9 +217,10 @@ impl Decision<'_> {
             return None;
         }
         let decode = self.partner_of(prefill)?;
-        let warms_decode = self
-            .planner
-            .warms_decode(prefill, &decode.placement.slot, generation);
+        let warms_decode =
+            self.planner
+                .transfers()
+                .warms_decode(prefill, &decode.placement.slot, generation);
         Some(NextStep::Attempt(Plan::Fetch {
             decode,
             warms_decode,
@@ -266,7 +277,8 @@ impl Decision<'_> {
             Some(DecodeOnlyReason::ShortPrompt)
         } else if flags.decode_fallback && !prefill.clone().any(is_healthy) {
             Some(DecodeOnlyReason::NoPrefill)
-        } else if generation.starts_silently && prefill.any(|slot| self.planner.is_timed_read(slot))
+        } else if generation.starts_silently
+            && prefill.any(|slot| self.planner.transfers().is_timed_read(slot))
         {
             Some(DecodeOnlyReason::HiddenReasoning)
         } else if generation.truncates

@@ -45,7 +45,7 @@ impl Planner {
         };
         let slot = &decode.placement.slot;
         if let Some(prefilled) = &history.prefilled_on {
-            let warms_decode = self.warms_decode(prefilled, slot, generation);
+            let warms_decode = self.transfers().warms_decode(prefilled, slot, generation);
             return Ok(NextStep::Attempt(Plan::Fetch {
                 decode,
                 warms_decode,
@@ -56,7 +56,7 @@ impl Planner {
         let prefill = place(prefill).ok_or(Error::PrefillUnusable(no_engine))?;
         let reason = self.why_no_transfer(&prefill.slot, slot, generation, tokens);
         match history.decode_only.or(reason) {
-            None => Ok(self.plan_transfer(prefill, decode, generation, tokens)),
+            None => Ok(self.transfers().plan(prefill, decode, generation, tokens)),
             Some(reason) if slot.member.capabilities.serves_without_params => {
                 Ok(alone(decode, Some(reason)))
             }
@@ -78,9 +78,12 @@ impl Planner {
         let can_serve_alone = decode.member.capabilities.serves_without_params;
         if in_body.is_some_and(|reason| reason != DecodeOnlyReason::SeveralChoices || !can_warm) {
             in_body
-        } else if self.has_unpinned_rank(prefill, generation.api) {
+        } else if self.transfers().has_unpinned_rank(prefill, generation.api) {
             Some(DecodeOnlyReason::UnpinnedRank)
-        } else if generation.starts_silently && can_serve_alone && self.is_timed_read(prefill) {
+        } else if generation.starts_silently
+            && can_serve_alone
+            && self.transfers().is_timed_read(prefill)
+        {
             Some(DecodeOnlyReason::HiddenReasoning)
         } else if generation.truncates
             && can_serve_alone

@@ -1,12 +1,10 @@
 //! Decides how a transfer between two given slots is run.
 
-use super::{
-    decide::Planner,
-    plan::{Generation, NextStep, Plan, PlannedLeg, TransferPlan},
-};
+use super::plan::{Generation, NextStep, Plan, PlannedLeg, TransferPlan};
 use crate::{
     body::{Api, DecodeOnlyReason},
-    connector::{Delivery, Order},
+    config::Config,
+    connector::{Connector, Delivery, Order},
     fleet::{Cost, Slot},
     policy::Placement,
 };
@@ -18,9 +16,14 @@ const WARM_FROM_TOKENS: u64 = 256;
 /// More ids would hold the shard up for too long, and could make prefill's answer too large.
 const PASS_IDS_BELOW_TOKENS: u64 = 1 << 20;
 
-impl Planner {
+pub(super) struct TransferRules<'a> {
+    pub config: &'a Config,
+    pub connector: &'a dyn Connector,
+}
+
+impl TransferRules<'_> {
     /// `tokens` is the prompt's length.
-    pub(super) fn plan_transfer(
+    pub fn plan(
         &self,
         placement: Placement,
         decode: PlannedLeg,
@@ -58,12 +61,7 @@ impl Planner {
 
     /// A READ must show within the hold that it has begun, and only the whole answer shows that if
     /// there is no stream. So a long answer is asked for after a leg that only fetches the KV.
-    pub(super) fn warms_decode(
-        &self,
-        prefill: &Slot,
-        decode: &Slot,
-        generation: Generation<'_>,
-    ) -> bool {
+    pub fn warms_decode(&self, prefill: &Slot, decode: &Slot, generation: Generation<'_>) -> bool {
         // A transfer carries one sequence, and the others then find the prompt in the cache.
         if generation.decode_only == Some(DecodeOnlyReason::SeveralChoices) {
             return true;
@@ -78,14 +76,14 @@ impl Planner {
     }
 
     /// Such a READ is safe only if decode shows that it began before prefill's hold ended.
-    pub(super) fn is_timed_read(&self, prefill: &Slot) -> bool {
+    pub fn is_timed_read(&self, prefill: &Slot) -> bool {
         self.connector
             .delivery(prefill)
             .must_begin_within_hold(prefill)
     }
 
     /// Whether decode would be told of this rank while another might run the prompt.
-    pub(super) fn has_unpinned_rank(&self, prefill: &Slot, api: Api) -> bool {
+    pub fn has_unpinned_rank(&self, prefill: &Slot, api: Api) -> bool {
         !prefill.member.capabilities.takes_rank(api)
             && prefill.member.has_several_ranks()
             && self.connector.delivery(prefill) != Delivery::AfterAnswer

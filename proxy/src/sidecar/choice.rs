@@ -1,10 +1,13 @@
 //! Checks the workers that a request names, and finds them in the fleet.
 
-use std::{future::pending, net::IpAddr, sync::Arc};
+use std::{future::pending, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use arc_swap::ArcSwapOption;
-use tokio::time::sleep;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 use tracing::{info, warn};
 
 use super::{
@@ -22,12 +25,16 @@ use crate::{
     role::Role,
 };
 
+const MIN_RESOLVE_PAUSE: Duration = Duration::from_secs(1);
+
 pub(crate) struct Sidecar {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
     /// Present with `--enable-ssrf-protection`.
     pub pool: Option<PoolPods>,
     nodes: ArcSwapOption<Nodes>,
+    /// Notified when a request suggests that a node has moved.
+    resolve_now: Notify,
 }
 
 impl Sidecar {
@@ -41,6 +48,7 @@ impl Sidecar {
             fleet: fleet.clone(),
             pool: flags.pool.as_ref().map(|_| PoolPods::default()),
             nodes: ArcSwapOption::empty(),
+            resolve_now: Notify::new(),
         });
         sidecar.add_own_workers().await?;
         Ok(Some(sidecar))
@@ -72,7 +80,9 @@ impl Sidecar {
             return pending().await;
         };
         loop {
-            sleep(write.resolve_every).await;
+            sleep(MIN_RESOLVE_PAUSE).await;
+            let rest = write.resolve_every.saturating_sub(MIN_RESOLVE_PAUSE);
+            let _ = timeout(rest, self.resolve_now.notified()).await;
             if let Err(error) = self.add_own_workers().await {
                 warn!("the nodes keep their addresses: {error:#}");
             }
@@ -152,6 +162,7 @@ impl Sidecar {
             false => Error::PrefillUnusable(problem),
         })?;
         let spec = self.with_specs(|specs| specs.prefill(endpoint));
+        let spec = spec.inspect_err(|_| self.resolve_now.notify_one());
         self.fleet
             .named_prefill(spec.map_err(Error::PrefillUnusable)?)
             .await

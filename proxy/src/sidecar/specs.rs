@@ -39,17 +39,25 @@ impl<'a> Specs<'a> {
             bootstrap_port: Some(flags.bootstrap_port),
             ..WorkerSpec::new(Role::Prefill, endpoint, ranks)
         };
-        match (self.write(), &host) {
-            (None, _) => Ok(spec),
-            (Some(_), Host::Ip(IpAddr::V6(_))) => {
-                Err("is an IPv6 address, which MoRI-IO cannot use")
+        let Some((write, nodes)) = self.write() else {
+            return Ok(spec);
+        };
+        let named = &write.prefill.nodes;
+        let by_name = named.iter().position(|node| *node == host);
+        let host = by_name.map_or(&host, |index| &nodes.prefill[index]);
+        // Addresses in the flag may be those of another interface, but a pod's name gives its own.
+        let has_names = named.iter().any(|node| matches!(node, Host::Name(_)));
+        match host {
+            Host::Ip(IpAddr::V6(_)) => Err("is an IPv6 address, which MoRI-IO cannot use"),
+            _ if has_names && !nodes.prefill.contains(host) => {
+                Err("is none of --moriio-remote-hosts")
             }
-            (Some((write, nodes)), _) => Ok(with_instance(
+            _ => Ok(with_instance(
                 spec,
                 write,
                 &write.prefill,
                 &nodes.prefill,
-                &host,
+                host,
                 rank,
             )),
         }

@@ -77,7 +77,7 @@ pub struct SimConfig {
     /// Run only this rank of the instance, where each has its own API server
     #[arg(long)]
     pub own_rank: Option<u16>,
-    /// In READ, take legs whose ids hold no addresses, which releases from 0.26 do
+    /// Take MoRI-IO legs whose ids hold no addresses, as releases from 0.26 do
     #[arg(long)]
     pub plain_ids: bool,
     /// Act as vLLM's Rust API server, whose rank header names a rank of the whole instance

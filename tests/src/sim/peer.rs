@@ -134,9 +134,7 @@ pub(super) fn read(engine: &Engine, request: &Request, params: &Value) -> Option
     });
     let explicit = from_params(params);
     engine.expect(
-        explicit.is_some()
-            && (in_id == explicit
-                || (in_id.is_none() && config.plain_ids && config.mode == Mode::Read)),
+        explicit.is_some() && (in_id == explicit || (in_id.is_none() && config.plain_ids)),
         "the id and the params do not name the same peer",
     );
     if config.is_0_19() {

@@ -169,6 +169,7 @@ async fn parallel_dispatch_gives_up_on_a_slow_prefill_and_still_frees_decode() {
     );
     pod.until_settled().await;
 
+    let pod = Pod::new(Mode::Write, HOLDS, "", "--moriio-parallel-dispatch").await;
     pod.prefill[0].fail_once(Fault::Busy);
     assert_eq!(pod.complete(true).await.status, 503);
     pod.until_settled().await;
@@ -179,6 +180,14 @@ async fn prefill_is_released_when_decode_refuses_even_on_the_first_read() {
     for mode in MODES {
         let sizes = "--dp 3 --tp 2";
         let pod = Pod::new(mode, &format!("{HOLDS} {sizes}"), sizes, "").await;
+        // Another port of that host must not make its notify ports look doubtful.
+        let closed = loopback(free_ports(1)).to_string();
+        assert_eq!(
+            pod.ask_with(&closed, Api::Completions, &hello(false))
+                .await
+                .status,
+            502
+        );
         for _ in 0..3 {
             pod.decode[0].fail_once(Fault::BadRequest);
             assert_eq!(pod.complete(false).await.status, 400);
@@ -224,4 +233,27 @@ async fn a_read_that_decode_queues_past_the_hold_still_gets_the_right_text() {
             .await,
         1.0
     );
+}
+
+#[tokio::test]
+async fn serial_write_goes_by_what_prefill_says_of_itself_and_not_by_the_flags() {
+    let wrong = format!(
+        "--moriio-prefill-handshake-port=1 --moriio-prefill-notify-port={}",
+        free_ports(1)
+    );
+    let pod = Pod::new(Mode::Write, &format!("{HOLDS} --tp 4"), "--tp 2", &wrong).await;
+    pod.assert_serves(Api::Chat, true).await;
+    assert_eq!(last_leg(&pod.decode[0]).params()["remote_tp_size"], 4);
+    pod.decode[0].fail_once(Fault::BadRequest);
+    assert_eq!(pod.complete(false).await.status, 400);
+    pod.until_settled().await;
+}
+
+#[tokio::test]
+async fn a_prefill_host_that_is_not_among_the_named_nodes_gets_no_leg() {
+    let flags = "--moriio-dp-size-local=1 --moriio-remote-hosts=localhost,127.0.0.12";
+    let pod = Pod::new(Mode::Write, "--host 127.0.0.13 --dp 2", "--dp 2", flags).await;
+    let (_, message) = own_error(pod.complete(true).await, 502).await;
+    assert!(message.contains("--moriio-remote-hosts"), "{message}");
+    assert_eq!(leg_count(&pod.prefill), 0);
 }

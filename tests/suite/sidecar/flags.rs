@@ -146,7 +146,9 @@ async fn a_flag_beats_the_file_which_beats_a_variable() {
             .arg(&path);
         command
             .env("MOONCAKE_BOOTSTRAP_PORT", in_variable.to_string())
-            .env("INFERENCE_POOL", "");
+            .env("INFERENCE_POOL", "")
+            .env("MORIIO_DNS_RESOLVE_TTL_SECONDS", "0")
+            .env("POD_IP", "not an address");
         assert_transfers(command, port, &workers).await;
     }
 }

@@ -45,20 +45,36 @@ async fn kernel_addresses_that_no_worker_may_have_are_refused_without_a_pool() {
 
 #[tokio::test]
 async fn the_table_of_prefill_workers_is_bounded_and_keeps_those_at_work() {
-    let layout = Layout::new(Mode::NixlPull, &["--prefill-ms 600000", ""], &[""]);
-    let pod = Pod::launch(sidecar(), layout, "--max-workers=4").await;
+    let prefill = ["--prefill-ms 600000", "", "", "", "", ""];
+    let pod = Pod::launch(
+        sidecar(),
+        Layout::new(Mode::NixlPull, &prefill, &[""]),
+        "--max-workers=4",
+    )
+    .await;
     let flood = async {
         until_legs(&pod.prefill[0], 1).await;
-        let closed = free_ports(20);
-        for port in closed..closed + 20 {
-            assert_eq!(status_for(&pod, &loopback(port).to_string()).await, 502);
+        for sim in &pod.prefill[1..] {
+            assert_eq!(
+                status_for(&pod, &sim.config.address().to_string()).await,
+                200
+            );
         }
         assert_eq!(
-            status_for(&pod, &pod.prefill[1].config.address().to_string()).await,
-            200
+            pod.proxy
+                .metrics()
+                .await
+                .values("pdproxy_worker_healthy")
+                .len(),
+            4
+        );
+        // This takes a place too, but no label, as nothing has answered there.
+        assert_eq!(
+            status_for(&pod, &loopback(free_ports(1)).to_string()).await,
+            502
         );
         let metrics = pod.proxy.metrics().await;
-        assert_eq!(metrics.values("pdproxy_worker_healthy").len(), 4);
+        assert_eq!(metrics.values("pdproxy_worker_healthy").len(), 3);
         let busy = format!(
             "pdproxy_worker_healthy worker={}",
             pod.prefill[0].config.address()

@@ -85,12 +85,18 @@ async fn without_the_header_decode_serves_alone_and_a_client_steers_no_transfer(
     for mode in EVERY_MODE {
         let pod = Pod::new(mode, "", "", "").await;
         let mut body = hello(true);
+        assert_answers(
+            pod.proxy.post("/v1/completions", &body).await,
+            Api::Completions,
+            &body,
+        )
+        .await;
         body["kv_transfer_params"] = json!({"do_remote_prefill": true, "remote_host": "127.0.0.9"});
         for path in ["/v1/completions", "/v1/%63ompletions", "/invocations"] {
             let reply = pod.proxy.post(path, &body).await;
-            match path {
-                "/v1/completions" => assert_answers(reply, Api::Completions, &body).await,
-                _ => drop(reply),
+            if mode == Mode::Mooncake && path != "/invocations" {
+                assert!(reply.error(400).await.contains("--trusted-sidecars"));
+                continue;
             }
             let leg = last_leg(&pod.decode[0]);
             assert_eq!((&*leg.target, leg.params()), (path, Value::Null));

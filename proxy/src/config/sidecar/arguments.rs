@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, env, ffi::OsString, fs, path::PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use clap::{Arg, ArgMatches, Command, CommandFactory, parser::ValueSource};
 use serde_json::Value;
 
@@ -63,26 +63,52 @@ pub(crate) fn definition() -> Command {
             .default_missing_value("true"),
         false => flag,
     };
-    Flags::command().mut_args(as_in_go).args(proxy_flags())
+    let command = Flags::command().bin_name("pdproxy sidecar");
+    command.mut_args(as_in_go).args(proxy_flags())
 }
 
-/// If a flag does not parse, clap prints the error and exits the process.
-pub(super) fn parse(words: Vec<OsString>) -> Result<ArgMatches> {
-    let unless_empty = |flag: Arg| match flag.get_env().and_then(env::var_os) {
-        Some(value) if value.is_empty() => flag.env(None),
-        _ => flag,
-    };
-    let command = definition().mut_args(unless_empty);
+/// Also returns a warning for each variable that is ignored. If a flag does not parse, clap prints
+/// the error and exits the process.
+pub(super) fn parse(words: Vec<OsString>) -> Result<(ArgMatches, Vec<String>)> {
+    let (bare, mut warnings) = (definition().mut_args(|flag| flag.env(None)), Vec::new());
+    // As in llm-d, a bad variable is no error. Kubernetes may have set it for a Service of that name.
+    let command = definition().mut_args(|flag| {
+        let Some((name, value)) = flag
+            .get_env()
+            .and_then(|name| Some((name, env::var_os(name)?)))
+        else {
+            return flag;
+        };
+        let word = format!(
+            "--{}={}",
+            flag.get_long().unwrap_or_default(),
+            value.display()
+        );
+        match check_alone(&bare, &word) {
+            _ if value.is_empty() => {}
+            Ok(()) => return flag,
+            Err(error) => warnings.push(format!("{} has no effect: {error}", name.display())),
+        }
+        flag.env(None)
+    });
     let mut words = respell(&command, words);
-    // A bad variable is no error if the YAML overrides it.
-    let given = command.clone().mut_args(|flag| flag.env(None));
-    let given = given.get_matches_from(&words);
+    let given = bare.clone().get_matches_from(&words);
     if let Some((source, yaml)) = configuration(&given)? {
-        let flags = flags_in_yaml(&command, &given, &yaml).context(source)?;
+        let flags = flags_in_yaml(&bare, &given, &yaml).context(source)?;
         words.extend(flags.into_iter().map(OsString::from));
     }
     environment::add_flags(&Command::new("proxy").args(proxy_flags()), &mut words)?;
-    Ok(command.get_matches_from(words))
+    Ok((command.get_matches_from(words), warnings))
+}
+
+/// Parses one flag by itself, so that the error can say where it came from.
+fn check_alone(command: &Command, word: &str) -> Result<()> {
+    let Err(error) = command.clone().try_get_matches_from(["", word]) else {
+        return Ok(());
+    };
+    let message = error.to_string();
+    let cause = message.lines().next().unwrap_or_default();
+    bail!("{}", cause.trim_start_matches("error: "))
 }
 
 /// The words that pass [`PROXY_FLAGS`] on to the proxy.
@@ -162,12 +188,7 @@ fn flags_in_yaml(command: &Command, given: &ArgMatches, yaml: &str) -> Result<Ve
                 Value::Bool(_) | Value::Number(_) => format!("--{key}={item}"),
                 Value::Array(_) | Value::Object(_) => bail!("{key} must be a plain value"),
             };
-            let alone = command.clone().mut_args(|flag| flag.env(None));
-            alone.try_get_matches_from(["", &word]).map_err(|error| {
-                let message = error.to_string();
-                let cause = message.lines().next().unwrap_or_default();
-                anyhow!("{key}: {}", cause.trim_start_matches("error: "))
-            })?;
+            check_alone(command, &word).context(key.clone())?;
             words.push(word);
         }
     }

@@ -119,7 +119,7 @@ pub(super) struct Moriio {
     #[arg(id = "moriio-parallel-dispatch", long, default_value_t = false, value_parser = switch())]
     pub parallel_dispatch: std::primitive::bool,
     /// How long such legs wait for prefill before the answer is 504
-    #[arg(id = "moriio-parallel-decode-wait-timeout", long, value_name = "TIME", default_value = "30s", value_parser = values::positive_seconds)]
+    #[arg(id = "moriio-parallel-decode-wait-timeout", long, value_name = "TIME", default_value = PREFILL_WAIT, value_parser = prefill_wait)]
     pub prefill_wait: Duration,
     /// The address or name at which prefill reaches this pod, which WRITE needs
     #[arg(id = "moriio-local-pod-ip", long, value_name = "HOST", env = "POD_IP")]
@@ -140,7 +140,7 @@ pub(super) struct Moriio {
     #[arg(id = "moriio-tp-size", long, value_name = "N", default_value = "1", value_parser = parallel_size)]
     pub tp_size: u16,
     /// The DP size of both instances
-    #[arg(id = "moriio-dp-size", long, value_name = "N", default_value = "1", value_parser = parallel_size)]
+    #[arg(id = "moriio-dp-size", long, value_name = "N", default_value = "1", value_parser = dp_size)]
     pub dp_size: u16,
     /// The DP ranks on each node of an instance that spans several
     #[arg(
@@ -261,6 +261,20 @@ pub(super) enum TlsVersion {
     V1_2,
     #[value(name = "VersionTLS13")]
     V1_3,
+}
+
+const PREFILL_WAIT: &str = "30s";
+
+/// llm-d reads 0 as the default, here and in [`dp_size`].
+fn prefill_wait(text: &str) -> Result<Duration, String> {
+    match values::seconds(text)? {
+        Duration::ZERO => values::seconds(PREFILL_WAIT),
+        wait => Ok(wait),
+    }
+}
+
+fn dp_size(text: &str) -> Result<u16, &'static str> {
+    parallel_size(if text == "0" { "1" } else { text })
 }
 
 fn port() -> clap::builder::RangedI64ValueParser<u16> {

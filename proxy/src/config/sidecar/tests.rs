@@ -66,6 +66,8 @@ fn every_spelling_gives_the_same_settings() {
                 "",
                 "--configuration",
                 "# nothing",
+                "--moriio-dp-size=0",
+                "--moriio-parallel-decode-wait-timeout=0s",
             ],
         ]
         .concat(),

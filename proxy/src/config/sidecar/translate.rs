@@ -34,9 +34,9 @@ const ALWAYS: [&str; 7] = [
 
 /// Like [`Config::load`], for a sidecar.
 pub(crate) fn load(words: Vec<OsString>) -> Result<(Config, Vec<String>)> {
-    let matches = arguments::parse(words)?;
+    let (matches, mut warnings) = arguments::parse(words)?;
     let flags = Flags::from_arg_matches(&matches)?;
-    let mut warnings = check_absent(&flags.absent)?;
+    warnings.extend(check_absent(&flags.absent)?);
     warnings.extend(flags.stray_words.iter().map(|word| {
         format!("the word {word} has no effect: a switch is turned off as in --secure-proxy=false")
     }));
@@ -240,7 +240,7 @@ fn write_settings(flags: &Moriio, ports: u16) -> Result<WriteSettings> {
     };
     ensure!(
         ports == 1 || ports == ranks_per_node,
-        "--data-parallel-size must be 1, or the {ranks_per_node} MoRI-IO ranks on this node"
+        "--data-parallel-size must be 1, or {ranks_per_node} as the MoRI-IO flags say: several nodes need --moriio-remote-hosts and --moriio-decode-hosts"
     );
     Ok(settings)
 }

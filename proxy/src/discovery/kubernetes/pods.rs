@@ -28,15 +28,24 @@ const GROUP_LABEL: &str = "pdproxy/group";
 
 /// Only the fields that are needed. A whole pod takes tens of kilobytes of memory, and its parser a
 /// megabyte of code.
-type SlimPod = Object<NotUsed, Status>;
+pub(super) type SlimPod = Object<NotUsed, Status>;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct Status {
-    phase: String,
+pub(super) struct Status {
+    pub phase: String,
     #[serde(rename = "podIP")]
-    address: String,
+    pub address: String,
+    /// One for each family, on a cluster that has both.
+    #[serde(rename = "podIPs")]
+    pub addresses: Vec<PodAddress>,
     conditions: Vec<PodCondition>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct PodAddress {
+    #[serde(default)]
+    pub ip: String,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -63,10 +72,7 @@ pub(super) async fn follow(
         Some(namespace) => Api::namespaced_with(client, namespace, &kind),
         None => Api::all_with(client, &kind),
     };
-    // The API server answers such a listing from its cache, and not by reading every pod in etcd.
-    // kube asks for that only if the listing has no page size.
-    let mut wanted = watcher::Config::default().labels(&labels).any_semantic();
-    wanted.page_size = None;
+    let mut wanted = with_labels(&labels);
     // Where daemons share a fleet, each watches and probes only its own node's pods.
     if let Some(node) = flags.fleet.as_ref().and(flags.node_name.as_ref()) {
         wanted = wanted.fields(&format!("spec.nodeName={node}"));
@@ -106,6 +112,14 @@ pub(super) async fn follow(
             }
         }
     }
+}
+
+/// The API server answers such a listing from its cache, and not by reading every pod in etcd.
+pub(super) fn with_labels(labels: &str) -> watcher::Config {
+    let mut wanted = watcher::Config::default().labels(labels).any_semantic();
+    // kube asks for the cache only if the listing has no page size.
+    wanted.page_size = None;
+    wanted
 }
 
 fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {

@@ -22,7 +22,10 @@ use serde_json::Value;
 use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
-use super::calls::CallFailures;
+use super::{
+    calls::CallFailures,
+    pods::{SlimPod, Status, with_labels},
+};
 use crate::{
     config::sidecar::{PoolGroup, PoolName},
     endpoint::Host,
@@ -36,22 +39,6 @@ const RELIST_AFTER: Duration = Duration::from_secs(300);
 const MAX_PODS: usize = 16_384;
 
 type Pool = Object<Value, NotUsed>;
-type SlimPod = Object<NotUsed, Status>;
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    phase: String,
-    #[serde(rename = "podIP")]
-    address: String,
-    #[serde(rename = "podIPs")]
-    addresses: Vec<PodAddress>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-struct PodAddress {
-    ip: String,
-}
 
 #[derive(Clone, PartialEq, Eq)]
 enum Selector {
@@ -154,11 +141,8 @@ async fn follow_pods(pods: &Api<SlimPod>, selector: Selector, allowed: &PoolPods
         }
         return pending().await;
     };
-    // Every decode pod lists these, so the API server should answer from its cache.
-    let mut wanted = watcher::Config::default().labels(&labels).any_semantic();
-    wanted.page_size = None;
     let (mut events, mut failures) = (
-        pin!(watcher(pods.clone(), wanted)),
+        pin!(watcher(pods.clone(), with_labels(&labels))),
         CallFailures::new("watch_pods"),
     );
     let (mut hosts, mut is_complete) = (HashMap::new(), false);
