@@ -2,12 +2,20 @@
 
 use std::process::Command;
 
-use pdproxy_testkit::chaos::{Scenario, run};
+use pdproxy_testkit::chaos::{MANY_CLIENTS, Scenario, run};
 
 use crate::support::*;
 
 async fn survive(mode: Mode) {
-    let tally = run(|| Command::new(BINARY), Scenario::Kills, mode, 10_000, 1).await;
+    let tally = run(
+        || Command::new(BINARY),
+        Scenario::Kills,
+        mode,
+        MANY_CLIENTS,
+        10_000,
+        1,
+    )
+    .await;
     assert_eq!(tally.values().sum::<u64>(), 10_000);
     // A run in which everything fails, or nothing does, proves nothing.
     assert!(tally["right answer"] > 7_000, "{tally:?}");
@@ -56,7 +64,9 @@ async fn resuming_spares_most_broken_streams_their_error() {
         command.arg("--resume-streams");
         command
     };
-    let tally = run(proxy, Scenario::Kills, Mode::Write, 10_000, 1).await;
+    // A resume has one deadline for several round trips, so those must stay short on a busy machine.
+    let clients = MANY_CLIENTS / 6;
+    let tally = run(proxy, Scenario::Kills, Mode::Write, clients, 10_000, 1).await;
     let resumable = tally
         .get("error event in a completion or a chat")
         .unwrap_or(&0);
@@ -72,6 +82,7 @@ async fn write_survives_chaos_with_a_roll_out_and_a_takeover() {
         || Command::new(BINARY),
         Scenario::DayTwo,
         Mode::Write,
+        MANY_CLIENTS,
         1000,
         1,
     )

@@ -36,6 +36,7 @@ async fn main() {
             },
             options.scenario,
             mode,
+            chaos::MANY_CLIENTS,
             options.requests,
             options.seed,
         )

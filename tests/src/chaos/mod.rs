@@ -20,7 +20,8 @@ use crate::{
     sim::{Api, Mode, Sim},
 };
 
-const CLIENTS: u64 = 96;
+/// Enough to keep the proxy busy. On a machine that is short of CPU, many then miss their deadlines.
+pub const MANY_CLIENTS: u64 = 96;
 
 const PROXY_FLAGS: &str = "--ebpf off --shards 2 --log-level error --kv-hold-secs 4 --request-timeout-secs 2 \
                            --first-token-timeout-secs 2 --stream-idle-timeout-secs 1";
@@ -47,6 +48,7 @@ pub async fn run(
     proxy: impl Fn() -> Command,
     scenario: Scenario,
     mode: Mode,
+    clients: u64,
     requests: u64,
     seed: u64,
 ) -> Tally {
@@ -80,7 +82,7 @@ pub async fn run(
         is_taking_over: false.into(),
     };
     let address = cluster.proxy.ports.clients;
-    let clients: Vec<_> = (0..CLIENTS)
+    let clients: Vec<_> = (0..clients)
         .map(|_| client(address, rng.fork(), &progress))
         .collect();
     let mut operator = Operator {
