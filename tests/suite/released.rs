@@ -60,7 +60,8 @@ async fn each_pairs_its_own_worker_with_the_others_and_follows_its_drain() {
     let decode = daemons.map(|daemon| start(Role::Decode, daemon));
     until_healthy(&daemons, 4).await;
     for (owner, sim) in [(&current, &prefill[0]), (&earlier, &decode[1])] {
-        edit(owner, &format!("POST {}/drain", path_of(sim)), Value::Null).await;
+        let line = format!("POST /workers/http%3A%2F%2F{}/drain", sim.config.address());
+        edit(owner, &line, Value::Null).await;
         for daemon in daemons {
             until_state(daemon, sim, "drained").await;
         }
