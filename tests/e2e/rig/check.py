@@ -267,7 +267,9 @@ def check_sidecar(name: str, proxy_binary: str, more_flags: list[str], baseline:
             print(f"{name}:", sequences.check_choices(proxy, prefill, decode))
             print(f"{name}:", check_clean_up(proxy, prefill, decode, mode))
         if mode == "moriio-write":
-            with sidecar.run(mode, proxy_binary, ["--moriio-parallel-dispatch", *more_flags]) as proxy:
+            with sidecar.run(
+                mode, proxy_binary, ["--moriio-parallel-dispatch", *more_flags]
+            ) as proxy:
                 print(f"{name}, parallel:", check_output(proxy, baseline))
                 print(f"{name}, parallel:", check_clean_up(proxy, prefill, decode, mode))
 

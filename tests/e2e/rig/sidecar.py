@@ -1,4 +1,4 @@
-"""Runs the proxy as llm-d's sidecar, with this check as the gateway that names the prefill worker."""
+"""Runs the proxy as llm-d's sidecar. The check plays the gateway."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 import engines
 from engines import HOST, Failure, Server
 
-MODES = {f"sidecar-{mode}": mode for mode in ("nixl-pull", "mooncake", "moriio-read", "moriio-write")}
+MODES = {
+    f"sidecar-{mode}": mode for mode in ("nixl-pull", "mooncake", "moriio-read", "moriio-write")
+}
 
 
 def connector_flags(mode: str, proxy_binary: str) -> list[str]:
@@ -22,7 +24,10 @@ def connector_flags(mode: str, proxy_binary: str) -> list[str]:
         configs = engines.moriio_configs(mode, proxy_binary, engines.HOLD_SECONDS, 0)
         for role, config in zip(("prefill", "decode"), configs, strict=True):
             extra = json.loads(config)["kv_connector_extra_config"]
-            flags += [f"--moriio-{role}-{kind}-port={extra[f'{kind}_port']}" for kind in ("handshake", "notify")]
+            flags += [
+                f"--moriio-{role}-{kind}-port={extra[f'{kind}_port']}"
+                for kind in ("handshake", "notify")
+            ]
     return flags
 
 
@@ -30,11 +35,16 @@ def connector_flags(mode: str, proxy_binary: str) -> list[str]:
 def run(mode: str, proxy_binary: str, more_flags: list[str]) -> Iterator[Server]:
     """Yields the sidecar. Each request to it names the prefill engine."""
     command = [proxy_binary, "sidecar", f"--port={engines.PROXY_PORT}", "--secure-proxy=false"]
-    command += [f"--model-server-port={engines.DECODE_PORT}", f"--metrics-port={engines.PROXY_METRICS_PORT}"]
+    command += [
+        f"--model-server-port={engines.DECODE_PORT}",
+        f"--metrics-port={engines.PROXY_METRICS_PORT}",
+    ]
     command += ["--ebpf=off", *connector_flags(mode, proxy_binary), *more_flags]
     with engines.run_server(f"sidecar-{mode}", engines.PROXY_PORT, command, {}) as server:
         server.wait_healthy(60)
-        yield dataclasses.replace(server, headers={"x-prefiller-host-port": f"{HOST}:{engines.PREFILL_PORT}"})
+        yield dataclasses.replace(
+            server, headers={"x-prefiller-host-port": f"{HOST}:{engines.PREFILL_PORT}"}
+        )
 
 
 def check_passed_routes(proxy: Server, decode: Server) -> str:
