@@ -4,7 +4,7 @@ use std::{ffi::OsString, fs, process::Command};
 
 use clap::Parser;
 use pdproxy_testkit::{
-    harness::{Cluster, Ending, Layout, expected_text, request_body},
+    harness::{Cluster, Ending, Layout, Ports, Process, Proxy, expected_text, request_body},
     sim::{Api, Mode},
 };
 use rustix::process::Signal;
@@ -13,6 +13,9 @@ const TOKENS: u64 = 8;
 
 #[derive(Parser)]
 struct Options {
+    /// The command starts a sidecar, so it gets llm-d's flags and header
+    #[arg(long)]
+    sidecar: bool,
     /// The command that starts the proxy, to which the flags are added
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     proxy: Vec<OsString>,
@@ -25,23 +28,58 @@ fn effective_user(process: u32) -> u32 {
     id.expect("a process has a user")
 }
 
+async fn launch_sidecar(mut command: Command, layout: Layout) -> Cluster {
+    let ports = Ports::free();
+    let (prefill, decode) = layout.start(ports);
+    command
+        .args(["--host=127.0.0.1", "--secure-proxy=false"])
+        .args([
+            format!("--port={}", ports.clients.port()),
+            format!("--metrics-port={}", ports.metrics.port()),
+            format!("--model-server-port={}", decode[0].config.port),
+        ]);
+    let process = Process::start(command);
+    let proxy = Proxy { process, ports }.started().await;
+    Cluster {
+        proxy,
+        prefill,
+        decode,
+    }
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let options = Options::parse();
     let mut command = Command::new(&options.proxy[0]);
     command.args(&options.proxy[1..]);
-    let layout = Layout::new(Mode::Write, &[""], &["--step-ms 5"]);
-    let mut cluster = Cluster::launch(command, layout, "").await.ready().await;
+    let layout = |mode| Layout::new(mode, &[""], &["--step-ms 5"]);
+    let mut cluster = match options.sidecar {
+        true => launch_sidecar(command, layout(Mode::NixlPull)).await,
+        false => {
+            Cluster::launch(command, layout(Mode::Write), "")
+                .await
+                .ready()
+                .await
+        }
+    };
     let user = effective_user(cluster.proxy.process.id());
     assert_ne!(user, 0, "the proxy runs as root");
 
     let api = Api::Completions;
     let body = request_body(api, "Hello", TOKENS, true);
-    let reply = cluster.proxy.post(api.path(), &body).await;
+    let prefill = cluster.prefill[0].config.address().to_string();
+    let header = options
+        .sidecar
+        .then_some(("x-prefiller-host-port", &*prefill));
+    let reply = cluster
+        .proxy
+        .send("POST /v1/completions", header.as_slice(), body.to_string())
+        .await;
     assert!(reply.is_stream(), "the answer is not a stream");
     let generated = reply.generated().await;
     assert_eq!(generated.text, expected_text(api, &body, TOKENS));
     assert_eq!(generated.ending, Ending::Finished);
+    assert_eq!(cluster.decode[0].observed().transfers.get(), 1);
 
     // A launcher that stayed as the proxy's parent would die of the signal instead.
     cluster.proxy.process.signal(Signal::TERM);

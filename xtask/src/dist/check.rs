@@ -95,6 +95,10 @@ impl Home {
 
     fn serves(&self, what: &str, proxy: &Command) -> Result<()> {
         let mut smoke = command(target_dir().join("debug/pdproxy-smoke"));
+        let is_sidecar = proxy
+            .get_args()
+            .any(|word| Path::new(word).ends_with("pd-sidecar"));
+        smoke.args(is_sidecar.then_some("--sidecar"));
         smoke.arg(proxy.get_program()).args(proxy.get_args());
         let report = output(smoke.current_dir(&self.0));
         let report = report.with_context(|| format!("{what} does not serve"))?;
@@ -181,8 +185,12 @@ impl Home {
             }
             let inside = |program| self.in_image(&rootfs, &process, program);
             shell::run(&mut inside("sleep 0")).context("the chart's preStop hook would fail")?;
-            output(inside(entry_point).arg("--help")).context("the entry point does not run")?;
-            self.serves(&file, &inside("pdproxy"))?;
+            // A runtime mounts this file, and a sidecar finds its worker by it.
+            fs::write(
+                self.0.join(&rootfs).join("etc/hosts"),
+                "127.0.0.1 localhost\n",
+            )?;
+            self.serves(&file, &inside(entry_point))?;
         }
         Ok(())
     }
