@@ -78,7 +78,11 @@ impl PrefillParams {
 
     /// A member's raw value, unless it is absent or null. Of a repeated member the last counts.
     pub(super) fn get(&self, key: &str) -> Option<&str> {
-        let (_, value) = self.members().rfind(|&(name, _)| name == key)?;
+        // Most names differ in length, which costs less to see than their text.
+        let is_it =
+            |name: &Range<usize>| name.len() == key.len() && self.text[name.clone()] == *key;
+        let member = self.members.iter().rfind(|member| is_it(&member.name))?;
+        let value = &self.text[member.value.clone()];
         (value != "null").then_some(value)
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use memchr::memmem::{self, Finder};
+use memchr::memmem::{self, Finder, FinderRev};
 use serde::Deserialize;
 
 use crate::tenants::Tokens;
@@ -55,6 +55,17 @@ impl Usage {
         Self::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
     }
 
+    /// The prompt's length in a whole answer. Every transfer asks this, so the usual name is read directly.
+    pub fn prompt_tokens_in(json: &[u8]) -> Option<u64> {
+        static NAME: LazyLock<FinderRev<'_>> =
+            LazyLock::new(|| FinderRev::new(b"\"prompt_tokens\":"));
+        let Some(at) = NAME.rfind(json) else {
+            return Some(Self::last_in(json)?.tokens()?.prompt);
+        };
+        let value = &json[at + NAME.needle().len()..];
+        u64::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
+    }
+
     /// A stream of Messages gives the prompt's counts first, and need not repeat them.
     pub fn after(self, earlier: Self) -> Self {
         match self.prompt_tokens {
@@ -104,6 +115,7 @@ mod tests {
             r#"{"response":{"metadata":{"usage":{}},"usage":{"input_tokens":30,"output_tokens":5,"input_tokens_details":{"cached_tokens":16}}}}"#,
             r#"{"message":{"usage":{"input_tokens":10,"cache_creation_input_tokens":4,"cache_read_input_tokens":16,"output_tokens":5}}}"#,
         ] {
+            assert_eq!(Usage::prompt_tokens_in(json.as_bytes()), Some(30));
             for read in [Usage::in_document, Usage::last_in] {
                 assert_eq!(
                     read(json.as_bytes()).unwrap().tokens(),

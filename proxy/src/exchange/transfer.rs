@@ -251,9 +251,7 @@ impl Transfer {
             let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
             let hits = in_params.or_else(|| usage::cached_tokens(&body));
             if let Some(hits) = hits {
-                let prompt = Usage::last_in(&body)
-                    .and_then(Usage::tokens)
-                    .map(|used| used.prompt);
+                let prompt = Usage::prompt_tokens_in(&body);
                 context.metrics.prefill_hits(predicted_hits, hits, prompt);
             }
             let _ = report_hits.send(hits);
