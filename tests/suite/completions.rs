@@ -58,7 +58,7 @@ async fn each_command_has_a_man_page_with_every_flag_of_its_help() {
         let first_words = help.lines().flat_map(|line| line.split_whitespace().next());
         let flags = first_words.filter(|word| word.starts_with('-'));
         let flags: Vec<_> = flags
-            .map(|flag| flag.trim_end_matches([',', '.']))
+            .filter_map(|flag| flag.split([',', '.', '[']).next())
             .collect();
         assert!(!flags.is_empty(), "{help}");
         for flag in flags {
