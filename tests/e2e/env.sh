@@ -1,4 +1,4 @@
-# Sourced by setup, run and manual, which set $here to this folder.
+# Sourced by setup, run and manual.
 
 export REAL_VLLM_HOME=${REAL_VLLM_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/pdproxy-e2e}
 export REAL_VLLM_MODEL=${REAL_VLLM_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -11,12 +11,3 @@ export HF_HUB_DISABLE_TELEMETRY=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
 # Bytecode halves an engine's start-up time. It goes to the cache, not the checkout.
 export PYTHONPYCACHEPREFIX=$REAL_VLLM_HOME/bytecode
 unset PYTHONDONTWRITEBYTECODE
-
-# Changes whenever an input of the installation does.
-fingerprint() {
-    (cd "$here" && cat setup requirements.txt rig/build_kernels.py rig/edit_vllm.py) | sha256sum
-}
-
-is_installed() {
-    [ "$(cat "$REAL_VLLM_HOME/installed" 2>/dev/null)" = "$(fingerprint)" ]
-}

@@ -1,31 +1,26 @@
-"""Starts, observes and stops real vLLM servers inside a loopback-only network namespace."""
+"""Starts real vLLM engines, and gives each connector its settings."""
 
 import contextlib
-import fcntl
+import functools
 import json
 import os
-import re
 import shlex
-import signal
-import socket
-import struct
 import subprocess
 import sys
-import time
-import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-HOME = Path(os.environ["REAL_VLLM_HOME"])
+from rig.network import LOOPBACK, Node
+from rig.servers import HOME, HOST, Failure, Process, Server, new_log, wait_until
+
+RELEASES = ("0.36", "0.35")
+# The rig runs with the Python of the release that `--vllm` chose.
+RELEASE = Path(sys.prefix).name.removeprefix("vllm-")
 MODEL = os.environ["REAL_VLLM_MODEL"]
-LOGS = HOME / "logs"
-VLLM = str(HOME / "venv/bin/vllm")
 STAND_IN = Path(__file__).resolve().parent.parent / "stand-in"
 
 MODES = ("nixl-pull", "nixl-push", "mooncake", "moriio-read", "moriio-write")
-HOST = "127.0.0.1"
 PROXY_PORT, DISCOVERY_PORT, PROXY_METRICS_PORT = 22000, 22001, 22002
 PREFILL_PORT, DECODE_PORT = 22010, 22050
 SIDE_CHANNEL_OFFSET = 10  # NIXL's side channel, Mooncake's bootstrap
@@ -47,85 +42,17 @@ SERVE_ENV = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # two processes per server instead of three
-    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # lets ranks share a NUMA node
+    "TORCHDYNAMO_DISABLE": "1",  # or the first request for log-probabilities runs a compiler
+    "PYTHONPATH": str(STAND_IN),
+    "LD_LIBRARY_PATH": str(HOME / "rdma"),
     "UCX_TLS": "tcp,self",
     "UCX_NET_DEVICES": "lo",
 }
 
 
-class Failure(Exception):
-    """Something that should hold does not. The message is one line."""
-
-
 class BlocksHeld(Failure):
     """An engine's KV usage did not return to 0."""
-
-
-def prepare_namespace() -> None:
-    """Brings loopback up, and makes signals unwind the stack so that children are stopped."""
-    routes = Path("/proc/net/route").read_text().splitlines()[1:]
-    if routes:
-        sys.exit("FAIL: not in a private network namespace; use `cargo xtask e2e`")
-    siocsifflags, iff_up = 0x8914, 0x1
-    with socket.socket() as sock:
-        fcntl.ioctl(sock, siocsifflags, struct.pack("16sH22x", b"lo", iff_up))
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _frame: sys.exit(128 + received))
-
-
-def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.25)
-    return True
-
-
-@dataclass(frozen=True)
-class Server:
-    """An HTTP server that runs as a child process: an engine or the proxy."""
-
-    port: int
-    process: subprocess.Popen[bytes]
-    log: Path
-    api_key: str | None = None
-    headers: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def url(self) -> str:
-        return f"http://{HOST}:{self.port}"
-
-    def request(self, path: str, body: Mapping[str, Any] | None = None) -> str:
-        data = None if body is None else json.dumps(body).encode()
-        headers = {} if body is None else {"content-type": "application/json"}
-        if self.api_key:
-            headers["x-api-key"] = self.api_key
-        request = urllib.request.Request(self.url + path, data, {**self.headers, **headers})
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(request, timeout=300) as response:
-            return str(response.read(), "utf-8")
-
-    def is_healthy(self) -> bool:
-        if self.process.poll() is not None:
-            raise Failure(f"exited with status {self.process.returncode}; see {self.log}")
-        try:
-            self.request("/health")
-        except OSError:
-            return False
-        return True
-
-    def wait_healthy(self, seconds: float) -> None:
-        if not wait_until(self.is_healthy, seconds):
-            raise Failure(f"/health is not 200 after {seconds} s; see {self.log}")
-
-    def metric(self, name: str, label: str = "") -> float:
-        """Sums the series of vllm:NAME whose labels contain the given text."""
-        pattern = rf"^vllm:{name}\{{[^}}]*{re.escape(label)}[^}}]*\}} (\S+)$"
-        values = re.findall(pattern, self.request("/metrics"), re.MULTILINE)
-        if not values:
-            raise Failure(f"{self.url}/metrics has no vllm:{name} {label}")
-        return sum(map(float, values))
 
 
 def check_released(prefill: Server, decode: Server, seconds: int = RELEASE_SECONDS) -> str:
@@ -138,42 +65,51 @@ def check_released(prefill: Server, decode: Server, seconds: int = RELEASE_SECON
     return "KV usage is 0 on both engines"
 
 
-@contextlib.contextmanager
-def run_server(
-    name: str, port: int, command: Sequence[str], env: Mapping[str, str]
-) -> Iterator[Server]:
-    """Runs a server in its own process group, all of which is stopped on the way out."""
-    LOGS.mkdir(exist_ok=True)
-    log = LOGS / f"{name}.log"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            env={**os.environ, **env},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
+@functools.cache
+def fork_server(release: str) -> subprocess.Popen[str]:
+    """It ends with the rig, when its input is closed."""
+    script = Path(__file__).with_name("fork_server.py")
+    with new_log(f"fork-server-{release}").open("ab") as log:
+        return subprocess.Popen(
+            [HOME / f"vllm-{release}/bin/python", "-P", "-u", script],
+            env={**os.environ, **SERVE_ENV},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
             start_new_session=True,
         )
-    try:
-        yield Server(port, process, log)
-    finally:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            stop(process, number)
 
 
-def stop(process: subprocess.Popen[bytes], number: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, number)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(5)
-
-
+@contextlib.contextmanager
 def run_engine(
-    name: str, port: int, flags: Sequence[str], env: Mapping[str, str]
-) -> contextlib.AbstractContextManager[Server]:
-    command = [VLLM, "serve", MODEL, "--served-model-name", MODEL, "--host", HOST]
-    command += ["--port", str(port), *SERVE_FLAGS, *flags]
-    return run_server(name, port, command, {**SERVE_ENV, **env})
+    name: str,
+    port: int,
+    flags: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    model: str = MODEL,
+    release: str = RELEASE,
+    node: Node = LOOPBACK,
+) -> Iterator[Server]:
+    """Runs `vllm serve` in its own process group, all of which is stopped on the way out."""
+    command = ["vllm", "serve", model, "--host", node.host, "--port", str(port)]
+    log, parent = new_log(name), fork_server(release)
+    job = {
+        "command": [*command, *SERVE_FLAGS, *flags],
+        "env": {"VLLM_HOST_IP": node.host, "GLOO_SOCKET_IFNAME": node.interface, **env},
+        "network": node.namespace,
+        "log": str(log),
+    }
+    assert parent.stdin and parent.stdout
+    print(json.dumps(job), file=parent.stdin, flush=True)
+    if not (pid := parent.stdout.readline()):
+        raise Failure(f"vLLM {release} cannot be imported; see fork-server-{release}.log")
+    process = Process(int(pid))
+    try:
+        yield Server(port, process, log, node.host)
+    finally:
+        process.end()
 
 
 def moriio_configs(mode: str, proxy_binary: str, hold: int, start: int) -> list[str]:
@@ -189,8 +125,12 @@ def connector(
 ) -> tuple[str, dict[str, str]]:
     """The --kv-transfer-config and the environment of one engine."""
     if mode.startswith("moriio"):
-        config = moriio_configs(mode, proxy_binary, hold, start)[role == "kv_consumer"]
-        return config, {"PYTHONPATH": str(STAND_IN)}
+        return moriio_configs(mode, proxy_binary, hold, start)[role == "kv_consumer"], {}
+    return named_connector(mode, role, port)
+
+
+def named_connector(mode: str, role: str, port: int) -> tuple[str, dict[str, str]]:
+    """The same for NIXL and Mooncake, whose workers do not register."""
     side_port = str(port + SIDE_CHANNEL_OFFSET)
     settings: dict[str, Any] = {"kv_role": role}
     if mode == "mooncake":
@@ -198,7 +138,6 @@ def connector(
         settings["kv_connector_extra_config"] = {"mooncake_protocol": "tcp"}
         return json.dumps(settings), {
             "VLLM_MOONCAKE_BOOTSTRAP_PORT": side_port,
-            "LD_LIBRARY_PATH": str(HOME / "rdma"),
             "MC_FORCE_TCP": "1",
             "MC_TCP_BIND_ADDRESS": HOST,
             "MC_MIN_RPC_PORT": "22100",

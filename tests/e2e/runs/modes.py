@@ -1,36 +1,22 @@
 """Checks that a proxy in front of real vLLM engines answers as one server does."""
 
-import argparse
 import hashlib
-import http.client
 import json
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 import sysconfig
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypedDict
 
-import abuse
-import anthropic
-import apis
-import clients
-import engines
-import full_decode
-import kv_events
-import openai
-import parsers
-import prompt_ids
-import restarts
-import resume
-import sequences
-import sidecar
-import tenants
-from engines import RELEASE_SECONDS, BlocksHeld, Failure, Server, check_released
+from checks import abuse, apis, clients, restarts, sequences
+from rig import engines
+from rig.engines import RELEASE_SECONDS, BlocksHeld, check_released
+from rig.servers import HOME, LOGS, Failure, Server, run_server, wait_until
+from runs import sidecar
 
 Request = tuple[str, dict[str, Any]]  # path and body
 
@@ -46,31 +32,13 @@ REQUESTS: list[Request] = [
     ("/v1/completions", {**GREEDY, "prompt": PRICES}),
     ("/v1/chat/completions", {**GREEDY, "messages": QUESTION, "stream": True}),
 ]
-OTHER_RUNS = {
-    run.NAME: run.check for run in (full_decode, kv_events, resume, parsers, prompt_ids, tenants)
-}
-CHECKS = (*engines.MODES, *sidecar.MODES, *OTHER_RUNS)
-
 LOAD_TESTERS = {
     "vllm-rs": str(Path(sysconfig.get_path("purelib"), "vllm/vllm-rs")),
-    "vllm": engines.VLLM,
+    "vllm": str(Path(sys.prefix, "bin/vllm")),
 }
 BENCH_REQUESTS, BENCH_OUTPUT_TOKENS = 16, 16
 ABORTS, REFUSALS = 50, 20
 NIXL_LEASE_SECONDS = 30
-
-# What a faulty proxy can cause. A malformed answer raises one of the last two.
-EXPECTED_ERRORS = (
-    Failure,
-    OSError,
-    http.client.HTTPException,
-    subprocess.TimeoutExpired,
-    subprocess.CalledProcessError,
-    openai.APIError,
-    anthropic.APIError,
-    LookupError,
-    ValueError,
-)
 
 
 class Baseline(TypedDict):
@@ -103,9 +71,11 @@ def prompt_tokens(engine: Server, source: str) -> float:
 def load_baseline() -> Baseline:
     """What one server without a connector answers. Computed once per set of inputs."""
     key = hashlib.sha256(
-        json.dumps([engines.MODEL, REQUESTS, engines.SERVE_FLAGS, clients.SOURCE]).encode()
+        json.dumps(
+            [engines.RELEASE, engines.MODEL, REQUESTS, engines.SERVE_FLAGS, clients.SOURCE]
+        ).encode()
     ).hexdigest()
-    path = engines.HOME / "baselines" / f"{key[:16]}.json"
+    path = HOME / "baselines" / f"{key[:16]}.json"
     if not path.exists():
         print("baseline: starting one server")
         with engines.run_engine("baseline", engines.PREFILL_PORT, [], {}) as server:
@@ -200,7 +170,7 @@ def clean_up_once(proxy: Server, prefill: Server, decode: Server, mode: str) -> 
 
     # Abandoned prompts are still being computed for a while.
     metrics = Server(engines.PROXY_METRICS_PORT, proxy.process, proxy.log)
-    if not engines.wait_until(lambda: "cleanups_pending 0\n" in metrics.request("/metrics"), 240):
+    if not wait_until(lambda: "cleanups_pending 0\n" in metrics.request("/metrics"), 240):
         raise Failure("the proxy's clean-ups do not end")
     # A concurrent push leg that decode refuses cannot name prefill's request to release it.
     seconds = RELEASE_SECONDS + (NIXL_LEASE_SECONDS if mode == "nixl-push" else 0)
@@ -209,7 +179,7 @@ def clean_up_once(proxy: Server, prefill: Server, decode: Server, mode: str) -> 
 
 
 def check_bench(mode: str, tester: str, proxy: Server) -> str:
-    log = engines.LOGS / f"{mode}-bench-{tester}.log"
+    log = LOGS / f"{mode}-bench-{tester}.log"
     flags = (
         f"bench serve --base-url {proxy.url} --model {engines.MODEL} --dataset-name random"
         f" --random-input-len 64 --random-output-len {BENCH_OUTPUT_TOKENS} --ignore-eos"
@@ -230,12 +200,13 @@ def check_bench(mode: str, tester: str, proxy: Server) -> str:
     return report
 
 
-def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Baseline) -> None:
+def check_mode(mode: str, proxy_binary: str, more_flags: Sequence[str]) -> None:
+    baseline = load_baseline()
     print(f"{mode}: starting two engines")
     command = [proxy_binary, *engines.proxy_flags(mode), "--resume-streams", *more_flags]
     with (
         engines.run_pair(mode, proxy_binary) as (prefill, decode),
-        engines.run_server(f"{mode}-proxy", engines.PROXY_PORT, command, {}) as proxy,
+        run_server(f"{mode}-proxy", engines.PROXY_PORT, command) as proxy,
     ):
         proxy.wait_healthy(60)
         print(f"{mode}:", check_output(proxy, baseline))
@@ -254,7 +225,8 @@ def check_mode(mode: str, proxy_binary: str, more_flags: list[str], baseline: Ba
             print(f"{mode}:", report)
 
 
-def check_sidecar(name: str, proxy_binary: str, more_flags: list[str], baseline: Baseline) -> None:
+def check_sidecar(name: str, proxy_binary: str, more_flags: Sequence[str]) -> None:
+    baseline = load_baseline()
     mode = sidecar.MODES[name]
     print(f"{name}: starting two engines")
     with engines.run_pair(mode, proxy_binary) as (prefill, decode):
@@ -272,51 +244,3 @@ def check_sidecar(name: str, proxy_binary: str, more_flags: list[str], baseline:
             ) as proxy:
                 print(f"{name}, parallel:", check_output(proxy, baseline))
                 print(f"{name}, parallel:", check_clean_up(proxy, prefill, decode, mode))
-
-
-def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="cargo xtask e2e", description=__doc__)
-    parser.add_argument("proxy", metavar="PROXY_BINARY")
-    parser.add_argument("modes", metavar="MODE", nargs="*", help=f"default: {' '.join(CHECKS)}")
-    parser.add_argument(
-        "--proxy-flags", type=shlex.split, default=[], help="more flags for the proxy"
-    )
-    args = parser.parse_intermixed_args()
-    if not shutil.which(args.proxy):
-        parser.error(f"{args.proxy} is not an executable")
-    if unknown := set(args.modes) - set(CHECKS):
-        parser.error(f"unknown mode: {', '.join(sorted(unknown))}")
-    return args
-
-
-def main() -> int:
-    args = parse_args()
-    engines.prepare_namespace()
-    started = time.monotonic()
-    try:
-        baseline = load_baseline()
-    except EXPECTED_ERRORS as error:
-        print(f"FAIL: baseline: {error}")
-        return 1
-
-    results, failed = [], False
-    for mode in args.modes or CHECKS:
-        try:
-            if mode in OTHER_RUNS:
-                OTHER_RUNS[mode](args.proxy, args.proxy_flags)
-            elif mode in sidecar.MODES:
-                check_sidecar(mode, args.proxy, args.proxy_flags, baseline)
-            else:
-                check_mode(mode, args.proxy, args.proxy_flags, baseline)
-            results.append(f"{mode} ok")
-        except EXPECTED_ERRORS as error:
-            print(f"{mode}: {type(error).__name__}: {error} (logs are in {engines.LOGS})")
-            results.append(f"{mode} FAILED")
-            failed = True
-    seconds = time.monotonic() - started
-    print(f"{'FAIL' if failed else 'PASS'}: {', '.join(results)} ({seconds:.0f} s)")
-    return int(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -7,10 +7,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import engines
-import streams
-from engines import Failure, Server
-from streams import CHAT, COMPLETIONS, GREEDY, Request
+from checks import streams
+from checks.streams import CHAT, COMPLETIONS, GREEDY, Request
+from rig import engines
+from rig.servers import HOST, Failure, Server, run_server
 
 NAME, MODE = "resume", "nixl-pull"
 RELAY_PORT, SPARE_PORT = 22040, 22070
@@ -105,20 +105,20 @@ def check_move_and_kill(proxy: Server, prefill: Server, decodes: Sequence[Server
         return next(engine for engine in decodes if engine.metric("num_requests_running"))
 
     def evacuate() -> None:
-        proxy.request(f"/workers/{engines.HOST}:{running().port}/drain?move=true", {})
+        proxy.request(f"/workers/{HOST}:{running().port}/drain?move=true", {})
 
     request = requests_for(TEXTS["Chinese"], 60)[1]
     unbroken = streams.listen(prefill, request)
     for what, series, act in (
         ("evacuated", "moves", evacuate),
-        ("killed", "resumes", lambda: engines.stop(running().process, signal.SIGKILL)),
+        ("killed", "resumes", lambda: running().process.stop(signal.SIGKILL)),
     ):
         heard = streams.listen(proxy, request, after_fifth_event=act)
         if heard != unbroken or streams.results(proxy, series) != {"ok": 1}:
             raise Failure(f"{what}: {streams.results(proxy, series)}, {heard}, not {unbroken}")
         yield f"a stream whose engine was {what} is right, after {heard.longest_pause:.2f} s"
         for engine in decodes:
-            proxy.request(f"/workers/{engines.HOST}:{engine.port}/undrain", {})
+            proxy.request(f"/workers/{HOST}:{engine.port}/undrain", {})
 
 
 def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
@@ -129,7 +129,7 @@ def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
         flags = [*engines.proxy_flags(MODE)[:-2], "--resume-streams", "--disable-circuit-breaker"]
         flags += [word for url in decode_urls for word in ("--decode", url)]
         command = [proxy_binary, *flags, *more_flags]
-        with engines.run_server(f"{NAME}-proxy", engines.PROXY_PORT, command, {}) as proxy:
+        with run_server(f"{NAME}-proxy", engines.PROXY_PORT, command) as proxy:
             proxy.wait_healthy(60)
             yield proxy
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import anthropic
 import openai
-from engines import HOME, LOGS, MODEL, Server
+
+from rig.engines import MODEL
+from rig.servers import HOME, LOGS, Server
 
 # A baseline is good for as long as the questions stay the same.
 SOURCE = Path(__file__).read_text()

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import engines
-from apis import PATHS, Question
-from engines import Failure, Server
+from checks.apis import PATHS, Question
+from rig import engines
+from rig.servers import HOST, Failure, Server, run_server, wait_until
 
 NAME = "full-decode"
 MODE = "moriio-read"
@@ -43,11 +43,11 @@ def filled(decode: Server) -> Iterator[None]:
     body = {"prompt": "Count:", "max_tokens": 300, "ignore_eos": True, "n": SEQUENCES}
     with contextlib.ExitStack() as stack:
         for _ in range(8):
-            client = http.client.HTTPConnection(engines.HOST, decode.port)
+            client = http.client.HTTPConnection(HOST, decode.port)
             stack.callback(client.close)
             headers = {"content-type": "application/json"}
             client.request("POST", "/v1/completions", json.dumps(body), headers)
-        if not engines.wait_until(lambda: decode.metric("num_requests_waiting") > SEQUENCES, 60):
+        if not wait_until(lambda: decode.metric("num_requests_waiting") > SEQUENCES, 60):
             raise Failure("decode did not fill up")
         yield
 
@@ -60,7 +60,7 @@ def overwrite_blocks(prefill: Server) -> None:
         prefill.request("/v1/completions", {"prompt": next(prompts), "max_tokens": 1})
         return not prefill.metric("kv_cache_usage_perc")
 
-    if not engines.wait_until(run_one, 120):
+    if not wait_until(run_one, 120):
         raise Failure("prefill never gave up its holds")
     for _ in range(BLOCKS // 8):
         run_one()
@@ -90,7 +90,7 @@ def check_late_answers(proxy: Server, prefill: Server, decode: Server) -> str:
         with filled(decode):
             waiting = decode.metric("num_requests_waiting")
             got = pool.submit(outputs, proxy, questions)
-            engines.wait_until(lambda: decode.metric("num_requests_waiting") > waiting, 60)
+            wait_until(lambda: decode.metric("num_requests_waiting") > waiting, 60)
             overwrite_blocks(prefill)
         compare(questions, got.result(), expected)
     if (ended := holds_ended(proxy)) < len(questions):
@@ -106,7 +106,7 @@ def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
     command = [proxy_binary, *engines.proxy_flags(MODE), *hold, *more_flags]
     with (
         engines.run_pair(MODE, proxy_binary, ENGINE_FLAGS.split(), HOLD_SECONDS) as pair,
-        engines.run_server(f"{NAME}-proxy", engines.PROXY_PORT, command, {}) as proxy,
+        run_server(f"{NAME}-proxy", engines.PROXY_PORT, command) as proxy,
     ):
         proxy.wait_healthy(60)
         print(f"{NAME}:", check_long_answers(proxy, *pair))

@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import engines
-from engines import Failure, Server
+from rig import engines
+from rig.servers import HOST, Failure, Server, run_server, wait_until
 
 NAME = "kv-events"
 MODE = "nixl-pull"
@@ -76,7 +76,7 @@ def script() -> list[Turn]:
 
 def events_config(proxy_binary: str) -> str:
     """What `worker-config` prints for prefill, unchanged."""
-    flags = f"worker-config --kv-events --prefill {engines.HOST}:{engines.PREFILL_PORT}"
+    flags = f"worker-config --kv-events --prefill {HOST}:{engines.PREFILL_PORT}"
     return subprocess.check_output([proxy_binary, *flags.split()], text=True).strip()
 
 
@@ -84,18 +84,18 @@ def events_config(proxy_binary: str) -> str:
 def run_daemon(name: str, port: int, command: Sequence[str]) -> Iterator[Server]:
     """Yields a proxy that follows prefill's events."""
     ports = ["--port", str(port), "--prometheus-port", str(port + METRICS_OFFSET)]
-    with engines.run_server(f"{NAME}-{name}", port, [*command, *ports], {}) as proxy:
+    with run_server(f"{NAME}-{name}", port, [*command, *ports]) as proxy:
         proxy.wait_healthy(60)
         metrics = Server(port + METRICS_OFFSET, proxy.process, proxy.log)
         connected = re.compile(r"^pdproxy_kv_event_sources_connected\S* [1-9]", re.MULTILINE)
-        if not engines.wait_until(lambda: bool(connected.search(metrics.request("/metrics"))), 60):
+        if not wait_until(lambda: bool(connected.search(metrics.request("/metrics"))), 60):
             raise Failure(f"the {name} daemon does not follow prefill's events; see {proxy.log}")
         yield proxy
 
 
 def ask(proxy: Server, messages: Messages, earlier_tokens: int) -> Result:
     body = {"model": engines.MODEL, "messages": messages, "max_tokens": 2, "temperature": 0}
-    client = http.client.HTTPConnection(engines.HOST, proxy.port, timeout=300)
+    client = http.client.HTTPConnection(HOST, proxy.port, timeout=300)
     with contextlib.closing(client):
         headers = {"content-type": "application/json"}
         client.request("POST", "/v1/chat/completions", json.dumps(body), headers)

@@ -5,10 +5,10 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-import engines
-import resume
-import streams
-from engines import Failure, Server
+from checks import streams
+from rig import engines
+from rig.servers import Failure, Server
+from runs import resume
 
 LONG = "Notes for the day. " + " ".join(f"Shelf {i} holds {i * 3} jars." for i in range(130))
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import engines
-from engines import Server
+from rig import engines
+from rig.servers import HOST, Failure, Server
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GREEDY = {
@@ -76,12 +76,12 @@ def listen(
     if cut_at is not None:
         headers["x-cut"] = f"{cut_at} {time.monotonic_ns()}"
     heard, ids, times = Heard(), set(), []
-    client = http.client.HTTPConnection(engines.HOST, server.port, timeout=300)
+    client = http.client.HTTPConnection(HOST, server.port, timeout=300)
     with contextlib.closing(client):
         client.request("POST", path, json.dumps(body), headers)
         response = client.getresponse()
         if response.status != 200:
-            raise engines.Failure(f"{path} answers {response.status}: {response.read()!r}")
+            raise Failure(f"{path} answers {response.status}: {response.read()!r}")
         for data in (line[6:].strip() for line in response if line.startswith(b"data: ")):
             times.append(time.monotonic())
             if data == b"[DONE]":
@@ -117,7 +117,7 @@ class CuttingRelay(socketserver.ThreadingTCPServer):
     request_queue_size = 128
 
     def __init__(self, port: int, engine_port: int) -> None:
-        super().__init__((engines.HOST, port), socketserver.BaseRequestHandler)
+        super().__init__((HOST, port), socketserver.BaseRequestHandler)
         self.engine_port = engine_port
         self.seen: set[bytes] = set()
 
@@ -125,7 +125,7 @@ class CuttingRelay(socketserver.ThreadingTCPServer):
         limits: list[int] = []
         with (
             contextlib.suppress(OSError),
-            socket.create_connection((engines.HOST, self.engine_port)) as engine,
+            socket.create_connection((HOST, self.engine_port)) as engine,
         ):
             threading.Thread(target=self.pass_up, args=(request, engine, limits)).start()
             while data := engine.recv(1 << 16):
@@ -153,6 +153,6 @@ def cutting_relay(port: int, engine: Server) -> Iterator[str]:
     with CuttingRelay(port, engine.port) as relay:
         threading.Thread(target=relay.serve_forever, daemon=True).start()
         try:
-            yield f"http://{engines.HOST}:{port}"
+            yield f"http://{HOST}:{port}"
         finally:
             relay.shutdown()

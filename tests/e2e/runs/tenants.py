@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import apis
-import engines
-from engines import Failure, Server
+from checks import apis
+from rig import engines
+from rig.servers import HOME, Failure, Server, run_server, wait_until
 
 NAME, MODE = "tenants", "nixl-pull"
 # An engine that runs one request at a time shows its order.
@@ -22,7 +22,7 @@ def counted(proxy: Server) -> Counter[str]:
     """The tokens of each kind, once no request is open."""
     metrics = Server(engines.PROXY_METRICS_PORT, proxy.process, proxy.log)
     is_idle = 'open_requests{tenant="chat"} 0\n'
-    engines.wait_until(lambda: is_idle in metrics.request("/metrics"), 10)
+    wait_until(lambda: is_idle in metrics.request("/metrics"), 10)
     pattern = r'^pdproxy_tenant_tokens_total{tenant="chat",.*kind="(\w+)"} (\d+)'
     found = re.findall(pattern, metrics.request("/metrics"), re.MULTILINE)
     return Counter({kind: int(count) for kind, count in found})
@@ -55,7 +55,7 @@ def check_priority(chat: Server, batch: Server, decode: Server) -> str:
         return time.monotonic()
 
     def until(series: str, count: int) -> None:
-        if not engines.wait_until(lambda: decode.metric(series) == count, 30):
+        if not wait_until(lambda: decode.metric(series) == count, 30):
             raise Failure(f"decode's {series} does not reach {count}")
 
     with ThreadPoolExecutor(3) as pool:
@@ -72,13 +72,13 @@ def check_priority(chat: Server, batch: Server, decode: Server) -> str:
 
 def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
     print(f"{NAME}: starting two engines")
-    file = engines.HOME / "tenants.toml"
+    file = HOME / "tenants.toml"
     file.write_text(TENANTS)
     command = [proxy_binary, *engines.proxy_flags(MODE), *more_flags]
     command += ["--tenants-file", str(file), "--tenant-cache-salt"]
     with (
         engines.run_pair(MODE, proxy_binary, ENGINE_FLAGS) as (prefill, decode),
-        engines.run_server(f"{NAME}-proxy", engines.PROXY_PORT, command, {}) as proxy,
+        run_server(f"{NAME}-proxy", engines.PROXY_PORT, command) as proxy,
     ):
         proxy.wait_healthy(60)
         chat, batch = (dataclasses.replace(proxy, api_key=key) for key in ("chat", "batch"))

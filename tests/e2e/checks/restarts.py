@@ -6,9 +6,9 @@ import signal
 import urllib.error
 from collections.abc import Iterator
 
-import engines
-from apis import Question
-from engines import Failure, Server
+from checks.apis import Question
+from rig import engines
+from rig.servers import Failure, Server, wait_until
 
 ROLES = {
     "prefill": ("kv_producer", engines.PREFILL_PORT),
@@ -27,7 +27,7 @@ class Fleet:
     def restart(self, name: str, start: int) -> None:
         """Kills an engine, and returns once the proxy has admitted the one that replaces it."""
         (role, port), self.restarts = ROLES[name], self.restarts + 1
-        engines.stop(self.pair[name].process, signal.SIGKILL)
+        self.pair[name].process.stop(signal.SIGKILL)
         config, env = engines.connector(
             self.mode, role, port, self.binary, engines.HOLD_SECONDS, start
         )
@@ -40,7 +40,7 @@ class Fleet:
             workers = json.loads(self.proxy.request("/workers"))["workers"]
             return [worker["is_healthy"] for worker in workers] == [True, True]
 
-        if not engines.wait_until(both_serve, 60):
+        if not wait_until(both_serve, 60):
             raise Failure(f"the proxy does not admit the restarted {name} engine")
 
     def check_serves(self) -> None:

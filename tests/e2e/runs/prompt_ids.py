@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import engines
-import streams
-from engines import Failure, Server
 from transformers import AutoTokenizer
+
+from checks import streams
+from rig import engines
+from rig.servers import Failure, Server, run_server
 
 NAME, MODE = "prompt-ids", "nixl-pull"
 ENGINE_FLAGS = ["--max-model-len", "8192", "--kv-cache-memory-bytes", "1000000000"]
@@ -93,6 +94,6 @@ def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
     with engines.run_pair(MODE, proxy_binary, ENGINE_FLAGS) as (prefill, decode):
         for report in measure(prefill, decode):
             print(f"{NAME}:", report)
-        with engines.run_server(f"{NAME}-proxy", engines.PROXY_PORT, command, {}) as proxy:
+        with run_server(f"{NAME}-proxy", engines.PROXY_PORT, command) as proxy:
             proxy.wait_healthy(60)
             print(f"{NAME}:", check_answers(proxy, prefill))

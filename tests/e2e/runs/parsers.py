@@ -8,11 +8,12 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-import engines
-import resume
-import streams
-from engines import Failure, Server
 from transformers import AutoTokenizer
+
+from checks import streams
+from rig import engines
+from rig.servers import HOME, Failure, Server, run_server
+from runs import resume
 
 NAME = "parsers"
 MARKERS = {
@@ -39,7 +40,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHE
 
 
 def write_tokenizer() -> Path:
-    folder = engines.HOME / "marked-tokenizer"
+    folder = HOME / "marked-tokenizer"
     AutoTokenizer.from_pretrained(engines.MODEL).save_pretrained(folder)
     path = folder / "tokenizer.json"
     tokenizer = json.loads(path.read_text())
@@ -88,6 +89,6 @@ def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
             engine.wait_healthy(300)
             command = [proxy_binary, *engines.LISTEN_FLAGS, "--worker-urls", url, *more_flags]
             command += ["--resume-streams", "--disable-circuit-breaker"]
-            with engines.run_server(f"{NAME}-proxy", engines.PROXY_PORT, command, {}) as proxy:
+            with run_server(f"{NAME}-proxy", engines.PROXY_PORT, command) as proxy:
                 proxy.wait_healthy(60)
                 print(f"{NAME}:", check_cuts(proxy, engine, call))

@@ -7,7 +7,8 @@ import time
 import urllib.error
 from typing import Any
 
-from engines import HOST, MODEL, Failure, Server
+from rig.engines import MODEL
+from rig.servers import HOST, Failure, Server
 
 
 def abort(proxy: Server, count: int) -> None:

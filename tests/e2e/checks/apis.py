@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from engines import MODEL, Server
+from rig.engines import MODEL
+from rig.servers import Server
 
 PATHS = (
     "/v1/completions",

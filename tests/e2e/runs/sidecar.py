@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import engines
-from engines import HOST, Failure, Server
+from rig import engines
+from rig.servers import HOST, Failure, Server, run_server
 
 MODES = {
     f"sidecar-{mode}": mode for mode in ("nixl-pull", "mooncake", "moriio-read", "moriio-write")
@@ -32,7 +32,7 @@ def connector_flags(mode: str, proxy_binary: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def run(mode: str, proxy_binary: str, more_flags: list[str]) -> Iterator[Server]:
+def run(mode: str, proxy_binary: str, more_flags: Sequence[str]) -> Iterator[Server]:
     """Yields the sidecar. Each request to it names the prefill engine."""
     command = [proxy_binary, "sidecar", f"--port={engines.PROXY_PORT}", "--secure-proxy=false"]
     command += [
@@ -40,7 +40,7 @@ def run(mode: str, proxy_binary: str, more_flags: list[str]) -> Iterator[Server]
         f"--metrics-port={engines.PROXY_METRICS_PORT}",
     ]
     command += ["--ebpf=off", *connector_flags(mode, proxy_binary), *more_flags]
-    with engines.run_server(f"sidecar-{mode}", engines.PROXY_PORT, command, {}) as server:
+    with run_server(f"sidecar-{mode}", engines.PROXY_PORT, command) as server:
         server.wait_healthy(60)
         yield dataclasses.replace(
             server, headers={"x-prefiller-host-port": f"{HOST}:{engines.PREFILL_PORT}"}

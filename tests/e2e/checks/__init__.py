@@ -1,0 +1,1 @@
+"""Requests and checks that several runs share."""

@@ -1,0 +1,1 @@
+"""Starts, observes and stops real vLLM engines and the proxy."""

@@ -1,0 +1,1 @@
+"""The runs that can be named on the command line."""
