@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag pdproxy:0.1.0 .
+# From the repository's root: docker build --file deploy/Dockerfile --tag pdproxy:0.2.0 .
 # Add `--target sidecar` for the image that stands in for llm-d's routing sidecar.
 
 FROM rust:1.95-bookworm AS build

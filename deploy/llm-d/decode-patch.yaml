@@ -8,4 +8,4 @@ spec:
     spec:
       initContainers:
         - name: routing-proxy
-          image: pdproxy-sidecar:0.1.0
+          image: pdproxy-sidecar:0.2.0

@@ -18,13 +18,15 @@ pub(crate) enum Error {
     #[error("missing or wrong API key")]
     Unauthorized,
     #[error(
-        "this route answers only loopback and the networks in --admin-allow (browsers excepted), or a caller with the admin API key"
+        "this route answers a caller with the admin API key, the networks in --admin-allow, and loopback if there is no such key (browsers excepted)"
     )]
     Forbidden,
     #[error("{0}")]
     NotForTenant(&'static str),
     #[error("no such route")]
     NotFound,
+    #[error("no such response")]
+    NoSuchResponse,
     #[error("this route takes only {0}")]
     WrongMethod(String),
     #[error("the request body stopped arriving")]
@@ -351,7 +353,7 @@ impl Error {
             Self::Forbidden | Self::NotForTenant(_) | Self::PrefillNotAllowed(_) => {
                 StatusCode::FORBIDDEN
             }
-            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::NotFound | Self::NoSuchResponse => StatusCode::NOT_FOUND,
             Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
             Self::UploadStalled | Self::UploadTooSlow(_) => StatusCode::REQUEST_TIMEOUT,
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,

@@ -25,6 +25,7 @@ mod kernel;
 mod kv_events;
 mod listen;
 mod mutex;
+mod networks;
 mod peers;
 #[cfg(any(test, fuzzing))]
 mod pieces;

@@ -1,9 +1,12 @@
 //! Holds a client's JSON body together with the result of scanning it.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
 use super::{
     Chunks, ScanError,
+    contents::Contents,
     member::{Key, Object, Summary, unquote},
     scan,
     splice::{self, Edit},
@@ -14,6 +17,9 @@ use super::{
 pub(crate) struct JsonBody {
     pub(super) bytes: Bytes,
     pub(super) root: Object,
+    pub(super) contents: Contents,
+    /// Nested values that every leg gets in place of the client's, in the order of the body.
+    pub(super) replacements: Vec<(Range<usize>, String)>,
     keeps_ec_params: bool,
     /// Top-level members that every leg gets in place of the client's. `None` removes one.
     overrides: Vec<(Key, Option<String>)>,
@@ -27,10 +33,12 @@ impl JsonBody {
             true => bytes.slice(3..),
             false => bytes,
         };
-        let root = scan::object(&bytes)?;
+        let (root, contents) = scan::object(&bytes)?;
         Ok(Self {
             bytes,
             root,
+            contents,
+            replacements: Vec::new(),
             keeps_ec_params: false,
             overrides: Vec::new(),
         })
@@ -81,6 +89,17 @@ impl JsonBody {
         self.value(Key::KvTransferParams).is_some()
     }
 
+    /// Whether it has params at any level that reaches the engine.
+    pub fn names_a_peer(&self) -> bool {
+        fn has_params(object: &Object) -> bool {
+            object.members.iter().any(|member| {
+                matches!(member.key, Key::KvTransferParams | Key::EcTransferParams)
+                    || member.inner.as_ref().is_some_and(has_params)
+            })
+        }
+        has_params(&self.root)
+    }
+
     /// Returns the body without the members that a client could use to redirect a transfer.
     pub fn sanitized(&self) -> Chunks {
         self.splice(&Edit::default(), None)
@@ -89,7 +108,8 @@ impl JsonBody {
     /// `unwanted` is removed at every level that reaches the engine.
     pub(super) fn splice(&self, edit: &Edit<'_>, unwanted: Option<Key>) -> Chunks {
         let ec_params = (!self.keeps_ec_params).then_some(Key::EcTransferParams);
-        let apply = |edit| splice::apply(&self.bytes, &self.root, edit, [unwanted, ec_params]);
+        let (source, unwanted) = (&self.bytes, [unwanted, ec_params]);
+        let apply = |edit| splice::apply(source, &self.root, edit, unwanted, &self.replacements);
         if self.overrides.is_empty() {
             return apply(edit);
         }

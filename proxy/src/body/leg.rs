@@ -41,9 +41,10 @@ const MAX_CHANGES: usize = 16;
 /// Prefill keeps its blocks only if it ends by length, so its token must not count as a stop.
 const ONE_TOKEN: &[Change<'_>] = &[(Key::MaxTokens, Some("1")), (Key::MinTokens, Some("1"))];
 const ONE_CHOICE: &[Change<'_>] = &[(Key::N, None), (Key::BestOf, None)];
-/// Responses has no `min_tokens`.
+/// Only some releases have `min_tokens` in Responses, so `ignore_eos` does its job.
 const ONE_RESPONSE_TOKEN: &[Change<'_>] = &[
     (Key::MaxOutputTokens, Some("1")),
+    (Key::MinTokens, None),
     (Key::IgnoreEos, Some("true")),
     (Key::Stop, None),
     (Key::StopTokenIds, None),
@@ -91,9 +92,11 @@ impl JsonBody {
         }
         let mut params_with_ids = None;
         if let Some(ids) = changes.prompt_ids {
-            members.push((Key::TruncatePromptTokens, None));
             match api {
-                Api::Completions => members.push((Key::Prompt, Some(ids))),
+                Api::Completions => {
+                    members.extend([(Key::Prompt, Some(ids)), (Key::TruncatePromptTokens, None)])
+                }
+                // A chat keeps its truncation, which applies only if the worker ignores the ids.
                 _ => params_with_ids = Some(add_prompt_ids(changes.params, ids)),
             }
         }

@@ -71,6 +71,7 @@ keys! {
     PreviousResponseId = "previous_response_id",
     Priority = "priority",
     Prompt = "prompt",
+    PromptCacheKey = "prompt_cache_key",
     PromptEmbeds = "prompt_embeds",
     PromptLogprobs = "prompt_logprobs",
     RepetitionDetection = "repetition_detection",

@@ -2,6 +2,8 @@
 //! leg is spliced from slices of the client's bytes, so a prompt is never copied or altered.
 
 mod api;
+mod contents;
+mod form;
 mod json_body;
 mod leg;
 mod member;
@@ -21,9 +23,9 @@ mod tests;
 
 pub(crate) use self::{
     api::Api,
+    form::model_in_form,
     json_body::JsonBody,
     leg::{Changes, Output},
-    names::model_in_form,
     prompt::{BYTES_PER_TOKEN, Prompt},
     prompt_list::PromptList,
     resume::{StreamSettings, Unresumable},

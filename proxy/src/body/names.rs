@@ -2,8 +2,6 @@
 
 use std::borrow::Cow;
 
-use memchr::memmem;
-
 use super::{
     JsonBody,
     member::{Key, Summary},
@@ -11,8 +9,6 @@ use super::{
 
 /// A longer value is not treated as a name, and is never decoded.
 const MAX_NAME: usize = 4096;
-/// A form's fields come before or after its file, so only this much of each end is searched.
-const FORM_SEARCH_BYTES: usize = 1 << 20;
 
 /// The text of a string, however it is escaped, or the digits of a number.
 fn name(value: &[u8]) -> Option<Cow<'_, str>> {
@@ -30,27 +26,17 @@ impl JsonBody {
         name(self.value(Key::Model)?)
     }
 
-    /// Takes the session from the members that vllm-router reads, in the same order.
+    /// Takes the session from the members that vllm-router reads, in the same order, and then
+    /// from the one in which coding agents name their conversation.
     pub fn session(&self) -> Option<Cow<'_, str>> {
         let nested = match self.summary(Key::SessionParams) {
             Some(Summary::SessionId(value)) => Some(&self.bytes[value.clone()]),
             _ => None,
         };
-        let others = [Key::User, Key::SessionId, Key::UserId].map(|key| self.value(key));
+        let others = [Key::User, Key::SessionId, Key::UserId, Key::PromptCacheKey];
+        let others = others.map(|key| self.value(key));
         [nested].into_iter().chain(others).flatten().find_map(name)
     }
-}
-
-/// The `model` field of a multipart form.
-pub(crate) fn model_in_form(form: &[u8]) -> Option<&str> {
-    let find_in = |start: usize| {
-        let window = &form[start..form.len().min(start + FORM_SEARCH_BYTES)];
-        Some(start + memmem::find(window, b"; name=\"model\"\r\n")?)
-    };
-    let start = find_in(0).or_else(|| find_in(form.len().checked_sub(FORM_SEARCH_BYTES)?))?;
-    let part = &form[start..form.len().min(start + MAX_NAME)];
-    let value = &part[memmem::find(part, b"\r\n\r\n")? + 4..];
-    str::from_utf8(&value[..memchr::memchr(b'\r', value)?]).ok()
 }
 
 #[cfg(test)]
@@ -80,18 +66,6 @@ mod tests {
                 session,
                 "{body}"
             );
-        }
-    }
-
-    #[test]
-    fn a_forms_model_is_not_a_file_of_that_name() {
-        let form = b"--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"model\"\r\n\r\nRIFF\r\n\
-                     --b\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\nwhisper\r\n--b--";
-        assert_eq!(model_in_form(form), Some("whisper"));
-        assert_eq!(model_in_form(&form[..80]), None);
-        let file = vec![b'x'; 3 * FORM_SEARCH_BYTES];
-        for parts in [[&file, &form[..]], [form, &file]] {
-            assert_eq!(model_in_form(&parts.concat()), Some("whisper"));
         }
     }
 }

@@ -1,13 +1,15 @@
-//! Replaces members of a body once, for all its legs: a tenant's priority and salt, and the request
-//! for `usage`.
+//! Replaces members of a body once, for all its legs: a tenant's priority, salt and media ids, and
+//! the request for `usage`.
 
 use serde::Deserialize;
 
-use super::{Api, JsonBody, member::Key};
+use super::{Api, JsonBody, contents::MAX_MEDIA_IDS, member::Key};
 use crate::crypto::sha256;
 
 /// No longer `stream_options` or `cache_salt` is read.
 const MAX_VALUE: usize = 4 << 10;
+/// The same for all of a body's media ids together.
+const MAX_MEDIA_ID_BYTES: usize = 512 << 10;
 
 #[derive(Deserialize)]
 pub(super) struct StreamOptions {
@@ -30,16 +32,32 @@ impl JsonBody {
         self.value(Key::Priority).is_some()
     }
 
-    /// The client's own salt goes into the new one, so it still keeps that tenant's users apart.
-    /// Returns false if that salt is too long.
-    pub fn salt_for_tenant(&mut self, tenant: &str) -> bool {
+    /// Keeps the request's prefixes in the cache of this scope. Returns false if its salt is too long.
+    pub fn scope_prefixes(&mut self, scope: &str) -> bool {
+        let salt = self.salt_within(scope);
+        salt.map(|salt| self.set(Key::CacheSalt, Some(salt)))
+            .is_some()
+    }
+
+    /// The client's own salt goes into the new one, so it still keeps that client's users apart.
+    pub(super) fn salt_within(&self, scope: &str) -> Option<String> {
         let own = self.value(Key::CacheSalt).unwrap_or_default();
-        let is_short = own.len() <= MAX_VALUE;
-        if is_short {
-            let salt = hex::encode(sha256(&[tenant.as_bytes(), b"\0", own].concat()));
-            self.set(Key::CacheSalt, Some(format!("\"{salt}\"")));
+        (own.len() <= MAX_VALUE).then(|| within(scope, own))
+    }
+
+    /// vLLM caches media under the client's id alone, with no salt. Returns false if there are too
+    /// many ids, or too long ones.
+    pub fn scope_media(&mut self, scope: &str) -> bool {
+        let ids = &self.contents.media_ids;
+        let length: usize = ids.iter().map(|id| id.len()).sum();
+        let fits = ids.len() <= MAX_MEDIA_IDS && length <= MAX_MEDIA_ID_BYTES;
+        if fits {
+            let scoped =
+                (ids.iter()).map(|id| (id.clone(), within(scope, &self.bytes[id.clone()])));
+            self.replacements = scoped.collect();
+            self.replacements.sort_unstable_by_key(|(id, _)| id.start);
         }
-        is_short
+        fits
     }
 
     /// Has a stream end with its `usage`. Returns true if the client had not asked for that.
@@ -61,4 +79,10 @@ impl JsonBody {
         }
         is_unasked
     }
+}
+
+/// A JSON string that stands for `value` in this scope, and for nothing in any other.
+fn within(scope: &str, value: &[u8]) -> String {
+    let digest = sha256(&[scope.as_bytes(), b"\0", value].concat());
+    format!("\"{}\"", hex::encode(digest))
 }

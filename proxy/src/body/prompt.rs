@@ -1,6 +1,8 @@
 //! Finds the prompt in a body, and estimates its length in tokens without a tokenizer.
 
-use super::{Api, JsonBody, member::Key};
+use std::borrow::Cow;
+
+use super::{Api, JsonBody, contents::Gap, member::Key};
 
 /// This is about right for English and for code.
 pub(crate) const BYTES_PER_TOKEN: u64 = 4;
@@ -21,10 +23,38 @@ pub(crate) struct Prompt<'a> {
     /// Prompts with different salts share no cache.
     pub salt: &'a [u8],
     pub tokens: u64,
-    pub has_media: bool,
+    /// Whether much of it is base64.
+    has_media: bool,
+    /// What the places in `gaps` count from.
+    body: &'a [u8],
+    gaps: &'a [Gap],
+    drops_billing_header: bool,
 }
 
-impl Prompt<'_> {
+impl<'a> Prompt<'a> {
+    /// The parts without what vLLM leaves out of them. No copy is much longer than `limit`.
+    pub fn rendered_parts(&self, limit: usize) -> [Cow<'a, [u8]>; 3] {
+        self.parts.map(|part| {
+            let start = part.as_ptr().addr().wrapping_sub(self.body.as_ptr().addr());
+            let end = start.saturating_add(part.len().min(limit));
+            let gaps = self.gaps.iter().filter(|gap| {
+                (start <= gap.span.start && gap.span.end <= end)
+                    && (self.drops_billing_header || !gap.is_billing_header)
+            });
+            let (mut rendered, mut from) = (Vec::new(), start);
+            for gap in gaps {
+                rendered.reserve(end - from);
+                rendered.extend_from_slice(&self.body[from..gap.span.start.max(from)]);
+                from = gap.span.end;
+            }
+            if from == start {
+                return part.into();
+            }
+            rendered.extend_from_slice(&self.body[from..end]);
+            rendered.into()
+        })
+    }
+
     /// Estimates the tokens in one block of its parts.
     pub fn block_tokens(&self) -> impl Fn(&[u8]) -> f64 + use<> {
         let length: usize = self.parts.iter().map(|part| part.len()).sum();
@@ -63,6 +93,9 @@ impl JsonBody {
         let mut prompt = Prompt {
             parts,
             salt: &salt[..salt.len().min(MAX_SALT)],
+            body: &self.bytes,
+            gaps: &self.contents.gaps,
+            drops_billing_header: api == Api::Messages,
             ..Prompt::default()
         };
         for part in parts {

@@ -153,7 +153,7 @@ impl JsonBody {
             Some(Unresumable::Penalty)
         } else if forces_tool || has_format || is_set(Key::StructuredOutputs) {
             Some(Unresumable::Grammar)
-        } else if self.prompt(api).has_media {
+        } else if self.contents.has_media {
             Some(Unresumable::Media)
         } else if NEEDS_PROMPT.into_iter().chain(NEEDS_OUTPUT).any(is_set)
             || self.value(Key::PromptLogprobs).is_some()
@@ -168,7 +168,8 @@ impl JsonBody {
     pub fn gains_from_ids(&self, api: Api) -> bool {
         let has_text = match api {
             Api::Completions => (self.value(Key::Prompt)).is_some_and(|value| value[0] == b'"'),
-            Api::Chat => true,
+            // A chat ignores the ids if any part of it is not text.
+            Api::Chat => !self.contents.has_media,
             Api::Responses | Api::Messages | Api::Generate => false,
         };
         has_text && !NEEDS_PROMPT.into_iter().any(|key| self.is_set(key))

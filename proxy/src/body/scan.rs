@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::{
+    contents::Contents,
     member::{Key, Member, Object, Summary, unquote},
     skip,
 };
@@ -36,12 +37,13 @@ pub(crate) enum ScanError {
     TooManyRepeats,
 }
 
-type Result<T> = std::result::Result<T, ScanError>;
+pub(super) type Result<T> = std::result::Result<T, ScanError>;
 
-pub(super) fn object(bytes: &[u8]) -> Result<Object> {
-    Scanner::new(bytes)
-        .yielding()
-        .whole_object(|scanner| scanner.object(1, true))
+pub(super) fn object(bytes: &[u8]) -> Result<(Object, Contents)> {
+    Scanner::new(bytes).yielding().whole_object(|scanner| {
+        let root = scanner.object(1, true)?;
+        Ok((root, std::mem::take(&mut scanner.contents)))
+    })
 }
 
 /// Where a member of any name lies. The name has no quotes, and its escapes are not decoded.
@@ -66,10 +68,7 @@ pub(super) fn elements(bytes: &[u8], start: usize, limit: usize) -> Option<Vec<R
     scanner.at = start;
     let mut more = scanner.enter(1, b']').ok()?;
     while more && found.len() < limit {
-        scanner.peek_token();
-        let start = scanner.at;
-        scanner.value(1).ok()?;
-        found.push(start..scanner.at);
+        found.push(scanner.span_of_value(1).ok()?);
         more = scanner.has_more(b']').ok()?;
     }
     (!more).then_some(found)
@@ -77,17 +76,18 @@ pub(super) fn elements(bytes: &[u8], start: usize, limit: usize) -> Option<Vec<R
 
 /// Whether a tool's `type` is certainly not one of those that vLLM runs itself.
 fn is_client_tool(tool_type: &[u8]) -> bool {
-    let server_tools = ["mcp", "web_search", "code_interpreter", "container"];
     unquote(tool_type, MAX_WORD).is_some_and(|name| {
-        !server_tools
-            .iter()
-            .any(|tool| name.starts_with(tool.as_bytes()))
+        !matches!(
+            &*name,
+            b"mcp" | b"web_search_preview" | b"code_interpreter" | b"container"
+        )
     })
 }
 
-struct Scanner<'a> {
-    bytes: &'a [u8],
-    at: usize,
+pub(super) struct Scanner<'a> {
+    pub(super) bytes: &'a [u8],
+    pub(super) at: usize,
+    pub(super) contents: Contents,
     known_members: usize,
     /// Where the thread next gives up its core.
     yield_at: usize,
@@ -98,6 +98,7 @@ impl<'a> Scanner<'a> {
         Self {
             bytes,
             at: 0,
+            contents: Contents::default(),
             known_members: 0,
             yield_at: usize::MAX,
         }
@@ -131,7 +132,7 @@ impl<'a> Scanner<'a> {
     /// Once a helper has the core, the scheduler may leave it there for a whole tick of up to 10 ms,
     /// however low its priority is.
     #[inline]
-    fn yield_if_due(&mut self, at: usize) {
+    pub(super) fn yield_if_due(&mut self, at: usize) {
         if at >= self.yield_at {
             self.yield_at = at + WINDOW;
             std::thread::yield_now();
@@ -148,7 +149,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Skips white space and shows the byte after it.
-    fn peek_token(&mut self) -> Option<u8> {
+    pub(super) fn peek_token(&mut self) -> Option<u8> {
         while let Some(b' ' | b'\t' | b'\n' | b'\r') = self.peek() {
             self.at += 1;
         }
@@ -162,7 +163,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Steps into an object or array, and says whether it has any content.
-    fn enter(&mut self, depth: usize, close: u8) -> Result<bool> {
+    pub(super) fn enter(&mut self, depth: usize, close: u8) -> Result<bool> {
         if depth > MAX_DEPTH {
             return Err(ScanError::TooDeep);
         }
@@ -177,7 +178,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Steps over a comma or the closing bracket, and says whether more follows.
-    fn has_more(&mut self, close: u8) -> Result<bool> {
+    pub(super) fn has_more(&mut self, close: u8) -> Result<bool> {
         let more = match self.peek_token() {
             Some(b',') => true,
             Some(byte) if byte == close => false,
@@ -215,6 +216,10 @@ impl<'a> Scanner<'a> {
                 (Some(Key::Prompt | Key::PromptEmbeds), Some(b'[')) => {
                     summary = self.prompts(depth + 1)?
                 }
+                // Routes other than the five APIs have their parts under many names.
+                (None | Some(Key::Messages | Key::Input | Key::System), _) if depth == 1 => {
+                    self.content(depth)?;
+                }
                 _ => self.value(depth)?,
             }
             let value = value_start..self.at;
@@ -251,17 +256,14 @@ impl<'a> Scanner<'a> {
         let mut more = self.enter(depth, b'}')?;
         while more {
             let key = self.key()?;
-            self.peek_token();
-            let start = self.at;
-            self.value(depth)?;
-            see(key, start..self.at);
+            see(key, self.span_of_value(depth)?);
             more = self.has_more(b'}')?;
         }
         Ok(())
     }
 
     /// Steps over an object, and returns where the value of its last member with this name lies.
-    fn find_member(&mut self, depth: usize, name: &str) -> Result<Option<Range<usize>>> {
+    pub(super) fn find_member(&mut self, depth: usize, name: &str) -> Result<Option<Range<usize>>> {
         let (bytes, mut found) = (self.bytes, None);
         self.each_member(depth, |key, value| {
             if unquote(&bytes[key], MAX_WORD).is_some_and(|key| *key == *name.as_bytes()) {
@@ -300,7 +302,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Steps over a key and its colon, and returns where the key lies, with its quotes.
-    fn key(&mut self) -> Result<Range<usize>> {
+    pub(super) fn key(&mut self) -> Result<Range<usize>> {
         if self.peek_token() != Some(b'"') {
             return Err(self.expected("a member's name in quotes"));
         }
@@ -320,7 +322,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Steps over the rest of an array, if there is `more` of it.
-    fn elements(&mut self, depth: usize, mut more: bool) -> Result<()> {
+    pub(super) fn elements(&mut self, depth: usize, mut more: bool) -> Result<()> {
         let mut skip_from = 0;
         while more {
             if let Some(b'0'..=b'9') = self.peek_token()
@@ -335,7 +337,7 @@ impl<'a> Scanner<'a> {
         Ok(())
     }
 
-    fn value(&mut self, depth: usize) -> Result<()> {
+    pub(super) fn value(&mut self, depth: usize) -> Result<()> {
         self.yield_if_due(self.at);
         match self.peek_token() {
             Some(b'"') => self.string(),
@@ -353,6 +355,14 @@ impl<'a> Scanner<'a> {
                 Ok(())
             }
         }
+    }
+
+    /// Steps over a value, and returns where it lies.
+    pub(super) fn span_of_value(&mut self, depth: usize) -> Result<Range<usize>> {
+        self.peek_token();
+        let start = self.at;
+        self.value(depth)?;
+        Ok(start..self.at)
     }
 
     fn string(&mut self) -> Result<()> {

@@ -31,10 +31,11 @@ pub(crate) enum DecodeOnlyReason {
     UnpinnedRank,
     HoldEnded,
     CachedOnDecode,
+    RemoteMedia,
 }
 
 impl DecodeOnlyReason {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::SeveralChoices,
         Self::PromptList,
         Self::BeamSearch,
@@ -50,6 +51,7 @@ impl DecodeOnlyReason {
         Self::UnpinnedRank,
         Self::HoldEnded,
         Self::CachedOnDecode,
+        Self::RemoteMedia,
     ];
 
     pub fn label(self) -> &'static str {
@@ -69,6 +71,7 @@ impl DecodeOnlyReason {
             Self::UnpinnedRank => "unpinned_rank",
             Self::HoldEnded => "hold_ended",
             Self::CachedOnDecode => "cached_on_decode",
+            Self::RemoteMedia => "remote_media",
         }
     }
 
@@ -89,6 +92,7 @@ impl DecodeOnlyReason {
             Self::UnpinnedRank => "a request in an API whose prefill rank cannot be chosen",
             Self::HoldEnded => "a request that outlasted prefill's hold",
             Self::CachedOnDecode => "a prompt that decode has cached",
+            Self::RemoteMedia => "a request with a media URL",
         }
     }
 }
@@ -183,6 +187,9 @@ impl JsonBody {
             && (self.is_on(api, Key::Background) || value(Key::PreviousResponseId).is_some())
         {
             Some(DecodeOnlyReason::StoredState)
+        } else if self.contents.has_remote_media {
+            // Each worker would fetch it, and they might get different pictures.
+            Some(DecodeOnlyReason::RemoteMedia)
         } else if api == Api::Responses && may_run_tools {
             Some(DecodeOnlyReason::ServerTools)
         } else if api == Api::Messages && self.has_type(Key::ToolChoice, "tool") {

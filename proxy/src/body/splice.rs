@@ -78,9 +78,11 @@ pub(super) fn apply(
     root: &Object,
     edit: &Edit<'_>,
     unwanted: [Option<Key>; 2],
+    replacements: &[(Range<usize>, String)],
 ) -> Chunks {
     let mut writer = Writer {
         source,
+        replacements,
         unwanted,
         chunks: VecDeque::new(),
         copied: BytesMut::with_capacity(SHARE_FROM),
@@ -94,6 +96,8 @@ pub(super) fn apply(
 
 struct Writer<'a> {
     source: &'a Bytes,
+    /// Those that lie beyond what has been written.
+    replacements: &'a [(Range<usize>, String)],
     unwanted: [Option<Key>; 2],
     chunks: VecDeque<Bytes>,
     copied: BytesMut,
@@ -153,7 +157,22 @@ impl Writer<'_> {
         }
     }
 
-    fn keep(&mut self, range: Range<usize>) {
+    fn keep(&mut self, mut range: Range<usize>) {
+        while let [(old, new), later @ ..] = self.replacements
+            && old.end <= range.end
+        {
+            self.replacements = later;
+            // One that lies before the range was inside a member that was removed.
+            if old.start >= range.start {
+                self.keep_unchanged(range.start..old.start);
+                self.text(new);
+                range.start = old.end;
+            }
+        }
+        self.keep_unchanged(range);
+    }
+
+    fn keep_unchanged(&mut self, range: Range<usize>) {
         if range.len() < SHARE_FROM {
             self.copied.extend_from_slice(&self.source[range]);
         } else {

@@ -28,13 +28,16 @@ pub(crate) struct Access {
     /// File that holds a --client-api-key on each line
     #[arg(long, value_name = "PATH", conflicts_with = "client_api_key")]
     client_api_key_file: Option<PathBuf>,
-    /// Token that lets a caller on any address use the routes that change workers, which otherwise answer only loopback and --admin-allow; repeat to allow several
+    /// Serve callers that show no key although there is an --api-key, which is then lent to them
+    #[arg(long)]
+    pub allow_anonymous_clients: bool,
+    /// Token that lets a caller on any address use the routes that change workers, and that loopback then needs too; repeat to allow several
     #[arg(long, value_name = "KEY")]
     admin_api_key: Vec<String>,
     /// File that holds an --admin-api-key on each line
     #[arg(long, value_name = "PATH", conflicts_with = "admin_api_key")]
     admin_api_key_file: Option<PathBuf>,
-    /// Networks that, like loopback, may use the routes that change workers without a key
+    /// Networks that may use the routes that change workers without a key [default: loopback, unless there is an --admin-api-key]
     #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network)]
     pub admin_allow: Vec<IpNet>,
     /// Forward clients' ec_transfer_params, which name an encoder that the worker then connects to
@@ -165,8 +168,12 @@ impl Key {
         &self.0
     }
 
+    pub fn secret(&self) -> &[u8] {
+        &self.0.as_bytes()[SCHEME.len()..]
+    }
+
     /// Compares in constant time, so that timing reveals nothing about the key except its length.
     pub fn matches(&self, token: &[u8]) -> bool {
-        self.0.as_bytes()[SCHEME.len()..].ct_eq(token).into()
+        self.secret().ct_eq(token).into()
     }
 }

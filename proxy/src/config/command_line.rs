@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::{
@@ -22,6 +22,7 @@ use super::{
     workers::Workers,
     xdp::Xdp,
 };
+use crate::networks;
 
 /// The node-level data plane for disaggregated vLLM.
 #[derive(Debug, Parser)]
@@ -83,15 +84,20 @@ impl Config {
         environment::add_flags(&command, &mut arguments)?;
         let unknown_variables = environment::check_unknown(&command)?;
         let matches = command.get_matches_from(arguments);
-        let config = Self::from_arg_matches(&matches)?;
+        let mut config = Self::from_arg_matches(&matches)?;
+        let workers = &mut config.workers;
+        if workers.discovery_allow.is_empty() && workers.vllm_discovery_address.is_some() {
+            workers.discovery_allow = networks::of_this_host()
+                .context("cannot list this host's networks: give --discovery-allow")?;
+        }
         config.serving.check()?;
-        config.peers.check(&config.kubernetes)?;
         let warnings = [
             unknown_variables,
             compat::check(&matches)?,
             compat_variables::check(
                 config.workers.disaggregated && !config.access.has_worker_key(),
             )?,
+            config.peers.check(&config.kubernetes)?,
             config.workers.check()?,
             config.kubernetes.check(&config.workers)?,
             config.routing.check(config.workers.disaggregated),

@@ -1,5 +1,7 @@
 //! These flags let several daemons route as one, by telling each other what they place.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use clap::Args;
 
@@ -17,10 +19,14 @@ pub(crate) struct Peers {
     /// The --peer-address of each daemon to exchange hints with, at most 64; the list may include this daemon [default: those in the Leases of --kubernetes-fleet]
     #[arg(id = "peers", long, value_name = "HOST:PORT", num_args = 1..)]
     pub named: Vec<ListenAddress>,
+    /// File that holds the key with which all daemons sign their hints; without it, a hint cannot change a setting
+    #[arg(id = "peer-key-file", long, value_name = "PATH")]
+    pub key_file: Option<PathBuf>,
 }
 
 impl Peers {
-    pub(super) fn check(&self, kubernetes: &Kubernetes) -> Result<()> {
+    /// Returns a warning if the daemons have no way to share their settings.
+    pub(super) fn check(&self, kubernetes: &Kubernetes) -> Result<Vec<String>> {
         ensure!(
             self.named.len() <= MAX_PEERS,
             "--peers takes at most {MAX_PEERS} addresses"
@@ -39,6 +45,9 @@ impl Peers {
             }
             (Some(_), false) => {}
         }
-        Ok(())
+        let is_cut_off =
+            self.address.is_some() && self.key_file.is_none() && kubernetes.fleet.is_none();
+        let warning = "without --peer-key-file, drains, groups and weights reach no other daemon";
+        Ok(Vec::from_iter(is_cut_off.then(|| warning.to_owned())))
     }
 }

@@ -42,7 +42,7 @@ pub(crate) struct Serving {
     /// Headers that may hold a client's request id; the first one present is echoed as X-Request-Id
     #[arg(long, value_name = "HEADER", num_args = 0.., default_values = ["x-request-id", "x-correlation-id", "x-trace-id", "request-id"])]
     pub request_id_headers: Vec<HeaderName>,
-    /// Origins whose web pages may read responses [default: any]
+    /// Origins whose web pages may read responses, or * for any [default: none]
     #[arg(long, value_name = "ORIGIN", num_args = 0.., value_delimiter = ',', value_parser = origin)]
     pub cors_allowed_origins: Vec<HeaderValue>,
 }

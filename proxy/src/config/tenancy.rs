@@ -19,9 +19,9 @@ pub(crate) struct Tenancy {
     /// Networks whose --tenant-header is believed
     #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network, requires = "tenant_header")]
     pub trusted_gateways: Vec<IpNet>,
-    /// Give each tenant its own cache_salt, so that none can tell from timing what another has sent
+    /// Has no effect, as each tenant has its own cache_salt unless the file gives it a shared_cache
     #[arg(long, requires = "tenants_file")]
-    pub tenant_cache_salt: bool,
+    tenant_cache_salt: bool,
     /// Count each model's tokens even without --tenants-file
     #[arg(long)]
     count_tokens: bool,

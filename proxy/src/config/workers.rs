@@ -31,9 +31,8 @@ pub(crate) struct Workers {
     /// Address on which workers register over ZMQ, such as 0.0.0.0:36367
     #[arg(long, value_name = "HOST:PORT")]
     pub vllm_discovery_address: Option<ListenAddress>,
-    /// Networks that may register workers
-    #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network,
-        default_value = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,::1/128,fc00::/7")]
+    /// Networks that may register workers [default: loopback, and the private networks of this host's interfaces]
+    #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network)]
     pub discovery_allow: Vec<IpNet>,
     /// A prefill worker's URL, optionally followed by its Mooncake bootstrap port or `none`; repeat for more workers
     #[arg(long, value_name = "URL [PORT]", num_args = 1..)]

@@ -106,13 +106,31 @@ impl WorkerMark {
 
     /// The body's `request_id` on the Responses API, which ignores the header. vLLM adds `_0` to
     /// it, and MoRI-IO finds its peer's address only if a dash follows the 32 digits.
-    pub fn response_id(self, request_id: &str) -> String {
-        format!("{request_id}-w{:016x}-", self.0)
+    pub fn response_id(self, request_id: &str, owner: Option<TenantMark>) -> String {
+        match owner {
+            Some(TenantMark(owner)) => format!("{request_id}-t{owner:016x}-w{:016x}-", self.0),
+            None => format!("{request_id}-w{:016x}-", self.0),
+        }
     }
 
     pub fn in_response_id(id: &str) -> Option<Self> {
         let (_, digits) = id.strip_suffix('-')?.rsplit_once("-w")?;
         u64::from_str_radix(digits, 16).ok().map(Self)
+    }
+}
+
+/// Marks a response's id with the hash of its tenant's name. Workers store the response under the
+/// whole id, so a client that changes the mark names nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TenantMark(pub u64);
+
+impl TenantMark {
+    /// `None` for an id that was made without tenants, which anyone may use.
+    pub fn in_response_id(id: &str) -> Option<Self> {
+        id.split('-').find_map(|word| {
+            let digits = word.strip_prefix('t').filter(|digits| digits.len() == 16)?;
+            u64::from_str_radix(digits, 16).ok().map(Self)
+        })
     }
 }
 
@@ -128,9 +146,19 @@ mod tests {
     }
 
     #[test]
+    fn a_response_id_names_its_tenant_only_if_it_had_one() {
+        let (worker, tenant) = (WorkerMark::named("foobar"), TenantMark(0xab));
+        let id = worker.response_id("id", Some(tenant));
+        assert_eq!(id, "id-t00000000000000ab-w85944171f73967e8-");
+        assert_eq!(WorkerMark::in_response_id(&id), Some(worker));
+        assert_eq!(TenantMark::in_response_id(&id), Some(tenant));
+        assert_eq!(TenantMark::in_response_id("id-w85944171f73967e8-"), None);
+    }
+
+    #[test]
     fn a_response_id_that_a_client_has_kept_still_names_its_worker() {
         assert_eq!(
-            WorkerMark::named("foobar").response_id("id"),
+            WorkerMark::named("foobar").response_id("id", None),
             "id-w85944171f73967e8-"
         );
         assert_eq!(

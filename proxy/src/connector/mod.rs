@@ -14,7 +14,7 @@ mod params;
 mod sidecar_write;
 
 pub(crate) use self::{
-    ids::{AttemptId, WorkerMark},
+    ids::{AttemptId, TenantMark, WorkerMark},
     interface::{Connector, Delivery, Order, Pair},
     mooncake::{bootstrap_port, read_bootstrap},
     notify::NotifyMessage,

@@ -15,7 +15,7 @@ use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet};
 use tracing::warn;
 
 use self::{frames::Violation, registration::Invalid};
-use crate::{config::Config, fleet::Fleet, listen, telemetry::series};
+use crate::{config::Config, fleet::Fleet, listen, networks, telemetry::series};
 
 /// How many refusals are remembered, so that each is logged once. Past this, new ones are only
 /// counted.
@@ -23,7 +23,7 @@ const MAX_REMEMBERED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 enum Refusal {
-    #[error("the address is outside --discovery-allow")]
+    #[error("the address is outside --discovery-allow: add its network there if it is a worker")]
     NotAllowed,
     #[error("too many registration connections are open (twice --max-workers)")]
     TooManyConnections,
@@ -66,13 +66,8 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
         let (stream, peer) = listen::accept(&listener).await;
         while connections.try_join_next().is_some() {}
         let peer = peer.ip().to_canonical();
-        if !registrar
-            .config
-            .workers
-            .discovery_allow
-            .iter()
-            .any(|network| network.contains(&peer))
-        {
+        if !networks::contain(&registrar.config.workers.discovery_allow, peer) {
+            registrar.fleet.note_refused_registration(peer);
             registrar.refuse(peer, Refusal::NotAllowed);
             continue;
         }

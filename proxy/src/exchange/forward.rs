@@ -72,7 +72,7 @@ impl Exchange {
         shared.admission.check_for_room()?;
         let tenant = self.record.tenant.as_ref();
         let open_request = tenancy::admit(&config.tenancy, tenant, &how)?;
-        if !matches!(how, Forward::Untouched) {
+        if !matches!(how, Forward::Untouched { .. }) {
             upload::check_is_uncompressed(&head.headers)?;
         }
         let bytes = upload.read(&shared.uploads).await?;
@@ -83,7 +83,7 @@ impl Exchange {
             request.check_is_no_mooncake_leg(config)?;
         }
         if let Some(tenant) = tenant.filter(|_| config.tenancy.tenants_file.is_some()) {
-            tenancy::apply(&config.tenancy, tenant, &mut request)?;
+            tenancy::apply(tenant, &mut request)?;
         }
         if open_request.is_some() || (config.telemetry.access_log && request.how.uses_engine()) {
             let meter = tenancy::start_meter(&self.context, open_request, &mut request);

@@ -3,9 +3,9 @@
 use hyper::{
     HeaderMap,
     header::{
-        ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST, HeaderName,
-        HeaderValue, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRAILER, TRANSFER_ENCODING,
-        UPGRADE,
+        ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, EXPECT, HOST,
+        HeaderName, HeaderValue, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE, TRAILER,
+        TRANSFER_ENCODING, UPGRADE,
     },
 };
 
@@ -55,11 +55,25 @@ pub(super) fn keep_forwardable(headers: &mut HeaderMap) {
         ACCEPT_ENCODING,
     ];
     strip(headers, &OURS);
+    join_cookies(headers);
 }
 
 /// Keeps all end-to-end headers, except those about how the body was sent to the proxy.
 pub(super) fn keep_end_to_end(headers: &mut HeaderMap) {
     strip(headers, &[CONTENT_LENGTH, EXPECT]);
+    join_cookies(headers);
+}
+
+/// HTTP/2 may send each cookie in a field of its own, and HTTP/1.1 allows only one.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies = headers
+        .get_all(COOKIE)
+        .into_iter()
+        .map(HeaderValue::as_bytes);
+    if let cookies @ [_, _, ..] = &cookies.collect::<Vec<_>>()[..] {
+        let joined = HeaderValue::from_bytes(&cookies.join(&b"; "[..]));
+        headers.insert(COOKIE, joined.expect("each piece is a valid value"));
+    }
 }
 
 /// Removes the hop-by-hop headers, and `others`. A message has few of these, so going through its

@@ -109,7 +109,7 @@ impl<'a> LegSender<'a> {
         let (method, target) = (&request.method, &request.target);
         let upstream = &self.context.upstream;
         let leg = match request.how {
-            Forward::Untouched => {
+            Forward::Untouched { .. } => {
                 Upstream::request_as_given(worker, method, target, body, &request.headers)
             }
             _ => upstream.request(worker, method, target, body, own, &request.headers),
@@ -151,7 +151,7 @@ impl<'a> LegSender<'a> {
                     response.status().is_success()
                         && response.headers().contains_key(TRANSFER_ENCODING)
                 }
-                Forward::Untouched => true,
+                Forward::Untouched { .. } => true,
                 _ => false,
             };
             if is_passed_unread {

@@ -16,12 +16,11 @@ use crate::{
         StreamSettings, Unresumable, model_in_form,
     },
     config::{Config, ConnectorName},
-    connector::WorkerMark,
+    connector::{TenantMark, WorkerMark},
     error::Error,
     fleet::Slot,
-    hash,
     planner::{Generation, Need, PlanRequest},
-    policy::{self, PlacementRequest, Tag},
+    policy::{PlacementRequest, SessionHeaders, Tag},
     telemetry::Awaiting,
 };
 
@@ -39,7 +38,10 @@ pub(crate) enum Forward {
     /// Like `OneEngine`, for a route of `--pass-route`. The body and the answer may be of any kind.
     Passed,
     /// To a sidecar's decode worker, with no change to the request or to its answer.
-    Untouched,
+    /// Only another sidecar's request `keeps_params`.
+    Untouched {
+        keeps_params: bool,
+    },
     /// To the worker that stores the response with this id.
     Stored(String),
     All(Effect),
@@ -78,6 +80,8 @@ pub(super) struct ClientRequest {
     session: Option<u64>,
     /// The stored response that a request for generated text continues.
     previous_response: Option<String>,
+    /// Goes into the id of a response, if there is a tenants file.
+    pub owner: Option<TenantMark>,
     /// Set once a leg is planned for a slot that publishes KV events.
     tag: OnceCell<HeaderValue>,
     /// Present for a stream, with `--resume-streams`.
@@ -95,8 +99,49 @@ struct Continuation {
 #[derive(Clone)]
 enum RequestBody {
     Json(JsonBody),
-    /// A form, a passed body that is not a JSON object, or nothing. It is forwarded as it is.
+    /// A multipart form, with the model that it names.
+    Form(Bytes, Option<String>),
+    /// A passed body that is not a JSON object, or nothing. It is forwarded as it is.
     Opaque(Bytes),
+}
+
+impl RequestBody {
+    async fn read(how: &Forward, headers: &mut HeaderMap, bytes: Bytes) -> Result<Self, Error> {
+        let is_form = |value: &&HeaderValue| value.as_bytes().starts_with(b"multipart/form-data");
+        let form_type = headers.get(CONTENT_TYPE).filter(is_form).cloned();
+        // A worker's own route may read its body as JSON whatever the Content-Type says.
+        let if_object = || large_body::scan(bytes.clone(), JsonBody::scan_if_object);
+        let json = match how {
+            Forward::Form if form_type.is_some() => None,
+            Forward::Passed => if_object().await?,
+            Forward::Untouched { keeps_params: true } => None,
+            Forward::Untouched { .. } => if_object().await?.filter(JsonBody::names_a_peer),
+            _ if bytes.is_empty() && !matches!(how, Forward::Generate(_)) => None,
+            _ => {
+                // We read the body as JSON whatever the client called it, so workers must do the same.
+                headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+                Some(large_body::scan(bytes.clone(), JsonBody::scan).await?)
+            }
+        };
+        match (json, form_type.filter(|_| how.uses_engine())) {
+            (Some(json), _) => Ok(Self::Json(json)),
+            (None, None) => Ok(Self::Opaque(bytes)),
+            (None, Some(form_type)) => {
+                let form = bytes.clone();
+                let read = move || model_in_form(form_type.as_bytes(), &form);
+                let model = large_body::read(bytes.len(), read).await?;
+                let model = model.map_err(|error| Error::BadRequest(error.to_string()))?;
+                Ok(Self::Form(bytes, model))
+            }
+        }
+    }
+
+    fn json_mut(&mut self) -> Option<&mut JsonBody> {
+        match self {
+            Self::Json(body) => Some(body),
+            Self::Form(..) | Self::Opaque(_) => None,
+        }
+    }
 }
 
 impl ClientRequest {
@@ -107,49 +152,26 @@ impl ClientRequest {
         uses_sessions: bool,
         config: &Config,
     ) -> Result<Self, Error> {
-        let (mut headers, mut session) = (head.headers, None);
-        if uses_sessions {
-            session = policy::session_in_headers(&headers);
-        }
+        let mut headers = head.headers;
+        let in_headers = uses_sessions.then(|| SessionHeaders::read(&headers));
         match how {
-            Forward::Untouched => headers::keep_end_to_end(&mut headers),
+            Forward::Untouched { .. } => headers::keep_end_to_end(&mut headers),
             _ => headers::keep_forwardable(&mut headers),
         }
-
-        let content_type = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
-        let is_form = content_type.is_some_and(|value| value.starts_with(b"multipart/form-data"));
-        let is_json = match how {
-            Forward::Generate(_) => true,
-            Forward::Form if is_form => false,
-            Forward::Passed | Forward::Untouched => false,
-            _ => !bytes.is_empty(),
-        };
-        let (mut streams, mut previous_response) = (false, None);
-        let json = if is_json {
-            // We read the body as JSON whatever the client called it, so workers must do the same.
-            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            Some(large_body::scan(bytes.clone(), JsonBody::scan).await?)
-        } else if matches!(how, Forward::Passed) {
-            // A worker's own route may read its body as JSON whatever the Content-Type says.
-            large_body::scan(bytes.clone(), JsonBody::scan_if_object).await?
-        } else {
-            None
-        };
-        let body = if let Some(mut body) = json {
-            if config.access.allow_ec_transfer_params {
-                body.keep_ec_params();
-            }
-            if uses_sessions && session.is_none() {
-                session = body.session().map(|name| hash::of(name.as_bytes()));
-            }
-            streams = matches!(how, Forward::Generate(_)) && body.streams();
-            if let Forward::Generate(Api::Responses) = how {
-                previous_response = body.previous_response();
-            }
-            RequestBody::Json(body)
-        } else {
-            RequestBody::Opaque(bytes)
-        };
+        let mut body = RequestBody::read(&how, &mut headers, bytes).await?;
+        let mut json = body.json_mut();
+        if let Some(json) = json
+            .as_mut()
+            .filter(|_| config.access.allow_ec_transfer_params)
+        {
+            json.keep_ec_params();
+        }
+        let json = json.as_deref();
+        let session = in_headers.and_then(|in_headers| in_headers.session(json));
+        let streams = matches!(how, Forward::Generate(_)) && json.is_some_and(JsonBody::streams);
+        let previous_response = json
+            .filter(|_| matches!(how, Forward::Generate(Api::Responses)))
+            .and_then(JsonBody::previous_response);
         let target = match (&how, head.uri.path_and_query()) {
             (Forward::All(Effect::FlushedCaches), _) => {
                 PathAndQuery::from_static("/reset_prefix_cache")
@@ -165,6 +187,7 @@ impl ClientRequest {
             body,
             session,
             previous_response,
+            owner: None,
             tag: OnceCell::new(),
             resuming: None,
             continuation: None,
@@ -191,6 +214,7 @@ impl ClientRequest {
             body: RequestBody::Opaque(Bytes::new()),
             session: None,
             previous_response: None,
+            owner: None,
             tag: OnceCell::new(),
             resuming: None,
             continuation: None,
@@ -248,10 +272,7 @@ impl ClientRequest {
     }
 
     pub fn json_mut(&mut self) -> Option<&mut JsonBody> {
-        match &mut self.body {
-            RequestBody::Json(body) => Some(body),
-            RequestBody::Opaque(_) => None,
-        }
+        self.body.json_mut()
     }
 
     /// Without its params, another sidecar's prefill leg is served as an ordinary request. Mooncake's
@@ -312,14 +333,15 @@ impl ClientRequest {
     pub fn bytes(&self) -> &Bytes {
         match &self.body {
             RequestBody::Json(body) => body.bytes(),
-            RequestBody::Opaque(bytes) => bytes,
+            RequestBody::Form(bytes, _) | RequestBody::Opaque(bytes) => bytes,
         }
     }
 
     pub fn model(&self) -> Option<Cow<'_, str>> {
         match &self.body {
             RequestBody::Json(body) => body.model(),
-            RequestBody::Opaque(form) => model_in_form(form).map(Into::into),
+            RequestBody::Form(_, model) => model.as_deref().map(Into::into),
+            RequestBody::Opaque(_) => None,
         }
     }
 
@@ -342,9 +364,7 @@ impl ClientRequest {
                     starts_silently: api == Api::Responses
                         && self.streams
                         && body.hides_reasoning(),
-                    gains_from_ids: self.continuation.is_none()
-                        && !prompt.has_media
-                        && body.gains_from_ids(api),
+                    gains_from_ids: self.continuation.is_none() && body.gains_from_ids(api),
                 })
             }
             (Forward::Passed, RequestBody::Json(body)) => {
@@ -365,9 +385,10 @@ impl ClientRequest {
                 }
             }
             (Forward::Stored(id), _) => Need::StoredResponse(id),
-            (Forward::AnyWorker | Forward::Models | Forward::Untouched | Forward::All(_), _) => {
-                Need::AnyWorker
-            }
+            (
+                Forward::AnyWorker | Forward::Models | Forward::Untouched { .. } | Forward::All(_),
+                _,
+            ) => Need::AnyWorker,
         };
         PlanRequest {
             need,
@@ -409,7 +430,7 @@ impl ClientRequest {
         match (&self.body, self.api()) {
             (RequestBody::Json(body), Some(api)) => {
                 let response_id = (api == Api::Responses)
-                    .then(|| format!("\"{}\"", mark.response_id(request_id)));
+                    .then(|| format!("\"{}\"", mark.response_id(request_id, self.owner)));
                 let mut changes = Changes {
                     request_id: response_id.as_deref(),
                     ..changes
@@ -423,7 +444,7 @@ impl ClientRequest {
                 body.leg(api, output, changes)
             }
             (RequestBody::Json(body), None) => body.sanitized(),
-            (RequestBody::Opaque(bytes), _) => bytes.clone().into(),
+            (RequestBody::Form(bytes, _) | RequestBody::Opaque(bytes), _) => bytes.clone().into(),
         }
     }
 }

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     body::Api,
     config::Tenancy,
+    connector::TenantMark,
     error::Error,
     tenants::{OpenRequest, Tenant},
 };
@@ -30,17 +31,19 @@ pub(super) fn admit(
     tenant.map(Tenant::admit).transpose()
 }
 
-/// Checks the model, and replaces whatever the client has said about its priority and its salt.
-pub(super) fn apply(
-    flags: &Tenancy,
-    tenant: &Tenant,
-    request: &mut ClientRequest,
-) -> Result<(), Error> {
+/// Checks the model and the stored response, and replaces whatever the client has said about its
+/// priority, its salt and its media's ids.
+pub(super) fn apply(tenant: &Tenant, request: &mut ClientRequest) -> Result<(), Error> {
     let (model, uses_engine) = (request.model(), request.how.uses_engine());
     if (uses_engine || model.is_some()) && !tenant.may_use(model.as_deref()) {
         return Err(Error::NotForTenant(
             "the request must name one of the tenant's models",
         ));
+    }
+    request.owner = Some(TenantMark(tenant.hash));
+    let owner = (request.stored_response()).and_then(TenantMark::in_response_id);
+    if owner.is_some() && owner != request.owner {
+        return Err(Error::NoSuchResponse);
     }
     // vLLM serves the lowest first.
     let priority = -i32::from(tenant.settings.priority);
@@ -50,13 +53,18 @@ pub(super) fn apply(
         request.how,
         Forward::Passed | Forward::Generate(Api::Messages)
     );
-    let Some(body) = request.json_mut().filter(|_| uses_engine) else {
+    let Some(body) = request.json_mut() else {
         return Ok(());
     };
-    if takes_priority || body.has_priority() {
+    // Routes that use no engine fill the API server's cache of media too.
+    if !body.scope_media(&tenant.cache_scope) {
+        let problem = "the media have more than 4,096 ids, or more than 512 KiB of them";
+        return Err(Error::BadRequest(problem.into()));
+    }
+    if uses_engine && (takes_priority || body.has_priority()) {
         body.set_priority(priority);
     }
-    if flags.tenant_cache_salt && !body.salt_for_tenant(&tenant.name) {
+    if uses_engine && !body.scope_prefixes(&tenant.cache_scope) {
         return Err(Error::BadRequest("cache_salt is too long".into()));
     }
     Ok(())

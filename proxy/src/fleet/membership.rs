@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::IpAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -19,6 +20,8 @@ use crate::{kernel::Traffic, lock, role::Role};
 const ORPHAN_PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a worker that a header named is kept after the last such request.
 const NAMED_LIFETIME: Duration = Duration::from_secs(300);
+/// A worker that is refused tries again several times a second.
+const REFUSAL_SHOWN_FOR: Duration = Duration::from_secs(30);
 /// [`Fleet::expire`] runs twice a second, so a longer gap means that this process was held up.
 const OWN_PAUSE: Duration = Duration::from_millis(1500);
 
@@ -71,6 +74,16 @@ impl Fleet {
         drop(table);
         self.publish();
         Ok(())
+    }
+
+    pub fn note_refused_registration(&self, host: IpAddr) {
+        lock(&self.table).refused = Some((host, Instant::now()));
+    }
+
+    /// A host outside `--discovery-allow` that is trying to register.
+    pub fn refused_registration(&self) -> Option<IpAddr> {
+        let (host, at) = lock(&self.table).refused?;
+        (at.elapsed() < REFUSAL_SHOWN_FOR).then_some(host)
     }
 
     /// The settings are made first, so that the worker is never paired without its group.

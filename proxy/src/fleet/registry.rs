@@ -3,7 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -72,6 +72,8 @@ pub(super) struct Table {
     /// Lines to log once the next snapshot is in use.
     pub admissions: Vec<String>,
     pub last_expiry: Option<Instant>,
+    /// The last host that was not allowed to register, and when it tried.
+    pub refused: Option<(IpAddr, Instant)>,
     load_changes: Option<mpsc::UnboundedSender<Arc<Load>>>,
 }
 

@@ -28,6 +28,9 @@ pub(crate) struct WorkerSpec {
     /// The group that its pod's label names.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<Arc<str>>,
+    /// A request to a sidecar gave its name, so no public address of that name is dialled.
+    #[serde(skip)]
+    pub must_be_private: bool,
 }
 
 /// The instance that an API server belongs to.
@@ -83,6 +86,7 @@ impl WorkerSpec {
             bootstrap_port: None,
             p2p_address: None,
             group: None,
+            must_be_private: false,
         }
     }
 

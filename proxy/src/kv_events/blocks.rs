@@ -33,6 +33,9 @@ pub(super) struct Blocks {
     ties: HashMap<u64, Tie>,
     /// The prefixes that are tied to each block.
     tied_to: HashMap<BlockHash, Vec<u64>>,
+    /// The parents that we never saw stored, and how many known blocks follow each. Such a parent
+    /// may never be reported as removed, so it goes with the last of those.
+    unseen_parents: HashMap<BlockHash, u32>,
     block_size: u32,
     /// The one group of a hybrid model's layers that is followed.
     group: Option<u32>,
@@ -134,13 +137,17 @@ impl Blocks {
     fn clear(&mut self) {
         self.changes
             .extend(self.ties.keys().map(|&prefix| (prefix, None)));
-        (self.blocks, self.ties, self.tied_to) = Default::default();
+        (self.blocks, self.ties, self.tied_to, self.unseen_parents) = Default::default();
     }
 
     fn store(&mut self, event: &Event<'_>) {
         let Some(&last) = event.block_hashes.last() else {
             return;
         };
+        // A hybrid model also announces a prompt's partial last block.
+        if event.block_size < self.block_size {
+            return;
+        }
         self.block_size = event.block_size.max(1);
         let tag = event.session_id.and_then(Tag::parse);
         let parent = event.parent_block_hash;
@@ -154,7 +161,14 @@ impl Blocks {
                 copies: [1, 0, 0, 0],
             };
             match self.blocks.entry(hash) {
-                Entry::Vacant(entry) => drop(entry.insert(block)),
+                Entry::Vacant(entry) => {
+                    let parent = entry.insert(block).parent;
+                    let children = parent.and_then(|parent| self.unseen_parents.get_mut(&parent));
+                    children.into_iter().for_each(|children| *children += 1);
+                }
+                Entry::Occupied(mut entry) if self.unseen_parents.remove(&hash).is_some() => {
+                    entry.insert(block);
+                }
                 Entry::Occupied(mut entry) => {
                     common += u32::from(common == length - 1);
                     block.copies = entry.get().copies;
@@ -185,7 +199,11 @@ impl Blocks {
                 .max(1),
             copies: [1, 0, 0, 0],
         };
-        self.blocks.entry(parent).or_insert(unknown).depth
+        let block = self.blocks.entry(parent).or_insert_with(|| {
+            self.unseen_parents.insert(parent, 0);
+            unknown
+        });
+        block.depth
     }
 
     /// Goes from the longest prefix to the shortest, and stops at the first that needs no change.
@@ -319,10 +337,13 @@ impl Blocks {
         block.copies[tier as usize] = change(block.copies[tier as usize]);
         match block.tier() {
             None => {
-                self.untied.1 = entry.remove().parent;
+                let parent = entry.remove().parent;
+                self.unseen_parents.remove(&hash);
+                self.untied.1 = parent;
                 self.untied
                     .0
                     .extend(self.tied_to.remove(&hash).unwrap_or_default());
+                parent.inspect(|&parent| self.note_lost_child(parent));
             }
             after if after != before => {
                 for prefix in self.tied_to.get(&hash).cloned().unwrap_or_default() {
@@ -330,6 +351,14 @@ impl Blocks {
                 }
             }
             Some(_) => {}
+        }
+    }
+
+    fn note_lost_child(&mut self, parent: BlockHash) {
+        match self.unseen_parents.get_mut(&parent) {
+            Some(..=1) => self.change_copies(parent, Tier::Gpu, |_| 0),
+            Some(children) => *children -= 1,
+            None => {}
         }
     }
 

@@ -174,6 +174,26 @@ fn a_block_is_gone_with_its_last_copy_and_an_offloaded_one_is_worth_less() {
 }
 
 #[test]
+fn a_partial_block_and_a_parent_that_was_never_stored_leave_nothing_behind() {
+    let (case, prompt, other) = (Case::new(), text(1, 40), text(2, 40));
+    let slot = case.slot();
+    let mut rank = case.rank(&slot);
+    let partial = with(stored(&prompt, 39..40), "block_size", BLOCK_TOKENS / 4);
+    send(
+        &mut rank,
+        &[stored(&prompt, 0..38), partial, stored(&other, 30..40)],
+    );
+    assert_eq!(case.predict(&prompt), 38 * BLOCK_TOKENS);
+    assert!(case.predict(&other) > 0);
+    send(
+        &mut rank,
+        &[removed(&prompt, 0..38), removed(&other, 30..40)],
+    );
+    assert_eq!([&prompt, &other].map(|prompt| case.predict(prompt)), [0, 0]);
+    assert_eq!(case.free_bytes.get(), 1 << 20);
+}
+
+#[test]
 fn other_groups_of_a_hybrid_model_change_nothing_and_a_clear_removes_all() {
     let (case, prompt) = (Case::new(), text(1, 40));
     let slot = case.slot();

@@ -62,14 +62,15 @@ impl From<TryGetError> for FormatError {
 }
 
 /// The first message in each direction. `process` is a random number that identifies the sender.
-pub(super) fn greeting(process: u64) -> Vec<u8> {
-    [MAGIC, &[VERSION], &process.to_be_bytes()].concat()
+/// `proof` is empty without a key: see `signature.rs`.
+pub(super) fn greeting(process: u64, proof: &[u8]) -> Vec<u8> {
+    [MAGIC, &[VERSION], &process.to_be_bytes(), proof].concat()
 }
 
-pub(super) fn read_greeting(message: &[u8]) -> Result<u64, FormatError> {
+pub(super) fn read_greeting(message: &[u8]) -> Result<(u64, &[u8]), FormatError> {
     let mut rest = message.strip_prefix(MAGIC).ok_or(FormatError::Invalid)?;
     match rest.try_get_u8()? {
-        VERSION => Ok(rest.try_get_u64()?),
+        VERSION => Ok((rest.try_get_u64()?, rest)),
         other => Err(FormatError::Version(other)),
     }
 }
@@ -347,15 +348,15 @@ mod tests {
         assert_eq!(encode(hints)[0].bytes, from_hex(VERSION_1));
 
         let first_message = b"pdproxy-hints\x01\0\0\0\0\0\0\0\x09";
-        assert_eq!(greeting(9), first_message);
-        assert_eq!(read_greeting(first_message), Ok(9));
+        assert_eq!(greeting(9, &[]), first_message);
+        assert_eq!(read_greeting(first_message), Ok((9, &[][..])));
     }
 
     #[test]
     fn a_later_release_may_add_kinds_and_fields_but_not_change_the_version() {
         let hints = decode(&from_hex("63 0002 ffff  03 000a 0000000000000007 ffff"));
         assert_eq!(hints.unwrap(), [Hint::Routing(Change::Retracted { id: 7 })]);
-        assert_eq!(read_greeting(&[greeting(9), vec![1]].concat()), Ok(9));
+        assert_eq!(read_greeting(&greeting(9, &[1])), Ok((9, &[1][..])));
         assert_eq!(
             read_greeting(b"pdproxy-hints\x02"),
             Err(FormatError::Version(2))

@@ -23,6 +23,7 @@ use tracing::warn;
 
 use super::{
     format::{self, FormatError, Hint, MAX_BATCH, MAX_GREETING},
+    signature::{self, Challenge, SIGNATURE_BYTES},
     state::{EXPIRE_AFTER, REPEAT_EVERY, SOCKET_TYPE, State},
 };
 use crate::{
@@ -45,12 +46,20 @@ enum Refusal {
     NotMember,
     #[error("{MAX_CONNECTIONS} connections are open already")]
     TooManyConnections,
+    #[error("they are not signed with the key in --peer-key-file")]
+    Unsigned,
     #[error(transparent)]
     Format(#[from] FormatError),
 }
 
 impl Refusal {
-    const LABELS: [&str; 4] = ["not_member", "too_many_connections", "version", "invalid"];
+    const LABELS: [&str; 5] = [
+        "not_member",
+        "too_many_connections",
+        "version",
+        "invalid",
+        "unsigned",
+    ];
 
     fn label(self) -> &'static str {
         Self::LABELS[match self {
@@ -58,6 +67,7 @@ impl Refusal {
             Self::TooManyConnections => 1,
             Self::Format(FormatError::Version(_)) => 2,
             Self::Format(FormatError::Invalid) => 3,
+            Self::Unsigned => 4,
         }]
     }
 }
@@ -126,13 +136,20 @@ impl Receiver {
         let Some(greeting) = in_time(connection.receive(MAX_GREETING)).await? else {
             return Ok(());
         };
-        let process = format::read_greeting(&greeting.concat())?;
+        let (key, greeting) = (self.state.key.as_ref(), greeting.concat());
+        let (process, proof) = format::read_greeting(&greeting)?;
+        let proof = proof.get(..SIGNATURE_BYTES).unwrap_or_default();
+        if key.is_some_and(|key| !signature::matches(key.sign_greeting(process), proof)) {
+            return Err(Refusal::Unsigned);
+        }
         // A process that knows this daemon by two addresses must not have its load counted twice.
         if self.processes.borrow().contains(&process) {
             return Ok(());
         }
         let peer = (process != self.state.process).then(|| Peer::new(self, process));
-        let greeting = format::greeting(self.state.process);
+        let challenge: Challenge = rand::random();
+        let mut signatures = key.map(|key| key.signatures(challenge));
+        let greeting = format::greeting(self.state.process, key.map_or(&[], |_| &challenge));
         if in_time(connection.send(&[&greeting])).await?.is_none() {
             return Ok(());
         }
@@ -141,9 +158,17 @@ impl Receiver {
             return Ok(());
         };
         let received = counter!(series::HINTS_RECEIVED);
-        while let Some(frames) = in_time(connection.receive(MAX_BATCH as u64)).await? {
+        let limit = MAX_BATCH + key.map_or(0, |_| SIGNATURE_BYTES);
+        while let Some(mut frames) = in_time(connection.receive(limit as u64)).await? {
             if !self.is_member(caller) {
                 return Err(Refusal::NotMember);
+            }
+            if let Some(signatures) = &mut signatures {
+                let given = frames.pop().unwrap_or_default();
+                let is_signed = matches!(&frames[..], [batch] if signature::matches(signatures.of_next(batch), &given));
+                if !is_signed {
+                    return Err(Refusal::Unsigned);
+                }
             }
             for frame in frames {
                 let hints = format::decode(&frame)?;
@@ -218,6 +243,7 @@ impl<'a> Peer<'a> {
         for hint in hints {
             match hint {
                 Hint::Routing(change) => changes.apply(change, state.router(), &slots),
+                Hint::Setting(_) if state.key.is_none() => {}
                 Hint::Setting(edit) => state.fleet.merge_edits([edit]),
                 Hint::Tenant(report) => {
                     let tenants = state.exchanges.tenants.as_ref();

@@ -10,6 +10,7 @@ mod inbound;
 mod members;
 mod outbound;
 mod publisher;
+mod signature;
 mod state;
 mod thread;
 

@@ -16,6 +16,7 @@ use tracing::{debug, info};
 use super::{
     format::{self, Batch, Hint, MAX_GREETING},
     publisher,
+    signature::Signatures,
     state::{EXPIRE_AFTER, SOCKET_TYPE, State},
 };
 use crate::{lock, policy::Change, supervisor, telemetry::series, zmtp::Connection};
@@ -58,16 +59,16 @@ async fn keep_connected(state: Rc<State>, address: SocketAddr) {
         let connected = timeout(EXPIRE_AFTER, connect(&state, address)).await;
         match connected.unwrap_or_else(|late| Err(late.into())) {
             // This connection closes when a successor takes the port, and the next one reaches it.
-            Ok((mut connection, process)) if process == state.process => {
+            Ok((mut connection, process, _)) if process == state.process => {
                 drop(batches);
                 links().remove(&address);
                 connection.closed().await;
                 pause = SHORTEST_PAUSE;
             }
-            Ok((connection, _)) => {
+            Ok((connection, _, signatures)) => {
                 info!("sending hints to {address}");
                 links().insert(address, true);
-                let Err(error) = send_hints(&state, connection, batches).await;
+                let Err(error) = send_hints(&state, connection, signatures, batches).await;
                 info!("no longer sending hints to {address}: {error}");
                 pause = SHORTEST_PAUSE;
             }
@@ -81,8 +82,11 @@ async fn keep_connected(state: Rc<State>, address: SocketAddr) {
     }
 }
 
-/// Also returns the id of the process that answered.
-async fn connect(state: &State, address: SocketAddr) -> Result<(Connection<TcpStream>, u64)> {
+/// Also returns the id of the process that answered, and the signatures if it asks for them.
+async fn connect(
+    state: &State,
+    address: SocketAddr,
+) -> Result<(Connection<TcpStream>, u64, Option<Signatures<'_>>)> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4()?,
         SocketAddr::V6(_) => TcpSocket::new_v6()?,
@@ -95,19 +99,31 @@ async fn connect(state: &State, address: SocketAddr) -> Result<(Connection<TcpSt
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_user_timeout(Some(EXPIRE_AFTER))?;
     let mut connection = Connection::open(stream, SOCKET_TYPE).await?;
-    connection.send(&[&format::greeting(state.process)]).await?;
+    let key = state.key.as_ref();
+    let proof = key.map(|key| key.sign_greeting(state.process));
+    let greeting = format::greeting(state.process, proof.as_ref().map_or(&[], AsRef::as_ref));
+    connection.send(&[&greeting]).await?;
     let greeting = connection.receive(MAX_GREETING).await?.concat();
-    Ok((connection, format::read_greeting(&greeting)?))
+    let (process, challenge) = format::read_greeting(&greeting)?;
+    let signatures = key.zip(challenge.first_chunk());
+    let signatures = signatures.map(|(key, &challenge)| key.signatures(challenge));
+    Ok((connection, process, signatures))
 }
 
 async fn send_hints(
     state: &State,
     mut connection: Connection<TcpStream>,
+    mut signatures: Option<Signatures<'_>>,
     mut batches: broadcast::Receiver<(u64, Batch)>,
 ) -> Result<std::convert::Infallible> {
     let sent = counter!(series::HINTS_SENT);
-    let send = async |connection: &mut Connection<_>, batch: Batch| {
-        timeout(EXPIRE_AFTER, connection.send(&[&batch.bytes])).await??;
+    let mut send = async |connection: &mut Connection<_>, batch: Batch| {
+        let signature = (signatures.as_mut()).map(|signatures| signatures.of_next(&batch.bytes));
+        let frames: &[&[u8]] = match &signature {
+            Some(signature) => &[&batch.bytes, signature.as_ref()],
+            None => &[&batch.bytes],
+        };
+        timeout(EXPIRE_AFTER, connection.send(frames)).await??;
         sent.increment(batch.hints);
         anyhow::Ok(())
     };

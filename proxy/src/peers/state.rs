@@ -10,7 +10,7 @@ use std::{
 
 use tokio::sync::{broadcast, watch};
 
-use super::format::Batch;
+use super::{format::Batch, signature::PeerKey};
 use crate::{
     exchange,
     fleet::{Fleet, SlotsByHash},
@@ -32,6 +32,7 @@ pub(super) struct State {
     pub address: SocketAddr,
     /// Tells this process from every other, including one that has the same address in a takeover.
     pub process: u64,
+    pub key: Option<PeerKey>,
     pub fleet: Arc<Fleet>,
     /// The daemons to exchange hints with.
     pub members: watch::Sender<BTreeSet<SocketAddr>>,
@@ -42,9 +43,15 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(address: SocketAddr, fleet: Arc<Fleet>, exchanges: Arc<exchange::Shared>) -> Self {
+    pub fn new(
+        address: SocketAddr,
+        key: Option<PeerKey>,
+        fleet: Arc<Fleet>,
+        exchanges: Arc<exchange::Shared>,
+    ) -> Self {
         Self {
             address,
+            key,
             process: fastrand::u64(..),
             members: watch::Sender::default(),
             batches: broadcast::Sender::new(MAX_BACKLOG),

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::{inbound::Receiver, members, outbound, publisher, state::State};
+use super::{inbound::Receiver, members, outbound, publisher, signature::PeerKey, state::State};
 use crate::{
     config::Config, exchange, fleet::Fleet, kernel, runtime, supervisor, telemetry::series,
 };
@@ -34,6 +34,8 @@ impl PeersHandle {
         fleet: Arc<Fleet>,
         exchanges: Arc<exchange::Shared>,
     ) -> Result<Self> {
+        let key = config.peers.key_file.as_deref();
+        let key = key.map(PeerKey::read).transpose()?;
         for name in [
             series::HINTS_SENT,
             series::HINTS_RECEIVED,
@@ -49,7 +51,7 @@ impl PeersHandle {
             let Ok(runtime) = runtime::build().map_err(|error| report.send(Err(error))) else {
                 return;
             };
-            let state = Rc::new(State::new(address, fleet, exchanges));
+            let state = Rc::new(State::new(address, key, fleet, exchanges));
             let receiver = Rc::new(Receiver::new(state.clone()));
             let _ = report.send(Ok(()));
             let run = async {

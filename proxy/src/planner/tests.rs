@@ -93,7 +93,7 @@ impl Case {
     }
 
     fn id_stored_on(&self, name: &str) -> String {
-        WorkerMark::of(&self.member(name).worker).response_id("id")
+        WorkerMark::of(&self.member(name).worker).response_id("id", None)
     }
 
     fn step(&self, need: Need<'_>) -> Result<NextStep, crate::error::Error> {

@@ -36,7 +36,7 @@ pub(crate) use self::{
     prefixes::MAX_BLOCKS,
     record::RouterRecord,
     rendezvous_hash::weighted_score,
-    request::{PlacementRequest, session_in_headers},
+    request::{PlacementRequest, SessionHeaders},
     router::{Router, in_turn},
     tag::Tag,
 };

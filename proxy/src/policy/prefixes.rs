@@ -31,7 +31,8 @@ pub(super) struct Prefixes {
 
 impl Prefixes {
     pub fn of(prompt: &Prompt<'_>, model: u64) -> Self {
-        let length: usize = prompt.parts.iter().map(|part| part.len()).sum();
+        let parts = prompt.rendered_parts(MAX_HASHED);
+        let length: usize = parts.iter().map(|part| part.len()).sum();
         if length == 0 {
             // Such requests have nothing in common, so they should not gather on one slot.
             return Self {
@@ -42,7 +43,7 @@ impl Prefixes {
         let (block_tokens, mut tokens) = (prompt.block_tokens(), 0.0);
         let (mut blocks, mut count) = ([Prefix::default(); MAX_BLOCKS], 0);
         let (mut chain, mut done) = (hash::join(model, hash::of(prompt.salt)), 0);
-        for mut rest in prompt.parts {
+        for mut rest in parts.iter().map(|part| &**part) {
             while !rest.is_empty() && done < MAX_HASHED && count < MAX_BLOCKS {
                 let size = MIN_BLOCK_BYTES.max(done / GROWTH);
                 let (block, after) = rest.split_at(size.min(rest.len()));

@@ -5,26 +5,49 @@ use std::{borrow::Cow, cell::OnceCell};
 use hyper::HeaderMap;
 
 use super::prefixes::Prefixes;
-use crate::{body::Prompt, hash};
+use crate::{
+    body::{JsonBody, Prompt},
+    hash,
+};
 
-/// The headers that vllm-router takes a session from, in its order of preference.
-const SESSION_HEADERS: [&str; 6] = [
+/// The headers that name a conversation, its user or its tenant, from the narrowest.
+const SESSION_HEADERS: [&str; 7] = [
     "x-session-id",
+    "x-claude-code-session-id",
+    "x-session-affinity",
+    "session-id",
+    "session_id",
     "x-user-id",
     "x-tenant-id",
-    "x-correlation-id",
-    "x-request-id",
-    "x-trace-id",
 ];
+/// vllm-router takes a session from these too, although most clients change them in each request.
+const REQUEST_HEADERS: [&str; 3] = ["x-correlation-id", "x-request-id", "x-trace-id"];
 
-/// Returns a hash of the session's name.
-pub(crate) fn session_in_headers(headers: &HeaderMap) -> Option<u64> {
-    let mut values = SESSION_HEADERS
-        .into_iter()
-        .filter_map(|name| headers.get(name));
-    values
-        .find(|value| !value.is_empty())
-        .map(|value| hash::of(value.as_bytes()))
+/// What a request's headers say about its session. Each is a hash of a name.
+#[derive(Clone, Copy)]
+pub(crate) struct SessionHeaders {
+    session: Option<u64>,
+    request: Option<u64>,
+}
+
+impl SessionHeaders {
+    pub fn read(headers: &HeaderMap) -> Self {
+        let first_of = |names: &[&str]| {
+            let mut values = names.iter().filter_map(|&name| headers.get(name));
+            let value = values.find(|value| !value.is_empty())?;
+            Some(hash::of(value.as_bytes()))
+        };
+        Self {
+            session: first_of(&SESSION_HEADERS),
+            request: first_of(&REQUEST_HEADERS),
+        }
+    }
+
+    /// A hash of the session's name.
+    pub fn session(self, body: Option<&JsonBody>) -> Option<u64> {
+        let in_body = || Some(hash::of(body?.session()?.as_bytes()));
+        self.session.or_else(in_body).or(self.request)
+    }
 }
 
 #[derive(Default)]

@@ -6,11 +6,11 @@ use hyper::{
     HeaderMap,
     header::{AUTHORIZATION, HeaderName, ORIGIN},
 };
-use ipnet::IpNet;
 
 use crate::{
     config::{Config, Key, Keys},
     error::Error,
+    networks,
     tenants::{Directory, Tenant},
 };
 
@@ -20,6 +20,8 @@ const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum AccessLevel {
     Client,
+    /// For whatever names workers or their adapters. With a tenants file, that is for administrators.
+    Fleet,
     Admin,
 }
 
@@ -46,19 +48,38 @@ impl<'a> Rules<'a> {
         if let Some(tenants) = from_file {
             tenant = self.named_by_gateway(tenants, peer, headers)?.or(tenant);
         }
-        let is_open = self.keys.client.is_empty() && from_file.is_none();
-        let is_trusted = || peer.is_loopback() || is_in(&self.config.access.admin_allow, peer);
-        match needed {
-            _ if is_admin => {}
-            AccessLevel::Client if is_client || is_open || tenant.is_some() => {}
-            AccessLevel::Client => return Err(Error::Unauthorized),
-            // Any web page can make a browser send a request from a trusted address.
-            AccessLevel::Admin if is_trusted() && !headers.contains_key(ORIGIN) => {}
-            AccessLevel::Admin => return Err(Error::Forbidden),
+        let is_allowed = match needed {
+            _ if is_admin => true,
+            AccessLevel::Client if from_file.is_some() => is_client || tenant.is_some(),
+            AccessLevel::Client | AccessLevel::Fleet if from_file.is_none() => {
+                is_client || self.needs_no_client_key(peer, headers)
+            }
+            _ => {
+                let is_trusted = networks::contain(&self.config.access.admin_allow, peer)
+                    || (peer.is_loopback() && self.keys.admin.is_empty());
+                // Any web page can make a browser send a request from a trusted address.
+                if !is_trusted || headers.contains_key(ORIGIN) {
+                    return Err(Error::Forbidden);
+                }
+                true
+            }
+        };
+        if !is_allowed {
+            return Err(Error::Unauthorized);
         }
         Ok(tenant
             .or(self.tenants.map(|tenants| &tenants.default))
             .cloned())
+    }
+
+    /// The proxy adds the workers' key to every leg, so a caller from another host must have that key.
+    fn needs_no_client_key(&self, peer: IpAddr, headers: &mut HeaderMap) -> bool {
+        let worker_key = self.keys.worker.as_slice();
+        self.keys.client.is_empty()
+            && (worker_key.is_empty()
+                || peer.is_loopback()
+                || self.config.access.allow_anonymous_clients
+                || take_one_of(worker_key, headers))
     }
 
     fn named_by_gateway(
@@ -71,7 +92,7 @@ impl<'a> Rules<'a> {
         let Some(header) = flags
             .tenant_header
             .as_ref()
-            .filter(|_| is_in(&flags.trusted_gateways, peer))
+            .filter(|_| networks::contain(&flags.trusted_gateways, peer))
         else {
             return Ok(None);
         };
@@ -90,10 +111,6 @@ impl<'a> Rules<'a> {
             )),
         }
     }
-}
-
-fn is_in(networks: &[IpNet], peer: IpAddr) -> bool {
-    networks.iter().any(|network| network.contains(&peer))
 }
 
 fn take_one_of(keys: &[Key], headers: &mut HeaderMap) -> bool {
@@ -121,33 +138,61 @@ fn take_key<T>(headers: &mut HeaderMap, find: impl Fn(&[u8]) -> Option<T>) -> Op
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{AccessLevel::*, *};
+
+    /// `keys` lists the kinds of key that the proxy has. Each key is the name of its kind.
+    fn is_allowed(flags: &str, keys: &str, needed: AccessLevel, peer: &str, token: &str) -> bool {
+        let key = |kind| keys.contains(kind).then(|| Key::new(kind).unwrap());
+        let keys = &Keys {
+            worker: key("worker"),
+            client: Vec::from_iter(key("client")),
+            admin: Vec::from_iter(key("admin")),
+        };
+        let mut headers =
+            HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
+        let (config, tenants) = (&Config::for_test(flags), None);
+        let rules = Rules {
+            config,
+            keys,
+            tenants,
+        };
+        let checked = rules.check(needed, peer.parse().unwrap(), &mut headers);
+        checked.is_ok()
+    }
 
     #[test]
-    fn beyond_loopback_only_the_admin_key_opens_admin_routes() {
-        let keys = Keys {
-            worker: None,
-            client: vec![Key::new("client").unwrap()],
-            admin: vec![Key::new("admin").unwrap()],
-        };
-        let allowed = |keys: &Keys, peer: &str, token: &str| {
-            let mut headers =
-                HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
-            let (config, tenants) = (&Config::for_test(""), None);
-            let rules = Rules {
-                config,
-                keys,
-                tenants,
-            };
-            rules
-                .check(AccessLevel::Admin, peer.parse().unwrap(), &mut headers)
-                .is_ok()
-        };
-        assert!(allowed(&keys, "10.0.0.9", "admin"));
-        assert!(allowed(&keys, "::ffff:127.0.0.1", ""));
-        for token in ["client", "admi", "admin2", ""] {
-            assert!(!allowed(&keys, "10.0.0.9", token), "{token}");
+    fn admin_routes_need_the_admin_key_or_a_trusted_address() {
+        for (flags, keys, peer, token, expected) in [
+            ("", "client admin", "10.0.0.9", "admin", true),
+            ("", "client admin", "10.0.0.9", "client", false),
+            ("", "client admin", "10.0.0.9", "admi", false),
+            ("", "client admin", "10.0.0.9", "admin2", false),
+            ("", "client admin", "10.0.0.9", "", false),
+            ("", "", "10.0.0.9", "", false),
+            ("", "client", "::ffff:127.0.0.1", "", true),
+            ("", "admin", "127.0.0.1", "", false),
+            ("--admin-allow 127.0.0.1", "admin", "127.0.0.1", "", true),
+        ] {
+            let allowed = is_allowed(flags, keys, Admin, peer, token);
+            assert_eq!(allowed, expected, "{flags} {keys} {peer} {token}");
         }
-        assert!(!allowed(&Keys::default(), "10.0.0.9", ""));
+    }
+
+    #[test]
+    fn the_workers_key_is_not_lent_to_other_hosts() {
+        for (flags, keys, peer, token, expected) in [
+            ("", "", "10.0.0.9", "", true),
+            ("", "worker", "10.0.0.9", "", false),
+            ("", "worker", "10.0.0.9", "worker", true),
+            ("", "worker", "127.0.0.1", "", true),
+            ("--allow-anonymous-clients", "worker", "10.0.0.9", "", true),
+            ("", "worker client", "10.0.0.9", "worker", false),
+            ("--allow-anonymous-clients", "client", "10.0.0.9", "", false),
+        ] {
+            for needed in [Client, Fleet] {
+                let allowed = is_allowed(flags, keys, needed, peer, token);
+                assert_eq!(allowed, expected, "{flags} {keys} {peer} {token}");
+            }
+        }
     }
 }

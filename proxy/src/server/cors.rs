@@ -30,12 +30,12 @@ pub(super) fn preflight(head: &Parts) -> Option<Response<Bytes>> {
         })
 }
 
-/// Replaces any CORS headers from a worker with ours. With an empty list, any origin is allowed.
+/// Replaces any CORS headers from a worker with ours. The entry `*` allows any origin.
 pub(super) fn add_headers(allowed: &[HeaderValue], origin: &HeaderValue, response: &mut HeaderMap) {
     response.remove(ACCESS_CONTROL_ALLOW_ORIGIN);
     response.remove(ACCESS_CONTROL_ALLOW_CREDENTIALS);
     response.append(VARY, HeaderValue::from_static("origin"));
-    let allowed_origin = match allowed.is_empty() || allowed.iter().any(|allowed| allowed == "*") {
+    let allowed_origin = match allowed.iter().any(|allowed| allowed == "*") {
         true => Some(HeaderValue::from_static("*")),
         false => allowed.iter().find(|&allowed| allowed == origin).cloned(),
     };

@@ -1,12 +1,17 @@
 //! Answers the routes that go to no worker. They take no permit, so a proxy that is full can still
 //! be probed and be given workers.
 
+use std::net::IpAddr;
+
 use bytes::Bytes;
 use hyper::{Response, StatusCode, http::request::Parts};
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::{probes, routes::Local, shard::Shard, state::Server, worker_edits, worker_views};
+use super::{
+    auth::AccessLevel, probes, routes::Local, shard::Shard, state::Server, worker_edits,
+    worker_views,
+};
 use crate::{
     error::Error,
     exchange::{Upload, check_is_uncompressed},
@@ -18,12 +23,17 @@ pub(super) async fn answer(
     shard: &Shard,
     route: Local,
     variable: &str,
-    head: &Parts,
+    peer: IpAddr,
+    head: &mut Parts,
     upload: &mut Upload,
 ) -> Result<Response<Bytes>, Error> {
     let (server, query) = (&shard.server, head.uri.query().unwrap_or_default());
     match route {
-        Local::Probe(probe) => Ok(probes::answer(shard, probe).await),
+        // Probes need no key, so they name workers only to a caller who may list them.
+        Local::Probe(probe) => {
+            let trusted = server.authorize(AccessLevel::Fleet, peer, &mut head.headers);
+            Ok(probes::answer(shard, probe, trusted.is_ok()).await)
+        }
         // A large fleet's list takes long enough to hold up the shard's streams.
         Local::View(view) => {
             let (server, url) = (server.clone(), variable.to_owned());

@@ -14,7 +14,7 @@ use crate::{
 
 const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 
-pub(super) async fn answer(shard: &Shard, probe: Probe) -> Response<Bytes> {
+pub(super) async fn answer(shard: &Shard, probe: Probe, names_workers: bool) -> Response<Bytes> {
     let server = &shard.server;
     let snapshot = server.fleet.snapshot().clone();
     let discovers = server.config.workers.vllm_discovery_address.is_some();
@@ -26,7 +26,9 @@ pub(super) async fn answer(shard: &Shard, probe: Probe) -> Response<Bytes> {
         }
         (Probe::Liveness, _) | (Probe::Health, None) => respond::text(StatusCode::OK, "OK"),
         (Probe::Readiness, unready) => readiness(server, &snapshot.all_models, unready),
-        (Probe::HealthGenerate, None) => Box::pin(probe_a_pair(shard, &snapshot.all_models)).await,
+        (Probe::HealthGenerate, None) => {
+            Box::pin(probe_a_pair(shard, &snapshot.all_models, names_workers)).await
+        }
         (_, Some(reason)) if server.is_terminating() || !discovers => {
             respond::text(UNAVAILABLE, reason)
         }
@@ -57,8 +59,16 @@ fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) ->
             json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.members.len()})
         }
     };
-    if fleet.members.iter().any(|member| member.stale_peers > 0) {
-        body["warnings"] = json!([stale_pairs::PROBLEM]);
+    let has_stale_pair = fleet.members.iter().any(|member| member.stale_peers > 0);
+    let refused = server.fleet.refused_registration();
+    let warnings = [
+        has_stale_pair.then_some(stale_pairs::PROBLEM),
+        refused.and(Some(
+            "a registration was refused: add the worker's network to --discovery-allow",
+        )),
+    ];
+    if warnings.iter().any(Option::is_some) {
+        body["warnings"] = warnings.into_iter().flatten().collect();
     }
     let Some(reason) = unready else {
         return respond::json(StatusCode::OK, &body);
@@ -68,7 +78,11 @@ fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) ->
 }
 
 /// Without disaggregation, the pair is one worker.
-async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Response<Bytes> {
+async fn probe_a_pair(
+    shard: &Shard,
+    fleet: &EligibleSlots,
+    names_workers: bool,
+) -> Response<Bytes> {
     let prefill = fleet.prefill.slots.first();
     let last = prefill.map_or(Some(&fleet.standalone), |prefill| {
         fleet.partners_of(prefill)
@@ -88,9 +102,7 @@ async fn probe_a_pair(shard: &Shard, fleet: &EligibleSlots) -> Response<Bytes> {
         true => (StatusCode::OK, "passed"),
         false => (UNAVAILABLE, "failed"),
     };
-    // Probes need no key, so they name workers only where anyone may list them.
-    let credentials = shard.server.credentials.for_clients.load();
-    if status != StatusCode::OK || !credentials.keys.client.is_empty() {
+    if status != StatusCode::OK || !names_workers {
         return respond::text(status, format!("Health generate {verdict}"));
     }
     let names: Vec<_> = workers

@@ -1,7 +1,5 @@
 //! Takes a request from its head to its route, whichever version of HTTP it came in.
 
-use std::{net::IpAddr, sync::Arc};
-
 use hyper::{
     Request, Response, Version,
     body::Incoming,
@@ -10,18 +8,14 @@ use hyper::{
 };
 
 use super::{
-    auth, cors,
+    cors,
     ends::Ends,
     local,
-    routes::{self, Handler, Match},
+    routes::{self, Handler},
     shard::Shard,
     sidecar,
 };
-use crate::{
-    error::Error,
-    exchange::{Caller, ClientBody, Exchange, Upload, headers::REQUEST_ID},
-    tenants::Tenant,
-};
+use crate::exchange::{Caller, ClientBody, Exchange, Upload, headers::REQUEST_ID};
 
 pub(super) const MAX_HEAD: usize = 64 << 10;
 
@@ -91,7 +85,9 @@ async fn respond(
         return exchange.respond_locally(Ok(preflight));
     }
     let allowed = found.and_then(|found| {
-        exchange.set_tenant(authorize(shard, peer, &found, &mut head)?);
+        if let Some(needed) = found.access_level() {
+            exchange.set_tenant(server.authorize(needed, peer, &mut head.headers)?);
+        }
         let handler = found.handler();
         if matches!(handler, Handler::Forward(_)) {
             server.check_is_serving()?;
@@ -101,32 +97,9 @@ async fn respond(
     match allowed {
         Ok((Handler::Forward(how), _)) => exchange.forward(how, head, upload).await,
         Ok((Handler::Local(route), variable)) => {
-            let answer = local::answer(shard, route, &variable, &head, upload);
+            let answer = local::answer(shard, route, &variable, peer, &mut head, upload);
             exchange.respond_locally(Box::pin(answer).await)
         }
         Err(error) => exchange.respond_locally(Err(error)),
     }
-}
-
-/// Checks that the caller may use the route. Returns its tenant, if any flag needs tenants.
-fn authorize(
-    shard: &Shard,
-    peer: IpAddr,
-    found: &Match,
-    head: &mut Parts,
-) -> Result<Option<Arc<Tenant>>, Error> {
-    let (server, Some(level)) = (&shard.server, found.access_level()) else {
-        return Ok(None);
-    };
-    let tenants = server
-        .exchanges
-        .tenants
-        .as_ref()
-        .map(|tenants| tenants.current());
-    let rules = auth::Rules {
-        config: &server.config,
-        keys: &server.credentials.for_clients.load().keys,
-        tenants: tenants.as_ref().map(|directory| &***directory),
-    };
-    rules.check(level, peer, &mut head.headers)
 }

@@ -72,9 +72,8 @@ impl Handler {
             Self::Local(Local::Edit(_)) | Self::Forward(Forward::All(_)) => {
                 Some(AccessLevel::Admin)
             }
-            Self::Local(Local::View(_) | Local::FinishSession) | Self::Forward(_) => {
-                Some(AccessLevel::Client)
-            }
+            Self::Local(Local::View(_)) => Some(AccessLevel::Fleet),
+            Self::Local(Local::FinishSession) | Self::Forward(_) => Some(AccessLevel::Client),
         }
     }
 }

@@ -2,15 +2,13 @@
 //! `GET /health` itself, and the decode worker gets whatever is not a request for generated text.
 
 use bytes::Bytes;
-use hyper::{
-    Method, Response,
-    http::{request::Parts, uri::PathAndQuery},
-};
+use hyper::{Method, Response, http::request::Parts};
 use percent_encoding::percent_decode_str;
 
 use super::{routes, shard::Shard};
 use crate::{
     body::Api,
+    error::Error,
     exchange::{Caller, ClientBody, Exchange, Forward, Upload},
     sidecar::{GatewayHeaders, Sidecar},
 };
@@ -39,16 +37,26 @@ pub(super) async fn respond(
     }
     let named = GatewayHeaders::take(&mut head.headers, sidecar.flags().samples_prefill);
     let is_prefill_leg = !named.names_prefill() && sidecar.is_another_sidecar(peer);
-    let (route, how, named) = match route_of(&head.method, head.uri.path_and_query()) {
-        Forward::Generate(api) if !is_prefill_leg => (api.path(), Forward::Generate(api), named),
-        Forward::Passed => (
+    // vLLM decodes a path before it routes by it.
+    let path = percent_decode_str(head.uri.path()).decode_utf8_lossy();
+    if path.contains(char::is_control) {
+        let error = Error::BadRequest("the path has a control character".into());
+        return begin(routes::PASSED.name).respond_locally(Err(error));
+    }
+    let (route, how, named) = match route_of(&head.method, &path) {
+        Some(Forward::Generate(api)) if !is_prefill_leg => {
+            (api.path(), Forward::Generate(api), named)
+        }
+        Some(Forward::Passed) => (
             routes::PASSED.name,
             Forward::Passed,
             GatewayHeaders::default(),
         ),
         _ => (
             routes::PASSED.name,
-            Forward::Untouched,
+            Forward::Untouched {
+                keeps_params: is_prefill_leg,
+            },
             GatewayHeaders::default(),
         ),
     };
@@ -66,13 +74,11 @@ pub(super) async fn respond(
     }
 }
 
-/// vLLM decodes a path before it routes by it.
-fn route_of(method: &Method, target: Option<&PathAndQuery>) -> Forward {
-    let path = percent_decode_str(target.map_or("", PathAndQuery::path)).decode_utf8_lossy();
+/// `None` unless the route generates text.
+fn route_of(method: &Method, path: &str) -> Option<Forward> {
     match Api::ALL.into_iter().find(|api| api.path() == path) {
-        _ if method != Method::POST => Forward::Untouched,
-        Some(api) => Forward::Generate(api),
-        None if ALSO_GENERATE.contains(&&*path) => Forward::Passed,
-        None => Forward::Untouched,
+        _ if method != Method::POST => None,
+        Some(api) => Some(Forward::Generate(api)),
+        None => ALSO_GENERATE.contains(&path).then_some(Forward::Passed),
     }
 }

@@ -1,21 +1,34 @@
 //! The state that all shards share, including whether the process is draining or has been replaced.
 
-use std::sync::{
-    Arc,
-    atomic::{
-        AtomicBool,
-        Ordering::{Relaxed, SeqCst},
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicBool,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
 };
 
 use arc_swap::ArcSwapOption;
+use hyper::HeaderMap;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::credentials::Credentials;
+use super::{
+    auth::{AccessLevel, Rules},
+    credentials::Credentials,
+};
 use crate::{
-    config::Config, error::Error, exchange, fleet::Fleet, sidecar::Sidecar,
-    telemetry::span::Tracer, tenants::Tenants, upstream::Upstream,
+    config::Config,
+    error::Error,
+    exchange,
+    fleet::Fleet,
+    sidecar::Sidecar,
+    telemetry::span::Tracer,
+    tenants::{Tenant, Tenants},
+    upstream::Upstream,
 };
 
 pub(crate) struct Server {
@@ -58,6 +71,22 @@ impl Server {
     /// Connections to workers, for the calling thread.
     pub fn upstream(&self) -> Upstream {
         Upstream::new(self.credentials.for_workers.clone())
+    }
+
+    /// The one check of who is trusted. Returns the caller's tenant, if any flag needs tenants.
+    pub(super) fn authorize(
+        &self,
+        needed: AccessLevel,
+        peer: IpAddr,
+        headers: &mut HeaderMap,
+    ) -> Result<Option<Arc<Tenant>>, Error> {
+        let tenants = self.exchanges.tenants.as_ref().map(Tenants::current);
+        let rules = Rules {
+            config: &self.config,
+            keys: &self.credentials.for_clients.load().keys,
+            tenants: tenants.as_ref().map(|directory| &***directory),
+        };
+        rules.check(needed, peer, headers)
     }
 
     /// From now on probes and new requests get 503.

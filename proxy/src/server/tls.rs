@@ -12,7 +12,11 @@ use rustls::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use crate::config::{Config, pem, sidecar::SidecarSettings};
+use crate::config::{
+    Config,
+    pem::{self, Authorities},
+    sidecar::SidecarSettings,
+};
 
 pub(super) fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
     let (access, sidecar) = (&config.access, config.sidecar.as_ref());
@@ -28,7 +32,7 @@ pub(super) fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
     let provider = sidecar.map_or_else(|| Ok(crate::crypto_provider()), provider_for)?;
     let verifier =
         match pem::authorities(("--tls-client-ca-path", access.tls_client_ca_path.as_deref()))? {
-            Some(roots) => {
+            Some(Authorities { roots, .. }) => {
                 WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build()?
             }
             None => WebPkiClientVerifier::no_client_auth(),

@@ -21,6 +21,7 @@ use crate::{
     endpoint::{Endpoint, Host, check_worker_ip},
     error::Error,
     fleet::{Fleet, Member, Origin},
+    networks,
     planner::GatewayChoice,
     role::Role,
 };
@@ -30,7 +31,7 @@ const MIN_RESOLVE_PAUSE: Duration = Duration::from_secs(1);
 pub(crate) struct Sidecar {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
-    /// Present with `--enable-ssrf-protection`.
+    /// Present if prefill workers must be pods of the InferencePool.
     pub pool: Option<PoolPods>,
     nodes: ArcSwapOption<Nodes>,
     /// Notified when a request suggests that a node has moved.
@@ -97,8 +98,8 @@ impl Sidecar {
 
     /// Whether this caller's requests may be prefill legs, and so keep their transfer params.
     pub fn is_another_sidecar(&self, peer: IpAddr) -> bool {
-        let (peer, networks) = (peer.to_canonical(), &self.flags().trusted_sidecars);
-        networks.iter().any(|network| network.contains(&peer))
+        let peer = peer.to_canonical();
+        networks::contain(&self.flags().trusted_sidecars, peer)
             || (self.pool.as_ref()).is_some_and(|pool| pool.contains(&Host::Ip(peer)))
     }
 
@@ -161,6 +162,12 @@ impl Sidecar {
             true => Error::PrefillNotAllowed(problem),
             false => Error::PrefillUnusable(problem),
         })?;
+        let is_public = matches!(endpoint.host, Host::Ip(ip) if !networks::is_private(ip));
+        if is_public && self.flags().only_private_prefill {
+            return Err(Error::PrefillNotAllowed(
+                "has a public address, and no --inference-pool is named",
+            ));
+        }
         let spec = self.with_specs(|specs| specs.prefill(endpoint));
         let spec = spec.inspect_err(|_| self.resolve_now.notify_one());
         self.fleet

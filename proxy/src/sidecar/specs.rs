@@ -37,6 +37,7 @@ impl<'a> Specs<'a> {
         let ranks = rank.map_or(flags.instance_ranks, |_| 1);
         let spec = WorkerSpec {
             bootstrap_port: Some(flags.bootstrap_port),
+            must_be_private: flags.only_private_prefill,
             ..WorkerSpec::new(Role::Prefill, endpoint, ranks)
         };
         let Some((write, nodes)) = self.write() else {

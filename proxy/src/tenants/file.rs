@@ -37,6 +37,7 @@ pub(crate) struct Settings {
     pub(super) max_concurrent_requests: Option<NonZeroU32>,
     pub(super) max_tokens_per_minute: Option<NonZeroU64>,
     pub max_queued_requests: Option<u32>,
+    pub(super) shared_cache: Option<Spanned<String>>,
 }
 
 impl Settings {
@@ -82,10 +83,14 @@ pub(super) fn parse(text: &str) -> Result<Vec<Entry>, Mistake> {
         if entries.len() == MAX_TENANTS {
             return Err(mistake(name.span(), "there are over 1,024 tenants"));
         }
-        if !is_name(name.get_ref()) {
-            let problem =
-                "a tenant's name is 1 to 64 letters, digits, dots, hyphens or underscores";
-            return Err(mistake(name.span(), problem));
+        for (what, name) in [
+            ("a tenant's", Some(&name)),
+            ("a shared_cache's", settings.shared_cache.as_ref()),
+        ] {
+            if let Some(name) = name.filter(|name| !is_name(name.get_ref())) {
+                let rule = "name is 1 to 64 letters, digits, dots, hyphens or underscores";
+                return Err(mistake(name.span(), &format!("{what} {rule}")));
+            }
         }
         if let Some(weight) = &settings.weight
             && !WEIGHTS.contains(weight.get_ref())
@@ -226,6 +231,7 @@ max_queued_requests = 0
                 "line 2: invalid value, expected a whole",
             ),
             ("[tenants.'b c']", "line 2: a tenant's name"),
+            ("shared_cache = ''", "line 2: a shared_cache's name"),
             ("[tenants.a]", "line 2: duplicate key"),
             ("[tenant.b]", "line 2: unknown field, expected `tenants`"),
         ] {

@@ -18,6 +18,8 @@ pub(crate) struct Tenant {
     pub name: Arc<str>,
     /// Names the tenant in hints.
     pub hash: u64,
+    /// Tenants with the same scope find each other's prefixes and media in the workers' caches.
+    pub cache_scope: String,
     pub settings: Settings,
     account: Arc<Mutex<Account>>,
     /// Notified when there is something to tell the peers.
@@ -35,6 +37,11 @@ impl Tenant {
         Self {
             name: name.into(),
             hash: hash::of(name.as_bytes()),
+            // No tenant's name has a colon.
+            cache_scope: (settings.shared_cache.as_ref()).map_or_else(
+                || name.to_owned(),
+                |shared| format!("shared:{}", shared.get_ref()),
+            ),
             settings,
             account: previous.map(|old| old.account.clone()).unwrap_or_default(),
             changed: changed.clone(),

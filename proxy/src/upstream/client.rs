@@ -257,7 +257,8 @@ impl Upstream {
         worker: &Arc<Worker>,
         port: u16,
     ) -> Result<Bytes, LegError> {
-        let (stream, _) = dial::tcp(&worker.spec.endpoint.host, port, None).await?;
+        let spec = &worker.spec;
+        let (stream, _) = dial::tcp(&spec.endpoint.host, port, spec.must_be_private, None).await?;
         let http = HttpConnection::over(Either::Left(stream), worker, None);
         let target = PathAndQuery::from_static("/query");
         let mut request = Request::new(&Method::GET, &target, Chunks::default());

@@ -18,6 +18,7 @@ use crate::{
     error::{Fault, LegError},
     fleet::Worker,
     kernel::{CountedSocket, WorkerCounter},
+    networks,
 };
 
 /// Leaves room for one lost SYN, which is sent again after a second.
@@ -31,7 +32,13 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
 pub(super) async fn open(worker: &Arc<Worker>, tls: &Tls) -> Result<Box<HttpConnection>, LegError> {
     let endpoint = &worker.spec.endpoint;
     let open = async {
-        let (stream, counted) = tcp(&endpoint.host, endpoint.port, worker.traffic.as_ref()).await?;
+        let (stream, counted) = tcp(
+            &endpoint.host,
+            endpoint.port,
+            worker.spec.must_be_private,
+            worker.traffic.as_ref(),
+        )
+        .await?;
         if let Ok(address) = stream.peer_addr() {
             worker.reached_at(address);
         }
@@ -56,6 +63,7 @@ pub(super) async fn open(worker: &Arc<Worker>, tls: &Tls) -> Result<Box<HttpConn
 pub(super) async fn tcp(
     host: &Host,
     port: u16,
+    must_be_private: bool,
     counter: Option<&Arc<WorkerCounter>>,
 ) -> Result<(TcpStream, Option<CountedSocket>), LegError> {
     let addresses = match host {
@@ -72,7 +80,8 @@ pub(super) async fn tcp(
     };
     let allowed = addresses
         .into_iter()
-        .filter(|address| check_worker_ip(address.ip()).is_ok());
+        .filter(|address| check_worker_ip(address.ip()).is_ok())
+        .filter(|address| !must_be_private || networks::is_private(address.ip()));
     let connected = addresses::connect_to_any(allowed, |address| connect(address, counter)).await;
     connected.map_err(|error| match error {
         Some(error) => classify(&error, Fault::Unreachable(error.kind())).caused_by(error),

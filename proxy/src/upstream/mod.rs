@@ -16,8 +16,8 @@ mod reply;
 mod silence;
 pub(crate) mod spare_sockets;
 mod tls;
-mod unverified;
 mod user_timeout;
+mod verifier;
 pub(crate) mod zmq;
 
 pub(crate) use self::{

@@ -3,19 +3,18 @@
 use std::sync::{Arc, OnceLock};
 
 use rustls::{
-    ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier,
-    client::WantsClientCert,
+    ClientConfig, RootCertStore,
     sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio_rustls::TlsConnector;
 
-use super::unverified::AnyCertificate;
-use crate::role::Role;
+use super::verifier::Verifier;
+use crate::{config::pem::Authorities, role::Role};
 
 #[derive(Default)]
 pub(crate) struct Tls {
     /// `None` stands for the system's authorities, which are read only if some worker needs them.
-    authorities: Option<Arc<RootCertStore>>,
+    authorities: Option<Authorities>,
     identity: Option<Arc<CertifiedKey>>,
     /// The workers whose certificates are not checked.
     unverified_roles: Vec<Role>,
@@ -24,10 +23,7 @@ pub(crate) struct Tls {
 }
 
 impl Tls {
-    pub fn new(
-        authorities: Option<Arc<RootCertStore>>,
-        identity: Option<Arc<CertifiedKey>>,
-    ) -> Self {
+    pub fn new(authorities: Option<Authorities>, identity: Option<Arc<CertifiedKey>>) -> Self {
         Self {
             authorities,
             identity,
@@ -45,7 +41,7 @@ impl Tls {
     pub fn connector(&self) -> &TlsConnector {
         self.verifying.get_or_init(|| {
             let authorities = self.authorities.clone().unwrap_or_else(system_authorities);
-            self.with_identity(builder().with_root_certificates(authorities))
+            self.connector_with(Some(authorities))
         })
     }
 
@@ -53,18 +49,20 @@ impl Tls {
         if !self.unverified_roles.contains(&role) {
             return self.connector();
         }
-        self.trusting.get_or_init(|| {
-            let verifier =
-                AnyCertificate(crate::crypto_provider().signature_verification_algorithms);
-            self.with_identity(
-                builder()
-                    .dangerous()
-                    .with_custom_certificate_verifier(Arc::new(verifier)),
-            )
-        })
+        self.trusting.get_or_init(|| self.connector_with(None))
     }
 
-    fn with_identity(&self, config: ConfigBuilder<ClientConfig, WantsClientCert>) -> TlsConnector {
+    fn connector_with(&self, authorities: Option<Authorities>) -> TlsConnector {
+        let provider = crate::crypto_provider();
+        let verifier = Verifier {
+            authorities,
+            algorithms: provider.signature_verification_algorithms,
+        };
+        let config = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .expect("ring supports the default versions")
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
         let config = match self.identity.clone().map(SingleCertAndKey::from) {
             Some(identity) => config.with_client_cert_resolver(Arc::new(identity)),
             None => config.with_no_client_auth(),
@@ -73,14 +71,11 @@ impl Tls {
     }
 }
 
-fn builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
-    ClientConfig::builder_with_provider(crate::crypto_provider())
-        .with_safe_default_protocol_versions()
-        .expect("ring supports the default versions")
-}
-
-fn system_authorities() -> Arc<RootCertStore> {
+fn system_authorities() -> Authorities {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    roots.into()
+    Authorities {
+        roots: roots.into(),
+        certificates: Vec::new(),
+    }
 }

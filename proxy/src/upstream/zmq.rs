@@ -12,7 +12,7 @@ pub(crate) async fn connect(
     socket_type: &str,
 ) -> Result<zmtp::Connection<TcpStream>> {
     let open = async {
-        let (stream, _) = dial::tcp(host, port, None).await?;
+        let (stream, _) = dial::tcp(host, port, false, None).await?;
         zmtp::Connection::open(stream, socket_type).await
     };
     timeout(CONNECT_TIMEOUT, open).await?

@@ -43,9 +43,9 @@ pub(super) struct Flags {
     #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = values::seconds)]
     pub prefill_retry_backoff: Duration,
 
-    /// Refuse prefill workers that are not pods of --inference-pool
-    #[arg(long, default_value_t = false, value_parser = switch())]
-    pub enable_ssrf_protection: std::primitive::bool,
+    /// Refuse prefill workers that are not pods of --inference-pool; with false, allow any [default: on if a pool is named, and otherwise public addresses are refused]
+    #[arg(long, value_parser = switch())]
+    pub enable_ssrf_protection: Option<std::primitive::bool>,
     /// The InferencePool, as NAMESPACE/NAME or as a name in the namespace default
     #[arg(long, value_name = "POOL", env = "INFERENCE_POOL")]
     pub inference_pool: Option<PoolName>,

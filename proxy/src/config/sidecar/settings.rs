@@ -18,8 +18,10 @@ pub(crate) struct SidecarSettings {
     pub instance_ranks: u16,
     pub pod_address: Option<Host>,
     pub samples_prefill: bool,
-    /// Present with `--enable-ssrf-protection`.
+    /// Present if prefill workers must be pods of this pool.
     pub pool: Option<(PoolGroup, PoolName)>,
+    /// Whether a prefill worker must have a private address instead.
+    pub only_private_prefill: bool,
     pub trusted_sidecars: Vec<IpNet>,
     pub prefill_retries: u32,
     pub prefill_retry_pause: Duration,

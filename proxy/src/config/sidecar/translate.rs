@@ -138,6 +138,8 @@ fn settings(flags: &Flags) -> Result<SidecarSettings> {
         let decode = (decode || stages.contains(&Stage::Decoder)).then_some(Role::Decode);
         prefill.into_iter().chain(decode).collect()
     };
+    let names_pool = flags.inference_pool.is_some() || older.inference_pool_name.is_some();
+    let checks_pool = flags.enable_ssrf_protection.unwrap_or(names_pool);
     let pod_address = env::var("POD_IP").ok().and_then(|text| text.parse().ok());
     Ok(SidecarSettings {
         first_port: flags.port,
@@ -146,10 +148,8 @@ fn settings(flags: &Flags) -> Result<SidecarSettings> {
         instance_ranks: moriio.dp_size,
         pod_address,
         samples_prefill: flags.enable_prefiller_sampling,
-        pool: flags
-            .enable_ssrf_protection
-            .then(|| pool(flags))
-            .transpose()?,
+        pool: checks_pool.then(|| pool(flags)).transpose()?,
+        only_private_prefill: !checks_pool && flags.enable_ssrf_protection.is_none(),
         trusted_sidecars: flags.trusted_sidecars.clone(),
         prefill_retries: flags.prefill_max_retries,
         prefill_retry_pause: flags.prefill_retry_backoff,

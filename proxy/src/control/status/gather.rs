@@ -47,6 +47,11 @@ impl Status {
         });
         let obstacle = (snapshot.all_models.pairing_problem.iter())
             .map(|text| format!("Some prefill slots have no decode partner: {text}"));
+        let refused = fleet.refused_registration().map(|host| {
+            format!(
+                "{host} may not register: add its network to --discovery-allow if it is a worker"
+            )
+        });
         let utilization = utilization
             .iter()
             .map(|(model, role, load)| RoleUtilization {
@@ -62,7 +67,7 @@ impl Status {
             oldest_wait_ms: longest_wait(Awaiting::Turn)
                 .max(longest_wait(Awaiting::FirstToken))
                 .as_millis() as u64,
-            warnings: obstacle.chain(worker_warnings).collect(),
+            warnings: obstacle.chain(refused).chain(worker_warnings).collect(),
             trends: history.trends.samples.iter().copied().collect(),
             workers: members
                 .map(|member| describe(member, shards, &history.trends))

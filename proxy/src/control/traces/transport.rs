@@ -2,19 +2,16 @@
 
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
 use opentelemetry_http::hyper::HyperClient;
 use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig, WithTonicConfig};
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
+use rustls::{ClientConfig, RootCertStore, pki_types::CertificateDer};
 use tower::{BoxError, ServiceExt};
 
 use super::settings::{Protocol, Settings, Variable};
-use crate::{crypto::crypto_provider, mutex::lock};
+use crate::{config::pem, crypto::crypto_provider, mutex::lock};
 
 /// Why the last HTTP connection could not be made. The exporter itself says only "network error".
 pub(super) type ConnectError = Arc<Mutex<Option<String>>>;
@@ -69,8 +66,7 @@ fn tls(settings: &Settings) -> Result<ClientConfig> {
         .with_root_certificates(roots);
     let mut config = match (&settings.client_certificate, &settings.client_key) {
         (Some(chain), Some(key)) => {
-            let secret = PrivateKeyDer::from_pem_file(&key.value)
-                .ok()
+            let secret = pem::private_key(key.value.as_ref())
                 .with_context(|| format!("cannot read a PEM key from {}", key.name))?;
             builder
                 .with_client_auth_cert(certificates(chain)?, secret)
@@ -91,9 +87,5 @@ fn tls(settings: &Settings) -> Result<ClientConfig> {
 }
 
 fn certificates(file: &Variable) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Vec<_> = CertificateDer::pem_file_iter(&file.value)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read {}", file.name))?;
-    ensure!(!found.is_empty(), "{} holds no PEM certificate", file.name);
-    Ok(found)
+    pem::certificates(file.value.as_ref()).with_context(|| format!("cannot read {}", file.name))
 }

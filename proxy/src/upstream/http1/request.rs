@@ -20,6 +20,8 @@ pub(crate) type Encoded = Chain<Cursor<Vec<u8>>, Chunks>;
 pub(crate) struct Request {
     head: Vec<u8>,
     pub is_head_method: bool,
+    /// Such a request gives its length even if that is 0.
+    expects_body: bool,
     body: Chunks,
 }
 
@@ -32,6 +34,7 @@ impl Request {
         Self {
             head,
             is_head_method: method == Method::HEAD,
+            expects_body: matches!(*method, Method::POST | Method::PUT | Method::PATCH),
             body,
         }
     }
@@ -57,7 +60,7 @@ impl Request {
     }
 
     pub fn encode(mut self) -> Encoded {
-        if !self.body.is_empty() {
+        if self.expects_body || !self.body.is_empty() {
             let _ = write!(self.head, "content-length: {}\r\n", self.body.len());
         }
         self.head.extend_from_slice(b"\r\n");
