@@ -18,6 +18,7 @@ import openai
 from rig import engines, network
 from rig.servers import LOGS, Failure
 from runs import (
+    compare,
     full_decode,
     kv_events,
     modes,
@@ -72,6 +73,12 @@ RUNS = {
     },
     "upgrade": Run(rollouts.check_upgrade, BOTH_RELEASES),
     "new-weights": Run(rollouts.check_new_weights),
+    "compare": Run(partial(compare.check, "moriio-read")),
+    **{
+        f"compare-{mode}": Run(partial(compare.check, mode), ["rdma"] if mode == "mooncake" else [])
+        for mode in engines.MODES
+        if mode != "moriio-read"
+    },
     **{mode: Run(partial(modes.check_mode, mode), baseline_needs(mode)) for mode in engines.MODES},
     **{
         name: Run(partial(modes.check_sidecar, name), baseline_needs(mode))

@@ -1,7 +1,6 @@
 """What real clients make of a server: OpenAI's, Anthropic's and lm_eval."""
 
 import json
-import math
 import subprocess
 import tempfile
 from pathlib import Path
@@ -142,14 +141,3 @@ def ask(server: Server) -> dict[str, Any]:
         "token generate": ask_token_api(server),
         "lm_eval": ask_lm_eval(server),
     }
-
-
-def agree(got: Any, expected: Any) -> bool:
-    """Equal, but for the rounding that the make-up of a batch causes in log-probabilities."""
-    if isinstance(expected, float):
-        return math.isclose(got, expected, abs_tol=1e-3)
-    if isinstance(expected, dict):
-        return got.keys() == expected.keys() and all(agree(got[k], expected[k]) for k in expected)
-    if isinstance(expected, list):
-        return len(got) == len(expected) and all(map(agree, got, expected))
-    return bool(got == expected)

@@ -33,7 +33,7 @@ LISTEN_FLAGS = shlex.split(
 
 SERVE_FLAGS = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --block-size 32"
-    " --kv-cache-memory-bytes 400000000 --enable-scale-out --enable-tokenizer-info-endpoint"
+    " --kv-cache-memory-bytes 400000000 --enable-scale-out"
     " --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser pythonic"
     f" {os.environ.get('REAL_VLLM_FLAGS', '')}"
 )
@@ -94,6 +94,8 @@ def run_engine(
 ) -> Iterator[Server]:
     """Runs `vllm serve` in its own process group, all of which is stopped on the way out."""
     command = ["vllm", "serve", model, "--host", node.host, "--port", str(port)]
+    if model == MODEL:
+        command.append("--enable-tokenizer-info-endpoint")  # for lm_eval; Rust would refuse it
     log, parent = new_log(name), fork_server(release)
     job = {
         "command": [*command, *SERVE_FLAGS, *flags],

@@ -18,7 +18,10 @@ FIRST_PORT, PORTS_PER_WORKER, RPC_OFFSET = 22200, 20, 5
 PLAIN_PORT = 22090
 FIRST_MORIIO_PORT, MORIIO_PORTS_PER_START = 26000, 100
 PATIENCE = 600  # seconds, for what is sure to happen however busy the machine is
-FLAGS = f"--served-model-name {generated_model.NAME} --kv-cache-memory-bytes 64000000".split()
+FLAGS = shlex.split(
+    f"--served-model-name {generated_model.NAME} --kv-cache-memory-bytes 64000000"
+    " --tool-call-parser hermes"  # which the Rust frontend has too
+)
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,10 @@ class Worker:
 
 
 @contextlib.contextmanager
-def run_plain(
-    name: str, weights: int = 0, flags: Sequence[str] = (), env: Mapping[str, str] | None = None
-) -> Iterator[Server]:
+def run_plain(name: str, weights: int = 0, flags: Sequence[str] = ()) -> Iterator[Server]:
     """Yields a healthy engine without a connector."""
     model = str(generated_model.write(weights))
-    with engines.run_engine(name, PLAIN_PORT, [*FLAGS, *flags], env or {}, model=model) as server:
+    with engines.run_engine(name, PLAIN_PORT, [*FLAGS, *flags], {}, model=model) as server:
         server.wait_healthy(PATIENCE)
         yield server
 

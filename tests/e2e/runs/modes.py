@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypedDict
 
-from checks import abuse, apis, clients, restarts, sequences
+from checks import abuse, apis, clients, gist, restarts, sequences
 from rig import engines
 from rig.engines import RELEASE_SECONDS, BlocksHeld, check_released
 from rig.servers import HOME, LOGS, Failure, Server, run_server, wait_until
@@ -113,7 +113,7 @@ def check_clients(proxy: Server, decode: Server, baseline: Baseline) -> str:
     before = prompt_tokens(decode, "external_kv_transfer")
     got = clients.ask(proxy)
     for name, expected in baseline["clients"].items():
-        if not clients.agree(got[name], expected):
+        if not gist.agree(got[name], expected):
             raise Failure(f"{name} gave {got[name]!r}, but one server gives {expected!r}")
     transferred = prompt_tokens(decode, "external_kv_transfer") - before
     if not transferred:

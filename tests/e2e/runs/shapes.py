@@ -9,6 +9,7 @@ from rig.fleet import Fleet, Worker
 
 PREFILL, DECODE = Worker("prefill", 0), Worker("decode", 1)
 MORIIO = ("moriio-read", "moriio-write")
+SERIAL_BY_DEFAULT = ("nixl-push", "mooncake")
 ANY_RANK = ["--prefill-policy", "random", "--decode-policy", "random"]
 
 
@@ -34,9 +35,13 @@ def check_pair(fleet: Fleet, prefill: Worker, decode: Worker, proxy_flags: Seque
 def check_sizes(
     modes: Sequence[str], proxy_binary: str, more_flags: Sequence[str], *, dp: int = 1, tp: int = 1
 ) -> None:
+    pair = replace(PREFILL, dp=dp, tp=tp), replace(DECODE, dp=dp, tp=tp)
     for mode in modes:
-        fleet = Fleet(f"{mode}-dp{dp}-tp{tp}", mode, proxy_binary)
-        check_pair(fleet, replace(PREFILL, dp=dp, tp=tp), replace(DECODE, dp=dp, tp=tp), more_flags)
+        name = f"{mode}-dp{dp}-tp{tp}"
+        check_pair(Fleet(name, mode, proxy_binary), *pair, more_flags)
+        if mode in SERIAL_BY_DEFAULT:
+            flags = ["--write-order", "concurrent", *more_flags]
+            check_pair(Fleet(f"{name}-concurrent", mode, proxy_binary), *pair, flags)
 
 
 def check_unequal_tp(proxy_binary: str, more_flags: Sequence[str]) -> None:
@@ -64,6 +69,7 @@ def check_two_nodes(proxy_binary: str, more_flags: Sequence[str]) -> None:
 
 
 def check_rust_frontend(proxy_binary: str, more_flags: Sequence[str]) -> None:
-    env = {"VLLM_USE_RUST_FRONTEND": "1"}
+    # Unlike "auto", "1" fails rather than fall back to Python. Rust cannot store responses.
+    env = {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "0"}
     fleet = Fleet("moriio-write-rust-frontend", "moriio-write", proxy_binary)
     check_pair(fleet, replace(PREFILL, dp=2, env=env), replace(DECODE, dp=2, env=env), more_flags)

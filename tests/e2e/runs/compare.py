@@ -1,0 +1,132 @@
+"""Sends generated requests through the proxy and to one plain engine, whose answers must agree."""
+
+import functools
+import http.client
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from checks import generator, gist, transfers
+from checks.generator import Case
+from rig import fleet
+from rig.servers import Failure, Server, new_log
+from runs.shapes import DECODE, PREFILL
+
+SEED = int(os.environ.get("REAL_VLLM_SEED", "1"))
+CLIENTS, HANG_SECONDS = 4, 120
+ENGINE_FLAGS = [
+    # Without these, vLLM refuses some members outright.
+    *["--reasoning-config", '{"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}'],
+    "--trust-request-chat-template",
+    # Or random weights fill their JSON with white space.
+    *["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}'],
+]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    gists: list[gist.Gist]
+    was_handed_off: bool
+
+
+def ask_once(server: Server, case: Case) -> tuple[gist.Gist, bool]:
+    try:
+        reply = server.send(case.path, case.body, HANG_SECONDS)
+    except TimeoutError:
+        return {"status": "hung"}, False
+    except http.client.IncompleteRead:
+        return gist.FAILED_STREAM, False
+    return gist.of(reply), "x-pdproxy-prefill" in reply.headers
+
+
+def ask(server: Server, case: Case) -> Outcome:
+    """The plainest cases and a fifth of the rest are sent twice, to find their prompt cached."""
+    is_repeated = len(case.chosen) == 1 or case.number % 5 == 0
+    answers = [ask_once(server, case) for _ in range(1 + is_repeated)]
+    return Outcome([answer for answer, _ in answers], was_handed_off=answers[0][1])
+
+
+def ask_all(server: Server, cases: Sequence[Case], engines: Sequence[Server]) -> list[Outcome]:
+    def ask_one(case: Case) -> Outcome:
+        outcome = ask(server, case)
+        is_suspect = any(one["status"] not in range(500) for one in outcome.gists)
+        if is_suspect and not all(engine.is_healthy() for engine in engines):
+            raise Failure(f"an engine died at or just before {case}")
+        return outcome
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        return list(pool.map(ask_one, cases))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A case, and what one server makes of it."""
+
+    case: Case
+    gists: list[gist.Gist]
+    # vLLM finds some flaws only once its stream has begun. Prefill's leg is no stream, so the proxy
+    # may answer with the 400 that one server gives to the same request without a stream.
+    may_be_refused: bool
+
+    def differences(self, outcome: Outcome) -> list[gist.Differences]:
+        if self.may_be_refused and all(one["status"] == 400 for one in outcome.gists):
+            return []
+        return list(filter(None, map(gist.differences, outcome.gists, self.gists)))
+
+
+def is_refused_late(plain: Server, case: Case, outcome: Outcome) -> bool:
+    whole = replace(case, body={**case.body, "stream": False, "stream_options": None})
+    return outcome.gists[0] == gist.FAILED_STREAM and ask_once(plain, whole)[0]["status"] == 400
+
+
+@functools.cache
+def references() -> list[Reference]:
+    with fleet.run_plain("compare-plain", flags=ENGINE_FLAGS) as plain:
+        cases = generator.cases(generator.schemas(plain), SEED)
+        found = [
+            Reference(case, outcome.gists, is_refused_late(plain, case, outcome))
+            for case, outcome in zip(cases, ask_all(plain, cases, [plain]), strict=True)
+        ]
+    statuses = Counter(reference.gists[0]["status"] for reference in found)
+    print(f"compare: one server answers {len(cases)} cases of seed {SEED} with {dict(statuses)}")
+    if statuses[200] < len(cases) / 2:
+        raise Failure("too few of the cases are valid requests")
+    return found
+
+
+def check_agreement(name: str, outcomes: Sequence[Outcome]) -> None:
+    """Prints the first difference of each kind, and logs them all with their whole requests."""
+    log, entries, kinds = new_log(f"{name}-differences"), [], set()
+    for reference, outcome in zip(references(), outcomes, strict=True):
+        if found := reference.differences(outcome):
+            case = reference.case
+            entries.append({"case": str(case), "proxy_then_plain": found, "body": case.body})
+            if (kind := (case.path, *found[0])) not in kinds:
+                print(f"{name}: {case}: (proxy, one server) is {str(found[0])[:300]}")
+            kinds.add(kind)
+    log.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    if entries:
+        raise Failure(f"{len(entries)} of {len(outcomes)} cases differ; see {log.name}")
+
+
+def check(mode: str, proxy_binary: str, more_flags: Sequence[str]) -> None:
+    cases = [reference.case for reference in references()]
+    with fleet.Fleet(f"compare-{mode}", mode, proxy_binary) as pair:
+        pair.launch([replace(one, flags=ENGINE_FLAGS) for one in (PREFILL, DECODE)], more_flags)
+        outcomes = ask_all(pair.proxy, cases, pair.servers())
+        served = [outcome for outcome in outcomes if outcome.gists[0]["status"] == 200]
+        handed_off = sum(outcome.was_handed_off for outcome in served)
+        tokens = transfers.transferred(pair)
+        report = f"{handed_off} of {len(served)} valid cases were handed off ({tokens} tokens)"
+        # A proxy that let decode serve everything would agree too.
+        if handed_off < 0.8 * len(served) or tokens < 32 * handed_off:
+            raise Failure(f"only {report}")
+        print(f"{pair.name}: {report}")
+        try:
+            print(f"{pair.name}: {transfers.check_released(pair)}")
+        finally:
+            check_agreement(pair.name, outcomes)
+    print(f"{pair.name}: all {len(cases)} cases agree")
