@@ -21,7 +21,7 @@ LEAST_LEAD = 0.01
 class Answer:
     text: str
     prompt_tokens: int
-    prefill: str | None  # HOST:PORT@RANK, as the proxy tells it
+    prefill: str | None
     decode: str | None
 
 
@@ -66,10 +66,7 @@ def ask(proxy: Server, text: str, right: Sequence[str], *, stream: bool, seconds
         reply = proxy.send(PATH, {**body(text), **members}, seconds)
     except TimeoutError as error:
         raise Failure(f"a request hung for {seconds} s") from error
-    prefill, decode = (
-        reply.headers.get(f"x-pdproxy-{role}", "").partition(";")[0] or None
-        for role in ("prefill", "decode")
-    )
+    prefill, decode = reply.slot("prefill"), reply.slot("decode")
     route = f"a request through {prefill} and {decode}"
     events = [line[6:] for line in reply.text.splitlines() if line.startswith("data: ")]
     if reply.status != 200 or (stream and events[-1:] != ["[DONE]"]):

@@ -36,12 +36,15 @@ class Load:
         for client in filter(Future.done, self.clients):
             client.result()
 
-    def wait_for(self, condition: Callable[[], bool], what: str) -> None:
+    def wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
         def holds() -> bool:
             self.raise_any_failure()
             return condition()
 
-        if not wait_until(holds, PATIENCE):
+        return wait_until(holds, seconds)
+
+    def wait_for(self, condition: Callable[[], bool], what: str) -> None:
+        if not self.wait_until(condition, PATIENCE):
             raise Failure(f"gave up waiting for {what}")
 
     def wait_for_more(self, count: int) -> None:

@@ -31,10 +31,10 @@ def check_transferred(fleet: Fleet, answers: Sequence[Answer], before: int = 0) 
     return report
 
 
-def check_released(fleet: Fleet) -> str:
+def check_released(fleet: Fleet, seconds: int = RELEASE_SECONDS) -> str:
     def holders() -> list[str]:
         return [one.address for one in fleet.servers() if one.metric("kv_cache_usage_perc")]
 
-    if not wait_until(lambda: not holders(), RELEASE_SECONDS):
-        raise Failure(f"KV blocks are still held after {RELEASE_SECONDS} s by {holders()}")
+    if not wait_until(lambda: not holders(), seconds):
+        raise Failure(f"KV blocks are still held after {seconds} s by {holders()}")
     return "KV usage is back to 0"

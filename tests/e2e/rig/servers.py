@@ -64,6 +64,11 @@ class Reply:
     headers: Message
     text: str
 
+    def slot(self, role: str) -> str | None:
+        """HOST:PORT@RANK of the leg for this role, if the proxy says that it sent one."""
+        slot = self.headers.get(f"x-pdproxy-{role}", "none").partition(";")[0]
+        return None if slot == "none" else slot
+
 
 @dataclass(frozen=True)
 class Server:

@@ -11,12 +11,14 @@ from dataclasses import dataclass, replace
 
 from checks import generator, gist, transfers
 from checks.generator import Case
-from rig import fleet
+from rig import engines, fleet
 from rig.servers import Failure, Server, new_log
 from runs.shapes import DECODE, PREFILL
 
 SEED = int(os.environ.get("REAL_VLLM_SEED", "1"))
 CLIENTS, HANG_SECONDS = 4, 120
+# When only one leg is refused, the other's blocks may be kept for the hold.
+RELEASE_SECONDS = engines.HOLD_SECONDS + transfers.RELEASE_SECONDS
 ENGINE_FLAGS = [
     # Without these, vLLM refuses some members outright.
     *["--reasoning-config", '{"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}'],
@@ -39,7 +41,7 @@ def ask_once(server: Server, case: Case) -> tuple[gist.Gist, bool]:
         return {"status": "hung"}, False
     except http.client.IncompleteRead:
         return gist.FAILED_STREAM, False
-    return gist.of(reply), "x-pdproxy-prefill" in reply.headers
+    return gist.of(reply), reply.slot("prefill") is not None
 
 
 def ask(server: Server, case: Case) -> Outcome:
@@ -49,11 +51,11 @@ def ask(server: Server, case: Case) -> Outcome:
     return Outcome([answer for answer, _ in answers], was_handed_off=answers[0][1])
 
 
-def ask_all(server: Server, cases: Sequence[Case], engines: Sequence[Server]) -> list[Outcome]:
+def ask_all(server: Server, cases: Sequence[Case], workers: Sequence[Server]) -> list[Outcome]:
     def ask_one(case: Case) -> Outcome:
         outcome = ask(server, case)
         is_suspect = any(one["status"] not in range(500) for one in outcome.gists)
-        if is_suspect and not all(engine.is_healthy() for engine in engines):
+        if is_suspect and not all(worker.is_healthy() for worker in workers):
             raise Failure(f"an engine died at or just before {case}")
         return outcome
 
@@ -126,7 +128,10 @@ def check(mode: str, proxy_binary: str, more_flags: Sequence[str]) -> None:
             raise Failure(f"only {report}")
         print(f"{pair.name}: {report}")
         try:
-            print(f"{pair.name}: {transfers.check_released(pair)}")
+            print(f"{pair.name}: {transfers.check_released(pair, RELEASE_SECONDS)}")
+        except Failure as failure:
+            print(f"{pair.name}: {failure}")  # a difference would take its place
+            raise
         finally:
             check_agreement(pair.name, outcomes)
     print(f"{pair.name}: all {len(cases)} cases agree")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from checks import greedy, load, transfers
 from rig import engines
 from rig.fleet import Fleet, Worker
-from rig.servers import Failure, wait_until
+from rig.servers import Failure
 from runs.shapes import ANY_RANK, MORIIO
 
 HEALTHY = Worker("prefill", 0), Worker("decode", 1), Worker("decode", 2)
@@ -46,7 +46,8 @@ def check_mode(fleet: Fleet, kind: Kind, proxy_flags: Sequence[str]) -> None:
             clients.wait_for_more(load.CLIENTS)
             fleet.add(kind.worker)
             clients.wait_for(lambda: bool(fleet.entries(kind.worker)), "the odd worker's entry")
-            wait_until(lambda: bool(reason(fleet, kind.worker)), VERDICT_SECONDS)
+            # Without a verdict the run goes on, to show what harm the worker does.
+            clients.wait_until(lambda: bool(reason(fleet, kind.worker)), VERDICT_SECONDS)
             clients.wait_for_more(REQUESTS)
         if dead := [engine.log for engine in fleet.servers() if not engine.is_healthy()]:
             raise Failure(f"an engine has died; see {dead[0]}")
