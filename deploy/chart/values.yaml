@@ -25,8 +25,7 @@ hints: true
 # on the other nodes look after their own workers. Set it if you have more than 32 nodes.
 routingNodeSelector: {}
 
-# Also open the client and metrics ports on 127.0.0.1, where `kubectl port-forward` connects. Any
-# process on a node's host network can then use that node's administrative routes without a key.
+# Also open the client and metrics ports on 127.0.0.1, where `kubectl port-forward` connects.
 listenOnLoopback: true
 
 # More networks from which workers may register, as CIDR blocks. A registered worker is sent prompts
@@ -65,6 +64,10 @@ logFormat: json
 extraArgs: []
 # The name of a Secret whose entries become environment variables, such as PDPROXY_API_KEY.
 envFromSecret: ""
+# The name of a Secret with the entries PDPROXY_ADMIN_API_KEY and peer-key. If this is empty, the chart
+# makes one and keeps it across upgrades. Set it if your tool renders the chart without a cluster, or
+# each render has new keys.
+keysSecret: ""
 # The name of a Secret whose entry tenants.toml describes the tenants. A change to it needs no restart.
 tenantsSecret: ""
 

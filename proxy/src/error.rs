@@ -206,6 +206,11 @@ impl Fault {
         self == Self::Unreachable(io::ErrorKind::ConnectionRefused)
     }
 
+    /// Whether the worker is not stalled: it has answered, or is gone.
+    pub fn is_prompt_answer(self) -> bool {
+        matches!(self, Self::Status(_)) || self.is_refusal()
+    }
+
     /// Whether the worker turned the leg away, as vLLM does with a full queue or a paused engine.
     pub fn is_busy(self) -> bool {
         matches!(
@@ -289,6 +294,8 @@ pub(crate) enum Outcome {
     WorkerError,
     Timeout,
     Aborted,
+    /// The engine ended the generation early, as it does when it is put to sleep.
+    EngineAborted,
 }
 
 impl Outcome {
@@ -305,7 +312,10 @@ impl Outcome {
 
     /// The client did nothing wrong, and still got no answer.
     pub fn is_our_failure(self) -> bool {
-        !matches!(self, Self::Ok | Self::ClientError | Self::Aborted)
+        !matches!(
+            self,
+            Self::Ok | Self::ClientError | Self::Aborted | Self::EngineAborted
+        )
     }
 
     pub fn label(self) -> &'static str {
@@ -317,6 +327,7 @@ impl Outcome {
             Self::WorkerError => "worker_error",
             Self::Timeout => "timeout",
             Self::Aborted => "aborted",
+            Self::EngineAborted => "engine_aborted",
         }
     }
 }

@@ -298,3 +298,55 @@ async fn an_engine_adds_itself_only_from_a_network_in_admin_allow() {
     assert_eq!(add_from([10, 9, 0, 1], &[]).await.status, 200);
     until_state(&proxy, &engine, "healthy").await;
 }
+
+/// Makes a certificate and its key as most people do.
+async fn openssl(folder: &std::path::Path, flags: &str) {
+    let mut openssl = command(&format!(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=worker -out cert -keyout key {flags}"
+    ));
+    openssl.current_dir(folder);
+    run(openssl, "").await;
+}
+
+#[tokio::test]
+async fn a_certificate_from_openssl_req_is_its_own_authority_also_in_a_bundle_with_byte_order_marks()
+ {
+    if !has_programs(&["openssl"]) {
+        return;
+    }
+    let (mut identity, other) = (Identity::new(), Identity::new());
+    openssl(identity.folder.path(), "-nodes").await;
+    identity.serve_from_files();
+    let text = |identity: &Identity| fs::read_to_string(identity.path("cert")).unwrap();
+    let bundle = format!("\u{feff}{}\u{feff}{}", text(&identity), text(&other));
+    let bundle = file_with(bundle.replace('\n', "\r\n"));
+    let flags = format!("--worker-tls --worker-ca-path {}", bundle.path().display());
+    for workers in [identity.workers(), other.workers()] {
+        let cluster = Cluster::launch(binary(), workers, &flags)
+            .await
+            .ready()
+            .await;
+        cluster.assert_serves(Api::Chat, true).await;
+    }
+
+    let flags = format!("--worker-tls --worker-ca-path {}", other.path("cert"));
+    let strangers = Cluster::launch(binary(), identity.workers(), &flags).await;
+    strangers.proxy.process.logs("is not ready yet").await;
+    assert_eq!(strangers.proxy.metric("pdproxy_worker_healthy").await, 0.0);
+}
+
+#[tokio::test]
+async fn an_encrypted_key_is_refused_as_such() {
+    if !has_programs(&["openssl"]) {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    openssl(folder.path(), "-passout pass:secret").await;
+    let flags = format!(
+        "--tls-cert-path {0}/cert --tls-key-path {0}/key --kv-events-bytes 256Mi",
+        folder.path().display()
+    );
+    let mut proxy = Proxy::spawn(binary(), Ports::free(), &flags);
+    assert!(!proxy.process.exit().await.success());
+    assert!(proxy.process.log().contains("the key is encrypted"));
+}

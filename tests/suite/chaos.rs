@@ -6,9 +6,13 @@ use pdproxy_testkit::chaos::{MANY_CLIENTS, Scenario, run};
 
 use crate::support::*;
 
-async fn survive(mode: Mode) {
+fn proxy_with(flags: &str) -> impl Fn() -> Command {
+    move || command(&format!("{BINARY} {flags}"))
+}
+
+async fn survive(mode: Mode, flags: &str) {
     let tally = run(
-        || Command::new(BINARY),
+        proxy_with(flags),
         Scenario::Kills,
         mode,
         MANY_CLIENTS,
@@ -33,37 +37,33 @@ async fn survive(mode: Mode) {
 
 #[tokio::test]
 async fn read_survives_chaos() {
-    survive(Mode::Read).await;
+    survive(Mode::Read, "").await;
 }
 
 #[tokio::test]
 async fn write_survives_chaos() {
-    survive(Mode::Write).await;
+    survive(Mode::Write, "").await;
 }
 
 #[tokio::test]
 async fn nixl_pull_survives_chaos() {
-    survive(Mode::NixlPull).await;
+    survive(Mode::NixlPull, "").await;
 }
 
 #[tokio::test]
 async fn nixl_push_survives_chaos() {
-    survive(Mode::NixlPush).await;
+    survive(Mode::NixlPush, "").await;
 }
 
 #[tokio::test]
-async fn mooncake_survives_chaos() {
-    survive(Mode::Mooncake).await;
+async fn mooncake_survives_chaos_with_concurrent_legs() {
+    survive(Mode::Mooncake, "--write-order concurrent").await;
 }
 
 /// The other APIs are not resumed, and get three requests for every two of these.
 #[tokio::test]
 async fn resuming_spares_most_broken_streams_their_error() {
-    let proxy = || {
-        let mut command = Command::new(BINARY);
-        command.arg("--resume-streams");
-        command
-    };
+    let proxy = proxy_with("--resume-streams");
     // A resume has one deadline for several round trips, so those must stay short on a busy machine.
     let clients = MANY_CLIENTS / 6;
     let tally = run(proxy, Scenario::Kills, Mode::Write, clients, 10_000, 1).await;
@@ -76,12 +76,11 @@ async fn resuming_spares_most_broken_streams_their_error() {
     );
 }
 
-#[tokio::test]
-async fn write_survives_chaos_with_a_roll_out_and_a_takeover() {
+async fn survive_day_two(mode: Mode) {
     let tally = run(
-        || Command::new(BINARY),
+        proxy_with(""),
         Scenario::DayTwo,
-        Mode::Write,
+        mode,
         MANY_CLIENTS,
         1000,
         1,
@@ -91,11 +90,23 @@ async fn write_survives_chaos_with_a_roll_out_and_a_takeover() {
         tally["right answer"] * 2 > tally.values().sum(),
         "{tally:?}"
     );
-    for event in [
-        "(versions rolled out)",
-        "(takeovers)",
-        "(restarts at an old port)",
+    for (event, count) in [
+        ("(versions rolled out)", 1),
+        ("(takeovers)", 1),
+        ("(restarts at an old port)", 1),
+        ("(stalls)", 1),
+        ("(odd workers)", 4),
     ] {
-        assert_eq!(tally[event], 1, "{tally:?}");
+        assert_eq!(tally[event], count, "{tally:?}");
     }
+}
+
+#[tokio::test]
+async fn read_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover() {
+    survive_day_two(Mode::Read).await;
+}
+
+#[tokio::test]
+async fn write_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover() {
+    survive_day_two(Mode::Write).await;
 }

@@ -40,9 +40,9 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
                       xdpInterface=eth0,alsoAllowToRegister[0]=10.244.0.0/16,extraArgs[0]=--access-log";
     let some_nodes = "--set routingNodeSelector.routes=true,routingNodeSelector.zone=1";
     for (settings, objects) in [
-        (everything, 7),
-        ("--set connector=nixl,ebpf=off", 5),
-        (some_nodes, 6),
+        (everything, 8),
+        ("--set connector=nixl,ebpf=off,keysSecret=own", 5),
+        (some_nodes, 7),
     ] {
         let applied = api
             .kubectl(

@@ -40,10 +40,12 @@ async fn a_drain_at_one_daemon_moves_the_streams_of_another() {
             .collect(),
     );
     let peers = [free_ports(1), free_ports(1)].map(|port| format!("127.0.0.1:{port}"));
+    let key = file_with("shared-key");
     let flags = |own| {
         format!(
-            "{} --resume-streams --peer-address {own} --peers {}",
+            "{} --resume-streams --peer-address {own} --peer-key-file {} --peers {}",
             workers.flags(),
+            key.path().display(),
             peers.join(" ")
         )
     };
@@ -109,11 +111,24 @@ async fn the_example_workers_hook_returns_once_their_streams_have_moved() {
     if !has_programs(&["helm", "curl"]) {
         return;
     }
-    let cluster = cluster(Mode::Write, &[""], &[SLOW, ""], "--resume-streams").await;
+    let cluster = cluster(
+        Mode::Write,
+        &[""],
+        &[SLOW, ""],
+        "--resume-streams --admin-api-key made-by-the-chart",
+    )
+    .await;
     let (proxy, fast) = (&cluster.proxy, path_of(&cluster.decode[1]));
-    edit(proxy, &format!("POST {fast}/drain"), Value::Null).await;
+    let as_admin = async |action| {
+        let (line, key) = (
+            format!("POST {fast}/{action}"),
+            [("x-api-key", "made-by-the-chart")],
+        );
+        assert_eq!(proxy.send(&line, &key, "").await.status, 200);
+    };
+    as_admin("drain").await;
     let streams = open_streams(proxy, 2).await;
-    edit(proxy, &format!("POST {fast}/undrain"), Value::Null).await;
+    as_admin("undrain").await;
 
     let port = proxy.ports.clients.port();
     let settings = format!("--set exampleWorkers.enabled=true,ports.clients={port}");
@@ -122,7 +137,8 @@ async fn the_example_workers_hook_returns_once_their_streams_have_moved() {
     let (hook, _) = hook.split_once("      ports:").unwrap();
     let worker = cluster.decode[0].config.address();
     let mut bash = command("bash");
-    bash.env("HOST_IP", worker.ip().to_string());
+    bash.env("HOST_IP", worker.ip().to_string())
+        .env("ADMIN_KEY", "made-by-the-chart");
     let hook = hook.replace(":8200/", &format!(":{}/", worker.port()));
     run(bash, &hook).await;
     assert_eq!(entry_of(proxy, &cluster.decode[0]).await["may_stop"], true);

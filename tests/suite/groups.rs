@@ -58,24 +58,21 @@ async fn workers_pair_only_with_the_same_root() {
 }
 
 #[tokio::test]
-async fn one_model_under_two_paths_is_paired_with_a_warning_that_naming_a_group_ends() {
-    let cluster = cluster(Mode::Write, &["--root /a"], &["--root /b"], "").await;
-    cluster.assert_serves(Api::Chat, true).await;
-    cluster
-        .proxy
-        .process
-        .logs("so it is paired across roots")
-        .await;
+async fn two_paths_pair_if_fingerprints_agree_or_else_once_one_group_is_named() {
+    let (prefill, decode) = (["--root /a"], ["--root /b"]);
+    let agreeing = cluster(Mode::Write, &prefill, &decode, "").await;
+    agreeing.assert_serves(Api::Chat, true).await;
+    assert_eq!(agreeing.proxy.metric("pdproxy_worker_warnings").await, 0.0);
+
+    let cluster = cluster(Mode::Write, &prefill, &decode, "--no-weights-probe").await;
+    let refusal = cluster.complete(true).await.error(503).await;
+    assert!(refusal.contains("name one group for both"), "{refusal}");
     for sim in cluster.workers() {
-        edit(
-            &cluster.proxy,
-            &format!("PATCH {}", path_of(sim)),
-            json!({"group": "one"}),
-        )
-        .await;
+        let line = format!("PATCH {}", path_of(sim));
+        edit(&cluster.proxy, &line, json!({"group": "one"})).await;
+        assert_eq!(sim.observed().probes.get(), 0);
     }
     cluster.assert_serves(Api::Chat, true).await;
-    assert_eq!(cluster.proxy.metric("pdproxy_worker_warnings").await, 0.0);
 }
 
 #[tokio::test]

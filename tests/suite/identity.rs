@@ -3,7 +3,9 @@
 use std::{fs, sync::Arc};
 
 use rustls::{
-    ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, pki_types::PrivateKeyDer,
+    ClientConfig, RootCertStore, ServerConfig,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
 
@@ -56,6 +58,19 @@ impl Identity {
             strict_server: strict_server.into(),
             client: client.into(),
         }
+    }
+
+    /// Has `server` present what is now in the files.
+    pub fn serve_from_files(&mut self) {
+        let chain = vec![CertificateDer::from_pem_file(self.path("cert")).unwrap()];
+        let key = PrivateKeyDer::from_pem_file(self.path("key")).unwrap();
+        let builder = ServerConfig::builder_with_provider(self.server.crypto_provider().clone());
+        let builder = builder.with_safe_default_protocol_versions().unwrap();
+        self.server = builder
+            .with_no_client_auth()
+            .with_single_cert(chain, key)
+            .unwrap()
+            .into();
     }
 
     pub fn path(&self, name: &str) -> String {

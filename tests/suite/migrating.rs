@@ -217,10 +217,11 @@ async fn flags_come_from_the_environment_unless_they_are_given() {
 }
 
 #[tokio::test]
-async fn cors_allows_any_origin_or_only_those_listed() {
+async fn cors_allows_only_the_origins_that_are_listed() {
     let page = ("origin", "https://page.example");
     for (flags, allowed) in [
-        ("", Some("*")),
+        ("", None),
+        ("--cors-allowed-origins *", Some("*")),
         (
             "--cors-allowed-origins https://a.example https://page.example",
             Some(page.1),

@@ -2,6 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use tempfile::NamedTempFile;
+
 use crate::support::*;
 
 const CONNECTED: &str = "pdproxy_peers_connected";
@@ -15,10 +17,20 @@ pub struct Fleet {
     pub decode: Vec<Sim>,
     flags: String,
     pub peers: [SocketAddr; 3],
+    _key: Option<NamedTempFile>,
 }
 
 impl Fleet {
     pub fn new(flags: &str) -> Self {
+        let key = file_with("shared-key\n");
+        let flags = format!("--peer-key-file {} {flags}", key.path().display());
+        Self {
+            _key: Some(key),
+            ..Self::without_key(&flags)
+        }
+    }
+
+    fn without_key(flags: &str) -> Self {
         let quiet = "--disable-log-stats";
         let decode = format!("{quiet} --step-ms 5");
         let layout = Layout::new(Mode::NixlPull, &[quiet; 4], &[&decode]);
@@ -30,6 +42,7 @@ impl Fleet {
             decode,
             flags,
             peers,
+            _key: None,
         }
     }
 
@@ -238,7 +251,7 @@ async fn prefixes_and_sessions_survive_one_takeover_after_another() {
 
 #[tokio::test]
 async fn only_members_that_send_version_1_are_heard() {
-    let fleet = Fleet::new("");
+    let fleet = Fleet::without_key("");
     let (daemon, address) = (fleet.daemon(0).await, fleet.peers[0]);
     let refused = |reason| format!("pdproxy_peer_connections_refused_total reason={reason}");
 
@@ -269,7 +282,7 @@ async fn libzmq_exchanges_hints_that_hold_no_text_and_a_load_that_is_not_repeate
     let Some(mut python) = script("zmq_peer") else {
         return;
     };
-    let fleet = Fleet::new(&format!("{STICKY} --prefill-policy cache_aware"));
+    let fleet = Fleet::without_key(&format!("{STICKY} --prefill-policy cache_aware"));
     let daemon = fleet.daemon(0).await;
     python.args([fleet.peers[1], fleet.peers[0]].map(|address| address.to_string()));
     let python = Process::start(python);
@@ -300,4 +313,36 @@ async fn flags_that_could_exchange_no_hints_are_refused() {
         assert!(!proxy.process.exit().await.success());
         proxy.process.logs(message).await;
     }
+}
+
+#[tokio::test]
+async fn a_daemon_without_the_fleets_key_is_refused() {
+    let (fleet, other_key) = (Fleet::new(""), file_with("another-key"));
+    let daemon = fleet.daemon(0).await;
+    let flags = format!(
+        "{} --peer-key-file {}",
+        fleet.peer_flags(1),
+        other_key.path().display()
+    );
+    let stranger = fleet.start(Ports::free(), &flags).await;
+    drain_by_api(&stranger, &fleet.prefill[0]).await;
+    daemon
+        .process
+        .logs("not signed with the key in --peer-key-file")
+        .await;
+    assert_eq!(daemon.metric(CONNECTED).await, 0.0);
+    assert_eq!(
+        entry_of(&daemon, &fleet.prefill[0]).await["state"],
+        "healthy"
+    );
+}
+
+#[tokio::test]
+async fn without_a_key_hints_guide_routing_but_change_no_setting() {
+    let fleet = Fleet::without_key("");
+    let (a, b) = fleet.two_daemons().await;
+    a.process.logs("without --peer-key-file, drains").await;
+    drain_by_api(&a, &fleet.prefill[0]).await;
+    until_heard(&a, &b).await;
+    assert_eq!(entry_of(&b, &fleet.prefill[0]).await["state"], "healthy");
 }

@@ -153,10 +153,11 @@ async fn other_routes_go_to_one_worker_with_their_body_untouched() {
     }
 
     let form = [("content-type", "multipart/form-data; boundary=x")];
+    let sound = b"--x\r\ncontent-disposition: form-data; name=file\r\n\r\n\xff\r\n--x--\r\n";
     assert_eq!(
         cluster
             .proxy
-            .send("POST /v1/audio/transcriptions", &form, &b"--x\r\n\xff"[..])
+            .send("POST /v1/audio/transcriptions", &form, &sound[..])
             .await
             .status,
         200
@@ -164,7 +165,7 @@ async fn other_routes_go_to_one_worker_with_their_body_untouched() {
     let upload = last_leg(&cluster.decode[0]);
     assert_eq!(
         (upload.header("content-type"), &upload.body[..]),
-        (Some(form[0].1), &b"--x\r\n\xff"[..])
+        (Some(form[0].1), &sound[..])
     );
 }
 

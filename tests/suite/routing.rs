@@ -134,17 +134,28 @@ async fn sessions_come_from_headers_or_the_body_and_can_be_finished() {
         let slots = |placements: [(String, String); 2]| placements.map(|(slot, _)| slot);
         let home = slots(ask(&[("x-session-id", "a b"), ("x-user-id", "other")], None).await);
         for name in [
+            "x-claude-code-session-id",
+            "x-session-affinity",
+            "session-id",
+            "session_id",
             "x-user-id",
             "x-tenant-id",
-            "x-correlation-id",
-            "x-request-id",
-            "x-trace-id",
         ] {
             assert_eq!(
                 slots(ask(&[(name, "a b")], Some(("user", json!("other")))).await),
                 home,
                 "{policy} {name}"
             );
+        }
+        // An id of one request counts only if nothing names a session.
+        for name in ["x-correlation-id", "x-request-id", "x-trace-id"] {
+            assert_eq!(
+                slots(ask(&[(name, "a b")], None).await),
+                home,
+                "{policy} {name}"
+            );
+            let named = ask(&[(name, "other")], Some(("prompt_cache_key", json!("a b")))).await;
+            assert_eq!(slots(named), home, "{policy} {name}");
         }
         for member in [
             ("session_params", json!({"session_id": "a b"})),

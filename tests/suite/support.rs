@@ -316,3 +316,17 @@ pub fn script(name: &str) -> Option<Command> {
     command.arg(in_repository(&format!("tests/python/{name}.py")));
     Some(command)
 }
+
+/// A file that lasts as long as its handle.
+pub fn file_with(content: impl AsRef<[u8]>) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(file.path(), content).unwrap();
+    file
+}
+
+/// `body` with more members.
+pub fn with(mut body: Value, more: Value) -> Value {
+    let members = body.as_object_mut().unwrap();
+    members.extend(more.as_object().unwrap().clone());
+    body
+}

@@ -38,7 +38,7 @@ impl TenantsFile {
     }
 }
 
-async fn ask_as(proxy: &Proxy, key: &str, api: Api, body: &Value) -> Reply {
+pub async fn ask_as(proxy: &Proxy, key: &str, api: Api, body: &Value) -> Reply {
     let (line, bearer) = (format!("POST {}", api.path()), format!("Bearer {key}"));
     proxy
         .send(&line, &[("authorization", &bearer)], body.to_string())
@@ -211,10 +211,9 @@ async fn workers_get_the_tenants_priority_reversed_whatever_the_client_says() {
 }
 
 #[tokio::test]
-async fn with_salts_no_tenant_can_reach_anothers_cache() {
+async fn no_tenant_can_reach_anothers_cache() {
     let file = TenantsFile::new(TWO);
-    let flags = format!("{} --tenant-cache-salt", file.flag());
-    let cluster = routed(Mode::NixlPull, &[CACHE], &[""], &flags).await;
+    let cluster = routed(Mode::NixlPull, &[CACHE], &[""], &file.flag()).await;
     let ask = async |key, salt: Value| {
         let body = json!({"prompt": "a secret ".repeat(500), "cache_salt": salt});
         let reply = ask_as(&cluster.proxy, key, Api::Completions, &body).await;

@@ -24,3 +24,7 @@ labels:
   {{- include "pdproxy.selector" . | nindent 2 }}
   app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{- define "pdproxy.keysSecret" -}}
+{{ .Values.keysSecret | default (printf "%s-keys" (include "pdproxy.name" .)) }}
+{{- end }}

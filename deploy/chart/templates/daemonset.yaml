@@ -128,6 +128,8 @@ spec:
             {{- else if ne (toString .Values.hints) "false" }}
             - name: PDPROXY_PEER_ADDRESS
               value: $(HOST_IP):{{ int .Values.ports.peers | default (add .Values.ports.metrics 321) }}
+            - name: PDPROXY_PEER_KEY_FILE
+              value: /etc/pdproxy/keys/peer-key
             {{- end }}
             - name: PDPROXY_LEASE_OWNER
               value: {{ include "pdproxy.name" . | quote }}
@@ -136,10 +138,14 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             - name: PDPROXY_PROMETHEUS_PORT
               value: {{ quote .Values.ports.metrics }}
-          {{- with .Values.envFromSecret }}
+          # Of two entries with one name, the later counts.
           envFrom:
+            {{- if not (contains "--admin-api-key" (toJson .Values.extraArgs)) }}
+            - secretRef: {name: {{ include "pdproxy.keysSecret" . | quote }}}
+            {{- end }}
+            {{- with .Values.envFromSecret }}
             - secretRef: {name: {{ quote . }}}
-          {{- end }}
+            {{- end }}
           {{- if $delay }}
           # Nodes go on sending connections to a deleted pod until they hear of it, so SIGTERM waits.
           lifecycle:
@@ -166,12 +172,16 @@ spec:
               {{- if ne $ebpf "off" }}
               add: [BPF, NET_ADMIN]
               {{- end }}
-      {{- with .Values.tenantsSecret }}
           volumeMounts:
+            - {name: keys, mountPath: /etc/pdproxy/keys, readOnly: true}
+            {{- if .Values.tenantsSecret }}
             - {name: tenants, mountPath: /etc/pdproxy/tenants, readOnly: true}
+            {{- end }}
       volumes:
+        - {name: keys, secret: {secretName: {{ include "pdproxy.keysSecret" . | quote }}}}
+        {{- with .Values.tenantsSecret }}
         - {name: tenants, secret: {secretName: {{ quote . }}}}
-      {{- end }}
+        {{- end }}
 {{- end }}
 {{- end }}
 

@@ -44,6 +44,12 @@ spec:
         - name: HOST_IP
           valueFrom: {fieldRef: {fieldPath: status.hostIP}}
         - {name: STARTS, value: /starts}
+        - name: ADMIN_KEY
+          valueFrom: {secretKeyRef: {name: {{ include "pdproxy.keysSecret" $ | quote }}, key: PDPROXY_ADMIN_API_KEY}}
+        {{- with $.Values.envFromSecret }}
+        - name: OWN_ADMIN_KEY
+          valueFrom: {secretKeyRef: {name: {{ quote . }}, key: PDPROXY_ADMIN_API_KEY, optional: true}}
+        {{- end }}
       {{- if $.Values.listenOnLoopback }}
       # This does what `pdproxy drain --move --wait` does, in an image that lacks that binary. Streams move only
       # if extraArgs has --resume-streams. Otherwise the hook waits for them to end.
@@ -55,7 +61,8 @@ spec:
               - -c
               - |
                 url="http://127.0.0.1:{{ $.Values.ports.clients }}/workers/$HOST_IP:{{ .http }}/drain?move=true"
-                while answer=$(curl --silent --fail --max-time 40 --request POST "$url"); do
+                key="x-api-key: ${OWN_ADMIN_KEY:-$ADMIN_KEY}"
+                while answer=$(curl --silent --fail --max-time 40 --header @- --request POST "$url" <<< "$key"); do
                   [[ $answer == *'"may_stop":true'* ]] && break
                   sleep 1
                 done

@@ -32,6 +32,8 @@ pub(crate) struct Changes<'a> {
     pub prompt_ids: Option<&'a str>,
     /// How many of those ids are output that the client already has.
     pub kept_tokens: u64,
+    /// Goes into the salt, so that the worker finds nothing that it cached before.
+    pub cache_epoch: Option<u64>,
 }
 
 type Change<'a> = (Key, Option<&'a str>);
@@ -111,6 +113,8 @@ impl JsonBody {
         if changes.is_tagged {
             members.push((Key::SessionId, None));
         }
+        let salt = self.salt_in(changes.cache_epoch);
+        members.extend(salt.as_deref().map(|salt| (Key::CacheSalt, Some(salt))));
         let params = (
             Key::KvTransferParams,
             params_with_ids.as_deref().or(changes.params),
@@ -140,6 +144,25 @@ impl JsonBody {
         };
         // That member would have hits reported as stores, which no removal ever follows.
         self.splice(&edit, changes.is_tagged.then_some(Key::KvCacheReportMode))
+    }
+
+    /// The leg of a request that uses an engine, but generates text in none of the five APIs.
+    pub fn other_leg(&self, cache_epoch: Option<u64>) -> Chunks {
+        let Some(salt) = self.salt_in(cache_epoch) else {
+            return self.sanitized();
+        };
+        let members = &[(Key::CacheSalt, Some(&*salt))];
+        self.splice(
+            &Edit {
+                members,
+                inner: None,
+            },
+            None,
+        )
+    }
+
+    fn salt_in(&self, cache_epoch: Option<u64>) -> Option<String> {
+        self.salt_within(&format!("epoch:{}", cache_epoch?))
     }
 
     fn has_extra_args(&self) -> bool {

@@ -47,6 +47,7 @@ keys! {
     BadWords = "bad_words",
     BestOf = "best_of",
     CacheSalt = "cache_salt",
+    ChatTemplate = "chat_template",
     EcTransferParams = "ec_transfer_params",
     Echo = "echo",
     ExtraArgs = "extra_args",

@@ -10,6 +10,8 @@ use super::{
 
 /// No more of a response's id is read. Even if it is all escapes, such an id is too long to look up.
 const MAX_RESPONSE_ID: usize = 8 << 10;
+/// A longer chat template is not read.
+const MAX_TEMPLATE: usize = 256 << 10;
 /// Only completions have a default limit.
 const DEFAULT_COMPLETION_TOKENS: u64 = 16;
 
@@ -32,10 +34,14 @@ pub(crate) enum DecodeOnlyReason {
     HoldEnded,
     CachedOnDecode,
     RemoteMedia,
+    UnlikePrompts,
+    UnlikeWorkers,
+    RecurrentState,
+    RoutedExperts,
 }
 
 impl DecodeOnlyReason {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 20] = [
         Self::SeveralChoices,
         Self::PromptList,
         Self::BeamSearch,
@@ -52,6 +58,10 @@ impl DecodeOnlyReason {
         Self::HoldEnded,
         Self::CachedOnDecode,
         Self::RemoteMedia,
+        Self::UnlikePrompts,
+        Self::UnlikeWorkers,
+        Self::RecurrentState,
+        Self::RoutedExperts,
     ];
 
     pub fn label(self) -> &'static str {
@@ -72,6 +82,10 @@ impl DecodeOnlyReason {
             Self::HoldEnded => "hold_ended",
             Self::CachedOnDecode => "cached_on_decode",
             Self::RemoteMedia => "remote_media",
+            Self::UnlikePrompts => "unlike_prompts",
+            Self::UnlikeWorkers => "unlike_workers",
+            Self::RecurrentState => "recurrent_state",
+            Self::RoutedExperts => "routed_experts",
         }
     }
 
@@ -93,6 +107,10 @@ impl DecodeOnlyReason {
             Self::HoldEnded => "a request that outlasted prefill's hold",
             Self::CachedOnDecode => "a prompt that decode has cached",
             Self::RemoteMedia => "a request with a media URL",
+            Self::UnlikePrompts => "a chat that two workers may render differently",
+            Self::UnlikeWorkers => "a request whose workers cannot exchange KV",
+            Self::RecurrentState => "a long answer from a model with recurrent state",
+            Self::RoutedExperts => "a request for the whole prompt's routed experts",
         }
     }
 }
@@ -111,6 +129,19 @@ impl JsonBody {
     /// Such a stream can be silent for as long as the model reasons.
     pub fn hides_reasoning(&self) -> bool {
         self.value(Key::IncludeReasoning) == Some(b"false")
+    }
+
+    /// Whether a worker that returns routed experts may leave out those of the prompt's start.
+    pub fn skips_routed_experts(&self, api: Api) -> bool {
+        self.is_on(api, Key::RoutedExpertsPromptStart)
+    }
+
+    /// Whether the client's own template asks for the date or the time.
+    fn has_timed_template(&self) -> bool {
+        self.value(Key::ChatTemplate).is_some_and(|template| {
+            template.len() > MAX_TEMPLATE
+                || memchr::memmem::find(template, b"strftime_now").is_some()
+        })
     }
 
     /// An id that is too long to be valid is cut short, and is still too long.
@@ -190,6 +221,8 @@ impl JsonBody {
         } else if self.contents.has_remote_media {
             // Each worker would fetch it, and they might get different pictures.
             Some(DecodeOnlyReason::RemoteMedia)
+        } else if self.has_timed_template() {
+            Some(DecodeOnlyReason::UnlikePrompts)
         } else if api == Api::Responses && may_run_tools {
             Some(DecodeOnlyReason::ServerTools)
         } else if api == Api::Messages && self.has_type(Key::ToolChoice, "tool") {

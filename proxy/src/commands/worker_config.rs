@@ -5,7 +5,12 @@
 //! A MoRI-IO worker also needs a handshake port that its peers have not seen, so that range moves
 //! from one start to the next.
 
-use std::{collections::HashMap, ops::Range, process::ExitCode, str::FromStr};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+    process::ExitCode,
+    str::FromStr,
+};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
@@ -42,12 +47,15 @@ pub(crate) struct Options {
     /// A number that grows by one at each restart of a worker, and chooses its handshake port [default: random, or 0 for a worker on several nodes]
     #[arg(long, value_name = "N")]
     start: Option<u64>,
-    /// The workers' defer_timeout, which must equal the proxy's flag of this name
+    /// The workers' defer_timeout, and the proxy's flag of this name
     #[arg(long, value_name = "SECS")]
     kv_hold_secs: Option<u32>,
     /// Print --kv-events-config instead, for any connector
     #[arg(long)]
     kv_events: bool,
+    /// Print the flags that the proxy needs for these workers instead
+    #[arg(long, conflicts_with = "kv_events")]
+    proxy_flags: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -105,10 +113,57 @@ impl FromStr for Instance {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    configure(options)?
-        .iter()
-        .for_each(|config| println!("{config}"));
+    let (configs, flags) = (configure(options)?, proxy_flags(options));
+    if options.proxy_flags {
+        println!("{}", flags.join(" "));
+    } else {
+        configs.iter().for_each(|config| println!("{config}"));
+    }
+    if !options.kv_events {
+        let mut notes = warnings(options);
+        if !options.proxy_flags && !flags.is_empty() {
+            notes.push(format!("start the proxy with {}", flags.join(" ")));
+        }
+        notes.iter().for_each(|note| eprintln!("note: {note}"));
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A registration gives neither an instance's other nodes nor its `defer_timeout`.
+fn proxy_flags(options: &Options) -> Vec<String> {
+    let instances = options.prefill.iter().chain(&options.decode);
+    let nodes = instances
+        .filter(|instance| instance.nodes.len() > 1)
+        .map(|instance| {
+            let others = instance.nodes[1..].iter().map(|node| format!(",{node}"));
+            format!(
+                "--moriio-nodes {}{}",
+                instance.http,
+                others.collect::<String>()
+            )
+        });
+    let hold = options
+        .kv_hold_secs
+        .map(|seconds| format!("--kv-hold-secs {seconds}"));
+    nodes.chain(hold).collect()
+}
+
+/// What depends on the model, which this command does not know.
+fn warnings(options: &Options) -> Vec<String> {
+    let instances = || options.prefill.iter().chain(&options.decode);
+    let tp_sizes: HashSet<_> = instances().map(|instance| instance.tp).collect();
+    let warnings = [
+        instances().any(|instance| instance.dp > 1).then_some(
+            "MoRI-IO's DP needs a model with experts; with a dense model the server hangs, so run one for each rank",
+        ),
+        (options.mode == Some(Mode::Read) && tp_sizes.len() > 1).then_some(
+            "READ between unequal TP sizes ends decode, unless the model has MLA or no more KV heads than the smaller size; the proxy makes such pairs only with --allow-unequal-tp",
+        ),
+        instances().any(|instance| instance.nodes.len() > 1).then_some(
+            "--moriio-nodes takes the further nodes to be headless; add the port of each that has an API server",
+        ),
+    ];
+    warnings.into_iter().flatten().map(str::to_owned).collect()
 }
 
 fn check(options: &Options) -> Result<()> {

@@ -59,12 +59,18 @@ pub(crate) struct Workers {
     /// The DP size that MoRI-IO instances are expected to register; any other size causes a warning
     #[arg(long, value_name = "N", value_parser = values::parallel_size)]
     pub moriio_dp_size: Option<u16>,
-    /// Order of the legs in MoRI-IO WRITE, NIXL push and Mooncake; `auto` is concurrent where that is safe
+    /// Order of the legs in MoRI-IO WRITE, NIXL push and Mooncake; `auto` is concurrent where the proxy can free decode after a failure
     #[arg(long, value_name = "ORDER", default_value = "auto", ignore_case = true)]
     pub write_order: WriteOrder,
     /// Pair MoRI-IO workers although one has restarted at its old handshake port, for a vLLM that copes with that
     #[arg(long)]
     pub allow_stale_pairs: bool,
+    /// Pair MoRI-IO READ workers whose TP sizes differ, which ends decode unless the model has MLA or no more KV heads than the smaller size
+    #[arg(long)]
+    pub allow_unequal_tp: bool,
+    /// Send workers no request to compare their weights, --dtype and chat templates
+    #[arg(long)]
+    pub no_weights_probe: bool,
     /// Treat every worker as this vLLM release, whatever its /version says
     #[arg(long, value_name = "VERSION")]
     pub assume_vllm_version: Option<VllmVersion>,

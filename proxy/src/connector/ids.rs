@@ -16,6 +16,8 @@ const OWN_BITS: u128 = (1 << 48) - 1;
 pub(crate) struct AttemptId(u128);
 
 impl AttemptId {
+    pub const ADDRESSES_START: &str = "___prefill_addr_";
+
     /// The id must be unpredictable, since whoever knows a transfer's id can release its blocks.
     pub fn random() -> Self {
         Self(rand::random()).of_request()
@@ -41,7 +43,7 @@ impl AttemptId {
     pub(super) fn with_addresses(self, prefill: &str, decode: &str) -> String {
         let digits = self.digits();
         [
-            "___prefill_addr_",
+            Self::ADDRESSES_START,
             prefill,
             "___decode_addr_",
             decode,
@@ -49,6 +51,11 @@ impl AttemptId {
             as_text(&digits),
         ]
         .concat()
+    }
+
+    /// Splits a leg's id into the addresses, if it has any, and the digits.
+    pub fn split(id: &str) -> (&str, &str) {
+        id.split_at(id.len().saturating_sub(32))
     }
 
     pub(super) fn transfer_id(self) -> TransferId {

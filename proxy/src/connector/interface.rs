@@ -75,12 +75,13 @@ impl Delivery {
     }
 
     pub fn order(self, prefill: &Slot, decode: &Slot, wanted: WriteOrder) -> Order {
-        // A WRITE decode leg whose prefill never runs keeps its blocks until it is sent `write_failed`.
-        let takes_write_failed =
-            decode.member.notifiable && prefill.member.capabilities.takes_notify_messages;
+        // A decode leg whose prefill never runs keeps its blocks, and only `write_failed` frees them.
+        let can_free_decode = self == Self::MoriioWrite
+            && decode.member.notifiable
+            && prefill.member.capabilities.takes_notify_messages;
         match (self, wanted) {
             (Self::MoriioRead | Self::AfterAnswer, _) | (_, WriteOrder::Serial) => Order::Serial,
-            (Self::MoriioWrite, WriteOrder::Auto) if !takes_write_failed => Order::Serial,
+            (_, WriteOrder::Auto) if !can_free_decode => Order::Serial,
             _ => Order::Concurrent,
         }
     }

@@ -1,7 +1,10 @@
 //! The NIXL connector. In pull mode, decode gets prefill's params unchanged. In push mode it needs
 //! only to know prefill's engine, so the legs can be concurrent once one answer has named that engine.
 
-use std::{collections::BTreeMap, fmt::Display};
+use std::{
+    collections::BTreeMap,
+    fmt::{Display, Write},
+};
 
 use serde_json::{Map, Value};
 
@@ -33,8 +36,16 @@ impl Connector for Nixl {
         }
     }
 
-    fn prefill_params(&self, _: &Pair) -> String {
-        r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null}"#.to_owned()
+    /// From vLLM 0.36, push pairs the legs by the transfer's id. Pull ignores it.
+    fn prefill_params(&self, pair: &Pair) -> String {
+        const PARAMS: &str = r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null"#;
+        let mut params = String::with_capacity(PARAMS.len() + 64);
+        let _ = write!(
+            params,
+            r#"{PARAMS},"transfer_id":"{}"}}"#,
+            pair.id.transfer_id()
+        );
+        params
     }
 
     fn read_answer(&self, pair: &Pair, answer: &[u8]) -> Result<Option<PrefillParams>, Fault> {
@@ -45,8 +56,13 @@ impl Connector for Nixl {
     }
 
     fn decode_params(&self, pair: &Pair, answer: Option<&PrefillParams>) -> Option<String> {
-        if let Some(params) = answer {
-            return params.as_json().map(str::to_owned);
+        let id = pair.id.transfer_id();
+        match answer {
+            Some(params) if is_push(params) => {
+                return Some(params.with(&[("transfer_id", &format_args!("\"{id}\""))]));
+            }
+            Some(params) => return params.as_json().map(str::to_owned),
+            None => {}
         }
         let mut params: Map<String, Value> = serde_json::from_str(pair.prefill.engine()?).ok()?;
         params.extend(
@@ -55,6 +71,7 @@ impl Connector for Nixl {
                 ("do_remote_decode", false.into()),
                 ("remote_request_id", self.request_id(pair).into()),
                 ("remote_prefill_cached_tokens", 0.into()),
+                ("transfer_id", id.to_string().into()),
             ]
             .map(|(key, value): (&str, Value)| (key.to_owned(), value)),
         );

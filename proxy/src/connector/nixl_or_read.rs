@@ -23,10 +23,8 @@ impl Connector for NixlOrRead {
         }
     }
 
-    /// NIXL ignores the transfer's id. MoRI-IO would make one up, which no `release` of ours names.
     fn prefill_params(&self, pair: &Pair) -> String {
-        let (nixl, id) = (Nixl.prefill_params(pair), pair.id.transfer_id());
-        format!(r#"{},"transfer_id":"{id}"}}"#, nixl.trim_end_matches('}'))
+        Nixl.prefill_params(pair)
     }
 
     fn read_answer(&self, pair: &Pair, answer: &[u8]) -> Result<Option<PrefillParams>, Fault> {

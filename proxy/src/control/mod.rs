@@ -4,15 +4,19 @@
 
 mod adoption;
 mod excerpt;
+mod fingerprints;
 pub(crate) mod instance;
+mod introduction;
 pub(crate) mod lifecycle;
 mod memory;
 mod model_checks;
+mod moriio_checks;
 pub(crate) mod node;
 pub(crate) mod probes;
 pub(crate) mod readiness;
 pub(crate) mod reload;
 mod reports;
+mod router_series;
 pub(crate) mod scrape;
 pub(crate) mod siblings;
 pub(crate) mod signals;

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
+use hyper::HeaderMap;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
@@ -24,11 +25,13 @@ pub(super) async fn run(config: &Config, fleet: &Fleet, upstream: &Upstream, wor
         let done = check.done.drop_guard();
         // `/tokenize` makes a worker look for the adapter as any request would, but runs no model.
         // Its answer does not matter, because the worker lists an adapter that it has found.
+        let headers = HeaderMap::new();
         let loads = check.adapters.iter().map(|adapter| {
             upstream.post(
                 worker,
                 "/tokenize",
                 json!({"model": adapter, "prompt": "a"}),
+                &headers,
             )
         });
         let _ = timeout(LOAD_TIMEOUT, join_all(loads)).await;

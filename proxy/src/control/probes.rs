@@ -1,25 +1,22 @@
-//! Probes each worker's health, and asks it for its version, ranks, models and engines.
+//! Probes each worker's health, and admits it once it has been introduced.
 //!
 //! A daemon probes its own workers all the time. It probes another daemon's workers only when it
 //! has a reason to doubt what that daemon reports.
 
-use std::{
-    collections::HashSet,
-    rc::Rc,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::future::join3;
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{info, warn};
+use tracing::info;
 
-use super::{model_checks, reports, sleep::SleepState, worker_metrics};
+use super::{
+    introduction::{Introducer, Learned},
+    model_checks, reports,
+    sleep::SleepState,
+};
 use crate::{
     config::Config,
-    connector,
-    error::{Deadline, Fault, LegError},
-    exchange::learn_models,
+    error::{Fault, LegError},
     fleet::{Fleet, HealthStatus, Worker},
     supervisor,
     upstream::Upstream,
@@ -27,36 +24,28 @@ use crate::{
 
 /// The pause between probes while a worker's health is in doubt, and the least between any two.
 const MIN_PAUSE: Duration = Duration::from_millis(250);
-/// LoRA adapters come and go while a worker runs.
-const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
-/// An instance can be scaled up while it runs, so a worker that lacks ranks is asked again.
-const RECOUNT_RANKS_AFTER: Duration = Duration::from_secs(5);
+/// A MoRI-IO worker that has been starting for this many intervals gets a warning.
+const SLOW_START: u32 = 120;
 
 /// Every sidecar probes the prefill workers that it uses, so each does that less often.
 const NAMED_WORKER_INTERVAL: Duration = Duration::from_secs(5);
 
-/// What a worker has told us since it last came up.
-#[derive(Default)]
-struct Learned {
-    version: bool,
-    models: Option<Instant>,
-    metrics: Option<Instant>,
-    lacks_ranks: bool,
-    /// The worker's count of restarts at the time.
-    restarts: u32,
-    /// A drain that lasts until a restart ends only once we know what the new process serves.
-    ends_drain: bool,
-}
-
 struct Prober {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
-    upstream: Upstream,
+    upstream: Rc<Upstream>,
+    introducer: Introducer,
 }
 
 /// Starts a task for every worker that joins the fleet.
 pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstream) {
+    let upstream = Rc::new(upstream);
     let prober = Rc::new(Prober {
+        introducer: Introducer {
+            config: config.clone(),
+            fleet: fleet.clone(),
+            upstream: upstream.clone(),
+        },
         config,
         fleet,
         upstream,
@@ -106,7 +95,7 @@ impl Prober {
     async fn probe_forever(&self, worker: &Arc<Worker>, needs_engines: bool) {
         let checks = &self.config.health;
         let mut learned = Learned::default();
-        let mut last_fault = None;
+        let (began, mut last_fault) = (Instant::now(), None);
         let mut sleep_state = SleepState::default();
         let needs_first_probe = worker.is_orphan() && worker.health() == HealthStatus::Starting;
         if worker.is_remote() && !needs_first_probe {
@@ -116,18 +105,22 @@ impl Prober {
             let result = self.probe_with_sleep(worker, &mut sleep_state).await;
             let probe = result.as_ref().map_err(|error| error.fault).copied();
             if !worker.is_remote() || worker.is_orphan() {
-                self.learn(worker, probe, &mut learned, needs_engines).await;
+                self.introducer
+                    .learn(worker, probe, &mut learned, needs_engines)
+                    .await;
             } else if needs_engines && !worker.health().passes_probes() {
                 // We forgot its engines when it went down, and its daemon may not report for minutes.
-                self.learn_engines(worker, probe).await;
+                self.introducer.learn_engines(worker, probe).await;
             }
-            // A worker that comes back may have other weights, so its old root must not pair it.
-            let is_unidentified = result.is_ok()
-                && learned.models.is_none()
-                && !worker.is_remote()
-                && worker.is_down_with_known_root();
-            if !is_unidentified {
+            if result.is_err() || worker.is_remote() || !self.introducer.must_wait(worker, &learned)
+            {
                 self.record(worker, &result);
+            }
+            if worker.spec.moriio.is_some() && !worker.is_remote() {
+                let is_slow = worker.health() == HealthStatus::Starting
+                    && began.elapsed() > checks.interval * SLOW_START;
+                self.fleet
+                    .learn(worker, |info| info.is_slow_to_start = is_slow);
             }
             // Say why a new worker gets no traffic, but only once for each kind of fault.
             if let (HealthStatus::Starting, Err(error)) = (worker.health(), &result)
@@ -210,126 +203,6 @@ impl Prober {
                 return;
             }
         }
-    }
-
-    async fn learn(
-        &self,
-        worker: &Arc<Worker>,
-        probe: Result<(), Fault>,
-        learned: &mut Learned,
-        needs_engines: bool,
-    ) {
-        // A worker that was down may have come back as another release, or with other weights.
-        let restarts = worker.restarts.load(Relaxed);
-        if !worker.health().passes_probes() || learned.restarts != restarts {
-            let ends_drain = learned.ends_drain || learned.restarts != restarts;
-            *learned = Learned {
-                restarts,
-                ends_drain,
-                ..Learned::default()
-            };
-        }
-        if probe.is_ok() && !learned.version {
-            learned.version = self.learn_version(worker).await;
-        }
-        let is_due = |at: Instant| learned.lacks_ranks && at.elapsed() > RECOUNT_RANKS_AFTER;
-        if probe.is_ok() && learned.metrics.is_none_or(is_due) {
-            self.learn_from_metrics(worker, learned, needs_engines)
-                .await;
-        }
-        // A sidecar leaves it to the gateway to match models.
-        if probe.is_ok()
-            && self.config.sidecar.is_none()
-            && learned
-                .models
-                .is_none_or(|at| at.elapsed() > RELIST_MODELS_AFTER)
-            && learn_models(&self.fleet, &self.upstream, worker, &self.config.health).await
-        {
-            learned.models = Some(Instant::now());
-            if std::mem::take(&mut learned.ends_drain) {
-                self.fleet.end_drain_until_restart(&worker.name);
-            }
-        }
-        if needs_engines {
-            self.learn_engines(worker, probe).await;
-        }
-    }
-
-    async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
-        let Some(answer) = self
-            .upstream
-            .get_json(worker, "/version", &self.config.health)
-            .await
-        else {
-            return false;
-        };
-        let version = answer["version"]
-            .as_str()
-            .and_then(|text| text.parse().ok());
-        self.fleet.learn(worker, |info| {
-            info.version = version;
-            info.takes_global_ranks = answer["rust_frontend_version"].is_string();
-        });
-        if version.is_none()
-            && worker.spec.moriio.is_some()
-            && self.config.workers.assume_vllm_version.is_none()
-        {
-            warn!(
-                "worker {} names no release at /version, so it is treated as an old one: see --assume-vllm-version",
-                worker.name
-            );
-        }
-        true
-    }
-
-    /// This comes before a worker is admitted, so that a restart is known before any leg is sent.
-    async fn learn_from_metrics(
-        &self,
-        worker: &Arc<Worker>,
-        learned: &mut Learned,
-        needs_engines: bool,
-    ) {
-        let Some(excerpt) = reports::read(&self.config, &self.fleet, &self.upstream, worker).await
-        else {
-            return;
-        };
-        learned.metrics = Some(Instant::now());
-        let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
-        if gets_rank_header {
-            let ranks = worker_metrics::owned_ranks(&excerpt.text());
-            learned.lacks_ranks =
-                ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
-            self.fleet.learn(worker, |info| info.ranks = ranks);
-        }
-    }
-
-    /// A restart gives new engine ids and shows in no other way, so every probe asks again.
-    async fn learn_engines(&self, worker: &Arc<Worker>, probe: Result<(), Fault>) {
-        let query = self
-            .upstream
-            .query_bootstrap(worker, connector::bootstrap_port(&worker.spec));
-        let answer = match probe {
-            Ok(()) => timeout(self.config.health.timeout, query)
-                .await
-                .map_or(Err(Fault::Late(Deadline::Probe)), |answer| {
-                    answer.map_err(|error| error.fault)
-                }),
-            Err(fault) => Err(fault),
-        };
-        let mut engines = match answer {
-            // Slowness is no sign of a restart.
-            Err(Fault::Late(_) | Fault::NoSockets) => return,
-            answer => answer
-                .ok()
-                .and_then(|answer| connector::read_bootstrap(&answer))
-                .unwrap_or_default(),
-        };
-        // Servers with one rank each still share their pod's bootstrap server.
-        let (sidecar, port) = (self.config.sidecar.as_ref(), worker.spec.endpoint.port);
-        if let Some(rank) = sidecar.and_then(|flags| flags.rank_at_port(port)) {
-            engines = Vec::from_iter(engines.into_iter().nth(rank.into()));
-        }
-        self.fleet.learn(worker, |info| info.engines = engines);
     }
 }
 

@@ -18,6 +18,7 @@ use tokio::{net::TcpListener, sync::Semaphore, task::JoinError, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    router_series,
     status::{self, History, Status},
     tenant_series,
     utilization::Utilization,
@@ -148,7 +149,9 @@ impl Exporter {
 
     async fn scrape(&self) -> Result<String, JoinError> {
         self.upkeep();
-        let text = self.recorder.render() + &series::render_once(|| self.record_current_state());
+        let recorded = self.recorder.render();
+        let aliases = router_series::aliases(&recorded);
+        let text = recorded + &aliases + &series::render_once(|| self.record_current_state());
         let workers = {
             let own_only = self.server.config.telemetry.own_worker_metrics;
             let is_exported_elsewhere =
@@ -161,7 +164,11 @@ impl Exporter {
             let members = snapshot.members().iter().filter(|member| {
                 !is_exported_elsewhere(&member.worker) && !is_unproven(&member.worker)
             });
-            worker_series::render(members, self.kernel.borrow().guard.as_ref())
+            worker_series::render(
+                members,
+                self.kernel.borrow().guard.as_ref(),
+                self.server.config.clone(),
+            )
         };
         let tenants = tenant_series::render(&self.server.exchanges).await?;
         Ok(text + &workers.await? + &tenants)
@@ -170,6 +177,7 @@ impl Exporter {
     fn record_current_state(&self) {
         let (server, kernel) = (&self.server, self.kernel.borrow());
         gauge!(series::READY).set(u8::from(server.unready_reason().is_none()));
+        router_series::record_fleet(&server.fleet.snapshot());
         gauge!(series::DAEMONS).set(server.fleet.daemons());
         for (group, weight) in server.fleet.group_weights() {
             gauge!(series::GROUP_WEIGHT, "group" => group).set(weight);

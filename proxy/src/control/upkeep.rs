@@ -24,6 +24,7 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
         spare_sockets::refill();
         memory.return_if_due(&exporter.server);
         fleet.eject_abandoned();
+        fleet.judge_trials();
         fleet.follow_drains();
         fleet.expire();
         fleet.continue_warm_ups();

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use crate::fleet::{LoadReport, OwnedRanks, ProcessReading};
+use crate::fleet::{CacheConfig, LoadReport, OwnedRanks, ProcessReading};
 
 /// Far above any real engine's gauges, and low enough that no sum of loads overflows.
 const MAX_GAUGE: f64 = 1e6;
@@ -56,6 +56,19 @@ pub(super) fn owned_ranks(text: &str) -> Option<OwnedRanks> {
     let (&first, &last) = engines.first().zip(engines.last())?;
     let count = NonZeroU16::new(engines.len().try_into().ok()?)?;
     (last - first == count.get() - 1).then_some(OwnedRanks { first, count })
+}
+
+pub(super) fn cache_config(text: &str) -> Option<CacheConfig> {
+    const MAX_NAME: usize = 64;
+    let mut samples = text.lines().filter_map(sample);
+    let (_, labels, _) = samples.find(|&(name, ..)| name == "cache_config_info")?;
+    let number = |name| label(labels, name)?.parse::<u32>().ok();
+    let dtype = label(labels, "cache_dtype").filter(|name| name.len() <= MAX_NAME);
+    Some(CacheConfig {
+        block_size: number("block_size"),
+        dtype: dtype.map(Into::into),
+        is_hybrid: number("mamba_block_size").is_some(),
+    })
 }
 
 /// In milliseconds since 1970.

@@ -8,7 +8,9 @@ use metrics::{Label, counter, gauge};
 use pdproxy_ebpf::Arrivals;
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use super::router_series;
 use crate::{
+    config::Config,
     fleet::{Member, Worker},
     kernel::{WorkerCounter, XdpGuard},
     role::Role,
@@ -19,15 +21,17 @@ use crate::{
 pub(super) fn render<'a>(
     members: impl Iterator<Item = &'a Arc<Member>>,
     guard: Option<&XdpGuard>,
+    config: Arc<Config>,
 ) -> JoinHandle<String> {
     let arrivals = |member: &Member| guard?.arrivals_from(member.worker.last_address()?);
     let members: Vec<_> = members
         .map(|member| (member.clone(), arrivals(member)))
         .collect();
-    spawn_blocking(|| {
+    spawn_blocking(move || {
         series::render_once(|| {
             for (member, arrivals) in members {
                 record_worker(&member, arrivals);
+                router_series::record_worker(&member, &config);
             }
         })
     })
@@ -61,18 +65,6 @@ fn record_worker(member: &Member, arrivals: Option<Arrivals>) {
             .absolute(total);
     }
     record_slots(worker, &labels);
-    let as_vllm_router = match worker.spec.role {
-        Role::Prefill => Some([series::PD_PREFILL_REQUESTS, series::PD_PREFILL_ERRORS]),
-        Role::Decode => Some([series::PD_DECODE_REQUESTS, series::PD_DECODE_ERRORS]),
-        Role::Regular => None,
-    };
-    for (name, count) in as_vllm_router
-        .into_iter()
-        .flatten()
-        .zip([&worker.legs, &worker.failures])
-    {
-        counter!(name, "worker" => worker.spec.endpoint.url()).absolute(count.load(Relaxed));
-    }
     if let Some(traffic) = &worker.traffic {
         record_traffic(traffic, &labels);
     }

@@ -57,7 +57,7 @@ pub(super) async fn free_blocks(mut transfer: Transfer, request: Rc<ClientReques
         Delivery::MoriioRead | Delivery::MoriioWrite => {
             // The waits that follow can be long, and do not need the prompt.
             drop(request);
-            free_prefill(&transfer).await;
+            join(transfer.settle_read(), free_prefill(&transfer)).await;
             free_decode(&transfer).await;
         }
         Delivery::NixlPush | Delivery::Mooncake => prefill_again(&mut transfer, &request).await,
@@ -100,6 +100,9 @@ async fn fetch_with_one_token(transfer: &mut Transfer, request: &ClientRequest, 
         let Some(connection) = connect(&context, &decode, deadline).await else {
             continue;
         };
+        if transfer.is_too_late_to_read() {
+            break;
+        }
         let load = decode.reserve(Cost::default());
         // The mark in a response's id stays as it was, because NIXL push pairs the legs by that id.
         transfer.pair.decode = decode;

@@ -23,6 +23,10 @@ impl<'a> Edits<'a> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
     pub fn write(mut self, out: &mut Vec<u8>) {
         self.changes.sort_unstable_by_key(|(old, _)| old.start);
         let mut copied = 0;

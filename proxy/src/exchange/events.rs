@@ -1,7 +1,10 @@
 //! Splits a stream of server-sent events (SSE) at event boundaries, tells what each event means, and
 //! builds the event that ends a broken stream.
 
+use std::sync::LazyLock;
+
 use bytes::{Bytes, BytesMut};
+use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -153,6 +156,13 @@ pub(super) fn classify(event: &[u8]) -> Kind {
         Some(data) if data.starts_with(b"[DONE]") => Kind::End,
         Some(_) => Kind::Output,
     }
+}
+
+/// Whether the engine gave up on a choice. In generated text, the quotes would be escaped.
+pub(super) fn has_abort(json: &[u8]) -> bool {
+    static ABORT: LazyLock<Finder<'_>> =
+        LazyLock::new(|| Finder::new(br#""finish_reason":"abort""#));
+    ABORT.find(json).is_some()
 }
 
 /// Whether this is chat's first chunk, which names the role and says nothing.

@@ -141,6 +141,7 @@ impl<'a> LegSender<'a> {
                 WorkerMark::of(worker),
                 Changes {
                     is_tagged: request.tag_for(slot).is_some(),
+                    cache_epoch: slot.member.cache_epoch,
                     ..Changes::default()
                 },
             );
@@ -158,7 +159,7 @@ impl<'a> LegSender<'a> {
                 response.extensions_mut().insert(relay::PassUnread);
             }
             let format = request.event_format();
-            let mut answer = relay::open(context, response, load, format).await?;
+            let mut answer = relay::open(context, response, load, format, None).await?;
             answer.body_mut().wait_for_output().await?;
             Ok(answer)
         };

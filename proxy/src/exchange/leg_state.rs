@@ -25,6 +25,8 @@ pub(super) enum Prefill {
     Holding {
         params: PrefillParams,
         since: Instant,
+        /// The earliest time at which the engine can have finished.
+        not_before: Instant,
     },
     /// The engine never had the request, so it certainly will not write.
     Refused,
@@ -33,7 +35,7 @@ pub(super) enum Prefill {
 }
 
 pub(super) enum PrefillAnswer {
-    Holding(PrefillParams),
+    Holding(PrefillParams, Option<Instant>),
     KeptNothing,
     Refused(Box<Answer>),
 }
@@ -75,9 +77,17 @@ impl Prefill {
             return pending().await;
         };
         let (state, end) = match leg.await {
-            Ok(PrefillAnswer::Holding(params)) => {
+            Ok(PrefillAnswer::Holding(params, not_before)) => {
                 let since = Instant::now();
-                (Self::Holding { params, since }, Ok(PrefillEnd::Holding))
+                let not_before = not_before.unwrap_or(since);
+                (
+                    Self::Holding {
+                        params,
+                        since,
+                        not_before,
+                    },
+                    Ok(PrefillEnd::Holding),
+                )
             }
             // The write may have been scheduled before the request stopped.
             Ok(PrefillAnswer::KeptNothing) => (Self::Unknown, Ok(PrefillEnd::KeptNothing)),

@@ -33,8 +33,9 @@ use super::{
 };
 use crate::{
     body::{DecodeOnlyReason, Unresumable},
-    error::{Deadline, Error, Fault, LegError, Outcome},
-    fleet::Slot,
+    connector::Pair,
+    error::{Blame, Deadline, Error, Fault, LegError, Outcome},
+    fleet::{Slot, WorkerId},
     planner::{GatewayChoice, History, NextStep, Plan, PlanRequest},
     policy::Placement,
     queue::Ticket,
@@ -112,9 +113,10 @@ impl Exchange {
         part
     }
 
-    /// The part that is to go on with this exchange's stream.
-    pub(super) fn successor(&self, arrivals: u32) -> Box<Self> {
+    /// The part that is to go on with this exchange's stream, on none of the `unfit` workers if it can.
+    pub(super) fn successor(&self, arrivals: u32, unfit: &[WorkerId]) -> Box<Self> {
         let mut next = self.part("resume");
+        next.history.failed.extend(unfit);
         next.history.group = self
             .record
             .decode
@@ -231,10 +233,7 @@ impl Exchange {
             let tokens = wanted.prompt_tokens();
             match self.attempt(plan, request, tokens, limit).await {
                 Ok(Some(mut answer)) => {
-                    let hits = self
-                        .transfer
-                        .as_mut()
-                        .and_then(|transfer| transfer.hits.take());
+                    let correction = self.transfer.as_mut().and_then(Transfer::finish);
                     self.end_transfer();
                     self.note_answer(&answer, wanted);
                     if let Some(model) = model
@@ -243,19 +242,23 @@ impl Exchange {
                         && Box::pin(stale_models::recheck_after_refusal(&context, model)).await
                     {
                         replans += 1;
-                        self.history.prefilled_on = None;
                         continue;
                     }
-                    if let Some(mut hits) = hits {
+                    if let Some(model) = model.filter(|_| answer.status().is_success()) {
+                        context.fleet.snapshot().note_served(model);
+                    }
+                    if let Some(mut correction) = correction {
                         if let Some(meter) = self
                             .record
                             .meter
                             .as_ref()
                             .filter(|_| !request.is_continuation())
                         {
-                            meter.borrow_mut().add_prefill_hits(hits.known());
+                            meter
+                                .borrow_mut()
+                                .add_prefill_hits(correction.known().cached);
                         }
-                        relay::correct_usage(&mut answer, hits).await;
+                        relay::correct_usage(&mut answer, correction).await;
                     }
                     return Ok(answer);
                 }
@@ -267,12 +270,13 @@ impl Exchange {
                 // Decode may only have been slow to finish, so this takes none of the retries.
                 Err(failure) if failure.error.fault == Fault::Late(Deadline::KvHoldUnconfirmed) => {
                     self.note_failure(failure);
+                    self.note_unsent_legs();
                     self.end_transfer();
-                    self.history.prefilled_on = None;
                     self.history.decode_only = Some(DecodeOnlyReason::HoldEnded);
                 }
                 Err(failure) => {
-                    let pause = self.prepare_retry(failure, limit)?;
+                    let is_harmless = Box::pin(self.did_no_harm(&failure, model)).await;
+                    let pause = self.prepare_retry(failure, is_harmless, limit)?;
                     sleep(pause).await;
                     self.history.prefilled_on = Box::pin(self.fetchable_prefill()).await;
                 }
@@ -360,8 +364,61 @@ impl Exchange {
         }
     }
 
+    /// Whether a worker that gave an error has outlived the request, and another is left to try. A
+    /// worker that is shutting down passes its health check, and answers every request with 500.
+    async fn did_no_harm(&self, failure: &LegFailure, model: Option<&str>) -> bool {
+        let (context, worker) = (&self.context, &failure.worker);
+        let is_another = |slot: &Slot| {
+            let other = slot.worker();
+            other.spec.role == worker.spec.role
+                && other.id != worker.id
+                && self.history.is_untried(slot)
+        };
+        matches!(
+            failure.error.fault,
+            Fault::Status(StatusCode::INTERNAL_SERVER_ERROR) | Fault::ErrorEvent
+        ) && self.gateway_choice.is_none()
+            && context
+                .fleet
+                .snapshot()
+                .eligible_for(model)
+                .serving
+                .slots
+                .iter()
+                .any(is_another)
+            && context
+                .upstream
+                .is_healthy(worker, &context.config.health)
+                .await
+    }
+
     /// Records a failed attempt. Returns the pause before the next one, or else the client's error.
-    fn prepare_retry(&mut self, failure: LegFailure, limit: TimeLimit) -> Result<Duration, Error> {
+    fn prepare_retry(
+        &mut self,
+        mut failure: LegFailure,
+        is_harmless: bool,
+        limit: TimeLimit,
+    ) -> Result<Duration, Error> {
+        if let Some(transfer) = self
+            .transfer
+            .as_ref()
+            .filter(|transfer| transfer.has_sent_decode())
+        {
+            let Pair {
+                prefill, decode, ..
+            } = &transfer.pair;
+            if !failure.error.fault.is_busy() {
+                self.context
+                    .fleet
+                    .note_failed_transfer(prefill.worker(), decode.worker());
+            }
+            // A pair that was in doubt is made only where there is no better one.
+            let doubt = prefill.member.format.difference_from(&decode.member.format);
+            if doubt.is_some() && failure.partner.take().is_some() {
+                failure.blame = Blame::Nobody;
+                self.history.decode_only = Some(DecodeOnlyReason::UnlikeWorkers);
+            }
+        }
         let (fault, error) = (failure.error.fault, failure.to_error());
         // A worker gets a second attempt only when no other is left to try.
         let are_all_busy = fault.is_busy() && self.history.failed.contains(&failure.worker.id);
@@ -380,6 +437,9 @@ impl Exchange {
             ..
         } = &*self.context;
         let (retries, attempts) = (&mut self.retries, self.record.attempts);
+        if is_harmless {
+            retries.refund_arrival();
+        }
         let pause = match &config.sidecar {
             Some(flags) if fault != Fault::Stale => {
                 retries.next_pause_in_sidecar(flags, &error, limit.at)
@@ -454,6 +514,7 @@ impl Exchange {
     /// Ends the current attempt's transfer. If its workers may still hold KV blocks, a task of this
     /// exchange frees them, while the request goes on or after its response has ended.
     fn end_transfer(&mut self) {
+        self.history.prefilled_on = None;
         let Some((transfer, request)) = self.transfer.take().zip(self.request.clone()) else {
             return;
         };

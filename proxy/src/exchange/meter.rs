@@ -116,8 +116,8 @@ impl Meter {
     fn used(&self, outcome: Outcome, was_sent: bool) -> Option<(Source, Tokens)> {
         let counted = Usage::last_in(&self.tail).unwrap_or(self.usage).tokens();
         let (source, mut tokens) = match (counted, outcome) {
-            (Some(tokens), Outcome::Ok) => (Source::Worker, tokens),
-            (_, Outcome::Ok) => (Source::Estimate, self.estimate(counted)),
+            (Some(tokens), Outcome::Ok | Outcome::EngineAborted) => (Source::Worker, tokens),
+            (_, Outcome::Ok | Outcome::EngineAborted) => (Source::Estimate, self.estimate(counted)),
             (_, Outcome::Aborted) if was_sent => (Source::Estimate, self.estimate(counted)),
             _ if self.output_events > 0 => (Source::Estimate, self.estimate(counted)),
             _ => return None,

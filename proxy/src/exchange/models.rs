@@ -33,9 +33,14 @@ pub(crate) async fn learn_models(
     checks: &HealthChecks,
 ) -> bool {
     let answer = upstream.get_final(worker, "/v1/models", checks).await;
-    if let Some((models, root)) = answer.as_deref().map(Models::read) {
+    if let Some((models, root, max_model_len)) = answer.as_deref().map(Models::read) {
         fleet.learn(worker, |info| {
-            (info.model, info.models, info.root) = (models.names.first().cloned(), models, root)
+            info.max_model_len = max_model_len;
+            // A sidecar leaves it to the gateway to match models.
+            if fleet.matches_models() {
+                (info.model, info.models, info.root) =
+                    (models.names.first().cloned(), models, root);
+            }
         });
     }
     answer.is_some()

@@ -22,7 +22,8 @@ use super::{
     context::ShardContext,
     events::{self, EventFormat, Framer, Kind, MAX_EVENT, Progress},
     headers,
-    usage::PrefillHits,
+    hidden_addresses::HiddenAddresses,
+    usage::{Correction, PromptCounts},
 };
 use crate::{
     body::Api,
@@ -66,6 +67,8 @@ enum Rest {
 pub(super) enum Ending {
     Unfinished,
     Finished,
+    /// The stream ended in good order, but before its generation was done.
+    EngineAborted,
     /// The worker ended its stream with an error event that blames the request.
     RequestError,
     /// The worker ended its stream with any other error event.
@@ -79,6 +82,7 @@ pub(super) async fn open(
     response: Response<Reply>,
     load: Reservation,
     format: Option<EventFormat>,
+    hidden: Option<HiddenAddresses>,
 ) -> Result<Answer, LegError> {
     let (mut head, mut reply) = response.into_parts();
     headers::strip_hop_by_hop(&mut head.headers);
@@ -103,7 +107,7 @@ pub(super) async fn open(
     match format {
         Some(format) if is_stream && head.status.is_success() => {
             head.headers.remove(CONTENT_LENGTH);
-            let mut stream = EventStream::new(context.clone(), reply, load, format);
+            let mut stream = EventStream::new(context.clone(), reply, load, format, hidden);
             stream.hold_until(Progress::EngineBegun).await?;
             body.rest = Rest::Events(stream);
         }
@@ -111,6 +115,10 @@ pub(super) async fn open(
             if !is_stream && head.extensions.get::<PassUnread>().is_none() {
                 let limit = format.map_or(HOLD_UP_TO, |_| HOLD_TEXT_UP_TO);
                 body.held = reply.read_up_to(limit).await?;
+            }
+            if let Some(hidden) = hidden {
+                body.held = hidden.remove_from(body.held);
+                head.headers.remove(CONTENT_LENGTH);
             }
             if !reply.has_ended() {
                 body.rest = Rest::Plain(Box::new(PlainBody {
@@ -125,15 +133,15 @@ pub(super) async fn open(
     Ok(Response::from_parts(head, body))
 }
 
-/// Puts prefill's cache hits into the `usage` of decode's answer, now or when it arrives.
-pub(super) async fn correct_usage(answer: &mut Answer, mut hits: PrefillHits) {
+/// Puts prefill's counts into the `usage` of decode's answer, now or when it arrives.
+pub(super) async fn correct_usage(answer: &mut Answer, mut correction: Correction) {
     let body = answer.body_mut();
     let length = body.held.len();
     match &mut body.rest {
-        Rest::Nothing => body.held = hits.correct_json(take(&mut body.held)).await,
+        Rest::Nothing => body.held = correction.correct_json(take(&mut body.held)).await,
         Rest::Events(stream) => {
-            poll_fn(|cx| hits.poll_correct_events(cx, &mut body.held)).await;
-            stream.hits = Some(hits);
+            poll_fn(|cx| correction.poll_correct_events(cx, &mut body.held)).await;
+            stream.correction = Some(correction);
         }
         Rest::Plain(_) => {}
     }
@@ -191,11 +199,15 @@ impl AnswerBody {
         Some(whole)
     }
 
-    /// The cache hits that a stream's `usage` will give, or 0 if they are not known.
-    pub fn prefill_hits(&mut self) -> u64 {
+    /// The cache counts that a stream's `usage` will give, or 0 if they are not known.
+    pub fn prompt_counts(&mut self) -> PromptCounts {
         match &mut self.rest {
-            Rest::Events(stream) => stream.hits.as_mut().map_or(0, PrefillHits::known),
-            Rest::Nothing | Rest::Plain(_) => 0,
+            Rest::Events(stream) => stream
+                .correction
+                .as_mut()
+                .map(Correction::known)
+                .unwrap_or_default(),
+            Rest::Nothing | Rest::Plain(_) => PromptCounts::default(),
         }
     }
 
@@ -207,6 +219,9 @@ impl AnswerBody {
 
     pub fn ending(&self) -> Ending {
         match &self.rest {
+            Rest::Events(stream) if stream.ending == Ending::Finished && stream.has_abort => {
+                Ending::EngineAborted
+            }
             Rest::Events(stream) => stream.ending,
             Rest::Plain(body) if !body.reply.has_ended() => Ending::Unfinished,
             Rest::Plain(_) | Rest::Nothing => Ending::Finished,
@@ -277,9 +292,11 @@ struct EventStream {
     last_event: Instant,
     idle_timer: LazyTimer,
     is_closed: bool,
+    has_abort: bool,
+    hidden: Option<HiddenAddresses>,
     /// Present if the prompt was computed on a prefill worker.
-    hits: Option<PrefillHits>,
-    /// Events that wait for `hits`.
+    correction: Option<Correction>,
+    /// Events that wait for prefill's counts.
     uncorrected: Bytes,
 }
 
@@ -289,6 +306,7 @@ impl EventStream {
         reply: Reply,
         load: Reservation,
         format: EventFormat,
+        hidden: Option<HiddenAddresses>,
     ) -> Box<Self> {
         let now = Instant::now();
         Box::new(Self {
@@ -305,7 +323,9 @@ impl EventStream {
             last_event: now,
             idle_timer: LazyTimer::default(),
             is_closed: false,
-            hits: None,
+            has_abort: false,
+            hidden,
+            correction: None,
             uncorrected: Bytes::new(),
         })
     }
@@ -338,6 +358,7 @@ impl EventStream {
                 true => self.last_event = Instant::now(),
                 false => self.check_worker_has_not_stopped()?,
             }
+            let whole = self.for_client(whole);
             self.held.extend_from_slice(&whole);
         }
         Ok(())
@@ -347,8 +368,8 @@ impl EventStream {
     fn poll_events(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
         while !self.is_closed {
             if !self.uncorrected.is_empty() {
-                if let Some(hits) = &mut self.hits {
-                    ready!(hits.poll_correct_events(cx, &mut self.uncorrected));
+                if let Some(correction) = &mut self.correction {
+                    ready!(correction.poll_correct_events(cx, &mut self.uncorrected));
                 }
                 return Poll::Ready(Some(Ok(take(&mut self.uncorrected))));
             }
@@ -398,7 +419,15 @@ impl EventStream {
         if steps > 0 {
             self.load.grow(steps * GROWTH_STEP);
         }
-        Ok(whole)
+        Ok(self.for_client(whole))
+    }
+
+    fn for_client(&mut self, events: Bytes) -> Bytes {
+        self.has_abort |= events::has_abort(&events);
+        match &self.hidden {
+            Some(hidden) => hidden.remove_from(events),
+            None => events,
+        }
     }
 
     /// The connection notices a stopped worker by its silence, but vLLM's keep-alive comments go on

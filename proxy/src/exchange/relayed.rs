@@ -6,6 +6,7 @@ use bytes::Bytes;
 use hyper::Response;
 
 use super::{
+    events,
     lifecycle::Exchange,
     relay::{Answer, AnswerBody, Ending},
 };
@@ -33,6 +34,9 @@ impl RelayedBody {
         };
         let mut answer = result.unwrap_or_else(|error| explain(error).map(AnswerBody::from));
         exchange.complete_head(&mut answer);
+        if answer.status().is_success() && answer.body().whole().is_some_and(events::has_abort) {
+            exchange.record.outcome = Some(Outcome::EngineAborted);
+        }
         answer.map(|answer| Self { answer, exchange })
     }
 
@@ -59,6 +63,7 @@ impl Drop for RelayedBody {
             _ if exchange.record.outcome.is_some() => return,
             Ending::Unfinished => Outcome::Aborted,
             Ending::Finished => Outcome::of(exchange.record.status.unwrap_or_default()),
+            Ending::EngineAborted => Outcome::EngineAborted,
             Ending::RequestError => Outcome::ClientError,
             Ending::WorkerError => {
                 exchange.note_broken_answer(Fault::ErrorEvent.into());

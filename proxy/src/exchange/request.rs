@@ -365,6 +365,7 @@ impl ClientRequest {
                         && self.streams
                         && body.hides_reasoning(),
                     gains_from_ids: self.continuation.is_none() && body.gains_from_ids(api),
+                    skips_routed_experts: body.skips_routed_experts(api),
                 })
             }
             (Forward::Passed, RequestBody::Json(body)) => {
@@ -443,7 +444,9 @@ impl ClientRequest {
                 }
                 body.leg(api, output, changes)
             }
-            (RequestBody::Json(body), None) => body.sanitized(),
+            (RequestBody::Json(body), None) => {
+                body.other_leg(changes.cache_epoch.filter(|_| self.how.uses_engine()))
+            }
             (RequestBody::Form(bytes, _) | RequestBody::Opaque(bytes), _) => bytes.clone().into(),
         }
     }

@@ -39,6 +39,11 @@ impl Retries {
         self.arrivals += 1;
     }
 
+    /// Call this for such an attempt if it left its worker unharmed.
+    pub fn refund_arrival(&mut self) {
+        self.arrivals = self.arrivals.saturating_sub(1);
+    }
+
     /// Returns `None` if the request must fail with this fault.
     pub fn next_pause(
         &mut self,
@@ -50,7 +55,7 @@ impl Retries {
     ) -> Option<Duration> {
         if fault.is_busy() {
             // The attempt was counted when it was sent, but a worker that turns it away is unharmed.
-            self.arrivals = self.arrivals.saturating_sub(1);
+            self.refund_arrival();
         }
         // Any pool has stale connections, so replacing one needs no pause and no budget.
         let is_free = fault == Fault::Stale;

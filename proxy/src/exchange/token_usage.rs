@@ -48,6 +48,10 @@ impl Usage {
         document.usage.or_else(|| document.response?.usage)
     }
 
+    pub fn length_in_document(json: &[u8]) -> Option<u64> {
+        Some(Self::in_document(json)?.tokens()?.prompt)
+    }
+
     /// Reads the last `usage` in a piece of JSON, and nothing else of it.
     pub fn last_in(json: &[u8]) -> Option<Self> {
         const NAME: &[u8] = b"\"usage\":";

@@ -3,7 +3,7 @@
 //! A [`Transfer`] records how far each leg has come. If the attempt fails or its client leaves,
 //! `cleanup.rs` reads from that which worker may still hold KV blocks.
 
-use std::{future::pending, rc::Rc};
+use std::{cell::Cell, future::pending, rc::Rc};
 
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -12,12 +12,13 @@ use super::{
     chunk,
     context::ShardContext,
     failure::LegFailure,
+    hidden_addresses::HiddenAddresses,
+    hold::{self, Hold, UnconfirmedRead},
     leg::{LegSender, TimeLimit},
     leg_state::{Decode, Prefill, PrefillAnswer, PrefillEnd},
     notify,
     relay::{self, Answer},
-    token_usage::Usage,
-    usage::{self, PrefillHits},
+    usage::{Correction, PromptCounts},
 };
 use crate::{
     body::{Api, Changes, Output},
@@ -31,9 +32,6 @@ use crate::{
 
 /// Prefill's answer may list every token of the prompt.
 const MAX_PREFILL_ANSWER: usize = 32 << 20;
-/// Prefill's blocks are relied on only for this share of its hold. The rest allows for the delay of
-/// prefill's answer, and for the time that decode takes to notice a closed leg.
-const USABLE_SHARE_OF_HOLD: f64 = 0.9;
 
 pub(super) struct Transfer {
     pub context: Rc<ShardContext>,
@@ -47,8 +45,10 @@ pub(super) struct Transfer {
     pub decode: Decode,
     /// We gave up on decode while it was still waiting. It was not the client that left.
     pub timed_out: bool,
-    /// Prefill's cache hits, for the answer's `usage`. It is set when the prefill leg is sent.
-    pub hits: Option<PrefillHits>,
+    /// Prefill's counts, for the answer's `usage`. It is set when the prefill leg is sent.
+    correction: Option<Correction>,
+    /// Set when a READ that must begin within the hold is sent.
+    read: Option<UnconfirmedRead>,
     /// The cache hits that prefill was expected to have when it was chosen.
     predicted_hits: u64,
     /// With [`TransferPlan::warms_decode`], the load of the request that follows the one-token leg.
@@ -78,7 +78,8 @@ impl Transfer {
             prefill: Prefill::Unsent,
             decode: Decode::Unsent,
             timed_out: false,
-            hits: None,
+            correction: None,
+            read: None,
             predicted_hits: plan.prefill.placement.predicted_hits,
             after_warming: plan.warms_decode.then_some(plan.decode.cost),
             passes_ids: plan.passes_ids,
@@ -191,6 +192,10 @@ impl Transfer {
             Some(result) => result.map_err(|error| LegFailure::new(decode.worker(), error))?,
             None => self.connect(decode, reuse).await?,
         };
+        if self.is_too_late_to_read() {
+            let fault = Fault::Late(Deadline::KvHoldUnconfirmed);
+            return Err(LegFailure::new(decode.worker(), fault));
+        }
         let Some(cost) = self.after_warming else {
             self.send_decode(sender, to_decode, load, Output::AsAsked);
             return self.wait_for_decode(sender).await;
@@ -221,19 +226,31 @@ impl Transfer {
             returns_ids,
             ..self.changes(sender, &pair.prefill, Some(&params))
         };
-        let body = sender
-            .request
-            .leg_body(Output::Prefill, &id, self.mark, changes);
-        let (report_hits, hits) = PrefillHits::channel();
-        self.hits = Some(hits);
-        let predicted_hits = self.predicted_hits;
+        let body =
+            sender
+                .request
+                .leg_body(Output::Prefill, self.id_for_body(&id), self.mark, changes);
+        let (report_counts, correction) = Correction::channel();
+        self.correction = Some(correction);
+        let (predicted_hits, hidden) = (self.predicted_hits, HiddenAddresses::in_id(&id));
+        let api = sender.request.api().unwrap_or(Api::Completions);
+        // A sidecar learns only from the answer that a transfer is a READ.
+        let may_be_read = self.delivery == Delivery::MoriioRead
+            || (self.delivery == Delivery::AfterAnswer && context.config.sidecar.is_some());
         let response = sender.send(to, &pair.prefill, true, id, body);
         let work_ahead = pair.prefill.load.work_left(Now::read());
         self.prefill = Prefill::Running(Box::pin(async move {
             let sent = Instant::now();
-            let mut response = response.await?;
+            let (response, not_before) = match may_be_read {
+                true => {
+                    let answer = hold::await_answer(&context, &pair.prefill, response).await;
+                    (answer.0, Some(answer.1))
+                }
+                false => (response.await, None),
+            };
+            let mut response = response?;
             if !response.status().is_success() {
-                let refusal = Box::pin(relay::open(&context, response, load, None)).await?;
+                let refusal = Box::pin(relay::open(&context, response, load, None, hidden)).await?;
                 return Ok(PrefillAnswer::Refused(Box::new(refusal)));
             }
             let body = response.body_mut().read_up_to(MAX_PREFILL_ANSWER).await?;
@@ -249,14 +266,29 @@ impl Transfer {
                 params.prompt_ids = chunk::prompt_ids_in(&body).map(Into::into);
             }
             let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
-            let hits = in_params.or_else(|| usage::cached_tokens(&body));
-            if let Some(hits) = hits {
-                let prompt = Usage::prompt_tokens_in(&body);
-                context.metrics.prefill_hits(predicted_hits, hits, prompt);
+            let (counts, has_hits) = PromptCounts::read(api, &body, in_params);
+            if has_hits {
+                let length = Some(counts.length).filter(|&length| length > 0);
+                context
+                    .metrics
+                    .prefill_hits(predicted_hits, counts.cached, length);
             }
-            let _ = report_hits.send(hits);
-            Ok(params.map_or(PrefillAnswer::KeptNothing, PrefillAnswer::Holding))
+            let _ = report_counts.send(counts);
+            Ok(params.map_or(PrefillAnswer::KeptNothing, |params| {
+                PrefillAnswer::Holding(params, not_before)
+            }))
         }));
+    }
+
+    /// A client gets this id back in Responses, and may ask for the stored response by it.
+    fn id_for_body<'a>(&self, id: &'a str) -> &'a str {
+        let takes_plain_id = |slot: &Slot| {
+            slot.member.capabilities.takes_plain_ids && slot.worker().spec.moriio.is_some()
+        };
+        match takes_plain_id(&self.pair.prefill) && takes_plain_id(&self.pair.decode) {
+            true => AttemptId::split(id).1,
+            false => id,
+        }
     }
 
     /// What the leg to this slot needs in its body, given the releases of both workers.
@@ -272,6 +304,7 @@ impl Transfer {
             params,
             nests_params: !to.member.capabilities.generate_takes_params,
             refuses_truncation: both.iter().any(|worker| !worker.truncates_legs_alike),
+            cache_epoch: to.member.cache_epoch,
             ..Changes::default()
         }
     }
@@ -341,17 +374,34 @@ impl Transfer {
             prompt_ids: prompt_ids.filter(|_| pair.decode.member.capabilities.takes_prompt_ids),
             ..self.changes(sender, &pair.decode, params.as_deref())
         };
-        let body = request.leg_body(output, &id, self.mark, changes);
+        let body = request.leg_body(output, self.id_for_body(&id), self.mark, changes);
+        let hidden = HiddenAddresses::in_id(&id);
         let response = sender.send(to, &pair.decode, true, id, body);
         let format = request.event_format();
         let streams = request.streams && output == Output::AsAsked;
-        let hold = self.read_limit(streams && request.api() != Some(Api::Responses));
+        // Such a stream shows at once that the engine has begun, so silence means that decode is stuck.
+        let silence = match streams && request.api() != Some(Api::Responses) {
+            true => Deadline::KvHold,
+            false => Deadline::KvHoldUnconfirmed,
+        };
+        let read = self
+            .timed_hold()
+            .map(|hold| (hold, Rc::<Cell<bool>>::default()));
+        self.read =
+            (read.clone()).map(|(hold, is_confirmed)| UnconfirmedRead { hold, is_confirmed });
         let leg = async move {
-            let open = async { relay::open(&context, response.await?, load, format).await };
-            let mut answer = match hold {
-                Some(hold) => timeout_at(hold.at, open)
-                    .await
-                    .map_err(|_| hold.fault())??,
+            let open = async { relay::open(&context, response.await?, load, format, hidden).await };
+            let mut answer = match read {
+                Some((hold, is_confirmed)) => {
+                    let opened = timeout_at(hold.usable_until(), open).await;
+                    let answer = opened.map_err(|_| Fault::Late(silence))??;
+                    // After a stall of ours, an answer that is waiting may be from a late READ.
+                    if Instant::now() > hold.usable_until() {
+                        return Err(Fault::Late(Deadline::KvHoldUnconfirmed).into());
+                    }
+                    is_confirmed.set(true);
+                    answer
+                }
                 None => open.await?,
             };
             answer.body_mut().wait_for_output().await?;
@@ -363,17 +413,38 @@ impl Transfer {
         };
     }
 
-    /// A READ that decode begins after prefill's hold has ended reads reused blocks, and answers 200
-    /// with wrong text. So the leg is closed unless it has shown by then that the engine has begun.
-    /// With `shows_beginning`, it does so at once, and silence therefore means that decode is stuck.
-    fn read_limit(&self, shows_beginning: bool) -> Option<TimeLimit> {
-        let at = self.usable_until()?;
-        let kind = match shows_beginning {
-            true => Deadline::KvHold,
-            false => Deadline::KvHoldUnconfirmed,
-        };
-        let is_limited = self.delivery.must_begin_within_hold(&self.pair.prefill);
-        is_limited.then_some(TimeLimit { at, kind })
+    /// Prefill's hold, if decode must begin within it. See `hold.rs`.
+    fn timed_hold(&self) -> Option<Hold> {
+        self.hold()
+            .filter(|_| self.delivery.must_begin_within_hold(&self.pair.prefill))
+    }
+
+    pub fn is_too_late_to_read(&self) -> bool {
+        (self.timed_hold()).is_some_and(|hold| Instant::now() >= hold.usable_until())
+    }
+
+    /// Call this once the decode leg has ended without output.
+    pub async fn settle_read(&self) {
+        if let Some(read) = &self.read {
+            let was_closed_by_us = matches!(self.decode, Decode::Abandoned);
+            read.settle(&self.context, self.pair.decode.worker(), was_closed_by_us)
+                .await;
+        }
+    }
+
+    /// Call this when the attempt has an answer. Returns what is needed to correct that.
+    pub fn finish(&mut self) -> Option<Correction> {
+        let (
+            context,
+            Pair {
+                prefill, decode, ..
+            },
+        ) = (&self.context, &self.pair);
+        if matches!(self.decode, Decode::Loaded) {
+            context.fleet.note_good_transfer(prefill.worker());
+            context.fleet.note_good_transfer(decode.worker());
+        }
+        Some(self.correction.take()?.checking(context, decode.worker()))
     }
 
     async fn wait_for_decode(&mut self, sender: LegSender<'_>) -> Attempt {
@@ -395,6 +466,10 @@ impl Transfer {
             answer = self.decode.end() => answer,
             never = fail_decode_if_prefill_dies => never,
         };
+        // The next attempt must not find what a late READ has left in decode's cache.
+        if answer.is_err() && self.is_too_late_to_read() {
+            Box::pin(self.settle_read()).await;
+        }
         self.check_decode(answer)
     }
 
@@ -450,12 +525,22 @@ impl Transfer {
 
     /// If prefill holds blocks and no decode leg was sent, the last moment to send one.
     pub fn unclaimed_until(&self) -> Option<Instant> {
-        self.usable_until().filter(|_| !self.has_sent_decode())
+        let hold = self.hold().filter(|_| !self.has_sent_decode())?;
+        Some(hold.usable_until())
     }
 
-    fn usable_until(&self) -> Option<Instant> {
-        let hold = self.context.config.deadlines.kv_hold;
-        Some(self.prefilled_at()? + hold.mul_f64(USABLE_SHARE_OF_HOLD))
+    fn hold(&self) -> Option<Hold> {
+        let Prefill::Holding {
+            since, not_before, ..
+        } = self.prefill
+        else {
+            return None;
+        };
+        let is_read = self.delivery == Delivery::MoriioRead;
+        Some(Hold {
+            began: if is_read { not_before } else { since },
+            length: self.pair.prefill.member.hold,
+        })
     }
 
     pub fn prefilled_at(&self) -> Option<Instant> {

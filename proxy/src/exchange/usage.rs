@@ -1,75 +1,128 @@
-//! Corrects the count of cached tokens in an answer's `usage`, which clients are billed from.
+//! Corrects what decode's answer says about the prompt: the cache counts in its `usage`, which
+//! clients are billed from.
 //!
-//! The true count is prefill's. Decode reports it only if it was told, and it cannot be told when the
-//! legs are concurrent, when its release is old, or when it serves from a cache that we warmed.
+//! The true counts are prefill's. Decode is never told of the writes, and cannot be told of the hits
+//! when the legs are concurrent, when its release is old, or when it serves from a cache that we warmed.
 
 use std::{
     future::poll_fn,
     pin::Pin,
-    sync::LazyLock,
+    rc::Rc,
+    sync::{Arc, LazyLock, Once},
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
 use memchr::memmem::Finder;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use tokio::{
     sync::oneshot::{self, error::TryRecvError},
     time::{Sleep, sleep},
 };
+use tracing::warn;
 
-use super::edits::Edits;
+use super::{cache_counts::Document, context::ShardContext, edits::Edits, token_usage::Usage};
+use crate::{body::Api, fleet::Worker, telemetry::series};
 
 /// How long a `usage` waits for the answer of a concurrent prefill leg, whose engine has finished.
 const MAX_WAIT: Duration = Duration::from_secs(2);
 
-/// The count's name begins like this in every API. Text without it is not parsed.
-static NAME: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\"cache"));
+/// Text that has neither of these is not parsed. The first begins a cache count's name in every API.
+static CACHE_COUNT: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\"cache"));
+static PARAMS: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\"remote_block_ids\""));
 
-/// How many of the prompt's tokens prefill found in its cache. It is 0 if prefill does not say.
-pub(super) enum PrefillHits {
-    Awaited {
-        report: oneshot::Receiver<Option<u64>>,
-        patience: Option<Pin<Box<Sleep>>>,
-    },
-    Known(u64),
+/// What prefill's answer says about the prompt. A count that it does not give is 0.
+#[derive(Clone, Copy, Default)]
+pub(super) struct PromptCounts {
+    pub cached: u64,
+    pub written: u64,
+    pub length: u64,
 }
 
-impl PrefillHits {
-    pub fn channel() -> (oneshot::Sender<Option<u64>>, Self) {
-        let (sender, report) = oneshot::channel();
-        let patience = None;
-        (sender, Self::Awaited { report, patience })
+impl PromptCounts {
+    /// `in_params` are the hits that the answer's params give. Also returns whether any were given.
+    pub fn read(api: Api, answer: &[u8], in_params: Option<u64>) -> (Self, bool) {
+        let document = CACHE_COUNT
+            .find(answer)
+            .and_then(|_| Document::parse(answer));
+        let counts = document.as_ref().and_then(Document::counts);
+        let length = match api {
+            // These answers repeat objects that the client or the model wrote.
+            Api::Responses | Api::Messages => Usage::length_in_document(answer),
+            Api::Completions | Api::Chat | Api::Generate => Usage::prompt_tokens_in(answer),
+        };
+        let cached = in_params.or(counts.as_ref().map(|counts| counts.cached.value));
+        let counts = Self {
+            cached: cached.unwrap_or(0),
+            written: counts
+                .and_then(|counts| counts.written)
+                .map_or(0, |count| count.value),
+            length: length.unwrap_or(0),
+        };
+        (counts, cached.is_some())
+    }
+}
+
+pub(super) struct Correction {
+    counts: Counts,
+    /// Present until decode's count of the prompt has been compared with prefill's.
+    unchecked: Option<(Rc<ShardContext>, Arc<Worker>)>,
+}
+
+enum Counts {
+    Awaited {
+        report: oneshot::Receiver<PromptCounts>,
+        patience: Option<Pin<Box<Sleep>>>,
+    },
+    Known(PromptCounts),
+}
+
+impl From<PromptCounts> for Correction {
+    fn from(counts: PromptCounts) -> Self {
+        let (counts, unchecked) = (Counts::Known(counts), None);
+        Self { counts, unchecked }
+    }
+}
+
+impl Correction {
+    pub fn channel() -> (oneshot::Sender<PromptCounts>, Self) {
+        let ((sender, report), patience) = (oneshot::channel(), None);
+        let (counts, unchecked) = (Counts::Awaited { report, patience }, None);
+        (sender, Self { counts, unchecked })
+    }
+
+    /// Has the prompt's length in this worker's answer compared with prefill's.
+    pub fn checking(mut self, context: &Rc<ShardContext>, decode: &Arc<Worker>) -> Self {
+        self.unchecked = Some((context.clone(), decode.clone()));
+        self
     }
 
     /// Corrects an answer that is not a stream.
     pub async fn correct_json(mut self, json: Bytes) -> Bytes {
-        let Some(counts) = Counts::find(&json) else {
+        let edits = poll_fn(|cx| self.poll_edits(cx, &json)).await;
+        let Some(edits) = edits else {
             return json;
         };
-        let hits = poll_fn(|cx| self.poll_count(cx)).await;
-        if counts.cached.value == hits {
-            return json;
-        }
         let mut corrected = Vec::new();
-        counts.write(&json, hits, &mut corrected);
+        edits.write(&mut corrected);
         corrected.into()
     }
 
-    /// Corrects whole events in place. It is pending only if one of them has a count.
+    /// Corrects whole events in place. It is pending only if one of them has a cache count.
     pub fn poll_correct_events(&mut self, cx: &mut Context<'_>, events: &mut Bytes) -> Poll<()> {
-        if NAME.find(events).is_none() {
+        if !Usage::may_be_in(events) {
             return Poll::Ready(());
         }
         let mut corrected = Vec::with_capacity(events.len());
         for line in events.split_inclusive(|&byte| byte == b'\n') {
-            let data = line.strip_prefix(b"data:");
-            match data.and_then(|data| Some((data, Counts::find(data)?))) {
-                Some((data, counts)) => {
+            let edits = match line.strip_prefix(b"data:") {
+                Some(data) => ready!(self.poll_edits(cx, data)),
+                None => None,
+            };
+            match edits {
+                Some(edits) => {
                     corrected.extend_from_slice(b"data:");
-                    counts.write(data, ready!(self.poll_count(cx)), &mut corrected);
+                    edits.write(&mut corrected);
                 }
                 None => corrected.extend_from_slice(line),
             }
@@ -78,112 +131,81 @@ impl PrefillHits {
         Poll::Ready(())
     }
 
-    /// The count, or 0 if it has not come yet.
-    pub fn known(&mut self) -> u64 {
-        if let Self::Awaited { report, .. } = self {
-            let reported = report.try_recv();
-            if reported != Err(TryRecvError::Empty) {
-                *self = Self::Known(reported.ok().flatten().unwrap_or(0));
-            }
+    fn poll_edits<'a>(&mut self, cx: &mut Context<'_>, json: &'a [u8]) -> Poll<Option<Edits<'a>>> {
+        let may_need_edits = CACHE_COUNT.find(json).or_else(|| PARAMS.find(json));
+        let document = may_need_edits.and_then(|_| Document::parse(json));
+        let mut edits = Edits::of(json);
+        if let Some(counts) = document.as_ref().and_then(Document::counts) {
+            let PromptCounts {
+                cached, written, ..
+            } = ready!(self.poll_counts(cx));
+            counts.correct(cached, written, &mut edits);
         }
-        match self {
-            Self::Known(count) => *count,
-            Self::Awaited { .. } => 0,
+        if let Some(params) = document.and_then(|document| document.params()) {
+            warn_of_pinned_blocks();
+            edits.replace(Some(params), "null");
+        }
+        self.compare_lengths(json);
+        Poll::Ready((!edits.is_empty()).then_some(edits))
+    }
+
+    /// If the legs had different prompts, decode has cached KV under tokens that it is not for.
+    fn compare_lengths(&mut self, json: &[u8]) {
+        let prefill = self.known().length;
+        let differs = |length: &u64| ![0, prefill].contains(length);
+        // The quick search can be misled by a tool's input, so a difference is confirmed.
+        let decode = (prefill > 0 && self.unchecked.is_some())
+            .then(|| Usage::prompt_tokens_in(json).filter(differs))
+            .and_then(|quick| quick.and_then(|_| Usage::length_in_document(json).filter(differs)));
+        if let Some(decode) = decode
+            && let Some((context, worker)) = self.unchecked.take()
+        {
+            warn!(
+                "decode worker {} made {decode} tokens of a prompt of which prefill made {prefill}, so its answer may be wrong and its cache is given up",
+                worker.name
+            );
+            context
+                .fleet
+                .abandon_cache(&worker, series::UNEQUAL_PROMPTS);
         }
     }
 
-    fn poll_count(&mut self, cx: &mut Context<'_>) -> Poll<u64> {
-        let count = match self {
-            Self::Known(count) => *count,
-            Self::Awaited { report, patience } => match Pin::new(report).poll(cx) {
-                Poll::Ready(reported) => reported.ok().flatten().unwrap_or(0),
+    /// The counts are 0 if they have not come yet.
+    pub fn known(&mut self) -> PromptCounts {
+        if let Counts::Awaited { report, .. } = &mut self.counts {
+            match report.try_recv() {
+                Err(TryRecvError::Empty) => {}
+                reported => self.counts = Counts::Known(reported.unwrap_or_default()),
+            }
+        }
+        match self.counts {
+            Counts::Known(counts) => counts,
+            Counts::Awaited { .. } => PromptCounts::default(),
+        }
+    }
+
+    fn poll_counts(&mut self, cx: &mut Context<'_>) -> Poll<PromptCounts> {
+        let counts = match &mut self.counts {
+            Counts::Known(counts) => *counts,
+            Counts::Awaited { report, patience } => match Pin::new(report).poll(cx) {
+                Poll::Ready(reported) => reported.unwrap_or_default(),
                 Poll::Pending => {
                     let patience = patience.get_or_insert_with(|| Box::pin(sleep(MAX_WAIT)));
                     ready!(patience.as_mut().poll(cx));
-                    0
+                    PromptCounts::default()
                 }
             },
         };
-        *self = Self::Known(count);
-        Poll::Ready(count)
+        self.counts = Counts::Known(counts);
+        Poll::Ready(counts)
     }
 }
 
-/// The cached tokens that an answer's `usage` reports.
-pub(super) fn cached_tokens(json: &[u8]) -> Option<u64> {
-    Counts::find(json).map(|counts| counts.cached.value)
-}
-
-/// The numbers in a `usage` that depend on the cache hits.
-struct Counts<'a> {
-    cached: Number<'a>,
-    /// Messages' `input_tokens`, which leaves the cached tokens out.
-    uncached: Option<Number<'a>>,
-}
-
-struct Number<'a> {
-    value: u64,
-    raw: &'a RawValue,
-}
-
-/// A whole answer, or an event. Responses and Messages wrap the answer in their events.
-#[derive(Deserialize)]
-struct Document<'a> {
-    #[serde(borrow)]
-    usage: Option<Usage<'a>>,
-    #[serde(borrow, alias = "message")]
-    response: Option<Wrapped<'a>>,
-}
-
-#[derive(Deserialize)]
-struct Wrapped<'a> {
-    #[serde(borrow)]
-    usage: Option<Usage<'a>>,
-}
-
-#[derive(Deserialize)]
-struct Usage<'a> {
-    #[serde(borrow, alias = "input_tokens_details")]
-    prompt_tokens_details: Option<Details<'a>>,
-    cache_read_input_tokens: Option<&'a RawValue>,
-    input_tokens: Option<&'a RawValue>,
-}
-
-#[derive(Deserialize)]
-struct Details<'a> {
-    #[serde(borrow)]
-    cached_tokens: Option<&'a RawValue>,
-}
-
-impl<'a> Counts<'a> {
-    fn find(json: &'a [u8]) -> Option<Self> {
-        NAME.find(json)?;
-        let document: Document<'_> = serde_json::from_slice(json).ok()?;
-        let usage = document.usage.or_else(|| document.response?.usage)?;
-        let number = |raw: &'a RawValue| {
-            let value = raw.get().parse().ok()?;
-            Some(Number { value, raw })
-        };
-        let (cached, uncached) = match usage.prompt_tokens_details {
-            Some(details) => (details.cached_tokens, None),
-            None => (usage.cache_read_input_tokens, usage.input_tokens),
-        };
-        Some(Self {
-            cached: number(cached?)?,
-            uncached: uncached.and_then(number),
-        })
-    }
-
-    /// Copies `json` with `hits` as its count.
-    fn write(self, json: &[u8], hits: u64, out: &mut Vec<u8>) {
-        let mut edits = Edits::of(json);
-        edits.replace(Some(self.cached.raw), hits.to_string());
-        if let Some(uncached) = self.uncached {
-            let total = uncached.value.saturating_add(self.cached.value);
-            edits.replace(Some(uncached.raw), total.saturating_sub(hits).to_string());
-        }
-        edits.write(out);
-    }
+fn warn_of_pinned_blocks() {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        warn!("a decode worker pins each request's blocks for a later turn, which the proxy never uses: turn bidirectional_kv_xfer off");
+    });
 }
 
 #[cfg(test)]
@@ -193,26 +215,35 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_count_in_usage_changes() {
-        // `@` is the count, and `#` is the rest of Messages' 300 prompt tokens.
+    fn only_the_counts_in_usage_change() {
+        // `@` is the hits, `%` the writes, and `#` the rest of Messages' 300 prompt tokens.
         for event in [
             r#"data: {"a":0.70,"usage":{"prompt_tokens_details":{ "cached_tokens": @ }}}"#,
-            r#"data:{"response":{"metadata":{"cached_tokens":7},"usage":{"input_tokens":300,"input_tokens_details":{"cached_tokens":@}}}}"#,
-            r#"data: {"usage":{"input_tokens":#,"cache_read_input_tokens":@}}"#,
-            r#"data: {"message":{"usage":{"cache_read_input_tokens":@,"input_tokens":#}}}"#,
+            r#"data: {"usage":{"prompt_tokens_details":{"cached_tokens":@,"created_cache_tokens":%}}}"#,
+            r#"data:{"response":{"metadata":{"cached_tokens":7},"usage":{"input_tokens":300,"input_tokens_details":{"cache_write_tokens":%,"cached_tokens":@,"cached_tokens_per_turn":[@]}}}}"#,
+            r#"data: {"usage":{"input_tokens":#,"cache_read_input_tokens":@,"cache_creation_input_tokens":%}}"#,
+            r#"data: {"message":{"usage":{"cache_creation_input_tokens":%,"cache_read_input_tokens":@,"input_tokens":#}}}"#,
             r#"data: {"content":[{"input":{"usage":{"cache_read_input_tokens":7}}}]}"#,
             r#"data: {"text":"cache","usage":{"prompt_tokens_details":{"cached_tokens":null}}}"#,
             r#"data: {"usage":{"prompt_tokens_details":{"cached_tokens":7"#,
         ] {
-            let stream = |cached: u64| {
-                let event = event.replace('@', &cached.to_string());
-                let event = event.replace('#', &(300 - cached).to_string());
+            let stream = |cached: u64, written: u64| {
+                let event = (event.replace('@', &cached.to_string()))
+                    .replace('%', &written.to_string())
+                    .replace('#', &(300 - cached - written).to_string());
                 format!(": \"cache\n\nevent: x\r\n{event}\r\n\r\ndata: [DONE]\n\n")
             };
-            let (mut events, cx) = (stream(7).into(), &mut Context::from_waker(Waker::noop()));
-            let polled = PrefillHits::Known(256).poll_correct_events(cx, &mut events);
-            assert!(polled.is_ready());
-            assert_eq!(events, stream(256));
+            let (mut events, cx) = (
+                stream(7, 288).into(),
+                &mut Context::from_waker(Waker::noop()),
+            );
+            let mut correction = Correction::from(PromptCounts {
+                cached: 256,
+                written: 32,
+                length: 300,
+            });
+            assert!(correction.poll_correct_events(cx, &mut events).is_ready());
+            assert_eq!(events, stream(256, 32));
         }
     }
 }

@@ -25,6 +25,8 @@ pub(super) struct PartialAdapters {
     created: Instant,
     /// When to ask about each one next, in milliseconds after `created`.
     due: HashMap<String, AtomicU64>,
+    /// The same for all names that no worker lists.
+    unlisted_due: AtomicU64,
 }
 
 impl PartialAdapters {
@@ -34,6 +36,7 @@ impl PartialAdapters {
         let adapters = partial.filter(|name| !aliases.contains(&hash::of(name.as_bytes())));
         Self {
             created: Instant::now(),
+            unlisted_due: AtomicU64::new(0),
             due: adapters
                 .map(|name| (name.clone(), AtomicU64::new(0)))
                 .collect(),
@@ -46,11 +49,17 @@ impl PartialAdapters {
 
     /// Returns true for one caller each time that a pause has ended.
     pub fn take_turn(&self, name: &str) -> bool {
-        self.due.get(name).is_some_and(|due| {
-            let now = self.created.elapsed().as_millis() as u64;
-            let next = |due| (due <= now).then(|| now + now.clamp(MIN_PAUSE_MS, MAX_PAUSE_MS));
-            due.fetch_update(Relaxed, Relaxed, next).is_ok()
-        })
+        (self.due.get(name)).is_some_and(|due| self.take_turn_at(due, MAX_PAUSE_MS))
+    }
+
+    pub fn take_turn_for_unlisted(&self) -> bool {
+        self.take_turn_at(&self.unlisted_due, MIN_PAUSE_MS)
+    }
+
+    fn take_turn_at(&self, due: &AtomicU64, longest_pause: u64) -> bool {
+        let now = self.created.elapsed().as_millis() as u64;
+        let next = |due| (due <= now).then(|| now + now.clamp(MIN_PAUSE_MS, longest_pause));
+        due.fetch_update(Relaxed, Relaxed, next).is_ok()
     }
 }
 

@@ -7,6 +7,10 @@ use crate::{body::Api, config::VllmVersion};
 pub(crate) struct Capabilities {
     /// A decode worker that gets no params computes the prompt itself, and does not wait for KV.
     pub serves_without_params: bool,
+    /// The same holds whichever connector the worker turns out to have.
+    pub always_serves_without_params: bool,
+    /// MoRI-IO finds its peer by the params if the request's id names none.
+    pub takes_plain_ids: bool,
     /// MoRI-IO's notify ports take `release` and `write_failed`. An unknown message would end the
     /// listener.
     pub takes_notify_messages: bool,
@@ -34,6 +38,8 @@ pub(crate) struct Capabilities {
 
 const V0_19: Capabilities = Capabilities {
     serves_without_params: false,
+    always_serves_without_params: false,
+    takes_plain_ids: false,
     takes_notify_messages: false,
     reads_any_rank: false,
     spaces_ports_by_tp: false,
@@ -56,11 +62,13 @@ const V0_21: Capabilities = Capabilities {
     ..V0_20
 };
 const V0_26: Capabilities = Capabilities {
+    takes_plain_ids: true,
     generate_takes_rank: true,
     ..V0_21
 };
 const V0_35: Capabilities = Capabilities {
     serves_without_params: true,
+    always_serves_without_params: true,
     takes_notify_messages: true,
     reads_any_rank: true,
     spaces_ports_by_tp: true,

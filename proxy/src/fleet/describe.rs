@@ -9,10 +9,14 @@ use super::{
     HealthStatus, Member, Worker,
     grouping::GroupMemory,
     ports::{self, PortReport},
+    rivals,
     settings::Settings,
-    stale_pairs,
+    stale_pairs, trial,
 };
-use crate::{config::Config, lock};
+use crate::{
+    config::{Config, ConnectorName},
+    lock,
+};
 
 pub(super) fn describe_all(
     workers: &[Arc<Worker>],
@@ -33,7 +37,7 @@ pub(super) fn describe_all(
         .zip(reports)
         .map(|(worker, ports)| {
             let settings = lock(settings).of_worker(&worker.name);
-            Member::describe(worker, ports, settings, flags)
+            Member::describe(worker, ports, settings, config)
         })
         .collect();
     let group_weights = lock(settings).group_weights();
@@ -47,6 +51,12 @@ pub(super) fn describe_all(
     lock(groups).complete(&mut members);
     if !flags.allow_stale_pairs {
         stale_pairs::mark(&mut members);
+    }
+    rivals::mark(&mut members);
+    // NIXL checks its peer in a handshake, and a sidecar does not choose its pairs.
+    if flags.disaggregated && flags.kv_connector != ConnectorName::Nixl && config.sidecar.is_none()
+    {
+        trial::mark(&mut members);
     }
 
     // An ejected worker is left out only while another can do its job.

@@ -1,7 +1,9 @@
 //! Changes the shared settings, and passes the edits to and from other processes.
 
-use super::{Edit, Fleet, GroupWeights, Setting};
-use crate::lock;
+use tracing::warn;
+
+use super::{Edit, Fleet, GroupWeights, Setting, Worker};
+use crate::{lock, telemetry::series};
 
 impl Fleet {
     /// Changes a setting for every daemon. Returns whether that made a difference.
@@ -11,6 +13,17 @@ impl Fleet {
             self.publish();
         }
         Ok(has_changed)
+    }
+
+    /// vLLM has no call in production that empties its prefix cache. So if that may hold wrong KV, the
+    /// worker's legs get a new salt from every daemon, and never find those blocks.
+    pub fn abandon_cache(&self, worker: &Worker, cause: &'static str) {
+        metrics::counter!(series::CACHES_ABANDONED, "cause" => cause).increment(1);
+        worker.forget_prefixes();
+        let (worker, epoch) = (worker.name.clone(), u64::from(rand::random::<u32>()));
+        if let Err(problem) = self.change_setting(Setting::CacheEpoch { worker, epoch }) {
+            warn!("a cache that may hold wrong KV stays in use: {problem}");
+        }
     }
 
     pub(super) fn store_setting(&self, setting: Setting) -> Result<bool, &'static str> {

@@ -4,13 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::{
-    Member, Slot, SlotSet, WorkerId,
-    groups::GroupKey,
-    member::StaleMark,
-    pairing::{self, TransferSettings},
-    stale_pairs,
-};
+use super::{Member, Slot, SlotSet, pairing::Obstacle, partners::Partners};
 use crate::{config::Routing, role::Role};
 
 pub(crate) struct EligibleSlots {
@@ -24,9 +18,7 @@ pub(crate) struct EligibleSlots {
     pub serving: SlotSet,
     /// This is empty unless the workers are in several groups.
     pub groups: Vec<GroupSlots>,
-    partners: HashMap<PartnerKey, Arc<SlotSet>>,
-    /// Why some prefill slot has no partner.
-    pub pairing_problem: Option<String>,
+    partners: Partners,
 }
 
 /// The parts of `prefill` and `standalone` that are in one group.
@@ -35,19 +27,6 @@ pub(crate) struct GroupSlots {
     pub weight: f32,
     pub prefill: SlotSet,
     pub standalone: SlotSet,
-}
-
-/// Prefill slots with the same key have the same partners.
-type PartnerKey = (Option<TransferSettings>, u64, GroupKey, Option<StaleMark>);
-
-fn partner_key(slot: &Slot) -> PartnerKey {
-    let member = &slot.member;
-    (
-        TransferSettings::of(member, slot.rank),
-        member.family,
-        member.group.key,
-        member.stale_mark,
-    )
 }
 
 fn split_by_group(
@@ -86,37 +65,15 @@ impl EligibleSlots {
         let serving = || members.iter().filter(|member| member.serving);
         let serving_as = |role| serving().filter(move |member| member.worker.spec.role == role);
 
-        let mut partners = HashMap::default();
-        // Prefill slots with the same partners share one set, and so one round-robin counter.
-        let mut sets: HashMap<Vec<WorkerId>, Arc<SlotSet>> = HashMap::default();
-        let mut pairing_problem = None;
         let mut prefill = SlotSet::of(serving_as(Role::Prefill), previous.map(|old| &old.prefill));
-        prefill.slots.retain(|slot| {
-            let set = partners.entry(partner_key(slot)).or_insert_with(|| {
-                let (compatible, incompatible): (Vec<_>, Vec<_>) = serving_as(Role::Decode)
-                    .partition(|decode| pairing::problem(slot, decode).is_none());
-                // A restart is the problem that the operator can least guess.
-                let is_stale =
-                    |decode: &&&Arc<Member>| stale_pairs::are_apart(&slot.member, decode);
-                let closest = incompatible.iter().find(is_stale).or(incompatible.first());
-                if let ([], Some(decode)) = (&compatible[..], closest) {
-                    pairing_problem = pairing_problem.take().or(pairing::problem(slot, decode));
-                }
-                let ids = compatible.iter().map(|member| member.worker.id).collect();
-                // If a set has split in two, only one of them may keep its counter.
-                let is_free =
-                    |old: &&SlotSet| sets.values().all(|set| !Arc::ptr_eq(&set.turn, &old.turn));
-                let old = previous
-                    .and_then(|old| old.partners_of(slot))
-                    .filter(is_free);
-                sets.entry(ids)
-                    .or_insert_with(|| {
-                        Arc::new(SlotSet::of(compatible.into_iter(), old).prepared(flags, old))
-                    })
-                    .clone()
-            });
-            !set.slots.is_empty()
-        });
+        let decode: Vec<_> = serving_as(Role::Decode).collect();
+        let partners = Partners::find(
+            &prefill.slots,
+            &decode,
+            flags,
+            previous.map(|old| &old.partners),
+        );
+        prefill.slots.retain(|slot| partners.has_any(slot));
 
         let serves_alone = |member: &&Arc<Member>| {
             member.worker.spec.role != Role::Prefill && member.capabilities.serves_without_params
@@ -139,13 +96,23 @@ impl EligibleSlots {
             serving: SlotSet::of(serving(), previous.map(|old| &old.serving)),
             members,
             partners,
-            pairing_problem,
         }
     }
 
     /// The decode slots that can take a transfer from a prefill slot.
     pub fn partners_of(&self, prefill: &Slot) -> Option<&SlotSet> {
-        self.partners.get(&partner_key(prefill)).map(|set| &**set)
+        self.partners.of(prefill)
+    }
+
+    /// The serving workers that have no partner although the other role has workers, with the cause.
+    pub fn unpaired(&self) -> &[(Arc<Member>, Obstacle)] {
+        &self.partners.unpaired
+    }
+
+    /// Why some prefill slot has no partner.
+    pub fn pairing_problem(&self) -> Option<&Obstacle> {
+        let (member, obstacle) = self.unpaired().first()?;
+        (member.worker.spec.role == Role::Prefill).then_some(obstacle)
     }
 
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Arc<Member>> {
@@ -172,8 +139,8 @@ impl EligibleSlots {
                 (self.serving_count(role) == 0)
                     .then(|| format!("no healthy {role} workers{detail}"))
             });
-        self.pairing_problem
-            .clone()
+        self.pairing_problem()
+            .map(Obstacle::to_string)
             .unwrap_or_else(|| missing.collect::<Vec<_>>().join(", "))
     }
 }

@@ -129,18 +129,6 @@ impl GroupMemory {
 }
 
 fn warning(own: GroupKey, partners: &[&GroupKey], role: Role) -> Option<String> {
-    let mut usable = partners
-        .iter()
-        .filter(|other| own.pairs_with(***other))
-        .peekable();
-    let is_unchecked = |other: &&GroupKey| {
-        other.hash != own.hash && [own.source, other.source] == [Source::LooseRoot; 2]
-    };
-    match usable.peek() {
-        None if partners.is_empty() => None,
-        None => Some(format!("no {role} worker is in its group, so it gets no transfers")),
-        Some(_) => usable.any(is_unchecked).then(|| format!(
-            "no {role} worker has its model's root, so it is paired across roots, which gives wrong text if the weights differ: name the workers' groups"
-        )),
-    }
+    let is_alone = !partners.is_empty() && !partners.iter().any(|other| own.pairs_with(**other));
+    is_alone.then(|| format!("no {role} worker is in its group, so it gets no transfers"))
 }

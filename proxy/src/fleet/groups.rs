@@ -54,6 +54,16 @@ pub(super) enum Source {
 }
 
 impl GroupKey {
+    /// Whether the group keeps its workers apart from those of any other.
+    pub(super) fn is_strict(self) -> bool {
+        matches!(self.source, Source::StrictRoot | Source::Operator)
+    }
+
+    /// Such workers pair only if their fingerprints agree.
+    pub(super) fn has_other_root(self, other: Self) -> bool {
+        self.hash != other.hash && [self.source, other.source] == [Source::LooseRoot; 2]
+    }
+
     pub fn pairs_with(self, other: Self) -> bool {
         match (self.source, other.source) {
             _ if self.hash == other.hash => true,

@@ -1,15 +1,18 @@
 //! Copies a worker's state for one snapshot, and decides whether the worker gets traffic.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
-    AdminState, Capabilities, HealthStatus, NEEDS_BASELINE, Worker, WorkerInfo, groups::Group,
-    ports::PortReport, settings::WorkerSettings,
+    AdminState, Capabilities, HealthStatus, KvFormat, Mode, NEEDS_BASELINE, Worker, WorkerInfo,
+    groups::Group, ports::PortReport, settings::WorkerSettings,
 };
 use crate::{
-    config::{ConnectorName, Workers},
+    config::{Config, ConnectorName, Workers},
     role::Role,
 };
+
+/// vLLM's default `defer_timeout`.
+pub(crate) const USUAL_HOLD: Duration = Duration::from_secs(60);
 
 pub(crate) struct Member {
     pub worker: Arc<Worker>,
@@ -19,6 +22,16 @@ pub(crate) struct Member {
     pub capabilities: Capabilities,
     /// See `Models::family`.
     pub family: u64,
+    pub format: KvFormat,
+    pub(super) format_hash: u64,
+    /// A hash of the fingerprints among its model's workers, if they are not all alike.
+    pub rivals: Option<u64>,
+    /// See `trial.rs`.
+    pub(super) is_on_trial: bool,
+    /// How long it can be relied on to hold a prompt's blocks.
+    pub hold: Duration,
+    /// Goes into the salt of its legs, once its cache may have been given wrong KV.
+    pub cache_epoch: Option<u64>,
     /// Whether the worker gets traffic.
     pub serving: bool,
     /// Whether the worker takes notify messages, and no other worker could receive them instead.
@@ -48,9 +61,13 @@ impl Member {
         worker: &Arc<Worker>,
         ports: PortReport,
         settings: WorkerSettings,
-        flags: &Workers,
+        config: &Config,
     ) -> Self {
-        let (spec, state) = (&worker.spec, worker.state());
+        let (spec, state, flags) = (&worker.spec, worker.state(), &config.workers);
+        let own_hold = state
+            .info
+            .hold_ms
+            .map_or(Duration::MAX, Duration::from_millis);
         let capabilities = Capabilities::of(
             flags.assume_vllm_version.or(state.info.version),
             spec.moriio.as_ref(),
@@ -72,6 +89,12 @@ impl Member {
             info: state.info.clone(),
             capabilities,
             family: state.info.models.family(),
+            format: KvFormat::of(spec, &state.info, flags),
+            format_hash: 0,
+            rivals: None,
+            is_on_trial: false,
+            hold: config.deadlines.kv_hold.min(own_hold),
+            cache_epoch: settings.cache_epoch,
             serving: false,
             notifiable: capabilities.takes_notify_messages && !ports.notify_is_unsafe,
             needs_engines: flags.kv_connector == ConnectorName::Mooncake
@@ -86,7 +109,8 @@ impl Member {
         member.warnings.extend(
             unusable_reason
                 .into_iter()
-                .chain(member.flag_warnings(flags)),
+                .chain(member.flag_warnings(flags))
+                .chain(member.moriio_warnings()),
         );
         member
     }
@@ -125,12 +149,41 @@ impl Member {
                 "its Mooncake bootstrap server names no engine: check the port after its URL"
                     .to_owned(),
             ),
+            false if self.info.has_ranks_elsewhere => Some(
+                "some of its ranks are on another node: name its nodes with --moriio-nodes"
+                    .to_owned(),
+            ),
             false => {
                 let moriio = self.worker.spec.moriio.as_ref()?;
                 (moriio.has_dp_and_tp() && !self.capabilities.spaces_ports_by_tp)
                     .then(|| format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}"))
             }
         }
+    }
+
+    fn moriio_warnings(&self) -> impl Iterator<Item = String> + use<> {
+        let spec = &self.worker.spec;
+        let is_hold_unconfirmed = (spec.role, spec.mode()) == (Role::Prefill, Some(Mode::Read))
+            && self.health.passes_probes()
+            && self.capabilities.hold_expires
+            && self.info.hold_ms.is_none()
+            && self.hold > USUAL_HOLD;
+        let warnings = [
+            is_hold_unconfirmed.then_some(
+                "--kv-hold-secs is above vLLM's default and the worker does not confirm it: unless its defer_timeout is as long, a late READ gives wrong text",
+            ),
+            (self.info.is_slow_to_start && self.health == HealthStatus::Starting).then_some(
+                "it registers but does not start: if it has --data-parallel-size, MoRI-IO's DP needs a model with experts",
+            ),
+        ];
+        warnings.into_iter().flatten().map(str::to_owned)
+    }
+
+    pub fn has_recurrent_state(&self) -> bool {
+        self.info
+            .cache
+            .as_ref()
+            .is_some_and(|cache| cache.is_hybrid)
     }
 
     /// Warns of flags that do not seem to match the worker.

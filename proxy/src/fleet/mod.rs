@@ -16,10 +16,12 @@ mod evacuation;
 #[cfg(any(test, feature = "benchmarks"))]
 mod example;
 mod failed_pairs;
+mod fingerprint;
 mod grouping;
 pub(crate) mod groups;
 mod hash_ring;
 mod health;
+mod kv_format;
 mod load;
 mod member;
 mod membership;
@@ -27,6 +29,7 @@ mod model_check;
 mod models;
 mod named;
 mod pairing;
+mod partners;
 mod pending;
 mod ports;
 mod prefix_cache;
@@ -38,6 +41,7 @@ mod remote;
 mod reported;
 mod reservation;
 mod restarts;
+mod rivals;
 mod settings;
 mod slot;
 mod slots_by_hash;
@@ -46,6 +50,7 @@ mod spec;
 mod speed;
 pub(crate) mod stale_pairs;
 mod starts;
+mod trial;
 mod warm_up;
 mod worker;
 mod worker_id;
@@ -54,9 +59,11 @@ mod worker_state;
 pub(crate) use self::{
     capabilities::{Capabilities, NEEDS_BASELINE},
     eligible::{EligibleSlots, GroupSlots},
+    fingerprint::{Rendering, Weights},
     health::HealthStatus,
+    kv_format::{CacheConfig, Difference, KvFormat},
     load::{LegCounts, Load, LoadReport, PeerLoad},
-    member::Member,
+    member::{Member, USUAL_HOLD},
     membership::Refusal,
     models::Models,
     prefix_cache::PrefixCache,

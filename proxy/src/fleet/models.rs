@@ -31,12 +31,13 @@ struct Card {
     id: Option<String>,
     root: Option<String>,
     parent: Option<IgnoredAny>,
+    max_model_len: Option<u32>,
 }
 
 impl Models {
     /// Reads an answer from `/v1/models`. Also returns the base model's `root`, which is where its
-    /// weights came from.
-    pub fn read(answer: &[u8]) -> (Self, Option<Arc<str>>) {
+    /// weights came from, and its `max_model_len`.
+    pub fn read(answer: &[u8]) -> (Self, Option<Arc<str>>, Option<u32>) {
         let listing: Listing = serde_json::from_slice(answer).unwrap_or_default();
         let cards = listing.data.iter().take(MAX_MODELS);
         let bases = cards.clone().filter(|card| card.parent.is_none());
@@ -46,8 +47,9 @@ impl Models {
             names: names.filter(|name| Self::can_list(name)).collect(),
             bases: aliases.map(|name| hash::of(name.as_bytes())).collect(),
         };
-        let root = bases.filter_map(|card| card.root.as_deref()).next();
-        (models, root.map(groups::name_for_root))
+        let root = bases.clone().find_map(|card| card.root.as_deref());
+        let max_model_len = bases.clone().find_map(|card| card.max_model_len);
+        (models, root.map(groups::name_for_root), max_model_len)
     }
 
     /// Checks a list that did not come from [`Self::read`], such as one in another daemon's Lease.

@@ -1,25 +1,59 @@
-//! Decides which prefill slots and decode workers can transfer KV between them. Only MoRI-IO workers
-//! report their transfer settings, so with other connectors only the model and the group are compared.
+//! Decides which prefill slots and decode workers can transfer KV between them.
 
-use super::{Capabilities, Member, Mode, NEEDS_BASELINE, Slot, stale_pairs};
+use super::{Member, Mode, NEEDS_BASELINE, kv_format::Difference, stale_pairs};
 
-/// The settings that decide which workers a slot can pair with.
+/// Why a transfer could hang, give wrong text or end an engine. Clients see these texts.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Obstacle {
+    #[error("prefill and decode serve different models")]
+    Models,
+    #[error("prefill and decode are in different groups")]
+    Groups,
+    #[error(
+        "the roots of prefill's and decode's models differ, and no fingerprint shows equal weights: name one group for both"
+    )]
+    Roots,
+    #[error("{}", stale_pairs::PROBLEM)]
+    Stale,
+    #[error(transparent)]
+    Format(Difference),
+    #[error("READ cannot fetch from a prefill instance on several nodes: use WRITE")]
+    ReadAcrossNodes,
+    #[error("{0} needs {NEEDS_BASELINE}")]
+    Release(&'static str),
+}
+
+impl Obstacle {
+    pub fn is_only_a_doubt(&self) -> bool {
+        matches!(self, Self::Format(difference) if difference.is_only_a_doubt())
+    }
+
+    /// Of a worker's obstacles, the highest is reported. A restart is what an operator can least guess.
+    pub(super) fn interest(&self) -> u8 {
+        match self {
+            Self::Models => 0,
+            Self::Groups => 1,
+            Self::Stale => 3,
+            _ => 2,
+        }
+    }
+}
+
+/// How a MoRI-IO rank is addressed. Prefill slots that differ in this may have different partners.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct TransferSettings {
-    mode: Mode,
-    tp_size: u16,
+pub(super) struct Addressing {
+    reads: bool,
     is_first_rank: bool,
     has_dp_and_tp: bool,
     spans_nodes: bool,
-    capabilities: Capabilities,
+    capabilities: super::Capabilities,
 }
 
-impl TransferSettings {
+impl Addressing {
     pub fn of(member: &Member, rank: u16) -> Option<Self> {
         let moriio = member.worker.spec.moriio.as_ref()?;
         Some(Self {
-            mode: moriio.mode,
-            tp_size: moriio.tp_size,
+            reads: moriio.mode == Mode::Read,
             is_first_rank: moriio.first_rank + rank == 0,
             has_dp_and_tp: moriio.has_dp_and_tp(),
             spans_nodes: moriio.span.is_some(),
@@ -28,63 +62,45 @@ impl TransferSettings {
     }
 
     /// Why a worker of this kind cannot address the peer's ranks.
-    fn cannot_reach(self, peer: Self) -> Option<String> {
+    fn cannot_reach(self, peer: Self) -> Option<Obstacle> {
         if peer.has_dp_and_tp && !self.capabilities.spaces_ports_by_tp {
-            Some(format!(
-                "the peer of a worker with DP and TP needs {NEEDS_BASELINE}"
-            ))
+            Some(Obstacle::Release("the peer of a worker with DP and TP"))
         } else {
-            (peer.spans_nodes && !self.capabilities.reaches_several_nodes)
-                .then(|| format!("the peer of an instance on several nodes needs {NEEDS_BASELINE}"))
+            (peer.spans_nodes && !self.capabilities.reaches_several_nodes).then_some(
+                Obstacle::Release("the peer of an instance on several nodes"),
+            )
         }
     }
 }
 
-/// Why a transfer to this worker would hang or give wrong text.
-pub(super) fn problem(prefill: &Slot, decode: &Member) -> Option<String> {
-    if !prefill
-        .member
-        .info
-        .models
-        .shares_weights_with(&decode.info.models)
-    {
-        return Some("prefill and decode serve different models".to_owned());
+/// `rank` is prefill's.
+pub(super) fn obstacle(prefill: &Member, rank: u16, decode: &Member) -> Option<Obstacle> {
+    let (group, format) = (prefill.group.key, &prefill.format);
+    if !prefill.info.models.shares_weights_with(&decode.info.models) {
+        return Some(Obstacle::Models);
     }
-    if !prefill.member.group.key.pairs_with(decode.group.key) {
-        return Some("prefill and decode are in different groups".to_owned());
+    if !group.pairs_with(decode.group.key) {
+        return Some(Obstacle::Groups);
     }
-    if stale_pairs::are_apart(&prefill.member, decode) {
-        return Some(stale_pairs::PROBLEM.to_owned());
+    if group.has_other_root(decode.group.key) && format.has_weights_of(&decode.format).is_none() {
+        return Some(Obstacle::Roots);
     }
-    let (prefill, decode) = (
-        TransferSettings::of(&prefill.member, prefill.rank)?,
-        TransferSettings::of(decode, 0)?,
-    );
-    let (prefill_tp, decode_tp) = (prefill.tp_size, decode.tp_size);
-    if prefill.mode != decode.mode {
-        Some(format!(
-            "prefill runs {} but decode runs {}",
-            prefill.mode, decode.mode
-        ))
-    } else if !prefill_tp
-        .max(decode_tp)
-        .is_multiple_of(prefill_tp.min(decode_tp))
-    {
-        Some(format!(
-            "neither of the TP sizes {prefill_tp} and {decode_tp} divides the other"
-        ))
-    } else if prefill.mode == Mode::Read && prefill.spans_nodes {
-        Some("READ cannot fetch from a prefill instance on several nodes: use WRITE".to_owned())
-    } else if prefill.mode == Mode::Read
-        && !prefill.is_first_rank
-        && !decode.capabilities.reads_any_rank
-    {
-        Some(format!(
-            "READ from a DP rank other than 0 needs decode on {NEEDS_BASELINE}"
+    if stale_pairs::are_apart(prefill, decode) {
+        return Some(Obstacle::Stale);
+    }
+    if let Some(difference) = format.difference_from(&decode.format) {
+        return Some(Obstacle::Format(difference));
+    }
+    let (prefill, decode) = (Addressing::of(prefill, rank)?, Addressing::of(decode, 0)?);
+    if prefill.reads && prefill.spans_nodes {
+        Some(Obstacle::ReadAcrossNodes)
+    } else if prefill.reads && !prefill.is_first_rank && !decode.capabilities.reads_any_rank {
+        Some(Obstacle::Release(
+            "decode's READ from a DP rank other than 0",
         ))
     } else {
         decode
             .cannot_reach(prefill)
-            .or_else(|| prefill.cannot_reach(decode))
+            .or(prefill.cannot_reach(decode))
     }
 }

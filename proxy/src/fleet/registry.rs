@@ -2,7 +2,7 @@
 //! snapshot that requests are routed by.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::{IpAddr, SocketAddr},
     sync::{
         Arc, Mutex,
@@ -113,6 +113,10 @@ impl Fleet {
     /// Do not hold the result across an `await`. Clone the `Arc` for that.
     pub fn snapshot(&self) -> Guard<Arc<Snapshot>> {
         self.snapshot.load()
+    }
+
+    pub fn matches_models(&self) -> bool {
+        self.config.sidecar.is_none()
     }
 
     /// False while another process has the ports, and so gets the workers' heartbeats.
@@ -349,10 +353,15 @@ impl Fleet {
         for (name, warning) in warnings(&fresh).filter(|warning| !known.contains(warning)) {
             warn!("worker {name}: {warning}");
         }
-        if let Some(problem) = &fresh.all_models.pairing_problem
-            && fresh.all_models.pairing_problem != previous.all_models.pairing_problem
-        {
-            warn!("some prefill slots have no decode partner: {problem}");
+        let known = previous.all_models.unpaired().iter();
+        let known: HashMap<_, _> = known
+            .map(|(member, obstacle)| (member.worker.id, obstacle))
+            .collect();
+        for (member, obstacle) in fresh.all_models.unpaired() {
+            let (worker, role) = (&member.worker, member.worker.spec.role);
+            if known.get(&worker.id) != Some(&obstacle) {
+                warn!("{role} worker {} has no partner: {obstacle}", worker.name);
+            }
         }
     }
 }

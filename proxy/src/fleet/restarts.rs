@@ -19,7 +19,9 @@ impl Fleet {
             let known = starts.at(key);
             let has_restarted = known.update(reading);
             // Other daemons' transfers are not seen here, so they are taken to have begun.
-            if (!has_restarted && reading.prompt_tokens > 0) || self.daemons() > 1 {
+            if (!has_restarted && reading.prompt_tokens > worker.probe_tokens.load(Relaxed))
+                || self.daemons() > 1
+            {
                 known.start.first_used.get_or_insert_with(now);
             }
             worker
@@ -34,7 +36,8 @@ impl Fleet {
             info!("{role} worker {} has restarted", worker.name);
             metrics::counter!(series::WORKER_RESTARTS, "role" => role.name()).increment(1);
             worker.restarts.fetch_add(1, Relaxed);
-            worker.forget_prefixes();
+            worker.forget_process(&mut worker.state());
+            self.publish();
             worker.probe_now.notify_one();
         }
     }

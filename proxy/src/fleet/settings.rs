@@ -1,5 +1,5 @@
 //! Holds what operators set for the whole fleet: the groups' weights, and a worker's group, weight
-//! and drain.
+//! and drain. A worker's cache epoch travels in the same way.
 //!
 //! Any daemon takes a change, and passes it on in its Lease, its hints and a takeover. Of two edits
 //! of one setting the later one stands, so all daemons agree whatever the order of arrival.
@@ -47,6 +47,11 @@ pub(crate) enum Setting {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         moves: bool,
     },
+    /// See `Fleet::abandon_cache`.
+    CacheEpoch {
+        worker: String,
+        epoch: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +75,7 @@ pub(super) struct WorkerSettings {
     pub weight: Option<f32>,
     pub drain: Option<DrainEnd>,
     pub moves_streams: bool,
+    pub cache_epoch: Option<u64>,
 }
 
 struct Entry {
@@ -89,7 +95,8 @@ impl Setting {
             Self::GroupWeights(_) => "",
             Self::Group { worker, .. }
             | Self::Weight { worker, .. }
-            | Self::Drain { worker, .. } => worker,
+            | Self::Drain { worker, .. }
+            | Self::CacheEpoch { worker, .. } => worker,
         }
     }
 
@@ -123,7 +130,7 @@ impl Setting {
             _ if !(1..=MAX_WORKER_NAME).contains(&self.worker().len()) => Err("it names no worker"),
             Self::Group { name, .. } => name.as_deref().map_or(Ok(()), groups::check_name),
             Self::Weight { weight, .. } => weight.as_ref().map_or(Ok(()), check_weight),
-            Self::Drain { .. } => Ok(()),
+            Self::Drain { .. } | Self::CacheEpoch { .. } => Ok(()),
         }
     }
 }
@@ -174,6 +181,7 @@ impl Settings {
                 Setting::Drain { until, moves, .. } => {
                     (settings.drain, settings.moves_streams) = (*until, *moves)
                 }
+                Setting::CacheEpoch { epoch, .. } => settings.cache_epoch = Some(*epoch),
                 Setting::GroupWeights(_) => {}
             }
         }
@@ -277,6 +285,7 @@ mod tests {
             {"version": 6, "setting": {"group": {"worker": "10.0.0.1:8000", "name": "v2"}}},
             {"version": 6, "setting": {"weight": {"worker": "10.0.0.1:8000", "weight": 2.5}}},
             {"version": 8, "setting": {"drain": {"worker": "10.0.0.2:8000", "until": "restart", "moves": true}}},
+            {"version": 9, "setting": {"cache_epoch": {"worker": "10.0.0.3:8000", "epoch": 7}}},
         ]);
         let read = |edits: &serde_json::Value| -> Vec<_> {
             edits

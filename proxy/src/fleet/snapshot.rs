@@ -141,6 +141,14 @@ impl Snapshot {
         }
     }
 
+    /// Call this for each request that a worker has served. If no worker lists its model, that was an
+    /// adapter which is loaded on demand, and the others are asked for it before more requests come.
+    pub fn note_served(&self, model: &str) {
+        if !self.is_listed(model) && self.partial_adapters.take_turn_for_unlisted() {
+            self.check_all_workers(model);
+        }
+    }
+
     /// Asks the workers that lack an adapter which others list. Each token is cancelled when one
     /// worker's answer is in the snapshot.
     pub fn check_workers_without(&self, adapter: &str) -> Vec<CancellationToken> {

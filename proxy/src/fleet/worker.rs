@@ -22,7 +22,7 @@ use super::{
     evacuation::Evacuation, failed_pairs::FailedPairs, model_check::ModelChecks, speed::Speed,
     worker_state::WorkerState,
 };
-use crate::{hash, kernel::WorkerCounter, lock};
+use crate::{config::VllmVersion, hash, kernel::WorkerCounter, lock};
 
 /// The bits of `Worker::served`. Two checks ask about output, and each clears its own bit.
 const SINCE_PROBE: u8 = 1;
@@ -64,6 +64,12 @@ pub(crate) struct Worker {
     /// The clients that have left while they waited for it, since it last had output.
     pub(super) abandoned: AtomicU32,
     pub(super) has_transferred: AtomicBool,
+    /// Whether a transfer of this process of the worker has given output.
+    pub(super) is_proven: AtomicBool,
+    /// The most prompt tokens that our own probes can have added to its count.
+    pub probe_tokens: AtomicU64,
+    /// Set once it has rendered a chat although it was given the prompt's ids.
+    pub ignores_prompt_ids: AtomicBool,
     state: Mutex<WorkerState>,
 }
 
@@ -97,6 +103,9 @@ impl Worker {
             served: AtomicU8::new(0),
             abandoned: AtomicU32::new(0),
             has_transferred: AtomicBool::new(false),
+            is_proven: AtomicBool::new(false),
+            probe_tokens: AtomicU64::new(0),
+            ignores_prompt_ids: AtomicBool::new(false),
             scrape_now: Notify::new(),
             checks: watch::Sender::default(),
             restarts: AtomicU32::new(0),
@@ -206,11 +215,27 @@ impl Worker {
         self.loads.iter().for_each(|load| load.cache.forget());
     }
 
-    /// Forgets the worker's engines and prefixes, because it may come back as a new process.
+    /// The worker may come back as a new process.
     pub(super) fn note_outage(&self, state: &mut WorkerState) {
         state.last_outage = Some(Instant::now());
         state.info.engines.clear();
+        self.forget_process(state);
+        // We would not ask another daemon's worker for a new fingerprint.
+        if !self.is_remote() {
+            let info = &mut state.info;
+            (info.weights, info.earlier_weights, info.rendering) = (None, None, None);
+        }
+    }
+
+    /// Forgets what held only for the process that had this address.
+    pub(super) fn forget_process(&self, state: &mut WorkerState) {
         self.forget_prefixes();
+        self.forget_transfers(state);
+        self.ignores_prompt_ids.store(false, Relaxed);
+    }
+
+    pub fn version(&self) -> Option<VllmVersion> {
+        self.state().info.version
     }
 
     pub(super) fn is_reported_by(&self, daemon: &str) -> bool {

@@ -5,7 +5,10 @@ use std::{net::SocketAddr, num::NonZeroU16, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{HealthStatus, LoadReport, Models, Start, health::Health};
+use super::{
+    CacheConfig, HealthStatus, LoadReport, Models, Rendering, Start, Weights, health::Health,
+    trial::Trial,
+};
 use crate::config::VllmVersion;
 
 /// How a worker came to be in the fleet.
@@ -57,6 +60,31 @@ pub(crate) struct WorkerInfo {
     /// Only MoRI-IO workers have this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start: Option<Start>,
+    /// Its version as it gives it, which is how NIXL compares it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release: Option<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_model_len: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheConfig>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights: Option<Weights>,
+    /// The weights that it had until a moment ago, and that its peers may still be known by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_weights: Option<Weights>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rendering: Option<Rendering>,
+    /// It returns routed experts, and so computes a prompt whether or not it is given the KV.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub returns_routed_experts: bool,
+    /// A MoRI-IO prefill worker's `defer_timeout`, if it says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold_ms: Option<u64>,
+    /// Some of its ranks are not at its own address, and no flag says where they are.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_ranks_elsewhere: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_slow_to_start: bool,
 }
 
 /// The DP ranks of an instance that are behind one API server.
@@ -99,6 +127,7 @@ pub(super) struct WorkerState {
     pub cause: Option<&'static str>,
     pub warm_up: Option<WarmUp>,
     pub silence: Silence,
+    pub trial: Trial,
     /// Since when the worker has been drained and has had no request.
     pub idle_since: Option<Instant>,
     pub reports: Vec<LoadReport>,
@@ -125,6 +154,7 @@ impl WorkerState {
             cause: None,
             warm_up: None,
             silence: Silence::default(),
+            trial: Trial::Undecided,
             idle_since: None,
             reports: Vec::new(),
             reporter: None,

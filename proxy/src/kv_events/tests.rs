@@ -190,6 +190,8 @@ fn a_partial_block_and_a_parent_that_was_never_stored_leave_nothing_behind() {
         &[removed(&prompt, 0..38), removed(&other, 30..40)],
     );
     assert_eq!([&prompt, &other].map(|prompt| case.predict(prompt)), [0, 0]);
+    // Memory is counted before a message's changes are published.
+    send(&mut rank, &[]);
     assert_eq!(case.free_bytes.get(), 1 << 20);
 }
 

@@ -145,20 +145,15 @@ impl Decision<'_> {
             Error::Unavailable(format!("no usable prefill/decode pair: {why}"))
         };
         let prefill = self.place_prefill(generation.api).ok_or_else(no_pair)?;
-        if self
-            .planner
-            .transfers()
-            .has_unpinned_rank(&prefill.slot, generation.api)
-        {
-            self.planner.router.retract(&prefill);
-            return self.without_transfer(generation, Some(DecodeOnlyReason::UnpinnedRank));
-        }
         let decode = self.partner_of(&prefill.slot).ok_or_else(no_pair)?;
+        let transfers = self.planner.transfers();
+        if let Some(reason) = transfers.why_not(&prefill.slot, &decode.placement.slot, generation) {
+            self.planner.router.retract(&prefill);
+            self.planner.router.retract(&decode.placement);
+            return self.without_transfer(generation, Some(reason));
+        }
         let tokens = self.request.prompt.tokens;
-        Ok(self
-            .planner
-            .transfers()
-            .plan(prefill, decode, generation, tokens))
+        Ok(transfers.plan(prefill, decode, generation, tokens))
     }
 
     /// The policy's choice of a decode slot, if that lacks less than `--min-prefill-tokens`.
@@ -216,11 +211,15 @@ impl Decision<'_> {
         if !self.has_untried_partner(prefill) && others.any(|slot| self.has_untried_partner(slot)) {
             return None;
         }
-        let decode = self.partner_of(prefill)?;
-        let warms_decode =
-            self.planner
-                .transfers()
-                .warms_decode(prefill, &decode.placement.slot, generation);
+        let (decode, transfers) = (self.partner_of(prefill)?, self.planner.transfers());
+        if transfers
+            .why_not(prefill, &decode.placement.slot, generation)
+            .is_some()
+        {
+            self.planner.router.retract(&decode.placement);
+            return None;
+        }
+        let warms_decode = transfers.warms_decode(prefill, &decode.placement.slot, generation);
         Some(NextStep::Attempt(Plan::Fetch {
             decode,
             warms_decode,
@@ -272,19 +271,10 @@ impl Decision<'_> {
             slot.member.health == HealthStatus::Healthy
                 && !self.history.failed.contains(&slot.worker().id)
         };
-        let mut serving = self.eligible.serving.slots.iter();
         if self.request.prompt.tokens < flags.min_prefill_tokens {
             Some(DecodeOnlyReason::ShortPrompt)
-        } else if flags.decode_fallback && !prefill.clone().any(is_healthy) {
+        } else if flags.decode_fallback && !prefill.any(is_healthy) {
             Some(DecodeOnlyReason::NoPrefill)
-        } else if generation.starts_silently
-            && prefill.any(|slot| self.planner.transfers().is_timed_read(slot))
-        {
-            Some(DecodeOnlyReason::HiddenReasoning)
-        } else if generation.truncates
-            && serving.any(|slot| !slot.member.capabilities.truncates_legs_alike)
-        {
-            Some(DecodeOnlyReason::Truncation)
         } else {
             None
         }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     body::DecodeOnlyReason,
     error::Error,
-    fleet::{Member, Slot, Snapshot},
+    fleet::{Difference, Member, Slot, Snapshot},
     policy::{Placement, Reason},
 };
 
@@ -74,25 +74,16 @@ impl Planner {
         let can_warm = generation.gains_from_warming(decode, tokens)
             && decode.member.capabilities.serves_without_params;
         let in_body = generation.decode_only;
-        let cut_alike = |slot: &Slot| slot.member.capabilities.truncates_legs_alike;
-        let can_serve_alone = decode.member.capabilities.serves_without_params;
-        if in_body.is_some_and(|reason| reason != DecodeOnlyReason::SeveralChoices || !can_warm) {
-            in_body
-        } else if self.transfers().has_unpinned_rank(prefill, generation.api) {
-            Some(DecodeOnlyReason::UnpinnedRank)
-        } else if generation.starts_silently
-            && can_serve_alone
-            && self.transfers().is_timed_read(prefill)
-        {
-            Some(DecodeOnlyReason::HiddenReasoning)
-        } else if generation.truncates
-            && can_serve_alone
-            && !(cut_alike(prefill) && cut_alike(decode))
-        {
-            Some(DecodeOnlyReason::Truncation)
-        } else {
-            None
-        }
+        // The gateway offers no other pair, and NIXL can move KV between some block sizes.
+        let difference = prefill.member.format.difference_from(&decode.member.format);
+        let is_unlike = !matches!(
+            difference,
+            None | Some(Difference::BlockSize { may_work: true, .. })
+        );
+        in_body
+            .filter(|&reason| reason != DecodeOnlyReason::SeveralChoices || !can_warm)
+            .or(is_unlike.then_some(DecodeOnlyReason::UnlikeWorkers))
+            .or_else(|| self.transfers().why_not(prefill, decode, generation))
     }
 }
 

@@ -54,6 +54,8 @@ pub(crate) struct Generation<'a> {
     pub starts_silently: bool,
     /// Decode would answer the same if it were given the prompt's ids, and be spared tokenizing.
     pub gains_from_ids: bool,
+    /// The client has the routed experts of the prompt's start already.
+    pub skips_routed_experts: bool,
 }
 
 /// What a request's earlier attempts found.

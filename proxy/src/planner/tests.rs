@@ -152,6 +152,7 @@ const TEXT: Generation<'_> = Generation {
     previous_response: None,
     starts_silently: false,
     gains_from_ids: false,
+    skips_routed_experts: false,
 };
 const SEVERAL_CHOICES: Generation<'_> = Generation {
     decode_only: Some(DecodeOnlyReason::SeveralChoices),

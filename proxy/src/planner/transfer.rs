@@ -5,7 +5,7 @@ use crate::{
     body::{Api, DecodeOnlyReason},
     config::Config,
     connector::{Connector, Delivery, Order},
-    fleet::{Cost, Slot},
+    fleet::{Cost, Rendering, Slot},
     policy::Placement,
 };
 
@@ -59,20 +59,61 @@ impl TransferRules<'_> {
         }))
     }
 
-    /// A READ must show within the hold that it has begun, and only the whole answer shows that if
-    /// there is no stream. So a long answer is asked for after a leg that only fetches the KV.
+    /// Why these two should not be given this request, although they can pair.
+    pub fn why_not(
+        &self,
+        prefill: &Slot,
+        decode: &Slot,
+        generation: Generation<'_>,
+    ) -> Option<DecodeOnlyReason> {
+        let [prefill_info, decode_info] = [prefill, decode].map(|slot| &slot.member.info);
+        let has_template = matches!(generation.api, Api::Chat | Api::Messages | Api::Responses);
+        let renders_alike = match (prefill_info.rendering, decode_info.rendering) {
+            (Some(Rendering::Timed), _) | (_, Some(Rendering::Timed)) => false,
+            (Some(one), Some(other)) => one == other,
+            _ => true,
+        };
+        let cuts_alike = prefill_info.max_model_len == decode_info.max_model_len
+            && [prefill, decode]
+                .iter()
+                .all(|slot| slot.member.capabilities.truncates_legs_alike);
+        if self.has_unpinned_rank(prefill, generation.api) {
+            Some(DecodeOnlyReason::UnpinnedRank)
+        } else if !decode.member.capabilities.serves_without_params {
+            None
+        } else if has_template && !renders_alike {
+            Some(DecodeOnlyReason::UnlikePrompts)
+        } else if generation.truncates && !cuts_alike {
+            Some(DecodeOnlyReason::Truncation)
+        } else if generation.starts_silently && self.is_timed_read(prefill) {
+            Some(DecodeOnlyReason::HiddenReasoning)
+        } else if decode.member.has_recurrent_state() && self.may_outlast_hold(prefill, generation)
+        {
+            Some(DecodeOnlyReason::RecurrentState)
+        } else if decode_info.returns_routed_experts && !generation.skips_routed_experts {
+            Some(DecodeOnlyReason::RoutedExperts)
+        } else {
+            None
+        }
+    }
+
+    /// A long answer is asked for after a leg that only fetches the KV.
     pub fn warms_decode(&self, prefill: &Slot, decode: &Slot, generation: Generation<'_>) -> bool {
         // A transfer carries one sequence, and the others then find the prompt in the cache.
-        if generation.decode_only == Some(DecodeOnlyReason::SeveralChoices) {
-            return true;
-        }
-        let hold = self.config.deadlines.kv_hold;
-        let is_short = |tokens| tokens as f64 <= hold.as_secs_f64() * TOKENS_PER_SECOND;
+        generation.decode_only == Some(DecodeOnlyReason::SeveralChoices)
+            || (self.may_outlast_hold(prefill, generation)
+                && decode.member.capabilities.serves_without_params
+                && decode.load.cache.capacity() > 0)
+    }
+
+    /// A READ must show within the hold that it has begun, and only the whole answer shows that if
+    /// there is no stream.
+    fn may_outlast_hold(&self, prefill: &Slot, generation: Generation<'_>) -> bool {
+        let is_short =
+            |tokens| tokens as f64 <= prefill.member.hold.as_secs_f64() * TOKENS_PER_SECOND;
         !generation.streams
             && self.is_timed_read(prefill)
             && !generation.max_tokens.is_some_and(is_short)
-            && decode.member.capabilities.serves_without_params
-            && decode.load.cache.capacity() > 0
     }
 
     /// Such a READ is safe only if decode shows that it began before prefill's hold ended.
@@ -95,5 +136,6 @@ impl Generation<'_> {
     pub(super) fn gains_from_warming(self, decode: &Slot, tokens: u64) -> bool {
         (WARM_FROM_TOKENS..=decode.load.cache.capacity()).contains(&tokens)
             && decode.member.capabilities.takes_rank(self.api)
+            && !decode.member.has_recurrent_state()
     }
 }

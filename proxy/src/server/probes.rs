@@ -37,8 +37,7 @@ pub(super) async fn answer(shard: &Shard, probe: Probe, names_workers: bool) -> 
                 [Role::Prefill, Role::Decode].map(|role| snapshot.all_models.serving_count(role));
             let obstacle = snapshot
                 .all_models
-                .pairing_problem
-                .as_ref()
+                .pairing_problem()
                 .map(|text| format!(" ({text})"))
                 .unwrap_or_default();
             let text = format!(

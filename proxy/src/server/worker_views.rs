@@ -62,7 +62,9 @@ fn ranks(member: &Member) -> impl Iterator<Item = (String, u32)> {
 fn all(fleet: &Fleet, snapshot: &Snapshot) -> Value {
     let members = snapshot.members().iter();
     let workers: Vec<_> = members
-        .flat_map(|member| ranks(member).map(|(url, load)| entry(fleet, member, &url, load)))
+        .flat_map(|member| {
+            ranks(member).map(|(url, load)| entry(fleet, snapshot, member, &url, load))
+        })
         .collect();
     let count = |role| {
         snapshot
@@ -84,10 +86,16 @@ fn one(server: &Server, url: &str) -> Option<Value> {
         rank == url || rank.split_once("://").is_some_and(|(_, rest)| rest == url)
     });
     let load = rank.map_or_else(|| member.worker.requests(), |(_, load)| load);
-    Some(entry(&server.fleet, &member, url, load))
+    Some(entry(
+        &server.fleet,
+        &server.fleet.snapshot(),
+        &member,
+        url,
+        load,
+    ))
 }
 
-fn entry(fleet: &Fleet, member: &Member, url: &str, load: u32) -> Value {
+fn entry(fleet: &Fleet, snapshot: &Snapshot, member: &Member, url: &str, load: u32) -> Value {
     let spec = &member.worker.spec;
     let mut entry = json!({
         "url": url,
@@ -109,6 +117,10 @@ fn entry(fleet: &Fleet, member: &Member, url: &str, load: u32) -> Value {
     // A fleet that uses none of these gets the entries that it always had.
     if member.group.is_counted || member.group.is_one_of_several {
         entry["group"] = json!(member.group.name);
+    }
+    let mut unpaired = snapshot.all_models.unpaired().iter();
+    if let Some((_, obstacle)) = unpaired.find(|(other, _)| other.worker.id == member.worker.id) {
+        entry["cannot_pair"] = obstacle.to_string().into();
     }
     if member.weight != 1.0 {
         entry["weight"] = groups::number(member.weight).into();

@@ -63,6 +63,8 @@ series! {
         "Time from noticing a break, or beginning a move, until the stream went on.";
     describe_counter CLEANUPS = "pdproxy_cleanups_total",
         "Attempts to free the KV blocks of a broken hand-off, by action and result.";
+    describe_counter CACHES_ABANDONED = "pdproxy_caches_abandoned_total",
+        "Times that a decode worker's prefix cache was given up because it might hold wrong KV, by cause.";
     describe_gauge CLEANUPS_PENDING = "pdproxy_cleanups_pending",
         "Broken or abandoned hand-offs that are still being wound up.";
     describe_gauge BUFFERED_BYTES = "pdproxy_buffered_bytes",
@@ -179,7 +181,47 @@ series! {
         "Legs that failed on a prefill worker.";
     describe_counter PD_DECODE_ERRORS = "vllm_router_pd_decode_errors_total",
         "Legs that failed on a decode worker.";
+    describe_counter ROUTER_REQUESTS = "vllm_router_requests_total",
+        "The same as pdproxy_requests_total.";
+    describe_counter ROUTER_REQUEST_ERRORS = "vllm_router_request_errors_total",
+        "Those of them whose outcome is not ok.";
+    describe_histogram ROUTER_REQUEST_DURATION = "vllm_router_request_duration_seconds",
+        "The same as pdproxy_request_duration_seconds.";
+    describe_histogram ROUTER_GENERATE_DURATION = "vllm_router_generate_duration_seconds",
+        "The same, for the routes that generate text.";
+    describe_counter ROUTER_RETRIES = "vllm_router_retries_total",
+        "The same as pdproxy_retries_total.";
+    describe_counter ROUTER_RETRIES_EXHAUSTED = "vllm_router_retries_exhausted_total",
+        "The same as pdproxy_retry_budget_exhausted_total.";
+    describe_gauge ROUTER_ACTIVE_WORKERS = "vllm_router_active_workers",
+        "DP ranks that get traffic.";
+    describe_gauge ROUTER_MAX_LOAD = "vllm_router_max_load",
+        "The most open legs on any of those.";
+    describe_gauge ROUTER_MIN_LOAD = "vllm_router_min_load",
+        "The fewest open legs on any of those.";
+    describe_gauge ROUTER_WORKER_HEALTH = "vllm_router_worker_health",
+        "1 while a worker passes its probes.";
+    describe_gauge ROUTER_WORKER_LOAD = "vllm_router_worker_load",
+        "Requests that a worker has from anywhere.";
+    describe_gauge ROUTER_RUNNING = "vllm_router_running_requests",
+        "Legs reserved or running on a worker.";
+    describe_gauge ROUTER_BREAKER = "vllm_router_cb_state",
+        "1 while a worker is ejected.";
+    describe_counter ROUTER_PROCESSED = "vllm_router_processed_requests_total",
+        "Legs sent to a worker.";
+    describe_counter ROUTER_DECISIONS = "vllm_router_policy_decisions_total",
+        "The same, with the policy of its role.";
+    describe_gauge PD_PREFILL_TOKENS = "vllm_router_pd_active_prefill_tokens",
+        "Prompt tokens that a prefill worker has yet to compute.";
+    describe_gauge PD_PREFILL_OCCUPANCY = "vllm_router_pd_prefill_occupancy",
+        "Legs reserved or running on a prefill worker.";
+    describe_gauge PD_ACTIVE_DECODE = "vllm_router_pd_active_decode_requests",
+        "Legs reserved or running on a decode worker.";
 }
+
+/// The causes of [`CACHES_ABANDONED`].
+pub(crate) const LATE_READ: &str = "late_read";
+pub(crate) const UNEQUAL_PROMPTS: &str = "unequal_prompts";
 
 const DURATION_BOUNDS: [f64; 20] = [
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 30.0, 60.0, 120.0,
@@ -237,6 +279,9 @@ fn export_zeros() {
         {
             counter!(name, "result" => result).increment(0);
         }
+    }
+    for cause in [LATE_READ, UNEQUAL_PROMPTS] {
+        counter!(CACHES_ABANDONED, "cause" => cause).increment(0);
     }
     for reason in DecodeOnlyReason::ALL {
         counter!(DECODE_ONLY, "reason" => reason.label()).increment(0);

@@ -28,6 +28,8 @@ use crate::{
 
 /// The longest answer to one of the proxy's own requests. `/metrics` has about 60 KiB for each rank.
 const MAX_ANSWER: usize = 8 << 20;
+/// Lets a worker's log, or a gateway before it, tell the proxy's own completions from clients'.
+const PROBE: HeaderName = HeaderName::from_static("x-pdproxy-probe");
 
 pub(crate) struct Upstream {
     pool: Rc<Pool>,
@@ -151,7 +153,12 @@ impl Upstream {
         checks: &HealthChecks,
         take: impl FnMut(&[u8]),
     ) -> Result<(), LegError> {
-        let answer = timeout(checks.timeout, self.fetch(worker, target, None, take)).await;
+        let headers = HeaderMap::new();
+        let answer = timeout(
+            checks.timeout,
+            self.fetch(worker, target, None, &headers, take),
+        )
+        .await;
         match answer.map_err(|_| Fault::Late(Deadline::Probe))?? {
             StatusCode::OK => Ok(()),
             status => Err(Fault::Status(status).into()),
@@ -185,17 +192,37 @@ impl Upstream {
         Some(serde_json::from_slice(&body).unwrap_or_default())
     }
 
+    /// Posts one of the proxy's own requests. Returns `None` if asking again might get an answer, and
+    /// JSON's null for a refusal. The caller bounds the wait.
+    pub async fn probe(
+        &self,
+        worker: &Arc<Worker>,
+        path: &'static str,
+        body: Value,
+    ) -> Option<Value> {
+        let passed = HeaderMap::from_iter([(PROBE, HeaderValue::from_static("weights"))]);
+        match self.post(worker, path, body, &passed).await.ok()? {
+            (StatusCode::OK, answer) => Some(serde_json::from_slice(&answer).unwrap_or_default()),
+            (status, _) => Fault::Status(status)
+                .is_final_answer()
+                .then_some(Value::Null),
+        }
+    }
+
     /// Returns the answer, whatever its status. The caller bounds the wait.
     pub async fn post(
         &self,
         worker: &Arc<Worker>,
         path: &'static str,
         body: Value,
+        headers: &HeaderMap,
     ) -> Result<(StatusCode, Bytes), LegError> {
         let (target, json) = (PathAndQuery::from_static(path), body.to_string().into());
         let mut answer = Vec::new();
         let take = |piece: &[u8]| answer.extend_from_slice(piece);
-        let status = self.fetch(worker, &target, Some(json), take).await?;
+        let status = self
+            .fetch(worker, &target, Some(json), headers, take)
+            .await?;
         Ok((status, answer.into()))
     }
 
@@ -205,6 +232,7 @@ impl Upstream {
         worker: &Arc<Worker>,
         target: &PathAndQuery,
         json: Option<Bytes>,
+        headers: &HeaderMap,
         take: impl FnMut(&[u8]),
     ) -> Result<StatusCode, LegError> {
         let json_type = HeaderValue::from_static("application/json");
@@ -221,7 +249,7 @@ impl Upstream {
                 target,
                 body,
                 [(CONTENT_TYPE, content_type)],
-                &HeaderMap::new(),
+                headers,
             );
             match self.connect(worker, reuse).await?.send(request, None).await {
                 Err(error) if error.fault == Fault::Stale => reuse = Reuse::Never,

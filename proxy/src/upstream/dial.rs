@@ -89,6 +89,17 @@ pub(super) async fn tcp(
     })
 }
 
+/// `None` if the host neither accepts nor refuses, as behind a firewall.
+pub(crate) async fn listens(host: &Host, port: u16) -> Option<bool> {
+    match timeout(CONNECT_TIMEOUT, tcp(host, port, false, None))
+        .await
+        .ok()?
+    {
+        Ok(_) => Some(true),
+        Err(error) => error.fault.is_refusal().then_some(false),
+    }
+}
+
 /// Separates the proxy's own lack of sockets, which is not the worker's fault, from `otherwise`.
 fn classify(error: &io::Error, otherwise: Fault) -> Fault {
     match Errno::from_io_error(error) {

@@ -22,6 +22,7 @@ pub(crate) mod zmq;
 
 pub(crate) use self::{
     client::{Reuse, Upstream, WorkerCredentials},
+    dial::listens,
     early::EarlyConnection,
     read_buffer::MAX_PIECE,
     reply::{Connection, Reply},

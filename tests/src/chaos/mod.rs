@@ -16,7 +16,7 @@ use self::{
     operator::Operator,
 };
 use crate::{
-    harness::{Cluster, Layout, eventually},
+    harness::{Cluster, Layout, Ports, Proxy, eventually},
     sim::{Api, Mode, Sim},
 };
 
@@ -24,9 +24,9 @@ use crate::{
 pub const MANY_CLIENTS: u64 = 96;
 
 const PROXY_FLAGS: &str = "--ebpf off --shards 2 --log-level error --kv-hold-secs 4 --request-timeout-secs 2 \
-                           --first-token-timeout-secs 2 --stream-idle-timeout-secs 1";
+                           --first-token-timeout-secs 2 --stream-idle-timeout-secs 1 --allow-unequal-tp";
 
-const WORKER_FLAGS: &str = "--defer-timeout-ms 4000 --intake-ms 1 --prefill-ms 2 --queue-ms 1 --step-ms 2 --blocks 4096 \
+const WORKER_FLAGS: &str = "--defer-timeout-ms 4000 --intake-ms 1 --prefill-ms 2 --queue-ms 1 --step-ms 2 --blocks 4096 --mla --may-read-late \
     --fault reset=0.005 --fault reset-and-run=0.005 --fault 4xx=0.005 --fault 5xx=0.005 --fault busy=0.005 \
     --fault stall-before-headers=0.002 --fault stall-after-headers=0.002 --fault stall-mid-stream=0.002 \
     --fault cut-mid-event=0.005 --fault end-early=0.005 --fault error-before-output=0.005 \
@@ -36,7 +36,7 @@ const WORKER_FLAGS: &str = "--defer-timeout-ms 4000 --intake-ms 1 --prefill-ms 2
 pub enum Scenario {
     /// Faults, aborts and killed workers
     Kills,
-    /// The same, with roll-outs of new weights, restarts at an old port and takeovers
+    /// The same, with roll-outs of new weights, restarts at an old port, odd workers, pauses and takeovers
     DayTwo,
 }
 
@@ -69,11 +69,16 @@ pub async fn run(
         &decode.each_ref().map(String::as_str),
     );
     let flags = format!("{} {PROXY_FLAGS}", layout.flags());
-    let mut cluster = Cluster::launch(proxy(), layout.without_records(), PROXY_FLAGS)
-        .await
-        .ready()
-        .await;
-    let descriptors = fewest_descriptors(&cluster).await;
+    let process = Proxy::spawn(proxy(), Ports::free(), &flags).started().await;
+    process.until_status("/liveness", 200).await;
+    let own_descriptors = process.process.descriptors();
+    let (prefill, decode) = layout.without_records().start(process.ports);
+    let cluster = Cluster {
+        proxy: process,
+        prefill,
+        decode,
+    };
+    let mut cluster = cluster.ready().await;
 
     let progress = Progress {
         left: requests.into(),
@@ -98,17 +103,22 @@ pub async fn run(
     }
 
     cluster.workers().for_each(Sim::heal);
-    cluster.until_all_serve().await;
-    cluster.until_settled().await;
-    let process = &cluster.proxy.process;
-    eventually("descriptors are back to where they began", async || {
-        process.descriptors() <= descriptors
+    // A worker is blamed if a kill happens to follow its first transfer.
+    eventually("every worker serves", async || {
+        for sim in cluster.workers() {
+            let line = format!("POST /workers/{}/undrain", sim.config.address());
+            cluster.proxy.send(&line, &[], "").await.text().await;
+        }
+        let healthy = cluster.proxy.metric("pdproxy_worker_healthy").await;
+        healthy == cluster.workers().count() as f64
     })
     .await;
+    cluster.until_settled().await;
     count_unresumed(&cluster, &progress).await;
     for api in Api::ALL {
         cluster.assert_serves(api, true).await;
     }
+    assert_no_descriptor_is_lost(&mut cluster, own_descriptors).await;
     progress.tally.take()
 }
 
@@ -124,24 +134,23 @@ async fn count_unresumed(cluster: &Cluster, progress: &Progress) {
     tally.extend(results.filter(|&(_, count): &(_, u64)| count > 0));
 }
 
-/// Once every worker's model is known, each has one probe connection and nothing else.
-async fn fewest_descriptors(cluster: &Cluster) -> usize {
-    eventually("the workers are known", async || {
-        !cluster
-            .proxy
-            .get("/workers")
-            .await
-            .text()
-            .await
-            .contains("unknown")
+/// `own` is the count before any worker had started.
+async fn assert_no_descriptor_is_lost(cluster: &mut Cluster, own: usize) {
+    // A worker's health probe and the scrape of its metrics share one connection, unless their timers
+    // have fallen into step. A MoRI-IO worker has one more, on which it registers.
+    let for_each = 2 + usize::from(cluster.decode[0].config.mode.is_moriio());
+    let (process, for_workers) = (&cluster.proxy.process, for_each * cluster.workers().count());
+    eventually("only the probes have connections", async || {
+        process.descriptors() <= own + for_workers
     })
     .await;
-    let mut fewest = usize::MAX;
-    let probed = |sim: &Sim| sim.observed().health_checks.get() >= 2;
-    eventually("the proxy is at rest", async || {
-        fewest = fewest.min(cluster.proxy.process.descriptors());
-        cluster.workers().all(probed)
+    cluster
+        .prefill
+        .iter_mut()
+        .chain(&mut cluster.decode)
+        .for_each(Sim::kill);
+    eventually("descriptors are back to where they began", async || {
+        process.descriptors() <= own
     })
     .await;
-    fewest
 }

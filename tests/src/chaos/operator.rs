@@ -4,16 +4,19 @@
 use std::{process::Command, time::Duration};
 
 use fastrand::Rng;
+use rustix::process::Signal;
+use serde_json::json;
 use tokio::time::sleep;
 
 use super::clients::Progress;
 use crate::{
-    harness::{Cluster, Proxy, eventually},
-    sim::Sim,
+    harness::{Cluster, Proxy, eventually, worker},
+    sim::{Fault, Mode, Role, Sim, SimConfig},
 };
 
 /// One worker is killed each time this many requests have ended.
 const REQUESTS_PER_KILL: u64 = 1000;
+const STALL: Duration = Duration::from_secs(5);
 
 pub(super) struct Operator<'a> {
     pub cluster: &'a mut Cluster,
@@ -30,8 +33,8 @@ impl Operator<'_> {
         }
     }
 
-    /// Rolls out one version after another, each with kills, a careless restart and a takeover. The
-    /// run does not end before the first has been rolled out.
+    /// Rolls out one version after another, each with kills, odd workers, stalls, a careless restart and
+    /// a takeover. The run does not end before the first has been rolled out.
     pub async fn run_day_two(&mut self) {
         let mut replaced = Vec::new();
         for version in 1.. {
@@ -44,6 +47,8 @@ impl Operator<'_> {
                 match index {
                     3 => replaced.push(self.take_over().await),
                     1 => self.restart_at_old_port().await,
+                    4 => self.stall().await,
+                    2 => self.add_odd_workers().await,
                     _ => self.kill_one_later().await,
                 }
             }
@@ -86,6 +91,67 @@ impl Operator<'_> {
         self.worker(victim)
             .restart_at_new_port()
             .expect("its ports are still free");
+    }
+
+    /// Stops the proxy for longer than prefill's hold. In READ, an API server of each role follows.
+    async fn stall(&mut self) {
+        self.cluster.proxy.process.pause().await;
+        sleep(STALL).await;
+        self.cluster.proxy.process.signal(Signal::CONT);
+        if self.worker(0).config.mode == Mode::Read {
+            for victim in [self.rng.usize(..3), self.rng.usize(3..6)] {
+                self.worker(victim).fail(Fault::Stalled).await;
+                sleep(STALL).await;
+                self.worker(victim).end(Fault::Stalled);
+            }
+        }
+        self.progress.count("(stalls)");
+    }
+
+    /// Each is like a prefill worker of the fleet but for one thing. They stay until a worker has been
+    /// killed and is back.
+    async fn add_odd_workers(&mut self) {
+        let (usual, mut odd) = (self.worker(0).config.clone(), Vec::new());
+        let (proxy, weights) = (&self.cluster.proxy, format!("--weights {}", usual.weights));
+        for kind in [
+            format!("{weights} --block-size 32"),
+            format!("{weights} --dtype float16"),
+            format!("{weights} --kv-cache-dtype fp8"),
+            format!("--weights {}", u32::MAX),
+        ] {
+            let flags = format!(
+                "{kind} --root {} --dp {} --defer-timeout-ms 4000",
+                usual.root, usual.dp
+            );
+            let config = SimConfig {
+                register: usual.register,
+                ..worker(Role::Prefill, usual.mode, &flags)
+            };
+            let (url, port) = (config.address(), config.handshake_port);
+            odd.push(Sim::start(config).expect("its ports are free"));
+            if !usual.mode.is_moriio() {
+                let entry = json!({"url": url, "worker_type": "prefill", "bootstrap_port": port});
+                assert_eq!(proxy.post("/workers", &entry).await.status, 200);
+            }
+            eventually("the odd worker is found to have no partner", async || {
+                proxy.get(&format!("/workers/{url}")).await.json().await["cannot_pair"].is_string()
+            })
+            .await;
+        }
+        self.kill_one_later().await;
+        for sim in odd {
+            let (proxy, path) = (
+                &self.cluster.proxy,
+                format!("/workers/{}", sim.config.address()),
+            );
+            assert_eq!(sim.observed().take_violations(), [""; 0]);
+            drop(sim);
+            eventually("the odd worker has left", async || {
+                proxy.send(&format!("DELETE {path}"), &[], "").await.status == 404
+            })
+            .await;
+            self.progress.count("(odd workers)");
+        }
     }
 
     /// Leaves a MoRI-IO worker's peers with stale keys for a while, and then applies the cure.

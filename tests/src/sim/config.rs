@@ -11,7 +11,7 @@ use std::{
 
 use clap::{Parser, ValueEnum};
 
-use super::Fault;
+use super::{Fault, kv_format::KvFormat};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Role {
@@ -91,6 +91,26 @@ pub struct SimConfig {
     /// The version of the weights. KV from another version gives wrong text
     #[arg(long, default_value_t = 0)]
     pub weights: u64,
+    #[command(flatten)]
+    pub format: KvFormat,
+    /// Text that its chat template adds to every prompt
+    #[arg(long, default_value = "")]
+    pub template: String,
+    /// Have recurrent state, which a transfer does not leave in the prefix cache
+    #[arg(long)]
+    pub hybrid: bool,
+    /// Return routed experts, as with --enable-return-routed-experts
+    #[arg(long)]
+    pub routed_experts: bool,
+    /// As decode, name its blocks in each answer, as NIXL does with bidirectional_kv_xfer
+    #[arg(long)]
+    pub bidirectional: bool,
+    /// Take a chat's prompt ids without a connector, which 0.36 does only with this flag
+    #[arg(long)]
+    pub enable_prompt_token_ids: bool,
+    /// Count a READ after the hold as no violation. It still gives wrong text, and spoils the cache
+    #[arg(long)]
+    pub may_read_late: bool,
     /// Stream Chinese characters and emoji, whose bytes are split across tokens
     #[arg(long)]
     pub multibyte: bool,
@@ -103,7 +123,7 @@ pub struct SimConfig {
     /// LoRA adapters that it loads when a request names them, as with a resolver plugin
     #[arg(long)]
     pub resolvable_lora: Vec<String>,
-    /// What /version says; 0.19, 0.20 and 0.26 also behave as those releases do
+    /// What /version says; 0.19, 0.20, 0.26 and 0.36 also behave as those releases do
     #[arg(long, default_value = "0.35.0")]
     pub vllm_version: String,
     #[arg(long, default_value_t = 1 << 24)]
@@ -181,7 +201,7 @@ pub struct SimConfig {
     /// Leave the engines out of /metrics, as vLLM does with this flag
     #[arg(long)]
     pub disable_log_stats: bool,
-    /// Serve /is_sleeping, as vLLM does with VLLM_SERVER_DEV_MODE=1
+    /// Serve /is_sleeping and /server_info, as vLLM does with VLLM_SERVER_DEV_MODE=1
     #[arg(long)]
     pub can_sleep: bool,
     /// The handshake ports of earlier starts, which a leg may still name.

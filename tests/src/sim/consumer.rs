@@ -11,10 +11,11 @@ use tokio::{
 use super::{
     Mode,
     engine::{Blocks, Engine, RecentIds, take},
+    kv_format::Mismatch,
     model::Digest,
     peer::number,
     post::Message,
-    producer::LEASE_EXPIRY,
+    producer::{LEASE_EXPIRY, REUSED},
     request::Request,
     transfer::Transfer,
 };
@@ -161,7 +162,17 @@ pub(super) async fn load(
             arrival.await.ok()?
         }
     };
-    let kv = kv ^ config.weights;
+    if kv == REUSED {
+        engine.shared.observed.late_reads.add(1);
+        engine.expect(
+            config.may_read_late,
+            "it read blocks that prefill had let go of",
+        );
+        let prompt = (transfer.rank, request.salt.clone(), request.sequences[0]);
+        engine.spoiled.borrow_mut().insert(prompt);
+        return Some((kv, blocks));
+    }
+    let kv = kv ^ engine.weights();
     engine.expect(
         kv == request.sequences[0],
         "it decodes from KV that is not its prompt's",
@@ -171,7 +182,7 @@ pub(super) async fn load(
 }
 
 /// Mooncake gives up like this after 480 s. Real NIXL push never does, and no proxy can free its
-/// blocks once prefill has died, so a chaos run could not end with none held.
+/// blocks once prefill has died, so a chaos run with concurrent legs could not end with none held.
 async fn give_up_later(engine: Rc<Engine>, id: String) {
     sleep(engine.config.defer_timeout * 2).await;
     if engine.consumer.waiting.borrow_mut().remove(&id).is_some() {
@@ -195,7 +206,20 @@ pub(super) fn receive(engine: &Engine, rank: u16, message: Message) {
         .filter(|_| engine.config.mode == Mode::Read);
     let is_stale = sender
         .is_some_and(|(prefill, rank)| engine.has_stale_keys_for(prefill, *rank, message.boot));
-    match (all.remove(id), message.kv.filter(|_| !is_stale)) {
+    let senders = message.sender.as_ref().zip(message.from.as_ref());
+    let mismatch = senders.and_then(|(sender, (peer, _))| sender.mismatch(peer, &engine.config));
+    match mismatch {
+        Some(Mismatch::Fatal(what)) => engine.violation(what),
+        Some(Mismatch::Unseen) => {
+            engine.shared.observed.deaths.add(1);
+            return engine.crashed.notify_one();
+        }
+        Some(Mismatch::Refused) | None => {}
+    }
+    match (
+        all.remove(id),
+        message.kv.filter(|_| !is_stale && mismatch.is_none()),
+    ) {
         (Some(waiting), Some(kv)) => drop(waiting.loaded.send((kv, waiting.blocks))),
         (None, Some(_)) => engine.expect(
             !consumer.freed.contains(id),

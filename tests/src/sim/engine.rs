@@ -6,7 +6,8 @@ use std::{
     io,
     net::IpAddr,
     rc::Rc,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::Waker,
     time::SystemTime,
 };
 
@@ -20,6 +21,7 @@ use super::{
     cache::{CacheChange, RankCache, TOKENS_PER_BLOCK},
     consumer::Consumer,
     kv_publisher::KvPublisher,
+    model::Digest,
     peer::Peer,
     post::Post,
     producer::Producer,
@@ -44,6 +46,10 @@ pub(super) struct Engine {
     pub seen_transfers: RecentIds,
     pub stored_responses: RecentIds,
     pub adapters: RefCell<Vec<String>>,
+    /// The prompts whose cached KV came from a late READ, by rank and salt.
+    pub spoiled: RefCell<HashSet<(u16, Option<String>, Digest)>>,
+    /// The connections that wait for the fault `stalled` to end.
+    pub stalled: RefCell<Vec<Waker>>,
     pub ranks: Vec<Rank>,
     /// By rank. It is empty unless KV events are on.
     pub publishers: BTreeMap<u16, Rc<KvPublisher>>,
@@ -81,6 +87,8 @@ impl Engine {
             post: Post::start(),
             producer: Producer::default(),
             consumer: Consumer::default(),
+            spoiled: RefCell::default(),
+            stalled: RefCell::default(),
             crashed: Notify::new(),
             seen_transfers: RecentIds::default(),
             stored_responses: RecentIds::default(),
@@ -89,6 +97,10 @@ impl Engine {
             started_at: SystemTime::now(),
             peers: RefCell::default(),
         })
+    }
+
+    pub fn weights(&self) -> u64 {
+        self.config.weights + self.shared.training_steps.load(Relaxed)
     }
 
     pub fn empty_caches(&self) {
@@ -139,7 +151,7 @@ impl Engine {
     /// Caches a prompt whose KV has come from prefill.
     pub fn store_fetched(&self, rank: u16, request: &Request) {
         let observed = &self.shared.observed;
-        let Some(chain) = &request.chain else {
+        let Some(chain) = request.chain.as_ref().filter(|_| !self.config.hybrid) else {
             return observed.tokens_fetched.add(request.prompt_tokens);
         };
         let change = observed.caches.lock().unwrap()[usize::from(rank)].store(chain, &self.config);

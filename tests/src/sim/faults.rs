@@ -19,6 +19,10 @@ pub enum Fault {
     Hung,
     /// Read nothing of a POST's body for 14 s, as an API server does whose event loop is blocked
     SlowToRead,
+    /// Read and write nothing on any connection, while the engine goes on
+    Stalled,
+    /// Refuse requests for a fingerprint, as a gateway might
+    NoProbes,
     /// Turn requests away and report being asleep, while /health passes
     Asleep,
     /// Keep serving, but answer /is_sleeping with true, as during a pause that queues requests
@@ -50,6 +54,8 @@ pub enum Fault {
     Busy,
     /// Answer 503 from the engine, as a paused one does: a stream gets it as an error event
     Paused,
+    /// Run the request, but have the fault `stalled` begin
+    StallServer,
     /// Never answer
     StallBeforeHeaders,
     /// Send what comes before the engine's first output, then nothing
@@ -64,6 +70,8 @@ pub enum Fault {
     ErrorBeforeOutput,
     /// Send an error event after two tokens
     ErrorMidStream,
+    /// End the generation after two tokens with the reason "abort", as on /sleep
+    Abort,
     /// As prefill, stop on the first token: keep no blocks and return no params
     NoParams,
     /// Answer with more than any limit allows
@@ -85,6 +93,8 @@ impl Fault {
                 | Self::Asleep
                 | Self::BrieflyPaused
                 | Self::SlowToRead
+                | Self::Stalled
+                | Self::NoProbes
                 | Self::NoHeartbeat
                 | Self::DeafNotify
                 | Self::Unlisted
@@ -130,6 +140,10 @@ impl Faults {
             "{fault:?} does not strike single requests"
         );
         self.next.push_back(fault);
+    }
+
+    pub fn end(&mut self, fault: Fault) {
+        self.lasting.remove(&fault);
     }
 
     pub fn clear(&mut self) {

@@ -3,7 +3,7 @@
 use std::{future::pending, io, rc::Rc};
 
 use hyper::{HeaderMap, StatusCode};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     Fault, Role,
@@ -12,7 +12,7 @@ use super::{
     engine::{Blocks, Engine, take},
     kv_events::EventFields,
     model::Digest,
-    output::Output,
+    output::{CacheCounts, Output},
     paced, peer, producer,
     reply::{self, Reply, Writer, hang_up},
     request::{self, Api, Rejection, Request},
@@ -38,8 +38,7 @@ struct Run {
 struct Loaded {
     kvs: Vec<Digest>,
     answer_params: Value,
-    /// What the answer's `usage` gives as cache hits.
-    cached_tokens: u64,
+    counts: CacheCounts,
     _blocks: Option<Blocks>,
 }
 
@@ -72,6 +71,12 @@ pub(super) async fn serve(
         Some(Fault::Paused) if body["stream"] != true => {
             return refuse(StatusCode::SERVICE_UNAVAILABLE);
         }
+        Some(Fault::StallServer) => engine
+            .shared
+            .faults
+            .lock()
+            .unwrap()
+            .set(Fault::Stalled, 1.0),
         Some(Fault::Restart) => {
             engine.crashed.notify_one();
             return pending().await;
@@ -184,7 +189,7 @@ impl Run {
         let mut loaded = Loaded {
             kvs: request.sequences.clone(),
             answer_params: Value::Null,
-            cached_tokens: 0,
+            counts: CacheCounts::default(),
             _blocks: None,
         };
         match (&self.transfer, engine.config.role) {
@@ -194,11 +199,16 @@ impl Run {
                 (loaded.kvs, loaded._blocks) = (vec![kv], Some(blocks));
                 let told = transfer.params["remote_prefill_cached_tokens"].as_u64();
                 let told = told.filter(|_| !engine.config.is_before_0_35());
-                loaded.cached_tokens = told.unwrap_or(request.prompt_tokens);
+                loaded.counts.cached = told.unwrap_or(request.prompt_tokens);
+                if engine.config.bidirectional {
+                    loaded.answer_params =
+                        json!({"remote_host": engine.config.host, "remote_block_ids": [[7]]});
+                }
             }
             (Some(transfer), Role::Prefill) if self.fault != Some(Fault::NoParams) => {
-                (loaded.answer_params, loaded.cached_tokens) =
-                    producer::prefill(engine, request, transfer).await;
+                let (params, cached) = producer::prefill(engine, request, transfer).await;
+                (loaded.answer_params, loaded.counts) =
+                    (params, CacheCounts::computed(request, cached));
                 take(engine.config.answer_time).await;
             }
             _ => {
@@ -207,14 +217,26 @@ impl Run {
                         .allocate(self.rank, request.prompt_tokens + request.max_tokens)
                         .await,
                 );
-                engine.compute(self.rank, request).await;
+                let cached = engine.compute(self.rank, request).await;
+                if request.chain.is_some() {
+                    loaded.counts = CacheCounts::computed(request, cached);
+                }
+                for kv in &mut loaded.kvs {
+                    if engine
+                        .spoiled
+                        .borrow()
+                        .contains(&(self.rank, request.salt.clone(), *kv))
+                    {
+                        *kv = producer::REUSED;
+                    }
+                }
             }
         }
         Some(loaded)
     }
 
-    fn output(&self, cached_tokens: u64) -> Output<'_> {
-        Output::new(&self.request, &self.engine.config, cached_tokens)
+    fn output(&self, counts: CacheCounts) -> Output<'_> {
+        Output::new(&self.request, &self.engine.config, counts)
     }
 
     async fn answer(self) -> Reply {
@@ -238,7 +260,7 @@ impl Run {
             return reply::error(StatusCode::BAD_REQUEST, "the tool's input is not JSON");
         }
         let mut answer = self
-            .output(loaded.cached_tokens)
+            .output(loaded.counts)
             .whole(&loaded.kvs, loaded.answer_params);
         match self.fault {
             Some(Fault::ErrorMidStream) => failure(),
@@ -252,6 +274,10 @@ impl Run {
                 out.write(first_half(answer.to_string())).await;
                 out.cut().await
             }),
+            Some(Fault::Abort) => {
+                answer["choices"][0]["finish_reason"] = "abort".into();
+                reply::json(&answer)
+            }
             Some(Fault::Flood) => {
                 answer["padding"] = "x".repeat(FLOOD_BYTES).into();
                 reply::json(&answer)
@@ -272,7 +298,7 @@ impl Run {
     }
 
     async fn stream(self, out: Writer) -> io::Result<()> {
-        let output = self.output(0);
+        let output = self.output(CacheCounts::default());
         let fail = async |status| match output.failure(status) {
             Some(events) => {
                 out.write(events).await;
@@ -291,7 +317,7 @@ impl Run {
         let Some(loaded) = loaded else {
             return fail(500).await;
         };
-        let output = self.output(loaded.cached_tokens);
+        let output = self.output(loaded.counts);
         take(self.engine.config.reasoning_time).await;
         if let Some(pace) = self.engine.config.pace {
             paced::stream(&out, &output, self.request.max_tokens, pace).await;
@@ -323,7 +349,10 @@ impl Run {
             }
             for (index, sequence) in std::mem::take(&mut running) {
                 self.engine.shared.observed.tokens_generated.add(1);
-                let step = sequence.step();
+                let mut step = sequence.step();
+                if self.fault == Some(Fault::Abort) && position == TOKENS_BEFORE_FAULT {
+                    step.finish_reason = Some("abort");
+                }
                 out.write(output.token(index, &step, position == 0)).await;
                 running.extend(step.finish_reason.is_none().then_some((index, sequence)));
             }

@@ -4,7 +4,7 @@ use std::{
     io::{self, IoSlice},
     pin::{Pin, pin},
     rc::Rc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
@@ -49,7 +49,7 @@ pub(super) async fn serve(engine: Rc<Engine>, first: TcpListener) -> io::Result<
         tokio::select! {
             Ok((stream, _)) = accept => drop(connections.spawn_local(connection(engine.clone(), stream))),
             Some(_) = connections.join_next() => {}
-            () = engine.shared.faults_changed.notified() => {}
+            () = engine.shared.faults_changed.notified() => engine.stalled.take().into_iter().for_each(Waker::wake),
         }
     }
 }
@@ -91,12 +91,23 @@ struct Counted {
     engine: Rc<Engine>,
 }
 
+impl Counted {
+    fn poll_awake(&self, cx: &Context<'_>) -> Poll<()> {
+        if !self.engine.has(Fault::Stalled) {
+            return Poll::Ready(());
+        }
+        self.engine.stalled.borrow_mut().push(cx.waker().clone());
+        Poll::Pending
+    }
+}
+
 impl AsyncRead for Counted {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        ready!(self.poll_awake(cx));
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
         self.engine
@@ -122,6 +133,7 @@ impl AsyncWrite for Counted {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_awake(cx));
         let written = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, slices))?;
         self.engine.shared.observed.bytes_sent.add(written as u64);
         Poll::Ready(Ok(written))

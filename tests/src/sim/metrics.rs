@@ -21,6 +21,8 @@ pub(super) fn render(engine: &Engine) -> String {
     } else {
         "True"
     };
+    let (block_size, dtype) = (config.format.block_size, &config.format.kv_cache_dtype);
+    let recurrent = if config.hybrid { "16" } else { "None" };
     let mut text = String::new();
     for rank in config.ranks().filter(|_| !config.disable_log_stats) {
         let state = &engine.ranks[usize::from(rank)];
@@ -41,7 +43,7 @@ pub(super) fn render(engine: &Engine) -> String {
             "vllm:engine_sleep_state{{engine=\"{rank}\",sleep_state=\"awake\"}} {awake}.0\n"
         );
         text += &format!(
-            "vllm:cache_config_info{{block_size=\"{TOKENS_PER_BLOCK}\",enable_prefix_caching=\"{caches}\",engine=\"{rank}\",{size}num_gpu_blocks=\"{blocks}\"}} 1.0\n"
+            "vllm:cache_config_info{{block_size=\"{block_size}\",cache_dtype=\"{dtype}\",enable_prefix_caching=\"{caches}\",engine=\"{rank}\",{size}mamba_block_size=\"{recurrent}\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         );
     }
     if !config.no_start_time {

@@ -10,6 +10,7 @@ mod generate;
 mod heartbeat;
 mod http;
 mod kv_events;
+mod kv_format;
 mod kv_publisher;
 mod metrics;
 pub mod model;
@@ -18,6 +19,7 @@ pub mod output;
 pub mod paced;
 mod peer;
 mod post;
+mod probe;
 mod producer;
 mod reply;
 pub mod request;
@@ -31,7 +33,11 @@ use std::{
     io,
     net::SocketAddr,
     rc::Rc,
-    sync::{Arc, Mutex, mpsc},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -60,6 +66,8 @@ struct Shared {
     faults: Mutex<Faults>,
     faults_changed: Notify,
     listening: watch::Sender<bool>,
+    /// How often a trainer has changed the weights in place.
+    training_steps: AtomicU64,
 }
 
 /// A worker on a thread of its own. Dropping it kills it.
@@ -76,6 +84,7 @@ impl Sim {
             faults: Mutex::new(Faults::new(&config.faults, config.seed)),
             faults_changed: Notify::new(),
             listening: watch::Sender::new(true),
+            training_steps: AtomicU64::new(0),
         });
         let mut sim = Self {
             config,
@@ -152,6 +161,11 @@ impl Sim {
         &self.shared.observed
     }
 
+    /// Gives it the next version of the weights while it runs, as a trainer does.
+    pub fn train(&self) {
+        self.shared.training_steps.fetch_add(1, Relaxed);
+    }
+
     /// The fault strikes the next request.
     pub fn fail_once(&self, fault: Fault) {
         self.shared.faults.lock().unwrap().once(fault);
@@ -169,6 +183,12 @@ impl Sim {
                 .wait_for(|listening| !listening)
                 .await;
         }
+    }
+
+    /// Ends one lasting fault, and leaves the others.
+    pub fn end(&self, fault: Fault) {
+        self.shared.faults.lock().unwrap().end(fault);
+        self.shared.faults_changed.notify_one();
     }
 
     pub fn heal(&self) {

@@ -68,6 +68,10 @@ pub struct Observed {
     pub transfers: Counter,
     /// Transfers that were lost because the peer had restarted at its old handshake port.
     pub stale_transfers: Counter,
+    /// READs that began after prefill had let go of the blocks.
+    pub late_reads: Counter,
+    /// Engines that died of a transfer.
+    pub deaths: Counter,
     pub tokens_generated: Counter,
     /// Prompt tokens that a prefix cache had, and that it lacked.
     pub tokens_cached: Counter,
@@ -85,6 +89,8 @@ pub struct Observed {
     pub health_checks: Counter,
     /// The queries of health checks, by which a test can tell who made them.
     pub probers: Mutex<BTreeSet<String>>,
+    /// Requests for a fingerprint that it has answered.
+    pub probes: Counter,
     pub scrapes: Counter,
     pub model_listings: Counter,
     pub connections: Counter,

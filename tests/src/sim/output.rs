@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     SimConfig,
+    cache::TOKENS_PER_BLOCK,
     model::{self, Digest, text},
     request::{Api, Request},
     sequence::Step,
@@ -18,10 +19,26 @@ pub(super) fn error_json(status: u16, message: &str) -> Value {
     json!({"error": {"message": message, "type": kind, "param": null, "code": status}})
 }
 
+/// What an answer's `usage` says about the prefix cache.
+#[derive(Clone, Copy, Default)]
+pub(super) struct CacheCounts {
+    pub cached: u64,
+    pub written: u64,
+}
+
+impl CacheCounts {
+    /// For a prompt that this worker computed, apart from `cached` tokens.
+    pub fn computed(request: &Request, cached: u64) -> Self {
+        let whole_blocks = request.prompt_tokens / TOKENS_PER_BLOCK * TOKENS_PER_BLOCK;
+        let written = whole_blocks.saturating_sub(cached);
+        Self { cached, written }
+    }
+}
+
 pub(super) struct Output<'a> {
     request: &'a Request,
     model: &'a str,
-    cached_tokens: u64,
+    counts: CacheCounts,
     has_details: bool,
     /// The start of every chunk, made once as it is most of each event.
     chunk_head: String,
@@ -33,7 +50,7 @@ fn named(name: &str, mut data: Value) -> String {
 }
 
 impl<'a> Output<'a> {
-    pub fn new(request: &'a Request, config: &'a SimConfig, cached_tokens: u64) -> Self {
+    pub fn new(request: &'a Request, config: &'a SimConfig, counts: CacheCounts) -> Self {
         let model = config.model.as_str();
         let object = if request.api == Api::Chat {
             "chat.completion.chunk"
@@ -47,25 +64,41 @@ impl<'a> Output<'a> {
         Self {
             request,
             model,
-            cached_tokens,
+            counts,
             has_details: !config.no_prompt_tokens_details,
             chunk_head,
         }
     }
 
     fn usage(&self, output: u64) -> Value {
-        let (input, cached) = (self.request.prompt_tokens, self.cached_tokens);
+        let (input, cached) = (self.request.prompt_tokens, self.counts.cached);
+        // A worker without a prefix cache gives no count of writes.
+        let written = self.request.chain.as_ref().map(|_| self.counts.written);
+        let with_writes = |mut counts: Value, name: &str| {
+            written
+                .into_iter()
+                .for_each(|written| counts[name] = written.into());
+            counts
+        };
         match self.request.api {
-            Api::Messages => json!({
-                "input_tokens": input.saturating_sub(cached), "output_tokens": output, "cache_read_input_tokens": cached,
-            }),
+            Api::Messages => with_writes(
+                json!({
+                    "input_tokens": input.saturating_sub(cached + written.unwrap_or(0)),
+                    "output_tokens": output, "cache_read_input_tokens": cached,
+                }),
+                "cache_creation_input_tokens",
+            ),
             Api::Responses => json!({
                 "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
-                "input_tokens_details": {"cached_tokens": cached},
+                "input_tokens_details": with_writes(
+                    json!({"cached_tokens": cached, "cached_tokens_per_turn": [cached]}),
+                    "cache_write_tokens",
+                ),
             }),
             _ => json!({
                 "prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output,
-                "prompt_tokens_details": self.has_details.then(|| json!({"cached_tokens": cached})),
+                "prompt_tokens_details": self.has_details
+                    .then(|| with_writes(json!({"cached_tokens": cached}), "created_cache_tokens")),
             }),
         }
     }

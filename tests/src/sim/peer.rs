@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Mode, Role, SimConfig, engine::Engine, request::Request};
+use super::{Api, Mode, Role, SimConfig, engine::Engine, request::Request};
 
 /// Messages carry this, so that the worker it describes can check it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,8 +133,10 @@ pub(super) fn read(engine: &Engine, request: &Request, params: &Value) -> Option
         peer
     });
     let explicit = from_params(params);
+    let may_be_plain =
+        config.plain_ids || (request.api == Api::Responses && !config.is_before_0_26());
     engine.expect(
-        explicit.is_some() && (in_id == explicit || (in_id.is_none() && config.plain_ids)),
+        explicit.is_some() && (in_id == explicit || (in_id.is_none() && may_be_plain)),
         "the id and the params do not name the same peer",
     );
     if config.is_0_19() {

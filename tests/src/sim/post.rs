@@ -11,7 +11,8 @@ use tokio::{
 };
 
 use super::{
-    Fault, Role, consumer, engine::Engine, model::Digest, peer::Peer, producer, zmtp::Zmtp,
+    Fault, Role, consumer, engine::Engine, kv_format::Sender, model::Digest, peer::Peer, producer,
+    zmtp::Zmtp,
 };
 
 /// `release` and `write_failed` have vLLM's own shape. The rest stands in for RDMA.
@@ -30,6 +31,8 @@ pub(super) struct Message {
     pub engine: Option<String>,
     pub blocks: Vec<u64>,
     pub kv: Option<Digest>,
+    /// Present with `kv`.
+    pub sender: Option<Sender>,
 }
 
 impl Message {
@@ -89,6 +92,7 @@ impl Engine {
     pub fn tell(&self, own_rank: u16, peer: &Peer, peer_rank: u16, mut message: Message) {
         (message.from, message.to) = (Some((Peer::of(&self.config), own_rank)), Some(peer.clone()));
         message.boot = self.boot;
+        message.sender = message.kv.map(|_| Sender::of(&self.config));
         let payload = rmp_serde::to_vec_named(&message).expect("a message fits msgpack");
         for address in peer.notify_addresses(peer_rank) {
             let _ = self.post.0.send((address, payload.clone()));

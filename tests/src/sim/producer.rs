@@ -133,7 +133,7 @@ pub(super) async fn prefill(
         let (rank, decode, kv) = (
             transfer.rank,
             transfer.peer.clone(),
-            request.sequences[0] ^ config.weights,
+            request.sequences[0] ^ engine.weights(),
         );
         let held = Held {
             rank,
@@ -178,6 +178,9 @@ fn moriio_params(engine: &Engine, transfer: &Transfer, block_ids: &[u64], cached
     }
     params
 }
+
+/// Stands for whatever another request has put into the blocks.
+pub(super) const REUSED: Digest = 0;
 
 /// A float that no decode leg may round.
 pub(super) const LEASE_EXPIRY: f64 = 1_234_567.123_456_789;
@@ -279,7 +282,7 @@ pub(super) fn receive(engine: &Engine, rank: u16, message: Message) {
                 .filter(|held| held.rank == rank && held.block_ids == message.blocks);
             let reads_anyway =
                 engine.config.mode == Mode::Read && message.blocks.first() == Some(&engine.boot);
-            let kv = held.map(|held| held.kv).or(reads_anyway.then_some(0));
+            let kv = held.map(|held| held.kv).or(reads_anyway.then_some(REUSED));
             engine.tell(
                 rank,
                 &decode,

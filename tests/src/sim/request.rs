@@ -6,7 +6,7 @@ use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 
 use super::{
-    SimConfig,
+    Role, SimConfig,
     cache::Chain,
     engine::Engine,
     kv_events::EventFields,
@@ -60,6 +60,7 @@ pub(super) struct Request {
     /// One for each prompt, repeated for each choice.
     pub sequences: Vec<Digest>,
     pub prompt_tokens: u64,
+    pub salt: Option<String>,
     /// Only where there is a prefix cache.
     pub chain: Option<Chain>,
     /// Only where KV events are published.
@@ -114,7 +115,7 @@ pub fn digests(api: Api, body: &Value) -> Vec<Digest> {
 
 fn digest(tokens: &[u32], body: &Value) -> Digest {
     let mut hasher = DefaultHasher::new();
-    (&body["cache_salt"], &body["chat_template_kwargs"]).hash(&mut hasher);
+    body["chat_template_kwargs"].hash(&mut hasher);
     tokens.iter().copied().fold(hasher.finish(), model::extend)
 }
 
@@ -200,6 +201,7 @@ impl Request {
                 .filter_map(Value::as_str)
                 .map(str::to_owned)
                 .collect(),
+            salt: body["cache_salt"].as_str().map(str::to_owned),
             chain: None,
             event_fields: None,
             max_tokens,
@@ -214,7 +216,7 @@ impl Request {
         })
     }
 
-    /// Reads what depends on the worker's release and its context length.
+    /// Reads what depends on the worker's release, its template and its context length.
     pub fn apply(&mut self, config: &SimConfig, body: &Value) {
         let is_old = config.is_before_0_35();
         match self.api {
@@ -225,6 +227,14 @@ impl Request {
                 self.params = nested.cloned();
             }
             _ => {}
+        }
+        let has_ids = body["kv_transfer_params"]["prompt_token_ids"].is_array();
+        if matches!(self.api, Api::Chat | Api::Messages | Api::Responses) && !has_ids {
+            let added = tokenizer::tokenize([&config.template.as_str().into()]);
+            self.prompt_tokens += added.len() as u64;
+            for kv in &mut self.sequences {
+                *kv = added.iter().copied().fold(*kv, model::extend);
+            }
         }
         let kept_for_output = if is_old { self.max_tokens } else { 1 };
         let fits = config.max_model_len.saturating_sub(kept_for_output);
@@ -258,6 +268,8 @@ impl Request {
             .is_some_and(|rank| config.rank_for_header(rank).is_none())
         {
             Err(bad_request("the data parallel rank is out of range"))
+        } else if body["min_tokens"].as_u64() > Some(self.max_tokens) && !config.is_before(36) {
+            Err(bad_request("min_tokens exceeds max_output_tokens"))
         } else if self.sequences.is_empty() {
             Err(bad_request("there is nothing to generate"))
         } else {
@@ -274,6 +286,19 @@ impl Request {
         };
         format!("{}{turn}-1a2b3c4d", self.id)
     }
+}
+
+/// Where this is false, the worker renders the prompt although it is given the ids.
+pub(super) fn takes_prompt_ids(config: &SimConfig, body: &Value) -> bool {
+    let messages = body["messages"].as_array().into_iter().flatten();
+    let mut parts = messages
+        .filter_map(|message| message["content"].as_array())
+        .flatten();
+    let needs_flag = config.role == Role::Regular && !config.is_before(36);
+    !config.is_before(29)
+        && !config.rust_frontend
+        && (config.enable_prompt_token_ids || !needs_flag)
+        && parts.all(|part| part["type"] == "text" && part.get("image_url").is_none())
 }
 
 /// What a client put into a body that could steer a transfer, and a proxy should have removed.

@@ -11,6 +11,7 @@ use super::{
     engine::Engine,
     generate, metrics, model,
     peer::Peer,
+    probe,
     reply::{self, Reply},
     request::{self, Api},
     tokenizer,
@@ -81,10 +82,16 @@ pub(super) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
         }
     };
     drop(bytes);
-    if let Some(Value::Object(params)) = body.get_mut("kv_transfer_params")
-        && config.is_before(29)
+    if probe::is_probe(&head.headers) {
+        return Ok(probe::serve(&engine, path, &body).await);
+    }
+    if !request::takes_prompt_ids(config, &body)
+        && let Some(Value::Object(params)) = body.get_mut("kv_transfer_params")
     {
-        params.remove("prompt_token_ids");
+        let had_only_ids = params.remove("prompt_token_ids").is_some() && params.is_empty();
+        if had_only_ids {
+            body["kv_transfer_params"].take();
+        }
     }
     match Api::ALL.into_iter().find(|api| api.path() == path) {
         Some(api) => generate::serve(engine, api, &head.headers, body).await,
@@ -134,6 +141,12 @@ async fn get(engine: &Engine, path: &str) -> Reply {
         "/is_sleeping" if config.can_sleep => {
             let is_sleeping = engine.has(Fault::Asleep) || engine.has(Fault::BrieflyPaused);
             reply::json(&json!({"is_sleeping": is_sleeping}))
+        }
+        "/server_info" if config.can_sleep => {
+            let extra = json!({"defer_timeout": config.defer_timeout.as_secs_f64()});
+            reply::json(
+                &json!({"vllm_config": {"kv_transfer_config": {"kv_connector_extra_config": extra}}}),
+            )
         }
         "/version" if config.rust_frontend => {
             reply::json(&json!({"version": config.vllm_version, "rust_frontend_version": "0.1.0"}))

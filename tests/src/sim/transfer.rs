@@ -48,7 +48,8 @@ impl Transfer {
             Mode::Read | Mode::Write | Mode::Mooncake => text("transfer_id"),
             Mode::NixlPull if is_prefill => request.engine_id(),
             Mode::NixlPull => text("remote_request_id"),
-            Mode::NixlPush => request.id.clone(),
+            Mode::NixlPush if engine.config.is_before(36) => request.id.clone(),
+            Mode::NixlPush => text("transfer_id"),
         };
         let may_repeat = mode == Mode::NixlPush && is_prefill;
         let is_fresh = !id.is_empty() && (engine.seen_transfers.insert(&id) || may_repeat);

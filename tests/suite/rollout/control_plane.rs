@@ -1,7 +1,8 @@
 //! The real API server, controller manager and scheduler, and the clients that talk to them.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
+use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use tempfile::TempDir;
 
@@ -75,6 +76,18 @@ impl ControlPlane {
 
     pub async fn list(&self, target: &str) -> Vec<Value> {
         serde_json::from_value(self.get(target).await["items"].take()).unwrap()
+    }
+
+    pub async fn secret(&self, name: &str) -> BTreeMap<String, String> {
+        let secret = self
+            .get(&format!("/api/v1/namespaces/serving/secrets/{name}"))
+            .await;
+        let entries = serde_json::from_value::<Secret>(secret)
+            .unwrap()
+            .data
+            .unwrap();
+        let as_text = |(name, value): (_, ByteString)| (name, String::from_utf8(value.0).unwrap());
+        entries.into_iter().map(as_text).collect()
     }
 
     /// Returns what Helm prints.

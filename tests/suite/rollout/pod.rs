@@ -1,7 +1,7 @@
 //! Takes one pod through its life as a kubelet does: its command, probes, restarts, `preStop` hook and
 //! SIGTERM. The pod's one container is a plain process on its node's network.
 
-use std::{cell::RefCell, os::unix::fs::symlink, time::Duration};
+use std::{cell::RefCell, fs, os::unix::fs::symlink, time::Duration};
 
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
@@ -46,6 +46,8 @@ pub struct Pod<'a> {
     path: String,
     container: Value,
     variables: Vec<(String, String)>,
+    /// Stands for the container's root, as far as volumes are mounted there.
+    root: TempDir,
 }
 
 fn text(value: &Value) -> String {
@@ -128,6 +130,7 @@ impl<'a> Pod<'a> {
             node,
             path: format!("{PODS}/{}", text(&metadata["name"])),
             container: spec["containers"][0].clone(),
+            root: tempfile::tempdir().unwrap(),
             variables: vec![
                 (
                     "PATH".into(),
@@ -136,6 +139,19 @@ impl<'a> Pod<'a> {
                 ("KUBECONFIG".into(), config.display().to_string()),
             ],
         };
+        for source in items(&spec["containers"][0]["envFrom"]) {
+            pod.variables
+                .extend(api.secret(&text(&source["secretRef"]["name"])).await);
+        }
+        for (mount, volume) in items(&pod.container["volumeMounts"]).zip(items(&spec["volumes"])) {
+            if let Some(name) = volume["secret"]["secretName"].as_str() {
+                let folder = pod.root.path().join(&text(&mount["mountPath"])[1..]);
+                fs::create_dir_all(&folder).unwrap();
+                for (file, content) in api.secret(name).await {
+                    fs::write(folder.join(file), content).unwrap();
+                }
+            }
+        }
         for variable in items(&spec["containers"][0]["env"]) {
             let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
                 None => pod.expand(&variable["value"]),
@@ -151,10 +167,10 @@ impl<'a> Pod<'a> {
         pod
     }
 
-    /// Replaces each `$(NAME)` with the variable's value.
+    /// Replaces each `$(NAME)` with the variable's value, and moves paths into the container's root.
     fn expand(&self, word: &Value) -> String {
-        let variables = self.variables.iter();
-        variables.fold(text(word), |word, (name, value)| {
+        let word = text(word).replace("/etc/", &format!("{}/etc/", self.root.path().display()));
+        self.variables.iter().fold(word, |word, (name, value)| {
             word.replace(&format!("$({name})"), value)
         })
     }

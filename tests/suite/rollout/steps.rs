@@ -82,15 +82,21 @@ impl Steps<'_> {
         self.apply("pdproxy", "").await;
         self.until_rolled_out("pdproxy", &[DEFAULT_PORT]).await;
 
-        // `kubectl port-forward` connects to loopback, from where the administrative routes are open.
+        // `kubectl port-forward` connects to loopback, which gives no rights of its own.
         let (node, edit) = (&self.nodes[0], "POST /workers/http://unknown:1/drain");
         for (address, line, status) in [
             ((Ipv4Addr::LOCALHOST, 29000), "GET /metrics", 200),
-            ((Ipv4Addr::LOCALHOST, DEFAULT_PORT), edit, 404),
+            ((Ipv4Addr::LOCALHOST, DEFAULT_PORT), edit, 403),
             ((node.address, DEFAULT_PORT), edit, 403),
         ] {
             assert_eq!(node.send(address, line).await.unwrap().status, status);
         }
+        let key = &self.api.secret("pdproxy-keys").await["PDPROXY_ADMIN_API_KEY"];
+        let mut drain = command(&format!(
+            "{BINARY} drain unknown:1 --proxy 127.0.0.1:{DEFAULT_PORT}"
+        ));
+        drain.env("PDPROXY_ADMIN_API_KEY", key);
+        node.host.inside(|| Process::start(drain)).logs("404").await;
         for node in self.nodes {
             until("the daemons exchange hints", async || {
                 let reply = node.send((node.address, 29000), "GET /metrics").await;
@@ -102,8 +108,12 @@ impl Steps<'_> {
     }
 
     async fn upgrade(&self) {
-        let old = self.pod_names("pdproxy").await;
+        let (old, keys) = (
+            self.pod_names("pdproxy").await,
+            self.api.secret("pdproxy-keys").await,
+        );
         self.apply("pdproxy", "image.tag=next").await;
+        assert_eq!(self.api.secret("pdproxy-keys").await, keys);
         self.until_rolled_out("pdproxy", &[DEFAULT_PORT]).await;
         assert!(self.pod_names("pdproxy").await.is_disjoint(&old));
     }

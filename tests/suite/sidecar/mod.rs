@@ -3,7 +3,7 @@
 mod failures;
 mod flags;
 mod guard;
-mod pod;
+pub mod pod;
 mod ranks;
 mod serving;
 mod tls;

@@ -178,7 +178,7 @@ async fn other_routes_and_their_answers_are_untouched() {
         }
     });
     let body = format!(
-        r#"{{"kv_transfer_params": 1,, "a": "{}"}}<end>"#,
+        r#"not JSON: {{"kv_transfer_params": "{}"}}<end>"#,
         "x".repeat(20_000)
     );
     let headers = [

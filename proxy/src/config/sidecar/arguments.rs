@@ -10,7 +10,7 @@ use super::flags::Flags;
 use crate::config::{command_line::Config, environment};
 
 /// The proxy's flags that a sidecar takes too.
-const PROXY_FLAGS: [&str; 19] = [
+const PROXY_FLAGS: [&str; 20] = [
     "access-log",
     "assume-vllm-version",
     "client-timeout-secs",
@@ -24,6 +24,7 @@ const PROXY_FLAGS: [&str; 19] = [
     "max-concurrent-requests",
     "max-payload-size",
     "max-workers",
+    "no-weights-probe",
     "pass-prompt-ids-from",
     "request-timeout-secs",
     "routing-headers",

@@ -45,8 +45,8 @@ impl Status {
             let warnings = member.warnings.iter();
             warnings.map(|text| format!("{}: {text}", member.worker.name))
         });
-        let obstacle = (snapshot.all_models.pairing_problem.iter())
-            .map(|text| format!("Some prefill slots have no decode partner: {text}"));
+        let obstacle = (snapshot.all_models.unpaired().iter())
+            .map(|(member, obstacle)| format!("{} has no partner: {obstacle}", member.worker.name));
         let refused = fleet.refused_registration().map(|host| {
             format!(
                 "{host} may not register: add its network to --discovery-allow if it is a worker"

@@ -29,6 +29,7 @@ pub(in crate::exchange) struct MergedStream {
     usage: Value,
     /// How many parts have sent their last event.
     finished: usize,
+    has_abort: bool,
 }
 
 impl MergedStream {
@@ -41,6 +42,7 @@ impl MergedStream {
                 envelope: None,
                 usage: Value::Null,
                 finished: 0,
+                has_abort: false,
             }))),
             Some(Piece::Failed(failure)) => failure.map(Err),
             Some(Piece::Data(..)) | None => Err(unusable("no answer")),
@@ -80,6 +82,7 @@ impl MergedStream {
     /// Returns the stream's outcome, if these events end it.
     fn pass(&mut self, index: usize, events: Bytes, out: &mut Vec<u8>) -> Option<Outcome> {
         let mut outcome = None;
+        self.has_abort |= events::has_abort(&events);
         let _ = Framer::default().push(events, |event| match events::classify(event) {
             _ if outcome.is_some() => {}
             Kind::End => outcome = self.end_part(out),
@@ -120,6 +123,10 @@ impl MergedStream {
             out.extend_from_slice(envelope.usage_event(&self.usage).as_bytes());
         }
         out.extend_from_slice(DONE);
-        Some(Outcome::Ok)
+        Some(if self.has_abort {
+            Outcome::EngineAborted
+        } else {
+            Outcome::Ok
+        })
     }
 }

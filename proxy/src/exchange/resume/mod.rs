@@ -6,6 +6,7 @@
 
 mod cut;
 mod detokenize;
+mod fitness;
 mod new_leg;
 mod stream;
 #[cfg(test)]

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::{cut, detokenize, new_leg::NewLeg, transcript::Transcript};
+use super::{cut, detokenize, fitness, new_leg::NewLeg, transcript::Transcript};
 use crate::{
     body::Unresumable,
     error::{Fault, LegError, Outcome},
@@ -22,7 +22,7 @@ use crate::{
         request::ClientRequest,
         response::ResponseBody,
         retry::Retries,
-        usage::PrefillHits,
+        usage::PromptCounts,
     },
     telemetry::series,
 };
@@ -133,7 +133,7 @@ impl ResumableStream {
 
     /// Goes on after the current leg has broken off, or else ends the stream with that error.
     async fn recover(&mut self, error: LegError, out: &mut Vec<u8>) {
-        let hits = self.body.answer.prefill_hits();
+        let counts = self.body.answer.prompt_counts();
         let is_workers_fault = !matches!(error.fault, Fault::Unusable(_));
         let own_event = self.body.end_with(error).unwrap_or_default();
         let last_event = self.worker_error.take().unwrap_or(own_event);
@@ -149,7 +149,7 @@ impl ResumableStream {
             Err(obstacle)
         } else if is_workers_fault && Retries::allows_resume(self.arrivals, &context.retry_budget) {
             let within = context.config.deadlines.first_token;
-            let resumed = self.replace_leg(within, hits, out).await;
+            let resumed = self.replace_leg(within, counts, out).await;
             resumed.map(|arrivals| self.arrivals = arrivals)
         } else {
             Err(Unresumable::Limit)
@@ -177,8 +177,8 @@ impl ResumableStream {
 
     /// The current leg stays open until the new one has proved itself, so a move that fails loses nothing.
     async fn move_away(&mut self, out: &mut Vec<u8>) {
-        let hits = self.body.answer.prefill_hits();
-        let result = self.replace_leg(MOVE_WITHIN, hits, out).await.map(drop);
+        let counts = self.body.answer.prompt_counts();
+        let result = self.replace_leg(MOVE_WITHIN, counts, out).await.map(drop);
         series::count_result(series::STREAM_MOVES, result);
         let wait = self
             .next_move
@@ -186,15 +186,15 @@ impl ResumableStream {
         self.next_move = result.is_err().then(|| (Instant::now() + wait, wait));
     }
 
-    /// `hits` are the cache hits of the client's own prompt. Returns the new count of arrivals.
+    /// `counts` are those of the client's own prompt. Returns the new count of arrivals.
     async fn replace_leg(
         &mut self,
         within: Duration,
-        hits: u64,
+        counts: PromptCounts,
         out: &mut Vec<u8>,
     ) -> Result<u32, Unresumable> {
         let began = Instant::now();
-        let found = timeout(within, self.find_successor(hits)).await;
+        let found = timeout(within, self.find_successor(counts)).await;
         let Successor {
             answer,
             mut exchange,
@@ -215,16 +215,26 @@ impl ResumableStream {
         Ok(arrivals)
     }
 
-    async fn find_successor(&self, hits: u64) -> Result<Successor, Unresumable> {
+    async fn find_successor(&self, counts: PromptCounts) -> Result<Successor, Unresumable> {
         let (transcript, current) = (&self.transcript, &*self.body.exchange);
         let request = self.request.as_ref().ok_or(Unresumable::Memory)?;
+        let member_of = |exchange: &Exchange| {
+            let decode = exchange.record.decode.as_ref();
+            decode
+                .map(|decode| decode.slot.member.clone())
+                .ok_or(Unresumable::NoAnswer)
+        };
+        let (old, is_chat) = (member_of(current)?, transcript.settings.is_chat);
+        let snapshot = current.context.fleet.snapshot().clone();
+        let eligible = snapshot.eligible_for(request.model().as_deref());
+        let unfit = fitness::unfit_workers(eligible, &old, is_chat)?;
         let detokenize = async |ids: &[u32]| detokenize::ask_worker(current, request, ids).await;
         let mut ids = transcript.prompt_ids()?;
         let cut = cut::find(transcript, &ids, &detokenize).await?;
         ids.extend(&transcript.output_ids[..cut.kept]);
 
         let continued = Rc::new(request.continued(&ids, cut.kept));
-        let mut exchange = current.successor(self.arrivals);
+        let mut exchange = current.successor(self.arrivals, &unfit);
         // A hand-off has deadlines to keep, even while a slow client has this stream wait.
         let attempts = current.context.shared.work.spawn_local(async move {
             let answer = exchange.answer(&continued).await.ok();
@@ -232,9 +242,15 @@ impl ResumableStream {
         });
         let answered = AbortOnDropHandle::new(attempts).await.ok().flatten();
         let (mut answer, mut exchange) = answered.ok_or(Unresumable::NoAnswer)?;
-        relay::correct_usage(&mut answer, PrefillHits::Known(hits)).await;
+        relay::correct_usage(&mut answer, counts.into()).await;
 
-        let leg = read_start(answer.body_mut(), &mut exchange, &ids, transcript).await?;
+        let new = member_of(&exchange)?;
+        fitness::check(&old, &new)?;
+        let leg = read_start(answer.body_mut(), &mut exchange, &ids, transcript).await;
+        if is_chat && matches!(leg, Err(Unresumable::IdsIgnored)) {
+            fitness::note_ignored_ids(&new.worker);
+        }
+        let leg = leg?;
         leg.check_text(&ids, transcript, &detokenize).await?;
         let held = leg.held.into();
         Ok(Successor {
