@@ -194,7 +194,14 @@ impl ApiServer {
             .get_envs()
             .any(|(name, _)| name == "PDPROXY_PEER_ADDRESS")
         {
-            command.env("PDPROXY_PEER_ADDRESS", "127.0.0.1:0");
+            let key = self
+                .folder
+                .path()
+                .join(format!("peer-key-{:x}", fastrand::u64(..)));
+            fs::write(&key, "made-by-the-chart").unwrap();
+            command
+                .env("PDPROXY_PEER_ADDRESS", "127.0.0.1:0")
+                .env("PDPROXY_PEER_KEY_FILE", key);
         }
         // Only the addresses are wanted, and only MoRI-IO has one for discovery.
         let skipped = if container["args"][1] == "--kv-connector=moriio" {

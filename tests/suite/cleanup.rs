@@ -57,7 +57,7 @@ async fn when_decode_is_unreachable_another_fetches_in_read_but_never_in_write()
         let cluster = cluster(
             mode,
             &[&format!("{HOLDS} --dp 2 --tp 2")],
-            &["", ""],
+            &["--tp 2"; 2],
             &flags,
         )
         .await;

@@ -49,9 +49,9 @@ async fn every_api_gives_one_workers_text_on_every_rank() {
 }
 
 #[tokio::test]
-async fn legs_are_concurrent_in_mooncake_and_in_push_once_the_engine_is_known() {
+async fn legs_can_be_concurrent_in_mooncake_and_in_push_once_the_engine_is_known() {
     for (mode, concurrent) in OTHERS.into_iter().zip([false, true, true]) {
-        let cluster = pair(mode, "").await;
+        let cluster = pair(mode, "--write-order concurrent").await;
         for _ in 0..2 {
             cluster.assert_serves(Api::Completions, false).await;
         }
@@ -167,7 +167,7 @@ async fn a_decode_leg_whose_prefill_never_ran_is_freed_by_prefilling_again() {
             mode,
             &[HOLDS],
             &[HOLDS],
-            "--disable-retries --kv-hold-secs 1",
+            "--disable-retries --kv-hold-secs 1 --write-order concurrent",
         )
         .await;
         cluster.assert_serves(Api::Completions, true).await;

@@ -211,7 +211,7 @@ async fn a_request_that_kills_engines_kills_two_at_most() {
 async fn an_ejected_worker_serves_if_the_healthy_one_cannot_pair() {
     let flags =
         "--cb-failure-threshold 1 --cb-timeout-duration-secs 3600 --first-token-timeout-secs 0.5";
-    let cluster = cluster(Mode::Read, &["--tp 2"], &["", "--tp 3"], flags).await;
+    let cluster = cluster(Mode::Read, &[""], &["", "--tp 3"], flags).await;
     cluster.decode[0].fail_once(Fault::StallAfterHeaders);
     cluster.complete(true).await.error(504).await;
     until_state(&cluster.proxy, &cluster.decode[0], "ejected").await;

@@ -7,11 +7,11 @@ use crate::support::*;
 #[tokio::test]
 async fn every_api_gives_one_workers_text_in_every_order_of_legs() {
     for (mode, flags) in [
-        (Mode::Read, ""),
+        (Mode::Read, "--allow-unequal-tp"),
         (Mode::Write, ""),
         (Mode::Write, "--write-order serial"),
     ] {
-        let cluster = cluster(mode, &["--dp 2 --tp 2"], &["--dp 3 --tp 4"], flags).await;
+        let cluster = cluster(mode, &["--dp 2 --tp 2"], &["--dp 3 --tp 4 --mla"], flags).await;
         for api in Api::ALL {
             cluster.assert_serves(api, false).await;
             cluster.assert_serves(api, true).await;

@@ -9,6 +9,9 @@ use crate::{
 const TENANTS: &str = r#"
 [tenants.a]
 keys = ["a"]
+
+[tenants.limited]
+keys = ["limited"]
 models = ["sim"]
 
 [tenants.b]
@@ -137,12 +140,12 @@ async fn a_form_cannot_name_a_second_model() {
     let field =
         |model| format!("--x\r\ncontent-disposition: form-data; name=\"model\"\r\n\r\n{model}\r\n");
     let headers = [
-        ("x-api-key", "a"),
+        ("x-api-key", "limited"),
         ("content-type", "multipart/form-data; boundary=x"),
     ];
     for (models, status) in [
         (&["sim", "secret"][..], 400),
-        (&["secret"], 404),
+        (&["secret"], 403),
         (&["sim"], 200),
     ] {
         let form = models.iter().map(field).collect::<String>() + "--x--\r\n";

@@ -4,8 +4,7 @@ use crate::support::*;
 
 /// The proxy is kept from knowing why transfers from the first prefill worker fail. While only one
 /// pair has failed, either worker could be the cause, so the threshold is too high to reach by chance.
-const UNAWARE: &str =
-    "--allow-stale-pairs --cb-timeout-duration-secs 3600 --cb-failure-threshold 12 --policy random";
+const UNAWARE: &str = "--allow-stale-pairs --cb-timeout-duration-secs 3600 --cb-failure-threshold 12 --policy random --health-check-timeout-secs 2";
 
 async fn serve(cluster: &Cluster, requests: usize) {
     for _ in 0..requests {
@@ -27,8 +26,11 @@ async fn break_first_prefill(cluster: &mut Cluster) {
 async fn a_retry_changes_both_workers_and_a_prefill_that_fails_every_decode_is_ejected() {
     let mut cluster = cluster(Mode::Read, &["", ""], &["", "", ""], UNAWARE).await;
     break_first_prefill(&mut cluster).await;
-    serve(&cluster, 100).await;
-    until_state(&cluster.proxy, &cluster.prefill[0], "ejected").await;
+    eventually("it is ejected", async || {
+        serve(&cluster, 5).await;
+        entry_of(&cluster.proxy, &cluster.prefill[0]).await["state"] == "ejected"
+    })
+    .await;
     assert_eq!(
         cluster
             .proxy
@@ -53,7 +55,12 @@ async fn a_pair_that_fails_is_avoided_while_both_workers_serve_with_others() {
         .until_metric("pdproxy_worker_restarts_total", 2.0)
         .await;
     cluster.until_all_serve().await;
-    serve(&cluster, 300).await;
+    eventually("the pair has failed often enough", async || {
+        serve(&cluster, 5).await;
+        cluster.decode[0].observed().stale_transfers.get() >= 12
+    })
+    .await;
+    serve(&cluster, 200).await;
     assert_eq!(cluster.decode[0].observed().stale_transfers.get(), 12);
     assert_eq!(
         cluster.proxy.metric("pdproxy_pair_failures_total").await,

@@ -47,7 +47,7 @@ async fn a_failure_before_the_first_output_is_retried_on_another_worker() {
 
 #[tokio::test]
 async fn a_request_that_reached_an_engine_gets_one_more_try_with_fresh_ids() {
-    let failing = "--fault 5xx";
+    let failing = "--fault cut-mid-event";
     let cluster = cluster(Mode::Read, &[failing; 3], &[""], "--retry-max-retries 9").await;
     let message = cluster.complete(true).await.error(502).await;
     assert_eq!(
@@ -61,7 +61,9 @@ async fn a_request_that_reached_an_engine_gets_one_more_try_with_fresh_ids() {
     assert_eq!(leg_count(&cluster.prefill), 2);
 
     let hex = message
-        .strip_prefix("pdproxy: the prefill worker answered 500 Internal Server Error (request ")
+        .strip_prefix(
+            "pdproxy: the prefill worker closed the connection before it finished (request ",
+        )
         .unwrap();
     let transfer_id = format!("tx-{}", hex.strip_suffix(')').unwrap());
     let named = cluster

@@ -42,7 +42,7 @@ enum Task {
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write and --scenario kills|day-two
     Chaos(Rest),
-    /// Check the proxy against real vLLM engines on the CPU, which takes 8 GB of disk; takes modes, or `manual` for the getting-started page
+    /// Check the proxy against real vLLM engines on the CPU, which takes 9 GB of disk; takes runs such as `quick`, or `manual` for the getting-started page
     E2e(Rest),
     /// Fuzz the parsers
     Fuzz(fuzz::Options),

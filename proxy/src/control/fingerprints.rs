@@ -15,7 +15,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    fleet::{Fleet, Rendering, Weights, Worker},
+    fleet::{Fleet, Rendering, Weights, Worker, tp_size_in},
     upstream::Upstream,
 };
 
@@ -143,6 +143,9 @@ async fn ask(
         }
         info.rendering = Rendering::read(&chat).or(info.rendering);
         info.returns_routed_experts = choice["routed_experts"].is_string();
+        info.tp_size = completion["system_fingerprint"]
+            .as_str()
+            .and_then(tp_size_in);
         info.earlier_weights = None;
         // Keeping a fingerprint that agrees spares the other daemons a new report.
         if let Some(weights) = Weights::read(&choice["logprobs"])

@@ -100,7 +100,7 @@ async fn fetch_with_one_token(transfer: &mut Transfer, request: &ClientRequest, 
         let Some(connection) = connect(&context, &decode, deadline).await else {
             continue;
         };
-        if transfer.is_too_late_to_read() {
+        if transfer.is_too_late_to_read() || transfer.would_end_decode() {
             break;
         }
         let load = decode.reserve(Cost::default());

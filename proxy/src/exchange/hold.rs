@@ -5,7 +5,10 @@
 
 use std::{cell::Cell, convert::Infallible, rc::Rc, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::{
+    task::spawn_local,
+    time::{Instant, sleep, timeout_at},
+};
 
 use super::context::ShardContext;
 use crate::{
@@ -41,7 +44,7 @@ impl Hold {
 /// That is when the engine finished, which is long before we read the answer if this process or the
 /// API server has stalled. So the time moves on only while the server shows that it has no answer yet.
 pub(super) async fn await_answer<T>(
-    context: &ShardContext,
+    context: &Rc<ShardContext>,
     prefill: &Slot,
     answer: impl Future<Output = T>,
 ) -> (T, Instant) {
@@ -55,7 +58,7 @@ pub(super) async fn await_answer<T>(
 }
 
 async fn follow_silence(
-    context: &ShardContext,
+    context: &Rc<ShardContext>,
     prefill: &Slot,
     earliest: &Cell<Instant>,
 ) -> Infallible {
@@ -63,7 +66,12 @@ async fn follow_silence(
     loop {
         sleep(prefill.member.hold / CHECKS_PER_HOLD).await;
         let asked = Instant::now();
-        let is_responsive = Box::pin(is_responsive(context, prefill.worker())).await;
+        let is_responsive = {
+            // In a task, the check is not cut off when the answer comes, and its connection is kept.
+            let (context, worker) = (context.clone(), prefill.worker().clone());
+            let check = spawn_local(async move { is_responsive(&context, &worker).await });
+            check.await.unwrap_or(false)
+        };
         // A server that wakes from a stall may answer a check before it sends what had piled up. So a
         // check counts only once the next one has passed too.
         let earlier = std::mem::replace(&mut last_check, is_responsive.then_some(asked));

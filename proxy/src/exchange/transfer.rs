@@ -315,6 +315,7 @@ impl Transfer {
         let failed = |error| Some(Err(LegFailure::new(self.pair.prefill.worker(), error)));
         match end {
             Ok(PrefillEnd::Holding) => match (self.confirm_engine(), self.order) {
+                _ if self.would_end_decode() => Some(Ok(None)),
                 // The decode leg that is already out names an engine that no longer exists.
                 (false, Order::Concurrent) => failed(Fault::Restarted.into()),
                 _ => None,
@@ -417,6 +418,13 @@ impl Transfer {
     fn timed_hold(&self) -> Option<Hold> {
         self.hold()
             .filter(|_| self.delivery.must_begin_within_hold(&self.pair.prefill))
+    }
+
+    /// The planner knows of this too, from a sidecar's second READ on.
+    pub fn would_end_decode(&self) -> bool {
+        let [prefill, decode] =
+            [&self.pair.prefill, &self.pair.decode].map(|slot| &slot.member.format);
+        self.delivery == Delivery::MoriioRead && !prefill.suits_read_by(decode)
     }
 
     pub fn is_too_late_to_read(&self) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! A path says nothing: new weights arrive under the old one, and equal weights under two.
 
-use std::sync::Arc;
+use std::{num::NonZeroU16, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -77,6 +77,13 @@ fn places_of(difference: f64) -> u8 {
         (difference - (difference / step).round() * step).abs() <= ROUNDING
     };
     (0..MAX_PLACES).find(is_on_grid).unwrap_or(MAX_PLACES)
+}
+
+/// A `system_fingerprint` is like `vllm-0.36.0-tp2-3f60f830`, and leaves out a TP size of 1.
+pub(crate) fn tp_size_in(system_fingerprint: &str) -> Option<NonZeroU16> {
+    let mut words = system_fingerprint.strip_prefix("vllm-")?.split('-');
+    let size = words.find_map(|word| word.strip_prefix("tp")?.parse().ok());
+    size.or(Some(NonZeroU16::MIN))
 }
 
 /// What a worker's template makes of a chat.

@@ -27,7 +27,7 @@ pub(crate) struct KvFormat {
     has_handshake: bool,
     release: Option<Arc<str>>,
     tp_size: Option<u16>,
-    needs_equal_tp: bool,
+    reads_any_tp: bool,
     /// The present weights, and then those that a trainer has just replaced.
     pub(super) weights: [Option<Weights>; 2],
 }
@@ -95,8 +95,9 @@ impl KvFormat {
             }),
             has_handshake,
             release: info.release.clone().filter(|_| compares_releases),
-            tp_size: spec.moriio.as_ref().map(|moriio| moriio.tp_size),
-            needs_equal_tp: spec.mode() == Some(Mode::Read) && !flags.allow_unequal_tp && !is_mla,
+            tp_size: (spec.moriio.as_ref().map(|moriio| moriio.tp_size))
+                .or(info.tp_size.map(u16::from)),
+            reads_any_tp: flags.allow_unequal_tp || is_mla,
             weights: [info.weights.clone(), info.earlier_weights.clone()],
         }
     }
@@ -116,7 +117,9 @@ impl KvFormat {
             tp_sizes.filter(|&(a, b)| !a.max(b).is_multiple_of(a.min(b)))
         {
             Some(Difference::IndivisibleTp(prefill, decode))
-        } else if let Some((prefill, decode)) = tp_sizes.filter(|_| self.needs_equal_tp) {
+        } else if let Some((prefill, decode)) =
+            tp_sizes.filter(|_| self.mode == Some(Mode::Read) && !self.suits_read_by(decode))
+        {
             Some(Difference::UnequalTp(prefill, decode))
         } else if let Some((prefill, decode)) = unequal(&self.release, &decode.release) {
             Some(Difference::Release(prefill, decode))
@@ -128,6 +131,11 @@ impl KvFormat {
                 may_work: self.has_handshake,
             })
         }
+    }
+
+    /// A sidecar asks this by itself, because only prefill's answer shows it that its workers run READ.
+    pub fn suits_read_by(&self, decode: &Self) -> bool {
+        self.reads_any_tp || unequal(&self.tp_size, &decode.tp_size).is_none()
     }
 
     /// `None` unless both have a fingerprint.

@@ -59,7 +59,7 @@ mod worker_state;
 pub(crate) use self::{
     capabilities::{Capabilities, NEEDS_BASELINE},
     eligible::{EligibleSlots, GroupSlots},
-    fingerprint::{Rendering, Weights},
+    fingerprint::{Rendering, Weights, tp_size_in},
     health::HealthStatus,
     kv_format::{CacheConfig, Difference, KvFormat},
     load::{LegCounts, Load, LoadReport, PeerLoad},

@@ -1,7 +1,7 @@
 //! Keeps a new worker from killing a whole pool, for a cause that the proxy cannot see.
 //!
-//! A worker that joins a working fleet is *on trial* until its first transfer succeeds, and has only
-//! one partner meanwhile. If a transfer fails and that partner then dies, the new worker is drained.
+//! A worker that joins a working fleet is *on trial* until its first transfer has ended, and has only
+//! one partner meanwhile. If that transfer fails and that partner then dies, the new worker is drained.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -118,7 +118,7 @@ impl Fleet {
                 }
                 worker.state().trial = Trial::Blamed;
             } else if at.elapsed() > time_to_notice {
-                worker.state().trial = Trial::Pending;
+                worker.state().trial = Trial::Over;
             } else {
                 continue;
             }

@@ -74,6 +74,9 @@ pub(crate) struct WorkerInfo {
     pub earlier_weights: Option<Weights>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rendering: Option<Rendering>,
+    /// As its answers show it. A registration is the better source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tp_size: Option<NonZeroU16>,
     /// It returns routed experts, and so computes a prompt whether or not it is given the KV.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub returns_routed_experts: bool,

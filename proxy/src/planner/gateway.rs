@@ -75,11 +75,13 @@ impl Planner {
             && decode.member.capabilities.serves_without_params;
         let in_body = generation.decode_only;
         // The gateway offers no other pair, and NIXL can move KV between some block sizes.
-        let difference = prefill.member.format.difference_from(&decode.member.format);
-        let is_unlike = !matches!(
-            difference,
-            None | Some(Difference::BlockSize { may_work: true, .. })
-        );
+        let (own, other) = (&prefill.member.format, &decode.member.format);
+        let is_unlike = match own.difference_from(other) {
+            None | Some(Difference::BlockSize { may_work: true, .. }) => {
+                self.transfers().is_timed_read(prefill) && !own.suits_read_by(other)
+            }
+            Some(_) => true,
+        };
         in_body
             .filter(|&reason| reason != DecodeOnlyReason::SeveralChoices || !can_warm)
             .or(is_unlike.then_some(DecodeOnlyReason::UnlikeWorkers))

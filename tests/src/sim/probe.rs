@@ -41,9 +41,15 @@ pub(super) async fn serve(engine: &Engine, path: &str, body: &Value) -> Reply {
     counted.update(|count| count + tokens as u64);
     engine.shared.observed.probes.add(1);
     let experts = config.routed_experts.then_some("AAAA");
-    reply::json(
-        &json!({"choices": [{"logprobs": logprobs(engine, tokens), "routed_experts": experts}]}),
-    )
+    let tp = if config.tp > 1 {
+        format!("-tp{}", config.tp)
+    } else {
+        String::new()
+    };
+    reply::json(&json!({
+        "choices": [{"logprobs": logprobs(engine, tokens), "routed_experts": experts}],
+        "system_fingerprint": format!("vllm-{}{tp}-0eef4135", config.vllm_version),
+    }))
 }
 
 /// Logits between 8 and 16 that follow from the weights, rounded as the model's type rounds them.

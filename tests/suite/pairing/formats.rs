@@ -168,3 +168,19 @@ async fn where_the_proxy_could_not_free_decode_it_gets_no_leg_before_prefill_has
         );
     }
 }
+
+#[tokio::test]
+async fn a_sidecar_sends_no_read_between_unequal_tp_sizes() {
+    let pod = crate::sidecar::pod::Pod::new(Mode::Read, "--tp 2", "", "").await;
+    for _ in 0..3 {
+        pod.assert_serves(Api::Chat, true).await;
+    }
+    pod.until_settled().await;
+    assert_eq!(pod.prefill[0].observed().expired_holds.get(), 0);
+    assert!(
+        legs(&pod.decode[0])
+            .iter()
+            .all(|leg| leg.params().is_null())
+    );
+    assert!(leg_count(&pod.prefill) < 3);
+}

@@ -149,7 +149,7 @@ async fn a_model_with_recurrent_state_is_never_warmed() {
         request_body(Api::Chat, &"word".repeat(5000), 5, true),
         json!({"n": 3}),
     );
-    assert_served_alone(&cluster, Api::Chat, &several, "several_choices").await;
+    assert_served_alone(&cluster, Api::Chat, &several, "n").await;
     cluster.assert_serves(Api::Chat, true).await;
     assert_eq!(
         (leg_count(&cluster.prefill), leg_count(&cluster.decode)),

@@ -12,7 +12,7 @@ async fn new_weights_under_the_old_path_are_rolled_out_without_a_lost_request() 
                 _ => &mut cluster.decode[index],
             };
             sim.kill();
-            until_state(&cluster.proxy, sim, "unhealthy").await;
+            until_state(&cluster.proxy, sim, "down").await;
             let probes = sim.observed().probes.get();
             sim.config.weights = 1;
             sim.restart_at_new_port().unwrap();

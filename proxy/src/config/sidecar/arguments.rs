@@ -10,8 +10,9 @@ use super::flags::Flags;
 use crate::config::{command_line::Config, environment};
 
 /// The proxy's flags that a sidecar takes too.
-const PROXY_FLAGS: [&str; 20] = [
+const PROXY_FLAGS: [&str; 22] = [
     "access-log",
+    "allow-unequal-tp",
     "assume-vllm-version",
     "client-timeout-secs",
     "disable-http2",
@@ -31,6 +32,7 @@ const PROXY_FLAGS: [&str; 20] = [
     "shards",
     "stream-idle-timeout-secs",
     "worker-ca-path",
+    "write-order",
 ];
 /// Where a sidecar's default differs from the proxy's.
 const OWN_DEFAULTS: [(&str, &str); 3] = [
