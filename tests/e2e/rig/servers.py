@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import select
 import signal
 import subprocess
 import time
@@ -35,23 +34,36 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
+def status(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat that follow the name."""
+    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+
+
 class Process:
     """The leader of a process group. It is not reaped while in use, so its id stays its own."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
 
-    def has_exited(self, within: float = 0) -> bool:
-        descriptor = os.pidfd_open(self.pid)
-        try:
-            return bool(select.select([descriptor], [], [], within)[0])
-        finally:
-            os.close(descriptor)
+    def running(self) -> list[int]:
+        """The processes of its group that have not exited."""
+        members = []
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                state, _, group, *rest = status(int(pid))
+                has_other_threads = rest[14] != "1"
+                if int(group) == self.pid and (state != "Z" or has_other_threads):
+                    members.append(int(pid))
+        return members
+
+    def has_exited(self) -> bool:
+        return status(self.pid)[0] == "Z"
 
     def stop(self, number: signal.Signals) -> None:
+        """Waits for the whole group, as an engine's children hold its ports too."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
-        self.has_exited(within=60 if number == signal.SIGKILL else 5)
+        wait_until(lambda: not self.running(), 120 if number == signal.SIGKILL else 5)
 
     def end(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):

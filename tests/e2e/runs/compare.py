@@ -5,9 +5,10 @@ import http.client
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from checks import generator, gist, transfers
 from checks.generator import Case
@@ -26,6 +27,9 @@ ENGINE_FLAGS = [
     # Or random weights fill their JSON with white space.
     *["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}'],
 ]
+CACHED = ".usage.prompt_tokens_details.cached_tokens"
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,17 @@ def ask(server: Server, case: Case) -> Outcome:
     return Outcome([answer for answer, _ in answers], was_handed_off=answers[0][1])
 
 
-def ask_all(server: Server, cases: Sequence[Case], workers: Sequence[Server]) -> list[Outcome]:
-    def ask_one(case: Case) -> Outcome:
-        outcome = ask(server, case)
-        is_suspect = any(one["status"] not in range(500) for one in outcome.gists)
-        if is_suspect and not all(worker.is_healthy() for worker in workers):
-            raise Failure(f"an engine died at or just before {case}")
-        return outcome
+def for_all(
+    cases: Sequence[Case], action: Callable[[Case], Result], workers: Sequence[Server]
+) -> list[Result]:
+    def act(case: Case) -> Result:
+        result = action(case)
+        if any(worker.process.has_exited() for worker in workers):
+            raise Failure(f"an engine died at or shortly before {case}")
+        return result
 
     with ThreadPoolExecutor(CLIENTS) as pool:
-        return list(pool.map(ask_one, cases))
+        return list(pool.map(act, cases))
 
 
 @dataclass(frozen=True)
@@ -69,30 +74,44 @@ class Reference:
 
     case: Case
     gists: list[gist.Gist]
-    # vLLM finds some flaws only once its stream has begun. Prefill's leg is no stream, so the proxy
-    # may answer with the 400 that one server gives to the same request without a stream.
-    may_be_refused: bool
+    exception: list[gist.Gist] | None  # what the proxy may answer instead
 
     def differences(self, outcome: Outcome) -> list[gist.Differences]:
-        if self.may_be_refused and all(one["status"] == 400 for one in outcome.gists):
+        if gist.agree(outcome.gists, self.exception):
             return []
         return list(filter(None, map(gist.differences, outcome.gists, self.gists)))
 
 
-def is_refused_late(plain: Server, case: Case, outcome: Outcome) -> bool:
-    whole = replace(case, body={**case.body, "stream": False, "stream_options": None})
-    return outcome.gists[0] == gist.FAILED_STREAM and ask_once(plain, whole)[0]["status"] == 400
+def exception(plain: Server, case: Case, gists: list[gist.Gist]) -> list[gist.Gist] | None:
+    """The three ways in which the proxy differs from one server on purpose."""
+
+    def vary(**members: object) -> gist.Gist:
+        return ask_once(plain, replace(case, body={**case.body, **members}))[0]
+
+    # vLLM finds some flaws only once its stream has begun, and prefill's leg is no stream.
+    if gists[0] == gist.FAILED_STREAM and vary(stream=False, stream_options=None)["status"] == 400:
+        return [{"status": 400}] * len(gists)
+    if gists[0]["status"] == 500:
+        return [{"status": 502}] * len(gists)
+    # For a list, vLLM reports the cache hits of only one prompt, and the proxy their sum.
+    prompts = case.body.get("prompt")
+    if isinstance(prompts, list) and not isinstance(prompts[0], int) and gists[-1].get(CACHED):
+        total = sum(vary(prompt=prompt)[CACHED] for prompt in prompts)
+        return [*gists[:-1], {**gists[-1], CACHED: total}]
+    return None
 
 
 @functools.cache
 def references() -> list[Reference]:
     with fleet.run_plain("compare-plain", flags=ENGINE_FLAGS) as plain:
+
+        def reference(case: Case) -> Reference:
+            gists = ask(plain, case).gists
+            return Reference(case, gists, exception(plain, case, gists))
+
         cases = generator.cases(generator.schemas(plain), SEED)
-        found = [
-            Reference(case, outcome.gists, is_refused_late(plain, case, outcome))
-            for case, outcome in zip(cases, ask_all(plain, cases, [plain]), strict=True)
-        ]
-    statuses = Counter(reference.gists[0]["status"] for reference in found)
+        found = for_all(cases, reference, [plain])
+    statuses = Counter(one.gists[0]["status"] for one in found)
     print(f"compare: one server answers {len(cases)} cases of seed {SEED} with {dict(statuses)}")
     if statuses[200] < len(cases) / 2:
         raise Failure("too few of the cases are valid requests")
@@ -118,7 +137,7 @@ def check(mode: str, proxy_binary: str, more_flags: Sequence[str]) -> None:
     cases = [reference.case for reference in references()]
     with fleet.Fleet(f"compare-{mode}", mode, proxy_binary) as pair:
         pair.launch([replace(one, flags=ENGINE_FLAGS) for one in (PREFILL, DECODE)], more_flags)
-        outcomes = ask_all(pair.proxy, cases, pair.servers())
+        outcomes = for_all(cases, functools.partial(ask, pair.proxy), pair.servers())
         served = [outcome for outcome in outcomes if outcome.gists[0]["status"] == 200]
         handed_off = sum(outcome.was_handed_off for outcome in served)
         tokens = transfers.transferred(pair)

@@ -82,6 +82,8 @@ def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
         print(f"{NAME}: starting an engine with {reasoning} and {tools}")
         flags = ["--tokenizer", str(tokenizer), "--reasoning-parser", reasoning]
         flags += ["--tool-call-parser", tools]
+        if engines.RELEASE != "0.35":
+            flags.append("--enable-prompt-token-ids")  # or a plain server cannot resume a chat
         with (
             engines.run_engine(f"{NAME}-{tools}", engines.DECODE_PORT, flags, {}) as engine,
             streams.cutting_relay(resume.RELAY_PORT, engine) as url,
