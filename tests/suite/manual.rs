@@ -74,7 +74,7 @@ fn stable_words(line: &str) -> Vec<&str> {
     let is_measured = MEASUREMENTS.iter().any(|mark| line.contains(mark));
     let is_id = |word: &str| word.len() == 32 && word.bytes().all(|b| b.is_ascii_hexdigit());
     let words = line
-        .split(|c: char| c.is_whitespace() || "_\"".contains(c))
+        .split(|c: char| c.is_whitespace() || "-_\"".contains(c))
         .filter(|word| !word.is_empty());
     words
         .map(|word| match word {

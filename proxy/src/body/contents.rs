@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{
-    member::unquote,
+    member::{Gap, unquote},
     scan::{MAX_WORD, Result, Scanner},
 };
 
@@ -15,26 +15,6 @@ pub(super) const MAX_MEDIA_IDS: usize = 4096;
 const MAX_GAPS: usize = 64;
 /// A coding agent begins its system text with this, and with a new number each time.
 const BILLING_HEADER: &[u8] = b"\"x-anthropic-billing-header";
-
-#[derive(Clone, Debug, Default)]
-pub(super) struct Contents {
-    /// Some part is not plain text.
-    pub has_media: bool,
-    /// Some part is a URL, which each worker would fetch by itself.
-    pub has_remote_media: bool,
-    /// The values by which vLLM caches media. One more than [`MAX_MEDIA_IDS`] stands for any more.
-    pub media_ids: Vec<Range<usize>>,
-    /// In the order of the body.
-    pub gaps: Vec<Gap>,
-}
-
-/// Bytes among the messages that are not rendered.
-#[derive(Clone, Debug)]
-pub(super) struct Gap {
-    pub span: Range<usize>,
-    /// Only Messages drops this one.
-    pub is_billing_header: bool,
-}
 
 /// What the members of one message or part have shown.
 #[derive(Default)]

@@ -59,8 +59,9 @@ fn only_parameter<'a>(header: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
     let pieces = || header.split(|&byte| byte == b';');
     let parameter = only(pieces().filter(|piece| starts_with_name(piece)))?;
     let mut earlier = pieces().take_while(|piece| !starts_with_name(piece));
-    let is_outside_quotes = earlier
-        .all(|piece| !piece.contains(&b'\\') && memchr::memchr_iter(b'"', piece).count() % 2 == 0);
+    let is_outside_quotes = earlier.all(|piece| {
+        !piece.contains(&b'\\') && memchr::memchr_iter(b'"', piece).count().is_multiple_of(2)
+    });
     let ([b'"', value @ .., b'"'] | value) =
         parameter.trim_ascii()[name.len()..].strip_prefix(b"=")?;
     let is_plain = !value.iter().any(|byte| b"\"\\%".contains(byte)) && value == value.trim_ascii();

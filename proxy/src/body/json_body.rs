@@ -5,9 +5,8 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::{
-    Chunks, ScanError,
-    contents::Contents,
-    member::{Key, Object, Summary, unquote},
+    Chunks, ScanError, known_members,
+    member::{Contents, Key, Object, Summary, unquote},
     scan,
     splice::{self, Edit},
 };
@@ -33,7 +32,7 @@ impl JsonBody {
             true => bytes.slice(3..),
             false => bytes,
         };
-        let (root, contents) = scan::object(&bytes)?;
+        let (root, contents) = known_members::find(&bytes)?;
         Ok(Self {
             bytes,
             root,

@@ -72,7 +72,7 @@ keys! {
     PreviousResponseId = "previous_response_id",
     Priority = "priority",
     Prompt = "prompt",
-    PromptCacheKey = "prompt_cache_key",
+    PromptCache = "prompt_cache_key",
     PromptEmbeds = "prompt_embeds",
     PromptLogprobs = "prompt_logprobs",
     RepetitionDetection = "repetition_detection",
@@ -168,4 +168,25 @@ impl Object {
         let value = &body[self.last(key)?.value.clone()];
         (value != b"null").then_some(value)
     }
+}
+
+/// What a body's messages and parts hold.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Contents {
+    /// Some part is not plain text.
+    pub has_media: bool,
+    /// Some part is a URL, which each worker would fetch by itself.
+    pub has_remote_media: bool,
+    /// The values by which vLLM caches media. One more than the limit stands for any more.
+    pub media_ids: Vec<Range<usize>>,
+    /// In the order of the body.
+    pub gaps: Vec<Gap>,
+}
+
+/// Bytes among the messages that are not rendered.
+#[derive(Clone, Debug)]
+pub(super) struct Gap {
+    pub span: Range<usize>,
+    /// Only Messages drops this one.
+    pub is_billing_header: bool,
 }

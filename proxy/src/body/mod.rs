@@ -5,6 +5,7 @@ mod api;
 mod contents;
 mod form;
 mod json_body;
+mod known_members;
 mod leg;
 mod member;
 mod names;

@@ -33,7 +33,7 @@ impl JsonBody {
             Some(Summary::SessionId(value)) => Some(&self.bytes[value.clone()]),
             _ => None,
         };
-        let others = [Key::User, Key::SessionId, Key::UserId, Key::PromptCacheKey];
+        let others = [Key::User, Key::SessionId, Key::UserId, Key::PromptCache];
         let others = others.map(|key| self.value(key));
         [nested].into_iter().chain(others).flatten().find_map(name)
     }

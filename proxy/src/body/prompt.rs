@@ -2,7 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::{Api, JsonBody, contents::Gap, member::Key};
+use super::{
+    Api, JsonBody,
+    member::{Gap, Key},
+};
 
 /// This is about right for English and for code.
 pub(crate) const BYTES_PER_TOKEN: u64 = 4;

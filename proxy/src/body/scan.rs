@@ -1,4 +1,4 @@
-//! Makes one pass over a JSON object, to check its grammar and find the members that have a [`Key`].
+//! Steps over JSON, and checks its grammar.
 //!
 //! The inside of strings is left for the worker to check, which makes a long prompt cheap to scan.
 //! Like Python's parser, the scanner accepts `NaN`, `Infinity` and `-Infinity` as numbers.
@@ -6,8 +6,7 @@
 use std::ops::Range;
 
 use super::{
-    contents::Contents,
-    member::{Key, Member, Object, Summary, unquote},
+    member::{Contents, unquote},
     skip,
 };
 
@@ -20,7 +19,7 @@ pub(super) const MAX_DEPTH: usize = 128;
 /// again.
 const SLOW_PATH_BYTES: usize = 128;
 /// Bounds the member list of a body that repeats one key without end.
-const MAX_KNOWN_MEMBERS: usize = 256;
+pub(super) const MAX_KNOWN_MEMBERS: usize = 256;
 /// No nested key or tool type that the scanner looks for is longer, even if it is written in escapes.
 pub(super) const MAX_WORD: usize = 256;
 pub(super) const END_OF_BODY: &str = "the end of the body";
@@ -38,13 +37,6 @@ pub(crate) enum ScanError {
 }
 
 pub(super) type Result<T> = std::result::Result<T, ScanError>;
-
-pub(super) fn object(bytes: &[u8]) -> Result<(Object, Contents)> {
-    Scanner::new(bytes).yielding().whole_object(|scanner| {
-        let root = scanner.object(1, true)?;
-        Ok((root, std::mem::take(&mut scanner.contents)))
-    })
-}
 
 /// Where a member of any name lies. The name has no quotes, and its escapes are not decoded.
 pub(crate) struct RawMember {
@@ -74,27 +66,17 @@ pub(super) fn elements(bytes: &[u8], start: usize, limit: usize) -> Option<Vec<R
     (!more).then_some(found)
 }
 
-/// Whether a tool's `type` is certainly not one of those that vLLM runs itself.
-fn is_client_tool(tool_type: &[u8]) -> bool {
-    unquote(tool_type, MAX_WORD).is_some_and(|name| {
-        !matches!(
-            &*name,
-            b"mcp" | b"web_search_preview" | b"code_interpreter" | b"container"
-        )
-    })
-}
-
 pub(super) struct Scanner<'a> {
     pub(super) bytes: &'a [u8],
     pub(super) at: usize,
     pub(super) contents: Contents,
-    known_members: usize,
+    pub(super) known_members: usize,
     /// Where the thread next gives up its core.
     yield_at: usize,
 }
 
 impl<'a> Scanner<'a> {
-    fn new(bytes: &'a [u8]) -> Self {
+    pub(super) fn new(bytes: &'a [u8]) -> Self {
         Self {
             bytes,
             at: 0,
@@ -105,7 +87,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// For a client's body, which is read on a helper thread if it is huge.
-    fn yielding(mut self) -> Self {
+    pub(super) fn yielding(mut self) -> Self {
         if self.bytes.len() >= HUGE {
             self.yield_at = 0;
         }
@@ -113,7 +95,10 @@ impl<'a> Scanner<'a> {
     }
 
     /// Has `read` step over the object, which must be all that there is.
-    fn whole_object<T>(mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub(super) fn whole_object<T>(
+        mut self,
+        read: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         if self.peek_token() != Some(b'{') {
             return Err(ScanError::NotAnObject);
         }
@@ -188,65 +173,6 @@ impl<'a> Scanner<'a> {
         Ok(more)
     }
 
-    fn object(&mut self, depth: usize, find_members: bool) -> Result<Object> {
-        let start = self.at;
-        let mut members = Vec::new();
-        let mut more = self.enter(depth, b'}')?;
-        let is_empty = !more;
-        while more {
-            let member_start = self.at;
-            let quoted = &self.bytes[self.key()?];
-            let key = find_members.then(|| Key::parse(quoted)).flatten();
-            let first_byte = self.peek_token();
-            let value_start = self.at;
-            let (mut inner, mut summary) = (None, None);
-            match (key, first_byte) {
-                (Some(key), Some(b'{')) if key.reaches_engine() => {
-                    inner = Some(self.object(depth + 1, true)?)
-                }
-                (Some(Key::SessionParams), Some(b'{')) => {
-                    summary = self
-                        .find_member(depth + 1, "session_id")?
-                        .map(Summary::SessionId);
-                }
-                (Some(Key::ResponseFormat | Key::Thinking | Key::ToolChoice), Some(b'{')) => {
-                    summary = self.find_member(depth + 1, "type")?.map(Summary::Type);
-                }
-                (Some(Key::Tools), Some(b'[')) => summary = self.tools(depth + 1)?,
-                (Some(Key::Prompt | Key::PromptEmbeds), Some(b'[')) => {
-                    summary = self.prompts(depth + 1)?
-                }
-                // Routes other than the five APIs have their parts under many names.
-                (None | Some(Key::Messages | Key::Input | Key::System), _) if depth == 1 => {
-                    self.content(depth)?;
-                }
-                _ => self.value(depth)?,
-            }
-            let value = value_start..self.at;
-            more = self.has_more(b'}')?;
-            if let Some(key) = key {
-                self.known_members += 1;
-                if self.known_members > MAX_KNOWN_MEMBERS {
-                    return Err(ScanError::TooManyRepeats);
-                }
-                let span = member_start..self.at - 1;
-                members.push(Member {
-                    key,
-                    span,
-                    value,
-                    inner,
-                    summary,
-                });
-            }
-        }
-        let span = start..self.at;
-        Ok(Object {
-            span,
-            members,
-            is_empty,
-        })
-    }
-
     /// Steps over an object, and shows `see` where each member's key and value lie.
     fn each_member(
         &mut self,
@@ -271,34 +197,6 @@ impl<'a> Scanner<'a> {
             }
         })?;
         Ok(found)
-    }
-
-    /// Steps over a list of tools.
-    fn tools(&mut self, depth: usize) -> Result<Option<Summary>> {
-        let (mut more, mut only_client_tools) = (self.enter(depth, b']')?, true);
-        while more {
-            only_client_tools &= match self.peek_token() {
-                Some(b'{') => self
-                    .find_member(depth + 1, "type")?
-                    .is_none_or(|value| is_client_tool(&self.bytes[value])),
-                _ => self.value(depth).map(|()| false)?,
-            };
-            more = self.has_more(b']')?;
-        }
-        Ok(only_client_tools.then_some(Summary::OnlyClientTools))
-    }
-
-    /// Steps over a list of prompts or of token ids.
-    fn prompts(&mut self, depth: usize) -> Result<Option<Summary>> {
-        let mut more = self.enter(depth, b']')?;
-        let mut has_several = false;
-        if more && matches!(self.peek_token(), Some(b'"' | b'[')) {
-            self.value(depth)?;
-            more = self.has_more(b']')?;
-            has_several = more;
-        }
-        self.elements(depth, more)?;
-        Ok(has_several.then_some(Summary::SeveralPrompts))
     }
 
     /// Steps over a key and its colon, and returns where the key lies, with its quotes.
@@ -341,7 +239,7 @@ impl<'a> Scanner<'a> {
         self.yield_if_due(self.at);
         match self.peek_token() {
             Some(b'"') => self.string(),
-            Some(b'{') => self.object(depth + 1, false).map(drop),
+            Some(b'{') => self.each_member(depth + 1, |_, _| ()),
             Some(b'[') => self.array(depth + 1),
             Some(b'0'..=b'9') => self.number(),
             _ => {

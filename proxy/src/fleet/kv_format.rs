@@ -3,20 +3,8 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Mode, Weights, WorkerInfo, WorkerSpec};
 use crate::config::{ConnectorName, Workers};
-
-/// What a worker's metrics say about its cache.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct CacheConfig {
-    pub block_size: Option<u32>,
-    /// The worker's `--kv-cache-dtype`.
-    pub dtype: Option<Arc<str>>,
-    /// The model has recurrent state, which a transfer does not leave in the prefix cache.
-    pub is_hybrid: bool,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct KvFormat {
@@ -162,7 +150,7 @@ impl KvFormat {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Config;
+    use crate::{config::Config, fleet::CacheConfig};
 
     /// A worker is described by words such as `block=32`, each of which changes the usual one.
     fn format(flags: &str, words: &str) -> KvFormat {

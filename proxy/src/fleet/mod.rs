@@ -51,6 +51,7 @@ mod speed;
 pub(crate) mod stale_pairs;
 mod starts;
 mod trial;
+mod trial_results;
 mod warm_up;
 mod worker;
 mod worker_id;
@@ -61,7 +62,7 @@ pub(crate) use self::{
     eligible::{EligibleSlots, GroupSlots},
     fingerprint::{Rendering, Weights, tp_size_in},
     health::HealthStatus,
-    kv_format::{CacheConfig, Difference, KvFormat},
+    kv_format::{Difference, KvFormat},
     load::{LegCounts, Load, LoadReport, PeerLoad},
     member::{Member, USUAL_HOLD},
     membership::Refusal,
@@ -81,5 +82,5 @@ pub(crate) use self::{
     starts::{ProcessReading, Start},
     worker::Worker,
     worker_id::WorkerId,
-    worker_state::{AdminState, Origin, OwnedRanks, WorkerInfo},
+    worker_state::{AdminState, CacheConfig, Origin, OwnedRanks, WorkerInfo},
 };

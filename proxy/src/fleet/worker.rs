@@ -19,8 +19,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     HealthStatus, LegCounts, Load, LoadReport, MoriioSpec, Origin, WorkerId, WorkerSpec,
-    evacuation::Evacuation, failed_pairs::FailedPairs, model_check::ModelChecks, speed::Speed,
-    worker_state::WorkerState,
+    evacuation::Evacuation,
+    failed_pairs::FailedPairs,
+    model_check::ModelChecks,
+    speed::Speed,
+    worker_state::{Trial, WorkerState},
 };
 use crate::{config::VllmVersion, hash, kernel::WorkerCounter, lock};
 
@@ -230,7 +233,10 @@ impl Worker {
     /// Forgets what held only for the process that had this address.
     pub(super) fn forget_process(&self, state: &mut WorkerState) {
         self.forget_prefixes();
-        self.forget_transfers(state);
+        self.is_proven.store(false, Relaxed);
+        if matches!(state.trial, Trial::Pending | Trial::Over) {
+            state.trial = Trial::Undecided;
+        }
         self.ignores_prompt_ids.store(false, Relaxed);
     }
 

@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    CacheConfig, HealthStatus, LoadReport, Models, Rendering, Start, Weights, health::Health,
-    trial::Trial,
+    HealthStatus, LoadReport, Models, Rendering, Start, Weights, WorkerId, health::Health,
 };
 use crate::config::VllmVersion;
 
@@ -176,4 +175,30 @@ impl WorkerState {
         self.health.status == HealthStatus::Starting
             && (lacks_model || self.adopted_renewal.is_some())
     }
+}
+
+/// What a worker's metrics say about its cache.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct CacheConfig {
+    pub block_size: Option<u32>,
+    /// The worker's `--kv-cache-dtype`.
+    pub dtype: Option<Arc<str>>,
+    /// The model has recurrent state, which a transfer does not leave in the prefix cache.
+    pub is_hybrid: bool,
+}
+
+/// See `trial.rs`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Trial {
+    /// The worker has not been admitted since it started.
+    Undecided,
+    Pending,
+    /// A transfer has failed, and the worker gets no other until its partner has proved to be alive.
+    Failed {
+        partner: WorkerId,
+        partners_restarts: u32,
+        at: Instant,
+    },
+    Blamed,
+    Over,
 }

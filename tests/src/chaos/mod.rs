@@ -137,8 +137,8 @@ async fn count_unresumed(cluster: &Cluster, progress: &Progress) {
 /// `own` is the count before any worker had started.
 async fn assert_no_descriptor_is_lost(cluster: &mut Cluster, own: usize) {
     // A worker's health probe and the scrape of its metrics share one connection, unless their timers
-    // have fallen into step. A MoRI-IO worker has one more, on which it registers.
-    let for_each = 2 + usize::from(cluster.decode[0].config.mode.is_moriio());
+    // have fallen into step. A registration takes three descriptors, of which two lead to its ZMQ socket.
+    let for_each = 2 + 3 * usize::from(cluster.decode[0].config.mode.is_moriio());
     let (process, for_workers) = (&cluster.proxy.process, for_each * cluster.workers().count());
     eventually("only the probes have connections", async || {
         process.descriptors() <= own + for_workers

@@ -139,15 +139,23 @@ impl Operator<'_> {
             .await;
         }
         self.kill_one_later().await;
+        let paths: Vec<_> = odd
+            .iter()
+            .map(|sim| format!("/workers/{}", sim.config.address()))
+            .collect();
         for sim in odd {
-            let (proxy, path) = (
-                &self.cluster.proxy,
-                format!("/workers/{}", sim.config.address()),
-            );
             assert_eq!(sim.observed().take_violations(), [""; 0]);
-            drop(sim);
+        }
+        // A registered worker cannot be removed, and expires instead.
+        let proxy = &self.cluster.proxy;
+        for path in paths {
+            proxy
+                .send(&format!("DELETE {path}"), &[], "")
+                .await
+                .text()
+                .await;
             eventually("the odd worker has left", async || {
-                proxy.send(&format!("DELETE {path}"), &[], "").await.status == 404
+                proxy.get(&path).await.status == 404
             })
             .await;
             self.progress.count("(odd workers)");

@@ -11,12 +11,13 @@ mod proxy;
 
 use std::{
     io::Write,
-    net::{Ipv4Addr, TcpListener},
+    net::Ipv4Addr,
     sync::{LazyLock, Mutex},
     time::{Duration, Instant},
 };
 
 use rustix::process::{Resource, geteuid, getrlimit, setrlimit};
+use tokio::net::TcpSocket;
 
 pub use self::{
     answer::{Ending, Generated, expected_text, request_body},
@@ -56,10 +57,18 @@ pub fn free_ports(count: u16) -> u16 {
             RANGE.start
         };
         *next = first + count;
-        if (first..*next).all(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()) {
+        if (first..*next).all(is_free) {
             return first;
         }
     }
+}
+
+/// The socket never listens. A process that another test is starting holds a copy of it until it
+/// execs, and a copy that listened would keep the port from the program that it is meant for.
+fn is_free(port: u16) -> bool {
+    let socket = TcpSocket::new_v4().expect("a socket");
+    socket.set_reuseaddr(true).expect("an option that TCP has");
+    socket.bind((Ipv4Addr::LOCALHOST, port).into()).is_ok()
 }
 
 pub fn raise_file_limit() {

@@ -96,7 +96,10 @@ impl Steps<'_> {
             "{BINARY} drain unknown:1 --proxy 127.0.0.1:{DEFAULT_PORT}"
         ));
         drain.env("PDPROXY_ADMIN_API_KEY", key);
-        node.host.inside(|| Process::start(drain)).logs("404").await;
+        node.host
+            .inside(|| Process::start(drain))
+            .logs("Worker unknown:1 not found")
+            .await;
         for node in self.nodes {
             until("the daemons exchange hints", async || {
                 let reply = node.send((node.address, 29000), "GET /metrics").await;
