@@ -53,7 +53,8 @@ impl Fleet {
                 continue;
             };
             let has_died = snapshot.member(partner).is_none_or(|partner| {
-                partner.worker.last_outage() > Some(at)
+                !partner.health.passes_probes()
+                    || partner.worker.last_outage() > Some(at)
                     || partner.worker.restarts.load(Relaxed) != partners_restarts
             });
             if has_died {

@@ -115,7 +115,7 @@ pub fn digests(api: Api, body: &Value) -> Vec<Digest> {
 
 fn digest(tokens: &[u32], body: &Value) -> Digest {
     let mut hasher = DefaultHasher::new();
-    body["chat_template_kwargs"].hash(&mut hasher);
+    (&body["documents"], &body["chat_template_kwargs"]).hash(&mut hasher);
     tokens.iter().copied().fold(hasher.finish(), model::extend)
 }
 

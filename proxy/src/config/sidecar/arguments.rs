@@ -118,6 +118,10 @@ fn check_alone(command: &Command, word: &str) -> Result<()> {
 pub(super) fn for_proxy(matches: &ArgMatches) -> Vec<String> {
     let word = |flag: &Arg| {
         let (id, long) = (flag.get_id().as_str(), flag.get_long()?);
+        // Unless this is given, it follows from llm-d's flags.
+        if long == "write-order" && matches.value_source(id) == Some(ValueSource::DefaultValue) {
+            return None;
+        }
         let value = matches.get_raw(id)?.next_back()?.to_string_lossy();
         match flag.get_action().takes_values() {
             true => Some(format!("--{long}={value}")),
