@@ -105,7 +105,10 @@ impl Tally {
         count(match reply.status {
             200 if Generated::parse(&text, true).ending == Ending::Finished => &self.served,
             200 => &self.cut,
-            _ => &self.errors,
+            status => {
+                eprintln!("a request got {status}: {text}");
+                &self.errors
+            }
         });
         (reply.status == 200 && reply.header("connection") != Some("close")).then_some(client)
     }
