@@ -112,8 +112,10 @@ impl Prober {
                 // We forgot its engines when it went down, and its daemon may not report for minutes.
                 self.introducer.learn_engines(worker, probe).await;
             }
-            if result.is_err() || worker.is_remote() || !self.introducer.must_wait(worker, &learned)
-            {
+            let is_decided = result.is_err()
+                || worker.is_remote()
+                || !self.introducer.must_wait(worker, &learned);
+            if is_decided {
                 self.record(worker, &result);
             }
             if worker.spec.moriio.is_some() && !worker.is_remote() {
@@ -129,7 +131,7 @@ impl Prober {
                 info!("worker {} is not ready yet: it {error}", worker.name);
             }
 
-            if worker.is_named_by_header() {
+            if worker.is_named_by_header() && is_decided {
                 self.fleet.until_all_published().await;
                 worker.checks.send_modify(|checks| *checks += 1);
             }

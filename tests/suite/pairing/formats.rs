@@ -128,8 +128,11 @@ async fn a_new_worker_whose_first_transfer_works_then_meets_every_partner() {
     serve(&cluster, 3).await;
     join(&mut cluster, Role::Prefill, "").await;
     drain_by_api(&cluster.proxy, &cluster.prefill[0]).await;
-    serve(&cluster, 7).await;
-    assert!(cluster.decode.iter().all(|sim| legs(sim).len() >= 3));
+    eventually("every decode worker has had its legs", async || {
+        serve(&cluster, 1).await;
+        cluster.decode.iter().all(|sim| legs(sim).len() >= 3)
+    })
+    .await;
 }
 
 #[tokio::test]

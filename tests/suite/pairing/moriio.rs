@@ -35,10 +35,8 @@ async fn a_workers_own_hold_counts_if_it_is_shorter_and_an_unconfirmed_long_one_
     let (prefill, decode) = ("--can-sleep --defer-timeout-ms 2000", "--queue-ms 600000");
     let short = cluster(Mode::Read, &[prefill], &[decode], "--kv-hold-secs 300").await;
     short.assert_serves(Api::Chat, false).await;
-    let alone = short
-        .proxy
-        .metric("pdproxy_decode_only_total reason=hold_ended");
-    assert_eq!(alone.await, 1.0);
+    let alone = "pdproxy_decode_only_total reason=hold_ended";
+    short.proxy.until_metric(alone, 1.0).await;
     assert_eq!(short.proxy.metric("pdproxy_worker_warnings").await, 0.0);
 
     let silent = pair(Mode::Read, "--kv-hold-secs 300").await;

@@ -70,8 +70,6 @@ async fn a_sidecar_serves_alone_if_the_gateway_names_a_prefill_worker_with_other
     let pod = crate::sidecar::pod::Pod::new(Mode::NixlPull, "--weights 1", "", "").await;
     pod.assert_serves(Api::Chat, true).await;
     assert_eq!(leg_count(&pod.prefill), 0);
-    let alone = pod
-        .proxy
-        .metric("pdproxy_decode_only_total reason=unlike_workers");
-    assert_eq!(alone.await, 1.0);
+    let alone = "pdproxy_decode_only_total reason=unlike_workers";
+    pod.proxy.until_metric(alone, 1.0).await;
 }
