@@ -126,9 +126,10 @@ async fn each_workers_bytes_are_exact_over_ipv4_and_ipv6() {
     let Some(cgroup) = privileged() else { return };
     let mut layout = Layout::new(Mode::Read, &[""], &["", "--host ::1"]);
     layout.0[2].faults = vec![(Fault::StallMidStream, 1.0)];
-    // The long prompt keeps a worker busy for seconds. If a probe gave up meanwhile, the worker would
-    // count an answer that it wrote to a closed connection.
-    let cluster = with_ebpf(&cgroup, layout, "--health-check-timeout-secs 60").await;
+    // The long prompt's ids would keep a worker busy for seconds. If anything gave up on it meanwhile,
+    // it would count an answer that it wrote to a closed connection.
+    let flags = "--pass-prompt-ids-from off --health-check-timeout-secs 60";
+    let cluster = with_ebpf(&cgroup, layout, flags).await;
     let mut replies = Vec::new();
     for size in [10, 3_000_000, 70_000, 500] {
         replies.push(
