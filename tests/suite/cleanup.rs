@@ -365,3 +365,19 @@ async fn the_one_token_leg_of_a_message_has_no_thinking_budget() {
         body["messages"]
     );
 }
+
+#[tokio::test]
+async fn mooncakes_blocks_are_fetched_after_a_refusal_only_if_decode_did_not_release_them() {
+    let decode = ["--max-model-len 100"];
+    let cluster = cluster(Mode::Mooncake, &[HOLDS], &decode, "").await;
+    let refused = async |api: Api, tokens, fetches| {
+        let body = request_body(api, "hello", tokens, false);
+        assert_eq!(cluster.proxy.post(api.path(), &body).await.status, 400);
+        cluster.until_settled().await;
+        assert_eq!(cleanups(&cluster, "one_token_leg", "ok").await, fetches);
+    };
+    refused(Api::Chat, 1000, 0.0).await;
+    refused(Api::Generate, 1000, 1.0).await;
+    cluster.decode[0].fail_once(Fault::BadRequest);
+    refused(Api::Chat, 5, 2.0).await;
+}

@@ -75,7 +75,10 @@ async fn a_failure_after_the_first_comment_is_an_error_event() {
 
         cluster.decode[0].fail_once(Fault::BadRequest);
         let event = error_event(stream(&cluster, api).await).await;
-        assert_eq!(event["error"]["message"], "a simulated fault");
+        assert_eq!(
+            event["error"]["message"],
+            "1 validation error:\n  a simulated fault"
+        );
         assert_eq!(event["error"]["type"], "BadRequestError");
     }
     let proxy = &cluster.proxy;

@@ -10,11 +10,8 @@ const SECRET: &str = "The password is swordfish.";
 const APIS: [Api; 2] = [Api::Completions, Api::Chat];
 
 fn body_with(api: Api, prompt: &str, tokens: u64, more: Value) -> Value {
-    let mut body = request_body(api, prompt, tokens, true);
-    body["stream_options"] = json!({"include_usage": true});
-    let members = body.as_object_mut().unwrap();
-    members.extend(more.as_object().unwrap().clone());
-    body
+    let usage = json!({"stream_options": {"include_usage": true}});
+    with(with(request_body(api, prompt, tokens, true), usage), more)
 }
 
 /// Decode cuts the request's streams after these numbers of bytes.

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::{
     chunk,
     context::ShardContext,
+    events,
     failure::LegFailure,
     hidden_addresses::HiddenAddresses,
     hold::{self, Hold, UnconfirmedRead},
@@ -167,7 +168,7 @@ impl Transfer {
                 let answer = tokio::select! {
                     biased;
                     answer = self.prefill.end() => answer,
-                    answer = self.decode.end() => return self.check_decode(answer),
+                    answer = self.decode.end() => return self.check_decode(answer, sender.request.api()),
                     Some(()) = too_late => Err(Fault::Late(Deadline::Prefill).into()),
                 };
                 if let Some(ended) = self.check_prefill(answer) {
@@ -456,7 +457,7 @@ impl Transfer {
     }
 
     async fn wait_for_decode(&mut self, sender: LegSender<'_>) -> Attempt {
-        let (context, pair, began) = (&self.context, &self.pair, self.began);
+        let (context, pair, began) = (&self.context.clone(), &self.pair, self.began);
         let decode = pair.decode.worker().id.number();
         let _waiting = context
             .metrics
@@ -478,10 +479,17 @@ impl Transfer {
         if answer.is_err() && self.is_too_late_to_read() {
             Box::pin(self.settle_read()).await;
         }
-        self.check_decode(answer)
+        self.check_decode(answer, sender.request.api())
     }
 
-    fn check_decode(&self, answer: Result<Answer, LegError>) -> Attempt {
+    fn check_decode(&mut self, answer: Result<Answer, LegError>, api: Option<Api>) -> Attempt {
+        // Mooncake would keep the blocks for eight minutes, so the clean-up must fetch them.
+        if self.delivery == Delivery::Mooncake
+            && matches!(self.decode, Decode::Refused)
+            && (answer.as_ref()).is_ok_and(|refusal| leaves_prefill_untold(api, refusal))
+        {
+            self.decode = Decode::Unsent;
+        }
         answer.map(Some).map_err(|error| self.decode_failure(error))
     }
 
@@ -569,4 +577,14 @@ impl Transfer {
     pub fn has_sent_decode(&self) -> bool {
         !matches!(self.decode, Decode::Unsent)
     }
+}
+
+/// vLLM releases prefill from the handlers of OpenAI's APIs, and its schemas are checked before those.
+fn leaves_prefill_untold(api: Option<Api>, refusal: &Answer) -> bool {
+    let is_of_schema = |message: Box<str>| {
+        let rest = message.trim_start_matches(|digit: char| digit.is_ascii_digit());
+        rest.starts_with(" validation error:") || rest.starts_with(" validation errors:")
+    };
+    let message = refusal.body().whole().and_then(events::error_message);
+    api == Some(Api::Generate) || message.is_some_and(is_of_schema)
 }

@@ -282,6 +282,10 @@ impl RecentIds {
         true
     }
 
+    pub fn remove(&self, id: &str) {
+        self.0.borrow_mut().0.remove(id);
+    }
+
     pub fn contains(&self, id: &str) -> bool {
         self.0.borrow().0.contains(id)
     }

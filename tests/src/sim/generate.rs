@@ -58,7 +58,10 @@ pub(super) async fn serve(
     let refuse = |status| Ok(reply::error(status, "a simulated fault"));
     match fault {
         Some(Fault::Reset) => return Err(hang_up()),
-        Some(Fault::BadRequest) => return refuse(StatusCode::BAD_REQUEST),
+        Some(Fault::BadRequest) => {
+            let message = "1 validation error:\n  a simulated fault";
+            return Ok(reply::error(StatusCode::BAD_REQUEST, message));
+        }
         Some(Fault::InternalError) => return refuse(StatusCode::INTERNAL_SERVER_ERROR),
         Some(Fault::QuotingError) => {
             let message = format!(
@@ -138,11 +141,14 @@ impl Run {
 
         let is_decode = engine.config.role == Role::Decode;
         request.check(&engine, &body).inspect_err(|_| {
-            let tells_prefill = is_decode && api != Api::Generate;
-            transfer
-                .iter()
-                .filter(|_| tells_prefill)
-                .for_each(|transfer| transfer.release(&engine));
+            match &transfer {
+                // The connector never hears of this leg.
+                Some(transfer) if api == Api::Generate => {
+                    engine.seen_transfers.remove(&transfer.id)
+                }
+                Some(transfer) if is_decode => transfer.release(&engine),
+                _ => {}
+            }
         })?;
         if body["previous_response_id"]
             .as_str()
