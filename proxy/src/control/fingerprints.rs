@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::{
     task::spawn_local,
     time::{Instant, timeout},
@@ -32,10 +32,19 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Belongs to one process of the worker, so that no late answer is taken for the next one's.
 #[derive(Default)]
 pub(super) struct FingerprintCheck {
-    running: Option<AbortOnDropHandle<bool>>,
+    running: Option<AbortOnDropHandle<Answered>>,
     last: Option<Asked>,
     /// Whether the worker has answered, or has refused in a way that asking again would not change.
     pub is_known: bool,
+}
+
+/// Which of the two requests got an answer, or a refusal that asking again would not change.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Answered {
+    #[default]
+    Neither,
+    OnlyWeights,
+    Both,
 }
 
 struct Asked {
@@ -59,7 +68,7 @@ impl FingerprintCheck {
             let ask = async move {
                 timeout(ANSWER_WITHIN, ask(&fleet, &upstream, &worker, is_first)).await
             };
-            let task = spawn_local(async { matches!(ask.await, Ok(Some(()))) });
+            let task = spawn_local(async { ask.await.unwrap_or_default() });
             self.running = Some(AbortOnDropHandle::new(task));
         }
         // Only a worker that waits to be admitted is worth holding up its health probes.
@@ -71,9 +80,13 @@ impl FingerprintCheck {
             && let Ok(answered) = timeout(WAIT_IN_ROUND, task).await
             && let Some(last) = &mut self.last
         {
-            let has_answered = answered.unwrap_or(false);
-            last.misses = if has_answered { 0 } else { last.misses + 1 };
-            self.is_known |= has_answered;
+            let answered = answered.unwrap_or_default();
+            last.misses = if answered == Answered::Both {
+                0
+            } else {
+                last.misses + 1
+            };
+            self.is_known |= answered != Answered::Neither;
             self.running = None;
         }
     }
@@ -106,22 +119,17 @@ impl FingerprintCheck {
     }
 }
 
-/// Returns `None` if asking again might get an answer. A refusal is no evidence.
-async fn ask(
-    fleet: &Fleet,
-    upstream: &Upstream,
-    worker: &Arc<Worker>,
-    is_first: bool,
-) -> Option<()> {
+/// A refusal is no evidence.
+async fn ask(fleet: &Fleet, upstream: &Upstream, worker: &Arc<Worker>, is_first: bool) -> Answered {
     // No tokenizer makes more tokens than bytes, apart from one at each end.
     worker
         .probe_tokens
         .fetch_add(PROMPT.len() as u64 + 2, Relaxed);
     let completion =
         json!({"prompt": PROMPT, "max_tokens": 1, "temperature": 0, "echo": true, "logprobs": 4});
-    let completion = upstream
-        .probe(worker, "/v1/completions", completion)
-        .await?;
+    let Some(completion) = upstream.probe(worker, "/v1/completions", completion).await else {
+        return Answered::Neither;
+    };
     let turns = [
         ("system", "Be brief."),
         ("user", "Hello"),
@@ -130,10 +138,7 @@ async fn ask(
     ];
     let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
     let chat = json!({"messages": messages, "return_token_strs": true});
-    let chat = upstream
-        .probe(worker, "/tokenize", chat)
-        .await
-        .unwrap_or(Value::Null);
+    let chat = upstream.probe(worker, "/tokenize", chat).await;
 
     let choice = &completion["choices"][0];
     fleet.learn(worker, |info| {
@@ -141,7 +146,7 @@ async fn ask(
         if is_first {
             (info.weights, info.rendering) = (None, None);
         }
-        info.rendering = Rendering::read(&chat).or(info.rendering);
+        info.rendering = chat.as_ref().and_then(Rendering::read).or(info.rendering);
         info.returns_routed_experts = choice["routed_experts"].is_string();
         info.tp_size = completion["system_fingerprint"]
             .as_str()
@@ -157,5 +162,5 @@ async fn ask(
             info.earlier_weights = info.weights.replace(weights);
         }
     });
-    Some(())
+    chat.map_or(Answered::OnlyWeights, |_| Answered::Both)
 }

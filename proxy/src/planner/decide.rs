@@ -103,6 +103,13 @@ struct Decision<'a> {
     history: &'a History,
 }
 
+/// Two slots that can pair, and why they should not for this request.
+struct Unsuited {
+    prefill: Slot,
+    decode: Slot,
+    reason: DecodeOnlyReason,
+}
+
 impl Decision<'_> {
     fn serve(&self, need: Need<'_>) -> Result<NextStep, Error> {
         match need {
@@ -144,16 +151,70 @@ impl Decision<'_> {
             let why = self.eligible.why_no_pair();
             Error::Unavailable(format!("no usable prefill/decode pair: {why}"))
         };
-        let prefill = self.place_prefill(generation.api).ok_or_else(no_pair)?;
-        let decode = self.partner_of(&prefill.slot).ok_or_else(no_pair)?;
-        let transfers = self.planner.transfers();
-        if let Some(reason) = transfers.why_not(&prefill.slot, &decode.placement.slot, generation) {
-            self.planner.router.retract(&prefill);
-            self.planner.router.retract(&decode.placement);
-            return self.without_transfer(generation, Some(reason));
+        let prefill = self
+            .place_prefill(generation.api, &[])
+            .ok_or_else(no_pair)?;
+        let decode = self.partner_of(&prefill.slot, &[]).ok_or_else(no_pair)?;
+        let pair = self
+            .keep_if_suited(prefill, decode, generation)
+            .or_else(|unsuited| self.other_pair(unsuited, generation));
+        let (transfers, tokens) = (self.planner.transfers(), self.request.prompt.tokens);
+        match pair {
+            Ok((prefill, decode)) => Ok(transfers.plan(prefill, decode, generation, tokens)),
+            Err(unsuited) => self.without_transfer(generation, Some(unsuited.reason)),
         }
-        let tokens = self.request.prompt.tokens;
-        Ok(transfers.plan(prefill, decode, generation, tokens))
+    }
+
+    fn keep_if_suited(
+        &self,
+        prefill: Placement,
+        decode: PlannedLeg,
+        generation: Generation<'_>,
+    ) -> Result<(Placement, PlannedLeg), Unsuited> {
+        let transfers = self.planner.transfers();
+        let Some(reason) = transfers.why_not(&prefill.slot, &decode.placement.slot, generation)
+        else {
+            return Ok((prefill, decode));
+        };
+        self.planner.router.retract(&prefill);
+        self.planner.router.retract(&decode.placement);
+        Err(Unsuited {
+            decode: decode.placement.slot,
+            prefill: prefill.slot,
+            reason,
+        })
+    }
+
+    /// One worker with an odd template or length limit must not cost the others their hand-offs.
+    fn other_pair(
+        &self,
+        first: Unsuited,
+        generation: Generation<'_>,
+    ) -> Result<(Placement, PlannedLeg), Unsuited> {
+        let find = || {
+            let transfers = self.planner.transfers();
+            let suit = |prefill: &Slot, decode: &Slot| {
+                transfers.why_not(prefill, decode, generation).is_none()
+            };
+            let partners = self.eligible.partners_of(&first.prefill)?;
+            let model = partners
+                .slots
+                .iter()
+                .find(|decode| suit(&first.prefill, decode));
+            let model = model.unwrap_or(&first.decode);
+            let avoid = unsuited_in(self.prefill, |prefill| suit(prefill, model))?;
+            let prefill = self.place_prefill(generation.api, &avoid)?;
+            let partners = self.eligible.partners_of(&prefill.slot);
+            let avoid =
+                partners.and_then(|set| unsuited_in(set, |decode| suit(&prefill.slot, decode)));
+            let Some(decode) = avoid.and_then(|avoid| self.partner_of(&prefill.slot, &avoid))
+            else {
+                self.planner.router.retract(&prefill);
+                return None;
+            };
+            self.keep_if_suited(prefill, decode, generation).ok()
+        };
+        find().ok_or(first)
     }
 
     /// The policy's choice of a decode slot, if that lacks less than `--min-prefill-tokens`.
@@ -173,8 +234,8 @@ impl Decision<'_> {
     }
 
     /// Chooses a slot with an unpinned rank only if no other is left.
-    fn place_prefill(&self, api: Api) -> Option<Placement> {
-        let mut avoid = self.history.failed.clone();
+    fn place_prefill(&self, api: Api, unsuited: &[WorkerId]) -> Option<Placement> {
+        let mut avoid = [&self.history.failed, unsuited].concat();
         if matches!(api, Api::Responses | Api::Generate) {
             let unpinned = self
                 .prefill
@@ -211,7 +272,7 @@ impl Decision<'_> {
         if !self.has_untried_partner(prefill) && others.any(|slot| self.has_untried_partner(slot)) {
             return None;
         }
-        let (decode, transfers) = (self.partner_of(prefill)?, self.planner.transfers());
+        let (decode, transfers) = (self.partner_of(prefill, &[])?, self.planner.transfers());
         if transfers
             .why_not(prefill, &decode.placement.slot, generation)
             .is_some()
@@ -226,14 +287,15 @@ impl Decision<'_> {
         }))
     }
 
-    fn partner_of(&self, prefill: &Slot) -> Option<PlannedLeg> {
+    fn partner_of(&self, prefill: &Slot, unsuited: &[WorkerId]) -> Option<PlannedLeg> {
+        let avoid = [&self.history.failed, unsuited].concat();
         let partners = self.eligible.partners_of(prefill)?;
         let broken_pairs = prefill
             .worker()
             .failed_pairs
             .to_avoid(&self.planner.config.breaker);
         Some(PlannedLeg {
-            placement: self.place_avoiding(partners, &self.history.failed, &broken_pairs)?,
+            placement: self.place_avoiding(partners, &avoid, &broken_pairs)?,
             cost: decode_cost(self.request.prompt.tokens),
         })
     }
@@ -382,6 +444,16 @@ impl Decision<'_> {
         }
         self.planner.router.place(set, self.request, avoid)
     }
+}
+
+/// The workers that do not suit, or `None` if none does.
+fn unsuited_in(set: &SlotSet, suits: impl Fn(&Slot) -> bool) -> Option<Vec<WorkerId>> {
+    set.slots.iter().any(&suits).then(|| {
+        let unsuited = set.slots.iter().filter(|slot| !suits(slot));
+        let mut workers: Vec<_> = unsuited.map(|slot| slot.worker().id).collect();
+        workers.dedup();
+        workers
+    })
 }
 
 pub(super) fn decode_cost(tokens: u64) -> Cost {

@@ -23,6 +23,8 @@ pub enum Fault {
     Stalled,
     /// Refuse requests for a fingerprint, as a gateway might
     NoProbes,
+    /// Answer the probe of the chat template with 500
+    NoTemplate,
     /// Turn requests away and report being asleep, while /health passes
     Asleep,
     /// Keep serving, but answer /is_sleeping with true, as during a pause that queues requests
@@ -95,6 +97,7 @@ impl Fault {
                 | Self::SlowToRead
                 | Self::Stalled
                 | Self::NoProbes
+                | Self::NoTemplate
                 | Self::NoHeartbeat
                 | Self::DeafNotify
                 | Self::Unlisted

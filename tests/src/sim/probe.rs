@@ -21,6 +21,9 @@ pub(super) async fn serve(engine: &Engine, path: &str, body: &Value) -> Reply {
         return reply::error(StatusCode::FORBIDDEN, "a simulated fault");
     }
     if path == "/tokenize" {
+        if engine.has(Fault::NoTemplate) {
+            return reply::error(StatusCode::INTERNAL_SERVER_ERROR, "a simulated fault");
+        }
         let template = &engine.config.template;
         let tokens = tokenizer::tokenize([&template.as_str().into(), &body["messages"]]);
         return reply::json(&json!({"tokens": tokens, "token_strs": [template]}));

@@ -167,3 +167,36 @@ async fn a_prompt_whose_routed_experts_decode_must_compute_is_not_prefilled() {
     right_answer(&cluster.proxy, Api::Completions, &later_turn, 5).await;
     assert_eq!(leg_count(&cluster.prefill), 1);
 }
+
+#[tokio::test]
+async fn one_odd_template_of_either_role_costs_the_other_workers_no_hand_off() {
+    let (odd, even) = (["--template other", ""], ["", ""]);
+    for (prefill, decode) in [(odd, even), (even, odd)] {
+        let cluster = cluster(Mode::Read, &prefill, &decode, "").await;
+        for _ in 0..8 {
+            cluster.assert_serves(Api::Chat, true).await;
+        }
+        assert_eq!(leg_count(&cluster.prefill), 8);
+    }
+}
+
+#[tokio::test]
+async fn a_template_that_could_not_be_read_is_asked_for_again() {
+    let prefill = ["--template other --fault no-template"];
+    let cluster = cluster(Mode::Read, &prefill, &[""], "").await;
+    cluster.prefill[0].heal();
+    let probes = || cluster.prefill[0].observed().probes.get();
+    let before = probes();
+    eventually("it is asked again", async || probes() > before).await;
+    // The template alone keeps this request from prefill, where it would fail before any transfer.
+    let body = with(
+        request_body(Api::Chat, "hello", 5, false),
+        json!({"model": "none"}),
+    );
+    eventually("decode serves chats alone", async || {
+        let legs = leg_count(&cluster.prefill);
+        cluster.proxy.post(Api::Chat.path(), &body).await;
+        leg_count(&cluster.prefill) == legs
+    })
+    .await;
+}
