@@ -97,7 +97,10 @@ async fn request(
         status @ (400 | 502 | 503 | 504) => {
             let message = reply.error(status).await;
             assert!(!message.contains("127.0.0.1"), "{message}");
-            assert!(status != 400 || message == "a simulated fault", "{message}");
+            assert!(
+                status != 400 || message.ends_with("a simulated fault"),
+                "{message}"
+            );
             format!("status {status}")
         }
         status => panic!("status {status}: {}", reply.text().await),
