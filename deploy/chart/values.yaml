@@ -1,5 +1,5 @@
 image:
-  # No image is published. Build one with `cargo xtask dist images`, or from deploy/Dockerfile.
+  # No image is published. Build one with `cargo xtask dist images`.
   repository: pdproxy
   # If this is empty, the chart's appVersion is used.
   tag: ""

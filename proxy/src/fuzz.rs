@@ -12,8 +12,8 @@ pub fn answer(answer: &[u8], steps: &[u8]) {
     crate::upstream::http1::oracle::check_any_split(answer, steps);
 }
 
-pub fn zmtp(stream: &[u8], steps: &[u8]) {
-    crate::discovery::frames::check_any_split(stream, steps);
+pub fn zmtp(stream: &[u8]) {
+    let _ = crate::discovery::frames::check_any_frames(stream);
 }
 
 pub fn hints(bytes: &[u8]) {

@@ -6,13 +6,13 @@
 use anyhow::{Result, bail, ensure};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-const MORE: u8 = 0x01;
+pub(crate) const MORE: u8 = 0x01;
 const LONG: u8 = 0x02;
-const COMMAND: u8 = 0x04;
+pub(crate) const COMMAND: u8 = 0x04;
 const GREETING: &[u8] = b"\xff\0\0\0\0\0\0\0\0\x7f\x03\0NULL";
-const GREETING_BYTES: usize = 64;
+pub(crate) const GREETING_BYTES: usize = 64;
 const MAX_COMMAND: u64 = 1024;
-const MAX_FRAMES: usize = 4;
+pub(crate) const MAX_FRAMES: usize = 4;
 /// Small enough to keep for thousands of connections. A longer frame is read past the buffer.
 const READ_BUFFER: usize = 1024;
 
@@ -41,7 +41,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         let mut bytes = Vec::new();
         put_frame(&mut bytes, COMMAND, &ready.concat());
         connection.0.write_all(&bytes).await?;
-        let (flags, command) = connection.read_frame(MAX_COMMAND).await?;
+        let (flags, command) = read_frame(&mut connection.0, MAX_COMMAND).await?;
         ensure!(
             flags & COMMAND != 0 && command.starts_with(b"\x05READY"),
             "it refused the ZMQ handshake"
@@ -62,7 +62,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     pub async fn receive(&mut self, mut limit: u64) -> Result<Vec<Vec<u8>>> {
         let mut frames = Vec::new();
         while frames.len() < MAX_FRAMES {
-            let (flags, frame) = self.read_frame(limit).await?;
+            let (flags, frame) = read_frame(&mut self.0, limit).await?;
             if flags & COMMAND != 0 {
                 continue;
             }
@@ -86,23 +86,31 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     pub async fn closed(&mut self) {
         let _ = self.0.read(&mut [0]).await;
     }
-
-    async fn read_frame(&mut self, limit: u64) -> Result<(u8, Vec<u8>)> {
-        let flags = self.0.read_u8().await?;
-        let length = match flags & LONG {
-            0 => self.0.read_u8().await?.into(),
-            _ => self.0.read_u64().await?,
-        };
-        ensure!(length <= limit, "it announced a frame of {length} bytes");
-        // Memory is taken as the bytes arrive, and not on the peer's word.
-        let mut frame = Vec::new();
-        (&mut self.0).take(length).read_to_end(&mut frame).await?;
-        ensure!(frame.len() as u64 == length, "it closed within a frame");
-        Ok((flags, frame))
-    }
 }
 
-fn put_frame(bytes: &mut Vec<u8>, flags: u8, frame: &[u8]) {
+#[derive(Debug, thiserror::Error)]
+#[error("it announced a frame of {0} bytes")]
+pub(crate) struct FrameTooLong(u64);
+
+/// Returns a frame's flags and its body.
+pub(crate) async fn read_frame(
+    from: &mut (impl AsyncRead + Unpin),
+    limit: u64,
+) -> Result<(u8, Vec<u8>)> {
+    let flags = from.read_u8().await?;
+    let length = match flags & LONG {
+        0 => from.read_u8().await?.into(),
+        _ => from.read_u64().await?,
+    };
+    ensure!(length <= limit, FrameTooLong(length));
+    // Memory is taken as the bytes arrive, and not on the peer's word.
+    let mut frame = Vec::new();
+    from.take(length).read_to_end(&mut frame).await?;
+    ensure!(frame.len() as u64 == length, "it closed within a frame");
+    Ok((flags & !LONG, frame))
+}
+
+pub(crate) fn put_frame(bytes: &mut Vec<u8>, flags: u8, frame: &[u8]) {
     match u8::try_from(frame.len()) {
         Ok(length) => bytes.extend([flags, length]),
         Err(_) => {

@@ -35,7 +35,7 @@ def main(own: str, proxy: str) -> None:
             fields, batch = batch[3 : 3 + length], batch[3 + length :]
             print(f"kind {kind}: {fields!r}", flush=True)
             if kind == LOAD and not has_claimed:
-                outbound.send(struct.pack(">BH8sIH", LOAD, 14, fields[:8], 12345, 1))
+                outbound.send(struct.pack(">BH8sIHI", LOAD, 18, fields[:8], 12345, 1, 0))
                 has_claimed = True
 
 

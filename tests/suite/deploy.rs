@@ -151,25 +151,13 @@ async fn kernel_programs_load_by_the_file_capabilities_that_the_image_sets() {
     let Some(cgroup) = privileged().filter(|_| has_programs(&["setcap"])) else {
         return;
     };
-    let (nobody, dockerfile) = (
-        Nobody::new(),
-        fs::read_to_string(in_repository("deploy/Dockerfile")).unwrap(),
+    // `cargo xtask dist check` finds the same on the image's binary.
+    let nobody = Nobody::new();
+    let setcap = format!(
+        "setcap cap_net_admin,cap_bpf=ep {}",
+        nobody.path().display()
     );
-    let capabilities = dockerfile
-        .split("&& setcap ")
-        .nth(1)
-        .unwrap()
-        .split(' ')
-        .next()
-        .unwrap();
-    run(
-        command(&format!(
-            "setcap {capabilities} {}",
-            nobody.path().display()
-        )),
-        "",
-    )
-    .await;
+    run(command(&setcap), "").await;
     // As a container runtime leaves it: a bounding set, and nothing ambient.
     let mut command = cgroup.command("setpriv");
     command

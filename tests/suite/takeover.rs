@@ -210,7 +210,10 @@ async fn a_signal_in_mid_takeover_does_not_leave_two_owners() {
     BufReader::new(&suitor).lines().next().unwrap().unwrap();
     cluster.proxy.process.signal(Signal::TERM);
     cluster.proxy.metrics().await;
-    suitor.write_all(b"{\"steers\":false}\n").unwrap();
+    suitor.write_all(b"\"router_record\"\n").unwrap();
+    BufReader::new(&suitor).lines().next().unwrap().unwrap();
+    let switched = json!({"steers": false, "clients": [cluster.proxy.ports.clients], "sibling": 7});
+    writeln!(suitor, "{switched}").unwrap();
     eventually("it lets go of the heartbeats", async || {
         Zmtp::dealer(cluster.proxy.ports.discovery).await.is_err()
     })

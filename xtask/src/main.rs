@@ -6,7 +6,7 @@ mod dist;
 mod ebpf;
 mod fuzz;
 #[cfg(test)]
-mod imports;
+mod layers;
 mod pgo;
 mod python;
 mod shell;

@@ -106,7 +106,7 @@ impl Lifecycle {
                 // The successor has legs of its own by the time that it hands the ports back.
                 let (siblings, id) = (self.node.siblings.clone(), successor.sibling);
                 supervisor::spawn("the watch of a sibling", async move {
-                    siblings.add(id.into_iter().collect()).await
+                    siblings.add(vec![id]).await
                 });
                 Ok(Some(successor))
             }

@@ -20,7 +20,7 @@ use tokio::{
 };
 use zeromq::{RouterSocket, Socket, SocketRecv};
 
-use super::frames::{FrameChecker, Violation};
+use super::frames::{Violation, pass_checked};
 
 /// Workers send their first heartbeat at once.
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,18 +35,12 @@ pub(super) async fn receive(
     let Ok((mut router, mut private, first_byte)) = private_router().await else {
         return Ok(());
     };
-    let (mut from_peer, mut to_peer) = peer.split();
+    let (from_peer, mut to_peer) = peer.split();
     let (from_router, mut to_router) = private.split();
     let mut from_router = AsyncReadExt::chain(&first_byte[..], from_router);
 
     let inbound = async {
-        let (mut checker, mut buffer) = (FrameChecker::new(), [0; 512]);
-        while let Ok(length @ 1..) = from_peer.read(&mut buffer).await {
-            checker.check(&buffer[..length])?;
-            if to_router.write_all(&buffer[..length]).await.is_err() {
-                break;
-            }
-        }
+        pass_checked(from_peer, &mut to_router).await?;
         // The router hangs up in turn, once it has delivered what came before the close.
         let _ = to_router.shutdown().await;
         std::future::pending().await

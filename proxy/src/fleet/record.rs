@@ -9,7 +9,7 @@ use super::{
     AdminState, Edit, Fleet, HealthStatus, Origin, WorkerInfo, WorkerSpec, health::Health,
     starts::Known,
 };
-use crate::{lock, role::Role};
+use crate::lock;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FleetRecord {
@@ -44,19 +44,6 @@ pub(crate) struct WorkerRecord {
     health: HealthStatus,
     #[serde(flatten)]
     info: WorkerInfo,
-}
-
-impl FleetRecord {
-    /// Whether the record has a usable worker of each role, or one that needs no partner.
-    pub fn has_healthy_pair(&self) -> bool {
-        let has = |role| {
-            self.workers.iter().any(|worker| {
-                (worker.spec.role, worker.health, worker.admin_state)
-                    == (role, HealthStatus::Healthy, AdminState::Active)
-            })
-        };
-        has(Role::Regular) || (has(Role::Prefill) && has(Role::Decode))
-    }
 }
 
 impl Fleet {
@@ -167,7 +154,6 @@ mod tests {
             },
         ]});
         let record: FleetRecord = serde_json::from_value(stored.clone()).unwrap();
-        assert!(!record.has_healthy_pair());
         assert_eq!(serde_json::to_value(record).unwrap(), stored);
 
         let mut with_optional = stored.clone();
@@ -182,16 +168,5 @@ mod tests {
             (start, "/weights/2".into(), "v2".into());
         let record: FleetRecord = serde_json::from_value(with_optional.clone()).unwrap();
         assert_eq!(json!(record), with_optional);
-
-        let mut usable = stored;
-        (
-            usable["workers"][0]["duty"],
-            usable["workers"][0]["condition"],
-        ) = ("active".into(), "healthy".into());
-        assert!(
-            serde_json::from_value::<FleetRecord>(usable)
-                .unwrap()
-                .has_healthy_pair()
-        );
     }
 }

@@ -43,7 +43,7 @@ pub(crate) enum Setting {
     Drain {
         worker: String,
         until: Option<DrainEnd>,
-        /// Whether its streams are moved to other workers. Earlier releases ignore this.
+        /// Whether its streams are moved to other workers.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         moves: bool,
     },

@@ -38,8 +38,7 @@ pub(super) enum Hint {
         slot: u64,
         work: u32,
         legs: u16,
-        /// The first release with hints does not send it.
-        backlog: Option<u32>,
+        backlog: u32,
     },
     Routing(Change),
     Setting(Edit),
@@ -119,7 +118,7 @@ fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
             bytes.put_u64(*slot);
             bytes.put_u32(*work);
             bytes.put_u16(*legs);
-            backlog.inspect(|&backlog| bytes.put_u32(backlog));
+            bytes.put_u32(*backlog);
             LOAD
         }
         Hint::Tenant(report) => {
@@ -197,7 +196,7 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
                 slot: fields.try_get_u64()?,
                 work: fields.try_get_u32()?,
                 legs: fields.try_get_u16()?,
-                backlog: fields.try_get_u32().ok(),
+                backlog: fields.try_get_u32()?,
             }));
         }
         TENANT => {
@@ -276,7 +275,6 @@ mod tests {
 
     /// Every later release must read this.
     const VERSION_1: &str = "
-        01 000e 00000000000000a1 00000440 0002
         02 0026 0000000000000007 00000000000000a1 00000400 0002 00000000000000f1 00000000000000f2
         03 0008 0000000000000007
         04 0008 00000000000000a1
@@ -318,16 +316,14 @@ mod tests {
             }),
             Change::SessionFinished { session },
         ];
-        let load = |backlog| Hint::Load {
-            slot,
-            work: 1088,
-            legs: 2,
-            backlog,
-        };
-        let mut hints = vec![load(None)];
-        hints.extend(changes.map(Hint::Routing));
+        let mut hints = Vec::from(changes.map(Hint::Routing));
         hints.extend([
-            load(Some(960)),
+            Hint::Load {
+                slot,
+                work: 1088,
+                legs: 2,
+                backlog: 960,
+            },
             Hint::Tenant(TenantReport {
                 tenant: 0xb1,
                 requests: 3,

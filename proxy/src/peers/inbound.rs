@@ -27,7 +27,7 @@ use super::{
     state::{EXPIRE_AFTER, REPEAT_EVERY, SOCKET_TYPE, State},
 };
 use crate::{
-    config::MAX_PEERS, fleet::PeerLoad, listen, policy::PeerChanges, role::Role, telemetry::series,
+    config::MAX_PEERS, fleet::PeerLoad, listen, policy::PeerChanges, telemetry::series,
     tenants::PeerRequests, zmtp::Connection,
 };
 
@@ -273,12 +273,7 @@ impl<'a> Peer<'a> {
                         Some((load, _)) if Arc::ptr_eq(load.slot(), &found.load) => load,
                         _ => PeerLoad::new(found.load.clone()),
                     };
-                    let is_prefill = found.worker().spec.role == Role::Prefill;
-                    load.set(
-                        work,
-                        legs,
-                        backlog.unwrap_or(if is_prefill { work } else { 0 }),
-                    );
+                    load.set(work, legs, backlog);
                     self.loads.insert(slot, (load, now));
                 }
             }

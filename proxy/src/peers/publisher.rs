@@ -113,6 +113,6 @@ fn describe(load: &Load) -> Hint {
         slot: load.hash,
         work: load.own_work().try_into().unwrap_or(u32::MAX),
         legs: load.legs().try_into().unwrap_or(u16::MAX),
-        backlog: Some(load.own_backlog().try_into().unwrap_or(u32::MAX)),
+        backlog: load.own_backlog().try_into().unwrap_or(u32::MAX),
     }
 }

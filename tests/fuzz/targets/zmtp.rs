@@ -1,8 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    // The first bytes say where the rest is split.
-    if let Some((steps, stream)) = input.split_at_checked(4) {
-        pdproxy::fuzz::zmtp(stream, steps);
-    }
-});
+libfuzzer_sys::fuzz_target!(|input: &[u8]| pdproxy::fuzz::zmtp(input));

@@ -29,7 +29,8 @@ pub fn build(arch: Arch, notices: &str) -> Result<Archive> {
 
     let binary = fs::read(arch.binary())?;
     layer.file(PROXY, EXECUTABLE, &binary)?;
-    // deploy/Dockerfile says why this is a copy. A hard link would share its capabilities.
+    // A process that is not root gets capabilities only if they are set on its binary, and such a binary
+    // cannot run in a container that lacks them. So they are set on a copy, which a hard link would not be.
     layer.capable_program(CAPABLE_PROXY, &ebpf_capabilities(), &binary)?;
     layer.link(SIDECAR, format!("/{PROXY}"))?;
 

@@ -1,5 +1,4 @@
-//! The shape of `/status.json`. Members that the first release lacks have defaults, so that
-//! `pdproxy status` can read any proxy.
+//! The shape of `/status.json`.
 
 use serde::{Deserialize, Serialize};
 
@@ -15,17 +14,11 @@ pub(crate) struct Status {
     /// From the oldest to the latest.
     pub trends: Vec<Sample>,
     pub workers: Vec<WorkerStatus>,
-    #[serde(default)]
     pub roles: Vec<RoleStatus>,
-    #[serde(default)]
     pub gone: Vec<GoneWorker>,
-    #[serde(default)]
     pub utilization: Vec<RoleUtilization>,
-    #[serde(default)]
     pub other_daemons: Vec<DaemonStatus>,
-    #[serde(default)]
     pub groups: Vec<GroupStatus>,
-    #[serde(default)]
     pub tenants: Vec<TenantStatus>,
 }
 
@@ -64,13 +57,10 @@ pub(crate) struct WorkerStatus {
     pub trend: Vec<u16>,
     pub ranks: Vec<RankStatus>,
     /// Legs that failed in the last minute.
-    #[serde(default)]
     pub recent_failures: u64,
     /// The longest that a leg has waited for it to prefill, or to begin a stream.
-    #[serde(default)]
     pub first_token_wait_ms: u64,
     /// The same for an answer that is not streamed, which may rightly take minutes.
-    #[serde(default)]
     pub answer_wait_ms: u64,
 }
 

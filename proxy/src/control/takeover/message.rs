@@ -55,27 +55,16 @@ pub(super) struct Offer {
     pub addresses: Vec<std::net::SocketAddr>,
     pub xdp_interface: Option<u32>,
     /// The namespace and name of the owner's `--kubernetes-fleet`.
-    #[serde(default)]
     pub fleet_name: Option<String>,
-    /// Whether the owner can serve requests. Earlier releases do not say.
-    #[serde(default)]
-    pub ready: Option<bool>,
-    /// Whether the owner answers [`Question::RouterRecord`].
-    #[serde(default)]
+    /// Whether the owner can serve requests.
+    pub ready: bool,
+    /// Always true: the owner answers [`Question::RouterRecord`].
     pub has_router_record: bool,
     /// The ids of the owner and of the earlier owners that still run. See `control::siblings`.
-    #[serde(default)]
     pub siblings: Vec<u64>,
 }
 
 /// What a successor sends after the offer.
-#[derive(Deserialize)]
-#[serde(untagged)]
-pub(super) enum Reply {
-    Question(Question),
-    Switched(Switched),
-}
-
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Question {
@@ -89,15 +78,12 @@ pub(super) struct Switched {
     /// Whether the successor's reuseport program sends every new connection on the owner's main
     /// client address to the successor.
     pub steers: bool,
-    /// The successor's client addresses. A release that sends none has only one.
-    #[serde(default)]
+    /// The successor's client addresses.
     pub clients: Vec<std::net::SocketAddr>,
     /// The successor's `--instance`.
-    #[serde(default)]
     pub instance: Option<String>,
     /// The successor's id among its siblings.
-    #[serde(default)]
-    pub sibling: Option<u64>,
+    pub sibling: u64,
 }
 
 /// A connection to another pdproxy of the same user. Each side waits for an answer before it sends
@@ -160,8 +146,9 @@ impl Channel {
         timeout(MESSAGE_TIMEOUT, receive)
             .await
             .context("the other process does not answer")??;
-        let message = serde_json::from_slice(&line)
-            .context("the other process speaks another takeover protocol")?;
+        let message = serde_json::from_slice(&line).context(
+            "the other process speaks another takeover protocol: stop it and start this one",
+        )?;
         Ok((message, descriptors))
     }
 
@@ -209,22 +196,16 @@ mod tests {
         json!(serde_json::from_value::<T>(message.clone()).unwrap())
     }
 
-    /// The first release sends only the required fields, and later ones must keep the names of all.
     #[test]
-    fn version_1_messages_are_read_with_and_without_their_optional_fields() {
-        let mut offer = json!({
+    fn version_1_messages_are_read_and_written_alike() {
+        let offer = json!({
             "version": 1, "fleet": {"workers": [], "removed": []}, "addresses": ["10.0.0.1:30000"], "xdp_interface": 2,
+            "fleet_name": "serving/pdproxy", "ready": true, "has_router_record": true, "siblings": [7],
         });
-        assert_eq!(read_and_write::<Offer>(&offer)["ready"], Value::Null);
-        (offer["fleet_name"], offer["ready"]) = ("serving/pdproxy".into(), true.into());
-        (offer["has_router_record"], offer["siblings"]) = (true.into(), json!([7]));
         assert_eq!(read_and_write::<Offer>(&offer), offer);
         assert_eq!(json!(Question::RouterRecord), "router_record");
-
-        let mut switched = json!({"steers": true});
-        assert_eq!(read_and_write::<Switched>(&switched)["clients"], json!([]));
-        (switched["clients"], switched["instance"]) = (json!(["10.0.0.1:30000"]), "pod".into());
-        switched["sibling"] = 8.into();
+        let switched =
+            json!({"steers": true, "clients": ["10.0.0.1:30000"], "instance": "pod", "sibling": 8});
         assert_eq!(read_and_write::<Switched>(&switched), switched);
     }
 }

@@ -17,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::{pending, select_all};
 use tokio::{
     net::{UnixListener, UnixStream},
@@ -30,7 +30,7 @@ pub(crate) use self::{
     names::{Daemon, Identity},
 };
 use self::{
-    message::{Offer, Question, Reply, Request, Switched, VERSION},
+    message::{Offer, Question, Request, Switched, VERSION},
     names::SocketName,
 };
 use crate::{fleet::FleetRecord, kernel::XdpLink, policy::RouterRecord};
@@ -83,7 +83,6 @@ pub(crate) struct PortOwnership {
     /// Connections to earlier owners that are still running. When these close, one of those
     /// processes takes the ports back.
     standing_by: Vec<Channel>,
-    predecessor_has_router_record: bool,
 }
 
 /// A process that has connected to one of the takeover sockets.
@@ -108,7 +107,7 @@ pub(crate) struct Successor {
     pub steers: bool,
     pub clients: Vec<SocketAddr>,
     pub instance: Option<String>,
-    pub sibling: Option<u64>,
+    pub sibling: u64,
 }
 
 impl PortOwnership {
@@ -137,7 +136,6 @@ impl PortOwnership {
             identity: identity.clone(),
             sockets,
             standing_by: Vec::new(),
-            predecessor_has_router_record: false,
         })
     }
 
@@ -171,11 +169,8 @@ impl PortOwnership {
         });
         let mut ownership = Self::claim_with(identity, descriptors)?;
         ownership.standing_by.push(channel);
-        ownership.predecessor_has_router_record = offer.has_router_record;
         let state = TakeoverState {
-            is_ready: offer
-                .ready
-                .unwrap_or_else(|| offer.fleet.has_healthy_pair()),
+            is_ready: offer.ready,
             fleet: offer.fleet,
             addresses: offer.addresses,
             siblings: offer.siblings,
@@ -188,12 +183,9 @@ impl PortOwnership {
         &self.identity
     }
 
-    /// Asks the predecessor for its prefix index and sessions, if there is one that can give them.
+    /// Asks the predecessor for its prefix index and sessions, if there is a predecessor.
     pub async fn inherit_router(&mut self) -> Result<Option<RouterRecord>> {
-        let (true, [predecessor]) = (
-            self.predecessor_has_router_record,
-            &mut self.standing_by[..],
-        ) else {
+        let [predecessor] = &mut self.standing_by[..] else {
             return Ok(None);
         };
         predecessor.send(&Question::RouterRecord, &[]).await?;
@@ -219,7 +211,7 @@ impl PortOwnership {
             steers,
             clients,
             instance,
-            sibling: Some(sibling),
+            sibling,
         };
         for predecessor in &mut self.standing_by {
             let _ = predecessor.send(&switched, &[]).await;
@@ -300,7 +292,7 @@ impl PortOwnership {
             addresses,
             xdp_interface: xdp.as_ref().map(|link| link.interface),
             fleet_name: self.identity.fleet().map(str::to_owned),
-            ready: Some(is_ready),
+            ready: is_ready,
             has_router_record: true,
             siblings,
         };
@@ -315,24 +307,17 @@ impl PortOwnership {
             [used, others].map(|sockets| sockets.into_iter().map(|(_, socket)| socket.as_fd()));
         let descriptors: Vec<_> = used.chain(link).chain(others).collect();
         channel.send(&offer, &descriptors).await?;
-        let mut reply = channel.receive().await?.0;
-        if let Reply::Question(Question::RouterRecord) = reply {
-            channel.send(&router_record(), &[]).await?;
-            reply = channel.receive().await?.0;
-        }
-        let Reply::Switched(Switched {
-            steers,
-            mut clients,
-            instance,
-            sibling,
-        }) = reply
-        else {
-            bail!("the other process asked the same question twice");
-        };
-        // A successor that names no address has the one after which it found our socket.
-        if let ([], SocketName::Clients(address)) = (&clients[..], socket) {
-            clients.push(address);
-        }
+        let (Question::RouterRecord, _) = channel.receive().await?;
+        channel.send(&router_record(), &[]).await?;
+        let (
+            Switched {
+                steers,
+                clients,
+                instance,
+                sibling,
+            },
+            _,
+        ) = channel.receive().await?;
         let steers = steers && clients.first() == self.identity.clients.first();
         Ok(Successor {
             channel,
