@@ -8,10 +8,10 @@ use criterion::{Criterion, Throughput};
 use serde_json::{Value, json};
 
 use crate::{
-    body::{Api, JsonBody},
-    config::Config,
-    fleet::{Cost, Fleet},
-    policy::{PlacementRequest, Router},
+    body::{api::Api, json_body::JsonBody},
+    config::command_line::Config,
+    fleet::{load::reservation::Cost, registry::table::Fleet},
+    routing::{request::PlacementRequest, router::Router},
 };
 
 const LINE: &str =
@@ -83,7 +83,7 @@ fn policies(criterion: &mut Criterion) {
                 let (body, session) = requests.next()?;
                 let request = PlacementRequest::new(
                     body.model(),
-                    Some(crate::hash::join(session, 1)),
+                    Some(crate::util::hash::join(session, 1)),
                     body.prompt(Api::Completions),
                 );
                 let placement = router.place(

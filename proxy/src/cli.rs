@@ -7,8 +7,9 @@ use clap::{Command, CommandFactory, Parser};
 
 use crate::{
     commands::{completions, doctor, drain, man_pages, probe, status, worker_config},
-    config::{Config, sidecar},
-    startup,
+    config::Config,
+    process::startup,
+    sidecar::flags,
 };
 
 pub(crate) struct Subcommand {
@@ -36,7 +37,7 @@ pub(crate) const SUBCOMMANDS: &[Subcommand] = &[
     Subcommand::new("probe", probe::Options::command, |words| {
         Ok(probe::run(&Parser::parse_from(words)))
     }),
-    Subcommand::new("sidecar", sidecar::definition, run_sidecar),
+    Subcommand::new("sidecar", flags::definition, run_sidecar),
     Subcommand::new("status", status::Options::command, |words| {
         status::run(&Parser::parse_from(words))
     }),
@@ -60,7 +61,7 @@ impl Subcommand {
 }
 
 fn run_sidecar(words: Vec<OsString>) -> Result<ExitCode> {
-    sidecar::load(words).and_then(|(config, warnings)| startup::run(config, &warnings))
+    flags::load(words).and_then(|(config, warnings)| startup::run(config, &warnings))
 }
 
 fn doctor_definition() -> Command {

@@ -1,11 +1,11 @@
 //! What the fuzz targets call. Each panics when its parser is wrong.
 
 pub fn body(input: &[u8]) {
-    crate::body::oracle::check(input);
+    crate::body::json::oracle::check(input);
 }
 
 pub fn events(stream: &[u8], steps: &[u8]) {
-    crate::exchange::events::check_any_split(stream, steps);
+    crate::stream::events::check_any_split(stream, steps);
 }
 
 pub fn answer(answer: &[u8], steps: &[u8]) {
@@ -17,7 +17,7 @@ pub fn zmtp(stream: &[u8]) {
 }
 
 pub fn hints(bytes: &[u8]) {
-    crate::peers::format::check_any_bytes(bytes);
+    crate::cluster::hints::format::check_any_bytes(bytes);
 }
 
 pub fn registration(payload: &[u8]) {

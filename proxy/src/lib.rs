@@ -8,47 +8,33 @@
 pub mod benchmarks;
 mod body;
 mod cli;
+mod cluster;
 mod commands;
 mod config;
 mod connector;
-mod control;
-mod crypto;
 mod discovery;
-mod endpoint;
 mod error;
 mod exchange;
 mod fleet;
 #[cfg(fuzzing)]
 pub mod fuzz;
-mod hash;
+mod generation;
 mod kernel;
-mod kv_events;
 mod listen;
-mod mutex;
-mod networks;
-mod peers;
-#[cfg(any(test, fuzzing))]
-mod pieces;
-mod planner;
-mod policy;
-mod queue;
+mod net;
+mod observe;
+mod probe;
+mod process;
+mod request;
 mod respond;
 mod role;
-mod runtime;
+mod routing;
+mod scheduler;
 mod server;
 mod sidecar;
-mod startup;
-mod supervisor;
-mod telemetry;
-mod tenants;
-#[cfg(test)]
-mod testing;
-mod timer;
+mod stream;
 mod upstream;
-mod zmtp;
+mod util;
 
 #[doc(hidden)]
 pub use self::cli::main;
-#[cfg(test)]
-use self::testing::seeded;
-use self::{crypto::crypto_provider, mutex::lock};

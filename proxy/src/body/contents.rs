@@ -5,10 +5,7 @@
 
 use std::ops::Range;
 
-use super::{
-    member::{Gap, unquote},
-    scan::{MAX_WORD, Result, Scanner},
-};
+use crate::body::json::{Gap, MAX_WORD, Result, Scanner, unquote};
 
 pub(super) const MAX_MEDIA_IDS: usize = 4096;
 /// Later gaps are hashed with the prompt, which at worst costs a cache hit.

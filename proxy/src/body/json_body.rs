@@ -4,11 +4,9 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{
-    Chunks, ScanError, known_members,
-    member::{Contents, Key, Object, Summary, unquote},
-    scan,
-    splice::{self, Edit},
+use crate::body::json::{
+    BodyEdit, Chunks, Contents, Key, Object, ScanError, Summary, known_members, scan, splice,
+    unquote,
 };
 
 /// A JSON object, with the places of the few members that the proxy reads or changes.
@@ -101,11 +99,11 @@ impl JsonBody {
 
     /// Returns the body without the members that a client could use to redirect a transfer.
     pub fn sanitized(&self) -> Chunks {
-        self.splice(&Edit::default(), None)
+        self.splice(&BodyEdit::default(), None)
     }
 
     /// `unwanted` is removed at every level that reaches the engine.
-    pub(super) fn splice(&self, edit: &Edit<'_>, unwanted: Option<Key>) -> Chunks {
+    pub(super) fn splice(&self, edit: &BodyEdit<'_>, unwanted: Option<Key>) -> Chunks {
         let ec_params = (!self.keeps_ec_params).then_some(Key::EcTransferParams);
         let (source, unwanted) = (&self.bytes, [unwanted, ec_params]);
         let apply = |edit| splice::apply(source, &self.root, edit, unwanted, &self.replacements);
@@ -119,7 +117,7 @@ impl JsonBody {
         let unedited =
             overrides.filter(|(key, _)| edit.members.iter().all(|(other, _)| other != key));
         let members: Vec<_> = edit.members.iter().copied().chain(unedited).collect();
-        apply(&Edit {
+        apply(&BodyEdit {
             members: &members,
             ..*edit
         })

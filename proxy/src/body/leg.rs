@@ -1,6 +1,7 @@
 //! Makes the changes that each API needs in the body of a leg.
 
-use super::{Api, Chunks, JsonBody, member::Key, splice::Edit};
+use super::{api::Api, json_body::JsonBody};
+use crate::body::json::{BodyEdit, Chunks, Key};
 
 /// How much a leg asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,15 +37,15 @@ pub(crate) struct Changes<'a> {
     pub cache_epoch: Option<u64>,
 }
 
-type Change<'a> = (Key, Option<&'a str>);
+type MemberChange<'a> = (Key, Option<&'a str>);
 /// The most changes that one leg makes to the body's own members.
 const MAX_CHANGES: usize = 16;
 
 /// Prefill keeps its blocks only if it ends by length, so its token must not count as a stop.
-const ONE_TOKEN: &[Change<'_>] = &[(Key::MaxTokens, Some("1")), (Key::MinTokens, Some("1"))];
-const ONE_CHOICE: &[Change<'_>] = &[(Key::N, None), (Key::BestOf, None)];
+const ONE_TOKEN: &[MemberChange<'_>] = &[(Key::MaxTokens, Some("1")), (Key::MinTokens, Some("1"))];
+const ONE_CHOICE: &[MemberChange<'_>] = &[(Key::N, None), (Key::BestOf, None)];
 /// Only some releases have `min_tokens` in Responses, so `ignore_eos` does its job.
-const ONE_RESPONSE_TOKEN: &[Change<'_>] = &[
+const ONE_RESPONSE_TOKEN: &[MemberChange<'_>] = &[
     (Key::MaxOutputTokens, Some("1")),
     (Key::MinTokens, None),
     (Key::IgnoreEos, Some("true")),
@@ -54,7 +55,7 @@ const ONE_RESPONSE_TOKEN: &[Change<'_>] = &[
 
 /// Messages refuses a thinking budget that is not below `max_tokens`, except on a prefill leg. This
 /// value gives the same prompt, and has no budget.
-const THINKING_WITHOUT_BUDGET: Change<'_> = (Key::Thinking, Some(r#"{"type":"adaptive"}"#));
+const THINKING_WITHOUT_BUDGET: MemberChange<'_> = (Key::Thinking, Some(r#"{"type":"adaptive"}"#));
 
 impl JsonBody {
     pub fn leg(&self, api: Api, output: Output, changes: Changes<'_>) -> Chunks {
@@ -130,15 +131,15 @@ impl JsonBody {
         if let Some(extra_args) = new_extra_args.as_deref() {
             sampling_params.push((Key::ExtraArgs, Some(extra_args)));
         }
-        let extra_args = Edit {
+        let extra_args = BodyEdit {
             members: &[(Key::KvTransferParams, nested)],
             inner: None,
         };
-        let sampling_params = Edit {
+        let sampling_params = BodyEdit {
             members: &sampling_params,
             inner: Some((Key::ExtraArgs, &extra_args)),
         };
-        let edit = Edit {
+        let edit = BodyEdit {
             members: &members,
             inner: Some((Key::SamplingParams, &sampling_params)),
         };
@@ -153,7 +154,7 @@ impl JsonBody {
         };
         let members = &[(Key::CacheSalt, Some(&*salt))];
         self.splice(
-            &Edit {
+            &BodyEdit {
                 members,
                 inner: None,
             },

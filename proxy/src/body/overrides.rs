@@ -3,8 +3,8 @@
 
 use serde::Deserialize;
 
-use super::{Api, JsonBody, contents::MAX_MEDIA_IDS, member::Key};
-use crate::crypto::sha256;
+use super::{api::Api, contents::MAX_MEDIA_IDS, json_body::JsonBody};
+use crate::{body::json::Key, util::sha256};
 
 /// No longer `stream_options` or `cache_salt` is read.
 const MAX_VALUE: usize = 4 << 10;

@@ -2,10 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::{
-    Api, JsonBody,
-    member::{Gap, Key},
-};
+use super::{api::Api, json_body::JsonBody};
+use crate::body::json::{Gap, Key};
 
 /// This is about right for English and for code.
 pub(crate) const BYTES_PER_TOKEN: u64 = 4;

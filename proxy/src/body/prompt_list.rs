@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Api, JsonBody, member::Key, scan};
+use super::{api::Api, json_body::JsonBody};
+use crate::body::json::{Key, scan};
 
 /// A longer list is left whole.
 const MAX_PROMPTS: usize = 4096;

@@ -3,7 +3,8 @@
 
 use serde::Deserialize;
 
-use super::{Api, JsonBody, member::Key, overrides::StreamOptions};
+use super::{api::Api, json_body::JsonBody, overrides::StreamOptions};
+use crate::body::json::Key;
 
 /// No longer `stop` or `stream_options` is parsed.
 const MAX_SETTING: usize = 4 << 10;

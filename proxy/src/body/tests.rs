@@ -3,8 +3,11 @@
 use bytes::Bytes;
 use proptest::prelude::*;
 
-use super::{DecodeOnlyReason::*, scan::MAX_DEPTH, *};
-use crate::seeded;
+use super::{shape::DecodeOnlyReason::*, *};
+use crate::{
+    body::json::{oracle, scan::MAX_DEPTH},
+    util::testing::seeded,
+};
 
 fn scan(text: &str) -> Result<JsonBody, ScanError> {
     JsonBody::scan(Bytes::copy_from_slice(text.as_bytes()))
@@ -107,7 +110,7 @@ proptest! {
 
 #[test]
 fn a_value_may_end_anywhere_near_the_edge_of_a_window() {
-    for length in super::scan::WINDOW - 3..super::scan::WINDOW + 3 {
+    for length in crate::body::json::scan::WINDOW - 3..crate::body::json::scan::WINDOW + 3 {
         let text = "a".repeat(length);
         let ids = format!("[1{}{}]", "0".repeat(length % 2), ",7".repeat(length / 2));
         for prompt in [format!(r#""{text}""#), format!(r#""\"{text}\"""#), ids] {

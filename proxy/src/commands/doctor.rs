@@ -11,8 +11,8 @@ use rustix::{
 
 use super::port_ranges;
 use crate::{
+    cluster::takeover,
     config::Config,
-    control::takeover,
     kernel::{self, cgroup, interfaces},
     listen::{PORT_IN_USE, Port},
 };
@@ -22,11 +22,11 @@ const ENOUGH_FILES: u64 = 65_536;
 const CAPABILITY_FIX: &str = "add BPF and NET_ADMIN to the container's capabilities, or run `setcap cap_bpf,cap_net_admin+ep` on the binary";
 
 #[derive(Default)]
-struct Report {
+struct Findings {
     has_problems: bool,
 }
 
-impl Report {
+impl Findings {
     fn line(&mut self, subject: &str, found: &str, fix: Option<&str>) {
         println!(
             "{:<5} {subject:<16} {found}",
@@ -53,7 +53,7 @@ impl Report {
 
 /// Takes the flags that the proxy would be started with.
 pub(crate) fn run(config: &Config) -> ExitCode {
-    let mut report = Report::default();
+    let mut report = Findings::default();
     check_kernel(&mut report);
     check_programs(&mut report);
     let files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
@@ -74,7 +74,7 @@ pub(crate) fn run(config: &Config) -> ExitCode {
     }
 }
 
-fn check_kernel(report: &mut Report) {
+fn check_kernel(report: &mut Findings) {
     let release = rustix::system::uname()
         .release()
         .to_string_lossy()
@@ -116,7 +116,7 @@ fn check_kernel(report: &mut Report) {
     report.check("cgroup v2", cgroup.map_err(|error| error.to_string()), fix);
 }
 
-fn check_programs(report: &mut Report) {
+fn check_programs(report: &mut Findings) {
     let fix = "see the kernel and the capabilities above; a seccomp profile must also allow bpf()";
     match kernel::trial_load() {
         Err(error) => report.line("eBPF programs", &kernel::explain(&error), Some(fix)),
@@ -134,7 +134,7 @@ fn check_programs(report: &mut Report) {
     }
 }
 
-fn check_ports(report: &mut Report, config: &Config) {
+fn check_ports(report: &mut Findings, config: &Config) {
     let clients = config.serving.client_address();
     let is_ours = clients.resolve().is_ok_and(takeover::has_owner);
     let serving = &config.serving;
@@ -198,7 +198,7 @@ fn check_ports(report: &mut Report, config: &Config) {
     }
 }
 
-fn check_interfaces(report: &mut Report, config: &Config) {
+fn check_interfaces(report: &mut Findings, config: &Config) {
     let all = match interfaces::list() {
         Ok(all) => all,
         Err(error) => {

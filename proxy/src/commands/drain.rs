@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::{
     config::{self, Key, ListenAddress, pem},
-    endpoint::Endpoint,
+    net::Endpoint,
     upstream::Tls,
 };
 

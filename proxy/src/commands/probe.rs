@@ -4,7 +4,7 @@ use std::{io::Read, os::unix::net::UnixStream, process::ExitCode, time::Duration
 
 use clap::{Parser, ValueEnum};
 
-use crate::control::instance;
+use crate::process::instance;
 
 /// Exit 0 if the pdproxy that was started with this --instance passes the check.
 #[derive(Parser)]

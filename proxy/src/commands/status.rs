@@ -12,7 +12,7 @@ use clap::Parser;
 
 use crate::{
     config::ListenAddress,
-    control::status::{PATH, Status, WorkerStatus},
+    observe::export::status::{PATH, Status, WorkerStatus},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use crate::{
     config::parallel_size,
-    endpoint::{Endpoint, Host},
+    net::{Endpoint, Host},
 };
 
 const WORKER: &str = "HOST:PORT[,tp=N][,dp=N][,pp=N][,node=HOST]...";
@@ -31,7 +31,7 @@ const MOVING_PORTS: Range<u32> = 500..3000;
 pub(crate) struct Options {
     /// Whether decode reads the KV or prefill writes it; required unless --kv-events is given
     #[arg(long, ignore_case = true, required_unless_present = "kv_events")]
-    mode: Option<Mode>,
+    mode: Option<ModeFlag>,
     /// The proxy's --vllm-discovery-address, as workers reach it; required unless --kv-events is given
     #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| Endpoint::parse(text, false), required_unless_present = "kv_events")]
     proxy: Option<Endpoint>,
@@ -59,7 +59,7 @@ pub(crate) struct Options {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Mode {
+enum ModeFlag {
     Read,
     Write,
 }
@@ -156,7 +156,7 @@ fn warnings(options: &Options) -> Vec<String> {
         instances().any(|instance| instance.dp > 1).then_some(
             "MoRI-IO's DP needs a model with experts; with a dense model the server hangs, so run one for each rank",
         ),
-        (options.mode == Some(Mode::Read) && tp_sizes.len() > 1).then_some(
+        (options.mode == Some(ModeFlag::Read) && tp_sizes.len() > 1).then_some(
             "READ between unequal TP sizes ends decode, unless the model has MLA or no more KV heads than the smaller size; the proxy makes such pairs only with --allow-unequal-tp",
         ),
         instances().any(|instance| instance.nodes.len() > 1).then_some(
@@ -177,11 +177,11 @@ fn check(options: &Options) -> Result<()> {
     for prefill in &options.prefill {
         let (name, is_one_node) = (&prefill.http, prefill.nodes.len() == 1);
         ensure!(
-            is_one_node || mode == Mode::Write,
+            is_one_node || mode == ModeFlag::Write,
             "{name}: READ cannot fetch from several nodes: use --mode write"
         );
         ensure!(
-            prefill.pp == 1 || (is_one_node && mode == Mode::Write),
+            prefill.pp == 1 || (is_one_node && mode == ModeFlag::Write),
             "{name}: PP works only on one node, in WRITE"
         );
         for decode in &options.decode {
@@ -293,7 +293,7 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
     for (&(role, instance), [first_handshake, notify]) in workers.iter().zip(transfers) {
         let handshake = handshake_port(options, instance, first_handshake, stride, &used);
         let mut extra = json!({
-            "read_mode": options.mode == Some(Mode::Read),
+            "read_mode": options.mode == Some(ModeFlag::Read),
             "proxy_ip": proxy.map(|proxy| &proxy.host), "proxy_ping_port": proxy.map(|proxy| proxy.port),
             "http_port": instance.http.port, "handshake_port": handshake, "notify_port": notify,
         });

@@ -6,23 +6,14 @@ use std::ffi::OsString;
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use super::{
-    access::Access,
-    compat, compat_variables, environment,
-    failures::{Breaker, Deadlines, HealthChecks, Retries},
-    kubernetes::Kubernetes,
-    limits::Limits,
-    peers::Peers,
-    routing::Routing,
-    serving::Serving,
-    sidecar::SidecarSettings,
-    takeover::Takeover,
-    telemetry::Telemetry,
-    tenancy::Tenancy,
-    workers::Workers,
-    xdp::Xdp,
+use super::{compat, compat_variables, environment, sidecar::SidecarSettings};
+use crate::{
+    config::flags::{
+        Access, Breaker, Deadlines, HealthChecks, Kubernetes, Limits, Peers, RetryFlags, Routing,
+        Serving, Takeover, Telemetry, Tenancy, Workers, Xdp,
+    },
+    net::networks,
 };
-use crate::networks;
 
 /// The node-level data plane for disaggregated vLLM.
 #[derive(Debug, Parser)]
@@ -41,7 +32,7 @@ pub(crate) struct Config {
     #[command(flatten, next_help_heading = "Deadlines")]
     pub deadlines: Deadlines,
     #[command(flatten, next_help_heading = "Retries")]
-    pub retries: Retries,
+    pub retries: RetryFlags,
     #[command(flatten, next_help_heading = "Ejection")]
     pub breaker: Breaker,
     #[command(flatten, next_help_heading = "Health checks")]

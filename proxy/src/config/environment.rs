@@ -11,7 +11,7 @@ pub(super) fn variable_name(long_flag: &str) -> String {
 }
 
 /// Adds a flag for each variable that is set, unless the command line already has that flag.
-pub(super) fn add_flags(command: &Command, arguments: &mut Vec<OsString>) -> Result<()> {
+pub(crate) fn add_flags(command: &Command, arguments: &mut Vec<OsString>) -> Result<()> {
     let given: Vec<String> = arguments
         .iter()
         .map(|word| word.to_string_lossy().into_owned())

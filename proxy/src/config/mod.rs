@@ -4,42 +4,27 @@
 //! Each group of flags has a file. A field's doc comment is the flag's text in `--help` and in
 //! `docs/flags.md`, so run `cargo xtask docs` after changing one.
 
-mod access;
-mod command_line;
+pub(crate) mod command_line;
 mod compat;
 mod compat_variables;
-mod environment;
-mod failures;
-mod kubernetes;
-mod kv_events;
-mod limits;
-mod peers;
+pub(crate) mod environment;
+mod flags;
 pub(crate) mod pem;
 #[cfg(test)]
 mod reference;
-mod routing;
-mod serving;
 pub(crate) mod sidecar;
-mod takeover;
-mod telemetry;
-mod tenancy;
-mod values;
+pub(crate) mod values;
 mod version;
-mod workers;
-mod xdp;
 
 pub(crate) use self::{
-    access::{Key, Keys},
     command_line::Config,
-    failures::{Breaker, Deadlines, HealthChecks, Retries},
-    kv_events::{EventSource, ZmqAddress},
-    limits::Limits,
-    peers::MAX_PEERS,
-    routing::{PolicyName, Routing},
-    serving::{EbpfMode, MAX_EXTRA_ADDRESSES},
-    telemetry::{LogFormat, LogLevel, Telemetry},
-    tenancy::Tenancy,
+    flags::{
+        Breaker, ConnectorName, Deadlines, EbpfMode, EventSource, HealthChecks, Key, Keys, Limits,
+        LogFormat, LogLevel, MAX_EXTRA_ADDRESSES, MAX_PEERS, NamedWorker, Nodes, PolicyName,
+        RetryFlags, Routing, Telemetry, Tenancy, Workers, WriteOrder, ZmqAddress,
+    },
+    pem::Authorities,
+    sidecar::{Instance, PoolGroup, PoolName, SidecarSettings, WriteSettings},
     values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size, seconds},
     version::VllmVersion,
-    workers::{ConnectorName, NamedWorker, Nodes, Workers, WriteOrder},
 };

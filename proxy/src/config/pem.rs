@@ -66,8 +66,8 @@ pub(crate) fn identity(chain: Flag<'_>, key: Flag<'_>) -> Result<Option<Arc<Cert
         .with_context(|| format!("{chain_flag}: cannot read {}", chain_path.display()))?;
     let key = private_key(key_path)
         .with_context(|| format!("{key_flag}: cannot read {}", key_path.display()))?;
-    let identity =
-        CertifiedKey::from_der(chain, key, &crate::crypto_provider()).with_context(|| {
+    let identity = CertifiedKey::from_der(chain, key, &crate::util::crypto_provider())
+        .with_context(|| {
             format!("{chain_flag} and {key_flag} are not a certificate and its key")
         })?;
     Ok(Some(identity.into()))

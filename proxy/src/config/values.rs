@@ -12,7 +12,7 @@ use std::{
 use bytesize::ByteSize;
 use ipnet::IpNet;
 
-use crate::timer::NEVER;
+use crate::util::NEVER;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ListenAddress {
@@ -69,7 +69,7 @@ impl fmt::Display for ListenAddress {
 }
 
 /// Parses a CIDR block or a single address.
-pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {
+pub(crate) fn network(text: &str) -> Result<IpNet, &'static str> {
     let single = || text.parse::<IpAddr>().map(IpNet::from);
     let network = text.parse().or_else(|_| single());
     network.map_err(|_| "expected a network such as 10.0.0.0/8")
@@ -98,7 +98,7 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     seconds_within(text, 0.0..=NEVER.as_secs_f64())
 }
 
-pub(super) fn positive_seconds(text: &str) -> Result<Duration, String> {
+pub(crate) fn positive_seconds(text: &str) -> Result<Duration, String> {
     seconds_within(text, 0.001..=NEVER.as_secs_f64())
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::{fleet::Worker, hash};
+use crate::{fleet::Worker, util::hash};
 
 /// The bits in which the ids of one request's attempts differ.
 const OWN_BITS: u128 = (1 << 48) - 1;

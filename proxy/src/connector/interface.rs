@@ -71,14 +71,14 @@ pub(crate) trait Connector: Sync {
 impl Delivery {
     /// Whether a decode worker that begins after the hold would read reused blocks, and not notice.
     pub fn must_begin_within_hold(self, prefill: &Slot) -> bool {
-        self == Self::MoriioRead && prefill.member.capabilities.hold_expires
+        self == Self::MoriioRead && prefill.view.capabilities.hold_expires
     }
 
     pub fn order(self, prefill: &Slot, decode: &Slot, wanted: WriteOrder) -> Order {
         // A decode leg whose prefill never runs keeps its blocks, and only `write_failed` frees them.
         let can_free_decode = self == Self::MoriioWrite
-            && decode.member.notifiable
-            && prefill.member.capabilities.takes_notify_messages;
+            && decode.view.notifiable
+            && prefill.view.capabilities.takes_notify_messages;
         match (self, wanted) {
             (Self::MoriioRead | Self::AfterAnswer, _) | (_, WriteOrder::Serial) => Order::Serial,
             (_, WriteOrder::Auto) if !can_free_decode => Order::Serial,

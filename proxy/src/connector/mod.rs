@@ -3,7 +3,7 @@
 //! Connectors do no I/O. They take slots and return text, so all of them share one flow, with the
 //! same retries, deadlines and clean-up.
 
-mod ids;
+pub(crate) mod ids;
 mod interface;
 mod mooncake;
 mod moriio;

@@ -12,9 +12,9 @@ use super::{
 };
 use crate::{
     config::MAX_PARALLEL_SIZE,
-    endpoint::Endpoint,
     error::Fault,
     fleet::{Slot, WorkerSpec},
+    net::Endpoint,
 };
 
 pub(super) struct Mooncake;

@@ -11,9 +11,9 @@ use super::{
     params::{PrefillParams, to_json},
 };
 use crate::{
-    endpoint::Host,
     error::Fault,
-    fleet::{Mode, MoriioSpec, Slot},
+    fleet::{MoriioMode, MoriioSpec, Slot},
+    net::Host,
 };
 
 pub(super) struct Moriio;
@@ -34,8 +34,8 @@ fn instance_rank(slot: &Slot) -> u16 {
 impl Connector for Moriio {
     fn delivery(&self, prefill: &Slot) -> Delivery {
         match instance(prefill).mode {
-            Mode::Read => Delivery::MoriioRead,
-            Mode::Write => Delivery::MoriioWrite,
+            MoriioMode::Read => Delivery::MoriioRead,
+            MoriioMode::Write => Delivery::MoriioWrite,
         }
     }
 
@@ -135,7 +135,7 @@ impl<'a> Params<'a> {
             remote_handshake_port: theirs.handshake_port,
             remote_notify_port: theirs.notify_port,
             remote_port: recipient
-                .member
+                .view
                 .capabilities
                 .needs_numeric_ports
                 .then_some(peer.worker().spec.endpoint.port),
@@ -154,7 +154,7 @@ impl<'a> Params<'a> {
 /// Passes on all of prefill's params, and adds the members that older releases leave out.
 fn read_params(pair: &Pair, answer: &PrefillParams) -> String {
     let theirs = instance(&pair.prefill);
-    let numeric_ports = pair.decode.member.capabilities.needs_numeric_ports;
+    let numeric_ports = pair.decode.view.capabilities.needs_numeric_ports;
     let transfer_id = format_args!("\"{}\"", pair.id.transfer_id());
     let host = format_args!("\"{}\"", theirs.host);
     let lacks = |name| answer.get(name).is_none();

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::{ids::TransferId, interface::Pair};
-use crate::{endpoint::Host, fleet::Slot};
+use crate::{fleet::Slot, net::Host};
 
 /// A message that reaches a worker of the wrong role ends that worker's listener for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use anyhow::{Result, ensure};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use crate::zmtp::{self, COMMAND, FrameTooLong, GREETING_BYTES, MAX_FRAMES, MORE};
+use crate::net::{COMMAND, FrameTooLong, GREETING_BYTES, MAX_FRAMES, MORE, zmtp};
 
 /// A heartbeat is about 130 bytes.
 const MAX_MESSAGE: u64 = 4096;
@@ -107,7 +107,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(512))]
+        #![proptest_config(crate::util::testing::seeded(512))]
 
         #[test]
         fn no_message_over_the_limits_passes(

@@ -14,15 +14,16 @@ use std::{cell::RefCell, collections::HashSet, net::IpAddr, rc::Rc, sync::Arc};
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet};
 use tracing::warn;
 
-use self::{frames::Violation, registration::Invalid};
-use crate::{config::Config, fleet::Fleet, listen, networks, telemetry::series};
+use self::frames::Violation;
+pub(crate) use self::registration::Invalid;
+use crate::{config::Config, fleet::Fleet, listen, net::networks, observe::series};
 
 /// How many refusals are remembered, so that each is logged once. Past this, new ones are only
 /// counted.
 const MAX_REMEMBERED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
-enum Refusal {
+enum RegistrationRefusal {
     #[error("the address is outside --discovery-allow: add its network there if it is a worker")]
     NotAllowed,
     #[error("too many registration connections are open (twice --max-workers)")]
@@ -35,7 +36,7 @@ enum Refusal {
     Invalid(Invalid),
 }
 
-impl Refusal {
+impl RegistrationRefusal {
     fn label(self) -> &'static str {
         match self {
             Self::NotAllowed => "not_allowed",
@@ -50,7 +51,7 @@ impl Refusal {
 struct Registrar {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
-    logged: RefCell<HashSet<(IpAddr, Refusal)>>,
+    logged: RefCell<HashSet<(IpAddr, RegistrationRefusal)>>,
 }
 
 /// Accepts registrations until the future is dropped, which also closes the workers' connections.
@@ -68,11 +69,11 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
         let peer = peer.ip().to_canonical();
         if !networks::contain(&registrar.config.workers.discovery_allow, peer) {
             registrar.fleet.note_refused_registration(peer);
-            registrar.refuse(peer, Refusal::NotAllowed);
+            registrar.refuse(peer, RegistrationRefusal::NotAllowed);
             continue;
         }
         let Ok(permit) = permits.clone().try_acquire_owned() else {
-            registrar.refuse(peer, Refusal::TooManyConnections);
+            registrar.refuse(peer, RegistrationRefusal::TooManyConnections);
             continue;
         };
         let registrar = registrar.clone();
@@ -83,7 +84,7 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
                     Err(refusal) => registrar.refuse(peer, refusal),
                 });
             if let Err(violation) = received.await {
-                registrar.refuse(peer, Refusal::Protocol(violation));
+                registrar.refuse(peer, RegistrationRefusal::Protocol(violation));
             }
             drop(permit);
         });
@@ -91,18 +92,19 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
 }
 
 impl Registrar {
-    fn register(&self, payload: &[u8]) -> Result<(), Refusal> {
+    fn register(&self, payload: &[u8]) -> Result<(), RegistrationRefusal> {
         let flags = &self.config.workers;
         let parsed = registration::parse(payload, flags, self.config.access.worker_tls)
-            .map_err(Refusal::Invalid)?;
-        let servers = nodes::api_servers(parsed.spec, flags).map_err(Refusal::Invalid)?;
+            .map_err(RegistrationRefusal::Invalid)?;
+        let servers =
+            nodes::api_servers(parsed.spec, flags).map_err(RegistrationRefusal::Invalid)?;
         servers
             .into_iter()
             .try_for_each(|spec| self.fleet.register(spec, parsed.lifetime))
-            .map_err(|_| Refusal::TooManyWorkers)
+            .map_err(|_| RegistrationRefusal::TooManyWorkers)
     }
 
-    fn refuse(&self, peer: IpAddr, refusal: Refusal) {
+    fn refuse(&self, peer: IpAddr, refusal: RegistrationRefusal) {
         metrics::counter!(series::REGISTRATIONS_REJECTED, "reason" => refusal.label()).increment(1);
         let mut logged = self.logged.borrow_mut();
         if logged.len() < MAX_REMEMBERED && logged.insert((peer, refusal)) {

@@ -6,8 +6,8 @@
 use super::registration::Invalid;
 use crate::{
     config::{Nodes, Workers},
-    endpoint::Endpoint,
-    fleet::{MoriioSpec, Span, WorkerSpec},
+    fleet::{MoriioSpec, NodeSpan, WorkerSpec},
+    net::Endpoint,
 };
 
 /// Returns one spec for each of the instance's API servers.
@@ -41,7 +41,7 @@ pub(super) fn api_servers(
         });
     }
     if ranks_per_node < moriio.dp_size {
-        moriio.span = Some(Span {
+        moriio.span = Some(NodeSpan {
             ranks_per_node,
             hosts: nodes.iter().map(|(host, _)| host.clone()).collect(),
         });

@@ -8,8 +8,8 @@ use serde::Deserialize;
 
 use crate::{
     config::{Workers, parallel_size},
-    endpoint::{Endpoint, Host, parse_port},
-    fleet::{Mode, MoriioSpec, WorkerSpec},
+    fleet::{MoriioMode, MoriioSpec, WorkerSpec},
+    net::{Endpoint, Host, parse_port},
     role::Role,
 };
 
@@ -133,8 +133,8 @@ fn moriio(payload: Payload, old_form_host: Option<&Host>) -> Result<MoriioSpec, 
         "transfer_mode",
         payload.transfer_mode,
         |text| match &*text {
-            "READ" => Ok(Mode::Read),
-            "WRITE" => Ok(Mode::Write),
+            "READ" => Ok(MoriioMode::Read),
+            "WRITE" => Ok(MoriioMode::Write),
             _ => Err("is neither READ nor WRITE"),
         },
     )?;
@@ -190,7 +190,7 @@ fn zmq_address(text: String) -> Result<(Host, u16, u16), &'static str> {
 pub(crate) fn check_is_harmless(payload: &[u8]) {
     use std::sync::LazyLock;
 
-    use crate::config::Config;
+    use crate::config::command_line::Config;
 
     static CONFIGS: LazyLock<[Config; 2]> =
         LazyLock::new(|| ["", "--kv-connector nixl"].map(Config::for_test));
@@ -224,7 +224,11 @@ mod tests {
     use super::*;
 
     fn parse(payload: &[u8]) -> Result<Registration, Invalid> {
-        super::parse(payload, &crate::config::Config::for_test("").workers, false)
+        super::parse(
+            payload,
+            &crate::config::command_line::Config::for_test("").workers,
+            false,
+        )
     }
 
     fn today_with(key: &str, value: Value) -> Vec<u8> {
@@ -293,7 +297,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(1024))]
+        #![proptest_config(crate::util::testing::seeded(1024))]
 
         #[test]
         fn no_host_text_or_damaged_byte_gets_into_an_id(

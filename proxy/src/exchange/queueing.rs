@@ -1,21 +1,21 @@
 //! Has a request wait in the queue, for `--max-prefill-backlog-tokens`.
 
-use super::{context::ShardContext, record::RequestRecord};
 use crate::{
     error::Error,
-    planner::{History, PlanRequest, Suited},
-    queue::Ticket,
-    telemetry::Awaiting,
+    observe::Awaiting,
+    request::{RequestRecord, ShardContext},
+    routing::planner::{History, PlanRequest, Suited},
+    scheduler::Place,
 };
 
 /// Returns once a slot has room for the request. If it had to wait, it must be placed before the
 /// ticket is dropped.
-pub(super) async fn wait_for_room(
+pub(crate) async fn wait_for_room(
     context: &ShardContext,
     record: &RequestRecord,
     wanted: &PlanRequest<'_>,
     history: &mut History,
-) -> Result<Option<Box<Ticket>>, Error> {
+) -> Result<Option<Box<Place>>, Error> {
     let ShardContext { fleet, shared, .. } = context;
     let limit = context.config.routing.max_prefill_backlog_tokens;
     let suited = Suited::of(&shared.planner, wanted, &fleet.snapshot());

@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Fleet, WorkerSpec};
-use crate::{config::Config, endpoint::Endpoint, role::Role};
+use crate::{
+    config::command_line::Config,
+    fleet::{registry::table::Fleet, worker::spec::WorkerSpec},
+    net::endpoint::Endpoint,
+    role::Role,
+};
 
 impl Fleet {
     /// Healthy workers that serve whole requests.

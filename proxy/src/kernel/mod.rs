@@ -33,7 +33,7 @@ use self::{
 };
 use crate::{
     config::{Config, EbpfMode},
-    telemetry::series,
+    observe::series,
 };
 
 /// Everything is detached when this is dropped or the process ends, however it ends.

@@ -10,7 +10,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 
-use crate::supervisor;
+use crate::util::supervisor;
 
 // The names by which metrics and messages refer to the programs.
 pub(super) const PINNING: &str = "sk_reuseport";

@@ -18,7 +18,7 @@ use aya::{
 use tracing::Level;
 
 use super::object::{PER_SHARD_MAPS, program, take_map};
-use crate::mutex::lock;
+use crate::util::lock;
 
 pub(crate) struct Pinning {
     pinned: Array<MapData, u64>,

@@ -26,7 +26,7 @@ use super::{
     object::{program, take_map},
     syscalls,
 };
-use crate::mutex::lock;
+use crate::util::lock;
 
 pub(crate) struct Traffic {
     filter: ProgramFd,

@@ -10,8 +10,8 @@ use hyper::{
 use crate::{
     config::{Config, Key, Keys},
     error::Error,
-    networks,
-    tenants::{Directory, Tenant},
+    net::networks,
+    scheduler::{Directory, Tenant},
 };
 
 /// Where Anthropic's clients put their key.

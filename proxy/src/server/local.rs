@@ -8,14 +8,12 @@ use hyper::{Response, StatusCode, http::request::Parts};
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::{
-    auth::AccessLevel, probes, routes::Local, shard::Shard, state::Server, worker_edits,
-    worker_views,
-};
+use super::{auth::AccessLevel, probes, routes::Local, shard::Shard, state::Server};
 use crate::{
     error::Error,
-    exchange::{Upload, check_is_uncompressed},
+    request::{Upload, check_is_uncompressed},
     respond,
+    server::admin::{worker_edits, worker_lists},
 };
 
 /// `variable` is the part of the path that the client chose, such as a worker's URL.
@@ -35,9 +33,9 @@ pub(super) async fn answer(
             Ok(probes::answer(shard, probe, trusted.is_ok()).await)
         }
         // A large fleet's list takes long enough to hold up the shard's streams.
-        Local::View(view) => {
+        Local::View(listing) => {
             let (server, url) = (server.clone(), variable.to_owned());
-            let shown = spawn_blocking(move || worker_views::show(&server, view, &url)).await;
+            let shown = spawn_blocking(move || worker_lists::show(&server, listing, &url)).await;
             shown.map_err(|_| Error::Unavailable("the list could not be made".into()))
         }
         Local::Edit(edit) => {

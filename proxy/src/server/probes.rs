@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{routes::Probe, shard::Shard, state::Server};
 use crate::{
-    fleet::{EligibleSlots, stale_pairs},
+    fleet::{EligibleSlots, pairing::stale_pairs},
     respond,
     role::Role,
 };
@@ -19,9 +19,7 @@ pub(super) async fn answer(shard: &Shard, probe: Probe, names_workers: bool) -> 
     let snapshot = server.fleet.snapshot().clone();
     let discovers = server.config.workers.vllm_discovery_address.is_some();
     match (probe, server.unready_reason()) {
-        (Probe::Health, None)
-            if !discovers && snapshot.members().iter().all(|member| member.serving) =>
-        {
+        (Probe::Health, None) if !discovers && snapshot.views().iter().all(|view| view.serving) => {
             respond::text(StatusCode::OK, "All servers healthy")
         }
         (Probe::Liveness, _) | (Probe::Health, None) => respond::text(StatusCode::OK, "OK"),
@@ -55,10 +53,10 @@ fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) ->
             json!({"status": "ready", "prefill": counts(Role::Prefill), "decode": counts(Role::Decode)})
         }
         false => {
-            json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.members.len()})
+            json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.views.len()})
         }
     };
-    let has_stale_pair = fleet.members.iter().any(|member| member.stale_peers > 0);
+    let has_stale_pair = fleet.views.iter().any(|view| view.stale_peers > 0);
     let refused = server.fleet.refused_registration();
     let warnings = [
         has_stale_pair.then_some(stale_pairs::PROBLEM),

@@ -7,10 +7,10 @@ use super::{auth::AccessLevel, passed};
 use crate::{
     body::Api,
     error::Error,
-    exchange::{Effect, Forward},
+    request::{Effect, Forward},
 };
 
-pub(super) struct Route {
+pub(crate) struct Route {
     /// The path, with `{id}` or `{url}` for the part that a client chooses. It labels metrics.
     pub name: &'static str,
     method: &'static str,
@@ -28,8 +28,8 @@ pub(super) enum Handler {
 #[derive(Clone, Copy)]
 pub(super) enum Local {
     Probe(Probe),
-    View(View),
-    Edit(Edit),
+    View(Listing),
+    Edit(AdminRoute),
     FinishSession,
     /// Answers 501 with this reason.
     Unsupported(&'static str),
@@ -44,7 +44,7 @@ pub(super) enum Probe {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum View {
+pub(super) enum Listing {
     All,
     One,
     Urls,
@@ -53,7 +53,7 @@ pub(super) enum View {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Edit {
+pub(super) enum AdminRoute {
     Add,
     AddByQuery,
     Remove,
@@ -89,11 +89,11 @@ const fn probe(probe: Probe) -> Handler {
     Handler::Local(Local::Probe(probe))
 }
 
-const fn view(view: View) -> Handler {
+const fn view(view: Listing) -> Handler {
     Handler::Local(Local::View(view))
 }
 
-const fn edit(edit: Edit) -> Handler {
+const fn edit(edit: AdminRoute) -> Handler {
     Handler::Local(Local::Edit(edit))
 }
 
@@ -180,23 +180,23 @@ static ROUTES: &[Route] = &[
     post("/finish_session", Handler::Local(Local::FinishSession)),
     get("/v1/responses/{id}", STORED),
     post("/v1/responses/{id}/cancel", STORED),
-    get("/workers", view(View::All)),
-    get("/workers/{url}", view(View::One)),
-    get("/list_workers", view(View::Urls)),
-    get("/get_loads", view(View::Loads)),
-    post("/workers", edit(Edit::Add)),
-    post("/add_worker", edit(Edit::AddByQuery)),
-    post("/remove_worker", edit(Edit::RemoveByQuery)),
-    post("/workers/{url}/drain", edit(Edit::Drain)),
-    post("/workers/{url}/undrain", edit(Edit::Undrain)),
-    route("DELETE", "/workers/{url}", edit(Edit::Remove)),
-    route("PATCH", "/workers/{url}", edit(Edit::Change)),
-    get("/groups", view(View::Groups)),
-    route("PUT", "/groups", edit(Edit::WeighGroups)),
+    get("/workers", view(Listing::All)),
+    get("/workers/{url}", view(Listing::One)),
+    get("/list_workers", view(Listing::Urls)),
+    get("/get_loads", view(Listing::Loads)),
+    post("/workers", edit(AdminRoute::Add)),
+    post("/add_worker", edit(AdminRoute::AddByQuery)),
+    post("/remove_worker", edit(AdminRoute::RemoveByQuery)),
+    post("/workers/{url}/drain", edit(AdminRoute::Drain)),
+    post("/workers/{url}/undrain", edit(AdminRoute::Undrain)),
+    route("DELETE", "/workers/{url}", edit(AdminRoute::Remove)),
+    route("PATCH", "/workers/{url}", edit(AdminRoute::Change)),
+    get("/groups", view(Listing::Groups)),
+    route("PUT", "/groups", edit(AdminRoute::WeighGroups)),
 ];
 
 /// Stands for every path that `--pass-route` covers, so that no client's text becomes a label.
-pub(super) static PASSED: Route = Route {
+pub(crate) static PASSED: Route = Route {
     name: "passed",
     method: "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS",
     handler: Handler::Forward(Forward::Passed),

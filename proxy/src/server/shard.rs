@@ -7,12 +7,12 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::state::Server;
 use crate::{
-    exchange::ShardContext,
     kernel::ShardLoad,
-    telemetry::{ShardMetrics, SharedMetrics},
+    observe::{ShardMetrics, SharedMetrics},
+    request::ShardContext,
 };
 
-pub(super) struct Shard {
+pub(crate) struct Shard {
     pub server: Arc<Server>,
     pub context: Rc<ShardContext>,
     /// The count of connections by which the kernel chooses a shard, if eBPF is on.

@@ -23,18 +23,19 @@ use super::{
 use crate::{
     config::Config,
     error::Error,
-    exchange,
     fleet::Fleet,
+    generation::export_cleanup_zeros,
+    observe::Tracer,
+    request,
+    scheduler::{Tenant, Tenants},
     sidecar::Sidecar,
-    telemetry::span::Tracer,
-    tenants::{Tenant, Tenants},
     upstream::Upstream,
 };
 
 pub(crate) struct Server {
     pub config: Arc<Config>,
     pub fleet: Arc<Fleet>,
-    pub exchanges: Arc<exchange::Shared>,
+    pub exchanges: Arc<request::Shared>,
     pub credentials: Credentials,
     pub(super) sidecar: Option<Arc<Sidecar>>,
     terminating: AtomicBool,
@@ -54,9 +55,9 @@ impl Server {
         tracer: Option<Tracer>,
         sidecar: Option<Arc<Sidecar>>,
     ) -> Self {
-        exchange::export_cleanup_zeros();
+        export_cleanup_zeros();
         Self {
-            exchanges: Arc::new(exchange::Shared::new(&config, tenants, tracer)),
+            exchanges: Arc::new(request::Shared::new(&config, tenants, tracer)),
             config,
             fleet,
             credentials,
@@ -139,7 +140,7 @@ impl Server {
         self.terminating.load(Relaxed) || self.replaced_at().is_some()
     }
 
-    pub(super) fn check_is_serving(&self) -> Result<(), Error> {
+    pub fn check_is_serving(&self) -> Result<(), Error> {
         match self.is_terminating() {
             true => Err(Error::Unavailable("the proxy is shutting down".into())),
             false => Ok(()),

@@ -10,11 +10,12 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{connection, shard::Shard, state::Server};
+use super::{shard::Shard, state::Server};
 use crate::{
     kernel::{self, Pinning, ShardLoad},
-    runtime, supervisor,
-    telemetry::SharedMetrics,
+    observe::SharedMetrics,
+    server::http::connection,
+    util::{runtime, supervisor},
 };
 
 /// A listener to accept from until told to stop.

@@ -13,16 +13,15 @@ use tracing::{info, warn};
 use super::{
     headers::{GatewayHeaders, no_such_rank},
     nodes::Nodes,
+    plan::GatewayChoice,
     pool::PoolPods,
     specs::Specs,
 };
 use crate::{
-    config::{Config, sidecar::SidecarSettings},
-    endpoint::{Endpoint, Host, check_worker_ip},
+    config::{Config, SidecarSettings},
     error::Error,
-    fleet::{Fleet, Member, Origin},
-    networks,
-    planner::GatewayChoice,
+    fleet::{Fleet, Origin, WorkerView},
+    net::{Endpoint, Host, check_worker_ip, networks},
     role::Role,
 };
 
@@ -111,18 +110,18 @@ impl Sidecar {
             None => None,
         };
         let port = self.flags().first_decode_port + index;
-        let is_chosen = |member: &&Arc<Member>| {
-            let spec = &member.worker.spec;
+        let is_chosen = |view: &&Arc<WorkerView>| {
+            let spec = &view.worker.spec;
             spec.role == Role::Decode && spec.endpoint.port == port
         };
         let decode = self
             .fleet
             .snapshot()
-            .members()
+            .views()
             .iter()
             .find(is_chosen)
             .cloned();
-        let decode = decode.ok_or_else(crate::planner::no_workers)?;
+        let decode = decode.ok_or_else(crate::routing::planner::no_workers)?;
         Ok(GatewayChoice { prefill, decode })
     }
 
@@ -144,7 +143,7 @@ impl Sidecar {
         }
     }
 
-    async fn prefill_at(&self, address: &str) -> Result<Arc<Member>, Error> {
+    async fn prefill_at(&self, address: &str) -> Result<Arc<WorkerView>, Error> {
         let tls = self.flags().tls_roles.contains(&Role::Prefill);
         let parsed = Endpoint::parse(address, tls);
         if let Some(pool) = &self.pool {

@@ -5,7 +5,7 @@ use hyper::{
     header::{HeaderName, HeaderValue},
 };
 
-use crate::{endpoint::Endpoint, error::Error};
+use crate::{error::Error, net::Endpoint};
 
 /// The older name comes first and wins, because an older gateway lets clients set the newer.
 const PREFILL: [HeaderName; 2] = [

@@ -4,9 +4,13 @@
 //! From there on, the request takes the same exchange as any other.
 
 mod choice;
+pub(crate) mod flags;
 mod headers;
+mod named;
 mod nodes;
+mod plan;
 mod pool;
+mod routes;
 mod specs;
 
-pub(crate) use self::{choice::Sidecar, headers::GatewayHeaders, pool::PoolPods};
+pub(crate) use self::{choice::Sidecar, plan::GatewayChoice, pool::PoolPods, routes::respond};

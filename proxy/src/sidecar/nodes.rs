@@ -8,8 +8,8 @@ use futures_util::future::try_join_all;
 use tokio::{net::lookup_host, time::timeout};
 
 use crate::{
-    config::sidecar::WriteSettings,
-    endpoint::{Host, check_worker_ip},
+    config::WriteSettings,
+    net::{Host, check_worker_ip},
 };
 
 /// IPv4 addresses, as MoRI-IO takes no others.

@@ -4,7 +4,7 @@ use std::{collections::HashSet, time::Duration};
 
 use tokio::{sync::watch, time::timeout};
 
-use crate::{endpoint::Host, error::Error};
+use crate::{error::Error, net::Host};
 
 /// How long a request waits for the first listing.
 const LISTING_WAIT: Duration = Duration::from_secs(5);

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use super::nodes::Nodes;
 use crate::{
-    config::sidecar::{Instance, SidecarSettings, WriteSettings},
-    endpoint::{Endpoint, Host},
-    fleet::{Mode, MoriioSpec, Span, WorkerSpec},
+    config::{Instance, SidecarSettings, WriteSettings},
+    fleet::{MoriioMode, MoriioSpec, NodeSpan, WorkerSpec},
+    net::{Endpoint, Host},
     role::Role,
 };
 
@@ -81,14 +81,14 @@ fn with_instance(
 ) -> WorkerSpec {
     let node = nodes.iter().position(|node| node == host).unwrap_or(0) as u16;
     let moriio = MoriioSpec {
-        mode: Mode::Write,
+        mode: MoriioMode::Write,
         host: nodes.first().unwrap_or(host).clone(),
         handshake_port: instance.handshake_port,
         notify_port: instance.notify_port,
         tp_size: flags.tp_size,
         dp_size: flags.dp_size,
         first_rank: node * flags.ranks_per_node + rank.unwrap_or(0),
-        span: (!nodes.is_empty()).then(|| Span {
+        span: (!nodes.is_empty()).then(|| NodeSpan {
             ranks_per_node: flags.ranks_per_node,
             hosts: nodes.to_vec(),
         }),

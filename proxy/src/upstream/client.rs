@@ -15,15 +15,16 @@ use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::either::Either;
 
-use super::{
-    connection::HttpConnection, dial, early::EarlyConnection, http1::Request, pool::Pool,
-    reply::Connection, tls::Tls,
-};
+use super::{connection::HttpConnection, pool::IdleConnections, reply::Connection};
 use crate::{
     body::Chunks,
     config::{HealthChecks, Key},
     error::{Deadline, Fault, LegError},
     fleet::Worker,
+    upstream::{
+        connect::{EarlyConnection, Tls, dial},
+        http1::WireRequest,
+    },
 };
 
 /// The longest answer to one of the proxy's own requests. `/metrics` has about 60 KiB for each rank.
@@ -32,7 +33,7 @@ const MAX_ANSWER: usize = 8 << 20;
 const PROBE: HeaderName = HeaderName::from_static("x-pdproxy-probe");
 
 pub(crate) struct Upstream {
-    pool: Rc<Pool>,
+    pool: Rc<IdleConnections>,
     credentials: Arc<ArcSwap<WorkerCredentials>>,
 }
 
@@ -106,11 +107,11 @@ impl Upstream {
         body: Chunks,
         own: [(HeaderName, Option<&HeaderValue>); N],
         passed: &HeaderMap,
-    ) -> Request {
+    ) -> WireRequest {
         let target = worker.spec.endpoint.target(target.clone());
         let credentials = self.credentials.load();
         let key = credentials.api_key.as_ref().map(Key::authorization);
-        let mut request = Request::new(method, &target, body);
+        let mut request = WireRequest::new(method, &target, body);
         request.add_header(&HOST, &worker.host_header);
         request.add_headers(own.iter().chain([&(AUTHORIZATION, key)]), passed);
         request
@@ -123,8 +124,8 @@ impl Upstream {
         target: &PathAndQuery,
         body: Chunks,
         headers: &HeaderMap,
-    ) -> Request {
-        let mut request = Request::new(method, target, body);
+    ) -> WireRequest {
+        let mut request = WireRequest::new(method, target, body);
         let host = (!headers.contains_key(HOST)).then_some(&worker.host_header);
         request.add_headers([(HOST, host)].iter(), headers);
         request
@@ -289,7 +290,7 @@ impl Upstream {
         let (stream, _) = dial::tcp(&spec.endpoint.host, port, spec.must_be_private, None).await?;
         let http = HttpConnection::over(Either::Left(stream), worker, None);
         let target = PathAndQuery::from_static("/query");
-        let mut request = Request::new(&Method::GET, &target, Chunks::default());
+        let mut request = WireRequest::new(&Method::GET, &target, Chunks::default());
         request.add_header(&HOST, &worker.host_header);
         // The connection gets a pool of its own, so that no leg is ever sent to this port.
         let mut response = Connection::new(http, Rc::default())

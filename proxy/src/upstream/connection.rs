@@ -20,17 +20,15 @@ use tokio::{net::TcpStream, task::unconstrained};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::{
-    http1::{BodyDecoder, HeadParser, Request, Status},
-    outgoing::Outgoing,
-    read_buffer,
-    silence::SilenceTimer,
-    user_timeout::UserTimeout,
-};
+use super::{outgoing::Outgoing, read_buffer, silence::SilenceTimer};
 use crate::{
     error::{Fault, LegError},
     fleet::Worker,
     kernel::CountedSocket,
+    upstream::{
+        connect::UserTimeout,
+        http1::{BodyDecoder, BodyProgress, HeadParser, WireRequest},
+    },
 };
 
 /// If a pooled connection closes this soon after a request was sent, the worker had most likely
@@ -40,7 +38,7 @@ const NOT_HTTP: Fault = Fault::Unusable("something that is not HTTP");
 
 type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
-pub(super) struct HttpConnection {
+pub(crate) struct HttpConnection {
     pub worker: Arc<Worker>,
     stream: Stream,
     /// `None` once the request has been written, which frees its body.
@@ -77,7 +75,7 @@ impl HttpConnection {
 
     /// Sends a request and waits for the head of its response, which may come before the request
     /// has been written.
-    pub async fn send(&mut self, request: Request) -> Result<Response<()>, LegError> {
+    pub async fn send(&mut self, request: WireRequest) -> Result<Response<()>, LegError> {
         // Only a connection that has had an answer has a decoder.
         let (sent, was_pooled) = (Instant::now(), self.decoder.take().is_some());
         let mut parser = HeadParser::new(request.is_head_method);
@@ -118,15 +116,15 @@ impl HttpConnection {
         }
         loop {
             match self.body_status() {
-                Status::Unfinished => {}
-                Status::Ended | Status::EndedLast => return Poll::Ready(None),
-                Status::BadChunk => Err(NOT_HTTP.caused_by(anyhow!("a chunk is malformed")))?,
+                BodyProgress::Unfinished => {}
+                BodyProgress::Ended | BodyProgress::EndedLast => return Poll::Ready(None),
+                BodyProgress::BadChunk => Err(NOT_HTTP.caused_by(anyhow!("a chunk is malformed")))?,
             }
             let mut input = ready!(self.poll_input(cx))?;
             let decoder = self.decoder.as_mut().ok_or(LegError::from(Fault::Closed))?;
             if input.is_empty() {
                 decoder.close();
-                let is_cut = decoder.status() == Status::Unfinished;
+                let is_cut = decoder.status() == BodyProgress::Unfinished;
                 return Poll::Ready(is_cut.then(|| Err(Fault::Closed.into())));
             }
             decoder.decode(&mut input);
@@ -136,19 +134,24 @@ impl HttpConnection {
         }
     }
 
-    fn body_status(&self) -> Status {
-        (self.decoder.as_ref()).map_or(Status::Unfinished, BodyDecoder::status)
+    fn body_status(&self) -> BodyProgress {
+        (self.decoder.as_ref()).map_or(BodyProgress::Unfinished, BodyDecoder::status)
     }
 
     /// Whether [`Self::poll_data`] has returned all of the body.
     pub fn has_ended(&self) -> bool {
-        self.first_data.is_none() && matches!(self.body_status(), Status::Ended | Status::EndedLast)
+        self.first_data.is_none()
+            && matches!(
+                self.body_status(),
+                BodyProgress::Ended | BodyProgress::EndedLast
+            )
     }
 
     /// Whether the connection can take another request.
     pub fn is_idle(&mut self) -> bool {
-        let has_ended_in_order =
-            self.is_reusable && self.outgoing.is_none() && self.body_status() == Status::Ended;
+        let has_ended_in_order = self.is_reusable
+            && self.outgoing.is_none()
+            && self.body_status() == BodyProgress::Ended;
         has_ended_in_order && self.is_quiet()
     }
 

@@ -9,8 +9,10 @@ use std::{
 use bytes::Buf;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use super::http1::Encoded;
-use crate::runtime::{NextTurn, bytes_per_turn};
+use crate::{
+    upstream::http1::Encoded,
+    util::{NextTurn, bytes_per_turn},
+};
 
 pub(super) struct Outgoing {
     unsent: Encoded,

@@ -18,14 +18,14 @@ const MAX_IDLE_PER_WORKER: usize = 256;
 
 /// Each list runs from the longest idle to the latest.
 #[derive(Default)]
-pub(super) struct Pool(RefCell<HashMap<WorkerId, Vec<Idle>>>);
+pub(super) struct IdleConnections(RefCell<HashMap<WorkerId, Vec<Idle>>>);
 
 struct Idle {
     http: Box<HttpConnection>,
     since: Instant,
 }
 
-impl Pool {
+impl IdleConnections {
     pub fn take(&self, worker: WorkerId) -> Option<Box<HttpConnection>> {
         let mut pool = self.0.borrow_mut();
         let idle = pool.get_mut(&worker)?;

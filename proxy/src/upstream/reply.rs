@@ -12,20 +12,21 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use hyper::Response;
 
-use super::{connection::HttpConnection, http1::Request, pool::Pool};
+use super::{connection::HttpConnection, pool::IdleConnections};
 use crate::{
     error::{Fault, LegError},
-    telemetry::span::Span,
+    observe::Span,
+    upstream::http1::WireRequest,
 };
 
 /// A connection that is ready for a request.
 pub(crate) struct Connection {
     http: Box<HttpConnection>,
-    pool: Rc<Pool>,
+    pool: Rc<IdleConnections>,
 }
 
 impl Connection {
-    pub(super) fn new(http: Box<HttpConnection>, pool: Rc<Pool>) -> Self {
+    pub(super) fn new(http: Box<HttpConnection>, pool: Rc<IdleConnections>) -> Self {
         Self { http, pool }
     }
 
@@ -36,7 +37,7 @@ impl Connection {
     /// The span ends when the reply is dropped.
     pub async fn send(
         mut self,
-        request: Request,
+        request: WireRequest,
         mut span: Option<Box<Span>>,
     ) -> Result<Response<Reply>, LegError> {
         let result = self.http.send(request).await;

@@ -3,17 +3,19 @@
 use anyhow::Result;
 use tokio::{net::TcpStream, time::timeout};
 
-use super::dial::{self, CONNECT_TIMEOUT};
-use crate::{endpoint::Host, zmtp};
+use crate::{
+    net::{Host, zmtp},
+    upstream::connect::{CONNECT_TIMEOUT, dial},
+};
 
 pub(crate) async fn connect(
     host: &Host,
     port: u16,
     socket_type: &str,
-) -> Result<zmtp::Connection<TcpStream>> {
+) -> Result<zmtp::ZmtpConnection<TcpStream>> {
     let open = async {
         let (stream, _) = dial::tcp(host, port, false, None).await?;
-        zmtp::Connection::open(stream, socket_type).await
+        zmtp::ZmtpConnection::open(stream, socket_type).await
     };
     timeout(CONNECT_TIMEOUT, open).await?
 }

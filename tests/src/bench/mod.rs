@@ -1,24 +1,20 @@
 //! Benchmarks. Figures from different runs or machines do not compare; ratios within one run do.
 
 pub mod bare;
-mod canned_workers;
-mod contenders;
 pub mod cost;
 pub mod hints;
 pub mod isolation;
 pub mod kernel;
 pub mod large_fleet;
-pub mod load;
-mod paced;
+mod rig;
 pub mod routing;
 pub mod saturation;
 pub mod scaling;
-pub mod subject;
-pub mod table;
 pub mod tenants;
-mod trace;
 pub mod upgrade;
-mod workloads;
+
+use self::rig::{canned_workers, contenders, paced, trace, workloads};
+pub use self::rig::{load, subject, table};
 
 /// The least sample that this share of them do not exceed.
 fn percentile(samples: &[f64], share: f64) -> f64 {

@@ -192,7 +192,7 @@ impl Metrics {
 }
 
 fn is_declared(name: &str) -> bool {
-    const DECLARATIONS: &str = include_str!("../../../proxy/src/telemetry/series.rs");
+    const DECLARATIONS: &str = include_str!("../../../proxy/src/observe/series.rs");
     ["", "_bucket", "_count", "_sum"]
         .iter()
         .filter_map(|suffix| name.strip_suffix(suffix))

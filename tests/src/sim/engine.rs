@@ -34,7 +34,7 @@ pub(super) struct Rank {
     pub prompt_tokens: Cell<u64>,
 }
 
-pub(super) struct Engine {
+pub(crate) struct Engine {
     pub config: SimConfig,
     pub shared: Arc<Shared>,
     /// Differs after a restart, which makes old block ids useless.

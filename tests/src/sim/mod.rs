@@ -1,32 +1,15 @@
 //! A simulated vLLM worker. It pairs legs as each connector does, and records as a violation whatever would
 //! hang, kill or corrupt a real engine.
 
-pub mod cache;
+mod api;
 mod config;
-mod consumer;
 mod engine;
 mod faults;
-mod generate;
 mod heartbeat;
-mod http;
-mod kv_events;
-mod kv_format;
-mod kv_publisher;
-mod metrics;
+mod kv;
 pub mod model;
 mod observed;
-pub mod output;
-pub mod paced;
-mod peer;
-mod post;
-mod probe;
-mod producer;
-mod reply;
-pub mod request;
-mod routes;
-mod sequence;
 pub mod tokenizer;
-mod transfer;
 pub mod zmtp;
 
 use std::{
@@ -50,6 +33,14 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+use self::{
+    api::{generate, http, metrics, probe, reply, routes, sequence},
+    kv::{consumer, kv_events, kv_format, kv_publisher, peer, post, producer, transfer},
+};
+pub use self::{
+    api::{output, paced, request},
+    kv::cache,
+};
 pub use self::{
     config::{Mode, Role, SimConfig},
     faults::Fault,

@@ -6,7 +6,7 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use tempfile::TempDir;
 
-use crate::{api_server::ApiServer, support::*};
+use crate::support::{api_server::ApiServer, *};
 
 pub const PODS: &str = "/api/v1/namespaces/serving/pods";
 

@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use super::pod::*;
-use crate::{api_server::ApiServer, support::*};
+use crate::support::{api_server::ApiServer, *};
 
 async fn refusal(flags: &str) -> String {
     let mut command = sidecar();

@@ -2,9 +2,8 @@
 
 use super::pod::*;
 use crate::{
-    api_server::ApiServer,
-    pods::create_pod,
-    support::{netns::Netns, *},
+    support::{api_server::ApiServer, netns::Netns, *},
+    workers::pods::create_pod,
 };
 
 async fn status_for(pod: &Pod, named: &str) -> u16 {

@@ -3,7 +3,7 @@
 use tokio::net::TcpListener;
 
 use super::pod::*;
-use crate::{kernel::until_bytes_agree, support::*};
+use crate::{support::*, system::kernel::until_bytes_agree};
 
 #[tokio::test]
 async fn every_connector_transfers_in_every_api() {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::pod::*;
-use crate::{identity::Identity, support::*};
+use crate::{requests::identity::Identity, support::*};
 
 /// Has curl ask for a completion, and returns the version of HTTP and the status.
 async fn curl(pod: &Pod, options: &str) -> String {

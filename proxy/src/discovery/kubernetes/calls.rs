@@ -7,11 +7,10 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use super::record;
-use crate::{fleet::Fleet, telemetry::series};
+use crate::{cluster::leases::record, fleet::Fleet, observe::series};
 
 /// The time limit for any call except a watch.
-pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most events that are applied together, so that they cost one new snapshot of the fleet.
 const MAX_BATCH: usize = 1024;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -20,7 +19,7 @@ const RESET_BACKOFF_AFTER: Duration = CALL_TIMEOUT.saturating_mul(2);
 const LOG_EVERY: Duration = Duration::from_secs(30);
 
 /// The recent failures of one kind of call.
-pub(super) struct CallFailures {
+pub(crate) struct CallFailures {
     operation: &'static str,
     logged_at: Option<Instant>,
     /// The end of the last pause, and the lengths of those to come.

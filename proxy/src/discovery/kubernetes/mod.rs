@@ -4,12 +4,8 @@
 //! serving.
 
 mod calls;
-mod leases;
-mod owner;
 mod pods;
 mod pool;
-mod publish;
-mod record;
 mod stall;
 
 use std::{net::SocketAddr, sync::Arc};
@@ -18,8 +14,11 @@ use anyhow::{Context, Result};
 use kube::Client;
 use tokio_util::task::TaskTracker;
 
-use self::{owner::LeaseOwner, stall::StallDetector};
-use crate::{config::Config, fleet::Fleet, sidecar::Sidecar, supervisor};
+pub(crate) use self::{
+    calls::{CALL_TIMEOUT, CallFailures},
+    stall::StallDetector,
+};
+use crate::{cluster::leases, config::Config, fleet::Fleet, sidecar::Sidecar, util::supervisor};
 
 pub(crate) struct ApiServer {
     client: Client,
@@ -84,23 +83,5 @@ pub(crate) fn start(
             ),
         );
     }
-    if let (Some(name), Some(node)) = (&config.kubernetes.fleet, &config.kubernetes.node_name) {
-        let own = record::OwnLease::new(name, node, peer_address);
-        let owner = config.kubernetes.lease_owner.clone();
-        let owner = owner.map(|name| LeaseOwner::new(client.clone(), name));
-        supervisor::spawn_forever(
-            "the Lease writer",
-            publish::run(
-                client.clone(),
-                own.clone(),
-                owner,
-                fleet.clone(),
-                stalls.clone(),
-            ),
-        );
-        supervisor::spawn_forever(
-            "the Lease watch",
-            leases::follow(client.clone(), own, config.clone(), fleet.clone(), stalls),
-        );
-    }
+    leases::start(client, config, fleet, stalls, peer_address);
 }

@@ -13,13 +13,14 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::warn;
 
-use super::{calls::CallFailures, record::FLEET_LABEL, stall::StallDetector};
+use super::{calls::CallFailures, stall::StallDetector};
 use crate::{
+    cluster::leases::FLEET_LABEL,
     config::{Config, NamedWorker},
-    endpoint::{Endpoint, parse_port},
-    fleet::{Fleet, WorkerSpec, groups},
+    fleet::{Fleet, WorkerSpec, pairing::groups},
+    net::{Endpoint, parse_port},
+    observe::series,
     role::Role,
-    telemetry::series,
 };
 
 /// The annotation that vllm-router reads too.
@@ -28,11 +29,11 @@ const GROUP_LABEL: &str = "pdproxy/group";
 
 /// Only the fields that are needed. A whole pod takes tens of kilobytes of memory, and its parser a
 /// megabyte of code.
-pub(super) type SlimPod = Object<NotUsed, Status>;
+pub(super) type SlimPod = Object<NotUsed, PodStatus>;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Status {
+pub(super) struct PodStatus {
     pub phase: String,
     #[serde(rename = "podIP")]
     pub address: String,

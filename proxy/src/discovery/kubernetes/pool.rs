@@ -24,12 +24,12 @@ use tracing::{info, warn};
 
 use super::{
     calls::CallFailures,
-    pods::{SlimPod, Status, with_labels},
+    pods::{PodStatus, SlimPod, with_labels},
 };
 use crate::{
-    config::sidecar::{PoolGroup, PoolName},
-    endpoint::Host,
+    config::{PoolGroup, PoolName},
     fleet::Fleet,
+    net::Host,
     sidecar::PoolPods,
 };
 
@@ -38,7 +38,7 @@ const RELIST_AFTER: Duration = Duration::from_secs(300);
 /// More pods than a cluster may have nodes.
 const MAX_PODS: usize = 16_384;
 
-type Pool = Object<Value, NotUsed>;
+type PoolWatch = Object<Value, NotUsed>;
 
 #[derive(Clone, PartialEq, Eq)]
 enum Selector {
@@ -89,7 +89,7 @@ async fn follow_pool(
         PoolGroup::Experimental => ("inference.networking.x-k8s.io", "v1alpha2", "/selector"),
     };
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, "InferencePool"));
-    let pools: Api<Pool> = Api::namespaced_with(client.clone(), namespace, &kind);
+    let pools: Api<PoolWatch> = Api::namespaced_with(client.clone(), namespace, &kind);
     let wanted = watcher::Config::default().fields(&format!("metadata.name={name}"));
     let (mut events, mut failures) = (
         pin!(watcher(pools, wanted)),
@@ -168,7 +168,7 @@ async fn follow_pods(pods: &Api<SlimPod>, selector: Selector, allowed: &PoolPods
 
 /// A pod that has ended keeps its address on paper, although another pod may have it by now.
 fn hosts_of(pod: &SlimPod) -> Vec<Host> {
-    let is_live = |status: &&Status| {
+    let is_live = |status: &&PodStatus| {
         !status.address.is_empty() && !matches!(&*status.phase, "Succeeded" | "Failed")
     };
     let Some(status) = pod.status.as_ref().filter(is_live) else {

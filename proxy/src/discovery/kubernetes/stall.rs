@@ -9,7 +9,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-pub(super) struct StallDetector {
+pub(crate) struct StallDetector {
     /// When the last successful write began. Its event can arrive before its response does.
     last_write: watch::Sender<Instant>,
     stalled: Notify,

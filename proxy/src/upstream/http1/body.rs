@@ -14,7 +14,7 @@ pub(crate) struct BodyDecoder {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Status {
+pub(crate) enum BodyProgress {
     Unfinished,
     Ended,
     /// The body has ended, but the connection cannot be used again.
@@ -40,7 +40,7 @@ enum State {
     Trailer(u8),
     TrailerLf(u8),
     LastLf,
-    Nothing(Status),
+    Nothing(BodyProgress),
 }
 
 impl BodyDecoder {
@@ -63,17 +63,17 @@ impl BodyDecoder {
         }
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> BodyProgress {
         match self.state {
             State::Nothing(status) => status,
-            _ => Status::Unfinished,
+            _ => BodyProgress::Unfinished,
         }
     }
 
     /// Tells the decoder that the worker has closed the connection.
     pub fn close(&mut self) {
         if self.state == State::UntilClose {
-            self.state = State::Nothing(Status::EndedLast);
+            self.state = State::Nothing(BodyProgress::EndedLast);
         }
     }
 
@@ -85,16 +85,16 @@ impl BodyDecoder {
             let length = match self.state {
                 State::UntilClose => available,
                 State::Sized(left) | State::Chunk(left) => left.min(available as u64) as usize,
-                State::Nothing(Status::BadChunk) => break,
+                State::Nothing(BodyProgress::BadChunk) => break,
                 State::Nothing(_) => {
-                    self.state = State::Nothing(Status::EndedLast);
+                    self.state = State::Nothing(BodyProgress::EndedLast);
                     break;
                 }
                 state => {
                     self.framing_bytes += 1;
                     self.state = (state.after_framing(byte))
                         .filter(|_| self.framing_bytes <= MAX_FRAMING)
-                        .unwrap_or(State::Nothing(Status::BadChunk));
+                        .unwrap_or(State::Nothing(BodyProgress::BadChunk));
                     read += 1;
                     continue;
                 }
@@ -117,7 +117,7 @@ impl BodyDecoder {
 impl State {
     fn after_data(self, length: u64) -> Self {
         match self {
-            Self::Sized(left) if left == length => Self::Nothing(Status::Ended),
+            Self::Sized(left) if left == length => Self::Nothing(BodyProgress::Ended),
             Self::Sized(left) => Self::Sized(left - length),
             Self::Chunk(left) if left == length => Self::ChunkCr,
             Self::Chunk(left) => Self::Chunk(left - length),
@@ -142,7 +142,7 @@ impl State {
             (TrailerOrEnd(_), b'\r') => LastLf,
             (Trailer(count), b'\r') => TrailerLf(count),
             (TrailerLf(count @ ..MAX_TRAILERS), b'\n') => TrailerOrEnd(count + 1),
-            (LastLf, b'\n') => Nothing(Status::Ended),
+            (LastLf, b'\n') => Nothing(BodyProgress::Ended),
             (_, b'\n') => return None,
             (Extension(_), _) => self,
             (TrailerOrEnd(count) | Trailer(count), _) => Trailer(count),

@@ -10,9 +10,8 @@ mod request;
 #[cfg(test)]
 mod tests;
 
-pub(super) use self::{
-    body::{BodyDecoder, Status},
-    head::HeadParser,
-    request::Encoded,
+pub(crate) use self::{
+    body::{BodyDecoder, BodyProgress},
+    head::{HeadParser, says_close},
+    request::{Encoded, WireRequest},
 };
-pub(crate) use self::{head::says_close, request::Request};

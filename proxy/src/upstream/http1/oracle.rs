@@ -18,8 +18,11 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, duplex};
 
-use super::{HeadParser, Status, body::MAX_FRAMING};
-use crate::pieces::pieces;
+use super::{
+    body::{BodyProgress, MAX_FRAMING},
+    head::HeadParser,
+};
+use crate::util::pieces::pieces;
 
 /// What a client makes of all that a worker sent before it closed the connection.
 #[derive(Debug, Default, PartialEq)]
@@ -55,8 +58,8 @@ pub(super) fn read<'a>(mut pieces: impl Iterator<Item = &'a [u8]>) -> (Reading, 
     }
     head.decoder.close();
     let status = head.decoder.status();
-    reading.is_whole = matches!(status, Status::Ended | Status::EndedLast);
-    (reading, head.keeps_alive && status == Status::Ended)
+    reading.is_whole = matches!(status, BodyProgress::Ended | BodyProgress::EndedLast);
+    (reading, head.keeps_alive && status == BodyProgress::Ended)
 }
 
 /// Also returns hyper's error, if there was one.

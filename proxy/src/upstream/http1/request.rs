@@ -17,7 +17,7 @@ const USUAL_HEAD: usize = 512;
 pub(crate) type Encoded = Chain<Cursor<Vec<u8>>, Chunks>;
 
 /// A head is only ever made of hyper's checked types, so no value can add a line to it.
-pub(crate) struct Request {
+pub(crate) struct WireRequest {
     head: Vec<u8>,
     pub is_head_method: bool,
     /// Such a request gives its length even if that is 0.
@@ -25,7 +25,7 @@ pub(crate) struct Request {
     body: Chunks,
 }
 
-impl Request {
+impl WireRequest {
     pub fn new(method: &Method, target: &PathAndQuery, body: Chunks) -> Self {
         let mut head = Vec::with_capacity(USUAL_HEAD);
         for part in [method.as_str(), " ", target.as_str(), " HTTP/1.1\r\n"] {

@@ -7,10 +7,10 @@ use hyper::{
 use proptest::prelude::*;
 
 use super::{
-    HeadParser, Request, Status,
-    body::{MAX_FRAMING, MAX_TRAILERS},
-    head::MAX_HEAD,
+    body::{BodyProgress, MAX_FRAMING, MAX_TRAILERS},
+    head::{HeadParser, MAX_HEAD},
     oracle::{check_any_split, read},
+    request::WireRequest,
 };
 
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n";
@@ -26,7 +26,7 @@ fn head() -> impl Strategy<Value = String> {
 const CHUNKS: &str = "(3\r\nabc\r\n|00A\r\n0123\r\n6789\r\n|1 ;a=\"b\"\r\n\n\r\n){0,5}0(;last)?\r\n(x-sum: 1\r\n){0,2}\r\n";
 
 proptest! {
-    #![proptest_config(crate::seeded(2048))]
+    #![proptest_config(crate::util::testing::seeded(2048))]
 
     #[test]
     fn any_head_reads_as_in_hyper(
@@ -85,7 +85,7 @@ fn a_length_beside_chunks_is_dropped_and_ends_the_connection() {
 fn the_answer_to_a_head_request_has_no_body() {
     let answer = "HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n";
     let head = HeadParser::new(true).push(answer.into()).unwrap().unwrap();
-    assert_eq!(head.decoder.status(), Status::Ended);
+    assert_eq!(head.decoder.status(), BodyProgress::Ended);
     assert_eq!(head.response.headers()[CONTENT_LENGTH], "9");
 }
 
@@ -125,7 +125,7 @@ fn the_proxys_headers_replace_every_line_of_the_clients() {
         (COOKIE, value("b")),
     ];
     let target = PathAndQuery::from_static("/v1/x?y=z");
-    let mut request = Request::new(&Method::POST, &target, Bytes::from("{}").into());
+    let mut request = WireRequest::new(&Method::POST, &target, Bytes::from("{}").into());
     request.add_header(&HOST, &value("worker"));
     request.add_headers(
         [(AUTHORIZATION, Some(&value("own"))), (COOKIE, None)].iter(),

@@ -1,0 +1,192 @@
+//! Lists the JSON members that the proxy reads or changes, and records where they lie in a body.
+
+use std::{borrow::Cow, ops::Range};
+
+/// Returns the text of a JSON string, or `None` for any other value and for one of more than `limit`
+/// bytes. The limit keeps a client from having a huge string copied.
+#[inline]
+pub(crate) fn unquote(value: &[u8], limit: usize) -> Option<Cow<'_, [u8]>> {
+    match value {
+        _ if value.len() > limit => None,
+        [b'"', plain @ .., b'"'] if !plain.contains(&b'\\') => Some(plain.into()),
+        _ => Some(
+            serde_json::from_slice::<String>(value)
+                .ok()?
+                .into_bytes()
+                .into(),
+        ),
+    }
+}
+
+macro_rules! keys {
+    ($($variant:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Key {
+            $($variant,)*
+        }
+
+        impl Key {
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            fn named(name: &[u8]) -> Option<Self> {
+                $(if name == $name.as_bytes() {
+                    return Some(Self::$variant);
+                })*
+                None
+            }
+        }
+    };
+}
+
+keys! {
+    Background = "background",
+    BadWords = "bad_words",
+    BestOf = "best_of",
+    CacheSalt = "cache_salt",
+    ChatTemplate = "chat_template",
+    EcTransferParams = "ec_transfer_params",
+    Echo = "echo",
+    ExtraArgs = "extra_args",
+    FrequencyPenalty = "frequency_penalty",
+    IgnoreEos = "ignore_eos",
+    IncludeReasoning = "include_reasoning",
+    IncludeStopStrInOutput = "include_stop_str_in_output",
+    Input = "input",
+    Instructions = "instructions",
+    KvCacheReportMode = "kv_cache_report_mode",
+    KvTransferParams = "kv_transfer_params",
+    Logprobs = "logprobs",
+    MaxCompletionTokens = "max_completion_tokens",
+    MaxOutputTokens = "max_output_tokens",
+    MaxTokens = "max_tokens",
+    Messages = "messages",
+    MinTokens = "min_tokens",
+    MmPayload = "mm_payload",
+    Model = "model",
+    N = "n",
+    PresencePenalty = "presence_penalty",
+    PreviousResponseId = "previous_response_id",
+    Priority = "priority",
+    Prompt = "prompt",
+    PromptCache = "prompt_cache_key",
+    PromptEmbeds = "prompt_embeds",
+    PromptLogprobs = "prompt_logprobs",
+    RepetitionDetection = "repetition_detection",
+    RequestId = "request_id",
+    ResponseFormat = "response_format",
+    ReturnPromptText = "return_prompt_text",
+    ReturnTokenIds = "return_token_ids",
+    ReturnTokenOffsets = "return_token_offsets",
+    ReturnWeightVersions = "return_weight_versions",
+    RoutedExpertsPromptStart = "routed_experts_prompt_start",
+    SamplingParams = "sampling_params",
+    SessionId = "session_id",
+    SessionParams = "session_params",
+    Stop = "stop",
+    StopTokenIds = "stop_token_ids",
+    Stream = "stream",
+    StreamOptions = "stream_options",
+    StructuredOutputs = "structured_outputs",
+    Suffix = "suffix",
+    System = "system",
+    Thinking = "thinking",
+    ThinkingTokenBudget = "thinking_token_budget",
+    TokenIds = "token_ids",
+    ToolChoice = "tool_choice",
+    Tools = "tools",
+    TruncatePromptTokens = "truncate_prompt_tokens",
+    Truncation = "truncation",
+    UseBeamSearch = "use_beam_search",
+    User = "user",
+    UserId = "user_id",
+    VllmXargs = "vllm_xargs",
+}
+
+impl Key {
+    /// Recognises a key, given with its quotes, however its letters are escaped.
+    pub fn parse(quoted: &[u8]) -> Option<Self> {
+        // The longest name, with every letter written as a six-byte escape.
+        const LONGEST: usize = 2 + 6 * "routed_experts_prompt_start".len();
+        Self::named(&unquote(quoted, LONGEST)?)
+    }
+
+    /// Whether vLLM hands this object's members on to the engine, transfer params included.
+    pub fn reaches_engine(self) -> bool {
+        matches!(
+            self,
+            Self::ExtraArgs | Self::SamplingParams | Self::VllmXargs
+        )
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Object {
+    /// From the opening brace to just after the closing one.
+    pub span: Range<usize>,
+    /// The members that have a [`Key`], in order and including repeats.
+    pub members: Vec<Member>,
+    /// Whether the object has no member at all, with or without a [`Key`].
+    pub is_empty: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    pub key: Key,
+    /// From just after the brace or comma before it, to the comma or brace after it.
+    pub span: Range<usize>,
+    pub value: Range<usize>,
+    /// The value's own members, if it is an object that reaches the engine.
+    pub inner: Option<Object>,
+    pub summary: Option<Summary>,
+}
+
+/// A fact about the inside of a value. The scan notes it, so that nothing reads the value again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Summary {
+    /// A prompt is a list of two or more texts or lists, rather than one text or one list of ids.
+    SeveralPrompts,
+    /// `tools` is a list, and the client runs every tool in it.
+    OnlyClientTools,
+    /// A member such as `tool_choice` is an object with a `type`, whose value lies here.
+    Type(Range<usize>),
+    /// `session_params` has a `session_id`, whose value lies here.
+    SessionId(Range<usize>),
+}
+
+impl Object {
+    /// If a member is repeated, the last one counts, as in Python.
+    pub fn last(&self, key: Key) -> Option<&Member> {
+        self.members.iter().rfind(|member| member.key == key)
+    }
+
+    /// A member's raw value, unless it is absent or null.
+    pub fn value<'a>(&self, body: &'a [u8], key: Key) -> Option<&'a [u8]> {
+        let value = &body[self.last(key)?.value.clone()];
+        (value != b"null").then_some(value)
+    }
+}
+
+/// What a body's messages and parts hold.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Contents {
+    /// Some part is not plain text.
+    pub has_media: bool,
+    /// Some part is a URL, which each worker would fetch by itself.
+    pub has_remote_media: bool,
+    /// The values by which vLLM caches media. One more than the limit stands for any more.
+    pub media_ids: Vec<Range<usize>>,
+    /// In the order of the body.
+    pub gaps: Vec<Gap>,
+}
+
+/// Bytes among the messages that are not rendered.
+#[derive(Clone, Debug)]
+pub(crate) struct Gap {
+    pub span: Range<usize>,
+    /// Only Messages drops this one.
+    pub is_billing_header: bool,
+}

@@ -1,0 +1,153 @@
+//! Keeps in touch with the other processes that have, or had, this node's ports.
+//!
+//! A process that was replaced goes on with its streams, and a worker must not be stopped under
+//! them. So each process tells its *siblings* its open legs, on a socket of its own. The takeover's
+//! connection cannot do that, because a process closes it once it is told to stop.
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    io,
+    os::{linux::net::SocketAddrExt, unix::net},
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::{
+    net::UnixListener,
+    time::{sleep, timeout},
+};
+
+use super::message::Channel;
+use crate::{
+    cluster::{settings::SettingEdit, takeover},
+    fleet::Fleet,
+    util::supervisor,
+};
+
+const ASK_EVERY: Duration = Duration::from_millis(250);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_SIBLINGS: usize = 64;
+
+/// What a process sends to whoever connects. Later releases may add fields.
+#[derive(Serialize, Deserialize)]
+struct SiblingReport {
+    /// Each is a slot's hash and the number of legs on it.
+    legs: Vec<(u64, u32)>,
+    settings: Vec<Value>,
+}
+
+pub(crate) struct Siblings {
+    /// A random number, which names this process's socket.
+    pub own_id: u64,
+    fleet: Arc<Fleet>,
+    /// The legs that each sibling last reported, by its id.
+    legs: RefCell<HashMap<u64, Vec<(u64, u32)>>>,
+}
+
+fn address(id: u64) -> io::Result<net::SocketAddr> {
+    net::SocketAddr::from_abstract_name(format!("pdproxy/process/{id:016x}"))
+}
+
+impl Siblings {
+    pub fn start(fleet: Arc<Fleet>) -> Result<Rc<Self>> {
+        let siblings = Rc::new(Self {
+            own_id: fastrand::u64(..),
+            fleet,
+            legs: RefCell::default(),
+        });
+        let listener = takeover::listen(net::UnixListener::bind_addr(&address(siblings.own_id)?)?)?;
+        supervisor::spawn_forever("the siblings' socket", siblings.clone().answer(listener));
+        Ok(siblings)
+    }
+
+    /// This process and all of its living siblings.
+    pub fn ids(&self) -> Vec<u64> {
+        self.legs
+            .borrow()
+            .keys()
+            .copied()
+            .chain([self.own_id])
+            .collect()
+    }
+
+    /// Returns once each has been asked for the first time.
+    pub async fn add(self: &Rc<Self>, ids: Vec<u64>) {
+        let is_new = |id: &u64| {
+            let mut legs = self.legs.borrow_mut();
+            let is_new = *id != self.own_id && legs.len() < MAX_SIBLINGS && !legs.contains_key(id);
+            is_new && legs.insert(*id, Vec::new()).is_none()
+        };
+        let ids: Vec<_> = ids.into_iter().filter(is_new).collect();
+        join_all(ids.iter().map(|&id| self.ask(id))).await;
+        for id in ids {
+            let siblings = self.clone();
+            supervisor::spawn("the watch of a sibling", async move {
+                while siblings.legs.borrow().contains_key(&id) {
+                    sleep(ASK_EVERY).await;
+                    siblings.ask(id).await;
+                }
+            });
+        }
+    }
+
+    /// A sibling that does not answer keeps its legs, until it has exited.
+    async fn ask(&self, id: u64) {
+        match address(id).and_then(|address| takeover::connect(&address)) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                drop(self.legs.borrow_mut().remove(&id))
+            }
+            Err(_) => return,
+            Ok(stream) => {
+                let receive = async { Channel::new(stream)?.receive::<SiblingReport>().await };
+                let Ok(Ok((report, _))) = timeout(ANSWER_TIMEOUT, receive).await else {
+                    return;
+                };
+                self.fleet
+                    .merge_edits(report.settings.iter().filter_map(SettingEdit::read));
+                self.legs.borrow_mut().insert(id, report.legs);
+            }
+        }
+        let mut totals = HashMap::<u64, u32>::new();
+        for &(slot, legs) in self.legs.borrow().values().flatten() {
+            let total = totals.entry(slot).or_default();
+            *total = total.saturating_add(legs);
+        }
+        let snapshot = self.fleet.snapshot();
+        for load in snapshot.views().iter().flat_map(|view| &view.worker.loads) {
+            load.sibling_legs
+                .store(totals.get(&load.hash).copied().unwrap_or(0), Relaxed);
+        }
+    }
+
+    async fn answer(self: Rc<Self>, listener: UnixListener) {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(ASK_EVERY).await;
+                continue;
+            };
+            let send = async { Channel::new(stream)?.send(&self.report(), &[]).await };
+            let _ = timeout(ANSWER_TIMEOUT, send).await;
+        }
+    }
+
+    fn report(&self) -> SiblingReport {
+        let snapshot = self.fleet.snapshot();
+        let loads = snapshot.views().iter().flat_map(|view| &view.worker.loads);
+        let legs = loads.map(|load| (load.hash, load.legs()));
+        SiblingReport {
+            legs: legs.filter(|&(_, legs)| legs > 0).collect(),
+            settings: self
+                .fleet
+                .edits_to_repeat()
+                .iter()
+                .map(|edit| json!(edit))
+                .collect(),
+        }
+    }
+}

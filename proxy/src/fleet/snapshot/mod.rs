@@ -1,0 +1,21 @@
+//! The immutable view of the fleet that shards read without a lock.
+
+mod contents;
+mod describe;
+mod eligible;
+mod hash_ring;
+mod pending;
+mod publisher;
+pub(crate) mod slot;
+pub(crate) mod slots_by_hash;
+pub(crate) mod view;
+
+pub(crate) use self::{
+    contents::Snapshot,
+    describe::describe_all,
+    eligible::{EligibleSlots, GroupSlots},
+    pending::PendingChanges,
+    slot::{Slot, SlotSet},
+    slots_by_hash::SlotsByHash,
+    view::{StaleMark, USUAL_HOLD, WorkerView},
+};

@@ -1,0 +1,137 @@
+//! Counts the changes to the fleet that no snapshot holds yet. The control thread waits here for
+//! work, and others wait here for the result.
+
+use std::{
+    sync::atomic::{
+        AtomicBool,
+        Ordering::{Acquire, Release},
+    },
+    time::Duration,
+};
+
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
+
+#[derive(Default)]
+pub(crate) struct PendingChanges {
+    /// Whether `urgent` is ahead of `published`. Every request reads this, so it takes no lock.
+    is_pending: AtomicBool,
+    counts: watch::Sender<Counts>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    made: u64,
+    /// What `made` was after the latest urgent change.
+    urgent: u64,
+    published: u64,
+    last_urgent_at: Option<Instant>,
+}
+
+impl PendingChanges {
+    /// Whether an urgent change is waiting.
+    pub fn is_pending(&self) -> bool {
+        self.is_pending.load(Acquire)
+    }
+
+    /// Call this after the change has been made.
+    pub fn note_change(&self) {
+        self.counts.send_modify(|counts| counts.made += 1);
+    }
+
+    /// The same for a change that requests wait for.
+    pub fn note_urgent_change(&self) {
+        self.counts.send_modify(|counts| {
+            counts.made += 1;
+            (counts.urgent, counts.last_urgent_at) = (counts.made, Some(Instant::now()));
+            self.is_pending.store(true, Release);
+        });
+    }
+
+    /// Waits for a change, and then calls `publish` once for all that have been made so far. Only
+    /// an urgent change is published before `not_before`.
+    pub async fn publish_next(&self, not_before: Instant, publish: impl FnOnce()) {
+        let mut updates = self.counts.subscribe();
+        let _ = updates
+            .wait_for(|counts| counts.made > counts.published)
+            .await;
+        if Instant::now() < not_before {
+            let urgent = updates.wait_for(|counts| counts.urgent > counts.published);
+            let _ = timeout_at(not_before, urgent).await;
+        }
+        let made = updates.borrow().made;
+        publish();
+        self.counts.send_modify(|counts| {
+            counts.published = made;
+            self.is_pending.store(counts.urgent > made, Release);
+        });
+    }
+
+    /// Waits until the urgent changes so far are published, and returns whether they are. `limit`
+    /// runs from the latest of them, so a stalled control thread does not slow every later request.
+    pub async fn until_published(&self, limit: Duration) -> bool {
+        let mut updates = self.counts.subscribe();
+        let Counts {
+            urgent,
+            last_urgent_at,
+            ..
+        } = *updates.borrow();
+        let deadline = last_urgent_at.unwrap_or_else(Instant::now) + limit;
+        let published = updates.wait_for(|counts| counts.published >= urgent);
+        timeout_at(deadline, published).await.is_ok()
+    }
+
+    pub async fn until_all_published(&self) {
+        let mut updates = self.counts.subscribe();
+        let made = updates.borrow().made;
+        let _ = updates.wait_for(|counts| counts.published >= made).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_change_made_during_a_rebuild_waits_for_the_next_but_holds_up_no_earlier_waiter() {
+        let (pending, limit) = (PendingChanges::default(), Duration::from_secs(3600));
+        pending.note_urgent_change();
+        let mut earlier = pin!(pending.until_published(limit));
+        assert_eq!(earlier.as_mut().now_or_never(), None);
+
+        pending
+            .publish_next(Instant::now(), || pending.note_urgent_change())
+            .await;
+        assert_eq!(earlier.now_or_never(), Some(true));
+        assert!(pending.is_pending());
+        assert!(!pending.until_published(Duration::ZERO).await);
+
+        pending.publish_next(Instant::now(), || {}).await;
+        assert!(!pending.is_pending());
+    }
+
+    #[tokio::test]
+    async fn only_an_urgent_change_ends_the_pause_between_rebuilds() {
+        let pending = PendingChanges::default();
+        pending.note_change();
+        assert!(!pending.is_pending());
+        let mut next =
+            pin!(pending.publish_next(Instant::now() + Duration::from_secs(3600), || {}));
+        let mut all = pin!(pending.until_all_published());
+        assert_eq!(
+            (next.as_mut().now_or_never(), all.as_mut().now_or_never()),
+            (None, None)
+        );
+        pending.note_urgent_change();
+        assert_eq!(
+            (next.now_or_never(), all.now_or_never()),
+            (Some(()), Some(()))
+        );
+    }
+}

@@ -1,0 +1,18 @@
+//! One worker: what it is, what it can do and what changes while it runs.
+
+mod capabilities;
+mod evacuation;
+mod handle;
+pub(crate) mod id;
+pub(crate) mod spec;
+pub(crate) mod state;
+
+pub(crate) use self::{
+    capabilities::{Capabilities, NEEDS_BASELINE},
+    handle::Worker,
+    id::WorkerId,
+    spec::{MoriioMode, MoriioSpec, NodeSpan, WorkerSpec},
+    state::{
+        AdminState, CacheConfig, Origin, OwnedRanks, Reporter, Silence, Trial, WarmUp, WorkerInfo,
+    },
+};

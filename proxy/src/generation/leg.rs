@@ -1,0 +1,189 @@
+//! Sends the client's request to a worker. Every leg leaves the proxy through [`LegSender::send`].
+
+use std::{
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use futures_util::{StreamExt, stream};
+use hyper::{
+    Response,
+    header::{HeaderValue, TRANSFER_ENCODING},
+};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    answer::{self, Answer},
+    failure::LegFailure,
+};
+use crate::{
+    body::{Changes, Chunks, Output},
+    config::Deadlines,
+    connector::{AttemptId, WorkerMark},
+    error::{Deadline, Error, Fault, LegError},
+    fleet::{Cost, Reservation, Slot, WorkerView},
+    observe::{Span, TRACEPARENT},
+    request::{Forward, Input, ShardContext, headers},
+    upstream::{Connection, Reply, Reuse, Upstream},
+};
+
+/// The most workers that one request is being sent to at once.
+pub(crate) const MAX_FAN_OUT: usize = 64;
+
+/// When to give up waiting, and which deadline to name then.
+#[derive(Clone, Copy)]
+pub(crate) struct TimeLimit {
+    pub at: Instant,
+    pub kind: Deadline,
+}
+
+impl TimeLimit {
+    /// The time that all of a request's attempts share.
+    pub fn until_first_output(deadlines: &Deadlines, streams: bool) -> Self {
+        let (wait, kind) = match streams {
+            true => (deadlines.first_token, Deadline::FirstToken),
+            false => (deadlines.request, Deadline::Request),
+        };
+        let at = Instant::now() + wait;
+        Self { at, kind }
+    }
+
+    pub fn fault(self) -> Fault {
+        Fault::Late(self.kind)
+    }
+}
+
+/// What all legs of one request have in common.
+#[derive(Clone, Copy)]
+pub(crate) struct LegSender<'a> {
+    pub context: &'a Rc<ShardContext>,
+    pub request: &'a Input,
+    /// The request's span, if it is traced.
+    pub parent_span: Option<&'a Span>,
+}
+
+impl<'a> LegSender<'a> {
+    pub fn new(
+        context: &'a Rc<ShardContext>,
+        request: &'a Input,
+        parent_span: Option<&'a Span>,
+    ) -> Self {
+        Self {
+            context,
+            request,
+            parent_span,
+        }
+    }
+
+    /// Unless `pins_rank`, the worker chooses a rank itself. The future borrows nothing, so a
+    /// clean-up can keep it running after the client has left.
+    pub fn send(
+        self,
+        connection: Connection,
+        slot: &Slot,
+        pins_rank: bool,
+        request_id: String,
+        body: Chunks,
+    ) -> impl Future<Output = Result<Response<Reply>, LegError>> + use<> {
+        let (worker, request) = (slot.worker(), self.request);
+        worker.legs.fetch_add(1, Relaxed);
+        let request_id = HeaderValue::try_from(request_id).expect("our ids are plain ASCII");
+        let rank = (pins_rank && slot.view.has_several_ranks()).then_some(slot.rank);
+        let rank_header = rank.map(|_| slot.rank_header().into());
+        let span = self.parent_span.map(|parent| {
+            let mut span = parent.leg(worker.spec.role.name());
+            span.text("server.address", &worker.spec.endpoint.host);
+            span.number("server.port", worker.spec.endpoint.port);
+            rank.inspect(|&rank| span.number("pdproxy.rank", rank));
+            span
+        });
+        let traceparent = span.as_ref().map(|span| span.traceparent());
+        let own = [
+            (headers::REQUEST_ID, Some(&request_id)),
+            (headers::RANK, rank_header.as_ref()),
+            (headers::SESSION, request.tag_for(slot)),
+            (TRACEPARENT, traceparent.as_ref()),
+        ];
+        let (method, target) = (&request.method, &request.target);
+        let upstream = &self.context.upstream;
+        let leg = match request.how {
+            Forward::Untouched { .. } => {
+                Upstream::request_as_given(worker, method, target, body, &request.headers)
+            }
+            _ => upstream.request(worker, method, target, body, own, &request.headers),
+        };
+        connection.send(leg, span)
+    }
+
+    /// Sends a leg that has no transfer, and waits for its first output.
+    pub async fn send_single(
+        self,
+        slot: &Slot,
+        load: Reservation,
+        pins_rank: bool,
+        id: AttemptId,
+        reuse: Reuse,
+        limit: TimeLimit,
+    ) -> Result<Answer, LegFailure> {
+        let (context, request, worker) = (self.context, self.request, slot.worker());
+        let _waiting = context
+            .metrics
+            .waiting
+            .enter_leg(worker.id.number(), request.awaiting());
+        let leg = async {
+            let connection = context.upstream.connect(worker, reuse).await?;
+            let request_id = id.to_string();
+            let body = request.leg_body(
+                Output::AsAsked,
+                &request_id,
+                WorkerMark::of(worker),
+                Changes {
+                    is_tagged: request.tag_for(slot).is_some(),
+                    cache_epoch: slot.view.cache_epoch,
+                    ..Changes::default()
+                },
+            );
+            let response = self.send(connection, slot, pins_rank, request_id, body);
+            let mut response = response.await?;
+            let is_passed_unread = match request.how {
+                Forward::Passed => {
+                    response.status().is_success()
+                        && response.headers().contains_key(TRANSFER_ENCODING)
+                }
+                Forward::Untouched { .. } => true,
+                _ => false,
+            };
+            if is_passed_unread {
+                response.extensions_mut().insert(answer::PassUnread);
+            }
+            let format = request.event_format();
+            let mut answer = answer::open(context, response, load, format, None).await?;
+            answer.body_mut().wait_for_output().await?;
+            Ok(answer)
+        };
+        let result = timeout_at(limit.at, leg).await;
+        result
+            .unwrap_or_else(|_| Err(limit.fault().into()))
+            .map_err(|error: LegError| LegFailure::new(worker, error))
+    }
+
+    /// Sends the request to each of these workers, and returns their answers in the same order. It
+    /// may change the workers, so it is never retried and never risks a stale connection.
+    pub async fn send_to_each(
+        self,
+        views: &[Arc<WorkerView>],
+        id: AttemptId,
+        limit: TimeLimit,
+    ) -> Vec<Result<Answer, Error>> {
+        let legs = stream::iter(views).map(async |view| {
+            let slot = Slot::new(view, 0);
+            let load = slot.reserve(Cost::default());
+            let answer = self.send_single(&slot, load, false, id, Reuse::Never, limit);
+            answer.await.map_err(|failure| {
+                failure.log(id, None, Some(self.request), self.context);
+                failure.to_error()
+            })
+        });
+        legs.buffered(MAX_FAN_OUT).collect().await
+    }
+}

@@ -1,0 +1,591 @@
+//! Runs the two legs of one attempt, up to decode's first output. All connectors share this flow.
+//!
+//! A [`Transfer`] records how far each leg has come. If the attempt fails or its client leaves,
+//! `cleanup.rs` reads from that which worker may still hold KV blocks.
+
+use std::{cell::Cell, future::pending, rc::Rc};
+
+use futures_util::future::OptionFuture;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::{
+    hold::{self, Hold, UnconfirmedRead},
+    leg_state::{Decode, Prefill, PrefillAnswer, PrefillEnd},
+    notify,
+};
+use crate::{
+    body::{Api, Changes, Output},
+    connector::{AttemptId, Delivery, Order, Pair, PrefillParams, WorkerMark},
+    error::{Blame, Deadline, Fault, LegError},
+    fleet::{Cost, Now, Reservation, Slot},
+    generation::{
+        answer::{self, Answer},
+        failure::LegFailure,
+        leg::{LegSender, TimeLimit},
+    },
+    observe::Awaiting,
+    request::ShardContext,
+    routing::planner::{PlannedLeg, TransferPlan},
+    stream::{Correction, HiddenAddresses, PromptCounts, chunk, events},
+    upstream::{Connection, EarlyConnection, Reuse},
+};
+
+/// Prefill's answer may list every token of the prompt.
+const MAX_PREFILL_ANSWER: usize = 32 << 20;
+
+pub(crate) struct Transfer {
+    pub context: Rc<ShardContext>,
+    pub pair: Pair,
+    pub delivery: Delivery,
+    pub order: Order,
+    pub began: Instant,
+    /// The request's deadline for its first output.
+    pub limit: TimeLimit,
+    pub prefill: Prefill,
+    pub decode: Decode,
+    /// We gave up on decode while it was still waiting. It was not the client that left.
+    pub timed_out: bool,
+    /// Prefill's counts, for the answer's `usage`. It is set when the prefill leg is sent.
+    correction: Option<Correction>,
+    /// Set when a READ that must begin within the hold is sent.
+    read: Option<UnconfirmedRead>,
+    /// The cache hits that prefill was expected to have when it was chosen.
+    predicted_hits: u64,
+    /// With [`TransferPlan::warms_decode`], the load of the request that follows the one-token leg.
+    after_warming: Option<Cost>,
+    passes_ids: bool,
+    /// Goes into the id of a response, on both legs.
+    mark: WorkerMark,
+}
+
+/// Decode's answer, or either worker's refusal. `None` means that prefill kept nothing to transfer.
+pub(crate) type Attempt = Result<Option<Answer>, LegFailure>;
+
+impl Transfer {
+    pub fn new(
+        context: Rc<ShardContext>,
+        plan: &TransferPlan,
+        id: AttemptId,
+        limit: TimeLimit,
+    ) -> Self {
+        let [prefill, decode] = [&plan.prefill, &plan.decode].map(|leg| leg.placement.slot.clone());
+        Self {
+            context,
+            delivery: plan.delivery,
+            order: plan.order,
+            began: Instant::now(),
+            limit,
+            prefill: Prefill::Unsent,
+            decode: Decode::Unsent,
+            timed_out: false,
+            correction: None,
+            read: None,
+            predicted_hits: plan.prefill.placement.predicted_hits,
+            after_warming: plan.warms_decode.then_some(plan.decode.cost),
+            passes_ids: plan.passes_ids,
+            mark: WorkerMark::of(decode.worker()),
+            pair: Pair {
+                prefill,
+                decode,
+                id,
+                release_ports: None,
+            },
+        }
+    }
+
+    /// Runs both legs, within the request's deadline.
+    pub async fn run(
+        &mut self,
+        sender: LegSender<'_>,
+        loads: [Reservation; 2],
+        reuse: Reuse,
+    ) -> Attempt {
+        let result = timeout_at(self.limit.at, self.run_legs(sender, loads, reuse)).await;
+        result.unwrap_or_else(|_| Err(self.time_out()))
+    }
+
+    /// Sends [fetchable](Self::is_fetchable) blocks to another decode slot.
+    pub async fn fetch_to(
+        &mut self,
+        sender: LegSender<'_>,
+        decode: &PlannedLeg,
+        warms_decode: bool,
+        reuse: Reuse,
+    ) -> Attempt {
+        self.after_warming = warms_decode.then_some(decode.cost);
+        self.pair.decode = decode.placement.slot.clone();
+        self.mark = WorkerMark::of(self.pair.decode.worker());
+        let (deadline, early) = (self.limit.at, EarlyConnection::Absent);
+        let result = timeout_at(deadline, self.fetch(sender, early, decode.reserve(), reuse)).await;
+        result.unwrap_or_else(|_| Err(self.time_out()))
+    }
+
+    async fn run_legs(
+        &mut self,
+        sender: LegSender<'_>,
+        [prefill_load, decode_load]: [Reservation; 2],
+        reuse: Reuse,
+    ) -> Attempt {
+        let context = self.context.clone();
+        let prefill = self.pair.prefill.worker().id.number();
+        let waiting = context
+            .metrics
+            .waiting
+            .enter_leg(prefill, Awaiting::FirstToken);
+        // A decode leg whose prefill never runs would strand blocks, so prefill is connected first.
+        let to_prefill = self.connect(&self.pair.prefill, reuse).await?;
+        match self.order {
+            Order::Serial => {
+                let decode = &self.pair.decode;
+                let mut early = match reuse {
+                    Reuse::Allowed => self.context.upstream.connect_early(decode.worker()),
+                    // On a retry this may be the last prefill allowed, so decode must be reachable.
+                    Reuse::Never => EarlyConnection::opened(self.connect(decode, reuse).await?),
+                };
+                self.send_prefill(sender, to_prefill, prefill_load);
+                let answer = tokio::select! {
+                    biased;
+                    answer = self.prefill.end() => answer,
+                    never = early.advance() => match never {},
+                };
+                if let Some(ended) = self.check_prefill(answer) {
+                    return ended;
+                }
+                drop(waiting);
+                self.fetch(sender, early, decode_load, reuse).await
+            }
+            Order::Concurrent => {
+                let to_decode = self.connect(&self.pair.decode, reuse).await?;
+                self.send_prefill(sender, to_prefill, prefill_load);
+                self.send_decode(sender, to_decode, decode_load, Output::AsAsked);
+                let wait = context
+                    .config
+                    .sidecar
+                    .as_ref()
+                    .and_then(|flags| flags.prefill_wait);
+                let too_late = OptionFuture::from(wait.map(|wait| Box::pin(sleep(wait))));
+                let answer = tokio::select! {
+                    biased;
+                    answer = self.prefill.end() => answer,
+                    answer = self.decode.end() => return self.check_decode(answer, sender.request.api()),
+                    Some(()) = too_late => Err(Fault::Late(Deadline::Prefill).into()),
+                };
+                if let Some(ended) = self.check_prefill(answer) {
+                    return ended;
+                }
+                drop(waiting);
+                self.wait_for_decode(sender).await
+            }
+        }
+    }
+
+    /// Sends the decode leg once prefill holds the blocks.
+    async fn fetch(
+        &mut self,
+        sender: LegSender<'_>,
+        early: EarlyConnection,
+        load: Reservation,
+        reuse: Reuse,
+    ) -> Attempt {
+        let decode = &self.pair.decode;
+        let to_decode = match early.finish().await {
+            Some(result) => result.map_err(|error| LegFailure::new(decode.worker(), error))?,
+            None => self.connect(decode, reuse).await?,
+        };
+        if self.is_too_late_to_read() {
+            let fault = Fault::Late(Deadline::KvHoldUnconfirmed);
+            return Err(LegFailure::new(decode.worker(), fault));
+        }
+        let Some(cost) = self.after_warming else {
+            self.send_decode(sender, to_decode, load, Output::AsAsked);
+            return self.wait_for_decode(sender).await;
+        };
+        self.send_decode(sender, to_decode, load, Output::OneToken);
+        match self.wait_for_decode(sender).await? {
+            Some(token) if token.status().is_success() => drop(token),
+            refusal => return Ok(refusal),
+        }
+        let Pair { decode, id, .. } = &self.pair;
+        let request =
+            sender.send_single(decode, decode.reserve(cost), true, *id, reuse, self.limit);
+        Box::pin(request).await.map(Some)
+    }
+
+    async fn connect(&self, slot: &Slot, reuse: Reuse) -> Result<Connection, LegFailure> {
+        let connection = self.context.upstream.connect(slot.worker(), reuse).await;
+        connection.map_err(|error| LegFailure::new(slot.worker(), error))
+    }
+
+    /// Asks prefill for one token, which makes it compute the prompt's KV and keep it.
+    pub fn send_prefill(&mut self, sender: LegSender<'_>, to: Connection, load: Reservation) {
+        let (context, pair) = (self.context.clone(), self.pair.clone());
+        let connector = context.connector();
+        let (id, params) = (connector.request_id(&pair), connector.prefill_params(&pair));
+        let returns_ids = self.passes_ids;
+        let changes = Changes {
+            returns_ids,
+            ..self.changes(sender, &pair.prefill, Some(&params))
+        };
+        let body =
+            sender
+                .request
+                .leg_body(Output::Prefill, self.id_for_body(&id), self.mark, changes);
+        let (report_counts, correction) = Correction::channel();
+        self.correction = Some(correction);
+        let (predicted_hits, hidden) = (self.predicted_hits, HiddenAddresses::in_id(&id));
+        let api = sender.request.api().unwrap_or(Api::Completions);
+        // A sidecar learns only from the answer that a transfer is a READ.
+        let may_be_read = self.delivery == Delivery::MoriioRead
+            || (self.delivery == Delivery::AfterAnswer && context.config.sidecar.is_some());
+        let response = sender.send(to, &pair.prefill, true, id, body);
+        let work_ahead = pair.prefill.load.work_left(Now::read());
+        self.prefill = Prefill::Running(Box::pin(async move {
+            let sent = Instant::now();
+            let (response, not_before) = match may_be_read {
+                true => {
+                    let answer = hold::await_answer(&context, &pair.prefill, response).await;
+                    (answer.0, Some(answer.1))
+                }
+                false => (response.await, None),
+            };
+            let mut response = response?;
+            if !response.status().is_success() {
+                let refusal =
+                    Box::pin(answer::open(&context, response, load, None, hidden)).await?;
+                return Ok(PrefillAnswer::Refused(Box::new(refusal)));
+            }
+            let body = response.body_mut().read_up_to(MAX_PREFILL_ANSWER).await?;
+            if body.len() > MAX_PREFILL_ANSWER {
+                return Err(Fault::Unusable("an answer of more than 32 MiB").into());
+            }
+            let took = sent.elapsed();
+            context.metrics.prefill_duration.record(took);
+            pair.prefill.load.record_first_output(took);
+            pair.prefill.worker().speed.record(work_ahead, took);
+            let mut params = connector.read_answer(&pair, &body)?;
+            if let Some(params) = params.as_mut().filter(|_| returns_ids) {
+                params.prompt_ids = chunk::prompt_ids_in(&body).map(Into::into);
+            }
+            let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
+            let (counts, has_hits) = PromptCounts::read(api, &body, in_params);
+            if has_hits {
+                let length = Some(counts.length).filter(|&length| length > 0);
+                context
+                    .metrics
+                    .prefill_hits(predicted_hits, counts.cached, length);
+            }
+            let _ = report_counts.send(counts);
+            Ok(params.map_or(PrefillAnswer::KeptNothing, |params| {
+                PrefillAnswer::Holding(params, not_before)
+            }))
+        }));
+    }
+
+    /// A client gets this id back in Responses, and may ask for the stored response by it.
+    fn id_for_body<'a>(&self, id: &'a str) -> &'a str {
+        let takes_plain_id = |slot: &Slot| {
+            slot.view.capabilities.takes_plain_ids && slot.worker().spec.moriio.is_some()
+        };
+        match takes_plain_id(&self.pair.prefill) && takes_plain_id(&self.pair.decode) {
+            true => AttemptId::split(id).1,
+            false => id,
+        }
+    }
+
+    /// What the leg to this slot needs in its body, given the releases of both workers.
+    fn changes<'a>(
+        &self,
+        sender: LegSender<'_>,
+        to: &Slot,
+        params: Option<&'a str>,
+    ) -> Changes<'a> {
+        let both = [&self.pair.prefill, &self.pair.decode].map(|slot| slot.view.capabilities);
+        Changes {
+            is_tagged: sender.request.tag_for(to).is_some(),
+            params,
+            nests_params: !to.view.capabilities.generate_takes_params,
+            refuses_truncation: both.iter().any(|worker| !worker.truncates_legs_alike),
+            cache_epoch: to.view.cache_epoch,
+            ..Changes::default()
+        }
+    }
+
+    /// Returns how the attempt ends, or `None` if prefill holds the blocks and decode can go on.
+    fn check_prefill(&mut self, end: Result<PrefillEnd, LegError>) -> Option<Attempt> {
+        self.note_release_ports();
+        let failed = |error| Some(Err(LegFailure::new(self.pair.prefill.worker(), error)));
+        match end {
+            Ok(PrefillEnd::Holding) => match (self.confirm_engine(), self.order) {
+                _ if self.would_end_decode() => Some(Ok(None)),
+                // The decode leg that is already out names an engine that no longer exists.
+                (false, Order::Concurrent) => failed(Fault::Restarted.into()),
+                _ => None,
+            },
+            Ok(PrefillEnd::KeptNothing) => Some(Ok(None)),
+            Ok(PrefillEnd::Refused(answer)) => Some(Ok(Some(*answer))),
+            Err(error) => failed(error),
+        }
+    }
+
+    /// Call this once prefill may have answered. A sidecar learns only then that a transfer is a READ.
+    pub fn note_release_ports(&mut self) {
+        let (connector, params) = (self.context.connector(), self.prefill.params());
+        if let Some(ports) = params.and_then(|params| connector.release_ports_in(params)) {
+            self.pair.release_ports = Some(ports);
+            if self.delivery == Delivery::AfterAnswer {
+                self.delivery = Delivery::MoriioRead;
+            }
+        }
+    }
+
+    /// Whether prefill's answer came from the engine that we knew. If not, the fleet learns the new one.
+    fn confirm_engine(&self) -> bool {
+        let (prefill, connector) = (&self.pair.prefill, self.context.connector());
+        let params = self.prefill.params();
+        let engine = params.and_then(|params| connector.engine_in(&self.pair, params));
+        if self.delivery == Delivery::Mooncake || engine.as_deref() == prefill.engine() {
+            return true;
+        }
+        self.context.fleet.learn(prefill.worker(), |info| {
+            let ranks = prefill.worker().spec.dp_size;
+            info.engines.resize(ranks.into(), None);
+            info.engines[usize::from(prefill.rank)] = engine.map(Into::into);
+        });
+        false
+    }
+
+    pub fn send_decode(
+        &mut self,
+        sender: LegSender<'_>,
+        to: Connection,
+        load: Reservation,
+        output: Output,
+    ) {
+        let (context, pair, request) = (self.context.clone(), &self.pair, sender.request);
+        context.fleet.note_transfer(pair.prefill.worker());
+        context.fleet.note_transfer(pair.decode.worker());
+        let connector = context.connector();
+        let id = connector.request_id(pair);
+        let params = connector.decode_params(pair, self.prefill.params());
+        let prompt_ids = self
+            .prefill
+            .params()
+            .and_then(|params| params.prompt_ids.as_deref());
+        let changes = Changes {
+            // A retry may have turned to an older worker.
+            prompt_ids: prompt_ids.filter(|_| pair.decode.view.capabilities.takes_prompt_ids),
+            ..self.changes(sender, &pair.decode, params.as_deref())
+        };
+        let body = request.leg_body(output, self.id_for_body(&id), self.mark, changes);
+        let hidden = HiddenAddresses::in_id(&id);
+        let response = sender.send(to, &pair.decode, true, id, body);
+        let format = request.event_format();
+        let streams = request.streams && output == Output::AsAsked;
+        // Such a stream shows at once that the engine has begun, so silence means that decode is stuck.
+        let silence = match streams && request.api() != Some(Api::Responses) {
+            true => Deadline::KvHold,
+            false => Deadline::KvHoldUnconfirmed,
+        };
+        let read = self
+            .timed_hold()
+            .map(|hold| (hold, Rc::<Cell<bool>>::default()));
+        self.read =
+            (read.clone()).map(|(hold, is_confirmed)| UnconfirmedRead { hold, is_confirmed });
+        let leg = async move {
+            let open =
+                async { answer::open(&context, response.await?, load, format, hidden).await };
+            let mut answer = match read {
+                Some((hold, is_confirmed)) => {
+                    let opened = timeout_at(hold.usable_until(), open).await;
+                    let answer = opened.map_err(|_| Fault::Late(silence))??;
+                    // After a stall of ours, an answer that is waiting may be from a late READ.
+                    if Instant::now() > hold.usable_until() {
+                        return Err(Fault::Late(Deadline::KvHoldUnconfirmed).into());
+                    }
+                    is_confirmed.set(true);
+                    answer
+                }
+                None => open.await?,
+            };
+            answer.body_mut().wait_for_output().await?;
+            Ok(answer)
+        };
+        self.decode = Decode::Running {
+            leg: Box::pin(leg),
+            sent: Instant::now(),
+        };
+    }
+
+    /// Prefill's hold, if decode must begin within it. See `hold.rs`.
+    fn timed_hold(&self) -> Option<Hold> {
+        self.hold()
+            .filter(|_| self.delivery.must_begin_within_hold(&self.pair.prefill))
+    }
+
+    /// The planner knows of this too, from a sidecar's second READ on.
+    pub fn would_end_decode(&self) -> bool {
+        let [prefill, decode] =
+            [&self.pair.prefill, &self.pair.decode].map(|slot| &slot.view.format);
+        self.delivery == Delivery::MoriioRead && !prefill.suits_read_by(decode)
+    }
+
+    pub fn is_too_late_to_read(&self) -> bool {
+        (self.timed_hold()).is_some_and(|hold| Instant::now() >= hold.usable_until())
+    }
+
+    /// Call this once the decode leg has ended without output.
+    pub async fn settle_read(&self) {
+        if let Some(read) = &self.read {
+            let was_closed_by_us = matches!(self.decode, Decode::Abandoned);
+            read.settle(&self.context, self.pair.decode.worker(), was_closed_by_us)
+                .await;
+        }
+    }
+
+    /// Call this when the attempt has an answer. Returns what is needed to correct that.
+    pub fn finish(&mut self) -> Option<Correction> {
+        let (
+            context,
+            Pair {
+                prefill, decode, ..
+            },
+        ) = (&self.context, &self.pair);
+        if matches!(self.decode, Decode::Loaded) {
+            context.fleet.note_good_transfer(prefill.worker());
+            context.fleet.note_good_transfer(decode.worker());
+        }
+        Some(self.correction.take()?.checking(context, decode.worker()))
+    }
+
+    async fn wait_for_decode(&mut self, sender: LegSender<'_>) -> Attempt {
+        let (context, pair, began) = (&self.context.clone(), &self.pair, self.began);
+        let decode = pair.decode.worker().id.number();
+        let _waiting = context
+            .metrics
+            .waiting
+            .enter_leg(decode, sender.request.awaiting());
+        let is_write = self.delivery == Delivery::MoriioWrite;
+        let fail_decode_if_prefill_dies = async {
+            if is_write {
+                notify::fail_write_if_prefill_dies(context, pair, began).await;
+            }
+            pending().await
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = self.decode.end() => answer,
+            never = fail_decode_if_prefill_dies => never,
+        };
+        // The next attempt must not find what a late READ has left in decode's cache.
+        if answer.is_err() && self.is_too_late_to_read() {
+            Box::pin(self.settle_read()).await;
+        }
+        self.check_decode(answer, sender.request.api())
+    }
+
+    fn check_decode(&mut self, answer: Result<Answer, LegError>, api: Option<Api>) -> Attempt {
+        // Mooncake would keep the blocks for eight minutes, so the clean-up must fetch them.
+        if self.delivery == Delivery::Mooncake
+            && matches!(self.decode, Decode::Refused)
+            && (answer.as_ref()).is_ok_and(|refusal| leaves_prefill_untold(api, refusal))
+        {
+            self.decode = Decode::Unsent;
+        }
+        answer.map(Some).map_err(|error| self.decode_failure(error))
+    }
+
+    fn decode_failure(&self, error: LegError) -> LegFailure {
+        let could_be_prefills = self.has_sent_decode() && error.fault.may_be_transfers();
+        let mut failure = LegFailure::new(self.pair.decode.worker(), error);
+        failure.partner = could_be_prefills.then(|| self.pair.prefill.worker().clone());
+        failure
+    }
+
+    /// The worker that the attempt is waiting for.
+    pub fn awaited(&self) -> &Slot {
+        match self.prefill {
+            Prefill::Unsent | Prefill::Running(_) => &self.pair.prefill,
+            _ => &self.pair.decode,
+        }
+    }
+
+    /// Gives up at the request's deadline, and names the worker that was being waited for.
+    fn time_out(&mut self) -> LegFailure {
+        self.timed_out = true;
+        let mut failure = match self.prefill {
+            Prefill::Unsent | Prefill::Running(_) => {
+                LegFailure::new(self.pair.prefill.worker(), self.limit.fault())
+            }
+            _ => self.decode_failure(self.limit.fault().into()),
+        };
+        if !self.has_sent_prefill() {
+            // Earlier attempts used up the time, and this one was still connecting.
+            failure.blame = Blame::Nobody;
+        }
+        failure
+    }
+
+    /// Whether no decode worker has seen prefill's blocks, and any partner could still take them.
+    pub fn is_fetchable(&self) -> bool {
+        let (connector, now) = (self.context.connector(), Instant::now());
+        let params = self.prefill.params();
+        self.unclaimed_until().is_some_and(|until| now < until)
+            && params.is_some_and(|params| connector.any_partner_can_fetch(&self.pair, params))
+    }
+
+    /// Whether prefill passes a health check now, and has not been down since the transfer began.
+    pub async fn is_prefill_alive(&self) -> bool {
+        let (context, worker) = (&self.context, self.pair.prefill.worker());
+        let checks = &context.config.health;
+        context.upstream.is_healthy(worker, checks).await && worker.last_outage() < Some(self.began)
+    }
+
+    /// If prefill holds blocks and no decode leg was sent, the last moment to send one.
+    pub fn unclaimed_until(&self) -> Option<Instant> {
+        let hold = self.hold().filter(|_| !self.has_sent_decode())?;
+        Some(hold.usable_until())
+    }
+
+    fn hold(&self) -> Option<Hold> {
+        let Prefill::Holding {
+            since, not_before, ..
+        } = self.prefill
+        else {
+            return None;
+        };
+        let is_read = self.delivery == Delivery::MoriioRead;
+        Some(Hold {
+            began: if is_read { not_before } else { since },
+            length: self.pair.prefill.view.hold,
+        })
+    }
+
+    pub fn prefilled_at(&self) -> Option<Instant> {
+        match self.prefill {
+            Prefill::Holding { since, .. } => Some(since),
+            _ => None,
+        }
+    }
+
+    pub fn has_sent_prefill(&self) -> bool {
+        !matches!(self.prefill, Prefill::Unsent)
+    }
+
+    pub fn may_have_prefilled(&self) -> bool {
+        !matches!(self.prefill, Prefill::Unsent | Prefill::Refused)
+    }
+
+    pub fn has_sent_decode(&self) -> bool {
+        !matches!(self.decode, Decode::Unsent)
+    }
+}
+
+/// vLLM releases prefill from the handlers of OpenAI's APIs, and its schemas are checked before those.
+fn leaves_prefill_untold(api: Option<Api>, refusal: &Answer) -> bool {
+    let is_of_schema = |message: Box<str>| {
+        let rest = message.trim_start_matches(|digit: char| digit.is_ascii_digit());
+        rest.starts_with(" validation error:") || rest.starts_with(" validation errors:")
+    };
+    let message = refusal.body().whole().and_then(events::error_message);
+    api == Some(Api::Generate) || message.is_some_and(is_of_schema)
+}

@@ -1,0 +1,12 @@
+//! Runs the two legs of an attempt, and frees the blocks that they leave behind.
+
+pub(crate) mod cleanup;
+mod hold;
+mod leg_state;
+mod legs;
+mod notify;
+
+pub(crate) use self::{
+    cleanup::export_cleanup_zeros,
+    legs::{Attempt, Transfer},
+};

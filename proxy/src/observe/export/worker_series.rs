@@ -1,0 +1,115 @@
+//! Renders the Prometheus series of each worker and slot.
+//!
+//! They are recorded anew for every scrape, so a worker's series disappear when the worker does.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use metrics::{Label, counter, gauge};
+use pdproxy_ebpf::Arrivals;
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use super::router_series;
+use crate::{
+    config::Config,
+    fleet::{Worker, WorkerView},
+    kernel::{WorkerCounter, XdpGuard},
+    observe::series,
+    role::Role,
+};
+
+/// Renders on a helper thread, because a thousand slots take milliseconds.
+pub(super) fn render<'a>(
+    views: impl Iterator<Item = &'a Arc<WorkerView>>,
+    guard: Option<&XdpGuard>,
+    config: Arc<Config>,
+) -> JoinHandle<String> {
+    let arrivals = |view: &WorkerView| guard?.arrivals_from(view.worker.last_address()?);
+    let views: Vec<_> = views.map(|view| (view.clone(), arrivals(view))).collect();
+    spawn_blocking(move || {
+        series::render_once(|| {
+            for (view, arrivals) in views {
+                record_worker(&view, arrivals);
+                router_series::record_worker(&view, &config);
+            }
+        })
+    })
+}
+
+fn record_worker(view: &WorkerView, arrivals: Option<Arrivals>) {
+    let worker = &view.worker;
+    let labels = [
+        Label::new("worker", worker.name.clone()),
+        Label::new("role", worker.spec.role.name()),
+    ];
+    gauge!(series::INFLIGHT, labels.iter()).set(worker.open_legs());
+    gauge!(series::WORKER_HEALTHY, labels.iter()).set(u8::from(view.serving));
+    counter!(series::WORKER_FAILURES, labels.iter()).absolute(worker.failures.load(Relaxed));
+    counter!(series::WORKER_EJECTIONS, labels.iter()).absolute(worker.ejections.load(Relaxed));
+    gauge!(series::WORKER_WARNINGS, labels.iter()).set(view.warnings.len() as f64);
+    let state = [
+        Label::new("state", view.state()),
+        Label::new("cause", worker.cause().unwrap_or("none")),
+    ];
+    gauge!(series::WORKER_STATE, [&labels[..], &state].concat()).set(1);
+    if let Some(group) = &view.group.name {
+        let group = [Label::new("group", group.clone())];
+        gauge!(series::WORKER_GROUP, [&labels[..], &group].concat()).set(1);
+    }
+    if worker.spec.moriio.is_some() {
+        gauge!(series::WORKER_STALE_PEERS, labels.iter()).set(view.stale_peers as f64);
+    }
+    for (decode, total) in worker.failed_pairs.totals() {
+        counter!(series::PAIR_FAILURES, "prefill" => worker.name.clone(), "decode" => decode)
+            .absolute(total);
+    }
+    record_slots(worker, &labels);
+    if let Some(traffic) = &worker.traffic {
+        record_traffic(traffic, &labels);
+    }
+    if let Some(arrivals) = arrivals {
+        counter!(series::XDP_PACKETS, labels.iter()).absolute(arrivals.packets);
+        counter!(series::XDP_BYTES, labels.iter()).absolute(arrivals.bytes);
+    }
+}
+
+fn record_slots(worker: &Worker, labels: &[Label]) {
+    let reports = worker.reports();
+    for (rank, load) in worker.loads.iter().enumerate() {
+        // In a large fleet, a daemon never uses most of the other daemons' slots.
+        if worker.is_remote() && load.legs_begun() == 0 {
+            continue;
+        }
+        let labels = [labels, &[Label::new("rank", rank.to_string())]].concat();
+        gauge!(series::SLOT_INFLIGHT, labels.iter()).set(load.legs());
+        gauge!(series::SLOT_WORK, labels.iter()).set(load.work() as f64);
+        if worker.spec.role != Role::Decode {
+            gauge!(series::SLOT_BACKLOG, labels.iter()).set(load.backlog() as f64);
+        }
+        counter!(series::SLOT_LEGS, labels.iter()).absolute(load.legs_begun());
+        if let Some(waited) = load.first_output() {
+            gauge!(series::SLOT_FIRST_OUTPUT, labels.iter()).set(waited);
+        }
+        if let Some(report) = reports.get(rank) {
+            gauge!(series::SLOT_KV_USAGE, labels.iter()).set(report.kv_usage);
+        }
+    }
+}
+
+/// What the kernel does not measure is left out rather than shown as 0.
+fn record_traffic(counter: &WorkerCounter, labels: &[Label]) {
+    let Some(traffic) = counter.read() else {
+        return;
+    };
+    let with_direction =
+        |direction: &'static str| [labels, &[Label::new("direction", direction)]].concat();
+    counter!(series::EBPF_BYTES, with_direction("tx")).absolute(traffic.tx_bytes);
+    counter!(series::EBPF_BYTES, with_direction("rx")).absolute(traffic.rx_bytes);
+    counter!(series::EBPF_SEGMENTS, with_direction("rx")).absolute(traffic.rx_segments);
+    if counter.watches_senders() {
+        counter!(series::EBPF_SEGMENTS, with_direction("tx")).absolute(traffic.tx_segments);
+        counter!(series::EBPF_RETRANSMITS, labels.iter()).absolute(traffic.retransmits);
+    }
+    if traffic.rtt_micros > 0 {
+        gauge!(series::EBPF_RTT, labels.iter()).set(traffic.rtt_micros as f64 / 1e6);
+    }
+}

@@ -1,0 +1,16 @@
+//! Records what the proxy does, as log lines, Prometheus series and spans. `export/` gives them out.
+
+pub(crate) mod export;
+mod gaps;
+mod handles;
+pub(crate) mod log;
+pub(crate) mod series;
+pub(crate) mod shard;
+mod span;
+mod waiting;
+
+pub(crate) use self::{
+    shard::{ShardMetrics, SharedMetrics},
+    span::{Span, TRACEPARENT, Tracer},
+    waiting::Awaiting,
+};

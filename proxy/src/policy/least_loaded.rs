@@ -1,8 +1,0 @@
-//! The `least_loaded` policy takes the slot with the least work, and breaks ties by round robin.
-
-use super::{Placement, Reason, candidates::Candidates, sample};
-
-pub(super) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
-    let slot = sample::in_turn(candidates).min_by_key(|slot| slot.weigh(slot.load.wait()))?;
-    Some(Placement::new(slot, Reason::LeastWork))
-}

@@ -1,0 +1,240 @@
+//! Asks a worker what it is: its version, ranks, cache, models, engines and fingerprint. All of that
+//! decides whom it may pair with, so it comes before the worker is admitted.
+
+use std::{
+    rc::Rc,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use tokio::time::{Instant, timeout};
+use tracing::warn;
+
+use super::{fingerprints::FingerprintCheck, moriio_checks, reports, worker_metrics};
+use crate::{
+    config::Config,
+    connector,
+    error::{Deadline, Fault},
+    fleet::{Capabilities, Fleet, MoriioMode, Worker},
+    request::learn_models,
+    role::Role,
+    upstream::Upstream,
+};
+
+/// LoRA adapters come and go while a worker runs.
+const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
+/// An instance can be scaled up while it runs, so a worker that lacks ranks is asked again.
+const RECOUNT_RANKS_AFTER: Duration = Duration::from_secs(5);
+/// A healthy worker that leaves a question unanswered for this long is admitted all the same.
+const ADMIT_AFTER: Duration = Duration::from_secs(20);
+const MAX_RELEASE: usize = 128;
+
+/// What a worker has told us since it last came up.
+#[derive(Default)]
+pub(super) struct Learned {
+    version: bool,
+    models: Option<Instant>,
+    metrics: Option<Instant>,
+    lacks_ranks: bool,
+    hold: bool,
+    fingerprint: FingerprintCheck,
+    is_complete: bool,
+    /// When its health check first passed.
+    since: Option<Instant>,
+    /// The worker's count of restarts and its last outage at the time.
+    life: (u32, Option<Instant>),
+    /// A drain that lasts until a restart ends only once we know what the new process serves.
+    ends_drain: bool,
+}
+
+pub(super) struct Introducer {
+    pub config: Arc<Config>,
+    pub fleet: Arc<Fleet>,
+    pub upstream: Rc<Upstream>,
+}
+
+impl Introducer {
+    /// Whether a worker whose health check passes must go on waiting to be admitted.
+    pub fn must_wait(&self, worker: &Worker, learned: &Learned) -> bool {
+        // A worker that comes back may have other weights, so its old root must not pair it.
+        let has_old_root = learned.models.is_none() && worker.is_down_with_known_root();
+        let is_patient = learned
+            .since
+            .is_some_and(|since| since.elapsed() < ADMIT_AFTER);
+        let may_yet_say = self.config.workers.disaggregated && !learned.is_complete && is_patient;
+        has_old_root || (may_yet_say && !worker.health().passes_probes())
+    }
+
+    /// Call this with the result of each health probe.
+    pub async fn learn(
+        &self,
+        worker: &Arc<Worker>,
+        probe: Result<(), Fault>,
+        learned: &mut Learned,
+        needs_engines: bool,
+    ) {
+        // A worker that was down may have come back as another release, or with other weights.
+        let life = (worker.restarts.load(Relaxed), worker.last_outage());
+        if learned.life != life || (probe.is_err() && !worker.health().passes_probes()) {
+            let ends_drain = learned.ends_drain || learned.life.0 != life.0;
+            *learned = Learned {
+                life,
+                ends_drain,
+                ..Learned::default()
+            };
+        }
+        if probe.is_ok() {
+            self.ask_what_is_due(worker, learned, needs_engines).await;
+        }
+        if needs_engines {
+            self.learn_engines(worker, probe).await;
+        }
+    }
+
+    async fn ask_what_is_due(
+        &self,
+        worker: &Arc<Worker>,
+        learned: &mut Learned,
+        needs_engines: bool,
+    ) {
+        let Self {
+            config,
+            fleet,
+            upstream,
+        } = self;
+        learned.since.get_or_insert_with(Instant::now);
+        if !learned.version {
+            learned.version = self.learn_version(worker).await;
+        }
+        let is_due = |at: Instant| learned.lacks_ranks && at.elapsed() > RECOUNT_RANKS_AFTER;
+        if learned.metrics.is_none_or(is_due) {
+            self.learn_from_metrics(worker, learned, needs_engines)
+                .await;
+        }
+        // What else we know may be of the process before this one.
+        if worker.restarts.load(Relaxed) != learned.life.0 {
+            learned.is_complete = false;
+            return;
+        }
+        let is_due = |at: Instant| fleet.matches_models() && at.elapsed() > RELIST_MODELS_AFTER;
+        if learned.models.is_none_or(is_due)
+            && learn_models(fleet, upstream, worker, &config.health).await
+        {
+            learned.models = Some(Instant::now());
+            if std::mem::take(&mut learned.ends_drain) {
+                fleet.end_drain_until_restart(&worker.name);
+            }
+        }
+        // A sidecar cannot tell beforehand whether its workers run READ.
+        let may_read = worker.spec.mode() == Some(MoriioMode::Read) || config.sidecar.is_some();
+        let needs_hold = may_read && worker.spec.role == Role::Prefill;
+        if needs_hold && !learned.hold {
+            learned.hold = moriio_checks::learn_hold(fleet, upstream, worker, &config.health).await;
+        }
+        let needs_fingerprint = learned.version && self.can_be_fingerprinted(worker);
+        if needs_fingerprint {
+            learned.fingerprint.advance(fleet, upstream, worker).await;
+        }
+        learned.is_complete = learned.version
+            && learned.metrics.and(learned.models).is_some()
+            && (learned.hold || !needs_hold)
+            && (learned.fingerprint.is_known || !needs_fingerprint);
+    }
+
+    /// A request without params can hang or end an old MoRI-IO engine.
+    fn can_be_fingerprinted(&self, worker: &Worker) -> bool {
+        let flags = &self.config.workers;
+        let version = flags.assume_vllm_version.or(worker.version());
+        let can = Capabilities::of(version, worker.spec.moriio.as_ref());
+        let is_safe = match self.config.sidecar {
+            Some(_) => can.always_serves_without_params,
+            None => can.serves_without_params,
+        };
+        flags.disaggregated && !flags.no_weights_probe && is_safe
+    }
+
+    async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
+        let Some(answer) = self
+            .upstream
+            .get_json(worker, "/version", &self.config.health)
+            .await
+        else {
+            return false;
+        };
+        let release = answer["version"].as_str();
+        let version = release.and_then(|text| text.parse().ok());
+        self.fleet.learn(worker, |info| {
+            info.version = version;
+            info.release = release
+                .filter(|text| text.len() <= MAX_RELEASE)
+                .map(Into::into);
+            info.takes_global_ranks = answer["rust_frontend_version"].is_string();
+        });
+        if version.is_none()
+            && worker.spec.moriio.is_some()
+            && self.config.workers.assume_vllm_version.is_none()
+        {
+            warn!(
+                "worker {} names no release at /version, so it is treated as an old one: see --assume-vllm-version",
+                worker.name
+            );
+        }
+        true
+    }
+
+    /// This comes before a worker is admitted, so that a restart is known before any leg is sent.
+    async fn learn_from_metrics(
+        &self,
+        worker: &Arc<Worker>,
+        learned: &mut Learned,
+        needs_engines: bool,
+    ) {
+        let Some(excerpt) = reports::read(&self.config, &self.fleet, &self.upstream, worker).await
+        else {
+            return;
+        };
+        let cache = worker_metrics::cache_config(&excerpt.text());
+        self.fleet.learn(worker, |info| info.cache = cache);
+        learned.metrics = Some(Instant::now());
+        let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
+        if gets_rank_header {
+            let ranks = worker_metrics::owned_ranks(&excerpt.text());
+            learned.lacks_ranks =
+                ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
+            self.fleet.learn(worker, |info| info.ranks = ranks);
+            if self.config.sidecar.is_none() {
+                learned.lacks_ranks |=
+                    moriio_checks::learn_ranks_elsewhere(&self.fleet, worker).await;
+            }
+        }
+    }
+
+    /// A restart gives new engine ids and shows in no other way, so every probe asks again.
+    pub async fn learn_engines(&self, worker: &Arc<Worker>, probe: Result<(), Fault>) {
+        let query = self
+            .upstream
+            .query_bootstrap(worker, connector::bootstrap_port(&worker.spec));
+        let answer = match probe {
+            Ok(()) => timeout(self.config.health.timeout, query)
+                .await
+                .map_or(Err(Fault::Late(Deadline::Probe)), |answer| {
+                    answer.map_err(|error| error.fault)
+                }),
+            Err(fault) => Err(fault),
+        };
+        let mut engines = match answer {
+            // Slowness is no sign of a restart.
+            Err(Fault::Late(_) | Fault::NoSockets) => return,
+            answer => answer
+                .ok()
+                .and_then(|answer| connector::read_bootstrap(&answer))
+                .unwrap_or_default(),
+        };
+        // Servers with one rank each still share their pod's bootstrap server.
+        let (sidecar, port) = (self.config.sidecar.as_ref(), worker.spec.endpoint.port);
+        if let Some(rank) = sidecar.and_then(|flags| flags.rank_at_port(port)) {
+            engines = Vec::from_iter(engines.into_iter().nth(rank.into()));
+        }
+        self.fleet.learn(worker, |info| info.engines = engines);
+    }
+}

@@ -1,0 +1,93 @@
+//! Reads each worker's `/metrics` now and then. They show the traffic that it has from elsewhere,
+//! and a restart that was too quick for the probes.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{sleep, timeout};
+
+use super::{adoption, excerpt::Excerpt, worker_metrics::Reading};
+use crate::{
+    config::Config,
+    fleet::{AdminState, Fleet, MoriioMode, Worker},
+    role::Role,
+    upstream::Upstream,
+    util::NEVER,
+};
+
+/// The least time between two readings, however many legs fail.
+const MIN_PAUSE: Duration = Duration::from_millis(250);
+/// A large worker's metrics take half a megabyte, so a daemon with many reads each less often.
+const BYTES_PER_SECOND: f64 = 32e6;
+
+/// Does nothing for another daemon's worker, whose load that daemon reports.
+pub(super) async fn follow(
+    config: &Config,
+    fleet: &Fleet,
+    upstream: &Upstream,
+    worker: &Arc<Worker>,
+) {
+    if worker.is_remote() {
+        return;
+    }
+    // The planner must know whether a READ decode worker has a prefix cache to warm.
+    let is_needed =
+        (worker.spec.role, worker.spec.mode()) == (Role::Decode, Some(MoriioMode::Read));
+    let interval = config
+        .routing
+        .load_check_interval(worker.spec.role, is_needed)
+        .filter(|_| !worker.is_named_by_header());
+    let (shortest, mut pause) = (
+        interval.map_or(MIN_PAUSE, |interval| interval.min(MIN_PAUSE)),
+        Duration::ZERO,
+    );
+    loop {
+        let rest = interval.map_or(NEVER, |interval| {
+            interval.max(pause).saturating_sub(shortest)
+        });
+        let _ = timeout(rest, worker.scrape_now.notified()).await;
+        let excerpt = match worker.health().passes_probes() {
+            true => read(config, fleet, upstream, worker).await,
+            false => None,
+        };
+        if excerpt.is_none() {
+            fleet.record_load_reports(worker, Vec::new(), &[]);
+        }
+        let all_bytes =
+            excerpt.map_or(0, |excerpt| excerpt.bytes_read) * fleet.snapshot().own_workers;
+        pause = Duration::from_secs_f64(all_bytes as f64 / BYTES_PER_SECOND);
+        sleep(shortest).await;
+    }
+}
+
+/// Reads the metrics once, and tells the fleet what they say. Returns `None` if asking again might
+/// get an answer.
+pub(super) async fn read(
+    config: &Config,
+    fleet: &Fleet,
+    upstream: &Upstream,
+    worker: &Arc<Worker>,
+) -> Option<Excerpt> {
+    let asked = worker.leg_counts();
+    let excerpt = Excerpt::fetch(upstream, worker, &config.health).await?;
+    let reading = Reading::of(&excerpt.text(), asked.len());
+    adoption::check_age(worker, reading.process.started_at);
+    if worker.adopted_renewal().is_none() {
+        fleet.observe_process(worker, reading.process);
+    }
+    // With no later reading to replace it, a report must not go on counting as load.
+    let is_followed =
+        !worker.is_remote() && !worker.is_named_by_header() && config.routing.checks_load();
+    let is_drained = || {
+        fleet
+            .snapshot()
+            .view(worker.id)
+            .is_some_and(|view| view.admin_state != AdminState::Active)
+    };
+    let reports = if is_followed || is_drained() {
+        reading.ranks
+    } else {
+        Vec::new()
+    };
+    fleet.record_load_reports(worker, reports, &asked);
+    Some(excerpt)
+}

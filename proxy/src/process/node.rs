@@ -1,0 +1,198 @@
+//! Opens and closes this process's listeners, and points the eBPF programs at them.
+//!
+//! A process closes them when a successor takes over, and opens them again if the successor dies.
+
+use std::{
+    cell::RefCell,
+    net::{SocketAddr, TcpListener},
+    rc::Rc,
+    sync::Arc,
+};
+
+use anyhow::Result;
+use tokio::sync::oneshot;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::warn;
+
+use crate::{
+    cluster::{
+        hints::PeersHandle,
+        takeover::{Siblings, TakeoverState},
+    },
+    discovery,
+    fleet::SlotsByHash,
+    kernel::{Kernel, XdpLink},
+    listen::Ports,
+    observe::export::Exporter,
+    routing::RouterRecord,
+    server::{Server, ShardHandle},
+    util::supervisor,
+};
+
+pub(crate) struct Node {
+    pub server: Arc<Server>,
+    pub ports: Ports,
+    pub siblings: Rc<Siblings>,
+    kernel: Rc<RefCell<Kernel>>,
+    exporter: Rc<Exporter>,
+    shards: Vec<ShardHandle>,
+    peers: Option<PeersHandle>,
+    /// One entry for each of `ports.clients`, which is `None` while that address is closed.
+    client_ports: Vec<Option<ClientPort>>,
+    /// Listeners that shards have been told to close, and may still be emptying.
+    closing: Vec<oneshot::Receiver<()>>,
+    /// Dropping this closes the discovery, metrics and peer ports.
+    control_ports: Option<DropGuard>,
+}
+
+/// The shards' listeners on one client address.
+#[derive(Default)]
+struct ClientPort {
+    /// Duplicates of the listeners, to attach the reuseport program through.
+    listeners: Vec<TcpListener>,
+    stop: CancellationToken,
+    closed: Vec<oneshot::Receiver<()>>,
+}
+
+impl Node {
+    pub fn new(
+        exporter: Rc<Exporter>,
+        ports: Ports,
+        shards: Vec<ShardHandle>,
+        peers: Option<PeersHandle>,
+        siblings: Rc<Siblings>,
+    ) -> Self {
+        let (server, kernel) = (exporter.server.clone(), exporter.kernel.clone());
+        Self {
+            server,
+            client_ports: ports.clients.iter().map(|_| None).collect(),
+            ports,
+            kernel,
+            exporter,
+            shards,
+            peers,
+            siblings,
+            closing: Vec::new(),
+            control_ports: None,
+        }
+    }
+
+    /// Listens on each port that is not open yet, and attaches this process's eBPF programs.
+    /// Returns whether the kernel now sends every new connection on the main client address to this
+    /// process.
+    pub fn take_ports(&mut self, needs_ebpf: bool) -> Result<bool> {
+        let server = self.server.clone();
+        // The client ports are opened last, because clients start to arrive as soon as they are.
+        if self.control_ports.is_none() {
+            let stop = CancellationToken::new();
+            for port in &self.ports.metrics {
+                let scrapes = tokio::net::TcpListener::from_std(port.listen()?)?;
+                let serve = self.exporter.clone().serve(scrapes, stop.clone());
+                supervisor::spawn("the metrics listener", serve);
+            }
+            if let Some(port) = self.ports.discovery {
+                let registrations = tokio::net::TcpListener::from_std(port.listen()?)?;
+                let discovery =
+                    discovery::serve(registrations, server.config.clone(), server.fleet.clone());
+                supervisor::spawn(
+                    "the registration listener",
+                    stop.clone().run_until_cancelled_owned(discovery),
+                );
+            }
+            if let Some((port, peers)) = self.ports.peers.zip(self.peers.as_ref()) {
+                peers.accept_from(port.listen()?, stop.clone());
+            }
+            self.control_ports = Some(stop.drop_guard());
+            server.fleet.set_receives_heartbeats(true);
+        }
+        for (port, open) in self.ports.clients.iter().zip(&mut self.client_ports) {
+            if open.is_none() {
+                let open = open.insert(ClientPort::default());
+                for shard in &self.shards {
+                    let listener = port.listen()?;
+                    open.listeners.push(listener.try_clone()?);
+                    open.closed
+                        .push(shard.accept_from(listener, open.stop.clone()));
+                }
+            }
+        }
+
+        let open = self.client_ports.iter().flatten();
+        let groups: Vec<_> = open.map(|port| &port.listeners[..]).collect();
+        let mut kernel = self.kernel.borrow_mut();
+        let guarded = kernel
+            .guard
+            .as_ref()
+            .map_or(Ok(()), |guard| guard.install_program());
+        let steered = kernel
+            .steer_to(groups[0], &groups[1..])
+            .and_then(|steered| guarded.map(|()| steered));
+        match steered {
+            Err(error) if !needs_ebpf => {
+                warn!("serving without some of eBPF: {error:#}");
+                Ok(false)
+            }
+            steered => steered,
+        }
+    }
+
+    /// Closes the XDP link, once this process will not serve again. Otherwise the link would keep a
+    /// dead successor's program on the interface, and the next process could not attach its own.
+    pub fn release_xdp(&self) {
+        self.kernel.borrow_mut().guard = None;
+    }
+
+    /// Closes the discovery, metrics and peer ports. Workers reconnect to the successor, so this
+    /// process stops expiring them.
+    pub fn close_control_ports(&mut self) {
+        self.server.fleet.set_receives_heartbeats(false);
+        self.control_ports = None;
+    }
+
+    /// Closes every client address that is not in `kept`. Returns once the connections that were
+    /// queued on them have been accepted.
+    pub async fn close_client_ports(&mut self, kept: &[SocketAddr]) {
+        for (port, open) in self.ports.clients.iter().zip(&mut self.client_ports) {
+            if let Some(open) = open.take_if(|_| !kept.contains(&port.address)) {
+                drop(open.listeners);
+                open.stop.cancel();
+                self.closing.extend(open.closed);
+            }
+        }
+        while let Some(closed) = self.closing.last_mut() {
+            let _ = closed.await;
+            self.closing.pop();
+        }
+    }
+
+    pub fn takeover_state(&self) -> Result<TakeoverState> {
+        let kernel = self.kernel.borrow();
+        let xdp = kernel.guard.as_ref().map(|guard| {
+            let XdpLink {
+                interface,
+                descriptor,
+            } = guard.link();
+            descriptor.try_clone().map(|descriptor| XdpLink {
+                interface: *interface,
+                descriptor,
+            })
+        });
+        Ok(TakeoverState {
+            fleet: self.server.fleet.record(),
+            addresses: self.ports.addresses(),
+            xdp: xdp.transpose()?,
+            siblings: self.siblings.ids(),
+            is_ready: self.server.unready_reason().is_none(),
+        })
+    }
+
+    pub fn router_record(&self) -> RouterRecord {
+        let router = &self.server.exchanges.planner.router;
+        router.to_record(&SlotsByHash::of(&self.server.fleet))
+    }
+
+    pub fn add_router_record(&self, record: RouterRecord) {
+        let router = &self.server.exchanges.planner.router;
+        router.add_record(record, &SlotsByHash::of(&self.server.fleet));
+    }
+}

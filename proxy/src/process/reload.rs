@@ -1,0 +1,116 @@
+//! Reads the keys, the certificates and the tenants file again, on SIGHUP and when they change.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use metrics::gauge;
+use tokio::{signal::unix::Signal, task::spawn_blocking, time::timeout};
+use tracing::{info, warn};
+
+use crate::{config::Config, observe::series, server::Server};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// Kubernetes updates a Secret by turning a link to a new folder, so the inode counts too.
+type Version = Vec<Option<(u64, u64, i64, i64)>>;
+
+/// Files that are used together, or not at all.
+pub(crate) struct FileSet {
+    /// For the log, and then for the label.
+    names: (&'static str, &'static str),
+    paths: Vec<PathBuf>,
+    reload: fn(&Server) -> Result<()>,
+    read: Version,
+    seen: Version,
+}
+
+impl FileSet {
+    /// Call this before the files are first read, so that no change goes unnoticed.
+    pub fn all(config: &Config) -> Vec<Self> {
+        let credentials = Self::new(
+            ("the keys and certificates", "credentials"),
+            config.access.files(),
+            |server| server.credentials.reload(&server.config),
+        );
+        let tenants = config.tenancy.tenants_file.as_deref().map(|path| {
+            Self::new(("the tenants", "tenants"), [path], |server| {
+                server
+                    .exchanges
+                    .tenants
+                    .iter()
+                    .try_for_each(|tenants| tenants.reload())
+            })
+        });
+        [credentials].into_iter().chain(tenants).collect()
+    }
+
+    fn new<'a>(
+        names: (&'static str, &'static str),
+        paths: impl IntoIterator<Item = &'a Path>,
+        reload: fn(&Server) -> Result<()>,
+    ) -> Self {
+        gauge!(series::RELOAD_FAILED, "files" => names.1).set(0);
+        let paths: Vec<_> = paths.into_iter().map(Path::to_owned).collect();
+        let version = version_of(&paths);
+        Self {
+            names,
+            paths,
+            reload,
+            read: version.clone(),
+            seen: version,
+        }
+    }
+
+    /// A change is taken only once two looks agree, so that no file is read half-written.
+    fn check(&mut self, server: &Server, is_hangup: bool) {
+        let before = std::mem::replace(&mut self.seen, version_of(&self.paths));
+        if !is_hangup && (self.seen != before || self.seen == self.read) {
+            return;
+        }
+        self.read.clone_from(&self.seen);
+        let (what, label) = self.names;
+        let cause = if is_hangup {
+            "SIGHUP"
+        } else {
+            "a file changed"
+        };
+        let result = (self.reload)(server);
+        gauge!(series::RELOAD_FAILED, "files" => label).set(u8::from(result.is_err()));
+        match result {
+            Ok(()) => info!("{cause}: {what} were read again"),
+            Err(error) => warn!("{cause}: {what} stay as they were: {error:#}"),
+        }
+    }
+}
+
+fn version_of(paths: &[PathBuf]) -> Version {
+    let version = |path| {
+        let file = fs::metadata(path).ok().filter(|file| file.is_file())?;
+        Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+    };
+    paths.iter().map(version).collect()
+}
+
+/// A helper thread does the reading, because a network file system may hang.
+pub(crate) async fn run(mut sets: Vec<FileSet>, mut hangups: Signal, server: Arc<Server>) {
+    loop {
+        let is_hangup = timeout(LOOK_EVERY, hangups.recv()).await.is_ok();
+        if !is_hangup && sets.iter().all(|set| set.paths.is_empty()) {
+            continue;
+        }
+        let server = server.clone();
+        let checked = spawn_blocking(move || {
+            sets.iter_mut()
+                .for_each(|set| set.check(&server, is_hangup));
+            sets
+        });
+        let Ok(returned) = checked.await else { return };
+        sets = returned;
+    }
+}

@@ -1,0 +1,59 @@
+//! Runs the control thread's periodic jobs, such as expiring silent workers, collecting the shards'
+//! metrics and updating the XDP program's tables.
+
+use std::{rc::Rc, time::Duration};
+
+use tokio::time::sleep;
+use tracing::warn;
+
+use super::memory::IdleMemory;
+use crate::{kernel::GuardedPorts, observe::export::Exporter, upstream::connect::spare_sockets};
+
+const TICK: Duration = Duration::from_millis(500);
+const TICKS_PER_TREND_SAMPLE: u64 = 4;
+/// Listing the addresses of a node with hundreds of pods takes milliseconds.
+const TICKS_PER_ADDRESS_CHECK: u64 = 10;
+
+pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
+    let fleet = &exporter.server.fleet;
+    let mut last_succeeded = true;
+    let mut memory = IdleMemory::default();
+    memory.return_if_due(&exporter.server);
+    for tick in 1.. {
+        sleep(TICK).await;
+        spare_sockets::refill();
+        memory.return_if_due(&exporter.server);
+        fleet.eject_abandoned();
+        fleet.judge_trials();
+        fleet.follow_drains();
+        fleet.expire();
+        fleet.continue_warm_ups();
+        fleet.compare_speeds();
+        if let Some(queue) = &exporter.server.exchanges.queue {
+            queue.expire();
+        }
+        exporter.upkeep();
+        exporter.sample_fleet();
+        if tick % TICKS_PER_TREND_SAMPLE == 1 {
+            exporter.sample_trends();
+        }
+        if let Some(guard) = &mut exporter.kernel.borrow_mut().guard {
+            let snapshot = fleet.snapshot();
+            let mut result = guard.count_from(
+                snapshot
+                    .views()
+                    .iter()
+                    .filter_map(|view| view.worker.last_address()),
+            );
+            if tick % TICKS_PER_ADDRESS_CHECK == 0 {
+                result = result.and(guard.follow_addresses(&ports));
+            }
+            if let (true, Err(error)) = (
+                std::mem::replace(&mut last_succeeded, result.is_ok()),
+                result,
+            ) {
+                warn!("cannot update XDP's tables: {error:#}");
+            }
+        }
+    }
+}

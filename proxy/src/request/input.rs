@@ -1,0 +1,456 @@
+//! A client's request, read and scanned once, and ready to be sent any number of times.
+
+use std::{borrow::Cow, cell::OnceCell, rc::Rc};
+
+use bytes::Bytes;
+use hyper::{
+    HeaderMap, Method,
+    header::{CONTENT_TYPE, HeaderValue},
+    http::{request::Parts, uri::PathAndQuery},
+};
+
+use super::{headers, large_body};
+use crate::{
+    body::{
+        Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, PromptList,
+        StreamSettings, Unresumable, model_in_form,
+    },
+    config::{Config, ConnectorName},
+    connector::{TenantMark, WorkerMark},
+    error::Error,
+    fleet::Slot,
+    observe::Awaiting,
+    routing::{
+        PlacementRequest, SessionHeaders, Tag,
+        planner::{Need, PlanRequest, TextRequest},
+    },
+    stream::EventFormat,
+};
+
+/// Which workers a route's requests are forwarded to.
+#[derive(Clone)]
+pub(crate) enum Forward {
+    /// A request for generated text, which usually gets two legs.
+    Generate(Api),
+    AnyWorker,
+    /// `/v1/models`, which may need several workers' lists.
+    Models,
+    OneEngine,
+    /// Like `OneEngine`, but the body may be a multipart form instead of JSON.
+    Form,
+    /// Like `OneEngine`, for a route of `--pass-route`. The body and the answer may be of any kind.
+    Passed,
+    /// To a sidecar's decode worker, with no change to the request or to its answer.
+    /// Only another sidecar's request `keeps_params`.
+    Untouched {
+        keeps_params: bool,
+    },
+    /// To the worker that stores the response with this id.
+    Stored(String),
+    All(Effect),
+}
+
+impl Forward {
+    /// Whether the request has an engine compute something.
+    pub(super) fn uses_engine(&self) -> bool {
+        matches!(
+            self,
+            Self::Generate(_) | Self::OneEngine | Self::Form | Self::Passed
+        )
+    }
+}
+
+/// What a request to every worker changes, among the things that the proxy keeps track of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Nothing,
+    Models,
+    Caches,
+    /// The same as `Caches`, through vllm-router's `/flush_cache`.
+    FlushedCaches,
+}
+
+pub(crate) struct Input {
+    pub how: Forward,
+    pub method: Method,
+    pub target: PathAndQuery,
+    /// Only those that may be forwarded.
+    pub headers: HeaderMap,
+    /// Whether it asks for a stream of generated text.
+    pub streams: bool,
+    body: RequestBody,
+    /// A hash of the session's name, if a policy or the choice of a group goes by sessions.
+    session: Option<u64>,
+    /// The stored response that a request for generated text continues.
+    previous_response: Option<String>,
+    /// Goes into the id of a response, if there is a tenants file.
+    pub owner: Option<TenantMark>,
+    /// Set once a leg is planned for a slot that publishes KV events.
+    tag: OnceCell<HeaderValue>,
+    /// Present for a stream, with `--resume-streams`.
+    pub resuming: Option<Result<Rc<StreamSettings>, Unresumable>>,
+    continuation: Option<Box<Continuation>>,
+}
+
+/// Takes the place of the prompt when a stream is resumed.
+struct Continuation {
+    /// The ids of the prompt and of the output that was kept, as JSON.
+    ids: String,
+    kept_tokens: u64,
+}
+
+#[derive(Clone)]
+enum RequestBody {
+    Json(JsonBody),
+    /// A multipart form, with the model that it names.
+    Form(Bytes, Option<String>),
+    /// A passed body that is not a JSON object, or nothing. It is forwarded as it is.
+    Opaque(Bytes),
+}
+
+impl RequestBody {
+    async fn read(how: &Forward, headers: &mut HeaderMap, bytes: Bytes) -> Result<Self, Error> {
+        let is_form = |value: &&HeaderValue| value.as_bytes().starts_with(b"multipart/form-data");
+        let form_type = headers.get(CONTENT_TYPE).filter(is_form).cloned();
+        // A worker's own route may read its body as JSON whatever the Content-Type says.
+        let if_object = || large_body::scan(bytes.clone(), JsonBody::scan_if_object);
+        let json = match how {
+            Forward::Form if form_type.is_some() => None,
+            Forward::Passed => if_object().await?,
+            Forward::Untouched { keeps_params: true } => None,
+            Forward::Untouched { .. } => if_object().await?.filter(JsonBody::names_a_peer),
+            _ if bytes.is_empty() && !matches!(how, Forward::Generate(_)) => None,
+            _ => {
+                // We read the body as JSON whatever the client called it, so workers must do the same.
+                headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+                Some(large_body::scan(bytes.clone(), JsonBody::scan).await?)
+            }
+        };
+        match (json, form_type.filter(|_| how.uses_engine())) {
+            (Some(json), _) => Ok(Self::Json(json)),
+            (None, None) => Ok(Self::Opaque(bytes)),
+            (None, Some(form_type)) => {
+                let form = bytes.clone();
+                let read = move || model_in_form(form_type.as_bytes(), &form);
+                let model = large_body::read(bytes.len(), read).await?;
+                let model = model.map_err(|error| Error::BadRequest(error.to_string()))?;
+                Ok(Self::Form(bytes, model))
+            }
+        }
+    }
+
+    fn json_mut(&mut self) -> Option<&mut JsonBody> {
+        match self {
+            Self::Json(body) => Some(body),
+            Self::Form(..) | Self::Opaque(_) => None,
+        }
+    }
+}
+
+impl Input {
+    pub async fn parse(
+        how: Forward,
+        head: Parts,
+        bytes: Bytes,
+        uses_sessions: bool,
+        config: &Config,
+    ) -> Result<Self, Error> {
+        let mut headers = head.headers;
+        let in_headers = uses_sessions.then(|| SessionHeaders::read(&headers));
+        match how {
+            Forward::Untouched { .. } => headers::keep_end_to_end(&mut headers),
+            _ => headers::keep_forwardable(&mut headers),
+        }
+        let mut body = RequestBody::read(&how, &mut headers, bytes).await?;
+        let mut json = body.json_mut();
+        if let Some(json) = json
+            .as_mut()
+            .filter(|_| config.access.allow_ec_transfer_params)
+        {
+            json.keep_ec_params();
+        }
+        let json = json.as_deref();
+        let session = in_headers.and_then(|in_headers| in_headers.session(json));
+        let streams = matches!(how, Forward::Generate(_)) && json.is_some_and(JsonBody::streams);
+        let previous_response = json
+            .filter(|_| matches!(how, Forward::Generate(Api::Responses)))
+            .and_then(JsonBody::previous_response);
+        let target = match (&how, head.uri.path_and_query()) {
+            (Forward::All(Effect::FlushedCaches), _) => {
+                PathAndQuery::from_static("/reset_prefix_cache")
+            }
+            (_, target) => target.cloned().unwrap_or(PathAndQuery::from_static("/")),
+        };
+        Ok(Self {
+            how,
+            method: head.method,
+            target,
+            headers,
+            streams,
+            body,
+            session,
+            previous_response,
+            owner: None,
+            tag: OnceCell::new(),
+            resuming: None,
+            continuation: None,
+        })
+    }
+
+    pub fn ready_to_resume(mut self, config: &Config) -> Self {
+        if config.retries.resume_streams && self.streams {
+            self.resuming = self
+                .generation()
+                .map(|(api, body)| body.stream_settings(api).map(Rc::new));
+        }
+        self
+    }
+
+    /// A GET of the proxy's own, with this request's headers so that workers check the client's key.
+    pub fn get_instead(&self, target: PathAndQuery) -> Self {
+        Self {
+            how: Forward::AnyWorker,
+            method: Method::GET,
+            target,
+            headers: self.headers.clone(),
+            streams: false,
+            body: RequestBody::Opaque(Bytes::new()),
+            session: None,
+            previous_response: None,
+            owner: None,
+            tag: OnceCell::new(),
+            resuming: None,
+            continuation: None,
+        }
+    }
+
+    /// The same for a POST.
+    pub fn post_instead(&self, target: PathAndQuery, body: JsonBody) -> Self {
+        Self {
+            method: Method::POST,
+            body: RequestBody::Json(body),
+            ..self.get_instead(target)
+        }
+    }
+
+    /// This request with another body.
+    fn variant(&self, body: RequestBody) -> Self {
+        Self {
+            how: self.how.clone(),
+            method: self.method.clone(),
+            streams: self.streams,
+            session: self.session,
+            body,
+            ..self.get_instead(self.target.clone())
+        }
+    }
+
+    /// The request for one prompt of this request's list.
+    pub async fn with_body(&self, bytes: Bytes, config: &Config) -> Result<Self, Error> {
+        let mut body = large_body::scan(bytes, JsonBody::scan).await?;
+        if let RequestBody::Json(whole) = &self.body {
+            body.inherit_from(whole);
+        }
+        Ok(self
+            .variant(RequestBody::Json(body))
+            .ready_to_resume(config))
+    }
+
+    /// The request that goes on after `ids`, of which the last `kept_tokens` are this one's output.
+    pub fn continued(&self, ids: &[u32], kept_tokens: usize) -> Self {
+        Self {
+            // Its blocks do not match the prompt's hashes, so its KV events must teach nothing.
+            tag: HeaderValue::from_static("resumed").into(),
+            resuming: self.resuming.clone(),
+            continuation: Some(Box::new(Continuation {
+                ids: serde_json::to_string(ids).expect("numbers are JSON"),
+                kept_tokens: kept_tokens as u64,
+            })),
+            ..self.variant(self.body.clone())
+        }
+    }
+
+    pub fn is_continuation(&self) -> bool {
+        self.continuation.is_some()
+    }
+
+    pub fn json_mut(&mut self) -> Option<&mut JsonBody> {
+        self.body.json_mut()
+    }
+
+    /// Without its params, another sidecar's prefill leg is served as an ordinary request. Mooncake's
+    /// answer does not show that, so the other pod's decode would wait for KV that never comes.
+    pub fn check_is_no_mooncake_leg(&self, config: &Config) -> Result<(), Error> {
+        let has_params = self
+            .generation()
+            .is_some_and(|(_, body)| body.has_transfer_params());
+        match has_params && config.workers.kv_connector == ConnectorName::Mooncake {
+            true => Err(Error::BadRequest(
+                "kv_transfer_params are taken only from the pool's pods and --trusted-sidecars"
+                    .into(),
+            )),
+            false => Ok(()),
+        }
+    }
+
+    pub fn has_separable_prompts(&self) -> bool {
+        (self.generation()).is_some_and(|(api, body)| body.has_separable_prompts(api))
+    }
+
+    pub async fn prompt_list(&self) -> Result<Option<PromptList>, Error> {
+        let body = self.generation().map(|(_, body)| body.clone());
+        large_body::read(self.bytes().len(), move || body?.prompt_list()).await
+    }
+
+    fn generation(&self) -> Option<(Api, &JsonBody)> {
+        match (&self.how, &self.body) {
+            (&Forward::Generate(api), RequestBody::Json(body)) => Some((api, body)),
+            _ => None,
+        }
+    }
+
+    /// What a client that asks for generated text waits for.
+    pub fn awaiting(&self) -> Awaiting {
+        match self.streams {
+            true => Awaiting::FirstToken,
+            false => Awaiting::Answer,
+        }
+    }
+
+    /// `None` unless it asks for generated text.
+    pub fn api(&self) -> Option<Api> {
+        match self.how {
+            Forward::Generate(api) => Some(api),
+            _ => None,
+        }
+    }
+
+    /// The id of the stored response that it gets, cancels or continues.
+    pub fn stored_response(&self) -> Option<&str> {
+        match &self.how {
+            Forward::Stored(id) => Some(id),
+            _ => self.previous_response.as_deref(),
+        }
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        match &self.body {
+            RequestBody::Json(body) => body.bytes(),
+            RequestBody::Form(bytes, _) | RequestBody::Opaque(bytes) => bytes,
+        }
+    }
+
+    pub fn model(&self) -> Option<Cow<'_, str>> {
+        match &self.body {
+            RequestBody::Json(body) => body.model(),
+            RequestBody::Form(_, model) => model.as_deref().map(Into::into),
+            RequestBody::Opaque(_) => None,
+        }
+    }
+
+    pub fn for_planner(&self) -> PlanRequest<'_> {
+        let mut prompt = Prompt::default();
+        let need = match (&self.how, &self.body) {
+            (&Forward::Generate(api), RequestBody::Json(body)) => {
+                prompt = body.prompt(api);
+                prompt.tokens += self
+                    .continuation
+                    .as_ref()
+                    .map_or(0, |rest| rest.kept_tokens);
+                Need::Generation(TextRequest {
+                    api,
+                    streams: self.streams,
+                    max_tokens: body.max_tokens(api),
+                    truncates: body.truncates_to_fit(api),
+                    decode_only: body.decode_only_reason(api),
+                    previous_response: self.stored_response(),
+                    starts_silently: api == Api::Responses
+                        && self.streams
+                        && body.hides_reasoning(),
+                    gains_from_ids: self.continuation.is_none() && body.gains_from_ids(api),
+                    skips_routed_experts: body.skips_routed_experts(api),
+                })
+            }
+            (Forward::Passed, RequestBody::Json(body)) => {
+                // The route's API is unknown, so its prompt is looked for in the usual members.
+                let prompts =
+                    [Api::Chat, Api::Completions, Api::Generate].map(|api| body.prompt(api));
+                prompt = prompts
+                    .into_iter()
+                    .max_by_key(|prompt| prompt.tokens)
+                    .unwrap_or_default();
+                Need::OneEngine {
+                    tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
+                }
+            }
+            (Forward::Generate(_) | Forward::OneEngine | Forward::Form | Forward::Passed, _) => {
+                Need::OneEngine {
+                    tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
+                }
+            }
+            (Forward::Stored(id), _) => Need::StoredResponse(id),
+            (
+                Forward::AnyWorker | Forward::Models | Forward::Untouched { .. } | Forward::All(_),
+                _,
+            ) => Need::AnyWorker,
+        };
+        PlanRequest {
+            need,
+            placement: PlacementRequest::new(self.model(), self.session, prompt),
+        }
+    }
+
+    pub fn make_tag(&self, placement: &PlacementRequest<'_>) {
+        let tag = || HeaderValue::try_from(Tag::of(placement).to_string()).expect("a tag is ASCII");
+        self.tag.get_or_init(tag);
+    }
+
+    /// The tag that a leg to this slot carries.
+    pub fn tag_for(&self, slot: &Slot) -> Option<&HeaderValue> {
+        self.tag.get().filter(|_| slot.load.cache.has_events())
+    }
+
+    /// How to read the answer if it is a stream. With `None`, any stream is passed on unread.
+    pub fn event_format(&self) -> Option<EventFormat> {
+        let (api, hides_reasoning) = match (&self.how, &self.body) {
+            (&Forward::Generate(api), RequestBody::Json(body)) => (api, body.hides_reasoning()),
+            (Forward::Stored(_), _) => (Api::Responses, false),
+            _ => return None,
+        };
+        Some(EventFormat {
+            api,
+            hides_reasoning,
+        })
+    }
+
+    /// The body of one leg. `mark` names the worker that will store a response.
+    pub fn leg_body(
+        &self,
+        output: Output,
+        request_id: &str,
+        mark: WorkerMark,
+        changes: Changes<'_>,
+    ) -> Chunks {
+        match (&self.body, self.api()) {
+            (RequestBody::Json(body), Some(api)) => {
+                let response_id = (api == Api::Responses)
+                    .then(|| format!("\"{}\"", mark.response_id(request_id, self.owner)));
+                let mut changes = Changes {
+                    request_id: response_id.as_deref(),
+                    ..changes
+                };
+                changes.returns_ids |=
+                    output == Output::AsAsked && matches!(self.resuming, Some(Ok(_)));
+                if let Some(continuation) = &self.continuation {
+                    changes.prompt_ids = Some(&continuation.ids);
+                    changes.kept_tokens = continuation.kept_tokens;
+                }
+                body.leg(api, output, changes)
+            }
+            (RequestBody::Json(body), None) => {
+                body.other_leg(changes.cache_epoch.filter(|_| self.how.uses_engine()))
+            }
+            (RequestBody::Form(bytes, _) | RequestBody::Opaque(bytes), _) => bytes.clone().into(),
+        }
+    }
+}

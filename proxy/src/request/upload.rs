@@ -1,0 +1,226 @@
+//! Reads a request's body into one buffer, within limits on its size, on memory and on time.
+//!
+//! An upload holds no permit of `--max-concurrent-requests`, so slow clients cannot keep the
+//! workers idle. Uploads have bounds of their own instead.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http_body_util::BodyExt;
+use hyper::{
+    HeaderMap,
+    body::{Body, Incoming},
+    header::CONTENT_ENCODING,
+};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
+
+use super::{large_body, spare_buffers};
+use crate::{
+    config::Config,
+    error::Error,
+    scheduler::{BufferBudget, Charge},
+    util::{NextTurn, bytes_per_turn},
+};
+
+/// The most room that a `Content-Length` alone reserves. Once this much has really come, the rest is
+/// reserved in one step, because each step may copy the whole buffer.
+const TRUSTED_LENGTH: usize = 1 << 20;
+/// The least average rate of an upload, in bytes a second. It applies after twice
+/// `--client-timeout-secs`, so that one pause alone never breaks it.
+const MIN_RATE: u32 = 4 << 10;
+/// This many uploads may be unfinished however low `--max-concurrent-requests` is.
+const MIN_UNFINISHED: u32 = 1024;
+
+/// The limits that all uploads share.
+pub(crate) struct UploadLimits {
+    pub budget: Arc<BufferBudget>,
+    /// An upload takes one of these only when it has to wait for its client.
+    unfinished: Semaphore,
+    max_size: usize,
+    max_pause: Duration,
+    max_duration: Duration,
+}
+
+impl UploadLimits {
+    pub(super) fn new(config: &Config) -> Self {
+        let limits = &config.limits;
+        let admitted = limits
+            .max_concurrent_requests
+            .saturating_add(limits.queue_size);
+        Self {
+            budget: BufferBudget::new(limits.max_buffered_bytes),
+            unfinished: Semaphore::new(admitted.max(MIN_UNFINISHED) as usize),
+            max_size: limits.max_payload_size.min(limits.max_buffered_bytes),
+            max_pause: config.deadlines.client,
+            max_duration: config.deadlines.request,
+        }
+    }
+
+    /// When to stop waiting for more of a body, and the error to give then.
+    fn deadline(&self, began: Instant, received: usize) -> (Instant, Error) {
+        let stalled = (began + self.max_duration).min(Instant::now() + self.max_pause);
+        let earned = Duration::from_secs(received as u64 / u64::from(MIN_RATE));
+        let too_slow = began + 2 * self.max_pause + earned;
+        match too_slow < stalled {
+            true => (too_slow, Error::UploadTooSlow(MIN_RATE)),
+            false => (stalled, Error::UploadStalled),
+        }
+    }
+}
+
+/// A request's body, until it has been read.
+pub(crate) struct Upload(Option<Incoming>);
+
+impl Upload {
+    pub fn new(body: Incoming) -> Self {
+        Self(Some(body))
+    }
+
+    /// If so, the connection cannot be used for another request.
+    pub fn has_unread_bytes(&self) -> bool {
+        self.0.as_ref().is_some_and(|body| !body.is_end_stream())
+    }
+
+    pub async fn read(&mut self, limits: &UploadLimits) -> Result<Bytes, Error> {
+        let Some(body) = &mut self.0 else {
+            return Ok(Bytes::new());
+        };
+        let bytes = read_to_end(body, limits).await?;
+        self.0 = None;
+        Ok(bytes)
+    }
+}
+
+pub(crate) fn check_is_uncompressed(headers: &HeaderMap) -> Result<(), Error> {
+    match headers.get(CONTENT_ENCODING) {
+        Some(coding) if coding != "identity" => Err(Error::Compressed),
+        _ => Ok(()),
+    }
+}
+
+async fn read_to_end(body: &mut Incoming, limits: &UploadLimits) -> Result<Bytes, Error> {
+    let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+    if announced > limits.max_size {
+        return Err(Error::TooLarge(limits.max_size));
+    }
+    let mut buffer = Buffer::new(&limits.budget, announced)?;
+    let (began, mut counted_as_unfinished) = (Instant::now(), None);
+    while !body.is_end_stream() {
+        if limits.budget.is_overdrawn() {
+            // Boxed, so that every request's future need not have room for the wait.
+            Box::pin(limits.budget.until_within_limit(limits.max_pause)).await?;
+        }
+        let frame = match body.frame().now_or_never() {
+            Some(frame) => frame,
+            None => {
+                if counted_as_unfinished.is_none() {
+                    let permit = limits.unfinished.try_acquire();
+                    let too_many = Error::Overloaded("too many request bodies are still arriving");
+                    counted_as_unfinished = Some(permit.map_err(|_| too_many)?);
+                }
+                let (deadline, error) = limits.deadline(began, buffer.bytes.len());
+                let frame = timeout_at(deadline, body.frame()).await;
+                frame.map_err(|_| error)?
+            }
+        };
+        let Some(frame) = frame else { break };
+        let frame = frame.map_err(|_| {
+            Error::BadRequest("the request body is cut short or badly chunked".into())
+        })?;
+        let Some(data) = frame.data_ref() else {
+            continue;
+        };
+        let before = buffer.bytes.len();
+        if before + data.len() > limits.max_size {
+            return Err(Error::TooLarge(limits.max_size));
+        }
+        buffer.append(data, announced)?;
+        let turn = bytes_per_turn(before);
+        if buffer.bytes.len() / turn > before / turn {
+            NextTurn::new().await;
+        }
+    }
+    Ok(Bytes::from_owner(buffer))
+}
+
+/// A body's bytes. They are charged to the budget until the last leg that shares them is done.
+struct Buffer {
+    bytes: Vec<u8>,
+    charge: Charge,
+}
+
+impl Buffer {
+    fn new(budget: &Arc<BufferBudget>, announced: usize) -> Result<Self, Error> {
+        budget.check_for_room(announced)?;
+        Ok(Self {
+            bytes: spare_buffers::take(announced.min(TRUSTED_LENGTH)),
+            charge: Charge::new(budget),
+        })
+    }
+
+    /// Copies the data, because a slice of hyper's read buffer would keep all of that buffer alive.
+    fn append(&mut self, data: &[u8], announced: usize) -> Result<(), Error> {
+        self.charge.add(data.len())?;
+        if self.bytes.len() + data.len() > TRUSTED_LENGTH {
+            self.bytes
+                .reserve_exact(announced.saturating_sub(self.bytes.len()));
+        }
+        self.bytes.extend_from_slice(data);
+        Ok(())
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        large_body::free(std::mem::take(&mut self.bytes), &self.charge);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use tokio::runtime::Builder;
+
+    use super::*;
+    use crate::body::json::scan::HUGE;
+
+    #[test]
+    fn a_huge_body_counts_until_a_helper_has_freed_it_but_has_no_other_refused() {
+        let mut runtime = Builder::new_current_thread();
+        let runtime = runtime
+            .enable_time()
+            .max_blocking_threads(1)
+            .build()
+            .unwrap();
+        let (go_on, is_held_up) = mpsc::channel::<()>();
+        runtime.spawn_blocking(move || is_held_up.recv());
+        let budget = BufferBudget::new(3 * HUGE);
+        let body = || {
+            let mut buffer = Buffer::new(&budget, 2 * HUGE).unwrap();
+            buffer.append(&vec![0; 2 * HUGE], 2 * HUGE).unwrap();
+            buffer
+        };
+        runtime.block_on(async {
+            drop(body());
+            assert_eq!((budget.used(), budget.resident()), (0, 2 * HUGE));
+            let _next = body();
+            assert!(budget.until_within_limit(Duration::ZERO).await.is_err());
+            let wait = budget.until_within_limit(Duration::from_secs(60));
+            let (waited, ()) = tokio::join!(biased; wait, async { drop(go_on) });
+            assert!(waited.is_ok() && !budget.is_overdrawn());
+        });
+        drop(runtime);
+        assert_eq!(budget.resident(), 0);
+    }
+}

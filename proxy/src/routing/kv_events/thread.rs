@@ -1,0 +1,167 @@
+//! Runs the thread that follows events, with a task for each worker, and reconnects what fails.
+
+use std::{cell::Cell, collections::HashSet, rc::Rc, sync::Arc, thread, time::Duration};
+
+use anyhow::Result;
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::{rank::Rank, sources, subscription};
+use crate::{
+    config::EventSource,
+    fleet::Worker,
+    role::Role,
+    server::Server,
+    upstream::Upstream,
+    util::{runtime, supervisor},
+};
+
+/// How often the fleet and the workers' health are looked at.
+const TICK: Duration = Duration::from_millis(250);
+/// The pause after a failure doubles up to this, since each new subscription asks for a whole replay.
+const MAX_PAUSE: Duration = Duration::from_secs(60);
+
+struct Follower {
+    server: Arc<Server>,
+    upstream: Upstream,
+    free_bytes: Cell<usize>,
+}
+
+pub(crate) fn start(server: Arc<Server>) -> Result<()> {
+    let config = &server.config;
+    let roles: &[Role] = match config.workers.disaggregated {
+        true => &[Role::Prefill, Role::Decode],
+        false => &[Role::Regular],
+    };
+    if !roles
+        .iter()
+        .any(|&role| config.routing.uses_kv_events(role))
+    {
+        return Ok(());
+    }
+    const NAME: &str = "the follower of KV events";
+    let main = move || match runtime::build() {
+        Ok(runtime) => {
+            runtime::lower_priority();
+            runtime.block_on(supervisor::run_forever(NAME, run(server)));
+        }
+        Err(error) => supervisor::fail(NAME, format_args!("cannot start: {error}")),
+    };
+    thread::Builder::new()
+        .name("kv-events".into())
+        .spawn(main)?;
+    Ok(())
+}
+
+async fn run(server: Arc<Server>) {
+    let follower = Rc::new(Follower {
+        upstream: server.upstream(),
+        free_bytes: server.config.routing.kv_events.kv_events_bytes.into(),
+        server: server.clone(),
+    });
+    let mut followed = HashSet::new();
+    loop {
+        let snapshot = server.fleet.snapshot().clone();
+        let workers = snapshot.views().iter().map(|view| &view.worker);
+        for worker in workers
+            .clone()
+            .filter(|worker| !followed.contains(&worker.id))
+        {
+            if server.config.routing.uses_kv_events(worker.spec.role) {
+                let (follower, worker) = (follower.clone(), worker.clone());
+                supervisor::spawn(format!("the follower of {}", worker.name), async move {
+                    worker
+                        .departed
+                        .run_until_cancelled(follower.follow_worker(&worker))
+                        .await
+                });
+            }
+        }
+        followed = workers.map(|worker| worker.id).collect();
+        drop(snapshot);
+        follower.upstream.close_idle_connections();
+        sleep(TICK).await;
+    }
+}
+
+impl Follower {
+    async fn follow_worker(&self, worker: &Arc<Worker>) {
+        loop {
+            let (sources, incarnation) =
+                (self.find_sources(worker).await, worker.loads[0].cache.id());
+            if sources.iter().any(Option::is_some) {
+                info!("worker {} publishes KV events", worker.name);
+                self.server
+                    .exchanges
+                    .planner
+                    .router
+                    .note_events_from(worker.spec.role);
+                let first_sources = sources.into_iter().chain(std::iter::repeat(None));
+                let ranks = (0..worker.loads.len()).zip(first_sources);
+                join_all(ranks.map(|(rank, source)| self.follow_rank(worker, rank, source))).await;
+            }
+            // A worker that has been down may come back with events.
+            while worker.loads[0].cache.id() == incarnation {
+                sleep(4 * TICK).await;
+            }
+        }
+    }
+
+    /// Waits until the worker is up and answers.
+    async fn find_sources(&self, worker: &Arc<Worker>) -> Vec<Option<EventSource>> {
+        let config = &self.server.config;
+        loop {
+            if !worker.health().passes_probes() {
+                sleep(TICK).await;
+            } else if let Some(sources) = sources::find(config, &self.upstream, worker).await {
+                return sources;
+            } else {
+                sleep(config.health.interval).await;
+            }
+        }
+    }
+
+    /// Never returns. A rank's ports may change when its worker restarts, so it asks for them again.
+    async fn follow_rank(
+        &self,
+        worker: &Arc<Worker>,
+        rank: usize,
+        mut source: Option<EventSource>,
+    ) {
+        let (cache, router) = (
+            &worker.loads[rank].cache,
+            &self.server.exchanges.planner.router,
+        );
+        let mut pause = TICK;
+        loop {
+            cache.set_has_events(source.is_some());
+            let began = Instant::now();
+            if let Some(source) = &source {
+                let Err(error) =
+                    subscription::run(source, Rank::new(cache, router, &self.free_bytes)).await;
+                if began.elapsed() > MAX_PAUSE {
+                    pause = TICK;
+                }
+                if pause == TICK {
+                    let (name, at) = (&worker.name, &source.publisher);
+                    warn!(
+                        "cannot follow the KV events of {name}@{rank} at {} port {}: {error}",
+                        at.host, at.port
+                    );
+                }
+            }
+            let (until, incarnation) = (Instant::now() + pause, cache.id());
+            while Instant::now() < until && cache.id() == incarnation {
+                sleep(TICK).await;
+            }
+            pause = MAX_PAUSE.min(pause * 2);
+            source = self
+                .find_sources(worker)
+                .await
+                .into_iter()
+                .nth(rank)
+                .flatten();
+        }
+    }
+}

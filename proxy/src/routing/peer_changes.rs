@@ -1,0 +1,61 @@
+//! Applies other daemons' changes to this router, so that their placements count as its own do.
+
+use std::{num::NonZeroUsize, sync::Arc};
+
+use lru::LruCache;
+
+use super::{changes::RoutingChange, router::Router};
+use crate::{
+    fleet::{Load, SlotsByHash},
+    routing::prefix_index::{Prefixes, RecordedPrompt},
+};
+
+/// How many of the peers' latest placements can still be retracted. Each takes at most 4 KiB.
+const MAX_RETRACTABLE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+pub(crate) struct PeerChanges {
+    retractable: LruCache<u64, (Arc<Load>, RecordedPrompt)>,
+}
+
+impl PeerChanges {
+    pub fn new() -> Self {
+        Self {
+            retractable: LruCache::new(MAX_RETRACTABLE),
+        }
+    }
+
+    /// A change to a slot that this daemon does not know is ignored.
+    pub fn apply(&mut self, change: RoutingChange, router: &Router, slots: &SlotsByHash) {
+        match change {
+            RoutingChange::Placed {
+                id,
+                slot,
+                new_tokens,
+                prefixes,
+            } => {
+                let Some(slot) = slots.get(slot) else { return };
+                let (prefixes, cache) = (Prefixes::from_hashes(&prefixes), &slot.load.cache);
+                let recorded = router.record_prefixes(&prefixes, cache, new_tokens.into());
+                self.retractable.put(id, (slot.load.clone(), recorded));
+            }
+            RoutingChange::Retracted { id } => {
+                if let Some((load, recorded)) = self.retractable.pop(&id) {
+                    router.index().retract(&recorded, &load.cache);
+                }
+            }
+            RoutingChange::Cleared { slot } => {
+                if let Some(slot) = slots.get(slot) {
+                    slot.load.cache.forget();
+                }
+            }
+            RoutingChange::SessionUsed(used) => {
+                // The peer has missed a hint, or has started since. Answering spares the session
+                // from waiting for its next request here.
+                if let Some(ours) = router.sessions.merge(used, slots) {
+                    router.changes.push(|| RoutingChange::SessionUsed(ours));
+                }
+            }
+            RoutingChange::SessionFinished { session } => router.sessions.finish(session),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Chooses the group that serves a request, where a model's workers are in several.
+
+use super::plan::History;
+use crate::{
+    fleet::{EligibleSlots, GroupSlots},
+    routing::{policies::weighted_score, request::PlacementRequest, router::Router},
+    util::hash,
+};
+
+/// With `None`, the policies choose among the slots of all groups.
+pub(super) fn choose<'a>(
+    router: &Router,
+    eligible: &'a EligibleSlots,
+    request: &PlacementRequest<'_>,
+    history: &History,
+    needs_pair: bool,
+) -> Option<&'a GroupSlots> {
+    if eligible.groups.is_empty() {
+        return None;
+    }
+    let is_untried = |slot| history.is_untried(slot);
+    let has_partner = |slot| history.has_untried_partner(slot, eligible);
+    let has_weights = eligible.groups.iter().any(|group| group.weight > 0.0);
+    let able = eligible.groups.iter().filter(|group| match needs_pair {
+        true => group
+            .prefill
+            .slots
+            .iter()
+            .any(|slot| is_untried(slot) && has_partner(slot)),
+        false => group.standalone.slots.iter().any(is_untried),
+    });
+    if let Some(began_in) = history.group {
+        return able.into_iter().find(|group| group.hash == began_in.hash);
+    }
+    let open = able.filter(|group| group.weight > 0.0 || !has_weights);
+    if let Some(known) = router
+        .group_of_session(request)
+        .or(history.queued_for_group)
+        && let Some(group) = open.clone().find(|group| group.hash == known)
+    {
+        return Some(group);
+    }
+    // Going by the session's hash, all daemons give a new session the same group.
+    let key = request.session.unwrap_or_else(|| fastrand::u64(..));
+    let score = |group: &&GroupSlots| weighted_score(hash::join(key, group.hash), group.weight);
+    open.filter(|_| has_weights).min_by_key(score)
+}
+
+/// Whether the policies may choose among all groups. Other weights must not finish an answer.
+pub(super) fn may_use_any(eligible: &EligibleSlots, history: &History) -> bool {
+    let mut slots = eligible.serving.slots.iter();
+    (history.group).is_none_or(|group| slots.all(|slot| group.pairs_with(slot.view.group.key)))
+}

@@ -1,0 +1,19 @@
+//! Decides where a request goes next: to two workers or one, and to which.
+//!
+//! The planner does no I/O and never waits. It takes the request, a snapshot of the fleet and what
+//! earlier attempts found, and returns a [`Plan`] for the exchange to carry out. A first attempt
+//! and a retry ask it the same question.
+
+mod decide;
+mod groups;
+mod plan;
+mod suited;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+pub(crate) use self::{
+    decide::{Planner, decode_cost, no_workers, too_old_for},
+    plan::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest, TransferPlan},
+    suited::Suited,
+};

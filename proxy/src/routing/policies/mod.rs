@@ -1,0 +1,21 @@
+//! One file for each policy, and what they have in common.
+
+pub(crate) mod backlog;
+mod bounded;
+mod cache_aware;
+mod candidates;
+pub(crate) mod consistent_hash;
+pub(crate) mod least_loaded;
+pub(crate) mod power_of_two;
+pub(crate) mod random;
+pub(crate) mod rendezvous_hash;
+pub(crate) mod round_robin;
+mod sample;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::{
+    cache_aware::{CacheAware, Missing},
+    candidates::Candidates,
+    rendezvous_hash::weighted_score,
+};

@@ -1,0 +1,22 @@
+//! The `power_of_two` policy takes the less busy of two random slots. This keeps daemons that have
+//! the same stale view of the load from all choosing the same slot.
+
+use super::candidates::Candidates;
+use crate::routing::placement::{Placement, Reason};
+
+pub(crate) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
+    let drawn = match candidates.is_weighted() {
+        true => [candidates.draw_by_weight(), candidates.draw_by_weight()],
+        false => {
+            let count = candidates.count();
+            let first = fastrand::choice(0..count)?;
+            let second = (first + fastrand::choice(1..count).unwrap_or(0)) % count;
+            [first, second].map(|index| candidates.nth(index))
+        }
+    };
+    let drawn = drawn.into_iter().flatten();
+    Some(Placement::new(
+        drawn.min_by_key(|slot| slot.weigh(slot.load.wait()))?,
+        Reason::BetterOfTwo,
+    ))
+}

@@ -1,0 +1,12 @@
+//! The `random` policy gives every slot a chance in proportion to its weight.
+
+use super::candidates::Candidates;
+use crate::routing::placement::{Placement, Reason};
+
+pub(crate) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
+    let slot = match candidates.is_weighted() {
+        true => candidates.draw_by_weight(),
+        false => candidates.nth(fastrand::choice(0..candidates.count())?),
+    };
+    Some(Placement::new(slot?, Reason::Random))
+}

@@ -1,0 +1,144 @@
+//! Holds the tenants that are in force, and finds them by key or by name.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use arc_swap::{ArcSwap, Guard};
+use tokio::sync::Notify;
+
+use super::{
+    account::{PeerRequests, TenantReport},
+    file::{self, Entry, KeyHash},
+    tenant::Tenant,
+};
+use crate::{config::Config, util::sha256};
+
+/// The tenant of callers that have the client key or the admin key, or that need none.
+const DEFAULT: &str = "default";
+
+pub(crate) struct Tenants {
+    file: Option<PathBuf>,
+    directory: ArcSwap<Directory>,
+    /// Notified when [`Self::take_changes`] has something.
+    pub changed: Arc<Notify>,
+}
+
+/// One version of the tenants file.
+pub(crate) struct Directory {
+    pub default: Arc<Tenant>,
+    /// Without a file, no caller needs a tenant's key.
+    pub is_from_file: bool,
+    by_name: BTreeMap<Arc<str>, Arc<Tenant>>,
+    by_hash: HashMap<u64, Arc<Tenant>>,
+    /// A look-up goes by the key's hash, so its time says nothing about any key.
+    by_key: HashMap<KeyHash, Arc<Tenant>>,
+}
+
+impl Tenants {
+    /// Returns `None` if no flag needs tenants.
+    pub fn read(config: &Config) -> Result<Option<Self>> {
+        let (flags, changed) = (&config.tenancy, Arc::default());
+        if !flags.counts_tokens() && config.routing.max_prefill_backlog_tokens.is_none() {
+            return Ok(None);
+        }
+        let directory = Directory::read(flags.tenants_file.as_deref(), None, &changed)?;
+        Ok(Some(Self {
+            file: flags.tenants_file.clone(),
+            directory: ArcSwap::from_pointee(directory),
+            changed,
+        }))
+    }
+
+    /// Changes nothing unless the whole file is right. Open requests keep their old settings.
+    pub fn reload(&self) -> Result<()> {
+        let fresh = Directory::read(self.file.as_deref(), Some(&self.current()), &self.changed)?;
+        self.directory.store(fresh.into());
+        Ok(())
+    }
+
+    /// Do not hold the result across an `await`.
+    pub fn current(&self) -> Guard<Arc<Directory>> {
+        self.directory.load()
+    }
+
+    pub fn take_changes(&self) -> Vec<TenantReport> {
+        self.current()
+            .all()
+            .filter_map(Tenant::take_change)
+            .collect()
+    }
+
+    pub fn open_requests(&self) -> Vec<TenantReport> {
+        self.current()
+            .all()
+            .filter_map(Tenant::open_requests)
+            .collect()
+    }
+
+    /// Applies a peer's report, unless it is about a tenant that this daemon does not know.
+    pub fn hear(&self, report: TenantReport) -> Option<PeerRequests> {
+        Some(self.current().by_hash.get(&report.tenant)?.hear(report))
+    }
+}
+
+impl Directory {
+    fn read(file: Option<&Path>, previous: Option<&Self>, changed: &Arc<Notify>) -> Result<Self> {
+        let read = |path| anyhow::Ok(file::parse(&fs::read_to_string(path)?)?);
+        let entries = match file {
+            Some(path) => {
+                read(path).with_context(|| format!("--tenants-file {}", path.display()))?
+            }
+            None => Vec::new(),
+        };
+        let tenant = |name: &str, settings| {
+            let previous = previous.and_then(|old| old.named(name));
+            Arc::new(Tenant::new(
+                name,
+                settings,
+                previous.map(|old| &**old),
+                changed,
+            ))
+        };
+        let (mut by_name, mut by_key) = (BTreeMap::new(), HashMap::new());
+        for Entry {
+            name,
+            keys,
+            settings,
+        } in entries
+        {
+            let tenant = tenant(&name, settings);
+            by_key.extend(keys.into_iter().map(|key| (key, tenant.clone())));
+            by_name.insert(tenant.name.clone(), tenant);
+        }
+        let default = by_name.entry(DEFAULT.into());
+        let default = default
+            .or_insert_with(|| tenant(DEFAULT, Default::default()))
+            .clone();
+        let by_hash = by_name.values().map(|tenant| (tenant.hash, tenant.clone()));
+        Ok(Self {
+            default,
+            is_from_file: file.is_some(),
+            by_hash: by_hash.collect(),
+            by_name,
+            by_key,
+        })
+    }
+
+    pub fn with_key(&self, key: &[u8]) -> Option<&Arc<Tenant>> {
+        self.by_key.get(&sha256(key))
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Arc<Tenant>> {
+        self.by_name.get(name)
+    }
+
+    /// In the order of their names.
+    pub fn all(&self) -> impl Iterator<Item = &Tenant> {
+        self.by_name.values().map(|tenant| &**tenant)
+    }
+}

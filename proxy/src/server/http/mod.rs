@@ -1,0 +1,13 @@
+//! Speaks HTTP/1 and HTTP/2 with clients, over TCP or TLS.
+
+mod activity;
+#[cfg(test)]
+mod allocation_tests;
+mod client_io;
+pub(crate) mod connection;
+mod detached;
+mod ends;
+mod http2;
+pub(crate) mod tls;
+
+pub(crate) use self::ends::Ends;

@@ -1,0 +1,249 @@
+//! Corrects what decode's answer says about the prompt: the cache counts in its `usage`, which
+//! clients are billed from.
+//!
+//! The true counts are prefill's. Decode is never told of the writes, and cannot be told of the hits
+//! when the legs are concurrent, when its release is old, or when it serves from a cache that we warmed.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    rc::Rc,
+    sync::{Arc, LazyLock, Once},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use memchr::memmem::Finder;
+use tokio::{
+    sync::oneshot::{self, error::TryRecvError},
+    time::{Sleep, sleep},
+};
+use tracing::warn;
+
+use super::{cache_counts::Document, edits::Edits, usage::Usage};
+use crate::{body::Api, fleet::Worker, observe::series, request::ShardContext};
+
+/// How long a `usage` waits for the answer of a concurrent prefill leg, whose engine has finished.
+const MAX_WAIT: Duration = Duration::from_secs(2);
+
+/// Text that has neither of these is not parsed. The first begins a cache count's name in every API.
+static CACHE_COUNT: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\"cache"));
+static PARAMS: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\"remote_block_ids\""));
+
+/// What prefill's answer says about the prompt. A count that it does not give is 0.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PromptCounts {
+    pub cached: u64,
+    pub written: u64,
+    pub length: u64,
+}
+
+impl PromptCounts {
+    /// `in_params` are the hits that the answer's params give. Also returns whether any were given.
+    pub fn read(api: Api, answer: &[u8], in_params: Option<u64>) -> (Self, bool) {
+        let document = CACHE_COUNT
+            .find(answer)
+            .and_then(|_| Document::parse(answer));
+        let counts = document.as_ref().and_then(Document::counts);
+        let length = match api {
+            // These answers repeat objects that the client or the model wrote.
+            Api::Responses | Api::Messages => Usage::length_in_document(answer),
+            Api::Completions | Api::Chat | Api::Generate => Usage::prompt_tokens_in(answer),
+        };
+        let cached = in_params.or(counts.as_ref().map(|counts| counts.cached.value));
+        let counts = Self {
+            cached: cached.unwrap_or(0),
+            written: counts
+                .and_then(|counts| counts.written)
+                .map_or(0, |count| count.value),
+            length: length.unwrap_or(0),
+        };
+        (counts, cached.is_some())
+    }
+}
+
+pub(crate) struct Correction {
+    counts: Counts,
+    /// Present until decode's count of the prompt has been compared with prefill's.
+    unchecked: Option<(Rc<ShardContext>, Arc<Worker>)>,
+}
+
+enum Counts {
+    Awaited {
+        report: oneshot::Receiver<PromptCounts>,
+        patience: Option<Pin<Box<Sleep>>>,
+    },
+    Known(PromptCounts),
+}
+
+impl From<PromptCounts> for Correction {
+    fn from(counts: PromptCounts) -> Self {
+        let (counts, unchecked) = (Counts::Known(counts), None);
+        Self { counts, unchecked }
+    }
+}
+
+impl Correction {
+    pub fn channel() -> (oneshot::Sender<PromptCounts>, Self) {
+        let ((sender, report), patience) = (oneshot::channel(), None);
+        let (counts, unchecked) = (Counts::Awaited { report, patience }, None);
+        (sender, Self { counts, unchecked })
+    }
+
+    /// Has the prompt's length in this worker's answer compared with prefill's.
+    pub fn checking(mut self, context: &Rc<ShardContext>, decode: &Arc<Worker>) -> Self {
+        self.unchecked = Some((context.clone(), decode.clone()));
+        self
+    }
+
+    /// Corrects an answer that is not a stream.
+    pub async fn correct_json(mut self, json: Bytes) -> Bytes {
+        let edits = poll_fn(|cx| self.poll_edits(cx, &json)).await;
+        let Some(edits) = edits else {
+            return json;
+        };
+        let mut corrected = Vec::new();
+        edits.write(&mut corrected);
+        corrected.into()
+    }
+
+    /// Corrects whole events in place. It is pending only if one of them has a cache count.
+    pub fn poll_correct_events(&mut self, cx: &mut Context<'_>, events: &mut Bytes) -> Poll<()> {
+        if !Usage::may_be_in(events) {
+            return Poll::Ready(());
+        }
+        let mut corrected = Vec::with_capacity(events.len());
+        for line in events.split_inclusive(|&byte| byte == b'\n') {
+            let edits = match line.strip_prefix(b"data:") {
+                Some(data) => ready!(self.poll_edits(cx, data)),
+                None => None,
+            };
+            match edits {
+                Some(edits) => {
+                    corrected.extend_from_slice(b"data:");
+                    edits.write(&mut corrected);
+                }
+                None => corrected.extend_from_slice(line),
+            }
+        }
+        *events = corrected.into();
+        Poll::Ready(())
+    }
+
+    fn poll_edits<'a>(&mut self, cx: &mut Context<'_>, json: &'a [u8]) -> Poll<Option<Edits<'a>>> {
+        let may_need_edits = CACHE_COUNT.find(json).or_else(|| PARAMS.find(json));
+        let document = may_need_edits.and_then(|_| Document::parse(json));
+        let mut edits = Edits::of(json);
+        if let Some(counts) = document.as_ref().and_then(Document::counts) {
+            let PromptCounts {
+                cached, written, ..
+            } = ready!(self.poll_counts(cx));
+            counts.correct(cached, written, &mut edits);
+        }
+        if let Some(params) = document.and_then(|document| document.params()) {
+            warn_of_pinned_blocks();
+            edits.replace(Some(params), "null");
+        }
+        self.compare_lengths(json);
+        Poll::Ready((!edits.is_empty()).then_some(edits))
+    }
+
+    /// If the legs had different prompts, decode has cached KV under tokens that it is not for.
+    fn compare_lengths(&mut self, json: &[u8]) {
+        let prefill = self.known().length;
+        let differs = |length: &u64| ![0, prefill].contains(length);
+        // The quick search can be misled by a tool's input, so a difference is confirmed.
+        let decode = (prefill > 0 && self.unchecked.is_some())
+            .then(|| Usage::prompt_tokens_in(json).filter(differs))
+            .and_then(|quick| quick.and_then(|_| Usage::length_in_document(json).filter(differs)));
+        if let Some(decode) = decode
+            && let Some((context, worker)) = self.unchecked.take()
+        {
+            warn!(
+                "decode worker {} made {decode} tokens of a prompt of which prefill made {prefill}, so its answer may be wrong and its cache is given up",
+                worker.name
+            );
+            context
+                .fleet
+                .abandon_cache(&worker, series::UNEQUAL_PROMPTS);
+        }
+    }
+
+    /// The counts are 0 if they have not come yet.
+    pub fn known(&mut self) -> PromptCounts {
+        if let Counts::Awaited { report, .. } = &mut self.counts {
+            match report.try_recv() {
+                Err(TryRecvError::Empty) => {}
+                reported => self.counts = Counts::Known(reported.unwrap_or_default()),
+            }
+        }
+        match self.counts {
+            Counts::Known(counts) => counts,
+            Counts::Awaited { .. } => PromptCounts::default(),
+        }
+    }
+
+    fn poll_counts(&mut self, cx: &mut Context<'_>) -> Poll<PromptCounts> {
+        let counts = match &mut self.counts {
+            Counts::Known(counts) => *counts,
+            Counts::Awaited { report, patience } => match Pin::new(report).poll(cx) {
+                Poll::Ready(reported) => reported.unwrap_or_default(),
+                Poll::Pending => {
+                    let patience = patience.get_or_insert_with(|| Box::pin(sleep(MAX_WAIT)));
+                    ready!(patience.as_mut().poll(cx));
+                    PromptCounts::default()
+                }
+            },
+        };
+        self.counts = Counts::Known(counts);
+        Poll::Ready(counts)
+    }
+}
+
+fn warn_of_pinned_blocks() {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        warn!("a decode worker pins each request's blocks for a later turn, which the proxy never uses: turn bidirectional_kv_xfer off");
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    #[test]
+    fn only_the_counts_in_usage_change() {
+        // `@` is the hits, `%` the writes, and `#` the rest of Messages' 300 prompt tokens.
+        for event in [
+            r#"data: {"a":0.70,"usage":{"prompt_tokens_details":{ "cached_tokens": @ }}}"#,
+            r#"data: {"usage":{"prompt_tokens_details":{"cached_tokens":@,"created_cache_tokens":%}}}"#,
+            r#"data:{"response":{"metadata":{"cached_tokens":7},"usage":{"input_tokens":300,"input_tokens_details":{"cache_write_tokens":%,"cached_tokens":@,"cached_tokens_per_turn":[@]}}}}"#,
+            r#"data: {"usage":{"input_tokens":#,"cache_read_input_tokens":@,"cache_creation_input_tokens":%}}"#,
+            r#"data: {"message":{"usage":{"cache_creation_input_tokens":%,"cache_read_input_tokens":@,"input_tokens":#}}}"#,
+            r#"data: {"content":[{"input":{"usage":{"cache_read_input_tokens":7}}}]}"#,
+            r#"data: {"text":"cache","usage":{"prompt_tokens_details":{"cached_tokens":null}}}"#,
+            r#"data: {"usage":{"prompt_tokens_details":{"cached_tokens":7"#,
+        ] {
+            let stream = |cached: u64, written: u64| {
+                let event = (event.replace('@', &cached.to_string()))
+                    .replace('%', &written.to_string())
+                    .replace('#', &(300 - cached - written).to_string());
+                format!(": \"cache\n\nevent: x\r\n{event}\r\n\r\ndata: [DONE]\n\n")
+            };
+            let (mut events, cx) = (
+                stream(7, 288).into(),
+                &mut Context::from_waker(Waker::noop()),
+            );
+            let mut correction = Correction::from(PromptCounts {
+                cached: 256,
+                written: 32,
+                length: 300,
+            });
+            assert!(correction.poll_correct_events(cx, &mut events).is_ready());
+            assert_eq!(events, stream(256, 32));
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! What the answers to a list's prompts have in common once they are merged: one `usage`, and one
+//! numbering of their choices.
+
+use serde_json::{Value, value::RawValue};
+
+use crate::stream::{chunk::Choice, edits::Edits};
+
+/// Adds each count in `usage` to the same count in `total`.
+pub(super) fn add_usage(total: &mut Value, usage: Option<&RawValue>) {
+    if let Some(Ok(usage)) = usage.map(|usage| usage.get().parse()) {
+        add(total, usage);
+    }
+}
+
+fn add(total: &mut Value, more: Value) {
+    match (total, more) {
+        (Value::Object(total), Value::Object(more)) => {
+            for (name, value) in more {
+                add(total.entry(name).or_insert(Value::Null), value);
+            }
+        }
+        (total @ Value::Null, more) => *total = more,
+        (total, more) => {
+            if let Some((count, more)) = total.as_u64().zip(more.as_u64()) {
+                *total = count.saturating_add(more).into();
+            }
+        }
+    }
+}
+
+/// vLLM numbers the choices of all prompts in one run. `first` is the number of this prompt's first.
+pub(super) fn renumber(choice: &Choice<'_>, first: usize, edits: &mut Edits<'_>) {
+    let own = choice
+        .index
+        .and_then(|index| index.get().parse::<usize>().ok());
+    edits.replace(
+        choice.index,
+        first.saturating_add(own.unwrap_or(0)).to_string(),
+    );
+}

@@ -1,0 +1,211 @@
+//! Notes what a stream has told its client, and makes the events of all its legs read as one stream.
+
+use std::{ops::Range, rc::Rc};
+
+use serde_json::{Value, json};
+
+use crate::{
+    body::{StreamSettings, Unresumable},
+    stream::{
+        chunk::{Choice, Chunk, DONE, Envelope, Field},
+        edits::Edits,
+        events,
+    },
+};
+
+#[derive(Default)]
+pub(super) struct Transcript {
+    pub settings: Rc<StreamSettings>,
+    envelope: Option<Envelope>,
+    /// As JSON, because most streams never need them parsed.
+    prompt_ids: Box<str>,
+    prompt_tokens: usize,
+    pub output_ids: Vec<u32>,
+    /// The field that the client last got text in, and all its text since that field began.
+    pub field: Field,
+    pub text: String,
+    /// The places in `output_ids` of the last chunk that had text.
+    pub last_text: Range<usize>,
+    /// The same, from the first chunk with reasoning to the last.
+    reasoning: Range<usize>,
+    /// A parser on the worker has shown itself, so the client's text may lack some of the ids' text.
+    has_met_parser: bool,
+    /// How many of the output's ids are in the current leg's prompt. `None` for the first leg.
+    kept: Option<usize>,
+    pub has_last_token: bool,
+    has_usage: bool,
+    /// Once this is set, no more text is noted.
+    pub obstacle: Option<Unresumable>,
+}
+
+impl Transcript {
+    pub fn new(settings: Rc<StreamSettings>) -> Self {
+        Self {
+            settings,
+            ..Self::default()
+        }
+    }
+
+    /// Notes an event, and writes what the client is to get of it.
+    pub fn pass(&mut self, event: &[u8], out: &mut Vec<u8>) {
+        let Some(chunk) = events::parse_data::<Chunk<'_>>(event) else {
+            self.give_up(Unresumable::NoIds);
+            return out.extend_from_slice(event);
+        };
+        self.note(&chunk);
+        let (choice, wants_ids) = (chunk.choices.first(), self.settings.wants_ids);
+        let is_resumed = self.kept.is_some();
+        // vLLM sends a withheld chunk only for the sake of its ids or its logprobs.
+        let is_unasked = |choice: &Choice<'_>| {
+            (is_resumed && choice.only_names_role())
+                || (!wants_ids && choice.is_withheld() && !choice.has_logprobs())
+        };
+        if choice.is_some_and(is_unasked) {
+            return;
+        }
+        let mut edits = Edits::of(event);
+        if !wants_ids {
+            edits.replace(choice.and_then(|choice| choice.token_ids), "null");
+        }
+        if !wants_ids || is_resumed {
+            edits.replace(chunk.prompt_ids(), "null");
+        }
+        if let Some((kept, envelope)) = self.kept.zip(self.envelope.as_ref()) {
+            envelope.apply(&chunk, &mut edits);
+            if let Some(Ok(usage)) = chunk.usage.map(|usage| usage.get().parse()) {
+                edits.replace(chunk.usage, self.corrected(usage, kept).to_string());
+            }
+        }
+        edits.write(out);
+    }
+
+    fn note(&mut self, chunk: &Chunk<'_>) {
+        if self.envelope.is_none() {
+            self.envelope = Some(Envelope::of(chunk));
+            match chunk.prompt_ids().map(|ids| ids.get()) {
+                Some(ids) => {
+                    self.prompt_tokens = memchr::memchr_iter(b',', ids.as_bytes()).count() + 1;
+                    self.prompt_ids = ids.into();
+                }
+                None => self.give_up(Unresumable::NoIds),
+            }
+        }
+        match &chunk.choices[..] {
+            [] => self.has_usage |= chunk.usage.is_some(),
+            [choice] if choice.only_names_role() => {}
+            [choice] => self.note_output(choice),
+            _ => self.give_up(Unresumable::SeveralSequences),
+        }
+    }
+
+    fn note_output(&mut self, choice: &Choice<'_>) {
+        self.has_last_token |= choice.is_last();
+        if choice.calls_tool() {
+            self.give_up(Unresumable::ToolCall);
+        }
+        if self.obstacle.is_some() {
+            return;
+        }
+        let Some(ids) = choice.ids() else {
+            return self.give_up(Unresumable::NoIds);
+        };
+        let places = self.output_ids.len()..self.output_ids.len() + ids.len();
+        self.output_ids.extend(ids);
+        self.has_met_parser |= choice.is_withheld();
+        for (field, text) in choice.texts() {
+            if field != self.field {
+                (self.field, self.has_met_parser) = (field, true);
+                self.text.clear();
+            }
+            if field == Field::Reasoning {
+                if self.reasoning.is_empty() {
+                    self.reasoning.start = places.start;
+                }
+                self.reasoning.end = places.end;
+            }
+            self.text.push_str(text);
+            self.last_text = places.clone();
+        }
+    }
+
+    /// Frees what was kept. Events still pass.
+    pub fn give_up(&mut self, why: Unresumable) {
+        self.obstacle.get_or_insert(why);
+        (self.prompt_ids, self.output_ids, self.text) = Default::default();
+    }
+
+    /// The new leg counts the kept ids as prompt, and has not seen which of them were reasoning.
+    fn corrected(&self, mut usage: Value, kept: usize) -> Value {
+        let mut change = |path, change: &dyn Fn(u64) -> u64| {
+            if let Some(count) = usage.pointer_mut(path)
+                && let Some(old) = count.as_u64()
+            {
+                *count = change(old).into();
+            }
+        };
+        change("/prompt_tokens", &|count| count.saturating_sub(kept as u64));
+        change("/completion_tokens", &|count| {
+            count.saturating_add(kept as u64)
+        });
+        change("/completion_tokens_details/reasoning_tokens", &|_| {
+            self.reasoning.len() as u64
+        });
+        usage
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.envelope.is_some()
+    }
+
+    pub fn memory(&self) -> usize {
+        self.prompt_ids.len() + self.output_ids.capacity() * size_of::<u32>() + self.text.capacity()
+    }
+
+    pub fn prompt_ids(&self) -> Result<Vec<u32>, Unresumable> {
+        serde_json::from_str(&self.prompt_ids).map_err(|_| Unresumable::NoIds)
+    }
+
+    /// Whether a parser may stand between the ids and the text.
+    pub fn may_be_parsed(&self) -> bool {
+        self.has_met_parser || self.settings.has_tools
+    }
+
+    /// Turns to a leg whose prompt ends with this many of the output's ids. `unsent` is the part of
+    /// their text that the client lacks, which that leg will not send.
+    pub fn begin_leg(&mut self, kept: usize, unsent: &str, out: &mut Vec<u8>) {
+        self.kept = Some(kept);
+        self.output_ids.truncate(kept);
+        self.last_text = kept..kept;
+        self.reasoning.end = self.reasoning.end.min(kept);
+        self.text.push_str(unsent);
+        let Some(envelope) = self.envelope.as_ref().filter(|_| !unsent.is_empty()) else {
+            return;
+        };
+        let mut choice = match (self.settings.is_chat, self.field) {
+            (false, _) => json!({"text": unsent}),
+            (true, Field::Content) => json!({"delta": {"content": unsent}}),
+            (true, Field::Reasoning) => json!({"delta": {"reasoning": unsent}}),
+        };
+        (choice["index"], choice["finish_reason"]) = (0.into(), Value::Null);
+        choice["token_ids"] = json!(self.settings.wants_ids.then_some([0; 0]));
+        out.extend_from_slice(envelope.choice_event(&choice).as_bytes());
+    }
+
+    /// Ends a stream that broke off after its last token.
+    pub fn close(&self, out: &mut Vec<u8>) -> Result<(), Unresumable> {
+        if self.settings.wants_usage && !self.has_usage {
+            self.obstacle.map_or(Ok(()), Err)?;
+            let (prompt, output) = (self.prompt_tokens, self.output_ids.len());
+            let usage = json!({
+                "prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output,
+            });
+            let event = self
+                .envelope
+                .iter()
+                .map(|envelope| envelope.usage_event(&usage));
+            out.extend(event.flat_map(String::into_bytes));
+        }
+        out.extend_from_slice(DONE);
+        Ok(())
+    }
+}

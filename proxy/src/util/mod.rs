@@ -1,0 +1,19 @@
+//! Small parts that know nothing of the proxy.
+
+mod crypto;
+pub(crate) mod hash;
+mod mutex;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod pieces;
+pub(crate) mod runtime;
+pub(crate) mod supervisor;
+#[cfg(test)]
+pub(crate) mod testing;
+mod timer;
+
+pub(crate) use self::{
+    crypto::{crypto_provider, sha256},
+    mutex::lock,
+    runtime::{NextTurn, bytes_per_turn},
+    timer::{LazyTimer, NEVER},
+};

@@ -1,0 +1,12 @@
+//! Which slots a request goes to.
+
+mod decode_cache;
+mod groups;
+mod kv_events;
+mod models;
+mod prefill_hits;
+mod prefixes;
+mod ranks;
+mod routing;
+mod sim_kv_events;
+mod weights;

@@ -1,0 +1,15 @@
+//! What each kind of request becomes on its way to the workers.
+
+mod agents;
+mod bodies;
+mod connectors;
+mod huge_bodies;
+pub mod identity;
+mod pass_routes;
+mod prompt_ids;
+mod routes;
+mod sequences;
+mod spellings;
+mod stored;
+mod transfers;
+mod usage;

@@ -1,0 +1,7 @@
+//! What ships beside the binary: the chart, the scripts and the manual.
+
+mod completions;
+mod deploy;
+mod manual;
+mod migrating;
+mod python;

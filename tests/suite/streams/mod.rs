@@ -1,0 +1,9 @@
+//! Relaying, resuming and moving streams.
+
+mod early_connections;
+mod evacuation;
+mod http2;
+mod keep_alive;
+mod relay;
+mod resume;
+mod stream_connections;

@@ -1,0 +1,7 @@
+//! The process, and its use of the kernel.
+
+pub mod kernel;
+mod process;
+mod supervision;
+mod system_calls;
+mod xdp;
