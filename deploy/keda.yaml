@@ -1,5 +1,5 @@
 # Has KEDA scale a model's prefill and decode Deployments apart, each by how busy pdproxy finds that role.
-# Change the Deployments' names, the model and Prometheus's address. docs/autoscaling.md explains the rest.
+# Change the Deployments' names, the model and Prometheus's address. docs/how-to/autoscale.md explains the rest.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

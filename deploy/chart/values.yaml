@@ -60,7 +60,7 @@ shutdownDelaySeconds: 5
 drainTimeoutSeconds: 600
 # The format of the log: json or text.
 logFormat: json
-# More flags for the proxy. docs/flags.md lists them all.
+# More flags for the proxy. docs/reference/flags.md lists them all.
 extraArgs: []
 # The name of a Secret whose entries become environment variables, such as PDPROXY_API_KEY.
 envFromSecret: ""
@@ -85,7 +85,7 @@ service:
   type: ClusterIP
   port: 80
   # The port on the nodes to which the Service sends clients. Leave this empty, unless you change
-  # ports.clients with a tool that renders the chart without a cluster: see docs/deploying.md.
+  # ports.clients with a tool that renders the chart without a cluster: see docs/how-to/deploy-on-kubernetes.md.
   targetPort: ""
 
 # podMonitor has Prometheus scrape the proxy, and alerts installs the rules in files/alerts.yaml.

@@ -19,7 +19,7 @@ pub(crate) struct Subcommand {
     run: fn(Vec<OsString>) -> Result<ExitCode>,
 }
 
-/// Completions, man pages and `docs/flags.md` are made from this list. A test compares it with the
+/// Completions, man pages and `docs/reference/flags.md` are made from this list. A test compares it with the
 /// summary at the end of `--help`.
 pub(crate) const SUBCOMMANDS: &[Subcommand] = &[
     Subcommand::new("completions", completions::Options::command, |words| {

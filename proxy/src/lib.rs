@@ -1,6 +1,6 @@
 //! pdproxy, the node-level data plane for disaggregated vLLM.
 //!
-//! This crate is a program. `docs/architecture.md` shows how a request moves through its modules.
+//! This crate is a program. `docs/internals/architecture.md` shows how a request moves through its modules.
 #![cfg_attr(not(any(test, fuzzing)), deny(clippy::unwrap_used, clippy::panic))]
 
 #[cfg(feature = "benchmarks")]

@@ -1,4 +1,4 @@
-"""Stands in for another daemon with libzmq, following the format in docs/peers.md.
+"""Stands in for another daemon with libzmq, following the format in docs/reference/formats.md.
 
 Usage: zmq_peer.py OWN_ADDRESS PROXY_ADDRESS
 

@@ -11,7 +11,7 @@ use crate::{
 
 const OBJECT: &str = "proxy/src/kernel/programs.bpf.o";
 const TARGET: &str = "bpfel-unknown-none";
-const TOOLCHAIN_HELP: &str = "docs/development.md lists the eBPF toolchain";
+const TOOLCHAIN_HELP: &str = "docs/internals/development.md lists the eBPF toolchain";
 
 /// Rebuilds the object, or with `check` fails if the committed one differs.
 pub fn build(check: bool) -> Result<()> {

@@ -24,7 +24,7 @@ enum Task {
     Demo(demo::Options),
     /// Run every test; further arguments go to `cargo test`
     Test(Rest),
-    /// Regenerate docs/flags.md from the flags' definitions
+    /// Regenerate docs/reference/flags.md from the flags' definitions
     Docs,
     /// Check formatting and lints, of the eBPF programs and the Python too
     Lint,
@@ -42,7 +42,7 @@ enum Task {
     Bench(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write and --scenario kills|day-two
     Chaos(Rest),
-    /// Check the proxy against real vLLM engines on the CPU, which takes 9 GB of disk; takes runs such as `quick`, or `manual` for the getting-started page
+    /// Check the proxy against real vLLM engines on the CPU, which takes 9 GB of disk; takes runs such as `quick`, or `manual` for the tutorial
     E2e(Rest),
     /// Fuzz the parsers
     Fuzz(fuzz::Options),
@@ -96,7 +96,7 @@ fn test(rest: &Rest) -> Result<()> {
     run(tests.args(&rest.arguments))
 }
 
-/// With no arguments, this runs the getting-started page and then every mode.
+/// With no arguments, this runs the tutorial and then every mode.
 fn e2e(rest: &Rest) -> Result<()> {
     let only_manual = rest.arguments == ["manual"];
     if only_manual || rest.arguments.is_empty() {

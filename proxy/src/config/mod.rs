@@ -2,7 +2,7 @@
 //! them to the rest of the proxy as typed values.
 //!
 //! Each group of flags has a file. A field's doc comment is the flag's text in `--help` and in
-//! `docs/flags.md`, so run `cargo xtask docs` after changing one.
+//! `docs/reference/flags.md`, so run `cargo xtask docs` after changing one.
 
 pub(crate) mod command_line;
 mod compat;

@@ -1,4 +1,4 @@
-//! This test generates `docs/flags.md` from the flags' definitions, and fails if the committed page
+//! This test generates `docs/reference/flags.md` from the flags' definitions, and fails if the committed page
 //! differs. `cargo xtask docs` runs it with `UPDATE_DOCS` set, which rewrites the page.
 
 use std::{env, fs};
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::cli::SUBCOMMANDS;
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/flags.md");
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference/flags.md");
 
 const INTRODUCTION: &str = "\
 # Flags
@@ -168,7 +168,7 @@ fn the_committed_page_is_current() {
     }
     assert!(
         fs::read_to_string(PAGE).unwrap() == page,
-        "docs/flags.md is stale: run `cargo xtask docs`"
+        "docs/reference/flags.md is stale: run `cargo xtask docs`"
     );
 }
 

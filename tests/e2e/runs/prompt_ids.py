@@ -22,7 +22,7 @@ SIZES, ROUNDS = (500, 2000, 8000), 15
 
 def prose(tokens: int) -> str:
     """The project's manual, repeated as need be and cut to about this many tokens."""
-    pages = sorted((Path(__file__).parents[3] / "docs").glob("*.md"))
+    pages = sorted((Path(__file__).parents[3] / "docs").rglob("*.md"))
     tokenizer = AutoTokenizer.from_pretrained(engines.MODEL)
     ids = tokenizer.encode("".join(page.read_text() for page in pages) * 3)
     return str(tokenizer.decode(ids[:tokens]))

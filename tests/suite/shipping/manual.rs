@@ -1,4 +1,4 @@
-//! These tests keep the manual true: they run the commands of the getting-started page, and follow
+//! These tests keep the manual true: they run the commands of the tutorial, and follow
 //! every link between the pages.
 
 use std::{
@@ -13,7 +13,7 @@ use clap::Parser;
 
 use crate::support::*;
 
-const GETTING_STARTED: &str = include_str!("../../../docs/getting-started.md");
+const GETTING_STARTED: &str = include_str!("../../../docs/tutorial.md");
 
 /// One command of the page, and the output that the page shows for it.
 struct Step {
@@ -217,18 +217,17 @@ fn relative_links(page: &Path) -> Vec<String> {
     targets.filter(|target| !target.contains("://")).collect()
 }
 
-fn docs_pages() -> Vec<PathBuf> {
-    let files = fs::read_dir(in_repository("docs")).unwrap();
-    let files = files.map(|file| file.unwrap().path());
-    files
-        .filter(|path| path.extension().is_some_and(|kind| kind == "md"))
-        .collect()
+/// The pages in a folder of the manual, and in the folders within it.
+fn pages_in(folder: PathBuf) -> Vec<PathBuf> {
+    let files = fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
+    let files = files.flat_map(|path| if path.is_dir() { pages_in(path) } else { vec![path] });
+    files.filter(|path| path.extension().is_some_and(|kind| kind == "md")).collect()
 }
 
 #[test]
 fn every_relative_link_and_anchor_resolves() {
     let mut broken = Vec::new();
-    for page in [docs_pages(), vec![in_repository("README.md").into()]].concat() {
+    for page in pages_in(in_repository("docs").into()).into_iter().chain(["README.md", "CHANGELOG.md"].map(|name| in_repository(name).into())) {
         for link in relative_links(&page) {
             let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
             let target = match file {
@@ -245,10 +244,11 @@ fn every_relative_link_and_anchor_resolves() {
 }
 
 #[test]
-fn the_readme_links_to_every_page() {
-    let links = relative_links(Path::new(&in_repository("README.md")));
-    for page in docs_pages() {
-        let link = format!("docs/{}", page.file_name().unwrap().display());
-        assert!(links.contains(&link), "README.md does not link to {link}");
+fn the_index_links_to_every_page() {
+    let index = PathBuf::from(in_repository("docs/README.md"));
+    let links = relative_links(&index);
+    for page in pages_in(in_repository("docs").into()) {
+        let link = page.strip_prefix(in_repository("docs")).unwrap().display().to_string();
+        assert!(page == index || links.contains(&link), "the index does not link to {link}");
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, process::Command};
 
 use crate::support::*;
 
-const GUIDE: &str = include_str!("../../../docs/migrating.md");
+const GUIDE: &str = include_str!("../../../docs/reference/migrating.md");
 
 /// Each flag or variable in one of the guide's tables, as it is written there, and its verdict.
 fn documented(heading: &str) -> Vec<(&'static str, &'static str)> {

@@ -1,4 +1,4 @@
-//! Encodes and decodes what daemons send each other. `docs/peers.md` gives the layout.
+//! Encodes and decodes what daemons send each other. `docs/reference/formats.md` gives the layout.
 //!
 //! Daemons of different releases exchange hints during a roll-out. A reader skips a kind of hint
 //! that it does not know, and any bytes after the fields that it knows, so both may be added to

@@ -12,7 +12,7 @@ use crate::util::hash;
 /// Later tokens of the prompt are not compared.
 const MAX_TOKENS: usize = 64;
 /// The mean difference between two workers' margins, in hundredths, that counts as other weights.
-/// `docs/pairing.md` has the measurements.
+/// `docs/internals/measurements.md` has the measurements.
 const TOLERANCE: usize = 25;
 /// Logits on a finer grid than this many binary places count as having full precision.
 const MAX_PLACES: u8 = 15;

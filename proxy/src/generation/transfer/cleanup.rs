@@ -1,7 +1,7 @@
 //! Frees the KV blocks that a broken or abandoned transfer leaves on its workers.
 //!
 //! vLLM has no HTTP call for this, and simply closing both legs is what leaks the blocks. So the
-//! steps depend on how far each leg came. `docs/failures.md` lists them case by case.
+//! steps depend on how far each leg came. `docs/internals/clean-up.md` lists them case by case.
 
 use std::{rc::Rc, time::Duration};
 
