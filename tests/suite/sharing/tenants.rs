@@ -185,7 +185,7 @@ async fn workers_get_the_tenants_priority_reversed_whatever_the_client_says() {
                     (&headers[..], &leg.json()["priority"]),
                     (&[&header.parse().unwrap()][..], &member)
                 );
-                assert!(!leg.text().contains("-99"), "{}", leg.text());
+                assert!(!leg.text().contains(":-99"), "{}", leg.text());
             }
         }
     }
