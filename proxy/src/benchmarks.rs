@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     body::{api::Api, json_body::JsonBody},
     config::command_line::Config,
-    fleet::{load::reservation::Cost, registry::table::Fleet},
+    fleet::{load::reservation::Cost, parts::Fleet},
     routing::{request::PlacementRequest, router::Router},
 };
 

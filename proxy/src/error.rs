@@ -70,6 +70,8 @@ pub(crate) enum Fault {
     Handshake,
     #[error("could not be dialled: the proxy is out of sockets")]
     NoSockets,
+    #[error("gave an answer for which the proxy has no room (--max-buffered-bytes)")]
+    NoMemory,
     #[error("closed the connection before it finished")]
     Closed,
     /// Most likely the worker closed the idle connection just as the leg was sent.
@@ -242,7 +244,10 @@ impl Fault {
     }
 
     pub fn allows_retry(self) -> bool {
-        !matches!(self, Self::Late(_) | Self::Unusable(_) | Self::NoSockets)
+        !matches!(
+            self,
+            Self::Late(_) | Self::Unusable(_) | Self::NoSockets | Self::NoMemory
+        )
     }
 
     pub fn blame(self) -> Blame {
@@ -254,9 +259,12 @@ impl Fault {
             Self::Late(Deadline::Request | Deadline::KvHoldUnconfirmed) => Blame::Nobody,
             // A silent stream is the only sign of a hung engine.
             Self::Late(_) | Self::Abandoned => Blame::Worker,
-            Self::NoSockets | Self::Stale | Self::Restarted | Self::Stopped | Self::Asleep => {
-                Blame::Nobody
-            }
+            Self::NoSockets
+            | Self::NoMemory
+            | Self::Stale
+            | Self::Restarted
+            | Self::Stopped
+            | Self::Asleep => Blame::Nobody,
             Self::Status(StatusCode::SERVICE_UNAVAILABLE) | Self::BusyEvent => Blame::Nobody,
             Self::Closed | Self::Status(_) | Self::ErrorEvent | Self::Unusable(_) => {
                 Blame::WorkerIfAnotherSucceeds
@@ -269,6 +277,7 @@ impl Fault {
             Self::Unreachable(_) | Self::Unresolved => "unreachable",
             Self::Handshake => "tls_handshake",
             Self::NoSockets => "no_sockets",
+            Self::NoMemory => "no_memory",
             Self::Closed => "closed",
             Self::Stale => "stale_connection",
             Self::Vanished => "vanished",
@@ -341,22 +350,6 @@ impl Error {
         }
     }
 
-    /// The status that llm-d's sidecar gives for the same failure.
-    pub fn sidecar_status(&self) -> StatusCode {
-        match *self {
-            Self::Leg {
-                fault: Fault::Status(status),
-                ..
-            } => status,
-            Self::Leg {
-                role: Role::Decode,
-                fault,
-                ..
-            } if fault.is_refusal() => StatusCode::SERVICE_UNAVAILABLE,
-            _ => self.status(),
-        }
-    }
-
     pub fn status(&self) -> StatusCode {
         match self {
             Self::BadRequest(_) => StatusCode::BAD_REQUEST,
@@ -375,7 +368,7 @@ impl Error {
             Self::PrefillUnusable(_) => StatusCode::BAD_GATEWAY,
             Self::Leg { fault, .. } => match fault {
                 Fault::Late(_) => StatusCode::GATEWAY_TIMEOUT,
-                Fault::NoSockets => StatusCode::SERVICE_UNAVAILABLE,
+                Fault::NoSockets | Fault::NoMemory => StatusCode::SERVICE_UNAVAILABLE,
                 _ if fault.is_busy() => StatusCode::SERVICE_UNAVAILABLE,
                 _ => StatusCode::BAD_GATEWAY,
             },

@@ -14,7 +14,6 @@ mod config;
 mod connector;
 mod discovery;
 mod error;
-mod exchange;
 mod fleet;
 #[cfg(fuzzing)]
 pub mod fuzz;

@@ -120,9 +120,10 @@ pub(crate) fn client_addresses(config: &Config) -> Result<Vec<SocketAddr>> {
 /// Lists the addresses for the log.
 pub(crate) fn describe(ports: &[Port]) -> String {
     let addresses: Vec<_> = ports.iter().map(|port| port.address.to_string()).collect();
-    match addresses.is_empty() {
-        true => "no port".to_owned(),
-        false => addresses.join(" and "),
+    if addresses.is_empty() {
+        "no port".to_owned()
+    } else {
+        addresses.join(" and ")
     }
 }
 

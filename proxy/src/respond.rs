@@ -35,33 +35,6 @@ pub(crate) fn json(status: StatusCode, value: &serde_json::Value) -> Response<By
     with_body(status, "application/json", value.to_string())
 }
 
-/// An error as llm-d's sidecar gives it. OpenAI's clients look for the nested form, so both are there.
-pub(crate) fn sidecar_error(error: &Error, id: impl Display) -> Response<Bytes> {
-    let status = error.sidecar_status();
-    let kind = match (error, status.as_u16()) {
-        (
-            Error::Leg {
-                answer: Some(answer),
-                ..
-            },
-            _,
-        ) => return Response::clone(answer),
-        (Error::PrefillNotAllowed(_), _) => return text(status, format!("Forbidden: {error}\n")),
-        (_, 400) => "BadRequestError".to_owned(),
-        _ => status
-            .canonical_reason()
-            .unwrap_or_default()
-            .replace(' ', ""),
-    };
-    let mut nested = error.to_json(id)["error"].take();
-    nested["code"] = status.as_u16().into();
-    let flat = serde_json::json!({
-        "object": "error", "message": nested["message"], "type": kind, "param": "", "code": nested["code"],
-        "error": nested,
-    });
-    json(status, &flat)
-}
-
 pub(crate) fn error(error: &Error, id: impl Display) -> Response<Bytes> {
     let mut response = json(error.status(), &error.to_json(id));
     let extra = match error {

@@ -9,6 +9,7 @@ mod fuzz;
 mod layers;
 mod pgo;
 mod python;
+mod released;
 mod shell;
 mod vmtest;
 
@@ -40,10 +41,12 @@ enum Task {
     Dist(dist::Options),
     /// Measure the proxy: `micro` for criterion, or one of the suites that `bench -- --help` lists
     Bench(Rest),
-    /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write and --scenario kills|day-two
+    /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write, --scenario kills|day-two and --combinations N
     Chaos(Rest),
     /// Check the proxy against real vLLM engines on the CPU, which takes 9 GB of disk; takes runs such as `quick`, or `manual` for the tutorial
     E2e(Rest),
+    /// Check takeovers, a shared fleet and instruction counts against the last release; needs root and valgrind
+    Released,
     /// Fuzz the parsers
     Fuzz(fuzz::Options),
     /// Run the kernel tests on Debian's 6.1 kernel under qemu
@@ -78,6 +81,7 @@ fn main() -> Result<()> {
         }
         Task::Chaos(rest) => run(release_tool("pdproxy-chaos")?.args(rest.arguments)),
         Task::E2e(rest) => e2e(&rest),
+        Task::Released => released::check(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Vmtest(options) => vmtest::run_tests(&options),
     }

@@ -60,24 +60,25 @@ impl JsonBody {
         fits
     }
 
-    /// Has a stream end with its `usage`. Returns true if the client had not asked for that.
-    pub fn ask_for_usage(&mut self, api: Api) -> bool {
+    /// Has a stream end with its `usage`. Returns true if the client had not asked for that. vLLM reads
+    /// options more leniently than we can, so any that are in doubt are refused.
+    pub fn ask_for_usage(&mut self, api: Api) -> Result<bool, &'static str> {
         if matches!(api, Api::Messages | Api::Responses) {
-            return false;
+            return Ok(false);
         }
-        let is_unasked = match self.value(Key::StreamOptions) {
-            None => true,
-            // Whatever else is wrong or doubtful here is for the worker to judge.
-            Some(options) => {
-                let options = Some(options).filter(|options| options.len() <= MAX_VALUE);
-                let options = options.and_then(|json| serde_json::from_slice(json).ok());
-                options.is_some_and(|options: StreamOptions| !options.asks_for_usage())
-            }
+        let read = |json: &[u8]| {
+            Some(json)
+                .filter(|json| json.len() <= MAX_VALUE && json.starts_with(b"{"))
+                .and_then(|json| serde_json::from_slice(json).ok())
         };
+        let options: Option<StreamOptions> = read(self.value(Key::StreamOptions).unwrap_or(b"{}"));
+        let is_unasked = !options
+            .ok_or("stream_options must be a short object whose include_usage is true or false")?
+            .asks_for_usage();
         if is_unasked {
             self.set(Key::StreamOptions, Some(r#"{"include_usage":true}"#.into()));
         }
-        is_unasked
+        Ok(is_unasked)
     }
 }
 

@@ -56,6 +56,16 @@ impl<'a> Prompt<'a> {
         })
     }
 
+    /// Text that only looks like base64 makes more tokens than other text, not fewer.
+    pub fn tokens_to_charge(&self, may_have_media: impl FnOnce() -> bool) -> u64 {
+        let length: usize = self.parts.iter().map(|part| part.len()).sum();
+        if self.has_media && !may_have_media() {
+            length as u64 / BYTES_PER_TOKEN
+        } else {
+            self.tokens
+        }
+    }
+
     /// Estimates the tokens in one block of its parts.
     pub fn block_tokens(&self) -> impl Fn(&[u8]) -> f64 + use<> {
         let length: usize = self.parts.iter().map(|part| part.len()).sum();
@@ -69,6 +79,17 @@ impl<'a> Prompt<'a> {
 }
 
 impl JsonBody {
+    /// Every API names the encoding before the data, in a URL or in a member, except for audio and embeddings.
+    pub fn may_have_media(&self, api: Api) -> bool {
+        let has = |name: &str| memchr::memmem::find(&self.bytes, name.as_bytes()).is_some();
+        match api {
+            Api::Completions | Api::Generate => self.value(Key::Prompt).is_none(),
+            _ => [";base64,", "\"base64\"", "\"input_audio\"", "_embeds\""]
+                .into_iter()
+                .any(has),
+        }
+    }
+
     pub fn prompt(&self, api: Api) -> Prompt<'_> {
         let value = |key| self.value(key).unwrap_or_default();
         let parts = match api {

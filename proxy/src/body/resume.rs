@@ -128,9 +128,10 @@ impl JsonBody {
         let options = self.setting::<StreamOptions>(Key::StreamOptions)?;
         Ok(StreamSettings {
             is_chat: api == Api::Chat,
-            lag: match is_true(Key::IncludeStopStrInOutput)? {
-                true => 0,
-                false => longest.unwrap_or(0).saturating_sub(1),
+            lag: if is_true(Key::IncludeStopStrInOutput)? {
+                0
+            } else {
+                longest.unwrap_or(0).saturating_sub(1)
             },
             stop,
             wants_ids: is_true(Key::ReturnTokenIds)?,

@@ -212,8 +212,8 @@ impl JsonBody {
             Some(DecodeOnlyReason::PromptList)
         } else if self.scores_prompt(api) {
             Some(DecodeOnlyReason::PromptLogprobs)
-        } else if api == Api::Responses
-            && (self.is_on(api, Key::Background) || value(Key::PreviousResponseId).is_some())
+        } else if self.runs_in_background(api)
+            || (api == Api::Responses && value(Key::PreviousResponseId).is_some())
         {
             Some(DecodeOnlyReason::StoredState)
         } else if self.contents.has_remote_media {
@@ -259,6 +259,10 @@ impl JsonBody {
         // Chat's `top_logprobs` defaults to 0, so `echo` alone makes it score the prompt.
         has(Key::PromptLogprobs)
             || self.is_on(api, Key::Echo) && (api == Api::Chat || has(Key::Logprobs))
+    }
+
+    pub fn runs_in_background(&self, api: Api) -> bool {
+        api == Api::Responses && self.is_on(api, Key::Background)
     }
 
     fn is_on(&self, api: Api, key: Key) -> bool {

@@ -1,5 +1,5 @@
 //! Describes the fleet to the process that takes over, and starts a fleet from such a record.
-//! `control::takeover` says how the format may change between releases.
+//! `takeover/message.rs` says how the format may change between releases.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -7,13 +7,16 @@ use tracing::warn;
 
 use super::settings::SettingEdit;
 use crate::{
-    fleet::{AdminState, Fleet, Health, HealthStatus, Known, Origin, WorkerInfo, WorkerSpec},
+    fleet::{
+        AdminState, Fleet, Health, HealthStatus, Known, Origin, Worker, WorkerInfo, WorkerSpec,
+        snapshot::publisher,
+    },
     util::lock,
 };
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FleetRecord {
-    pub workers: Vec<WorkerRecord>,
+    pub workers: Vec<WorkerRecord<InTakeover>>,
     /// The name of each worker that flags name and an operator has removed.
     removed: Vec<String>,
     /// The latest start at each address, including those of workers that have left.
@@ -27,10 +30,19 @@ pub(crate) struct FleetRecord {
     strict_models: Vec<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct WorkerRecord {
+/// A worker as one process describes it to another. `S` is how it stands, which differs by the occasion.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WorkerRecord<S> {
     #[serde(flatten)]
-    spec: WorkerSpec,
+    pub spec: WorkerSpec,
+    #[serde(flatten)]
+    pub info: WorkerInfo,
+    #[serde(flatten)]
+    pub status: S,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct InTakeover {
     origin: Origin,
     #[serde(rename = "duty")]
     admin_state: AdminState,
@@ -42,30 +54,34 @@ pub(crate) struct WorkerRecord {
     reported_as_drained: bool,
     #[serde(rename = "condition")]
     health: HealthStatus,
-    #[serde(flatten)]
-    info: WorkerInfo,
 }
 
-impl Fleet {
-    pub fn record(&self) -> FleetRecord {
-        let starts = lock(&self.starts).all();
-        let strict_models = lock(&self.groups).strict_models();
-        let settings = self.all_edits().iter().map(|edit| json!(edit)).collect();
-        let table = lock(&self.table);
+impl FleetRecord {
+    pub fn of(fleet: &Fleet) -> Self {
+        let starts = lock(&fleet.starts).all();
+        let strict_models = lock(&fleet.snapshots.groups).strict_models();
+        let settings = fleet
+            .settings
+            .all_edits()
+            .iter()
+            .map(|edit| json!(edit))
+            .collect();
+        let table = lock(&fleet.registry.table);
         let workers = table.workers.values().map(|worker| {
             let state = worker.state();
-            let (admin_state, health, info) =
-                (state.admin_state, state.health.status, state.info.clone());
+            let status = InTakeover {
+                origin: worker.origin,
+                admin_state: state.admin_state,
+                reported_as_drained: state.reported_as_drained,
+                health: state.health.status,
+            };
             WorkerRecord {
                 spec: worker.spec.clone(),
-                origin: worker.origin,
-                admin_state,
-                reported_as_drained: state.reported_as_drained,
-                health,
-                info,
+                info: state.info.clone(),
+                status,
             }
         });
-        FleetRecord {
+        Self {
             workers: workers.collect(),
             removed: table.removed.iter().cloned().collect(),
             starts,
@@ -76,56 +92,89 @@ impl Fleet {
 
     /// Adds the workers that this process's flags name, and those that the previous process found
     /// in other ways. Each keeps its inherited health, so that it can serve at once.
-    pub fn populate(&self, mut flagged: Vec<WorkerSpec>, inherited: FleetRecord) {
-        for (key, known) in inherited.starts {
-            *lock(&self.starts).at(key) = known;
+    pub fn populate(mut self, fleet: &Fleet, mut flagged: Vec<WorkerSpec>) {
+        for (key, known) in self.starts {
+            *lock(&fleet.starts).at(key) = known;
         }
-        for alias in inherited.strict_models {
-            lock(&self.groups).note_strict(alias);
+        for alias in self.strict_models {
+            lock(&fleet.snapshots.groups).note_strict(alias);
         }
-        self.merge_edits(inherited.settings.iter().filter_map(SettingEdit::read));
-        let mut table = lock(&self.table);
-        for gone in flagged.extract_if(.., |spec| {
-            inherited.removed.contains(&spec.endpoint.to_string())
-        }) {
+        fleet
+            .settings
+            .merge(self.settings.iter().filter_map(SettingEdit::read));
+        let mut table = lock(&fleet.registry.table);
+        for gone in flagged.extract_if(.., |spec| self.removed.contains(&spec.endpoint.to_string()))
+        {
             table.removed.insert(gone.endpoint.to_string());
         }
-        let others = inherited
+        self.workers
+            .retain(|record| record.status.admin_state != AdminState::Leaving);
+        let others = self
             .workers
             .iter()
-            .filter(|record| record.admin_state != AdminState::Leaving)
-            .filter(|record| match record.origin {
+            .filter(|record| match record.status.origin {
                 Origin::Flag | Origin::Header => false,
-                Origin::Pod => self.config.kubernetes.service_discovery,
+                Origin::Pod => fleet.config.kubernetes.service_discovery,
                 // An adopted worker that is still unconfirmed is adopted again, with the same checks.
-                Origin::Lease if record.health == HealthStatus::Starting => false,
-                Origin::Lease => self.config.kubernetes.fleet.is_some(),
+                Origin::Lease if record.status.health == HealthStatus::Starting => false,
+                Origin::Lease => fleet.config.kubernetes.fleet.is_some(),
                 Origin::Heartbeat { .. } | Origin::Api => true,
             });
-        let others = others.map(|record| (record.spec.clone(), record.origin));
+        let others = others.map(|record| (record.spec.clone(), record.status.origin));
         for (spec, origin) in others.chain(flagged.into_iter().map(|spec| (spec, Origin::Flag))) {
             let name = spec.endpoint.to_string();
-            if let Err(refusal) = self.insert_worker(&mut table, spec, origin) {
+            if let Err(refusal) = fleet.registry.insert_worker(&mut table, spec, origin) {
                 warn!("worker {name} is left out: {refusal}");
             }
         }
-        for record in inherited
-            .workers
-            .into_iter()
-            .filter(|record| record.admin_state != AdminState::Leaving)
-        {
+        for record in self.workers {
             if let Some(worker) = table.workers.get(&record.spec.endpoint.to_string()) {
-                let mut state = worker.state();
-                state.reported_as_drained = record.reported_as_drained;
-                (state.health, state.info, state.admin_state) = (
-                    Health::inherited(record.health),
-                    record.info,
-                    record.admin_state,
-                );
+                record.apply_to(worker);
             }
         }
         drop(table);
-        self.publish();
+        publisher::rebuild(fleet);
+    }
+
+    /// Has a process that was replaced use the workers that have joined its successor since, so that its
+    /// streams can go on there. Pods and Leases it watches itself.
+    pub fn follow(self, fleet: &Fleet) {
+        let mut table = lock(&fleet.registry.table);
+        for record in self.workers {
+            let InTakeover {
+                origin,
+                admin_state,
+                health,
+                ..
+            } = record.status;
+            let known = table.workers.get(&record.spec.endpoint.to_string());
+            let is_new =
+                known.is_none_or(|known| known.spec != record.spec && origin != Origin::Flag);
+            if is_new
+                && (health, admin_state) == (HealthStatus::Healthy, AdminState::Active)
+                && !matches!(origin, Origin::Pod | Origin::Lease)
+                && let Ok(worker) =
+                    fleet
+                        .registry
+                        .insert_worker(&mut table, record.spec.clone(), origin)
+            {
+                record.apply_to(&worker);
+                table
+                    .borrowed
+                    .extend((origin == Origin::Flag).then_some(worker));
+                fleet.publish();
+            }
+        }
+    }
+}
+
+impl WorkerRecord<InTakeover> {
+    fn apply_to(self, worker: &Worker) {
+        let mut state = worker.state();
+        state.reported_as_drained = self.status.reported_as_drained;
+        state.admin_state = self.status.admin_state;
+        state.health = Health::inherited(self.status.health);
+        state.info = self.info;
     }
 }
 

@@ -6,68 +6,67 @@ use std::{collections::HashSet, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
-use super::settings::SettingEdit;
+use super::record::WorkerRecord;
 use crate::{
     config::ConnectorName,
     fleet::{
-        AdminState, Fleet, Health, HealthStatus, LoadReport, Origin, Reporter, Worker, WorkerInfo,
-        WorkerSpec,
+        AdminState, Fleet, Health, HealthStatus, LoadReport, Origin, Reporter, Worker, WorkerSpec,
+        health::restarts, record_load_reports,
     },
     util::lock,
 };
 
-/// What a daemon reports about one of its workers. `discovery::kubernetes::record` stores it in the
-/// daemon's Lease.
+/// What a daemon reports about one of its workers. `leases/record.rs` stores it in the daemon's Lease.
+pub(crate) type WorkerReport = WorkerRecord<InLease>;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct WorkerReport {
-    #[serde(flatten)]
-    pub spec: WorkerSpec,
+pub(crate) struct InLease {
     #[serde(rename = "answers")]
     pub passes_probes: bool,
     pub drained: bool,
-    #[serde(flatten)]
-    pub info: WorkerInfo,
     /// One load report for each rank.
     pub reports: Vec<LoadReport>,
 }
 
 /// A batch of changes to other daemons' workers. Dropping it publishes them in one snapshot.
 pub(crate) struct RemoteUpdate<'a> {
-    fleet: &'a Fleet,
+    pub fleet: &'a Fleet,
     has_changed: bool,
 }
 
-impl Fleet {
-    /// Describes the workers that this daemon discovered itself.
-    pub fn local_worker_reports(&self) -> Vec<WorkerReport> {
-        let table = lock(&self.table);
-        let own = table
-            .workers
-            .values()
-            .filter(|worker| matches!(worker.origin, Origin::Heartbeat { .. } | Origin::Pod));
-        own.map(|worker| {
-            let state = worker.state();
-            WorkerReport {
-                spec: worker.spec.clone(),
-                passes_probes: state.health.status.passes_probes(),
-                drained: state.admin_state != AdminState::Active
-                    || self.shared_drain_of(worker).is_some(),
-                info: state.info.clone(),
-                reports: state.reports.clone(),
-            }
-        })
-        .collect()
-    }
+/// Describes the workers that this daemon discovered itself.
+pub(crate) fn local_worker_reports(fleet: &Fleet) -> Vec<WorkerReport> {
+    let table = lock(&fleet.registry.table);
+    let own = table
+        .workers
+        .values()
+        .filter(|worker| matches!(worker.origin, Origin::Heartbeat { .. } | Origin::Pod));
+    own.map(|worker| {
+        let state = worker.state();
+        let is_drained = state.admin_state != AdminState::Active
+            || fleet.settings.of_worker(&worker.name).drain.is_some();
+        let status = InLease {
+            passes_probes: state.health.status.passes_probes(),
+            drained: is_drained,
+            reports: state.reports.clone(),
+        };
+        WorkerReport {
+            spec: worker.spec.clone(),
+            info: state.info.clone(),
+            status,
+        }
+    })
+    .collect()
+}
 
-    pub fn remote_update(&self) -> RemoteUpdate<'_> {
-        RemoteUpdate {
-            fleet: self,
+impl<'a> RemoteUpdate<'a> {
+    pub fn new(fleet: &'a Fleet) -> Self {
+        Self {
+            fleet,
             has_changed: false,
         }
     }
-}
 
-impl RemoteUpdate<'_> {
     /// Applies a daemon's full list of workers, and removes those that it no longer lists. Returns
     /// the same as [`Self::claim`].
     pub fn replace_workers(
@@ -79,7 +78,7 @@ impl RemoteUpdate<'_> {
             .iter()
             .map(|report| report.spec.endpoint.to_string())
             .collect();
-        let mut table = lock(&self.fleet.table);
+        let mut table = lock(&self.fleet.registry.table);
         let dropped = table.workers.extract_if(.., |name, worker| {
             worker.is_reported_by(daemon) && !named.contains(name)
         });
@@ -112,9 +111,9 @@ impl RemoteUpdate<'_> {
     pub fn adopt(&mut self, daemon: &Arc<str>, reports: Vec<WorkerReport>, renewed: SystemTime) {
         for report in reports
             .into_iter()
-            .filter(|report| report.passes_probes && !report.drained)
+            .filter(|report| report.status.passes_probes && !report.status.drained)
         {
-            self.fleet.recall_start(&report.spec, report.info.start);
+            restarts::recall_start(&self.fleet, &report.spec, report.info.start);
             if self.find(&report.spec).is_none()
                 && let Some(worker) = self.find_or_add(daemon, &report.spec)
             {
@@ -127,19 +126,15 @@ impl RemoteUpdate<'_> {
     /// Takes in what this daemon's own Lease said before this process started.
     pub fn recall(&mut self, reports: &[WorkerReport]) {
         for report in reports {
-            self.fleet.recall_start(&report.spec, report.info.start);
+            restarts::recall_start(&self.fleet, &report.spec, report.info.start);
             self.find(&report.spec)
                 .inspect(|worker| worker.scrape_now.notify_one());
         }
     }
 
-    pub fn merge_edits(&mut self, edits: Vec<SettingEdit>) {
-        self.fleet.merge_edits(edits);
-    }
-
     /// The daemon's workers stay in the fleet for as long as they pass this daemon's probes.
     pub fn mark_daemon_lost(&mut self, daemon: &str) {
-        for worker in lock(&self.fleet.table)
+        for worker in lock(&self.fleet.registry.table)
             .workers
             .values()
             .filter(|worker| worker.is_reported_by(daemon))
@@ -150,7 +145,7 @@ impl RemoteUpdate<'_> {
     }
 
     fn find(&self, spec: &WorkerSpec) -> Option<Arc<Worker>> {
-        let table = lock(&self.fleet.table);
+        let table = lock(&self.fleet.registry.table);
         table.workers.get(&spec.endpoint.to_string()).cloned()
     }
 
@@ -160,9 +155,11 @@ impl RemoteUpdate<'_> {
         if let Some(known) = self.find(spec).filter(|known| known.spec == *spec) {
             return Some(known);
         }
-        let inserted =
-            self.fleet
-                .insert_worker(&mut lock(&self.fleet.table), spec.clone(), Origin::Lease);
+        let inserted = self.fleet.registry.insert_worker(
+            &mut lock(&self.fleet.registry.table),
+            spec.clone(),
+            Origin::Lease,
+        );
         match &inserted {
             Ok(_) => info!("{} worker {name} is known through {daemon}", spec.role),
             Err(refusal) => warn!("worker {name} of {daemon} is left out: {refusal}"),
@@ -174,14 +171,15 @@ impl RemoteUpdate<'_> {
     /// Returns whether the worker changed. Health and drains are applied only when the report
     /// differs from the last, so that a repeated report does not undo a local probe or drain.
     fn apply_report(&self, worker: &Worker, daemon: &Arc<str>, report: WorkerReport) -> bool {
-        let WorkerReport {
-            passes_probes,
-            drained,
+        let (
             mut info,
-            reports,
-            ..
-        } = report;
-        self.fleet.recall_start(&worker.spec, info.start);
+            InLease {
+                passes_probes,
+                drained,
+                reports,
+            },
+        ) = (report.info, report.status);
+        restarts::recall_start(&self.fleet, &worker.spec, info.start);
         let mut state = worker.state();
         let before = (state.health.status, state.admin_state, state.info.clone());
         let previous = state.reporter.replace(Reporter {
@@ -215,8 +213,7 @@ impl RemoteUpdate<'_> {
         state.info = info;
         let has_changed = before != (state.health.status, state.admin_state, state.info.clone());
         drop(state);
-        self.fleet
-            .record_load_reports(worker, reports, &worker.leg_counts());
+        record_load_reports(&self.fleet, worker, reports, &worker.leg_counts());
         has_changed
     }
 }
@@ -232,7 +229,10 @@ impl Drop for RemoteUpdate<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::command_line::Config;
+    use crate::{
+        cluster::record::FleetRecord, config::command_line::Config,
+        fleet::worker::state::WorkerInfo,
+    };
 
     fn fleet() -> Fleet {
         let flags = "--kubernetes-fleet f --node-name n";
@@ -242,15 +242,17 @@ mod tests {
     fn reports(dp_size: u16, drained: bool) -> Vec<WorkerReport> {
         vec![WorkerReport {
             spec: WorkerSpec::for_test("10.0.0.1:8100", dp_size, 1, 0),
-            passes_probes: true,
-            drained,
             info: WorkerInfo::default(),
-            reports: Vec::new(),
+            status: InLease {
+                passes_probes: true,
+                drained,
+                reports: Vec::new(),
+            },
         }]
     }
 
     fn admin_state(fleet: &Fleet) -> AdminState {
-        fleet.snapshot().views()[0].admin_state
+        fleet.published().views()[0].admin_state
     }
 
     #[test]
@@ -258,19 +260,15 @@ mod tests {
         let daemon = "a".into();
         let drained = || {
             let fleet = fleet();
-            fleet
-                .remote_update()
-                .replace_workers(&daemon, reports(1, true));
+            RemoteUpdate::new(&fleet).replace_workers(&daemon, reports(1, true));
             assert_eq!(admin_state(&fleet), AdminState::Drained);
             fleet
         };
         let (silent, successor) = (drained(), fleet());
-        silent.remote_update().mark_daemon_lost(&daemon);
-        successor.populate(Vec::new(), drained().record());
+        RemoteUpdate::new(&silent).mark_daemon_lost(&daemon);
+        FleetRecord::of(&drained()).populate(&successor, Vec::new());
         for (fleet, dp_size) in [(silent, 1), (drained(), 2), (successor, 1)] {
-            fleet
-                .remote_update()
-                .replace_workers(&daemon, reports(dp_size, false));
+            RemoteUpdate::new(&fleet).replace_workers(&daemon, reports(dp_size, false));
             assert_eq!(admin_state(&fleet), AdminState::Active);
         }
     }
@@ -278,29 +276,22 @@ mod tests {
     #[test]
     fn a_drain_at_this_daemon_outlasts_an_unchanged_report() {
         let (fleet, daemon) = (fleet(), "a".into());
+        RemoteUpdate::new(&fleet).replace_workers(&daemon, reports(1, false));
         fleet
-            .remote_update()
-            .replace_workers(&daemon, reports(1, false));
-        fleet
+            .registry
             .set_admin_state("10.0.0.1:8100", AdminState::Drained)
             .unwrap();
-        fleet
-            .remote_update()
-            .replace_workers(&daemon, reports(1, false));
+        RemoteUpdate::new(&fleet).replace_workers(&daemon, reports(1, false));
         assert_eq!(admin_state(&fleet), AdminState::Drained);
     }
 
     #[test]
     fn a_worker_that_moves_is_claimed_once_its_old_daemon_lets_go() {
         let (fleet, old, new) = (fleet(), "old".into(), "new".into());
-        fleet
-            .remote_update()
-            .replace_workers(&old, reports(1, false));
-        let contested = fleet
-            .remote_update()
-            .replace_workers(&new, reports(1, false));
-        fleet.remote_update().replace_workers(&old, Vec::new());
-        assert_eq!(fleet.remote_update().claim(&new, contested), []);
-        assert_eq!(fleet.snapshot().views()[0].worker.daemon(), Some(new));
+        RemoteUpdate::new(&fleet).replace_workers(&old, reports(1, false));
+        let contested = RemoteUpdate::new(&fleet).replace_workers(&new, reports(1, false));
+        RemoteUpdate::new(&fleet).replace_workers(&old, Vec::new());
+        assert_eq!(RemoteUpdate::new(&fleet).claim(&new, contested), []);
+        assert_eq!(fleet.published().views()[0].worker.daemon(), Some(new));
     }
 }

@@ -47,7 +47,7 @@ pub(crate) enum Setting {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         moves: bool,
     },
-    /// See `Fleet::abandon_cache`.
+    /// See `SharedSettings::abandon_cache`.
     CacheEpoch {
         worker: String,
         epoch: u64,

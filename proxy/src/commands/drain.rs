@@ -158,15 +158,14 @@ fn send(proxy: &Endpoint, tls: &Tls, request: &[u8]) -> Result<(u16, Value)> {
         ANSWER_TIMEOUT,
     )?;
     stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-    let answer = match proxy.tls {
-        false => exchange(stream, request)?,
-        true => {
-            let session = ClientConnection::new(
-                tls.connector().config().clone(),
-                ServerName::try_from(host)?,
-            )?;
-            exchange(StreamOwned::new(session, stream), request)?
-        }
+    let answer = if proxy.tls {
+        let session = ClientConnection::new(
+            tls.connector().config().clone(),
+            ServerName::try_from(host)?,
+        )?;
+        exchange(StreamOwned::new(session, stream), request)?
+    } else {
+        exchange(stream, request)?
     };
     let parts = answer.split(' ').nth(1).zip(answer.split_once("\r\n\r\n"));
     let (status, (_, body)) = parts.context("the answer is not HTTP")?;

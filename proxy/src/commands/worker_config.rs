@@ -105,9 +105,10 @@ impl FromStr for Instance {
                 _ => return Err(format!("expected {WORKER}")),
             }
         }
-        match usize::from(instance.dp).is_multiple_of(instance.nodes.len()) {
-            true => Ok(instance),
-            false => Err("dp is not a multiple of the number of nodes".into()),
+        if usize::from(instance.dp).is_multiple_of(instance.nodes.len()) {
+            Ok(instance)
+        } else {
+            Err("dp is not a multiple of the number of nodes".into())
         }
     }
 }

@@ -19,9 +19,9 @@ mod version;
 pub(crate) use self::{
     command_line::Config,
     flags::{
-        Breaker, ConnectorName, Deadlines, EbpfMode, EventSource, HealthChecks, Key, Keys, Limits,
+        Breaker, ConnectorName, Deadlines, EbpfMode, EventSource, HealthChecks, Key, Keys,
         LogFormat, LogLevel, MAX_EXTRA_ADDRESSES, MAX_PEERS, NamedWorker, Nodes, PolicyName,
-        RetryFlags, Routing, Telemetry, Tenancy, Workers, WriteOrder, ZmqAddress,
+        RetryFlags, Routing, Telemetry, Workers, WriteOrder, ZmqAddress,
     },
     pem::Authorities,
     sidecar::{Instance, PoolGroup, PoolName, SidecarSettings, WriteSettings},

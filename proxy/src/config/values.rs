@@ -61,9 +61,10 @@ impl FromStr for ListenAddress {
 
 impl fmt::Display for ListenAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host, self.port),
-            false => write!(f, "{}:{}", self.host, self.port),
+        if self.host.contains(':') {
+            write!(f, "[{}]:{}", self.host, self.port)
+        } else {
+            write!(f, "{}:{}", self.host, self.port)
         }
     }
 }
@@ -136,9 +137,10 @@ pub(super) fn at_least_one(text: &str) -> Result<u32, &'static str> {
 
 /// Parses a threshold, where `off` is one that nothing reaches.
 pub(super) fn count_or_off(text: &str) -> Result<u64, &'static str> {
-    match text.eq_ignore_ascii_case("off") {
-        true => Ok(u64::MAX),
-        false => text.parse().map_err(|_| "expected a whole number, or off"),
+    if text.eq_ignore_ascii_case("off") {
+        Ok(u64::MAX)
+    } else {
+        text.parse().map_err(|_| "expected a whole number, or off")
     }
 }
 

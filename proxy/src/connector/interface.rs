@@ -38,6 +38,10 @@ pub(crate) enum Delivery {
 pub(crate) trait Connector: Sync {
     fn delivery(&self, prefill: &Slot) -> Delivery;
 
+    fn may_be_read(&self, prefill: &Slot) -> bool {
+        self.delivery(prefill) == Delivery::MoriioRead
+    }
+
     /// The `X-Request-Id` of both legs.
     fn request_id(&self, pair: &Pair) -> String {
         match [&pair.prefill, &pair.decode].map(|slot| slot.worker().spec.p2p_address.as_ref()) {

@@ -16,6 +16,11 @@ pub(super) struct NixlOrRead;
 const READ: &str = "moriio-read";
 
 impl Connector for NixlOrRead {
+    /// Only prefill's answer shows which it is.
+    fn may_be_read(&self, _: &Slot) -> bool {
+        true
+    }
+
     fn delivery(&self, prefill: &Slot) -> Delivery {
         match prefill.engine() {
             Some(READ) => Delivery::MoriioRead,

@@ -68,7 +68,7 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
         while connections.try_join_next().is_some() {}
         let peer = peer.ip().to_canonical();
         if !networks::contain(&registrar.config.workers.discovery_allow, peer) {
-            registrar.fleet.note_refused_registration(peer);
+            registrar.fleet.registry.note_refused_registration(peer);
             registrar.refuse(peer, RegistrationRefusal::NotAllowed);
             continue;
         }
@@ -100,7 +100,7 @@ impl Registrar {
             nodes::api_servers(parsed.spec, flags).map_err(RegistrationRefusal::Invalid)?;
         servers
             .into_iter()
-            .try_for_each(|spec| self.fleet.register(spec, parsed.lifetime))
+            .try_for_each(|spec| self.fleet.registry.register(spec, parsed.lifetime))
             .map_err(|_| RegistrationRefusal::TooManyWorkers)
     }
 

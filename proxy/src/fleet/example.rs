@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
+use super::parts::Fleet;
 use crate::{
     config::command_line::Config,
-    fleet::{registry::table::Fleet, worker::spec::WorkerSpec},
+    fleet::{
+        health::verdicts, registry::membership, snapshot::publisher, worker::spec::WorkerSpec,
+    },
     net::endpoint::Endpoint,
     role::Role,
 };
@@ -21,9 +24,17 @@ impl Fleet {
 
     pub fn add_example(&self, role: Role, address: &str, ranks: u16) {
         let endpoint = Endpoint::parse(address, false).expect("an address");
-        let worker = self
-            .add(WorkerSpec::new(role, endpoint, ranks), Vec::new())
-            .expect("it fits");
-        self.probed(&worker, Ok(()));
+        let worker =
+            membership::add_worker(self, WorkerSpec::new(role, endpoint, ranks), Vec::new())
+                .expect("it fits");
+        verdicts::probed(self, &worker, Ok(()));
+        publisher::rebuild(self);
+    }
+
+    /// The snapshot after all changes so far. No publisher runs here.
+    #[cfg(test)]
+    pub fn published(&self) -> Arc<crate::fleet::snapshot::contents::Snapshot> {
+        publisher::rebuild(self);
+        self.snapshot().clone()
     }
 }

@@ -6,10 +6,11 @@
 
 #[cfg(any(test, feature = "benchmarks"))]
 mod example;
-mod health;
+pub(crate) mod health;
 pub(crate) mod load;
 mod models;
 pub(crate) mod pairing;
+pub(crate) mod parts;
 pub(crate) mod registry;
 pub(crate) mod snapshot;
 pub(crate) mod worker;
@@ -17,13 +18,16 @@ pub(crate) mod worker;
 pub(crate) use self::{
     health::{Health, HealthStatus, Known, ProcessReading},
     load::{
-        Cost, HeldPrefix, Load, LoadReport, Now, PeerLoad, PrefixCache, Reported, Reservation, Tier,
+        Cost, HeldPrefix, Load, LoadReport, Now, PeerLoad, PrefixCache, Reported, Reservation,
+        Tier, compare_speeds, continue_warm_ups, record_load_reports,
     },
     models::Models,
     pairing::{Difference, GroupKey, Rendering, Weights, tp_size_in},
-    registry::{EditRefusal, Fleet, Table},
+    parts::Fleet,
+    registry::{EditRefusal, Registry, Table, may_stop},
     snapshot::{
-        EligibleSlots, GroupSlots, Slot, SlotSet, SlotsByHash, Snapshot, USUAL_HOLD, WorkerView,
+        EligibleSlots, GroupSlots, PendingChanges, Slot, SlotSet, SlotsByHash, Snapshot,
+        USUAL_HOLD, WorkerView, publish_snapshots, rebuild,
     },
     worker::{
         AdminState, CacheConfig, Capabilities, MoriioMode, MoriioSpec, NEEDS_BASELINE, NodeSpan,

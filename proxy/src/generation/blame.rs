@@ -1,29 +1,34 @@
 //! Decides which legs count for their workers, and which against. Enough failed legs in a row
 //! eject a worker.
 //!
-//! Each leg is judged once. The legs that give the answer are judged when the request ends, so that
+//! Each leg is judged once. The legs that give the answer are judged when the generation ends, so that
 //! a broken stream counts. A leg that was retried is judged as soon as the retry has output.
 
 use std::time::Duration;
 
+use hyper::StatusCode;
 use tokio::time::Instant;
 
-use super::failure::LegFailure;
+use super::{failure::LegFailure, record::Record};
 use crate::{
-    error::{Blame, Outcome},
-    fleet::Worker,
-    generation::transfer::Transfer,
-    request::{RequestRecord, ShardContext},
-    routing::Reason,
+    connector::Pair,
+    error::{Blame, Fault, Outcome},
+    fleet::{
+        Slot, Worker,
+        health::{trial_results, verdicts},
+    },
+    request::ShardContext,
+    routing::{Reason, planner::History},
 };
 
 /// A client that leaves sooner has not given its worker a chance.
 const MIN_WAIT_TO_ABANDON: Duration = Duration::from_millis(200);
 
-/// Judges the legs of a request that has ended.
+/// Judges the legs of a generation that has ended.
 pub(super) fn judge_workers(
     context: &ShardContext,
-    record: &RequestRecord,
+    record: &Record,
+    outcome: Option<Outcome>,
     failures: impl Iterator<Item = LegFailure>,
 ) {
     judge_failures(context, record, failures);
@@ -32,23 +37,21 @@ pub(super) fn judge_workers(
     };
     if let Some(prefill) = &record.prefill {
         let prefill = prefill.slot.worker();
-        context.fleet.leg_succeeded(prefill, first_output);
+        verdicts::leg_succeeded(&context.fleet, prefill, first_output);
         prefill
             .failed_pairs
             .count_success(decode.slot.worker().id, &context.config.breaker);
     }
     // Decode has done its part only if its answer is whole, so a client that leaves early counts
     // neither way. Nor does a stored response, which the API server can give without its engine.
-    if record.outcome == Some(Outcome::Ok) && decode.reason != Reason::StoredState {
-        context
-            .fleet
-            .leg_succeeded(decode.slot.worker(), Instant::now());
+    if outcome == Some(Outcome::Ok) && decode.reason != Reason::StoredState {
+        verdicts::leg_succeeded(&context.fleet, decode.slot.worker(), Instant::now());
     }
 }
 
 pub(super) fn judge_failures(
     context: &ShardContext,
-    record: &RequestRecord,
+    record: &Record,
     failures: impl Iterator<Item = LegFailure>,
 ) {
     let was_served = record.first_output.is_some();
@@ -81,18 +84,78 @@ pub(super) fn judge_failures(
             (None, Blame::WorkerIfAnotherSucceeds) if another_served_for(&worker) => worker,
             (None, _) => continue,
         };
-        context.fleet.leg_failed(&culprit, error.fault, at);
+        verdicts::leg_failed(&context.fleet, &culprit, error.fault, at);
     }
 }
 
-/// Call this when a client has left before any output. `fleet::abandonment` draws the conclusions.
-pub(super) fn note_abandoned(record: &RequestRecord, transfer: Option<&Transfer>) {
-    let single = record.decode.as_ref().map(|placement| &placement.slot);
-    if let Some(awaited) = transfer.map(Transfer::awaited).or(single)
+/// Call this when a client has left before any output. `abandonment.rs` draws the conclusions.
+pub(crate) fn note_abandoned(record: &Record) {
+    let prefill = record
+        .prefill
+        .as_ref()
+        .filter(|_| record.prefilled.is_none());
+    if let Some(awaited) = prefill.or(record.decode.as_ref())
         && record
             .began
             .is_some_and(|began| began.elapsed() >= MIN_WAIT_TO_ABANDON)
     {
-        awaited.worker().note_abandoned();
+        awaited.slot.worker().note_abandoned();
     }
+}
+
+/// Whether a worker that gave an error has outlived the request, and another is left to try. A
+/// worker that is shutting down passes its health check, and answers every request with 500.
+pub(super) async fn did_no_harm(
+    context: &ShardContext,
+    failure: &LegFailure,
+    model: Option<&str>,
+    history: &History,
+) -> bool {
+    let worker = &failure.worker;
+    let is_another = |slot: &Slot| {
+        let other = slot.worker();
+        other.spec.role == worker.spec.role && other.id != worker.id && history.is_untried(slot)
+    };
+    let has_another = context
+        .fleet
+        .snapshot()
+        .eligible_for(model)
+        .serving
+        .slots
+        .iter()
+        .any(is_another);
+    matches!(
+        failure.error.fault,
+        Fault::Status(StatusCode::INTERNAL_SERVER_ERROR) | Fault::ErrorEvent
+    ) && has_another
+        && context
+            .upstream
+            .is_healthy(worker, &context.config.health)
+            .await
+}
+
+/// Notes a transfer that failed. A pair that was in doubt is made only where there is no better one, so
+/// then nobody is blamed, and this returns true.
+pub(super) fn excuse_if_unlike(
+    context: &ShardContext,
+    pair: &Pair,
+    failure: &mut LegFailure,
+) -> bool {
+    if !failure.error.fault.is_busy() {
+        trial_results::note_failed_transfer(
+            &context.fleet,
+            pair.prefill.worker(),
+            pair.decode.worker(),
+        );
+    }
+    let doubt = pair
+        .prefill
+        .view
+        .format
+        .difference_from(&pair.decode.view.format);
+    let is_excused = doubt.is_some() && failure.partner.take().is_some();
+    if is_excused {
+        failure.blame = Blame::Nobody;
+    }
+    is_excused
 }

@@ -12,7 +12,7 @@ use crate::{
     error::{Blame, Cause, Error, Fault, LegError},
     fleet::Worker,
     request::{Input, ShardContext},
-    stream::events,
+    stream::event,
 };
 
 /// Redacting takes about 20 ns for each byte of the request, so a helper thread does it above this.
@@ -66,12 +66,12 @@ impl LegFailure {
     }
 
     /// Logs the worker's address and the cause, both of which the client's error leaves out. A
-    /// message from the worker is logged only if there is a `request` to redact it against.
+    /// message from the worker is logged only if there is an `input` to redact it against.
     pub fn log(
         &self,
         id: AttemptId,
         client_id: Option<String>,
-        request: Option<&Input>,
+        input: Option<&Input>,
         context: &ShardContext,
     ) {
         let Self { worker, error, .. } = self;
@@ -91,17 +91,17 @@ impl LegFailure {
         };
         let message = match &error.cause {
             Some(Cause::WorkerMessage(message)) => Some(message.clone()),
-            Some(Cause::WorkerAnswer(answer)) => events::error_message(answer.body()),
+            Some(Cause::WorkerAnswer(answer)) => event::error_message(answer.body()),
             Some(Cause::System(_)) | None => None,
         };
-        let Some((message, request)) = message.zip(request) else {
+        let Some((message, input)) = message.zip(input) else {
             return write("");
         };
-        let headers = request.headers.values().cloned();
+        let headers = input.headers.values().cloned();
         let secrets: Vec<_> = headers
             .chain(context.upstream.authorization())
             .map(|value| Bytes::copy_from_slice(value.as_bytes()))
-            .chain([request.bytes().clone()])
+            .chain([input.bytes().clone()])
             .collect();
         let log = move || {
             write(&format!(
@@ -109,9 +109,10 @@ impl LegFailure {
                 redact::remove_quotes_of(&secrets, &message)
             ))
         };
-        match request.bytes().len() <= REDACT_ON_SHARD_UP_TO {
-            true => log(),
-            false => drop(spawn_blocking(log)),
+        if input.bytes().len() <= REDACT_ON_SHARD_UP_TO {
+            log()
+        } else {
+            drop(spawn_blocking(log))
         }
     }
 }

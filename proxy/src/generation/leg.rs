@@ -13,7 +13,7 @@ use hyper::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    answer::{self, Answer},
+    answer::{Answer, Reading},
     failure::LegFailure,
 };
 use crate::{
@@ -23,7 +23,8 @@ use crate::{
     error::{Deadline, Error, Fault, LegError},
     fleet::{Cost, Reservation, Slot, WorkerView},
     observe::{Span, TRACEPARENT},
-    request::{Forward, Input, ShardContext, headers},
+    request::{Forward, Input, Request, ShardContext, headers},
+    stream::{EventFormat, HiddenAddresses},
     upstream::{Connection, Reply, Reuse, Upstream},
 };
 
@@ -40,9 +41,10 @@ pub(crate) struct TimeLimit {
 impl TimeLimit {
     /// The time that all of a request's attempts share.
     pub fn until_first_output(deadlines: &Deadlines, streams: bool) -> Self {
-        let (wait, kind) = match streams {
-            true => (deadlines.first_token, Deadline::FirstToken),
-            false => (deadlines.request, Deadline::Request),
+        let (wait, kind) = if streams {
+            (deadlines.first_token, Deadline::FirstToken)
+        } else {
+            (deadlines.request, Deadline::Request)
         };
         let at = Instant::now() + wait;
         Self { at, kind }
@@ -53,25 +55,54 @@ impl TimeLimit {
     }
 }
 
-/// What all legs of one request have in common.
+/// What all legs of one generation have in common.
 #[derive(Clone, Copy)]
 pub(crate) struct LegSender<'a> {
     pub context: &'a Rc<ShardContext>,
-    pub request: &'a Input,
-    /// The request's span, if it is traced.
-    pub parent_span: Option<&'a Span>,
+    pub input: &'a Input,
+    /// A clean-up's legs have none, since they may outlast it.
+    request: Option<&'a Rc<Request>>,
+    parent_span: Option<&'a Span>,
 }
 
 impl<'a> LegSender<'a> {
-    pub fn new(
-        context: &'a Rc<ShardContext>,
-        request: &'a Input,
-        parent_span: Option<&'a Span>,
-    ) -> Self {
+    /// `span` is the generation's, if it has one of its own.
+    pub fn new(request: &'a Rc<Request>, input: &'a Input, span: Option<&'a Span>) -> Self {
+        let parent_span = span.or(request.span.as_deref());
+        Self {
+            context: &request.context,
+            input,
+            request: Some(request),
+            parent_span,
+        }
+    }
+
+    pub fn for_cleanup(context: &'a Rc<ShardContext>, input: &'a Input) -> Self {
         Self {
             context,
-            request,
-            parent_span,
+            input,
+            request: None,
+            parent_span: None,
+        }
+    }
+
+    pub fn with_input(self, input: &'a Input) -> Self {
+        Self { input, ..self }
+    }
+
+    pub(super) fn reading(
+        self,
+        load: Reservation,
+        format: Option<EventFormat>,
+        hidden: Option<HiddenAddresses>,
+    ) -> Reading {
+        let tenant = self.request.and_then(|request| request.tenant.clone());
+        Reading {
+            context: self.context.clone(),
+            tenant,
+            load,
+            format,
+            hidden,
         }
     }
 
@@ -85,7 +116,7 @@ impl<'a> LegSender<'a> {
         request_id: String,
         body: Chunks,
     ) -> impl Future<Output = Result<Response<Reply>, LegError>> + use<> {
-        let (worker, request) = (slot.worker(), self.request);
+        let (worker, input) = (slot.worker(), self.input);
         worker.legs.fetch_add(1, Relaxed);
         let request_id = HeaderValue::try_from(request_id).expect("our ids are plain ASCII");
         let rank = (pins_rank && slot.view.has_several_ranks()).then_some(slot.rank);
@@ -101,16 +132,16 @@ impl<'a> LegSender<'a> {
         let own = [
             (headers::REQUEST_ID, Some(&request_id)),
             (headers::RANK, rank_header.as_ref()),
-            (headers::SESSION, request.tag_for(slot)),
+            (headers::SESSION, input.tag_for(slot)),
             (TRACEPARENT, traceparent.as_ref()),
         ];
-        let (method, target) = (&request.method, &request.target);
+        let (method, target) = (&input.method, &input.target);
         let upstream = &self.context.upstream;
-        let leg = match request.how {
+        let leg = match input.how {
             Forward::Untouched { .. } => {
-                Upstream::request_as_given(worker, method, target, body, &request.headers)
+                Upstream::request_as_given(worker, method, target, body, &input.headers)
             }
-            _ => upstream.request(worker, method, target, body, own, &request.headers),
+            _ => upstream.request(worker, method, target, body, own, &input.headers),
         };
         connection.send(leg, span)
     }
@@ -125,27 +156,27 @@ impl<'a> LegSender<'a> {
         reuse: Reuse,
         limit: TimeLimit,
     ) -> Result<Answer, LegFailure> {
-        let (context, request, worker) = (self.context, self.request, slot.worker());
+        let (context, input, worker) = (self.context, self.input, slot.worker());
         let _waiting = context
             .metrics
             .waiting
-            .enter_leg(worker.id.number(), request.awaiting());
+            .enter_leg(worker.id.number(), input.awaiting());
         let leg = async {
             let connection = context.upstream.connect(worker, reuse).await?;
             let request_id = id.to_string();
-            let body = request.leg_body(
+            let body = input.leg_body(
                 Output::AsAsked,
                 &request_id,
                 WorkerMark::of(worker),
                 Changes {
-                    is_tagged: request.tag_for(slot).is_some(),
+                    is_tagged: input.tag_for(slot).is_some(),
                     cache_epoch: slot.view.cache_epoch,
                     ..Changes::default()
                 },
             );
             let response = self.send(connection, slot, pins_rank, request_id, body);
-            let mut response = response.await?;
-            let is_passed_unread = match request.how {
+            let response = response.await?;
+            let is_passed_unread = match input.how {
                 Forward::Passed => {
                     response.status().is_success()
                         && response.headers().contains_key(TRANSFER_ENCODING)
@@ -153,11 +184,11 @@ impl<'a> LegSender<'a> {
                 Forward::Untouched { .. } => true,
                 _ => false,
             };
+            let reading = self.reading(load, input.event_format(), None);
             if is_passed_unread {
-                response.extensions_mut().insert(answer::PassUnread);
+                return Ok(reading.pass_unread(response));
             }
-            let format = request.event_format();
-            let mut answer = answer::open(context, response, load, format, None).await?;
+            let mut answer = reading.open(response).await?;
             answer.body_mut().wait_for_output().await?;
             Ok(answer)
         };
@@ -172,15 +203,17 @@ impl<'a> LegSender<'a> {
     pub async fn send_to_each(
         self,
         views: &[Arc<WorkerView>],
-        id: AttemptId,
         limit: TimeLimit,
     ) -> Vec<Result<Answer, Error>> {
+        let id = self
+            .request
+            .map_or_else(AttemptId::random, |request| request.id);
         let legs = stream::iter(views).map(async |view| {
             let slot = Slot::new(view, 0);
             let load = slot.reserve(Cost::default());
             let answer = self.send_single(&slot, load, false, id, Reuse::Never, limit);
             answer.await.map_err(|failure| {
-                failure.log(id, None, Some(self.request), self.context);
+                failure.log(id, None, Some(self.input), self.context);
                 failure.to_error()
             })
         });

@@ -4,20 +4,26 @@
 
 pub(crate) mod answer;
 mod attempts;
-mod blame;
+pub(crate) mod blame;
 mod failure;
 mod leg;
+mod mode;
+mod pieces;
+mod record;
+mod recovery;
 mod redact;
-mod relayed;
-mod retry;
+mod relay;
+pub(crate) mod retry;
 mod stale_models;
 mod transfer;
 
 pub(crate) use self::{
-    answer::{Answer, AnswerBody},
-    attempts::Exchange,
+    answer::{Answer, AnswerBody, UNCOUNTED_ANSWER},
+    attempts::Generation,
     leg::{LegSender, MAX_FAN_OUT, TimeLimit},
-    relayed::RelayedBody,
-    retry::{Retries, RetryBudget},
+    mode::{Mode, RouterMode},
+    record::Record,
+    relay::Relay,
+    retry::{FailedAttempt, MAX_ARRIVALS, Retries},
     transfer::export_cleanup_zeros,
 };

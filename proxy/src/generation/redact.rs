@@ -8,10 +8,21 @@ const MAX_LOGGED: usize = 400;
 /// A run of this many bytes that the request also has counts as a quote. With shorter runs, a long
 /// prompt would match most ordinary words.
 const QUOTE_FROM: usize = 8;
+/// vLLM's own words for most errors. They quote nothing, whatever they share with a prompt.
+const STOCK_MESSAGES: [&str; 2] = [
+    "The server had an error while processing your request.",
+    "Internal server error",
+];
 
 /// Replaces with `*` whatever the message shares with one of the `secrets`. It also replaces all
 /// but printable ASCII, since such text is escaped in a JSON body and so could not be matched.
 pub(super) fn remove_quotes_of(secrets: &[impl AsRef<[u8]>], message: &str) -> String {
+    if STOCK_MESSAGES
+        .iter()
+        .any(|stock| stock.eq_ignore_ascii_case(message))
+    {
+        return message.to_owned();
+    }
     // A quote that the cut falls into must still be recognised.
     let message = &message.as_bytes()[..message.len().min(MAX_LOGGED + QUOTE_FROM)];
     let runs: HashSet<_> = message.windows(QUOTE_FROM).collect();
@@ -54,6 +65,8 @@ mod tests {
         ] {
             assert_eq!(remove_quotes_of(&secrets, message), logged);
         }
+        let stock = STOCK_MESSAGES[0];
+        assert_eq!(remove_quotes_of(&["She had an idea"], stock), stock);
         let quoted_at_the_cut = "x".repeat(MAX_LOGGED - 4) + "diagnosis and more";
         let logged = remove_quotes_of(&secrets, &quoted_at_the_cut);
         assert_eq!(logged, "x".repeat(MAX_LOGGED - 4) + "****");

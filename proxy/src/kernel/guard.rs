@@ -86,13 +86,13 @@ impl GuardedPorts {
         let discovery = self.discovery.map(|bound| (bound, rule::ALLOW_LIST));
         let clients = self.clients.iter().map(|&bound| (bound, rule::RATE));
         for (bound, rule) in discovery.into_iter().chain(clients) {
-            let ips = match bound.ip().is_unspecified() {
-                true => own
-                    .iter()
+            let ips = if bound.ip().is_unspecified() {
+                own.iter()
                     .copied()
                     .filter(|ip| bound.is_ipv6() || ip.is_ipv4())
-                    .collect(),
-                false => vec![bound.ip()],
+                    .collect()
+            } else {
+                vec![bound.ip()]
             };
             table.extend(
                 ips.into_iter()

@@ -63,9 +63,10 @@ impl Host {
         // Resolvers read `2852039166` and `0xa9.1` as addresses.
         let last = name.rsplit('.').next().unwrap_or(name).to_ascii_lowercase();
         let is_number = last.bytes().all(|b| b.is_ascii_digit()) || last.starts_with("0x");
-        match name.len() <= 253 && name.split('.').all(is_label) && !is_number {
-            true => Ok(Self::Name(text.to_ascii_lowercase().into())),
-            false => Err("has a host that is neither an IP address nor a DNS name"),
+        if name.len() <= 253 && name.split('.').all(is_label) && !is_number {
+            Ok(Self::Name(text.to_ascii_lowercase().into()))
+        } else {
+            Err("has a host that is neither an IP address nor a DNS name")
         }
     }
 }

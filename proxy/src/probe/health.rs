@@ -17,7 +17,7 @@ use super::{
 use crate::{
     config::Config,
     error::{Fault, LegError},
-    fleet::{Fleet, HealthStatus, Worker},
+    fleet::{Fleet, HealthStatus, Worker, health::verdicts},
     upstream::Upstream,
     util::supervisor,
 };
@@ -64,7 +64,11 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
         watched = views.map(|view| view.worker.id).collect();
         drop(snapshot);
         prober.upstream.close_idle_connections();
-        let _ = timeout(Duration::from_secs(1), prober.fleet.changed.notified()).await;
+        let _ = timeout(
+            Duration::from_secs(1),
+            prober.fleet.snapshots.changed.notified(),
+        )
+        .await;
     }
 }
 
@@ -132,7 +136,7 @@ impl Prober {
             }
 
             if worker.is_named_by_header() && is_decided {
-                self.fleet.until_all_published().await;
+                self.fleet.snapshots.until_all_published().await;
                 worker.checks.send_modify(|checks| *checks += 1);
             }
 
@@ -184,7 +188,7 @@ impl Prober {
             Err(Fault::NoSockets) => {}
             // An API server that is too busy for probes, but serves, is not down.
             Err(Fault::Late(_)) if worker.take_served() => {}
-            _ => self.fleet.probed(worker, probe.as_ref().copied()),
+            _ => verdicts::probed(&self.fleet, worker, probe.as_ref().copied()),
         }
     }
 
@@ -199,7 +203,7 @@ impl Prober {
             let is_down = !worker.health().passes_probes();
             let outage = worker.last_outage().filter(|_| is_down);
             let outage = outage.map(|began| began.elapsed());
-            let odds = intervals_per_turn(outage, interval, self.fleet.daemons());
+            let odds = intervals_per_turn(outage, interval, self.fleet.daemons.count());
             let is_our_turn = !worker.needs_no_probe() && fastrand::u32(..odds) == 0;
             if is_our_turn || (is_down && worker.open_legs() > 0) {
                 return;

@@ -116,17 +116,20 @@ impl Introducer {
             learned.is_complete = false;
             return;
         }
-        let is_due = |at: Instant| fleet.matches_models() && at.elapsed() > RELIST_MODELS_AFTER;
+        let is_due = |at: Instant| {
+            !fleet.config.workers.chosen_by_gateway && at.elapsed() > RELIST_MODELS_AFTER
+        };
         if learned.models.is_none_or(is_due)
             && learn_models(fleet, upstream, worker, &config.health).await
         {
             learned.models = Some(Instant::now());
             if std::mem::take(&mut learned.ends_drain) {
-                fleet.end_drain_until_restart(&worker.name);
+                fleet.settings.end_drain_until_restart(&worker.name);
             }
         }
         // A sidecar cannot tell beforehand whether its workers run READ.
-        let may_read = worker.spec.mode() == Some(MoriioMode::Read) || config.sidecar.is_some();
+        let may_read =
+            worker.spec.mode() == Some(MoriioMode::Read) || config.workers.chosen_by_gateway;
         let needs_hold = may_read && worker.spec.role == Role::Prefill;
         if needs_hold && !learned.hold {
             learned.hold = moriio_checks::learn_hold(fleet, upstream, worker, &config.health).await;
@@ -146,9 +149,10 @@ impl Introducer {
         let flags = &self.config.workers;
         let version = flags.assume_vllm_version.or(worker.version());
         let can = Capabilities::of(version, worker.spec.moriio.as_ref());
-        let is_safe = match self.config.sidecar {
-            Some(_) => can.always_serves_without_params,
-            None => can.serves_without_params,
+        let is_safe = if flags.chosen_by_gateway {
+            can.always_serves_without_params
+        } else {
+            can.serves_without_params
         };
         flags.disaggregated && !flags.no_weights_probe && is_safe
     }
@@ -202,7 +206,7 @@ impl Introducer {
             learned.lacks_ranks =
                 ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
             self.fleet.learn(worker, |info| info.ranks = ranks);
-            if self.config.sidecar.is_none() {
+            if !self.config.workers.chosen_by_gateway {
                 learned.lacks_ranks |=
                     moriio_checks::learn_ranks_elsewhere(&self.fleet, worker).await;
             }

@@ -36,7 +36,7 @@ pub(super) async fn run(config: &Config, fleet: &Fleet, upstream: &Upstream, wor
         });
         let _ = timeout(LOAD_TIMEOUT, join_all(loads)).await;
         learn_models(fleet, upstream, worker, &config.health).await;
-        fleet.until_all_published().await;
+        fleet.snapshots.until_all_published().await;
         drop(done);
         sleep(PAUSE).await;
     }

@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::{adoption, excerpt::Excerpt, worker_metrics::Reading};
 use crate::{
     config::Config,
-    fleet::{AdminState, Fleet, MoriioMode, Worker},
+    fleet::{AdminState, Fleet, MoriioMode, Worker, health::restarts, record_load_reports},
     role::Role,
     upstream::Upstream,
     util::NEVER,
@@ -45,12 +45,13 @@ pub(super) async fn follow(
             interval.max(pause).saturating_sub(shortest)
         });
         let _ = timeout(rest, worker.scrape_now.notified()).await;
-        let excerpt = match worker.health().passes_probes() {
-            true => read(config, fleet, upstream, worker).await,
-            false => None,
+        let excerpt = if worker.health().passes_probes() {
+            read(config, fleet, upstream, worker).await
+        } else {
+            None
         };
         if excerpt.is_none() {
-            fleet.record_load_reports(worker, Vec::new(), &[]);
+            record_load_reports(fleet, worker, Vec::new(), &[]);
         }
         let all_bytes =
             excerpt.map_or(0, |excerpt| excerpt.bytes_read) * fleet.snapshot().own_workers;
@@ -72,7 +73,7 @@ pub(super) async fn read(
     let reading = Reading::of(&excerpt.text(), asked.len());
     adoption::check_age(worker, reading.process.started_at);
     if worker.adopted_renewal().is_none() {
-        fleet.observe_process(worker, reading.process);
+        restarts::observe_process(fleet, worker, reading.process);
     }
     // With no later reading to replace it, a report must not go on counting as load.
     let is_followed =
@@ -88,6 +89,6 @@ pub(super) async fn read(
     } else {
         Vec::new()
     };
-    fleet.record_load_reports(worker, reports, &asked);
+    record_load_reports(fleet, worker, reports, &asked);
     Some(excerpt)
 }

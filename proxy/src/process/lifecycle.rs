@@ -132,7 +132,7 @@ impl Lifecycle {
         let (server, identity) = (self.node.server.clone(), self.identity.clone());
         info!(
             "another process has the ports: draining {} requests and clean-ups",
-            server.exchanges.work.len()
+            server.shared.work.len()
         );
         let name = successor
             .as_ref()
@@ -140,6 +140,7 @@ impl Lifecycle {
         self.successor_name.replace(name);
         server.set_replaced(true);
         server.set_fleet_offered(true);
+        self.node.siblings.has_served.set(true);
         self.node.close_control_ports();
         let began = Instant::now();
         let mut exit_by = self
@@ -234,7 +235,7 @@ impl Lifecycle {
     /// The first signal starts the drain, and the second ends the process at once.
     fn on_signal(&mut self) -> Option<Next> {
         let server = &self.node.server;
-        let open = server.exchanges.work.len();
+        let open = server.shared.work.len();
         if self
             .stop_by
             .replace(Instant::now() + server.config.deadlines.drain)
@@ -248,7 +249,7 @@ impl Lifecycle {
     }
 
     fn on_drain_timeout(&self) -> Next {
-        let open = self.node.server.exchanges.work.len();
+        let open = self.node.server.shared.work.len();
         warn!("--drain-timeout-secs has passed: cutting {open} requests and clean-ups");
         Next::Exit(ExitCode::SUCCESS)
     }

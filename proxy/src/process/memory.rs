@@ -53,7 +53,7 @@ impl IdleMemory {
 fn unexplained_bytes(server: &Server) -> Option<i64> {
     let sizes = fs::read_to_string("/proc/self/statm").ok()?;
     let pages: i64 = sizes.split(' ').nth(1)?.parse().ok()?;
-    let in_use = server.exchanges.uploads.budget.resident() as i64
+    let in_use = server.shared.scheduler.memory.resident() as i64
         + server.connections.len() as i64 * BYTES_PER_CONNECTION;
     Some(pages * rustix::param::page_size() as i64 - in_use)
 }

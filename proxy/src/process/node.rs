@@ -16,6 +16,7 @@ use tracing::warn;
 
 use crate::{
     cluster::{
+        FleetRecord,
         hints::PeersHandle,
         takeover::{Siblings, TakeoverState},
     },
@@ -103,7 +104,7 @@ impl Node {
                 peers.accept_from(port.listen()?, stop.clone());
             }
             self.control_ports = Some(stop.drop_guard());
-            server.fleet.set_receives_heartbeats(true);
+            server.fleet.registry.set_receives_heartbeats(true);
         }
         for (port, open) in self.ports.clients.iter().zip(&mut self.client_ports) {
             if open.is_none() {
@@ -145,7 +146,7 @@ impl Node {
     /// Closes the discovery, metrics and peer ports. Workers reconnect to the successor, so this
     /// process stops expiring them.
     pub fn close_control_ports(&mut self) {
-        self.server.fleet.set_receives_heartbeats(false);
+        self.server.fleet.registry.set_receives_heartbeats(false);
         self.control_ports = None;
     }
 
@@ -178,7 +179,7 @@ impl Node {
             })
         });
         Ok(TakeoverState {
-            fleet: self.server.fleet.record(),
+            fleet: FleetRecord::of(&self.server.fleet),
             addresses: self.ports.addresses(),
             xdp: xdp.transpose()?,
             siblings: self.siblings.ids(),
@@ -187,12 +188,12 @@ impl Node {
     }
 
     pub fn router_record(&self) -> RouterRecord {
-        let router = &self.server.exchanges.planner.router;
+        let router = &self.server.shared.planner.router;
         router.to_record(&SlotsByHash::of(&self.server.fleet))
     }
 
     pub fn add_router_record(&self, record: RouterRecord) {
-        let router = &self.server.exchanges.planner.router;
+        let router = &self.server.shared.planner.router;
         router.add_record(record, &SlotsByHash::of(&self.server.fleet));
     }
 }

@@ -58,7 +58,7 @@ pub(crate) async fn wait(
 
 /// Probes a pair that is chosen at random, so that one dead worker does not hold up the takeover.
 async fn check(server: &Server, upstream: &Upstream) -> Result<(), String> {
-    server.fleet.until_all_published().await;
+    server.fleet.snapshots.until_all_published().await;
     let snapshot = server.fleet.snapshot().clone();
     snapshot.unready_reason().map_or(Ok(()), Err)?;
     let (fleet, checks) = (&snapshot.all_models, &server.config.health);

@@ -41,7 +41,8 @@ impl FileSet {
         let tenants = config.tenancy.tenants_file.as_deref().map(|path| {
             Self::new(("the tenants", "tenants"), [path], |server| {
                 server
-                    .exchanges
+                    .shared
+                    .scheduler
                     .tenants
                     .iter()
                     .try_for_each(|tenants| tenants.reload())

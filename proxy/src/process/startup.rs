@@ -4,6 +4,7 @@
 //! The calling thread becomes the control thread, and stays here until the process exits.
 
 use std::{
+    env,
     process::{self, ExitCode},
     rc::Rc,
     sync::Arc,
@@ -33,7 +34,7 @@ use crate::{
     },
     config::{Config, EbpfMode},
     discovery::kubernetes::{self, ApiServer},
-    fleet::{Fleet, WorkerSpec},
+    fleet::{Fleet, WorkerSpec, publish_snapshots, rebuild},
     kernel::{self, GuardedPorts, Kernel},
     listen::{self, Ports},
     observe::{
@@ -43,8 +44,8 @@ use crate::{
     probe::health,
     routing::kv_events,
     scheduler::Tenants,
-    server::{Credentials, Server, ShardHandle},
-    sidecar::Sidecar,
+    server::{Credentials, RouterRoutes, Routes, Server, ShardHandle},
+    sidecar::{Sidecar, SidecarRoutes},
     upstream::connect::spare_sockets,
     util::{runtime, supervisor},
 };
@@ -128,13 +129,14 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let kernel = Kernel::attach(&config, &guarded, inherited.xdp)?;
     let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
     let named = config.workers.named(config.access.worker_tls)?.into_iter();
-    fleet.populate(
-        named
-            .map(|worker| WorkerSpec::named(worker, &config.workers))
-            .collect(),
-        inherited.fleet,
-    );
+    let named = named.map(|worker| WorkerSpec::named(worker, &config.workers));
+    inherited.fleet.populate(&fleet, named.collect());
     let sidecar = Sidecar::start(&config, &fleet).await?;
+    let routes: Arc<dyn Routes> = match &sidecar {
+        Some(sidecar) => Arc::new(SidecarRoutes(sidecar.clone())),
+        None => Arc::new(RouterRoutes),
+    };
+    rebuild(&fleet);
     let tracer = traces.as_ref().map(TraceExport::tracer);
     let server = Arc::new(Server::new(
         config.clone(),
@@ -142,7 +144,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         credentials,
         tenants,
         tracer,
-        sidecar.clone(),
+        routes,
     ));
     let start = |index| ShardHandle::start(server.clone(), index, kernel.pinning().cloned());
     let (shards, shard_metrics): (Vec<_>, Vec<_>) = (0..config.serving.shards())
@@ -159,13 +161,13 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let peer_address = ports.peers.map(|port| port.address);
     let peers = peer_address
         .map(|address| {
-            let exchanges = server.exchanges.clone();
-            PeersHandle::start(address, config.clone(), fleet.clone(), exchanges)
+            let shared = server.shared.clone();
+            PeersHandle::start(address, config.clone(), fleet.clone(), shared)
         })
         .transpose()?;
 
     // Until the ports are ours, no worker expires and the Lease is left to the predecessor.
-    fleet.set_receives_heartbeats(false);
+    fleet.registry.set_receives_heartbeats(false);
     let pod_listings = TaskTracker::new();
     api_server.as_ref().inspect(|api_server| {
         kubernetes::start(api_server, &config, &fleet, &pod_listings, peer_address)
@@ -175,7 +177,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         api_server.inspect(|api_server| kubernetes::watch_pool(api_server, &sidecar, &fleet));
         supervisor::spawn_forever("the resolver of nodes", sidecar.follow_nodes());
     }
-    supervisor::spawn_forever("the snapshot publisher", fleet.clone().publish_snapshots());
+    supervisor::spawn_forever("the snapshot publisher", publish_snapshots(fleet.clone()));
     supervisor::spawn_forever(
         "the prober",
         health::run(config.clone(), fleet, server.upstream()),

@@ -7,7 +7,16 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::memory::IdleMemory;
-use crate::{kernel::GuardedPorts, observe::export::Exporter, upstream::connect::spare_sockets};
+use crate::{
+    fleet::{
+        compare_speeds, continue_warm_ups,
+        health::{abandonment, trial_results},
+        registry::{drains, membership},
+    },
+    kernel::GuardedPorts,
+    observe::export::Exporter,
+    upstream::connect::spare_sockets,
+};
 
 const TICK: Duration = Duration::from_millis(500);
 const TICKS_PER_TREND_SAMPLE: u64 = 4;
@@ -23,15 +32,13 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
         sleep(TICK).await;
         spare_sockets::refill();
         memory.return_if_due(&exporter.server);
-        fleet.eject_abandoned();
-        fleet.judge_trials();
-        fleet.follow_drains();
-        fleet.expire();
-        fleet.continue_warm_ups();
-        fleet.compare_speeds();
-        if let Some(queue) = &exporter.server.exchanges.queue {
-            queue.expire();
-        }
+        abandonment::eject_abandoned(&fleet);
+        trial_results::judge_trials(&fleet);
+        drains::follow_drains(&fleet);
+        membership::expire(&fleet);
+        continue_warm_ups(&fleet);
+        compare_speeds(&fleet);
+        exporter.server.shared.scheduler.queue.expire();
         exporter.upkeep();
         exporter.sample_fleet();
         if tick % TICKS_PER_TREND_SAMPLE == 1 {

@@ -1,34 +1,33 @@
-//! What exchanges have in common: within the process, and within one shard.
+//! What requests have in common: within the process, and within one shard.
 
 use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
 
-use super::{spare_buffers, upload::UploadLimits};
 use crate::{
     config::Config,
     connector::Connector,
     fleet::Fleet,
-    generation::RetryBudget,
     observe::{ShardMetrics, Tracer},
+    request::{
+        feature::{Feature, Serve, chosen},
+        upload::{UploadLimits, spare_buffers},
+    },
     routing::planner::Planner,
-    scheduler::{Admission, Queue, Tenants},
+    scheduler::{RetryBudget, Scheduler, Tenants},
     upstream::Upstream,
 };
 
-/// The state that the exchanges of all shards share.
+/// The state that the requests of all shards share.
 pub(crate) struct Shared {
     /// Open requests and clean-ups. A drain waits for them.
     pub work: TaskTracker,
     /// The clean-ups alone.
     pub cleanups: TaskTracker,
-    pub admission: Admission,
+    pub scheduler: Scheduler,
     pub uploads: UploadLimits,
     pub planner: Planner,
-    pub tenants: Option<Tenants>,
-    /// Present with `--max-prefill-backlog-tokens`.
-    pub queue: Option<Arc<Queue>>,
-    pub(super) tracer: Option<Tracer>,
+    tracer: Option<Tracer>,
 }
 
 impl Shared {
@@ -36,17 +35,15 @@ impl Shared {
         Self {
             work: TaskTracker::new(),
             cleanups: TaskTracker::new(),
-            admission: Admission::new(&config.limits),
+            scheduler: Scheduler::new(config, tenants),
             uploads: UploadLimits::new(config),
             planner: Planner::new(config.clone()),
-            tenants,
-            queue: (config.routing.max_prefill_backlog_tokens).map(|_| Queue::new(&config.limits)),
             tracer,
         }
     }
 }
 
-/// Everything that an exchange needs from its shard.
+/// Everything that a request needs from its shard.
 pub(crate) struct ShardContext {
     pub config: Arc<Config>,
     pub fleet: Arc<Fleet>,
@@ -54,6 +51,8 @@ pub(crate) struct ShardContext {
     pub upstream: Upstream,
     pub metrics: ShardMetrics,
     pub retry_budget: RetryBudget,
+    pub features: Vec<Box<dyn Feature>>,
+    pub(super) serve: Serve,
 }
 
 impl ShardContext {
@@ -65,12 +64,14 @@ impl ShardContext {
         metrics: ShardMetrics,
     ) -> Self {
         Self {
+            features: chosen::features(&config, shared.tracer.as_ref()),
+            serve: chosen::serve(&config),
+            retry_budget: RetryBudget::default(),
             config,
             fleet,
             shared,
             upstream,
             metrics,
-            retry_budget: RetryBudget::full(),
         }
     }
 
@@ -83,6 +84,5 @@ impl ShardContext {
         self.upstream.close_idle_connections();
         spare_buffers::release();
         self.metrics.waiting.publish();
-        self.retry_budget.refill_for_a_second();
     }
 }

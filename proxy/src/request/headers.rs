@@ -34,6 +34,11 @@ pub(crate) fn set_request_id(headers: &mut HeaderMap, id: AttemptId) {
     headers.insert(REQUEST_ID, id);
 }
 
+/// A clone would keep hyper's read buffer alive for as long as a stream lasts.
+pub(crate) fn copy(value: &HeaderValue) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(value.as_bytes()).ok()
+}
+
 pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {
     let content_type = headers.get(CONTENT_TYPE);
     content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream"))

@@ -1,6 +1,9 @@
-//! A client's request, read and scanned once, and ready to be sent any number of times.
+//! What a client has sent, read and scanned once, and ready to be sent any number of times.
 
-use std::{borrow::Cow, cell::OnceCell, rc::Rc};
+use std::{
+    borrow::Cow,
+    cell::{Cell, OnceCell},
+};
 
 use bytes::Bytes;
 use hyper::{
@@ -9,66 +12,27 @@ use hyper::{
     http::{request::Parts, uri::PathAndQuery},
 };
 
-use super::{headers, large_body};
+use super::{
+    context::ShardContext,
+    headers,
+    kind::{Effect, Forward},
+};
 use crate::{
     body::{
-        Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, PromptList,
-        StreamSettings, Unresumable, model_in_form,
+        Api, BYTES_PER_TOKEN, Changes, Chunks, DecodeOnlyReason, JsonBody, Output, Prompt,
+        PromptList, StreamSettings, Unresumable, model_in_form,
     },
-    config::{Config, ConnectorName},
     connector::{TenantMark, WorkerMark},
     error::Error,
     fleet::Slot,
     observe::Awaiting,
+    request::upload::large_body,
     routing::{
         PlacementRequest, SessionHeaders, Tag,
-        planner::{Need, PlanRequest, TextRequest},
+        planner::{Need, Plan, PlanRequest, TextRequest},
     },
     stream::EventFormat,
 };
-
-/// Which workers a route's requests are forwarded to.
-#[derive(Clone)]
-pub(crate) enum Forward {
-    /// A request for generated text, which usually gets two legs.
-    Generate(Api),
-    AnyWorker,
-    /// `/v1/models`, which may need several workers' lists.
-    Models,
-    OneEngine,
-    /// Like `OneEngine`, but the body may be a multipart form instead of JSON.
-    Form,
-    /// Like `OneEngine`, for a route of `--pass-route`. The body and the answer may be of any kind.
-    Passed,
-    /// To a sidecar's decode worker, with no change to the request or to its answer.
-    /// Only another sidecar's request `keeps_params`.
-    Untouched {
-        keeps_params: bool,
-    },
-    /// To the worker that stores the response with this id.
-    Stored(String),
-    All(Effect),
-}
-
-impl Forward {
-    /// Whether the request has an engine compute something.
-    pub(super) fn uses_engine(&self) -> bool {
-        matches!(
-            self,
-            Self::Generate(_) | Self::OneEngine | Self::Form | Self::Passed
-        )
-    }
-}
-
-/// What a request to every worker changes, among the things that the proxy keeps track of.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Effect {
-    Nothing,
-    Models,
-    Caches,
-    /// The same as `Caches`, through vllm-router's `/flush_cache`.
-    FlushedCaches,
-}
 
 pub(crate) struct Input {
     pub how: Forward,
@@ -87,8 +51,8 @@ pub(crate) struct Input {
     pub owner: Option<TenantMark>,
     /// Set once a leg is planned for a slot that publishes KV events.
     tag: OnceCell<HeaderValue>,
-    /// Present for a stream, with `--resume-streams`.
-    pub resuming: Option<Result<Rc<StreamSettings>, Unresumable>>,
+    /// Whether its stream is to have the ids of its tokens, so that it can be resumed.
+    pub returns_ids: Cell<bool>,
     continuation: Option<Box<Continuation>>,
 }
 
@@ -152,9 +116,10 @@ impl Input {
         how: Forward,
         head: Parts,
         bytes: Bytes,
-        uses_sessions: bool,
-        config: &Config,
+        context: &ShardContext,
     ) -> Result<Self, Error> {
+        let uses_sessions =
+            context.shared.planner.router.uses_sessions() || context.fleet.snapshot().has_groups;
         let mut headers = head.headers;
         let in_headers = uses_sessions.then(|| SessionHeaders::read(&headers));
         match how {
@@ -165,7 +130,7 @@ impl Input {
         let mut json = body.json_mut();
         if let Some(json) = json
             .as_mut()
-            .filter(|_| config.access.allow_ec_transfer_params)
+            .filter(|_| context.config.access.allow_ec_transfer_params)
         {
             json.keep_ec_params();
         }
@@ -192,18 +157,54 @@ impl Input {
             previous_response,
             owner: None,
             tag: OnceCell::new(),
-            resuming: None,
+            returns_ids: Cell::new(false),
             continuation: None,
         })
     }
 
-    pub fn ready_to_resume(mut self, config: &Config) -> Self {
-        if config.retries.resume_streams && self.streams {
-            self.resuming = self
-                .generation()
-                .map(|(api, body)| body.stream_settings(api).map(Rc::new));
+    /// `None` unless it asks for a stream.
+    pub fn stream_settings(&self) -> Option<Result<StreamSettings, Unresumable>> {
+        let (api, body) = self.generation().filter(|_| self.streams)?;
+        Some(body.stream_settings(api))
+    }
+
+    /// Has a stream end with its `usage`. Returns true if the client had not asked for that.
+    pub fn ask_for_usage(&mut self) -> Result<bool, Error> {
+        match (self.api().filter(|_| self.streams), self.json_mut()) {
+            (Some(api), Some(body)) => body
+                .ask_for_usage(api)
+                .map_err(|problem| Error::BadRequest(problem.into())),
+            _ => Ok(false),
         }
-        self
+    }
+
+    /// An estimate to charge by. Only a body that can have media gets their discount.
+    pub fn most_prompt_tokens(&self) -> u64 {
+        match self.generation() {
+            Some((api, body)) => body
+                .prompt(api)
+                .tokens_to_charge(|| body.may_have_media(api)),
+            None => self.for_planner().prompt_tokens(),
+        }
+    }
+
+    /// It is unbounded for several choices or prompts.
+    pub fn most_output_tokens(&self) -> u64 {
+        let Some((api, body)) = self.generation() else {
+            return 0;
+        };
+        let is_single = !matches!(
+            body.decode_only_reason(api),
+            Some(DecodeOnlyReason::SeveralChoices | DecodeOnlyReason::PromptList)
+        );
+        body.max_tokens(api)
+            .filter(|_| is_single)
+            .unwrap_or(u64::MAX)
+    }
+
+    pub fn runs_in_background(&self) -> bool {
+        self.generation()
+            .is_some_and(|(api, body)| body.runs_in_background(api))
     }
 
     /// A GET of the proxy's own, with this request's headers so that workers check the client's key.
@@ -219,17 +220,8 @@ impl Input {
             previous_response: None,
             owner: None,
             tag: OnceCell::new(),
-            resuming: None,
+            returns_ids: Cell::new(false),
             continuation: None,
-        }
-    }
-
-    /// The same for a POST.
-    pub fn post_instead(&self, target: PathAndQuery, body: JsonBody) -> Self {
-        Self {
-            method: Method::POST,
-            body: RequestBody::Json(body),
-            ..self.get_instead(target)
         }
     }
 
@@ -246,14 +238,12 @@ impl Input {
     }
 
     /// The request for one prompt of this request's list.
-    pub async fn with_body(&self, bytes: Bytes, config: &Config) -> Result<Self, Error> {
+    pub async fn with_body(&self, bytes: Bytes) -> Result<Self, Error> {
         let mut body = large_body::scan(bytes, JsonBody::scan).await?;
         if let RequestBody::Json(whole) = &self.body {
             body.inherit_from(whole);
         }
-        Ok(self
-            .variant(RequestBody::Json(body))
-            .ready_to_resume(config))
+        Ok(self.variant(RequestBody::Json(body)))
     }
 
     /// The request that goes on after `ids`, of which the last `kept_tokens` are this one's output.
@@ -261,7 +251,7 @@ impl Input {
         Self {
             // Its blocks do not match the prompt's hashes, so its KV events must teach nothing.
             tag: HeaderValue::from_static("resumed").into(),
-            resuming: self.resuming.clone(),
+            returns_ids: Cell::new(true),
             continuation: Some(Box::new(Continuation {
                 ids: serde_json::to_string(ids).expect("numbers are JSON"),
                 kept_tokens: kept_tokens as u64,
@@ -278,19 +268,9 @@ impl Input {
         self.body.json_mut()
     }
 
-    /// Without its params, another sidecar's prefill leg is served as an ordinary request. Mooncake's
-    /// answer does not show that, so the other pod's decode would wait for KV that never comes.
-    pub fn check_is_no_mooncake_leg(&self, config: &Config) -> Result<(), Error> {
-        let has_params = self
-            .generation()
-            .is_some_and(|(_, body)| body.has_transfer_params());
-        match has_params && config.workers.kv_connector == ConnectorName::Mooncake {
-            true => Err(Error::BadRequest(
-                "kv_transfer_params are taken only from the pool's pods and --trusted-sidecars"
-                    .into(),
-            )),
-            false => Ok(()),
-        }
+    pub fn has_transfer_params(&self) -> bool {
+        self.generation()
+            .is_some_and(|(_, body)| body.has_transfer_params())
     }
 
     pub fn has_separable_prompts(&self) -> bool {
@@ -311,9 +291,10 @@ impl Input {
 
     /// What a client that asks for generated text waits for.
     pub fn awaiting(&self) -> Awaiting {
-        match self.streams {
-            true => Awaiting::FirstToken,
-            false => Awaiting::Answer,
+        if self.streams {
+            Awaiting::FirstToken
+        } else {
+            Awaiting::Answer
         }
     }
 
@@ -400,9 +381,12 @@ impl Input {
         }
     }
 
-    pub fn make_tag(&self, placement: &PlacementRequest<'_>) {
-        let tag = || HeaderValue::try_from(Tag::of(placement).to_string()).expect("a tag is ASCII");
-        self.tag.get_or_init(tag);
+    pub fn tag_if_needed(&self, plan: &Plan, placement: &PlacementRequest<'_>) {
+        if self.api().is_some() && plan.has_slot_with_events() {
+            self.tag.get_or_init(|| {
+                HeaderValue::try_from(Tag::of(placement).to_string()).expect("a tag is ASCII")
+            });
+        }
     }
 
     /// The tag that a leg to this slot carries.
@@ -439,8 +423,7 @@ impl Input {
                     request_id: response_id.as_deref(),
                     ..changes
                 };
-                changes.returns_ids |=
-                    output == Output::AsAsked && matches!(self.resuming, Some(Ok(_)));
+                changes.returns_ids |= output == Output::AsAsked && self.returns_ids.get();
                 if let Some(continuation) = &self.continuation {
                     changes.prompt_ids = Some(&continuation.ids);
                     changes.kept_tokens = continuation.kept_tokens;

@@ -1,30 +1,27 @@
-//! Carries a client's request from its head to its last token, and cleans up after it.
+//! One [`Request`] for each client request: its upload, its tenant, its response and its report.
 //!
-//! Start with `forward.rs`, and go on to `lifecycle.rs`, where one [`Exchange`] owns the request. It
-//! calls `transfer.rs` to run the two legs, and `relay.rs` to pass the answer on. The other files
-//! each do one step.
+//! Start with `forward.rs`, which takes it from its head to its response.
 
-pub(crate) mod access_log;
 mod context;
 pub(crate) mod fan_out;
-mod forward;
+mod feature;
+pub(crate) mod forward;
 pub(crate) mod headers;
 mod input;
-mod large_body;
-mod phases;
+mod kind;
 mod report;
 mod response;
-mod spare_buffers;
-mod tenancy;
+mod state;
 mod upload;
 
 pub(crate) use self::{
     context::{ShardContext, Shared},
     fan_out::learn_models,
-    forward::ClientBody,
+    feature::{Bill, Feature},
     headers::REQUEST_ID,
-    input::{Effect, Forward, Input},
-    report::{Caller, RequestRecord},
-    response::ResponseBody,
+    input::Input,
+    kind::{Effect, Forward},
+    response::{ClientBody, answer_locally},
+    state::{Caller, Request},
     upload::{Upload, check_is_uncompressed},
 };

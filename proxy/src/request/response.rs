@@ -1,99 +1,114 @@
-//! The body of a response, whether it comes from one worker or from several.
+//! The response as hyper sees it. Its body owns the request, and tells it how the response ended.
 
 use std::{
-    cell::RefCell,
-    future::poll_fn,
+    mem::take,
     pin::Pin,
     rc::Rc,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream::LocalBoxStream};
-use hyper::body::{Body, Frame, SizeHint};
+use futures_util::StreamExt;
+use hyper::{
+    Response,
+    body::{Body, Frame, SizeHint},
+};
 
-use crate::{error::Fault, generation::RelayedBody, stream::Meter};
+use super::state::Request;
+use crate::{
+    error::{Error, Fault},
+    stream::{Content, Events, Piece, Served},
+    upstream::MAX_PIECE,
+};
 
-pub(crate) enum ResponseBody {
-    Relayed(RelayedBody),
-    /// The events of a stream that may be resumed, or that merges others.
-    Composed(LocalBoxStream<'static, Bytes>),
-    /// Either of those, read by a meter on its way.
-    Metered(Box<ResponseBody>, Rc<RefCell<Meter>>),
+pub(crate) struct ClientBody {
+    /// What has been read but not sent yet.
+    unsent: Bytes,
+    /// It is declared before the request, so that its generations end before that settles.
+    rest: Content,
+    request: Rc<Request>,
 }
 
-impl ResponseBody {
-    pub(super) fn metered(self, meter: Option<Rc<RefCell<Meter>>>) -> Self {
-        match (meter, self.whole()) {
-            (None, _) => self,
-            (Some(meter), None) => Self::Metered(Box::new(self), meter),
-            (Some(meter), Some(whole)) => {
-                meter.borrow_mut().read_whole(whole);
-                self
-            }
-        }
+/// Answers a request that goes to no worker.
+pub(crate) fn answer_locally(
+    request: Request,
+    result: Result<Response<Bytes>, Error>,
+) -> Response<ClientBody> {
+    ClientBody::respond(
+        request.into(),
+        result.map(|response| response.map(Content::Whole)),
+    )
+}
+
+impl ClientBody {
+    pub(super) fn respond(request: Rc<Request>, served: Served) -> Response<Self> {
+        let mut response = served
+            .unwrap_or_else(|error| request.mode.explain(&error, request.id).map(Content::Whole));
+        let mut report = request.report();
+        report.status = Some(response.status());
+        report.outcome = response.body().outcome(response.status());
+        report.add_headers(&request, response.headers_mut());
+        drop(report);
+        response.map(|rest| Self {
+            unsent: Bytes::new(),
+            rest,
+            request,
+        })
     }
 
-    pub async fn next(&mut self) -> Option<Result<Bytes, Fault>> {
-        poll_fn(|cx| self.poll_data(cx)).await
-    }
-
-    fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Fault>>> {
-        match self {
-            Self::Relayed(body) => body.poll_data(cx),
-            Self::Composed(events) => events.poll_next_unpin(cx).map(|events| events.map(Ok)),
-            Self::Metered(body, meter) => body.poll_metered(meter, cx),
-        }
-    }
-
-    fn poll_metered(
-        &mut self,
-        meter: &RefCell<Meter>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Bytes, Fault>>> {
-        loop {
-            let data = match ready!(self.poll_data(cx)) {
-                Some(Ok(data)) => data,
-                end => return Poll::Ready(end),
-            };
-            if matches!(self, Self::Relayed(body) if !body.answer.is_event_stream()) {
-                meter.borrow_mut().read_piece(&data);
-                return Poll::Ready(Some(Ok(data)));
-            }
-            let events = meter.borrow_mut().pass_events(data);
-            if !events.is_empty() {
-                return Poll::Ready(Some(Ok(events)));
-            }
-        }
-    }
-
-    fn whole(&self) -> Option<&[u8]> {
-        match self {
-            Self::Relayed(body) => body.answer.whole(),
-            Self::Composed(_) | Self::Metered(..) => None,
+    fn known_length(&self) -> Option<usize> {
+        match &self.rest {
+            Content::Whole(body) => Some(self.unsent.len() + body.len()),
+            _ => None,
         }
     }
 }
 
-impl Body for ResponseBody {
+impl Body for ClientBody {
     type Data = Bytes;
-    /// An error cuts the client's connection. For a body that is not an event stream,
-    /// that is the only way left to say that it is incomplete.
     type Error = Fault;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Fault>>> {
-        self.poll_data(cx).map_ok(Frame::data)
+        let this = self.get_mut();
+        while this.unsent.is_empty() {
+            let piece = |events: Events| Piece {
+                data: Ok(events.bytes),
+                outcome: events.outcome,
+            };
+            let next = match &mut this.rest {
+                Content::Relay(relay) => ready!(relay.poll_next_unpin(cx)).map(piece),
+                Content::Events(events) => ready!(events.poll_next_unpin(cx)).map(piece),
+                Content::Pieces(pieces) => ready!(pieces.poll_next_unpin(cx)),
+                Content::Whole(body) => (!body.is_empty()).then(|| Piece {
+                    data: Ok(take(body)),
+                    outcome: None,
+                }),
+            };
+            let Some(Piece { data, outcome }) = next else {
+                return Poll::Ready(None);
+            };
+            if outcome.is_some() {
+                this.request.report().outcome = outcome;
+            }
+            this.unsent = data?;
+        }
+        let data = if this.unsent.len() > MAX_PIECE {
+            this.unsent.split_to(MAX_PIECE)
+        } else {
+            take(&mut this.unsent)
+        };
+        Poll::Ready(Some(Ok(Frame::data(data))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.whole().is_some_and(<[u8]>::is_empty)
+        self.known_length() == Some(0)
     }
 
     fn size_hint(&self) -> SizeHint {
-        let length = self.whole().map(|whole| whole.len() as u64);
-        length.map(SizeHint::with_exact).unwrap_or_default()
+        self.known_length()
+            .map_or_else(SizeHint::new, |length| SizeHint::with_exact(length as u64))
     }
 }

@@ -3,11 +3,14 @@
 
 use tokio::sync::mpsc;
 
-use super::*;
+use super::{
+    changes::RoutingChange, peer_changes::PeerChanges, placement::Placement,
+    request::PlacementRequest, router::Router,
+};
 use crate::{
     body::{api::Api, json_body::JsonBody},
     config::command_line::Config,
-    fleet::{registry::table::Fleet, snapshot::slots_by_hash::SlotsByHash, worker::id::WorkerId},
+    fleet::{parts::Fleet, snapshot::slots_by_hash::SlotsByHash, worker::id::WorkerId},
 };
 
 const STICKY: &str = "--policy sticky_least_loaded";
@@ -37,7 +40,7 @@ impl Daemon {
         let body = serde_json::json!({"prompt": prompt}).to_string();
         let body = JsonBody::scan(body.into()).unwrap();
         let request = PlacementRequest::new(None, Some(session), body.prompt(Api::Completions));
-        let slots = &self.fleet.snapshot().all_models.standalone;
+        let slots = &self.fleet.published().all_models.standalone;
         self.router.place(slots, &request, avoid).unwrap()
     }
 
@@ -57,7 +60,7 @@ impl Daemon {
     }
 
     fn clocks(&self) -> Vec<u64> {
-        let slots = &self.fleet.snapshot().all_models.standalone.slots;
+        let slots = &self.fleet.published().all_models.standalone.slots;
         slots.iter().map(|slot| slot.load.cache.clock()).collect()
     }
 }

@@ -98,9 +98,10 @@ impl Router {
                     .choose(candidates, request, role, &self.changes)
             }
         }?;
-        Some(match is_tracked {
-            true => cache_aware.assess(flags, placement, request),
-            false => spill(&placement).unwrap_or(placement),
+        Some(if is_tracked {
+            cache_aware.assess(flags, placement, request)
+        } else {
+            spill(&placement).unwrap_or(placement)
         })
     }
 

@@ -8,9 +8,17 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::Notify, time::timeout};
+use bytes::Bytes;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
-use crate::error::Error;
+use crate::{error::Error, scheduler::tenants::Tenant};
+
+/// How long an answer waits for room.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+const LOOK_EVERY: Duration = Duration::from_millis(10);
 
 pub(crate) struct BufferBudget {
     limit: usize,
@@ -56,12 +64,6 @@ impl BufferBudget {
         };
         timeout(patience, wait).await.map_err(|_| spent())
     }
-
-    /// Reserves nothing.
-    pub fn check_for_room(&self, bytes: usize) -> Result<(), Error> {
-        let fits = self.used().saturating_add(bytes) <= self.limit;
-        fits.then_some(()).ok_or_else(spent)
-    }
 }
 
 fn spent() -> Error {
@@ -70,24 +72,92 @@ fn spent() -> Error {
 
 /// A share of the budget, which is returned when this is dropped.
 pub(crate) struct Charge {
-    budget: Arc<BufferBudget>,
+    pub budget: Arc<BufferBudget>,
+    tenant: Option<Arc<Tenant>>,
     bytes: usize,
 }
 
 impl Charge {
-    pub fn new(budget: &Arc<BufferBudget>) -> Self {
-        let budget = budget.clone();
-        Self { budget, bytes: 0 }
+    pub fn new(budget: &Arc<BufferBudget>, tenant: Option<Arc<Tenant>>) -> Self {
+        Self {
+            budget: budget.clone(),
+            tenant,
+            bytes: 0,
+        }
+    }
+
+    /// Reserves nothing.
+    pub fn check_for_room(&self, bytes: usize) -> Result<(), Error> {
+        let fits = self.fits(self.budget.used(), bytes, self.ceiling(bytes));
+        fits.then_some(()).ok_or_else(spent)
     }
 
     pub fn add(&mut self, bytes: usize) -> Result<(), Error> {
-        let fits = self.add_within(bytes, self.budget.limit);
-        fits.then_some(()).ok_or_else(spent)
+        self.add_within(bytes, self.ceiling(bytes))
+            .then_some(())
+            .ok_or_else(spent)
     }
 
     /// For memory that a request can do without. It leaves a quarter of the budget to new requests.
     pub fn try_raise_to(&mut self, total: usize) -> bool {
-        total <= self.bytes || self.add_within(total - self.bytes, self.budget.limit / 4 * 3)
+        let more = total.saturating_sub(self.bytes);
+        more == 0 || self.add_within(more, self.ceiling(more).min(self.budget.limit / 4 * 3))
+    }
+
+    /// For an answer, which has cost too much to be refused at once. No answer takes more than half of the
+    /// budget. Returns what it has been given.
+    pub async fn wait_for_up_to(&mut self, bytes: usize) -> Option<usize> {
+        let bytes = bytes.min(self.budget.limit / 2);
+        let wait = async {
+            while self.add(bytes).is_err() {
+                sleep(LOOK_EVERY).await;
+            }
+        };
+        timeout(ANSWER_PATIENCE, wait).await.ok().map(|()| bytes)
+    }
+
+    pub fn lower_to(&mut self, total: usize) {
+        let freed = self.bytes.saturating_sub(total);
+        self.bytes -= freed;
+        self.budget.used.fetch_sub(freed, Relaxed);
+        self.tenant
+            .iter()
+            .for_each(|tenant| tenant.update(|account| account.memory -= freed));
+    }
+
+    /// The charge then lasts as long as any slice of the result.
+    pub fn attach(self, bytes: Bytes) -> Bytes {
+        struct Charged(
+            Bytes,
+            #[expect(dead_code, reason = "it is only dropped")] Charge,
+        );
+        impl AsRef<[u8]> for Charged {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        Bytes::from_owner(Charged(bytes, self))
+    }
+
+    /// How full the budget may be after this many more bytes.
+    fn ceiling(&self, more: usize) -> usize {
+        let limit = self.budget.limit;
+        let of_tenant = |tenant: &Tenant| {
+            tenant.ceiling(|account, _| account.memory.saturating_add(more) as f64 / limit as f64)
+        };
+        self.tenant
+            .as_deref()
+            .map_or(limit, |tenant| (limit as f64 * of_tenant(tenant)) as usize)
+    }
+
+    /// A body that is alone may have all of the budget, or one of the largest size could never be served.
+    fn fits(&self, used: usize, more: usize, ceiling: usize) -> bool {
+        used.saturating_add(more)
+            <= if used == self.bytes {
+                self.budget.limit
+            } else {
+                ceiling
+            }
     }
 
     /// For memory that will outlast this charge.
@@ -97,11 +167,14 @@ impl Charge {
         Unfreed { budget, bytes }
     }
 
-    fn add_within(&mut self, bytes: usize, limit: usize) -> bool {
-        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= limit);
+    fn add_within(&mut self, bytes: usize, ceiling: usize) -> bool {
+        let add = |used: usize| self.fits(used, bytes, ceiling).then(|| used + bytes);
         let fits = self.budget.used.fetch_update(Relaxed, Relaxed, add).is_ok();
         if fits {
             self.bytes += bytes;
+            self.tenant
+                .iter()
+                .for_each(|tenant| tenant.update(|account| account.memory += bytes));
         }
         fits
     }
@@ -109,7 +182,7 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.budget.used.fetch_sub(self.bytes, Relaxed);
+        self.lower_to(0);
     }
 }
 

@@ -1,23 +1,27 @@
-//! Holds requests back while the slots that suit them have enough to compute. Inside a worker's own
-//! queue, nothing could reorder them.
+//! The one place where a request waits, and the limits that it waits for.
 //!
-//! Requests for the same slots wait in one *pool*, which has a *lane* for each tenant. `pool.rs`
-//! says who is next, counting the requests that wait at other daemons. `wait.rs` does the waiting.
+//! `waits.rs` has each thing that can be waited for. All of them use `queue.rs`, where `order.rs` says who
+//! is next. A limit that refuses rather than waits is a file beside these, like `rate.rs` and `memory.rs`.
 
-mod limits;
-mod memory;
+mod bucket;
+pub(crate) mod memory;
 mod order;
 mod queue;
+mod rate;
+mod retry_budget;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 pub(crate) use self::{
-    limits::Admission,
-    memory::{BufferBudget, Charge, Unfreed},
+    memory::{Charge, Unfreed},
     order::LaneReport,
-    queue::{Place, Queue},
+    queue::Place,
+    retry_budget::RetryBudget,
     tenants::{
-        CountedBy, Directory, OpenRequest, PeerRequests, Tenant, TenantReport, Tenants, Tokens,
+        CountedBy, Directory, OpenRequest, PeerRequests, SpentTotals, Tenant, TenantReport,
+        Tenants, Tokens,
     },
+    waits::Scheduler,
 };

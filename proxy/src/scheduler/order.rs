@@ -1,12 +1,13 @@
-//! Orders the requests that wait for one set of slots, by priority and then by start-time fair queueing.
+//! Orders the requests that wait for one thing, by priority and then by start-time fair queueing. It reads
+//! no clock, so it runs in virtual time too.
 //!
-//! Each lane has a *tag*, which its requests advance by their tokens divided by its weight. The
-//! lowest tag goes next. A *clock* follows the tags, so that an idle lane saves up no credit. Daemons
-//! add each other's advances to a tag. Tags and clocks only rise, so keeping the highest mends a lost report.
+//! Each lane has a virtual *start*, which its requests advance by their tokens divided by its weight. The
+//! lowest start goes next. A *clock* follows the starts, so that an idle lane saves up no credit. Daemons
+//! add each other's advances to a start. Tags and clocks only rise, so keeping the highest mends a lost report.
 
 use std::{
     cmp::Reverse,
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -16,11 +17,12 @@ use std::{
 
 use tokio::{sync::Notify, time::Instant};
 
-/// How far one token at weight 1 advances a tag. This keeps whole numbers exact enough at any weight.
-const TAG_PER_TOKEN: f64 = 1024.0;
+/// How far one token at weight 1 advances a start. This keeps whole numbers exact enough at any weight.
+const TIME_PER_TOKEN: f64 = 1024.0;
 /// Room is left to peers' requests for only this long, so that a peer that hangs holds nobody up.
 pub(super) const LEAVE_ROOM_FOR: Duration = Duration::from_millis(50);
-/// A peer's requests are forgotten unless it has repeated them within this time, and so is an empty lane.
+/// A peer's requests are forgotten unless it has repeated them within this time, and so is an empty lane
+/// that owes nothing.
 pub(super) const FORGET_AFTER: Duration = Duration::from_secs(5);
 
 /// How far into a lane a request is sought that suits the slots with room, and how often one may be passed over.
@@ -42,13 +44,14 @@ pub(crate) struct LaneReport {
     /// How many of the sender's requests are in the lane, and how long the first has waited.
     pub waiting: u32,
     pub waited_micros: u32,
-    pub tag: u64,
-    /// How far the sender's own requests have advanced the tag since its last report.
+    pub start: u64,
+    /// How far the sender's own requests have advanced the start since its last report.
     pub advance: u64,
     pub clock: u64,
 }
 
 pub(super) struct Waiter {
+    request: usize,
     arrived: Instant,
     /// False while the slots that have its prefix are all full.
     suits_room: Box<dyn Fn() -> bool + Send + Sync>,
@@ -58,9 +61,14 @@ pub(super) struct Waiter {
 }
 
 impl Waiter {
-    pub fn new(suits_room: impl Fn() -> bool + Send + Sync + 'static) -> Arc<Self> {
+    pub fn new(
+        request: usize,
+        arrived: Instant,
+        suits_room: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            arrived: Instant::now(),
+            request,
+            arrived,
             suits_room: Box::new(suits_room),
             times_passed_over: AtomicUsize::new(0),
             has_turn: AtomicBool::new(false),
@@ -68,19 +76,19 @@ impl Waiter {
         })
     }
 
-    /// This changes only while its pool is locked.
+    /// This changes only while the queue is locked.
     pub fn has_turn(&self) -> bool {
         self.has_turn.load(Relaxed)
     }
 }
 
 struct Lane {
-    tag: u64,
+    start: u64,
     own: VecDeque<Arc<Waiter>>,
     /// The key is the peer's process.
     peers: HashMap<u64, PeerWaiters>,
     last_used: Instant,
-    /// `None` if peers know all, or else the tag's advance that they have yet to hear of.
+    /// `None` if peers know all, or else the start's advance that they have yet to hear of.
     unreported: Option<u64>,
 }
 
@@ -129,7 +137,7 @@ pub(super) struct FairQueue {
 impl FairQueue {
     fn lane(&mut self, key: LaneKey, now: Instant) -> &mut Lane {
         let lane = self.lanes.entry(key).or_insert_with(|| Lane {
-            tag: 0,
+            start: 0,
             own: VecDeque::new(),
             peers: HashMap::new(),
             last_used: now,
@@ -146,7 +154,7 @@ impl FairQueue {
     fn rank(&self, key: LaneKey, lane: &Lane, arrived: Instant) -> Precedence {
         (
             Reverse(key.priority),
-            lane.tag.max(self.clock(key)),
+            lane.start.max(self.clock(key)),
             arrived,
         )
     }
@@ -213,10 +221,10 @@ impl FairQueue {
             .lanes
             .iter()
             .filter(|(other, lane)| other.priority == key.priority && !lane.is_empty());
-        let clock = (in_use.map(|(_, lane)| lane.tag).min().unwrap_or(0)).max(self.clock(key));
+        let clock = (in_use.map(|(_, lane)| lane.start).min().unwrap_or(0)).max(self.clock(key));
         self.clocks.insert(key.priority, clock);
-        let (lane, advance) = (self.lane(key, now), (cost * TAG_PER_TOKEN) as u64);
-        lane.tag = lane.tag.max(clock).saturating_add(advance);
+        let (lane, advance) = (self.lane(key, now), (cost * TIME_PER_TOKEN) as u64);
+        lane.start = lane.start.max(clock).saturating_add(advance);
         lane.unreported = Some(advance.saturating_add(lane.unreported.unwrap_or(0)));
         self.is_placing = false;
     }
@@ -236,7 +244,7 @@ impl FairQueue {
         let clock = self.clocks.entry(priority).or_default();
         *clock = report.clock.max(*clock);
         let lane = self.lane(LaneKey { tenant, priority }, now);
-        lane.tag = lane.tag.saturating_add(report.advance).max(report.tag);
+        lane.start = lane.start.saturating_add(report.advance).max(report.start);
         lane.peers.remove(&process);
         if report.waiting > 0 {
             let waited = Duration::from_micros(report.waited_micros.into());
@@ -257,9 +265,15 @@ impl FairQueue {
 
     /// Forgets silent peers and unused lanes.
     pub fn expire(&mut self, now: Instant) {
-        self.lanes.retain(|_, lane| {
+        let is_in_use = |lane: &Lane| !lane.own.is_empty() || now - lane.last_used < FORGET_AFTER;
+        // A prompt may compute for longer than that, and its lane must still pay for it while others wait.
+        let is_contended = self.lanes.values().any(is_in_use);
+        self.lanes.retain(|key, lane| {
             lane.peers.retain(|_, peer| now - peer.heard < FORGET_AFTER);
-            !lane.own.is_empty() || now - lane.last_used < FORGET_AFTER
+            is_in_use(lane)
+                || (is_contended
+                    && Some(&lane.start) > self.clocks.get(&key.priority)
+                    && lane.start > 0)
         });
         let lanes = &self.lanes;
         (self.clocks).retain(|&priority, _| lanes.keys().any(|key| key.priority == priority));
@@ -269,7 +283,7 @@ impl FairQueue {
         self.lanes.len()
     }
 
-    /// The lanes that have changed since the last call. `pool` is this pool's key.
+    /// The lanes that have changed since the last call. `pool` names this queue's slots.
     pub fn take_changes(&mut self, pool: u64, now: Instant) -> Vec<LaneReport> {
         let changed = self
             .lanes
@@ -304,15 +318,18 @@ impl FairQueue {
             waiting: lane.own.len() as u32,
             waited_micros: waited.as_micros().try_into().unwrap_or(u32::MAX),
             // An advance that peers have yet to be told of would count twice.
-            tag: lane.tag.saturating_sub(lane.unreported.unwrap_or(0)),
+            start: lane.start.saturating_sub(lane.unreported.unwrap_or(0)),
             advance: 0,
             clock: self.clock(key),
         }
     }
 
-    /// How many of a tenant's requests wait here.
+    /// How many of a tenant's requests wait here. A list counts once.
     pub fn waiting(&self, tenant: u64) -> usize {
         let lanes = self.lanes.iter().filter(|(key, _)| key.tenant == tenant);
-        lanes.map(|(_, lane)| lane.own.len()).sum()
+        let requests = lanes
+            .flat_map(|(_, lane)| &lane.own)
+            .map(|waiter| waiter.request);
+        requests.collect::<HashSet<_>>().len()
     }
 }

@@ -1,35 +1,65 @@
-//! The queue that all shards share.
+//! The queue that all shards share. It has a [`FairQueue`] for each thing that requests wait for.
 //!
-//! Only the first request of a pool is awake. It looks for room every millisecond, which covers every
-//! way in which room can come: a leg that ends, a peer's hint or silence, a new worker. The slots'
-//! backlog keeps them busy meanwhile.
+//! Only the first request of each is awake. It looks for room every millisecond, which covers every way
+//! in which room can come: a leg that ends, a peer's hint or silence, a new worker.
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    mem::discriminant,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep},
 };
 
 use super::order::{FairQueue, LaneKey, LaneReport, Waiter};
-use crate::{config::Limits, error::Error, scheduler::tenants::Tenant, util::lock};
+use crate::{error::Error, scheduler::tenants::Tenant, util::lock};
 
 const LOOK_EVERY: Duration = Duration::from_millis(1);
 /// Peers' reports make no more lanes than this.
 const MAX_LANES: usize = 16_384;
-/// A request counts as at least this many tokens, however much of it is cached.
+/// A turn counts as at least this many tokens, however much of the prompt is cached.
 const MIN_TOKENS: u64 = 64;
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Resource {
+    Permit,
+    /// Room on the slots that have this name at every daemon. Only these waits concern peers.
+    Prefill(u64),
+    /// One shard's retry budget.
+    Retry(usize),
+}
+
+pub(super) struct Claim<'a> {
+    /// The prompts of one list have the same, and take one place.
+    pub request: usize,
+    pub tenant: Option<&'a Tenant>,
+    /// Otherwise it enters even a full queue.
+    pub is_bounded: bool,
+}
+
+impl Claim<'_> {
+    fn lane(&self) -> LaneKey {
+        let (tenant, priority) = self
+            .tenant
+            .map_or((0, 0), |tenant| (tenant.hash, tenant.settings.priority));
+        LaneKey { tenant, priority }
+    }
+}
+
 pub(crate) struct Queue {
-    pools: Mutex<HashMap<u64, FairQueue>>,
+    orders: Mutex<HashMap<Resource, FairQueue>>,
+    /// Every request reads this, so it takes no lock.
+    waiting_for_permits: AtomicUsize,
     /// For a tenant that has no `max_queued_requests`.
     default_size: u32,
-    max_wait: Duration,
-    /// Notified when [`Self::take_changes`] has something.
+    /// Notified when [`Self::report`] has changes.
     pub changed: Notify,
 }
 
@@ -37,7 +67,7 @@ pub(crate) struct Queue {
 /// dropped, and so sees the load that this one has placed.
 pub(crate) struct Place {
     queue: Arc<Queue>,
-    pool: u64,
+    resource: Resource,
     lane: LaneKey,
     weight: f64,
     waiter: Arc<Waiter>,
@@ -46,124 +76,142 @@ pub(crate) struct Place {
 }
 
 impl Queue {
-    pub fn new(limits: &Limits) -> Arc<Self> {
+    pub(super) fn new(default_size: u32) -> Arc<Self> {
         Arc::new(Self {
-            pools: Mutex::default(),
-            default_size: limits.queue_size,
-            max_wait: limits.queue_timeout,
+            orders: Mutex::default(),
+            waiting_for_permits: AtomicUsize::new(0),
+            default_size,
             changed: Notify::new(),
         })
     }
 
-    /// Whether nobody waits for the slots of this pool, here or at a peer.
-    pub fn is_idle(&self, pool: u64) -> bool {
-        lock(&self.pools).get(&pool).is_none_or(FairQueue::is_idle)
+    pub fn waiting_for_permits(&self) -> usize {
+        self.waiting_for_permits.load(Relaxed)
     }
 
-    /// Refuses a list of prompts if its tenant has requests here, and no place for more.
-    pub fn check_for_room(&self, tenant: &Tenant) -> Result<(), Error> {
-        self.check_size(&lock(&self.pools), tenant, 1)
+    /// Whether nobody waits for this, here or at a peer.
+    pub(super) fn is_idle(&self, resource: Resource) -> bool {
+        lock(&self.orders)
+            .get(&resource)
+            .is_none_or(FairQueue::is_idle)
     }
 
-    fn check_size(
+    /// The size is taken to be at least `least`.
+    pub(super) fn check_size(
         &self,
-        pools: &HashMap<u64, FairQueue>,
-        tenant: &Tenant,
+        resource: Resource,
+        claim: &Claim<'_>,
         least: u32,
     ) -> Result<(), Error> {
-        let size = tenant
-            .settings
-            .max_queued_requests
-            .unwrap_or(self.default_size);
-        let waiting: usize = pools.values().map(|pool| pool.waiting(tenant.hash)).sum();
-        match waiting < size.max(least) as usize {
-            true => Ok(()),
-            false => Err(Error::Overloaded(
-                "the workers are busy and the tenant's queue is full",
-            )),
-        }
+        self.check_size_in(&lock(&self.orders), resource, claim, least)
     }
 
-    /// `suits_room` says whether the request would make good use of the room that there is now. Unless
-    /// `is_bounded`, it enters even a full queue.
-    pub fn enter(
+    fn check_size_in(
+        &self,
+        orders: &HashMap<Resource, FairQueue>,
+        resource: Resource,
+        claim: &Claim<'_>,
+        least: u32,
+    ) -> Result<(), Error> {
+        let own_size = claim
+            .tenant
+            .and_then(|tenant| tenant.settings.max_queued_requests);
+        let alike = orders
+            .iter()
+            .filter(|(other, _)| discriminant(*other) == discriminant(&resource));
+        let waiting: usize = alike
+            .map(|(_, order)| order.waiting(claim.lane().tenant))
+            .sum();
+        if !claim.is_bounded || waiting < own_size.unwrap_or(self.default_size).max(least) as usize
+        {
+            return Ok(());
+        }
+        Err(Error::Overloaded(match resource {
+            Resource::Permit => "--max-concurrent-requests are running and the queue is full",
+            _ => "the workers are busy and the tenant's queue is full",
+        }))
+    }
+
+    /// `suits_room` says whether the request would make good use of the room that there is now.
+    pub(super) fn enter(
         self: &Arc<Self>,
-        pool: u64,
-        tenant: &Tenant,
-        is_bounded: bool,
+        resource: Resource,
+        claim: Claim<'_>,
         suits_room: impl Fn() -> bool + Send + Sync + 'static,
     ) -> Result<Box<Place>, Error> {
-        let mut pools = lock(&self.pools);
-        if is_bounded {
-            self.check_size(&pools, tenant, 0)?;
-        }
-        let lane = LaneKey {
-            tenant: tenant.hash,
-            priority: tenant.settings.priority,
-        };
-        let waiter = Waiter::new(suits_room);
-        pools.entry(pool).or_default().enter(lane, waiter.clone());
+        let mut orders = lock(&self.orders);
+        self.check_size_in(&orders, resource, &claim, 0)?;
+        let (lane, waiter) = (
+            claim.lane(),
+            Waiter::new(claim.request, Instant::now(), suits_room),
+        );
+        orders
+            .entry(resource)
+            .or_default()
+            .enter(lane, waiter.clone());
+        self.waiting_for_permits
+            .fetch_add((resource == Resource::Permit).into(), Relaxed);
         self.changed.notify_one();
+        let weight = claim.tenant.map_or(1.0, |tenant| tenant.settings.weight());
         Ok(Box::new(Place {
             queue: self.clone(),
-            pool,
+            resource,
             lane,
-            weight: tenant.settings.weight(),
+            weight,
             waiter,
             tokens: 0,
         }))
     }
 
     /// Makes a change, and wakes whichever request is then the first.
-    fn change(&self, pool: u64, change: impl FnOnce(&mut FairQueue)) {
-        let mut pools = lock(&self.pools);
-        let pool = pools.entry(pool).or_default();
-        change(pool);
-        pool.next().inspect(|waiter| waiter.wake.notify_one());
+    fn change(&self, resource: Resource, change: impl FnOnce(&mut FairQueue, Instant)) {
+        let mut orders = lock(&self.orders);
+        let order = orders.entry(resource).or_default();
+        change(order, Instant::now());
+        order.next().inspect(|waiter| waiter.wake.notify_one());
     }
 
     pub fn hear(&self, process: u64, report: LaneReport) {
-        let lanes: usize = lock(&self.pools).values().map(FairQueue::lane_count).sum();
+        let lanes: usize = lock(&self.orders).values().map(FairQueue::lane_count).sum();
         if lanes < MAX_LANES {
-            self.change(report.pool, |pool| {
-                pool.hear(process, report, Instant::now())
+            self.change(Resource::Prefill(report.pool), |order, now| {
+                order.hear(process, report, now)
             });
         }
     }
 
     pub fn forget_peer(&self, process: u64) {
-        (lock(&self.pools).values_mut()).for_each(|pool| pool.forget_peer(process));
+        (lock(&self.orders).values_mut()).for_each(|order| order.forget_peer(process));
     }
 
     /// Call this about once a second.
     pub fn expire(&self) {
-        lock(&self.pools).retain(|_, pool| {
-            pool.expire(Instant::now());
-            pool.lane_count() > 0
+        lock(&self.orders).retain(|_, order| {
+            order.expire(Instant::now());
+            order.lane_count() > 0
         });
     }
 
-    pub fn take_changes(&self) -> Vec<LaneReport> {
-        let (mut pools, now) = (lock(&self.pools), Instant::now());
-        let changes = pools
+    /// With `only_changes`, the lanes that peers have yet to hear of. Otherwise those in which this daemon has requests.
+    pub fn report(&self, only_changes: bool) -> Vec<LaneReport> {
+        let (mut orders, now) = (lock(&self.orders), Instant::now());
+        let reports = orders
             .iter_mut()
-            .flat_map(|(&key, pool)| pool.take_changes(key, now));
-        changes.collect()
-    }
-
-    /// The lanes in which this daemon has requests.
-    pub fn occupied_lanes(&self) -> Vec<LaneReport> {
-        let (pools, now) = (lock(&self.pools), Instant::now());
-        let lanes = pools
-            .iter()
-            .flat_map(|(&key, pool)| pool.occupied_lanes(key, now));
-        lanes.collect()
+            .flat_map(|(resource, order)| match *resource {
+                Resource::Prefill(pool) if only_changes => order.take_changes(pool, now),
+                Resource::Prefill(pool) => order.occupied_lanes(pool, now),
+                Resource::Permit | Resource::Retry(_) => Vec::new(),
+            });
+        reports.collect()
     }
 
     /// For each tenant that has requests here, their number and the longest wait.
     pub fn by_tenant(&self) -> HashMap<u64, (u32, Duration)> {
         let mut tenants = HashMap::<_, (u32, Duration)>::new();
-        for lane in self.occupied_lanes() {
+        for lane in lock(&self.orders)
+            .values()
+            .flat_map(|order| order.occupied_lanes(0, Instant::now()))
+        {
             let (waiting, longest) = tenants.entry(lane.tenant).or_default();
             *waiting += lane.waiting;
             *longest = Duration::from_micros(lane.waited_micros.into()).max(*longest);
@@ -173,53 +221,54 @@ impl Queue {
 }
 
 impl Place {
-    /// `room` counts the slots that can take a request.
-    pub async fn until_turn(&self, room: impl Fn() -> usize) -> Result<(), Error> {
-        let wait = async {
-            loop {
-                let is_next = self.look_if_next(&room);
-                match (self.waiter.has_turn(), is_next) {
-                    (true, _) => return,
-                    (false, true) => sleep(LOOK_EVERY).await,
-                    (false, false) => self.waiter.wake.notified().await,
-                }
+    /// `room` counts how many requests could go now. The caller bounds the wait.
+    pub(super) async fn until_turn(&self, room: impl Fn() -> usize) {
+        loop {
+            let is_next = self.look_if_next(&room);
+            if self.waiter.has_turn() {
+                return;
+            } else if is_next {
+                sleep(LOOK_EVERY).await;
+            } else {
+                self.waiter.wake.notified().await;
             }
-        };
-        let late = Error::Overloaded("no worker had room within --queue-timeout-secs");
-        timeout(self.queue.max_wait, wait).await.map_err(|_| late)
+        }
     }
 
     /// Returns whether the request is to look again.
     fn look_if_next(&self, room: impl Fn() -> usize) -> bool {
-        let mut pools = lock(&self.queue.pools);
-        let is_next = |pool: &FairQueue| {
-            pool.next()
+        let mut orders = lock(&self.queue.orders);
+        let is_next = |order: &FairQueue| {
+            order
+                .next()
                 .is_some_and(|next| Arc::ptr_eq(next, &self.waiter))
         };
-        pools
-            .get_mut(&self.pool)
-            .filter(|pool| is_next(pool))
-            .is_some_and(|pool| {
-                pool.offer_room(room(), Instant::now());
-                is_next(pool)
+        orders
+            .get_mut(&self.resource)
+            .filter(|order| is_next(order))
+            .is_some_and(|order| {
+                order.offer_room(room(), Instant::now());
+                is_next(order)
             })
     }
 
-    /// Ends the turn of a request that has given a slot this many tokens to compute.
-    pub fn placed(mut self, tokens: u64) {
+    /// `tokens` are those that it has given a slot to compute.
+    pub fn end_turn(mut self, tokens: u64) {
         self.tokens = tokens.max(MIN_TOKENS);
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let now = Instant::now();
-        self.queue.change(self.pool, |pool| {
+        self.queue.change(self.resource, |order, now| {
             if self.waiter.has_turn() {
-                pool.end_turn(self.lane, self.tokens as f64 / self.weight, now);
+                order.end_turn(self.lane, self.tokens as f64 / self.weight, now);
             }
-            pool.leave(self.lane, &self.waiter, now);
+            order.leave(self.lane, &self.waiter, now);
         });
+        self.queue
+            .waiting_for_permits
+            .fetch_sub((self.resource == Resource::Permit).into(), Relaxed);
         self.queue.changed.notify_one();
     }
 }

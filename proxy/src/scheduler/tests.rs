@@ -23,7 +23,7 @@ impl Daemon {
         let tenant = tenant.into();
         let lane = LaneKey { tenant, priority };
         for _ in 0..count {
-            let waiter = Waiter::new(|| true);
+            let waiter = Waiter::new(0, Instant::now(), || true);
             self.pool.enter(lane, waiter.clone());
             self.requests.push(Request { lane, cost, waiter });
         }
@@ -113,7 +113,11 @@ fn room_is_left_for_a_peers_better_requests_but_not_for_long() {
 #[test]
 fn a_request_whose_slots_are_full_is_passed_over_but_only_so_often_and_never_for_nobody() {
     for (others, expected) in [(0, 0), (3, 3), (2 * LOOK_AHEAD, LOOK_AHEAD)] {
-        let (mut daemon, waiter, tenant) = (Daemon::default(), Waiter::new(|| false), 'a'.into());
+        let (mut daemon, waiter, tenant) = (
+            Daemon::default(),
+            Waiter::new(0, Instant::now(), || false),
+            'a'.into(),
+        );
         let lane = LaneKey {
             tenant,
             priority: 0,
@@ -135,4 +139,15 @@ fn turns_that_two_daemons_give_one_tenant_at_once_both_count() {
     assert_eq!(first.turns(1) + &second.turns(1), "aa");
     first.tell(&mut second, Instant::now());
     assert_eq!(second.turns(5), "bbbba");
+}
+
+#[test]
+fn a_lane_pays_for_a_prompt_that_computes_for_longer_than_lanes_are_remembered() {
+    let mut daemon = Daemon::default();
+    daemon.add(1, 'a', 0, 1000.0);
+    daemon.add(20, 'b', 0, 100.0);
+    assert_eq!(daemon.turns(1), "a");
+    daemon.pool.expire(Instant::now() + 2 * FORGET_AFTER);
+    daemon.add(1, 'a', 0, 1000.0);
+    assert_eq!(daemon.turns(12), "bbbbbbbbbbba");
 }

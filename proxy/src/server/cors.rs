@@ -35,9 +35,10 @@ pub(super) fn add_headers(allowed: &[HeaderValue], origin: &HeaderValue, respons
     response.remove(ACCESS_CONTROL_ALLOW_ORIGIN);
     response.remove(ACCESS_CONTROL_ALLOW_CREDENTIALS);
     response.append(VARY, HeaderValue::from_static("origin"));
-    let allowed_origin = match allowed.iter().any(|allowed| allowed == "*") {
-        true => Some(HeaderValue::from_static("*")),
-        false => allowed.iter().find(|&allowed| allowed == origin).cloned(),
+    let allowed_origin = if allowed.iter().any(|allowed| allowed == "*") {
+        Some(HeaderValue::from_static("*"))
+    } else {
+        allowed.iter().find(|&allowed| allowed == origin).cloned()
     };
     if let Some(allowed_origin) = allowed_origin {
         response.insert(ACCESS_CONTROL_ALLOW_ORIGIN, allowed_origin);

@@ -1,7 +1,8 @@
 //! Takes a request from its head to its route, whichever version of HTTP it came in.
 
+use futures_util::future::LocalBoxFuture;
 use hyper::{
-    Request, Response, Version,
+    Response, Version,
     body::Incoming,
     header::{CONNECTION, HeaderValue, ORIGIN},
     http::request::Parts,
@@ -13,58 +14,80 @@ use super::{
     shard::Shard,
 };
 use crate::{
-    generation::Exchange,
-    request::{Caller, ClientBody, REQUEST_ID, Upload},
+    request::{Caller, ClientBody, REQUEST_ID, Request, Upload, answer_locally, forward, headers},
     server::http::Ends,
 };
 
-pub(super) const MAX_HEAD: usize = 64 << 10;
+pub(crate) const MAX_HEAD: usize = 64 << 10;
 
-/// Answers one request.
-pub(super) async fn handle(
+pub(crate) type Handling<'a> = LocalBoxFuture<'a, Response<ClientBody>>;
+
+/// A router's routes, or a sidecar's. Start-up chooses one.
+pub(crate) trait Routes: Send + Sync {
+    /// The future is boxed, so that an idle connection does not keep the room for it.
+    fn handle<'a>(
+        &'a self,
+        shard: &'a Shard,
+        ends: Ends,
+        request: hyper::Request<Incoming>,
+    ) -> Handling<'a>;
+}
+
+/// Does what is the same for all routes, around `respond`.
+pub(crate) async fn handle(
     shard: &Shard,
     ends: Ends,
-    request: Request<Incoming>,
+    request: hyper::Request<Incoming>,
+    respond: impl AsyncFnOnce(Caller, Parts, &mut Upload) -> Response<ClientBody>,
 ) -> Response<ClientBody> {
-    let (server, config) = (&shard.server, &shard.server.config);
     let (head, body) = request.into_parts();
     let (mut upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
-    // These values are copied, so that a stream does not keep hyper's read buffer alive through them.
-    let copy = |name| HeaderValue::from_bytes(head.headers.get(name)?.as_bytes()).ok();
-    let client_id = config.serving.request_id_headers.iter().find_map(copy);
-    // Behind a sidecar, the worker's own CORS rules apply.
-    let origin = copy(&ORIGIN).filter(|_| server.sidecar.is_none());
+    let mut names = shard.server.config.serving.request_id_headers.iter();
+    let client_id = names.find_map(|name| headers::copy(head.headers.get(name)?));
     let caller = Caller {
         peer: ends.peer,
         request_id: client_id.clone(),
     };
 
-    let mut response = match &server.sidecar {
-        None => respond(shard, caller, head, &mut upload).await,
-        Some(state) => {
-            Box::pin(crate::sidecar::respond(
-                shard,
-                state,
-                ends.port,
-                caller,
-                head,
-                &mut upload,
-            ))
-            .await
-        }
-    };
+    let mut response = respond(caller, head, &mut upload).await;
 
     let headers = response.headers_mut();
     if let Some(client_id) = client_id {
         headers.insert(REQUEST_ID, client_id);
     }
-    if let Some(origin) = origin {
-        cors::add_headers(&config.serving.cors_allowed_origins, &origin, headers);
-    }
-    if is_http1 && (upload.has_unread_bytes() || server.is_closing_connections()) {
+    if is_http1 && (upload.has_unread_bytes() || shard.server.is_closing_connections()) {
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }
     response
+}
+
+pub(crate) struct RouterRoutes;
+
+impl Routes for RouterRoutes {
+    fn handle<'a>(
+        &'a self,
+        shard: &'a Shard,
+        ends: Ends,
+        request: hyper::Request<Incoming>,
+    ) -> Handling<'a> {
+        Box::pin(handle(
+            shard,
+            ends,
+            request,
+            async |caller, head, upload| {
+                let origin = head.headers.get(ORIGIN).and_then(headers::copy);
+                let mut response = respond(shard, caller, head, upload).await;
+                if let Some(origin) = origin {
+                    cors::add_headers(
+                        &shard.server.config.serving.cors_allowed_origins,
+                        &origin,
+                        response.headers_mut(),
+                    );
+                }
+                response
+            },
+        ))
+    }
 }
 
 async fn respond(
@@ -81,13 +104,13 @@ async fn respond(
         &server.config.routing.pass_route,
     );
     let route = found.as_ref().map_or("unknown", |found| found.route.name);
-    let mut exchange = Exchange::begin(shard.context.clone(), route, caller);
+    let mut request = Request::begin(&shard.context, shard.router_mode.clone(), route, caller);
     if let Some(preflight) = cors::preflight(&head) {
-        return exchange.respond_locally(Ok(preflight));
+        return answer_locally(request, Ok(preflight));
     }
     let allowed = found.and_then(|found| {
         if let Some(needed) = found.access_level() {
-            exchange.set_tenant(server.authorize(needed, peer, &mut head.headers)?);
+            request.tenant = server.authorize(needed, peer, &mut head.headers)?;
         }
         let handler = found.handler();
         if matches!(handler, Handler::Forward(_)) {
@@ -96,11 +119,12 @@ async fn respond(
         Ok((handler, found.variable))
     });
     match allowed {
-        Ok((Handler::Forward(how), _)) => exchange.forward(how, head, upload).await,
+        Ok((Handler::Forward(how), _)) => forward::forward(request, how, head, upload).await,
         Ok((Handler::Local(route), variable)) => {
             let answer = local::answer(shard, route, &variable, peer, &mut head, upload);
-            exchange.respond_locally(Box::pin(answer).await)
+            let answer = Box::pin(answer).await;
+            answer_locally(request, answer)
         }
-        Err(error) => exchange.respond_locally(Err(error)),
+        Err(error) => answer_locally(request, Err(error)),
     }
 }

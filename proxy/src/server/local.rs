@@ -13,6 +13,7 @@ use crate::{
     error::Error,
     request::{Upload, check_is_uncompressed},
     respond,
+    scheduler::Charge,
     server::admin::{worker_edits, worker_lists},
 };
 
@@ -40,7 +41,12 @@ pub(super) async fn answer(
         }
         Local::Edit(edit) => {
             check_is_uncompressed(&head.headers)?;
-            let body = upload.read(&server.exchanges.uploads).await?;
+            let body = upload
+                .read(
+                    &server.shared.uploads,
+                    Charge::new(&server.shared.scheduler.memory, None),
+                )
+                .await?;
             if server.is_fleet_offered() {
                 return Err(Error::Unavailable(
                     "another process is taking over: ask again".into(),
@@ -56,7 +62,7 @@ pub(super) async fn answer(
 fn finish_session(server: &Server, query: &str) -> Result<Response<Bytes>, Error> {
     let name = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "session_id");
     let (_, name) = name.ok_or_else(|| Error::BadRequest("the query has no session_id".into()))?;
-    server.exchanges.planner.router.finish_session(&name);
+    server.shared.planner.router.finish_session(&name);
     let body = json!({"status": "ok", "session_id": name});
     Ok(respond::json(StatusCode::OK, &body))
 }

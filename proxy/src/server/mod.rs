@@ -1,11 +1,11 @@
 //! Serves clients. Each shard accepts connections and finds each request's route. The proxy answers
-//! some routes itself, and hands the others to an exchange.
+//! some routes itself, and forwards the others.
 
 mod admin;
 mod auth;
 mod cors;
 mod credentials;
-mod dispatch;
+pub(crate) mod dispatch;
 mod http;
 mod local;
 mod passed;
@@ -15,4 +15,11 @@ mod shard;
 mod state;
 mod thread;
 
-pub(crate) use self::{credentials::Credentials, shard::Shard, state::Server, thread::ShardHandle};
+pub(crate) use self::{
+    credentials::Credentials,
+    dispatch::{Handling, RouterRoutes, Routes},
+    http::Ends,
+    shard::Shard,
+    state::Server,
+    thread::ShardHandle,
+};

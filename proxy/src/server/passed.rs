@@ -56,8 +56,9 @@ pub(super) fn covered_path(prefixes: &[PathAndQuery], path: &str) -> Option<Stri
 
 /// `path` comes from [`covered_path`].
 pub(super) fn access_level(path: &str) -> AccessLevel {
-    match ADMINISTRATIVE.iter().any(|route| is_within(path, route)) {
-        true => AccessLevel::Admin,
-        false => AccessLevel::Client,
+    if ADMINISTRATIVE.iter().any(|route| is_within(path, route)) {
+        AccessLevel::Admin
+    } else {
+        AccessLevel::Client
     }
 }

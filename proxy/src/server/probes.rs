@@ -48,16 +48,13 @@ pub(super) async fn answer(shard: &Shard, probe: Probe, names_workers: bool) -> 
 
 fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) -> Response<Bytes> {
     let counts = |role| json!({"healthy": fleet.serving_count(role), "total": fleet.with_role(role).count()});
-    let mut body = match server.config.workers.disaggregated {
-        true => {
-            json!({"status": "ready", "prefill": counts(Role::Prefill), "decode": counts(Role::Decode)})
-        }
-        false => {
-            json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.views.len()})
-        }
+    let mut body = if server.config.workers.disaggregated {
+        json!({"status": "ready", "prefill": counts(Role::Prefill), "decode": counts(Role::Decode)})
+    } else {
+        json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.views.len()})
     };
     let has_stale_pair = fleet.views.iter().any(|view| view.stale_peers > 0);
-    let refused = server.fleet.refused_registration();
+    let refused = server.fleet.registry.refused_registration();
     let warnings = [
         has_stale_pair.then_some(stale_pairs::PROBLEM),
         refused.and(Some(
@@ -95,9 +92,10 @@ async fn probe_a_pair(
             .upstream
             .can_generate(worker, &shard.server.config.health)
     });
-    let (status, verdict) = match !workers.is_empty() && !join_all(probes).await.contains(&false) {
-        true => (StatusCode::OK, "passed"),
-        false => (UNAVAILABLE, "failed"),
+    let (status, verdict) = if !workers.is_empty() && !join_all(probes).await.contains(&false) {
+        (StatusCode::OK, "passed")
+    } else {
+        (UNAVAILABLE, "failed")
     };
     if status != StatusCode::OK || !names_workers {
         return respond::text(status, format!("Health generate {verdict}"));

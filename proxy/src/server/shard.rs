@@ -7,6 +7,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::state::Server;
 use crate::{
+    generation::{Mode, RouterMode},
     kernel::ShardLoad,
     observe::{ShardMetrics, SharedMetrics},
     request::ShardContext,
@@ -15,6 +16,7 @@ use crate::{
 pub(crate) struct Shard {
     pub server: Arc<Server>,
     pub context: Rc<ShardContext>,
+    pub(super) router_mode: Rc<dyn Mode>,
     /// The count of connections by which the kernel chooses a shard, if eBPF is on.
     load: Option<ShardLoad>,
 }
@@ -24,13 +26,14 @@ impl Shard {
         let context = Rc::new(ShardContext::new(
             server.config.clone(),
             server.fleet.clone(),
-            server.exchanges.clone(),
+            server.shared.clone(),
             server.upstream(),
             ShardMetrics::new(metrics),
         ));
         Rc::new(Self {
             server,
             context,
+            router_mode: Rc::new(RouterMode),
             load,
         })
     }

@@ -19,6 +19,7 @@ use tokio_util::task::TaskTracker;
 use super::{
     auth::{AccessLevel, Rules},
     credentials::Credentials,
+    dispatch::Routes,
 };
 use crate::{
     config::Config,
@@ -28,16 +29,15 @@ use crate::{
     observe::Tracer,
     request,
     scheduler::{Tenant, Tenants},
-    sidecar::Sidecar,
     upstream::Upstream,
 };
 
 pub(crate) struct Server {
     pub config: Arc<Config>,
     pub fleet: Arc<Fleet>,
-    pub exchanges: Arc<request::Shared>,
+    pub shared: Arc<request::Shared>,
     pub credentials: Credentials,
-    pub(super) sidecar: Option<Arc<Sidecar>>,
+    pub routes: Arc<dyn Routes>,
     terminating: AtomicBool,
     /// A successor has its copy of the fleet, so an edit made here would be lost.
     fleet_offered: AtomicBool,
@@ -53,15 +53,15 @@ impl Server {
         credentials: Credentials,
         tenants: Option<Tenants>,
         tracer: Option<Tracer>,
-        sidecar: Option<Arc<Sidecar>>,
+        routes: Arc<dyn Routes>,
     ) -> Self {
         export_cleanup_zeros();
         Self {
-            exchanges: Arc::new(request::Shared::new(&config, tenants, tracer)),
+            shared: Arc::new(request::Shared::new(&config, tenants, tracer)),
             config,
             fleet,
             credentials,
-            sidecar,
+            routes,
             terminating: AtomicBool::new(false),
             fleet_offered: AtomicBool::new(false),
             replaced: ArcSwapOption::empty(),
@@ -81,7 +81,7 @@ impl Server {
         peer: IpAddr,
         headers: &mut HeaderMap,
     ) -> Result<Option<Arc<Tenant>>, Error> {
-        let tenants = self.exchanges.tenants.as_ref().map(Tenants::current);
+        let tenants = self.shared.scheduler.tenants.as_ref().map(Tenants::current);
         let rules = Rules {
             config: &self.config,
             keys: &self.credentials.for_clients.load().keys,
@@ -114,14 +114,14 @@ impl Server {
 
     pub async fn until_no_work(&self) {
         // Closing only lets the wait end. Work can still be added.
-        self.exchanges.work.close();
-        self.exchanges.work.wait().await;
+        self.shared.work.close();
+        self.shared.work.wait().await;
     }
 
     /// Waits until there is no work and no client is connected.
     pub async fn until_quiet(&self) {
         self.connections.close();
-        while !(self.connections.is_empty() && self.exchanges.work.is_empty()) {
+        while !(self.connections.is_empty() && self.shared.work.is_empty()) {
             self.connections.wait().await;
             self.until_no_work().await;
         }
@@ -129,9 +129,10 @@ impl Server {
 
     /// Why no request can be served, or `None` if one can.
     pub fn unready_reason(&self) -> Option<String> {
-        match self.is_terminating() {
-            true => Some("shutting down".to_owned()),
-            false => self.fleet.snapshot().unready_reason(),
+        if self.is_terminating() {
+            Some("shutting down".to_owned())
+        } else {
+            self.fleet.snapshot().unready_reason()
         }
     }
 
@@ -141,9 +142,10 @@ impl Server {
     }
 
     pub fn check_is_serving(&self) -> Result<(), Error> {
-        match self.is_terminating() {
-            true => Err(Error::Unavailable("the proxy is shutting down".into())),
-            false => Ok(()),
+        if self.is_terminating() {
+            Err(Error::Unavailable("the proxy is shutting down".into()))
+        } else {
+            Ok(())
         }
     }
 

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 
 use super::{
     headers::{GatewayHeaders, no_such_rank},
+    named,
     nodes::Nodes,
     plan::GatewayChoice,
     pool::PoolPods,
@@ -69,7 +70,7 @@ impl Sidecar {
         }
         for index in 0..self.flags().ports {
             let spec = self.with_specs(|specs| specs.decode(index));
-            self.fleet.ensure(spec, Origin::Flag)?;
+            named::ensure(&self.fleet, spec, Origin::Flag)?;
         }
         Ok(())
     }
@@ -157,9 +158,12 @@ impl Sidecar {
                 ));
             }
         }
-        let endpoint = parsed.map_err(|problem| match is_refused_address(address) {
-            true => Error::PrefillNotAllowed(problem),
-            false => Error::PrefillUnusable(problem),
+        let endpoint = parsed.map_err(|problem| {
+            if is_refused_address(address) {
+                Error::PrefillNotAllowed(problem)
+            } else {
+                Error::PrefillUnusable(problem)
+            }
         })?;
         let is_public = matches!(endpoint.host, Host::Ip(ip) if !networks::is_private(ip));
         if is_public && self.flags().only_private_prefill {
@@ -169,9 +173,7 @@ impl Sidecar {
         }
         let spec = self.with_specs(|specs| specs.prefill(endpoint));
         let spec = spec.inspect_err(|_| self.resolve_now.notify_one());
-        self.fleet
-            .named_prefill(spec.map_err(Error::PrefillUnusable)?)
-            .await
+        named::named_prefill(&self.fleet, spec.map_err(Error::PrefillUnusable)?).await
     }
 }
 

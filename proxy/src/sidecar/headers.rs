@@ -35,9 +35,10 @@ impl GatewayHeaders {
         let lines = name.into_iter().flat_map(|name| headers.get_all(name));
         let entries = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
         let entries: Vec<_> = entries.map(<[u8]>::trim_ascii).collect();
-        let entry = match takes_random_entry {
-            true => fastrand::choice(&entries),
-            false => entries.first(),
+        let entry = if takes_random_entry {
+            fastrand::choice(&entries)
+        } else {
+            entries.first()
         };
         let prefill = entry.filter(|entry| !entry.is_empty());
         let prefill = prefill.map(|entry| String::from_utf8_lossy(entry).into_owned());

@@ -6,6 +6,7 @@
 mod choice;
 pub(crate) mod flags;
 mod headers;
+mod mode;
 mod named;
 mod nodes;
 mod plan;
@@ -13,4 +14,4 @@ mod pool;
 mod routes;
 mod specs;
 
-pub(crate) use self::{choice::Sidecar, plan::GatewayChoice, pool::PoolPods, routes::respond};
+pub(crate) use self::{choice::Sidecar, pool::PoolPods, routes::SidecarRoutes};

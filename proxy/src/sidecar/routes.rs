@@ -1,17 +1,18 @@
 //! Takes a request from its head to its route when the proxy is a sidecar. It then answers only
 //! `GET /health` itself, and the decode worker gets whatever is not a request for generated text.
 
+use std::{rc::Rc, sync::Arc};
+
 use bytes::Bytes;
-use hyper::{Method, Response, http::request::Parts};
+use hyper::{Method, Response, body::Incoming, http::request::Parts};
 use percent_encoding::percent_decode_str;
 
-use super::{choice::Sidecar, headers::GatewayHeaders};
+use super::{choice::Sidecar, headers::GatewayHeaders, mode::SidecarMode};
 use crate::{
     body::Api,
     error::Error,
-    generation::Exchange,
-    request::{Caller, ClientBody, Forward, Upload},
-    server::{Shard, routes},
+    request::{Caller, ClientBody, Forward, Request, Upload, answer_locally, forward},
+    server::{Ends, Handling, Routes, Shard, dispatch, routes},
 };
 
 /// vLLM reads transfer params on these routes too, so their bodies are checked like the others'.
@@ -21,8 +22,29 @@ const ALSO_GENERATE: [&str; 3] = [
     "/v1/chat/completions/batch",
 ];
 
+pub(crate) struct SidecarRoutes(pub Arc<Sidecar>);
+
+impl Routes for SidecarRoutes {
+    /// It adds no CORS headers, since the worker's own rules apply.
+    fn handle<'a>(
+        &'a self,
+        shard: &'a Shard,
+        ends: Ends,
+        request: hyper::Request<Incoming>,
+    ) -> Handling<'a> {
+        Box::pin(dispatch::handle(
+            shard,
+            ends,
+            request,
+            async move |caller, head, upload| {
+                respond(shard, &self.0, ends.port, caller, head, upload).await
+            },
+        ))
+    }
+}
+
 /// `port` is the one that the request came to.
-pub(crate) async fn respond(
+async fn respond(
     shard: &Shard,
     sidecar: &Sidecar,
     port: u16,
@@ -30,11 +52,14 @@ pub(crate) async fn respond(
     mut head: Parts,
     upload: &mut Upload,
 ) -> Response<ClientBody> {
-    let peer = caller.peer;
-    let begin = |route| Exchange::begin(shard.context.clone(), route, caller);
+    let (peer, mode) = (
+        caller.peer,
+        Rc::new(SidecarMode::new(&shard.server.config, sidecar.flags())),
+    );
+    let begin = |route| Request::begin(&shard.context, mode.clone(), route, caller);
     let is_read = matches!(head.method, Method::GET | Method::HEAD);
     if is_read && head.uri.path() == "/health" {
-        return begin("/health").respond_locally(Ok(Response::new(Bytes::new())));
+        return answer_locally(begin("/health"), Ok(Response::new(Bytes::new())));
     }
     let named = GatewayHeaders::take(&mut head.headers, sidecar.flags().samples_prefill);
     let is_prefill_leg = !named.names_prefill() && sidecar.is_another_sidecar(peer);
@@ -42,7 +67,7 @@ pub(crate) async fn respond(
     let path = percent_decode_str(head.uri.path()).decode_utf8_lossy();
     if path.contains(char::is_control) {
         let error = Error::BadRequest("the path has a control character".into());
-        return begin(routes::PASSED.name).respond_locally(Err(error));
+        return answer_locally(begin(routes::PASSED.name), Err(error));
     }
     let (route, how, named) = match route_of(&head.method, &path) {
         Some(Forward::Generate(api)) if !is_prefill_leg => {
@@ -61,17 +86,17 @@ pub(crate) async fn respond(
             GatewayHeaders::default(),
         ),
     };
-    let mut exchange = begin(route);
+    let request = begin(route);
     let choice = async {
         shard.server.check_is_serving()?;
         sidecar.choose(named, port).await
     };
     match choice.await {
         Ok(choice) => {
-            exchange.follow(choice);
-            exchange.forward(how, head, upload).await
+            mode.choice.get_or_init(|| choice);
+            forward::forward(request, how, head, upload).await
         }
-        Err(error) => exchange.respond_locally(Err(error)),
+        Err(error) => answer_locally(request, Err(error)),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Corrects what decode's answer says about the prompt: the cache counts in its `usage`, which
+//! The stage that corrects what decode's answer says about the prompt: the cache counts in its `usage`, which
 //! clients are billed from.
 //!
 //! The true counts are prefill's. Decode is never told of the writes, and cannot be told of the hits
@@ -21,7 +21,11 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{cache_counts::Document, edits::Edits, usage::Usage};
+use super::{
+    edits::Edits,
+    events::Events,
+    usage::{Document, Usage},
+};
 use crate::{body::Api, fleet::Worker, observe::series, request::ShardContext};
 
 /// How long a `usage` waits for the answer of a concurrent prefill leg, whose engine has finished.
@@ -42,21 +46,23 @@ pub(crate) struct PromptCounts {
 impl PromptCounts {
     /// `in_params` are the hits that the answer's params give. Also returns whether any were given.
     pub fn read(api: Api, answer: &[u8], in_params: Option<u64>) -> (Self, bool) {
-        let document = CACHE_COUNT
-            .find(answer)
-            .and_then(|_| Document::parse(answer));
-        let counts = document.as_ref().and_then(Document::counts);
-        let length = match api {
-            // These answers repeat objects that the client or the model wrote.
-            Api::Responses | Api::Messages => Usage::length_in_document(answer),
-            Api::Completions | Api::Chat | Api::Generate => Usage::prompt_tokens_in(answer),
+        // These answers repeat objects that the client or the model wrote, so no quick search will do.
+        let may_mislead = matches!(api, Api::Responses | Api::Messages);
+        let must_parse = may_mislead || CACHE_COUNT.find(answer).is_some();
+        let usage = must_parse.then(|| Usage::in_document(answer)).flatten();
+        let [cached, written] = usage
+            .as_ref()
+            .map(Usage::cached_and_written)
+            .unwrap_or_default();
+        let length = if must_parse {
+            usage.and_then(|usage| usage.prompt())
+        } else {
+            Usage::prompt_tokens_in(answer)
         };
-        let cached = in_params.or(counts.as_ref().map(|counts| counts.cached.value));
+        let cached = in_params.or(cached);
         let counts = Self {
             cached: cached.unwrap_or(0),
-            written: counts
-                .and_then(|counts| counts.written)
-                .map_or(0, |count| count.value),
+            written: written.unwrap_or(0),
             length: length.unwrap_or(0),
         };
         (counts, cached.is_some())
@@ -109,12 +115,12 @@ impl Correction {
     }
 
     /// Corrects whole events in place. It is pending only if one of them has a cache count.
-    pub fn poll_correct_events(&mut self, cx: &mut Context<'_>, events: &mut Bytes) -> Poll<()> {
-        if !Usage::may_be_in(events) {
+    pub fn poll_correct(&mut self, cx: &mut Context<'_>, events: &mut Events) -> Poll<()> {
+        if !Usage::may_be_in(&events.bytes) {
             return Poll::Ready(());
         }
-        let mut corrected = Vec::with_capacity(events.len());
-        for line in events.split_inclusive(|&byte| byte == b'\n') {
+        let mut corrected = Vec::with_capacity(events.bytes.len());
+        for line in events.bytes.split_inclusive(|&byte| byte == b'\n') {
             let edits = match line.strip_prefix(b"data:") {
                 Some(data) => ready!(self.poll_edits(cx, data)),
                 None => None,
@@ -127,7 +133,7 @@ impl Correction {
                 None => corrected.extend_from_slice(line),
             }
         }
-        *events = corrected.into();
+        *events = Events::new(corrected).ending(events.outcome);
         Poll::Ready(())
     }
 
@@ -135,13 +141,14 @@ impl Correction {
         let may_need_edits = CACHE_COUNT.find(json).or_else(|| PARAMS.find(json));
         let document = may_need_edits.and_then(|_| Document::parse(json));
         let mut edits = Edits::of(json);
-        if let Some(counts) = document.as_ref().and_then(Document::counts) {
-            let PromptCounts {
-                cached, written, ..
-            } = ready!(self.poll_counts(cx));
-            counts.correct(cached, written, &mut edits);
+        let usage = document
+            .as_ref()
+            .and_then(|document| document.usage.as_ref());
+        if let Some(usage) = usage.filter(|usage| usage.cached_and_written()[0].is_some()) {
+            let counts = ready!(self.poll_counts(cx));
+            usage.correct(counts.cached, counts.written, &mut edits);
         }
-        if let Some(params) = document.and_then(|document| document.params()) {
+        if let Some(params) = document.and_then(|document| document.kv_transfer_params) {
             warn_of_pinned_blocks();
             edits.replace(Some(params), "null");
         }
@@ -156,7 +163,9 @@ impl Correction {
         // The quick search can be misled by a tool's input, so a difference is confirmed.
         let decode = (prefill > 0 && self.unchecked.is_some())
             .then(|| Usage::prompt_tokens_in(json).filter(differs))
-            .and_then(|quick| quick.and_then(|_| Usage::length_in_document(json).filter(differs)));
+            .and_then(|quick| {
+                quick.and_then(|_| Usage::in_document(json)?.prompt().filter(differs))
+            });
         if let Some(decode) = decode
             && let Some((context, worker)) = self.unchecked.take()
         {
@@ -166,6 +175,7 @@ impl Correction {
             );
             context
                 .fleet
+                .settings
                 .abandon_cache(&worker, series::UNEQUAL_PROMPTS);
         }
     }
@@ -234,7 +244,7 @@ mod tests {
                 format!(": \"cache\n\nevent: x\r\n{event}\r\n\r\ndata: [DONE]\n\n")
             };
             let (mut events, cx) = (
-                stream(7, 288).into(),
+                Events::new(stream(7, 288)),
                 &mut Context::from_waker(Waker::noop()),
             );
             let mut correction = Correction::from(PromptCounts {
@@ -242,8 +252,8 @@ mod tests {
                 written: 32,
                 length: 300,
             });
-            assert!(correction.poll_correct_events(cx, &mut events).is_ready());
-            assert_eq!(events, stream(256, 32));
+            assert!(correction.poll_correct(cx, &mut events).is_ready());
+            assert_eq!(events.bytes, stream(256, 32));
         }
     }
 }

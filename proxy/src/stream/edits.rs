@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, ops::Range};
 
+use bytes::Bytes;
 use serde_json::value::RawValue;
 
 pub(super) struct Edits<'a> {
@@ -15,9 +16,10 @@ impl<'a> Edits<'a> {
         Self { source, changes }
     }
 
-    /// `old` must have been parsed from the source. An absent value stays absent.
+    /// A value that is absent, or was not parsed from the source, changes nothing.
     pub fn replace(&mut self, old: Option<&RawValue>, new: impl Into<Cow<'a, str>>) {
-        if let Some(old) = old.map(RawValue::get) {
+        let is_in_source = |old: &&str| self.source.as_ptr_range().contains(&old.as_ptr());
+        if let Some(old) = old.map(RawValue::get).filter(is_in_source) {
             let start = old.as_ptr().addr() - self.source.as_ptr().addr();
             self.changes.push((start..start + old.len(), new.into()));
         }
@@ -27,14 +29,29 @@ impl<'a> Edits<'a> {
         self.changes.is_empty()
     }
 
-    pub fn write(mut self, out: &mut Vec<u8>) {
-        self.changes.sort_unstable_by_key(|(old, _)| old.start);
-        let mut copied = 0;
-        for (old, new) in self.changes {
-            out.extend_from_slice(&self.source[copied..old.start]);
+    pub fn write(self, out: &mut Vec<u8>) {
+        let source = self.source;
+        for (kept, new) in self.steps() {
+            out.extend_from_slice(&source[kept]);
             out.extend_from_slice(new.as_bytes());
-            copied = old.end;
         }
-        out.extend_from_slice(&self.source[copied..]);
+    }
+
+    /// The same without a copy. `whole` holds the source.
+    pub fn slice(self, whole: &Bytes, out: &mut Vec<Bytes>) {
+        let source = self.source;
+        for (kept, new) in self.steps() {
+            out.extend([whole.slice_ref(&source[kept]), new.into_owned().into()]);
+        }
+    }
+
+    /// Each run of the source that stays, with the text that follows it.
+    fn steps(mut self) -> impl Iterator<Item = (Range<usize>, Cow<'a, str>)> {
+        self.changes.sort_unstable_by_key(|(old, _)| old.start);
+        let end = self.source.len();
+        let changes = self.changes.into_iter().chain([(end..end, "".into())]);
+        changes.scan(0, |from, (old, new)| {
+            Some((std::mem::replace(from, old.end)..old.start, new))
+        })
     }
 }

@@ -1,225 +1,131 @@
-//! Splits a stream of server-sent events (SSE) at event boundaries, tells what each event means, and
-//! builds the event that ends a broken stream.
+//! Frames a stream of server-sent events (SSE) into [`Events`].
 
-use std::sync::LazyLock;
+use std::mem::take;
 
 use bytes::{Bytes, BytesMut};
-use memchr::memmem::Finder;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use futures_util::stream::LocalBoxStream;
+use smallvec::SmallVec;
 
-use super::chunk::{Choice, Chunk};
-use crate::{body::Api, error::Fault};
+use super::event::{self, Kind, classify};
+use crate::error::{Fault, Outcome};
 
 /// One event may hold a whole prompt's token ids, or a whole response.
 pub(crate) const MAX_EVENT: usize = 16 << 20;
 
+/// Whole events, with the place and the kind of each.
+#[derive(Default)]
+pub(crate) struct Events {
+    pub bytes: Bytes,
+    ends: SmallVec<[(u32, Kind); 2]>,
+    /// Set on the events that end their stream.
+    pub outcome: Option<Outcome>,
+}
+
+/// What every stage takes and gives. Its last item has an outcome.
+pub(crate) type EventStream = LocalBoxStream<'static, Events>;
+
+impl Events {
+    pub fn new(whole: impl Into<Bytes>) -> Self {
+        let (bytes, mut ends) = (whole.into(), SmallVec::new());
+        let (mut start, mut from) = (0, 0);
+        while let Some(found) = memchr::memchr(b'\n', &bytes[from..]) {
+            // Nearly every event is one line and an empty one.
+            let newline = from + found;
+            let is_doubled = !ends_event(&bytes, newline) && bytes.get(newline + 1) == Some(&b'\n');
+            from = newline + 1 + usize::from(is_doubled);
+            if is_doubled || ends_event(&bytes, newline) {
+                ends.push((from as u32, classify(&bytes[start..from])));
+                start = from;
+            }
+        }
+        Self {
+            bytes,
+            ends,
+            outcome: None,
+        }
+    }
+
+    pub fn ending(self, outcome: Option<Outcome>) -> Self {
+        Self { outcome, ..self }
+    }
+
+    pub fn append(&mut self, more: Self) {
+        if self.bytes.is_empty() {
+            *self = more;
+            return;
+        }
+        let mut bytes = BytesMut::from(take(&mut self.bytes));
+        self.ends.extend(
+            more.ends
+                .iter()
+                .map(|&(end, kind)| (bytes.len() as u32 + end, kind)),
+        );
+        bytes.extend_from_slice(&more.bytes);
+        (self.bytes, self.outcome) = (bytes.freeze(), self.outcome.or(more.outcome));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Kind, &[u8])> {
+        self.ends.iter().scan(0, |start, &(end, kind)| {
+            let start = std::mem::replace(start, end as usize);
+            Some((kind, &self.bytes[start..end as usize]))
+        })
+    }
+
+    /// Comments are not counted.
+    pub fn count(&self) -> u64 {
+        self.ends
+            .iter()
+            .filter(|(_, kind)| *kind != Kind::Comment)
+            .count() as u64
+    }
+
+    /// How the worker has ended its stream, if it has done so here.
+    pub fn end(&self) -> Option<Outcome> {
+        self.iter().find_map(|(kind, event)| match kind {
+            Kind::End => Some(Outcome::Ok),
+            Kind::Error if event::blames_request(event) => Some(Outcome::ClientError),
+            Kind::Error => Some(Outcome::WorkerError),
+            _ => None,
+        })
+    }
+}
+
+/// Lines end in LF or CRLF, and an empty one ends an event. `bytes` must begin with an event.
+fn ends_event(bytes: &[u8], newline: usize) -> bool {
+    matches!(
+        bytes[..newline],
+        [] | [b'\r'] | [.., b'\n'] | [.., b'\n', b'\r']
+    )
+}
+
 /// Holds back the event that has begun to arrive but not ended.
 #[derive(Default)]
-pub(crate) struct Framer {
-    partial: BytesMut,
-    line: Line,
-}
-
-/// Where in a line the stream stands. Lines end in LF or CRLF, and an empty one ends an event.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Line {
-    #[default]
-    Empty,
-    OnlyCr,
-    HasText,
-}
-
-impl Line {
-    fn after(self, bytes: &[u8]) -> Self {
-        match (self, bytes) {
-            (line, []) => line,
-            (Self::Empty, b"\r") => Self::OnlyCr,
-            _ => Self::HasText,
-        }
-    }
-}
+pub(crate) struct Framer(BytesMut);
 
 impl Framer {
-    /// Returns the events that `chunk` completes, having shown each to `see`. A chunk of whole
-    /// events, which is what workers send, is not copied.
-    pub fn push(&mut self, mut chunk: Bytes, mut see: impl FnMut(&[u8])) -> Result<Bytes, Fault> {
-        let held = self.partial.len();
-        if held > 0 {
-            self.partial.extend_from_slice(&chunk);
+    /// Returns the events that `chunk` completes. Workers send whole events, and those are not copied.
+    pub fn push(&mut self, chunk: Bytes) -> Result<Bytes, Fault> {
+        let held = self.0.len();
+        if held == 0 && chunk.ends_with(b"\n\n") {
+            return Ok(chunk);
         }
-        let all: &[u8] = if held > 0 { &self.partial } else { &chunk };
-
-        let (mut event_start, mut line_start) = (0, held);
-        for newline in memchr::memchr_iter(b'\n', &all[held..]).map(|at| at + held) {
-            if std::mem::take(&mut self.line).after(&all[line_start..newline]) != Line::HasText {
-                see(&all[event_start..=newline]);
-                event_start = newline + 1;
-            }
-            line_start = newline + 1;
-        }
-        self.line = self.line.after(&all[line_start..]);
-        if all.len() - event_start > MAX_EVENT {
+        self.0.extend_from_slice(&chunk);
+        let mut newlines = memchr::memrchr_iter(b'\n', &chunk).map(|place| held + place);
+        let whole = newlines
+            .find(|&newline| ends_event(&self.0, newline))
+            .map_or(0, |last| last + 1);
+        if self.0.len() - whole > MAX_EVENT {
             return Err(Fault::Unusable("an event of more than 16 MiB"));
         }
-
-        if held > 0 {
-            return Ok(self.partial.split_to(event_start).freeze());
+        // The rest gets a buffer of its own, so that a quiet stream keeps none.
+        if whole == 0 {
+            return Ok(Bytes::new());
         }
-        self.partial.extend_from_slice(&chunk[event_start..]);
-        chunk.truncate(event_start);
-        Ok(chunk)
+        let rest = BytesMut::from(&self.0[whole..]);
+        Ok(std::mem::replace(&mut self.0, rest)
+            .freeze()
+            .split_to(whole))
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    /// A comment, a ping or a blank line, which shows only that the API server is alive.
-    Comment,
-    /// The API server has accepted the request, which may still be queued.
-    Accepted,
-    /// The engine has begun, but there is no output yet.
-    Started,
-    Output,
-    Error,
-    /// The API's mark of a finished stream.
-    End,
-}
-
-/// How far a worker has come with a request, going by its events.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum StreamProgress {
-    Queued,
-    /// The engine has produced something, so the KV transfer is over. A parser for tools or
-    /// reasoning may still hold the text back for minutes.
-    EngineBegun,
-    Output,
-}
-
-/// What is needed to interpret a request's events.
-#[derive(Clone, Copy)]
-pub(crate) struct EventFormat {
-    pub api: Api,
-    pub hides_reasoning: bool,
-}
-
-impl EventFormat {
-    pub fn progress(self, kind: Kind, event: &[u8]) -> StreamProgress {
-        // With hidden reasoning the role chunk may be all that comes for minutes, so it is relayed.
-        let waits_for_text = self.api == Api::Chat && !self.hides_reasoning;
-        match kind {
-            Kind::Comment | Kind::Accepted => StreamProgress::Queued,
-            Kind::Started => StreamProgress::EngineBegun,
-            Kind::Output if waits_for_text && is_role_chunk(event) => StreamProgress::EngineBegun,
-            Kind::Output | Kind::Error | Kind::End => StreamProgress::Output,
-        }
-    }
-}
-
-/// An event's `data` field, and whatever follows it.
-pub(crate) fn data(event: &[u8]) -> Option<&[u8]> {
-    field(event, b"data:")
-}
-
-fn field<'a>(event: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
-    let mut rest = event;
-    loop {
-        if let Some(value) = rest.strip_prefix(name) {
-            return Some(value.strip_prefix(b" ").unwrap_or(value));
-        }
-        rest = &rest[memchr::memchr(b'\n', rest)? + 1..];
-    }
-}
-
-/// Looks only at how an event begins, as this runs for every token.
-pub(crate) fn classify(event: &[u8]) -> Kind {
-    if !event.starts_with(b"data:")
-        && let Some(value) = field(event, b"event:")
-    {
-        return match value
-            .split(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or(value)
-            .trim_ascii()
-        {
-            b"error" | b"response.failed" => Kind::Error,
-            b"message_stop" | b"response.completed" | b"response.incomplete" => Kind::End,
-            b"ping" => Kind::Comment,
-            b"response.created" | b"response.queued" | b"response.in_progress" => Kind::Accepted,
-            b"message_start" => Kind::Started,
-            _ => Kind::Output,
-        };
-    }
-    match data(event) {
-        None => Kind::Comment,
-        Some(data) if data.starts_with(b"{\"error\"") => Kind::Error,
-        Some(data) if data.starts_with(b"[DONE]") => Kind::End,
-        Some(_) => Kind::Output,
-    }
-}
-
-/// Whether the engine gave up on a choice. In generated text, the quotes would be escaped.
-pub(crate) fn has_abort(json: &[u8]) -> bool {
-    static ABORT: LazyLock<Finder<'_>> =
-        LazyLock::new(|| Finder::new(br#""finish_reason":"abort""#));
-    ABORT.find(json).is_some()
-}
-
-/// Whether this is chat's first chunk, which names the role and says nothing.
-fn is_role_chunk(event: &[u8]) -> bool {
-    parse_data(event).is_some_and(|Chunk { choices, .. }| {
-        !choices.is_empty() && choices.iter().all(Choice::only_names_role)
-    })
-}
-
-/// Whether an error event blames the request, so that no other worker would do better.
-pub(crate) fn blames_request(event: &[u8]) -> bool {
-    parse_data(event).is_some_and(|data: Value| {
-        let error = &data["error"];
-        matches!(error["code"].as_u64(), Some(400..=499))
-            || error["type"] == "invalid_request_error"
-    })
-}
-
-/// Whether an error event stands for a 503, which asks the caller to try another worker.
-pub(crate) fn says_busy(event: &[u8]) -> bool {
-    parse_data(event).is_some_and(|data: Value| {
-        data["error"]["code"] == 503 || data["error"]["type"] == "overloaded_error"
-    })
-}
-
-pub(super) fn parse_data<'a, T: Deserialize<'a>>(event: &'a [u8]) -> Option<T> {
-    let mut data = serde_json::Deserializer::from_slice(data(event)?);
-    T::deserialize(&mut data).ok()
-}
-
-/// The message in a worker's error, or all of its text if it is not in one of the APIs' shapes.
-pub(crate) fn error_message(body: &[u8]) -> Option<Box<str>> {
-    let error = serde_json::from_slice::<Value>(body).unwrap_or_default();
-    let text = String::from_utf8_lossy(body);
-    let message = error["error"]["message"].as_str().unwrap_or(text.trim());
-    (!message.is_empty()).then(|| message.into())
-}
-
-/// The event that ends a broken stream, in the form that makes the API's clients raise. `error` is
-/// a response body in OpenAI's shape.
-pub(crate) fn error_event(api: Api, error: &Value, events_before: u64) -> Bytes {
-    let (kind, message) = (&error["error"]["type"], &error["error"]["message"]);
-    let data = match api {
-        Api::Completions | Api::Chat | Api::Generate => {
-            return format!("data: {error}\n\n").into();
-        }
-        Api::Messages => {
-            let kind = kind.as_str().filter(|&kind| kind != "server_error");
-            json!({"type": "error", "error": {"type": kind.unwrap_or("api_error"), "message": message}})
-        }
-        // The flat members are the documented event. OpenAI's clients raise only on `error`.
-        Api::Responses => json!({
-            "type": "error", "code": kind, "message": message, "param": null,
-            "sequence_number": events_before, "error": error["error"],
-        }),
-    };
-    format!("event: error\ndata: {data}\n\n").into()
 }
 
 /// Panics unless a stream gives the same events cut into pieces of `step` bytes as it does whole.
@@ -236,11 +142,12 @@ pub(crate) fn check_any_split(stream: &[u8], steps: &[u8]) {
 
     let (mut framer, mut seen, mut passed) = (Framer::default(), Vec::new(), Vec::new());
     for chunk in crate::util::pieces::pieces(stream, steps).map(Bytes::copy_from_slice) {
-        let see = |event: &[u8]| {
-            let _never_panics = (classify(event), is_role_chunk(event), blames_request(event));
+        let events = Events::new(framer.push(chunk).expect("the input is short"));
+        for (_, event) in events.iter() {
+            let _never_panics = (event::is_role_chunk(event), event::blames_request(event));
             seen.push(event.to_vec());
-        };
-        passed.extend(framer.push(chunk, see).expect("the input is short"));
+        }
+        passed.extend(events.bytes);
         assert_eq!(passed.len(), seen.iter().map(Vec::len).sum::<usize>());
     }
     assert_eq!(seen, expected);
@@ -266,49 +173,10 @@ mod tests {
     }
 
     #[test]
-    fn events_are_told_apart_by_their_fields_and_not_by_their_text() {
-        for (event, kind) in [
-            (
-                "data: {\"choices\":[{\"text\":\"data: [DONE] {\\\"error\\\"\"}]}\n\n",
-                Kind::Output,
-            ),
-            ("data: {\"error\": {\"code\": 500}}\n\n", Kind::Error),
-            ("data:[DONE]\r\n\r\n", Kind::End),
-            (": keep-alive\n\n", Kind::Comment),
-            ("event: message_start\ndata: {}\n\n", Kind::Started),
-            ("event: response.created\ndata: {}\n\n", Kind::Accepted),
-            (
-                "event: response.output_text.delta\ndata: {\"delta\":\"event: error\"}\n\n",
-                Kind::Output,
-            ),
-            (
-                "id: 1\r\nevent: response.completed\r\ndata: {}\r\n\r\n",
-                Kind::End,
-            ),
-        ] {
-            assert_eq!(classify(event.as_bytes()), kind, "{event}");
-        }
-    }
-
-    #[test]
-    fn a_role_chunk_with_content_is_output() {
-        let chunk = |delta| {
-            format!("data: {{\"choices\":[{{\"delta\":{delta},\"finish_reason\":null}}]}}\n\n")
-        };
-        assert!(is_role_chunk(
-            chunk(r#"{"role":"assistant","content":""}"#).as_bytes()
-        ));
-        assert!(!is_role_chunk(
-            chunk(r#"{"role":"assistant","content":"Hi"}"#).as_bytes()
-        ));
-        assert!(!is_role_chunk(chunk(r#"{"content":""}"#).as_bytes()));
-    }
-
-    #[test]
     fn an_endless_event_is_refused() {
         let mut framer = Framer::default();
         let megabyte = Bytes::from(vec![b'x'; 1 << 20]);
-        let refused_at = (1..).find(|_| framer.push(megabyte.clone(), |_| {}).is_err());
+        let refused_at = (1..).find(|_| framer.push(megabyte.clone()).is_err());
         assert_eq!(refused_at, Some(17));
     }
 }

@@ -1,43 +1,51 @@
-//! Counts a request's tokens and times its events, for its tenant and for the access log.
+//! The stage that counts one prompt's tokens and times its events, for the request's bill.
 //!
-//! It reads the response on its way to the client. By then the answers of a list are merged and
-//! a resumed stream is one again, so every kind of request is counted alike.
+//! It comes after resuming, so a stream with several legs is counted once, and before merging, so each
+//! prompt of a list is counted whatever becomes of the others.
 
-use std::time::Duration;
+use std::{rc::Rc, sync::Arc};
 
-use bytes::Bytes;
+use futures_util::StreamExt;
+use hyper::Response;
 use serde::{Deserialize, de::IgnoredAny};
 use tokio::time::Instant;
 
 use super::{
-    events::{self, Framer, Kind},
+    background::Background,
+    content::{Content, Piece},
+    event::{self, Kind},
+    events::Events,
+    output_estimate,
+    stages::Stage,
     usage::Usage,
 };
 use crate::{
-    error::Outcome,
-    scheduler::{CountedBy, OpenRequest, Tokens},
+    error::{Deadline, Error, Fault, Outcome},
+    fleet::Worker,
+    generation::Record,
+    request::{Bill, Input, Request},
+    scheduler::{CountedBy, Tokens},
 };
 
 /// The `usage` of an answer that is too long to hold is sought in this much of its end.
 const TAIL: usize = 1024;
 
-#[derive(Default)]
+/// It adds to the bill when it is dropped.
 pub(crate) struct Meter {
-    /// Present if tokens are counted for a tenant.
-    pub open_request: Option<OpenRequest>,
-    /// A name from the workers' lists, never from the client.
-    pub model: Option<String>,
-    pub estimated_prompt: u64,
-    /// The proxy asked for the stream's `usage`, and the client did not.
-    pub hides_usage: bool,
-    /// Decode's `usage` may have no place for these.
-    prefill_hits: u64,
-    pub longest_gap: Option<Duration>,
-    usage: Usage,
-    output_events: u64,
+    /// The request must not settle before that.
+    request: Rc<Request>,
+    bill: Rc<Bill>,
+    /// The prompt's counts are prefill's if it has answered. The output is estimated as it passes.
+    estimate: Tokens,
+    max_tokens: u64,
+    counted: Option<Tokens>,
+    was_sent: bool,
+    /// `None` if the answer was given up.
+    outcome: Option<Outcome>,
+    /// Decode, and when it could begin. It is set for an answer that shows no progress.
+    decoding: Option<(Arc<Worker>, Instant)>,
+    background: Option<Background>,
     last_event: Option<Instant>,
-    framer: Framer,
-    tail: Vec<u8>,
 }
 
 /// The chunk that has only the `usage`.
@@ -48,96 +56,187 @@ struct UsageChunk {
 }
 
 impl Meter {
-    pub fn add_prefill_hits(&mut self, hits: u64) {
-        self.prefill_hits = self.prefill_hits.saturating_add(hits);
+    pub fn new(request: &Rc<Request>, bill: &Rc<Bill>, input: &Input) -> Self {
+        Self {
+            request: request.clone(),
+            bill: bill.clone(),
+            estimate: Tokens {
+                prompt: input.most_prompt_tokens(),
+                ..Tokens::default()
+            },
+            max_tokens: input.most_output_tokens(),
+            counted: None,
+            was_sent: false,
+            outcome: None,
+            decoding: None,
+            background: Background::of(input),
+            last_event: None,
+        }
     }
 
-    pub fn read_whole(&mut self, json: &[u8]) {
-        self.usage = Usage::in_document(json).unwrap_or_default();
+    fn read(&mut self, usage: Option<Usage<'_>>) {
+        self.counted = usage.map_or(self.counted, |usage| usage.tokens(self.counted));
     }
 
-    /// Reads a piece of an answer that is neither whole nor a stream of known events.
-    pub fn read_piece(&mut self, data: &[u8]) {
-        self.tail
-            .extend_from_slice(&data[data.len().saturating_sub(TAIL)..]);
-        self.tail.drain(..self.tail.len().saturating_sub(TAIL));
-    }
-
-    /// Reads a piece of a stream, and returns the events that the client is to get.
-    pub fn pass_events(&mut self, data: Bytes) -> Bytes {
-        let (mut offset, mut hidden, mut has_event) = (0, None, false);
-        let whole = self.framer.push(data, |event| {
-            let kind = events::classify(event);
-            has_event |= kind != Kind::Comment;
-            let data = events::data(event).filter(|data| Usage::may_be_in(data));
-            let usage = data.and_then(Usage::in_document);
-            self.usage = usage.map_or(self.usage, |usage| usage.after(self.usage));
-            if usage.is_some() && events::parse_data::<UsageChunk>(event).is_some() {
-                hidden = self.hides_usage.then_some(offset..offset + event.len());
-            } else {
-                self.output_events += u64::from(kind == Kind::Output);
-            }
-            offset += event.len();
-        });
-        if has_event {
+    fn pass(&mut self, events: Events) -> Events {
+        self.outcome = events.outcome.or(self.outcome);
+        if events.count() > 0 {
             self.end_gap();
         }
-        // The leg has framed these bytes once, so no event is too long.
-        let whole = whole.unwrap_or_default();
-        match hidden {
-            Some(usage) => [&whole[..usage.start], &whole[usage.end..]].concat().into(),
-            None => whole,
+        let mut hidden = None;
+        for (kind, event) in events.iter() {
+            let data = event::data(event).unwrap_or_default();
+            self.background
+                .iter_mut()
+                .for_each(|background| background.find_id(data));
+            if Usage::may_be_in(data) {
+                self.read(Usage::in_document(data));
+                if event::parse_data::<UsageChunk>(event).is_some() {
+                    hidden = Some(event).filter(|_| self.bill.hides_usage);
+                    continue;
+                }
+            }
+            if kind == Kind::Output {
+                self.estimate.output += output_estimate::in_event(event);
+            }
         }
+        let Some(hidden) = hidden else { return events };
+        let kept = events
+            .iter()
+            .map(|(_, event)| event)
+            .filter(|&event| event != hidden);
+        Events::new(kept.collect::<Vec<_>>().concat()).ending(events.outcome)
     }
 
     fn end_gap(&mut self) {
         let now = Instant::now();
-        let gap = self.last_event.replace(now).map(|last| now - last);
-        self.longest_gap = self.longest_gap.max(gap);
+        self.bill
+            .note_gap(self.last_event.replace(now).map(|last| now - last));
     }
 
-    /// Settles the tenant's account, and returns what the request used. `was_sent` says whether any
-    /// worker had it.
-    pub fn finish(&mut self, outcome: Outcome, was_sent: bool) -> Option<(CountedBy, Tokens)> {
+    fn used(&self) -> Option<(CountedBy, Tokens)> {
+        let is_done = matches!(self.outcome, Some(Outcome::Ok | Outcome::EngineAborted));
+        let (counted_by, mut tokens) = match self.counted {
+            Some(counted) if is_done => (CountedBy::Worker, counted),
+            _ if is_done
+                || (self.was_sent && self.outcome.is_none())
+                || self.estimate.output > 0 =>
+            {
+                let by_time = (self.decoding.as_ref())
+                    .map_or(0, |(decode, since)| decode.pace.tokens_in(since.elapsed()));
+                let known = self.counted.unwrap_or(Tokens {
+                    output: 0,
+                    ..self.estimate
+                });
+                let output = self
+                    .estimate
+                    .output
+                    .max(by_time)
+                    .min(self.max_tokens)
+                    .max(known.output);
+                (CountedBy::Estimate, Tokens { output, ..known })
+            }
+            _ => return None,
+        };
+        // Decode's `usage` may have no place for prefill's hits.
+        tokens.cached = tokens.cached.max(self.estimate.cached).min(tokens.prompt);
+        Some((counted_by, tokens))
+    }
+}
+
+impl Stage for Meter {
+    fn note(&mut self, record: &Record) {
+        self.was_sent = record.attempts > 0;
+        self.estimate.cached = record.prompt.cached;
+        if record.prompt.length > 0 {
+            self.estimate.prompt = record.prompt.length;
+        }
+        let Some(decode) = &record.decode else { return };
+        self.bill.name_model(&decode.slot.view);
+        let since = if record.prefill.is_some() {
+            record.prefilled
+        } else {
+            record.began
+        };
+        self.decoding = since
+            .filter(|_| !record.streams)
+            .map(|since| (decode.slot.worker().clone(), since));
+        if let Some(background) = &mut self.background {
+            background.worker = Some(decode.slot.worker().clone());
+        }
+    }
+
+    fn apply(mut self: Box<Self>, answer: Response<Content>) -> Response<Content> {
+        self.outcome = answer.body().outcome(answer.status());
+        if !answer.status().is_success() {
+            self.outcome = Some(Outcome::of(answer.status()));
+            return answer;
+        }
+        answer.map(|content| match content.into_events() {
+            Ok(events) => {
+                Content::Events(events.map(move |events| self.pass(events)).boxed_local())
+            }
+            Err(Content::Pieces(pieces)) => {
+                let mut tail = Vec::new();
+                let read = move |piece: &Piece| {
+                    let data = piece.data.as_deref().unwrap_or_default();
+                    tail.extend_from_slice(&data[data.len().saturating_sub(TAIL)..]);
+                    tail.drain(..tail.len().saturating_sub(TAIL));
+                    self.outcome = piece.outcome;
+                    self.read(piece.outcome.and_then(|_| Usage::last_in(&tail)));
+                };
+                Content::Pieces(pieces.inspect(read).boxed_local())
+            }
+            Err(content) => {
+                if let Content::Whole(json) = &content {
+                    self.read(Usage::in_document(json));
+                    self.background
+                        .iter_mut()
+                        .for_each(|background| background.find_id(json));
+                }
+                content
+            }
+        })
+    }
+
+    fn fail(mut self: Box<Self>, error: &Error) {
+        // A tenant does not pay for a worker's failure, but does for an answer that was too long for us.
+        if !matches!(
+            error,
+            Error::Leg {
+                fault: Fault::Late(Deadline::Request) | Fault::NoMemory,
+                ..
+            }
+        ) {
+            self.outcome = Some(Outcome::of(error.status()));
+        }
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
         // A client may have left because the stream had stalled.
         if self.last_event.is_some() {
             self.end_gap();
         }
-        let used = self.used(outcome, was_sent);
-        if let Some(mut request) = self.open_request.take() {
-            request.charge(used.map_or(0, |(_, tokens)| tokens.total()));
-            if let Some((source, tokens)) = used {
-                request.count_tokens(self.model.as_deref().unwrap_or(UNLISTED), source, tokens);
-            }
+        if let Some(background) = self
+            .background
+            .take()
+            .filter(|background| self.counted.is_none() && background.has_begun())
+        {
+            return background.follow(
+                &self.request.context,
+                self.bill.clone(),
+                self.estimate,
+                self.max_tokens,
+            );
         }
-        used
-    }
-
-    fn used(&self, outcome: Outcome, was_sent: bool) -> Option<(CountedBy, Tokens)> {
-        let counted = Usage::last_in(&self.tail).unwrap_or(self.usage).tokens();
-        let (source, mut tokens) = match (counted, outcome) {
-            (Some(tokens), Outcome::Ok | Outcome::EngineAborted) => (CountedBy::Worker, tokens),
-            (_, Outcome::Ok | Outcome::EngineAborted) => {
-                (CountedBy::Estimate, self.estimate(counted))
-            }
-            (_, Outcome::Aborted) if was_sent => (CountedBy::Estimate, self.estimate(counted)),
-            _ if self.output_events > 0 => (CountedBy::Estimate, self.estimate(counted)),
-            _ => return None,
+        let Some((counted_by, tokens)) = self.used() else {
+            return;
         };
-        tokens.cached = tokens.cached.max(self.prefill_hits).min(tokens.prompt);
-        Some((source, tokens))
-    }
-
-    /// An event has about one token. `so_far` is what the worker had counted, if anything.
-    fn estimate(&self, so_far: Option<Tokens>) -> Tokens {
-        let mut tokens = so_far.unwrap_or(Tokens {
-            prompt: self.estimated_prompt,
-            ..Tokens::default()
-        });
-        tokens.output = tokens.output.max(self.output_events);
-        tokens
+        if let (CountedBy::Worker, Some((decode, since))) = (counted_by, &self.decoding) {
+            decode.pace.record(tokens.output, since.elapsed());
+        }
+        self.bill.add(counted_by, tokens);
     }
 }
-
-/// Stands for a model that no worker lists.
-pub(crate) const UNLISTED: &str = "unlisted";

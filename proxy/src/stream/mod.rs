@@ -1,24 +1,30 @@
 //! A stream is framed into [`Events`] once, and then passes through *stages*.
 //!
 //! A stage maps one stream of events to another, and is absent unless a request needs it. A new one is a
-//! file here, and a line in `stages.rs`.
+//! file here, and a line in `request/feature/chosen.rs`.
 
-mod cache_counts;
+mod background;
 pub(crate) mod chunk;
+pub(crate) mod content;
 mod correct;
 mod edits;
+pub(crate) mod event;
 pub(crate) mod events;
 mod hidden_addresses;
 pub(crate) mod keep_alive;
 pub(crate) mod merge;
 mod meter;
+mod output_estimate;
 pub(crate) mod resume;
+mod stages;
 mod usage;
 
 pub(crate) use self::{
+    content::{Content, Piece, Served},
     correct::{Correction, PromptCounts},
-    events::{EventFormat, Framer, Kind, MAX_EVENT, StreamProgress},
+    event::{EventFormat, StreamProgress},
+    events::{Events, Framer, MAX_EVENT},
     hidden_addresses::HiddenAddresses,
-    keep_alive::KeepAlive,
-    meter::{Meter, UNLISTED},
+    meter::Meter,
+    stages::{Stage, Stages},
 };

@@ -1,105 +1,163 @@
-//! Reads the counts in a worker's `usage`, in the shape of any API.
+//! Reads the counts in a worker's `usage`, in the shape of any API, and corrects those of the cache.
 
 use std::sync::LazyLock;
 
 use memchr::memmem::{self, Finder, FinderRev};
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
+use super::edits::Edits;
 use crate::scheduler::Tokens;
-
-/// Every count's name ends like this. In generated text, the quote would be escaped.
-static COUNT: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"_tokens\""));
-
-#[derive(Clone, Copy, Default, Deserialize)]
-pub(super) struct Usage {
-    #[serde(alias = "input_tokens")]
-    prompt_tokens: Option<u64>,
-    #[serde(alias = "output_tokens")]
-    completion_tokens: Option<u64>,
-    /// Some pooling routes give only this.
-    total_tokens: Option<u64>,
-    #[serde(alias = "input_tokens_details")]
-    prompt_tokens_details: Option<Details>,
-    /// Messages leaves these two out of `input_tokens`.
-    cache_read_input_tokens: Option<u64>,
-    cache_creation_input_tokens: Option<u64>,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-struct Details {
-    cached_tokens: Option<u64>,
-}
 
 /// A whole answer, or an event. Responses and Messages wrap the answer in their events.
 #[derive(Deserialize)]
-struct Document {
-    usage: Option<Usage>,
+pub(super) struct Document<'a> {
+    #[serde(borrow)]
+    pub usage: Option<Usage<'a>>,
+    /// With NIXL's `bidirectional_kv_xfer`, decode's answer names its address and its blocks.
+    pub kv_transfer_params: Option<&'a RawValue>,
     #[serde(alias = "message")]
-    response: Option<Box<Document>>,
+    response: Option<Box<Document<'a>>>,
 }
 
-impl Usage {
+/// A count as the worker wrote it, so that it can be replaced in place.
+type Count<'a> = Option<&'a RawValue>;
+
+#[derive(Deserialize)]
+pub(crate) struct Usage<'a> {
+    #[serde(borrow, alias = "input_tokens")]
+    prompt_tokens: Count<'a>,
+    #[serde(alias = "output_tokens")]
+    completion_tokens: Count<'a>,
+    /// Some pooling routes give only this.
+    total_tokens: Count<'a>,
+    #[serde(alias = "input_tokens_details")]
+    prompt_tokens_details: Option<Details<'a>>,
+    /// Messages leaves these two out of `input_tokens`.
+    cache_read_input_tokens: Count<'a>,
+    cache_creation_input_tokens: Count<'a>,
+}
+
+#[derive(Deserialize)]
+struct Details<'a> {
+    #[serde(borrow)]
+    cached_tokens: Count<'a>,
+    #[serde(alias = "cache_write_tokens")]
+    created_cache_tokens: Count<'a>,
+    /// Responses repeats the hits for each turn, and a request with a transfer has one.
+    cached_tokens_per_turn: Option<Vec<&'a RawValue>>,
+}
+
+fn number(count: Count<'_>) -> Option<u64> {
+    count?.get().parse().ok()
+}
+
+impl<'a> Document<'a> {
+    pub fn parse(json: &'a [u8]) -> Option<Self> {
+        let document: Self = serde_json::from_slice(json).ok()?;
+        Some(match document.response {
+            Some(wrapped) if document.usage.is_none() => *wrapped,
+            _ => document,
+        })
+    }
+}
+
+impl<'a> Usage<'a> {
     pub fn may_be_in(json: &[u8]) -> bool {
+        // Every count's name ends like this. In generated text, the quote would be escaped.
+        static COUNT: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"_tokens\""));
         COUNT.find(json).is_some()
     }
 
-    pub fn in_document(json: &[u8]) -> Option<Self> {
-        let document: Document = serde_json::from_slice(json).ok()?;
-        document.usage.or_else(|| document.response?.usage)
-    }
-
-    pub fn length_in_document(json: &[u8]) -> Option<u64> {
-        Some(Self::in_document(json)?.tokens()?.prompt)
+    pub fn in_document(json: &'a [u8]) -> Option<Self> {
+        Document::parse(json)?.usage
     }
 
     /// Reads the last `usage` in a piece of JSON, and nothing else of it.
-    pub fn last_in(json: &[u8]) -> Option<Self> {
+    pub fn last_in(json: &'a [u8]) -> Option<Self> {
         const NAME: &[u8] = b"\"usage\":";
         let value = &json[memmem::rfind(json, NAME)? + NAME.len()..];
         Self::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
     }
 
     /// The prompt's length in a whole answer. Every transfer asks this, so the usual name is read directly.
-    pub fn prompt_tokens_in(json: &[u8]) -> Option<u64> {
+    pub fn prompt_tokens_in(json: &'a [u8]) -> Option<u64> {
         static NAME: LazyLock<FinderRev<'_>> =
             LazyLock::new(|| FinderRev::new(b"\"prompt_tokens\":"));
         let Some(at) = NAME.rfind(json) else {
-            return Some(Self::last_in(json)?.tokens()?.prompt);
+            return Self::last_in(json)?.prompt();
         };
         let value = &json[at + NAME.needle().len()..];
         u64::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
     }
 
-    /// A stream of Messages gives the prompt's counts first, and need not repeat them.
-    pub fn after(self, earlier: Self) -> Self {
-        match self.prompt_tokens {
-            Some(_) => self,
-            None => Self {
-                completion_tokens: self.completion_tokens,
-                total_tokens: self.total_tokens,
-                ..earlier
-            },
-        }
-    }
-
-    /// `None` if it has no count for the prompt.
-    pub fn tokens(self) -> Option<Tokens> {
+    pub fn prompt(&self) -> Option<u64> {
         let apart = [
             self.cache_read_input_tokens,
             self.cache_creation_input_tokens,
         ];
-        let prompt = self.prompt_tokens.or(self.total_tokens)?;
-        let in_details = self
-            .prompt_tokens_details
-            .and_then(|details| details.cached_tokens);
-        Some(Tokens {
-            prompt: apart
+        let prompt = number(self.prompt_tokens).or(number(self.total_tokens))?;
+        Some(
+            apart
                 .into_iter()
-                .flatten()
+                .filter_map(number)
                 .fold(prompt, u64::saturating_add),
-            cached: in_details.or(self.cache_read_input_tokens).unwrap_or(0),
-            output: self.completion_tokens.unwrap_or(0),
-        })
+        )
+    }
+
+    /// The tokens that were read from the cache, and those that were written to it.
+    fn cache_counts(&self) -> [Count<'a>; 2] {
+        match &self.prompt_tokens_details {
+            Some(details) => [details.cached_tokens, details.created_cache_tokens],
+            None => [
+                self.cache_read_input_tokens,
+                self.cache_creation_input_tokens,
+            ],
+        }
+    }
+
+    pub fn cached_and_written(&self) -> [Option<u64>; 2] {
+        self.cache_counts().map(number)
+    }
+
+    /// A stream of Messages gives the prompt's counts first, and need not repeat them.
+    pub fn tokens(&self, earlier: Option<Tokens>) -> Option<Tokens> {
+        let output = number(self.completion_tokens).unwrap_or(0);
+        let cached = self.cached_and_written()[0].unwrap_or(0);
+        let own = self.prompt().map(|prompt| Tokens {
+            prompt,
+            cached,
+            output,
+        });
+        own.or(earlier.map(|earlier| Tokens { output, ..earlier }))
+    }
+
+    pub fn correct(&self, cached: u64, written: u64, edits: &mut Edits<'_>) {
+        let [old_cached, old_written] = self.cache_counts();
+        let written = number(old_written).map_or(0, |_| written);
+        let other = match &self.prompt_tokens_details {
+            Some(details) => (
+                details
+                    .cached_tokens_per_turn
+                    .iter()
+                    .flatten()
+                    .next()
+                    .copied(),
+                cached,
+            ),
+            None => (
+                self.prompt_tokens,
+                self.prompt()
+                    .unwrap_or(0)
+                    .saturating_sub(cached)
+                    .saturating_sub(written),
+            ),
+        };
+        for (old, new) in [(old_cached, cached), (old_written, written), other] {
+            if number(old).is_some_and(|old| old != new) {
+                edits.replace(old, new.to_string());
+            }
+        }
     }
 }
 
@@ -122,7 +180,7 @@ mod tests {
             assert_eq!(Usage::prompt_tokens_in(json.as_bytes()), Some(30));
             for read in [Usage::in_document, Usage::last_in] {
                 assert_eq!(
-                    read(json.as_bytes()).unwrap().tokens(),
+                    read(json.as_bytes()).unwrap().tokens(None),
                     Some(expected),
                     "{json}"
                 );
@@ -132,8 +190,8 @@ mod tests {
             r#"{"input_tokens":14,"cache_read_input_tokens":16}"#,
             r#"{"output_tokens":5}"#,
         ]
-        .map(|json| serde_json::from_str::<Usage>(json).unwrap());
-        assert_eq!(end.after(start).tokens(), Some(expected));
+        .map(|json| serde_json::from_str::<Usage<'_>>(json).unwrap());
+        assert_eq!(end.tokens(start.tokens(None)), Some(expected));
     }
 
     #[test]

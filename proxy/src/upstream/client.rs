@@ -72,9 +72,10 @@ impl Upstream {
 
     /// Begins a connection for a later leg, unless the pool has one.
     pub fn connect_early(&self, worker: &Arc<Worker>) -> EarlyConnection {
-        match self.pool.has_any(worker.id) {
-            true => EarlyConnection::Absent,
-            false => EarlyConnection::Connecting(self.open(worker)),
+        if self.pool.has_any(worker.id) {
+            EarlyConnection::Absent
+        } else {
+            EarlyConnection::Connecting(self.open(worker))
         }
     }
 
@@ -218,12 +219,27 @@ impl Upstream {
         body: Value,
         headers: &HeaderMap,
     ) -> Result<(StatusCode, Bytes), LegError> {
-        let (target, json) = (PathAndQuery::from_static(path), body.to_string().into());
+        self.call(
+            worker,
+            &PathAndQuery::from_static(path),
+            Some(body),
+            headers,
+        )
+        .await
+    }
+
+    /// The same, and a GET if there is no body.
+    pub async fn call(
+        &self,
+        worker: &Arc<Worker>,
+        target: &PathAndQuery,
+        body: Option<Value>,
+        headers: &HeaderMap,
+    ) -> Result<(StatusCode, Bytes), LegError> {
+        let json = body.map(|body| body.to_string().into());
         let mut answer = Vec::new();
         let take = |piece: &[u8]| answer.extend_from_slice(piece);
-        let status = self
-            .fetch(worker, &target, Some(json), headers, take)
-            .await?;
+        let status = self.fetch(worker, target, json, headers, take).await?;
         Ok((status, answer.into()))
     }
 

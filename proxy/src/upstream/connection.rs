@@ -173,9 +173,10 @@ impl HttpConnection {
         if self.silence.advance(cx) {
             self.user_timeout.update(self.decoder.is_none());
         }
-        match self.silence.is_silent() && self.worker.has_stopped() {
-            true => Poll::Ready(Err(Fault::Stopped.into())),
-            false => Poll::Pending,
+        if self.silence.is_silent() && self.worker.has_stopped() {
+            Poll::Ready(Err(Fault::Stopped.into()))
+        } else {
+            Poll::Pending
         }
     }
 

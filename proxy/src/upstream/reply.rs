@@ -108,7 +108,7 @@ impl Reply {
     }
 
     /// The same, but gives each piece to `take` as it comes.
-    pub(super) async fn read_pieces(
+    pub async fn read_pieces(
         &mut self,
         limit: usize,
         mut take: impl FnMut(&[u8]),

@@ -23,9 +23,10 @@ const MAX_HELPERS: usize = 512;
 /// After moving this much of a body, a shard serves its other sockets before it goes on. Each turn
 /// costs a system call, so only a body that takes milliseconds to move gets short ones.
 pub(crate) fn bytes_per_turn(body_length: usize) -> usize {
-    match body_length <= 1 << 20 {
-        true => 256 << 10,
-        false => 64 << 10,
+    if body_length <= 1 << 20 {
+        256 << 10
+    } else {
+        64 << 10
     }
 }
 

@@ -22,11 +22,22 @@ struct Options {
     /// Give the proxy this flag
     #[arg(long)]
     resume_streams: bool,
+    /// Instead, run this many random combinations of features with tenants, at 2,000 requests each
+    #[arg(long)]
+    combinations: Option<u64>,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let options = Options::parse();
+    if let Some(count) = options.combinations {
+        let mut seeds = fastrand::Rng::with_seed(options.seed);
+        for seed in (0..count).map(|_| seeds.u64(..)) {
+            let tally = chaos::features::run(|| Command::new(&options.proxy), 2000, seed).await;
+            println!("{:?}: {tally:?}", chaos::features::Features::of(seed));
+        }
+        return;
+    }
     for mode in options.mode {
         let tally = chaos::run(
             || {

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The longest deadline, a connection attempt and a wide margin. Past it, a request has hung.
-const HUNG_AFTER: Duration = Duration::from_secs(20);
+pub(super) const HUNG_AFTER: Duration = Duration::from_secs(20);
 
 /// What the clients and the operator know of the run.
 pub(super) struct Progress {
@@ -62,7 +62,7 @@ pub(super) async fn client(address: SocketAddr, mut rng: Rng, progress: &Progres
     }
 }
 
-/// The connection is put back only after a whole exchange, so dropping this future closes it.
+/// The connection is put back only after a whole answer, so dropping this future closes it.
 async fn request(
     address: SocketAddr,
     connection: &mut Option<Client>,
@@ -109,7 +109,7 @@ async fn request(
     ending
 }
 
-fn judge(api: Api, generated: Generated, expected: &str) -> &'static str {
+pub(super) fn judge(api: Api, generated: Generated, expected: &str) -> &'static str {
     match generated.ending {
         Ending::Finished => {
             assert_eq!(generated.text, expected);

@@ -3,7 +3,9 @@
 //! The seed fixes each client's requests and each worker's faults. How they interleave is up to
 //! the scheduler.
 
+mod audit;
 mod clients;
+pub mod features;
 mod operator;
 
 use std::{collections::BTreeMap, process::Command};

@@ -7,9 +7,9 @@ use http_body_util::{BodyExt, Full};
 use hyper::{
     HeaderMap, Request,
     body::Incoming,
-    client::conn::http1::{SendRequest, handshake},
+    client::conn::{http1, http2},
 };
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::Value;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -19,7 +19,10 @@ use tokio::{
 
 use super::PATIENCE;
 
-pub struct Client(SendRequest<Full<Bytes>>);
+pub enum Client {
+    Http1(http1::SendRequest<Full<Bytes>>),
+    Http2(http2::SendRequest<Full<Bytes>>),
+}
 
 impl Client {
     pub async fn connect(address: SocketAddr) -> io::Result<Self> {
@@ -31,11 +34,24 @@ impl Client {
     pub async fn over(
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> io::Result<Self> {
-        let (sender, connection) = handshake(TokioIo::new(io))
+        let (sender, connection) = http1::handshake(TokioIo::new(io))
             .await
             .map_err(io::Error::other)?;
         tokio::spawn(connection);
-        Ok(Self(sender))
+        Ok(Self::Http1(sender))
+    }
+
+    /// The proxy can send `window` bytes of a response that have not been read.
+    pub async fn connect_http2(address: SocketAddr, window: u32) -> io::Result<Self> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        let handshake = builder
+            .initial_stream_window_size(window)
+            .handshake(TokioIo::new(stream));
+        let (sender, connection) = handshake.await.map_err(io::Error::other)?;
+        tokio::spawn(connection);
+        Ok(Self::Http2(sender))
     }
 
     /// `line` is the method and the target, such as `GET /health`.
@@ -46,9 +62,14 @@ impl Client {
         body: impl Into<Bytes>,
     ) -> io::Result<Reply> {
         let (method, target) = line.split_once(' ').expect("a method and a target");
+        let authority = if matches!(self, Self::Http2(_)) {
+            "http://proxy"
+        } else {
+            ""
+        };
         let mut request = Request::builder()
             .method(method)
-            .uri(target)
+            .uri(format!("{authority}{target}"))
             .header("host", "proxy");
         if !headers.iter().any(|(name, _)| *name == "content-type") {
             request = request.header("content-type", "application/json");
@@ -59,8 +80,13 @@ impl Client {
         let request = request
             .body(Full::new(body.into()))
             .map_err(io::Error::other)?;
-        self.0.ready().await.map_err(io::Error::other)?;
-        let response = timeout(PATIENCE, self.0.send_request(request)).await?;
+        let response = match self {
+            Self::Http1(sender) => {
+                sender.ready().await.map_err(io::Error::other)?;
+                timeout(PATIENCE, sender.send_request(request)).await?
+            }
+            Self::Http2(sender) => timeout(PATIENCE, sender.send_request(request)).await?,
+        };
         let (head, body) = response.map_err(io::Error::other)?.into_parts();
         Ok(Reply {
             status: head.status.as_u16(),

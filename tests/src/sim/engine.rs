@@ -28,7 +28,7 @@ use super::{
     request::Request,
 };
 
-pub(super) struct Rank {
+pub(crate) struct Rank {
     pub pool: Arc<Semaphore>,
     pub running: Cell<u64>,
     pub prompt_tokens: Cell<u64>,
@@ -45,6 +45,8 @@ pub(crate) struct Engine {
     pub crashed: Notify,
     pub seen_transfers: RecentIds,
     pub stored_responses: RecentIds,
+    /// Each background response as it stands, by its id.
+    pub background: RefCell<HashMap<String, serde_json::Value>>,
     pub adapters: RefCell<Vec<String>>,
     /// The prompts whose cached KV came from a late READ, by rank and salt.
     pub spoiled: RefCell<HashSet<(u16, Option<String>, Digest)>>,
@@ -92,6 +94,7 @@ impl Engine {
             crashed: Notify::new(),
             seen_transfers: RecentIds::default(),
             stored_responses: RecentIds::default(),
+            background: RefCell::default(),
             next_rank: Cell::new(0),
             started: Instant::now(),
             started_at: SystemTime::now(),
@@ -248,7 +251,7 @@ pub(super) async fn take(time: std::time::Duration) {
     }
 }
 
-pub(super) struct Blocks {
+pub(crate) struct Blocks {
     permit: OwnedSemaphorePermit,
     shared: Arc<Shared>,
 }
@@ -264,7 +267,7 @@ impl Drop for Blocks {
 
 /// The last ids that were added.
 #[derive(Default)]
-pub(super) struct RecentIds(RefCell<(HashSet<String>, VecDeque<String>)>);
+pub(crate) struct RecentIds(RefCell<(HashSet<String>, VecDeque<String>)>);
 
 impl RecentIds {
     const CAPACITY: usize = 65_536;

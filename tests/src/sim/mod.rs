@@ -52,7 +52,7 @@ use self::{engine::Engine, faults::Faults, peer::Peer};
 const RESTART_TIME: Duration = Duration::from_millis(500);
 const PORT_FREE_WITHIN: Duration = Duration::from_secs(2);
 
-struct Shared {
+pub(crate) struct Shared {
     observed: Observed,
     faults: Mutex<Faults>,
     faults_changed: Notify,

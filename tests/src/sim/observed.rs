@@ -98,6 +98,8 @@ pub struct Observed {
     pub unheard_notifiers: Counter,
     pub bytes_received: Counter,
     pub bytes_sent: Counter,
+    /// For each `x-sim-label`, the prompt and output tokens of each leg that decode has run.
+    pub work: Mutex<std::collections::HashMap<String, Vec<u64>>>,
     pub violation_count: Counter,
     pub(super) legs: Mutex<Vec<Leg>>,
     pub(super) notices: Mutex<Vec<String>>,

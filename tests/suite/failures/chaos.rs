@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use pdproxy_testkit::chaos::{MANY_CLIENTS, Scenario, run};
+use pdproxy_testkit::chaos::{MANY_CLIENTS, Scenario, features, run};
 
 use crate::support::*;
 
@@ -109,4 +109,19 @@ async fn read_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover()
 #[tokio::test]
 async fn write_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover() {
     survive_day_two(Mode::Write).await;
+}
+
+/// Between them, these seeds have each pair of features on together, and each feature off.
+#[tokio::test]
+async fn features_survive_chaos_together_and_tenants_pay_for_what_the_engines_did() {
+    for seed in [0b111111, 0b010101, 0b101010] {
+        let tally = features::run(proxy_with(""), 600, seed).await;
+        for (what, least) in [
+            ("right answer", 100),
+            ("(bills that equal the engines' work)", 80),
+            ("status 429", 1),
+        ] {
+            assert!(tally[what] >= least, "{tally:?}");
+        }
+    }
 }

@@ -1,6 +1,8 @@
 //! Keys, limits and tenants.
 
 mod access;
+mod billing;
+mod fairness;
 mod leaks;
 mod limits;
 mod queue;

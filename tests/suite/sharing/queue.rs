@@ -9,16 +9,16 @@ use crate::{
 };
 
 /// Each tenant's key is its name.
-const TENANTS: &str = "
+pub const TENANTS: &str = "
     [tenants.a]\nkeys = ['a']\nweight = 3
     [tenants.b]\nkeys = ['b']
     [tenants.c]\nkeys = ['c']\npriority = 1\nmax_queued_requests = 2";
 /// A slot then takes one request at a time, so the order of its legs is that of the queue.
-const ONE_AT_A_TIME: &str = "--max-prefill-backlog-tokens 1";
+pub const ONE_AT_A_TIME: &str = "--max-prefill-backlog-tokens 1";
 const QUEUED: &str = "pdproxy_tenant_queued_requests";
 
 /// Sends a request whose prompt begins with its tenant's name. Its client leaves when the result is dropped.
-async fn send(proxy: &Proxy, tenant: &str, tokens: usize) -> TcpStream {
+pub async fn send(proxy: &Proxy, tenant: &str, tokens: usize) -> TcpStream {
     let prompt = format!("{tenant}{:1$x}", fastrand::u64(..), 4 * tokens);
     let body = json!({"prompt": prompt, "max_tokens": 1}).to_string();
     send_body(proxy, tenant, &body).await
@@ -36,7 +36,7 @@ async fn send_body(proxy: &Proxy, tenant: &str, body: &str) -> TcpStream {
     .await
 }
 
-async fn enqueue(proxy: &Proxy, tenant: &str, count: usize, tokens: usize) -> Vec<TcpStream> {
+pub async fn enqueue(proxy: &Proxy, tenant: &str, count: usize, tokens: usize) -> Vec<TcpStream> {
     let (series, mut clients) = (format!("{QUEUED} tenant={tenant}"), Vec::new());
     for _ in 0..count {
         clients.push(send(proxy, tenant, tokens).await);
@@ -46,14 +46,14 @@ async fn enqueue(proxy: &Proxy, tenant: &str, count: usize, tokens: usize) -> Ve
 }
 
 /// Keeps the worker's slot full until the result is dropped.
-async fn block(proxy: &Proxy, sim: &Sim) -> TcpStream {
+pub async fn block(proxy: &Proxy, sim: &Sim) -> TcpStream {
     sim.fail_once(Fault::StallBeforeHeaders);
     let client = send(proxy, "b", 10).await;
     until_legs(sim, 1).await;
     client
 }
 
-async fn assert_served(clients: impl IntoIterator<Item = Vec<TcpStream>>) {
+pub async fn assert_served(clients: impl IntoIterator<Item = Vec<TcpStream>>) {
     for client in clients.into_iter().flatten() {
         let answer = until_closed(client).await;
         assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
@@ -61,7 +61,7 @@ async fn assert_served(clients: impl IntoIterator<Item = Vec<TcpStream>>) {
 }
 
 /// The tenants of the worker's legs after the blocking one.
-fn order(sim: &Sim) -> String {
+pub fn order(sim: &Sim) -> String {
     let tenant = |leg: &Leg| leg.json()["prompt"].as_str().unwrap()[..1].to_owned();
     legs(sim)[1..].iter().map(tenant).collect()
 }

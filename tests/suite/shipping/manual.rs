@@ -219,15 +219,28 @@ fn relative_links(page: &Path) -> Vec<String> {
 
 /// The pages in a folder of the manual, and in the folders within it.
 fn pages_in(folder: PathBuf) -> Vec<PathBuf> {
-    let files = fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
-    let files = files.flat_map(|path| if path.is_dir() { pages_in(path) } else { vec![path] });
-    files.filter(|path| path.extension().is_some_and(|kind| kind == "md")).collect()
+    let files = fs::read_dir(folder)
+        .unwrap()
+        .map(|file| file.unwrap().path());
+    let files = files.flat_map(|path| {
+        if path.is_dir() {
+            pages_in(path)
+        } else {
+            vec![path]
+        }
+    });
+    files
+        .filter(|path| path.extension().is_some_and(|kind| kind == "md"))
+        .collect()
 }
 
 #[test]
 fn every_relative_link_and_anchor_resolves() {
     let mut broken = Vec::new();
-    for page in pages_in(in_repository("docs").into()).into_iter().chain(["README.md", "CHANGELOG.md"].map(|name| in_repository(name).into())) {
+    for page in pages_in(in_repository("docs").into())
+        .into_iter()
+        .chain(["README.md", "CHANGELOG.md"].map(|name| in_repository(name).into()))
+    {
         for link in relative_links(&page) {
             let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
             let target = match file {
@@ -248,7 +261,14 @@ fn the_index_links_to_every_page() {
     let index = PathBuf::from(in_repository("docs/README.md"));
     let links = relative_links(&index);
     for page in pages_in(in_repository("docs").into()) {
-        let link = page.strip_prefix(in_repository("docs")).unwrap().display().to_string();
-        assert!(page == index || links.contains(&link), "the index does not link to {link}");
+        let link = page
+            .strip_prefix(in_repository("docs"))
+            .unwrap()
+            .display()
+            .to_string();
+        assert!(
+            page == index || links.contains(&link),
+            "the index does not link to {link}"
+        );
     }
 }

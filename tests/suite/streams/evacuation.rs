@@ -3,6 +3,7 @@
 use futures_util::future::join_all;
 
 use crate::{
+    cluster::takeover::successor,
     support::{api_server::render_chart, *},
     workers::drains::drain,
 };
@@ -146,4 +147,74 @@ async fn the_example_workers_hook_returns_once_their_streams_have_moved() {
     run(bash, &hook).await;
     assert_eq!(entry_of(proxy, &cluster.decode[0]).await["may_stop"], true);
     assert_whole(streams).await;
+}
+
+#[tokio::test]
+async fn a_thousand_streams_of_a_dead_worker_all_wait_their_turn_to_be_resumed() {
+    let mut cluster = cluster(
+        Mode::NixlPull,
+        &[""],
+        &["--step-ms 600000 --blocks 100000", ""],
+        "--resume-streams --shards 1 --stream-idle-timeout-secs 600",
+    )
+    .await;
+    drain_by_api(&cluster.proxy, &cluster.decode[1]).await;
+    let body = request_body(Api::Completions, "hello", 3, true);
+    let streams =
+        join_all((0..1000).map(|_| cluster.proxy.post(Api::Completions.path(), &body))).await;
+    undrain(&cluster.proxy, &cluster.decode[1]).await;
+    cluster.decode[0].kill();
+    let expected = expected_text(Api::Completions, &body, 3);
+    assert_whole(
+        streams
+            .into_iter()
+            .map(|reply| (reply, expected.clone()))
+            .collect(),
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_replaced_process_moves_its_streams_to_a_worker_that_only_its_successor_has_met() {
+    let mut cluster = cluster(Mode::Read, &[""], &[SLOW], "--resume-streams").await;
+    let (streams, ports) = (open_streams(&cluster.proxy, 3).await, cluster.proxy.ports);
+    let new = successor(binary(), ports, "--resume-streams").await;
+    let old = std::mem::replace(&mut cluster.proxy, new);
+    old.process.logs("another process has the ports").await;
+    cluster
+        .decode
+        .extend(Layout::new(Mode::Read, &[], &[""]).start(ports).1);
+    eventually("the successor has the worker", async || {
+        cluster.proxy.get(&path_of(&cluster.decode[1])).await.status == 200
+    })
+    .await;
+    cluster.until_all_serve().await;
+    edit(
+        &cluster.proxy,
+        &format!("POST {}/drain?move=true", path_of(&cluster.decode[0])),
+        Value::Null,
+    )
+    .await;
+    assert_whole(streams).await;
+}
+
+#[tokio::test]
+async fn no_stream_is_moved_after_an_undrain() {
+    let cluster = cluster(
+        Mode::NixlPull,
+        &[""],
+        &["--step-ms 5"; 2],
+        "--resume-streams",
+    )
+    .await;
+    let (proxy, path) = (&cluster.proxy, path_of(&cluster.decode[0]));
+    let drain = async || edit(proxy, &format!("POST {path}/drain?move=true"), Value::Null).await;
+    eventually("the drain has taken hold", async || {
+        drain().await["may_stop"] == true
+    })
+    .await;
+    undrain(proxy, &cluster.decode[0]).await;
+    let body = request_body(Api::Chat, "hello", 20, true);
+    join_all((0..4).map(|_| right_answer(proxy, Api::Chat, &body, 20))).await;
+    assert_eq!(leg_count(&cluster.decode), 4);
 }

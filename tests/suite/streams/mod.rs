@@ -6,4 +6,5 @@ mod http2;
 mod keep_alive;
 mod relay;
 mod resume;
+mod slow_clients;
 mod stream_connections;

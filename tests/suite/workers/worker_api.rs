@@ -245,3 +245,17 @@ async fn a_takeover_keeps_edits_by_hand_and_follows_changed_flags() {
         json!({"urls": expected})
     );
 }
+
+#[tokio::test]
+async fn a_refused_worker_leaves_no_setting_behind() {
+    let proxy = proxy("").await;
+    let config = SimConfig {
+        register: Some(proxy.ports.discovery),
+        ..worker(Role::Decode, Mode::Read, "")
+    };
+    let entry = json!({"url": config.address(), "worker_type": "regular", "weight": 7});
+    assert_eq!(proxy.post("/workers", &entry).await.status, 400);
+    let sim = Sim::start(config).unwrap();
+    until_state(&proxy, &sim, "healthy").await;
+    assert_eq!(entry_of(&proxy, &sim).await["weight"], Value::Null);
+}

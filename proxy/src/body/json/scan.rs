@@ -208,9 +208,10 @@ impl<'a> Scanner<'a> {
         self.string()?;
         let quoted = start..self.at;
         self.peek_token();
-        match self.eat(b':') {
-            true => Ok(quoted),
-            false => Err(self.expected("a colon")),
+        if self.eat(b':') {
+            Ok(quoted)
+        } else {
+            Err(self.expected("a colon"))
         }
     }
 

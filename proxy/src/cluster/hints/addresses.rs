@@ -13,15 +13,16 @@ const LOOK_UP_EVERY: Duration = Duration::from_secs(10);
 const RETRY_LOOKUP_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) async fn follow(state: &HintState, named: &[ListenAddress]) {
-    match named.is_empty() {
-        true => follow_leases(state).await,
-        false => follow_names(state, named).await,
+    if named.is_empty() {
+        follow_leases(state).await
+    } else {
+        follow_names(state, named).await
     }
 }
 
 /// This daemon's own address is always a member, because two processes share it in a takeover.
 async fn follow_leases(state: &HintState) {
-    let (mut published, mut warned) = (state.fleet.peer_addresses.subscribe(), false);
+    let (mut published, mut warned) = (state.fleet.daemons.peer_addresses.subscribe(), false);
     loop {
         let mut all = published.borrow_and_update().clone();
         all.insert(state.address);

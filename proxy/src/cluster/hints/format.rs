@@ -9,7 +9,7 @@ use bytes::{Buf, BufMut, Bytes, TryGetError};
 use crate::{
     cluster::settings::{MAX_EDIT, SettingEdit},
     routing::{MAX_BLOCKS, RoutingChange, SessionUse},
-    scheduler::{LaneReport, TenantReport},
+    scheduler::{LaneReport, SpentTotals, TenantReport},
 };
 
 const MAGIC: &[u8] = b"pdproxy-hints";
@@ -124,6 +124,10 @@ fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
             bytes.put_u64(report.tenant);
             bytes.put_u32(report.requests);
             bytes.put_i64(report.spent_tokens);
+            if let Some(totals) = report.totals {
+                bytes.put_i64(totals.spent);
+                bytes.put_u64(totals.owed);
+            }
             TENANT
         }
         Hint::Lane(report) => {
@@ -132,7 +136,7 @@ fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
             bytes.put_i16(report.priority);
             bytes.put_u32(report.waiting);
             bytes.put_u32(report.waited_micros);
-            bytes.put_u64(report.tag);
+            bytes.put_u64(report.start);
             bytes.put_u64(report.advance);
             bytes.put_u64(report.clock);
             LANE
@@ -203,6 +207,8 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
                 tenant: fields.try_get_u64()?,
                 requests: fields.try_get_u32()?,
                 spent_tokens: fields.try_get_i64()?,
+                totals: (fields.try_get_i64().ok().zip(fields.try_get_u64().ok()))
+                    .map(|(spent, owed)| SpentTotals { spent, owed }),
             })));
         }
         LANE => {
@@ -212,7 +218,7 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
                 priority: fields.try_get_i16()?,
                 waiting: fields.try_get_u32()?,
                 waited_micros: fields.try_get_u32()?,
-                tag: fields.try_get_u64()?,
+                start: fields.try_get_u64()?,
                 advance: fields.try_get_u64()?,
                 clock: fields.try_get_u64()?,
             })));
@@ -281,6 +287,7 @@ mod tests {
         06 0008 0000000000000005
         01 0012 00000000000000a1 00000440 0002 000003c0
         08 0014 00000000000000b1 00000003 fffffffffffffff6
+        08 0024 00000000000000b1 00000003 fffffffffffffff6 0000000000000100 0000000000000020
         09 0032 00000000000000c1 00000000000000b1 ffff 00000004 000003e8
                 0000000000000800 0000000000000200 0000000000000400";
 
@@ -315,6 +322,14 @@ mod tests {
             }),
             RoutingChange::SessionFinished { session },
         ];
+        let tenant = |totals| {
+            Hint::Tenant(TenantReport {
+                tenant: 0xb1,
+                requests: 3,
+                spent_tokens: -10,
+                totals,
+            })
+        };
         let mut hints = Vec::from(changes.map(Hint::Routing));
         hints.extend([
             Hint::Load {
@@ -323,18 +338,18 @@ mod tests {
                 legs: 2,
                 backlog: 960,
             },
-            Hint::Tenant(TenantReport {
-                tenant: 0xb1,
-                requests: 3,
-                spent_tokens: -10,
-            }),
+            tenant(None),
+            tenant(Some(SpentTotals {
+                spent: 256,
+                owed: 32,
+            })),
             Hint::Lane(LaneReport {
                 pool: 0xc1,
                 tenant: 0xb1,
                 priority: -1,
                 waiting: 4,
                 waited_micros: 1000,
-                tag: 2048,
+                start: 2048,
                 advance: 512,
                 clock: 1024,
             }),

@@ -7,6 +7,7 @@ use std::{
     cell::RefCell,
     collections::{HashMap, HashSet},
     net::IpAddr,
+    pin::pin,
     rc::Rc,
     sync::Arc,
     time::Duration,
@@ -24,7 +25,7 @@ use tracing::warn;
 use super::{
     format::{self, FormatError, Hint, MAX_BATCH, MAX_GREETING},
     signature::{self, Challenge, SIGNATURE_BYTES},
-    state::{EXPIRE_AFTER, HintState, REPEAT_EVERY, SOCKET_TYPE},
+    state::{DOUBT_AFTER, EXPIRE_AFTER, HintState, REPEAT_EVERY, SOCKET_TYPE},
 };
 use crate::{
     config::MAX_PEERS, fleet::PeerLoad, listen, net::ZmtpConnection, observe::series,
@@ -39,6 +40,8 @@ const MEMBERSHIP_WAIT: Duration = Duration::from_secs(2);
 const MAX_WAITING: usize = MAX_PEERS;
 /// How many refusals are remembered, so that each is logged once. Later ones are only counted.
 const MAX_LOGGED: usize = 1024;
+/// With this many of the peers' totals, all are forgotten. Each is then learned as from a new peer.
+const MAX_TOTALS: usize = 1 << 17;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug, thiserror::Error)]
 enum HintRefusal {
@@ -77,6 +80,8 @@ pub(super) struct Receiver {
     changes: RefCell<PeerChanges>,
     /// The processes whose hints are being received.
     processes: RefCell<HashSet<u64>>,
+    /// What each process has spent for each tenant. This outlasts its connection.
+    totals: RefCell<HashMap<(u64, u64), i64>>,
     connections: Semaphore,
     waiting: Semaphore,
     logged: RefCell<HashSet<(IpAddr, HintRefusal)>>,
@@ -102,6 +107,7 @@ impl Receiver {
             state,
             changes: PeerChanges::new().into(),
             processes: RefCell::default(),
+            totals: RefCell::default(),
             connections: Semaphore::new(MAX_CONNECTIONS),
             waiting: Semaphore::new(MAX_WAITING),
             logged: RefCell::default(),
@@ -159,7 +165,9 @@ impl Receiver {
         };
         let received = counter!(series::HINTS_RECEIVED);
         let limit = MAX_BATCH + key.map_or(0, |_| SIGNATURE_BYTES);
-        while let Some(mut frames) = in_time(connection.receive(limit as u64)).await? {
+        while let Some(mut frames) =
+            in_time(peer.await_next(connection.receive(limit as u64))).await?
+        {
             if !self.is_peer(caller) {
                 return Err(HintRefusal::NotMember);
             }
@@ -206,7 +214,7 @@ impl Receiver {
 
     fn count_peers(&self) {
         let count = self.processes.borrow().len() as u32;
-        self.state.fleet.set_peers_heard(count);
+        self.state.fleet.daemons.set_heard(count);
         gauge!(series::PEERS_CONNECTED).set(count);
     }
 
@@ -242,6 +250,23 @@ impl<'a> Peer<'a> {
         }
     }
 
+    async fn await_next<T>(&mut self, batch: impl Future<Output = T>) -> T {
+        let mut batch = pin!(batch);
+        if let Ok(batch) = timeout(DOUBT_AFTER, &mut batch).await {
+            return batch;
+        }
+        self.loads
+            .values_mut()
+            .for_each(|(load, _)| load.forget_backlog());
+        self.receiver
+            .state
+            .shared
+            .scheduler
+            .queue
+            .forget_peer(self.process);
+        batch.await
+    }
+
     fn apply(&mut self, hints: Vec<Hint>) {
         let (state, now) = (&self.receiver.state, Instant::now());
         let (slots, mut changes) = (state.slots(), self.receiver.changes.borrow_mut());
@@ -249,20 +274,26 @@ impl<'a> Peer<'a> {
             match hint {
                 Hint::Routing(change) => changes.apply(change, state.router(), &slots),
                 Hint::Setting(_) if state.key.is_none() => {}
-                Hint::Setting(edit) => state.fleet.merge_edits([edit]),
+                Hint::Setting(edit) => state.fleet.settings.merge([edit]),
                 Hint::Tenant(report) => {
-                    let tenants = state.exchanges.tenants.as_ref();
+                    let (tenants, mut totals) = (
+                        state.shared.scheduler.tenants.as_ref(),
+                        self.receiver.totals.borrow_mut(),
+                    );
+                    if totals.len() == MAX_TOTALS {
+                        totals.clear();
+                    }
+                    let known = report
+                        .totals
+                        .and_then(|new| totals.insert((self.process, report.tenant), new.spent));
                     // The old count goes first, so that the peer's requests are never counted twice.
                     self.tenants.remove(&report.tenant);
-                    if let Some(requests) = tenants.and_then(|tenants| tenants.hear(report)) {
+                    if let Some(requests) = tenants.and_then(|tenants| tenants.hear(report, known))
+                    {
                         self.tenants.insert(report.tenant, (requests, now));
                     }
                 }
-                Hint::Lane(report) => {
-                    if let Some(queue) = &state.exchanges.queue {
-                        queue.hear(self.process, report);
-                    }
-                }
+                Hint::Lane(report) => state.shared.scheduler.queue.hear(self.process, report),
                 Hint::Load {
                     slot,
                     work,
@@ -297,9 +328,12 @@ impl Drop for Peer<'_> {
     fn drop(&mut self) {
         self.loads.clear();
         self.tenants.clear();
-        if let Some(queue) = &self.receiver.state.exchanges.queue {
-            queue.forget_peer(self.process);
-        }
+        self.receiver
+            .state
+            .shared
+            .scheduler
+            .queue
+            .forget_peer(self.process);
         self.receiver.processes.borrow_mut().remove(&self.process);
         self.receiver.count_peers();
     }

@@ -37,7 +37,7 @@ pub(super) async fn run(state: Rc<HintState>) {
     loop {
         let current = peers.borrow_and_update().clone();
         tasks.retain(|address, _| current.contains(address));
-        lock(&state.fleet.peer_links).retain(|address, _| current.contains(address));
+        lock(&state.fleet.daemons.peer_links).retain(|address, _| current.contains(address));
         for address in current {
             tasks.entry(address).or_insert_with(|| {
                 let stop = CancellationToken::new();
@@ -57,7 +57,7 @@ pub(super) async fn run(state: Rc<HintState>) {
 
 async fn keep_connected(state: Rc<HintState>, address: SocketAddr) {
     let mut pause = SHORTEST_PAUSE;
-    let links = || lock(&state.fleet.peer_links);
+    let links = || lock(&state.fleet.daemons.peer_links);
     loop {
         // Subscribing first means that a peer which has been greeted misses nothing.
         let batches = state.batches.subscribe();
@@ -135,7 +135,12 @@ async fn send_hints(
     let sessions = state.router().latest_sessions(SESSIONS_FOR_NEW_PEER);
     let sessions = sessions.into_iter().map(RoutingChange::SessionUsed);
     let loads = publisher::all_loads(state).into_iter();
-    let settings = state.fleet.all_edits().into_iter().map(Hint::Setting);
+    let settings = state
+        .fleet
+        .settings
+        .all_edits()
+        .into_iter()
+        .map(Hint::Setting);
     for batch in format::encode(settings.chain(loads).chain(sessions.map(Hint::Routing))) {
         send(&mut connection, batch).await?;
     }

@@ -15,14 +15,14 @@ use super::{
     format::{self, Hint},
     state::{HintState, REPEAT_EVERY},
 };
-use crate::{fleet::Load, routing::RoutingChange};
+use crate::{fleet::Load, routing::RoutingChange, scheduler::Scheduler};
 
 /// The most that is taken from each queue at a time, so that connections get their turn.
 const MAX_TAKEN: usize = 1024;
 /// A slow peer may have missed an edit.
 const REPEAT_SETTINGS_EVERY: Duration = Duration::from_secs(10);
 
-pub(super) async fn run(
+pub(crate) async fn run(
     state: &HintState,
     mut changes: mpsc::Receiver<RoutingChange>,
     mut loads: mpsc::UnboundedReceiver<Arc<Load>>,
@@ -30,22 +30,20 @@ pub(super) async fn run(
     let (mut repeat, mut published) = (interval(REPEAT_EVERY), 0);
     repeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut own_edits, mut repeat_settings) = (
-        state.fleet.own_edits.subscribe(),
+        state.fleet.settings.own_edits.subscribe(),
         interval(REPEAT_SETTINGS_EVERY),
     );
     repeat_settings.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let settings = || {
         state
             .fleet
-            .edits_to_repeat()
+            .settings
+            .edits_to_repeat(&state.fleet.registry)
             .into_iter()
             .map(Hint::Setting)
             .collect()
     };
-    let (tenants, queue) = (
-        state.exchanges.tenants.as_ref(),
-        state.exchanges.queue.as_ref(),
-    );
+    let Scheduler { tenants, queue, .. } = &state.shared.scheduler;
     loop {
         let mut hints = tokio::select! {
             Some(change) = changes.recv() => vec![Hint::Routing(change)],
@@ -53,17 +51,17 @@ pub(super) async fn run(
             _ = repeat.tick() => all_loads(state),
             Ok(()) = own_edits.changed() => settings(),
             _ = repeat_settings.tick() => settings(),
-            () = notified(tenants.map(|tenants| &*tenants.changed)) => {
-                let reports = tenants.iter().flat_map(|tenants| tenants.take_changes());
+            () = notified(tenants.as_ref().map(|tenants| &*tenants.changed)) => {
+                let reports = tenants.iter().flat_map(|tenants| tenants.report(true));
                 reports.map(Hint::Tenant).collect()
             }
-            () = notified(queue.map(|queue| &queue.changed)) => Vec::new(),
+            () = queue.changed.notified() => Vec::new(),
         };
         // A shard reserves a slot just after choosing it. Yielding lets both share a batch.
         yield_now().await;
         // Lanes are read before the loads and sent after them. A peer that learns that a request has
         // left the queue then knows of its load too, and does not fill the same room.
-        let lanes = queue.map(|queue| queue.take_changes()).unwrap_or_default();
+        let lanes = queue.report(true);
         let queued = std::iter::from_fn(|| changes.try_recv().ok());
         hints.extend(queued.take(MAX_TAKEN).map(Hint::Routing));
         let queued = std::iter::from_fn(|| loads.try_recv().ok());
@@ -87,16 +85,13 @@ async fn notified(changed: Option<&Notify>) {
 
 /// One hint for each slot, tenant and lane in which this process has a request.
 pub(super) fn all_loads(state: &HintState) -> Vec<Hint> {
-    let (slots, exchanges) = (state.slots(), &state.exchanges);
+    let (slots, scheduler) = (state.slots(), &state.shared.scheduler);
     let busy = slots.iter().filter(|slot| slot.load.legs() > 0);
-    let tenants = exchanges
+    let tenants = scheduler
         .tenants
         .iter()
-        .flat_map(|tenants| tenants.open_requests());
-    let lanes = exchanges
-        .queue
-        .iter()
-        .flat_map(|queue| queue.occupied_lanes());
+        .flat_map(|tenants| tenants.report(false));
+    let lanes = scheduler.queue.report(false).into_iter();
     busy.map(|slot| describe(&slot.load))
         .chain(tenants.map(Hint::Tenant))
         .chain(lanes.map(Hint::Lane))

@@ -18,7 +18,9 @@ use crate::{
 };
 
 /// How often a daemon repeats its loads, which also shows that it is alive.
-pub(super) const REPEAT_EVERY: Duration = Duration::from_secs(1);
+pub(super) const REPEAT_EVERY: Duration = Duration::from_millis(250);
+/// A peer that has been silent for this long may have stopped, so no request waits behind its prompts.
+pub(super) const DOUBT_AFTER: Duration = Duration::from_millis(1250);
 /// A connection that has been silent or stuck for this long is closed, and a load that has not been
 /// repeated for this long is forgotten.
 pub(super) const EXPIRE_AFTER: Duration = Duration::from_secs(5);
@@ -38,7 +40,7 @@ pub(super) struct HintState {
     pub peers: watch::Sender<BTreeSet<SocketAddr>>,
     /// Each batch comes with the number of hints before it, so that a gap can be measured.
     pub batches: broadcast::Sender<(u64, Batch)>,
-    pub exchanges: Arc<request::Shared>,
+    pub shared: Arc<request::Shared>,
     slots: RefCell<SlotsByHash>,
 }
 
@@ -47,7 +49,7 @@ impl HintState {
         address: SocketAddr,
         key: Option<PeerKey>,
         fleet: Arc<Fleet>,
-        exchanges: Arc<request::Shared>,
+        shared: Arc<request::Shared>,
     ) -> Self {
         Self {
             address,
@@ -56,13 +58,13 @@ impl HintState {
             peers: watch::Sender::default(),
             batches: broadcast::Sender::new(MAX_BACKLOG),
             slots: SlotsByHash::of(&fleet).into(),
-            exchanges,
+            shared,
             fleet,
         }
     }
 
     pub fn router(&self) -> &Router {
-        &self.exchanges.planner.router
+        &self.shared.planner.router
     }
 
     /// Drop the result before calling this again, and before any `await`.

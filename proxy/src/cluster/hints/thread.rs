@@ -39,7 +39,7 @@ impl PeersHandle {
         address: SocketAddr,
         config: Arc<Config>,
         fleet: Arc<Fleet>,
-        exchanges: Arc<request::Shared>,
+        shared: Arc<request::Shared>,
     ) -> Result<Self> {
         let key = config.peers.key_file.as_deref();
         let key = key.map(PeerKey::read).transpose()?;
@@ -50,7 +50,10 @@ impl PeersHandle {
         ] {
             metrics::counter!(name).increment(0);
         }
-        let (changes, loads) = (exchanges.planner.router.subscribe(), fleet.watch_loads());
+        let (changes, loads) = (
+            shared.planner.router.subscribe(),
+            fleet.registry.watch_loads(),
+        );
         let (listeners, inbox) = mpsc::unbounded_channel();
         let (report, started) = std::sync::mpsc::sync_channel(1);
         let main = move || {
@@ -58,7 +61,7 @@ impl PeersHandle {
             let Ok(runtime) = runtime::build().map_err(|error| report.send(Err(error))) else {
                 return;
             };
-            let state = Rc::new(HintState::new(address, key, fleet, exchanges));
+            let state = Rc::new(HintState::new(address, key, fleet, shared));
             let receiver = Rc::new(Receiver::new(state.clone()));
             let _ = report.send(Ok(()));
             let run = async {

@@ -14,7 +14,7 @@ use super::{
     record::{self, OwnLease},
 };
 use crate::{
-    cluster::remote::WorkerReport,
+    cluster::remote::{self, WorkerReport},
     discovery::kubernetes::{CALL_TIMEOUT, CallFailures, StallDetector},
     fleet::Fleet,
 };
@@ -38,31 +38,31 @@ pub(super) async fn run(
     loop {
         sleep(CHECK_EVERY).await;
         // After a takeover the Lease is the successor's.
-        if !fleet.receives_heartbeats() {
+        if !fleet.registry.receives_heartbeats() {
             written = None;
             continue;
         }
         let (workers, period) = (
-            fleet.local_worker_reports(),
-            record::period(fleet.daemons()),
+            remote::local_worker_reports(&fleet),
+            record::period(fleet.daemons.count()),
         );
         // Loads change all the time, so they cause a write only while a drain waits for them.
-        let compared = workers.iter().map(|worker| WorkerReport {
-            reports: if worker.drained {
-                worker.reports.clone()
-            } else {
-                Vec::new()
-            },
-            ..worker.clone()
+        let compared = workers.iter().cloned().map(|mut worker| {
+            worker.status.reports.retain(|_| worker.status.drained);
+            worker
         });
-        let current = (compared.collect(), *fleet.own_edits.borrow());
+        let current = (compared.collect(), *fleet.settings.own_edits.borrow());
         if written
             .as_ref()
             .is_some_and(|(known, at)| *known == current && at.elapsed() < period)
         {
             continue;
         }
-        let mut lease = own.write(&workers, &fleet.edits_to_repeat(), period);
+        let mut lease = own.write(
+            &workers,
+            &fleet.settings.edits_to_repeat(&fleet.registry),
+            period,
+        );
         if let Some(owner) = &mut owner {
             lease.metadata.owner_references = owner.reference().await.map(|owner| vec![owner]);
         }

@@ -14,7 +14,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    cluster::{remote::WorkerReport, settings::SettingEdit},
+    cluster::{
+        remote::{InLease, WorkerReport},
+        settings::SettingEdit,
+    },
     config::{Config, MAX_PARALLEL_SIZE, Workers},
     discovery::Invalid,
     fleet::{MoriioSpec, pairing::groups},
@@ -176,8 +179,7 @@ fn check(
     WorkerReport {
         spec,
         info,
-        reports,
-        ..
+        status: InLease { reports, .. },
     }: &WorkerReport,
     flags: &Workers,
 ) -> Result<(), Invalid> {

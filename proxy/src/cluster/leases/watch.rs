@@ -104,15 +104,18 @@ pub(super) async fn follow(
             }
         };
         {
-            let mut update = fleet.remote_update();
+            let mut update = RemoteUpdate::new(&fleet);
             batch
                 .into_iter()
                 .for_each(|event| table.apply(event, &mut update));
             table.renew_claims(&mut update);
         }
-        fleet.set_daemons(table.daemons());
-        *lock(&fleet.leases) = table.liveness();
-        fleet.peer_addresses.send_replace(table.hints_addresses());
+        fleet.daemons.set_count(table.daemons());
+        *lock(&fleet.daemons.leases) = table.liveness();
+        fleet
+            .daemons
+            .peer_addresses
+            .send_replace(table.hints_addresses());
         if let Some((name, resource_version)) = table.take_expired() {
             let preconditions = Some(Preconditions {
                 resource_version,
@@ -196,7 +199,7 @@ impl PeerTable {
             .is_some_and(|spec| time_since_renewal(spec) <= DELETE_AFTER);
         if let (true, Ok(contents)) = (is_recent, record::read(lease, &self.config)) {
             update.recall(&contents.workers.into_iter().flatten().collect::<Vec<_>>());
-            update.merge_edits(contents.settings);
+            update.fleet.settings.merge(contents.settings);
         }
     }
 
@@ -266,7 +269,7 @@ impl PeerTable {
         let (entries, hints_address) = match record {
             Ok(contents) => {
                 if is_alive || time_since_renewal(&spec) <= DELETE_AFTER {
-                    update.merge_edits(contents.settings);
+                    update.fleet.settings.merge(contents.settings);
                 }
                 (contents.workers, contents.peer_address)
             }

@@ -5,7 +5,7 @@
 //! connection cannot do that, because a process closes it once it is told to stop.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::HashMap,
     io,
     os::{linux::net::SocketAddrExt, unix::net},
@@ -25,7 +25,7 @@ use tokio::{
 
 use super::message::Channel;
 use crate::{
-    cluster::{settings::SettingEdit, takeover},
+    cluster::{record::FleetRecord, settings::SettingEdit, takeover},
     fleet::Fleet,
     util::supervisor,
 };
@@ -40,11 +40,14 @@ struct SiblingReport {
     /// Each is a slot's hash and the number of legs on it.
     legs: Vec<(u64, u32)>,
     settings: Vec<Value>,
+    /// Only the process that has the ports sends these: its workers, and its siblings' ids.
+    owned: Option<(FleetRecord, Vec<u64>)>,
 }
 
 pub(crate) struct Siblings {
     /// A random number, which names this process's socket.
     pub own_id: u64,
+    pub has_served: Cell<bool>,
     fleet: Arc<Fleet>,
     /// The legs that each sibling last reported, by its id.
     legs: RefCell<HashMap<u64, Vec<(u64, u32)>>>,
@@ -58,6 +61,7 @@ impl Siblings {
     pub fn start(fleet: Arc<Fleet>) -> Result<Rc<Self>> {
         let siblings = Rc::new(Self {
             own_id: fastrand::u64(..),
+            has_served: Cell::new(false),
             fleet,
             legs: RefCell::default(),
         });
@@ -97,7 +101,7 @@ impl Siblings {
     }
 
     /// A sibling that does not answer keeps its legs, until it has exited.
-    async fn ask(&self, id: u64) {
+    async fn ask(self: &Rc<Self>, id: u64) {
         match address(id).and_then(|address| takeover::connect(&address)) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 drop(self.legs.borrow_mut().remove(&id))
@@ -109,8 +113,17 @@ impl Siblings {
                     return;
                 };
                 self.fleet
-                    .merge_edits(report.settings.iter().filter_map(SettingEdit::read));
+                    .settings
+                    .merge(report.settings.iter().filter_map(SettingEdit::read));
                 self.legs.borrow_mut().insert(id, report.legs);
+                // A process that is still starting has not had the ports, and has inherited the fleet.
+                if let Some((workers, ids)) = report
+                    .owned
+                    .filter(|_| self.has_served.get() && !self.fleet.registry.receives_heartbeats())
+                {
+                    workers.follow(&self.fleet);
+                    Box::pin(self.add(ids)).await;
+                }
             }
         }
         let mut totals = HashMap::<u64, u32>::new();
@@ -141,10 +154,16 @@ impl Siblings {
         let loads = snapshot.views().iter().flat_map(|view| &view.worker.loads);
         let legs = loads.map(|load| (load.hash, load.legs()));
         SiblingReport {
+            owned: self
+                .fleet
+                .registry
+                .receives_heartbeats()
+                .then(|| (FleetRecord::of(&self.fleet), self.ids())),
             legs: legs.filter(|&(_, legs)| legs > 0).collect(),
             settings: self
                 .fleet
-                .edits_to_repeat()
+                .settings
+                .edits_to_repeat(&self.fleet.registry)
                 .iter()
                 .map(|edit| json!(edit))
                 .collect(),

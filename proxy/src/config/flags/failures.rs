@@ -11,6 +11,9 @@ use crate::config::values::{
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Deadlines {
+    /// How long concurrent legs wait for prefill. Only a sidecar's flags set it.
+    #[arg(skip)]
+    pub prefill: Option<Duration>,
     /// Longest wait for an answer that is not a stream
     #[arg(id = "request-timeout-secs", long, value_name = "SECS", default_value = "1800", value_parser = positive_seconds)]
     pub request: Duration,

@@ -133,11 +133,13 @@ impl Routing {
             self.policy(role),
             PolicyName::RoundRobin | PolicyName::Random
         );
-        self.checks_load()
-            .then(|| match ignores_load && !is_needed {
-                true => self.load_check_interval.max(FOR_RESTARTS),
-                false => self.load_check_interval,
-            })
+        self.checks_load().then(|| {
+            if ignores_load && !is_needed {
+                self.load_check_interval.max(FOR_RESTARTS)
+            } else {
+                self.load_check_interval
+            }
+        })
     }
 
     /// Returns a warning for each flag that has no effect.

@@ -17,6 +17,9 @@ use crate::{
 
 #[derive(Debug, Args)]
 pub(crate) struct Workers {
+    /// A gateway chooses each request's workers and matches its model. Nothing says beforehand how they run.
+    #[arg(skip)]
+    pub chosen_by_gateway: bool,
     /// Split each request into two legs: one request to a prefill worker and one to a decode worker
     #[arg(id = "vllm-pd-disaggregation", long)]
     pub disaggregated: bool,

@@ -51,7 +51,7 @@ impl CallFailures {
     /// two renewals of a Lease.
     pub async fn back_off(&mut self, error: impl Display, fleet: &Fleet) {
         self.record(error);
-        let longest = record::period(fleet.daemons());
+        let longest = record::period(fleet.daemons.count());
         sleep_until(self.next_attempt(Instant::now(), longest)).await;
     }
 

@@ -108,7 +108,7 @@ pub(super) async fn follow(
                 }
             }
             if is_complete {
-                fleet.set_pods(role, ready.values());
+                fleet.registry.set_pods(role, ready.values());
                 drop(first_listing.take());
             }
         }

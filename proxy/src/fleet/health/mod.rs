@@ -1,12 +1,14 @@
 //! Whether a worker is fit to serve, going by its probes, its legs and its restarts.
 
-mod abandonment;
+pub(crate) mod abandonment;
 mod failed_pairs;
-mod restarts;
+pub(crate) mod notify_ports;
+pub(crate) mod restarts;
 mod starts;
 mod status;
 pub(crate) mod trial;
-mod trial_results;
+pub(crate) mod trial_results;
+pub(crate) mod verdicts;
 
 pub(crate) use self::{
     failed_pairs::FailedPairs,

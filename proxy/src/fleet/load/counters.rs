@@ -104,6 +104,10 @@ impl PeerLoad {
         &self.slot
     }
 
+    pub fn forget_backlog(&mut self) {
+        self.set(self.work, self.legs, 0);
+    }
+
     pub fn set(&mut self, work: u32, legs: u16, backlog: u32) {
         // Adding a wrapped difference changes each sum in one step, whichever way it goes.
         let (slot, was_idle) = (&self.slot, self.slot.known_work() == 0);

@@ -64,9 +64,10 @@ pub(crate) fn compare<'a>(workers: impl Iterator<Item = (u64, &'a Speed)>) -> Ve
     let with_slowness = |(model, pace): (u64, Option<f64>)| {
         let all = &by_model[&model];
         let ratio = pace.map_or(1.0, |pace| pace / all[(all.len() - 1) / 2]);
-        let slowness = match ratio.max(ratio.recip()) < NOISE {
-            true => 1.0,
-            false => ratio.clamp(MAX_SLOWNESS.recip(), MAX_SLOWNESS),
+        let slowness = if ratio.max(ratio.recip()) < NOISE {
+            1.0
+        } else {
+            ratio.clamp(MAX_SLOWNESS.recip(), MAX_SLOWNESS)
         };
         Pace {
             micros_per_unit: pace,

@@ -93,9 +93,10 @@ pub(crate) fn check_workers(
         .filter(|view| view.serving && !view.info.models.is_unknown())
         .filter_map(|view| {
             let checks = &view.worker.model_checks;
-            match lists_it(view) {
-                true => including_listers.then(|| checks.join(None, is_listed)),
-                false => could_load(view).then(|| checks.join(Some(name), is_listed)),
+            if lists_it(view) {
+                including_listers.then(|| checks.join(None, is_listed))
+            } else {
+                could_load(view).then(|| checks.join(Some(name), is_listed))
             }
         })
         .collect()

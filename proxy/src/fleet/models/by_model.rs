@@ -134,7 +134,7 @@ impl Subset {
 
 #[cfg(test)]
 mod tests {
-    use crate::fleet::{models::list::Models, registry::table::Fleet};
+    use crate::fleet::{models::list::Models, parts::Fleet};
 
     #[test]
     fn only_the_slots_of_adapters_in_use_are_sorted_with_the_snapshot() {
@@ -146,6 +146,7 @@ mod tests {
                 info.models = Models::read(list.as_bytes()).0
             });
         }
+        fleet.published();
         let sorted = || {
             let snapshot = fleet.snapshot();
             let subsets = snapshot.by_model.subsets.values().flatten();
@@ -159,7 +160,7 @@ mod tests {
             1
         );
         for _ in 0..2 {
-            fleet.publish();
+            fleet.published();
             assert_eq!(sorted(), 1);
         }
     }

@@ -34,9 +34,10 @@ impl ModelChecks {
     /// Joins the next check, and returns its `done`. If the check has no room for the adapter, the
     /// list is still read. `is_listed` says whether any worker lists the adapter.
     pub(super) fn join(&self, adapter: Option<&str>, is_listed: bool) -> CancellationToken {
-        let limit = match is_listed {
-            true => MAX_ADAPTERS,
-            false => MAX_UNLISTED_ADAPTERS,
+        let limit = if is_listed {
+            MAX_ADAPTERS
+        } else {
+            MAX_UNLISTED_ADAPTERS
         };
         let mut next = lock(&self.next);
         if let Some(adapter) = adapter

@@ -106,9 +106,10 @@ impl Rendering {
         let pieces = answer["token_strs"].as_array().into_iter().flatten();
         let text: String = pieces.filter_map(Value::as_str).collect();
         let is_time = |text: &[u8]| matches!(text, [b'0'..=b'9', b':', b'0'..=b'5', b'0'..=b'9']);
-        Some(match text.as_bytes().windows(4).any(is_time) {
-            true => Self::Timed,
-            false => Self::Fixed(ids.fold(hash::of(b"ids"), hash::join)),
+        Some(if text.as_bytes().windows(4).any(is_time) {
+            Self::Timed
+        } else {
+            Self::Fixed(ids.fold(hash::of(b"ids"), hash::join))
         })
     }
 }

@@ -1,10 +1,10 @@
 //! Which workers there are, and when they leave.
 
-mod drains;
-mod membership;
-pub(crate) mod table;
+pub(crate) mod drains;
+pub(crate) mod membership;
+mod table;
 
 pub(crate) use self::{
-    membership::EditRefusal,
-    table::{Fleet, Table},
+    drains::may_stop,
+    table::{EditRefusal, Registry, Table},
 };

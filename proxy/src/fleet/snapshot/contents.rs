@@ -155,9 +155,10 @@ impl Snapshot {
     /// Asks the workers that lack an adapter which others list. Each token is cancelled when one
     /// worker's answer is in the snapshot.
     pub fn check_workers_without(&self, adapter: &str) -> Vec<CancellationToken> {
-        match self.partial_adapters.contains(adapter) {
-            true => adapters::check_workers(self.views(), adapter, false),
-            false => Vec::new(),
+        if self.partial_adapters.contains(adapter) {
+            adapters::check_workers(self.views(), adapter, false)
+        } else {
+            Vec::new()
         }
     }
 

@@ -7,7 +7,7 @@ use std::{
 
 use super::view::WorkerView;
 use crate::{
-    cluster::SettingTable,
+    cluster::SharedSettings,
     config::{Config, ConnectorName},
     fleet::{
         health::{HealthStatus, trial},
@@ -20,26 +20,27 @@ use crate::{
 pub(crate) fn describe_all(
     workers: &[Arc<Worker>],
     config: &Config,
-    settings: &Mutex<SettingTable>,
+    settings: &SharedSettings,
     groups: &Mutex<GroupMemory>,
     exclude_ejected: bool,
 ) -> Vec<Arc<WorkerView>> {
     let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
     // A sidecar gives all workers of a role the ports in its flags, so equal ports prove nothing.
-    let reports = match config.sidecar {
-        Some(_) => vec![PortReport::default(); specs.len()],
-        None => ports::find_collisions(&specs),
+    let reports = if config.workers.chosen_by_gateway {
+        vec![PortReport::default(); specs.len()]
+    } else {
+        ports::find_collisions(&specs)
     };
     let flags = &config.workers;
     let mut views: Vec<_> = workers
         .iter()
         .zip(reports)
         .map(|(worker, ports)| {
-            let settings = lock(settings).of_worker(&worker.name);
+            let settings = settings.of_worker(&worker.name);
             WorkerView::describe(worker, ports, settings, config)
         })
         .collect();
-    let group_weights = lock(settings).group_weights();
+    let group_weights = settings.group_weights();
     for WorkerView { group, .. } in &mut views {
         let weight = group
             .name
@@ -53,7 +54,9 @@ pub(crate) fn describe_all(
     }
     rivals::mark(&mut views);
     // NIXL checks its peer in a handshake, and a sidecar does not choose its pairs.
-    if flags.disaggregated && flags.kv_connector != ConnectorName::Nixl && config.sidecar.is_none()
+    if flags.disaggregated
+        && flags.kv_connector != ConnectorName::Nixl
+        && !config.workers.chosen_by_gateway
     {
         trial::mark(&mut views);
     }

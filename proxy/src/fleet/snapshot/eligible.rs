@@ -87,14 +87,15 @@ impl EligibleSlots {
         };
         let old_standalone = previous.map(|old| &old.standalone);
         let standalone = SlotSet::of(serving().filter(serves_alone), old_standalone);
-        let groups = match serving().any(|view| view.group.is_one_of_several) {
-            true => split_by_group(
+        let groups = if serving().any(|view| view.group.is_one_of_several) {
+            split_by_group(
                 &prefill,
                 &standalone,
                 flags,
                 previous.map_or(&[], |old| &old.groups),
-            ),
-            false => Vec::new(),
+            )
+        } else {
+            Vec::new()
         };
         Self {
             groups,

@@ -1,20 +1,20 @@
 //! The immutable view of the fleet that shards read without a lock.
 
-mod contents;
+pub(crate) mod contents;
 mod describe;
 mod eligible;
 mod hash_ring;
 mod pending;
-mod publisher;
+pub(crate) mod publisher;
 pub(crate) mod slot;
 pub(crate) mod slots_by_hash;
 pub(crate) mod view;
 
 pub(crate) use self::{
     contents::Snapshot,
-    describe::describe_all,
     eligible::{EligibleSlots, GroupSlots},
     pending::PendingChanges,
+    publisher::{Snapshots, publish_snapshots, rebuild},
     slot::{Slot, SlotSet},
     slots_by_hash::SlotsByHash,
     view::{StaleMark, USUAL_HOLD, WorkerView},

@@ -6,6 +6,7 @@ use std::{
         AtomicBool,
         Ordering::{Acquire, Release},
     },
+    thread::{self, ThreadId},
     time::Duration,
 };
 
@@ -14,8 +15,9 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-#[derive(Default)]
 pub(crate) struct PendingChanges {
+    /// Only this thread builds snapshots.
+    control_thread: ThreadId,
     /// Whether `urgent` is ahead of `published`. Every request reads this, so it takes no lock.
     is_pending: AtomicBool,
     counts: watch::Sender<Counts>,
@@ -31,18 +33,35 @@ struct Counts {
 }
 
 impl PendingChanges {
+    /// The calling thread is taken to be the control thread.
+    pub fn new() -> Self {
+        Self {
+            control_thread: thread::current().id(),
+            is_pending: AtomicBool::new(false),
+            counts: watch::Sender::default(),
+        }
+    }
+
+    /// Call this after the change has been made. One from a shard is urgent, because the shard's next
+    /// attempt or answer depends on it.
+    pub fn note(&self) {
+        if thread::current().id() == self.control_thread {
+            self.note_change()
+        } else {
+            self.note_urgent_change()
+        }
+    }
+
     /// Whether an urgent change is waiting.
     pub fn is_pending(&self) -> bool {
         self.is_pending.load(Acquire)
     }
 
-    /// Call this after the change has been made.
-    pub fn note_change(&self) {
+    fn note_change(&self) {
         self.counts.send_modify(|counts| counts.made += 1);
     }
 
-    /// The same for a change that requests wait for.
-    pub fn note_urgent_change(&self) {
+    fn note_urgent_change(&self) {
         self.counts.send_modify(|counts| {
             counts.made += 1;
             (counts.urgent, counts.last_urgent_at) = (counts.made, Some(Instant::now()));
@@ -100,7 +119,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_change_made_during_a_rebuild_waits_for_the_next_but_holds_up_no_earlier_waiter() {
-        let (pending, limit) = (PendingChanges::default(), Duration::from_secs(3600));
+        let (pending, limit) = (PendingChanges::new(), Duration::from_secs(3600));
         pending.note_urgent_change();
         let mut earlier = pin!(pending.until_published(limit));
         assert_eq!(earlier.as_mut().now_or_never(), None);
@@ -118,7 +137,7 @@ mod tests {
 
     #[tokio::test]
     async fn only_an_urgent_change_ends_the_pause_between_rebuilds() {
-        let pending = PendingChanges::default();
+        let pending = PendingChanges::new();
         pending.note_change();
         assert!(!pending.is_pending());
         let mut next =

@@ -64,9 +64,10 @@ impl Slot {
     /// What an amount of load on this slot would be on a slot of full weight.
     #[inline]
     pub fn weigh(&self, load: u64) -> u64 {
-        match self.weight < 1.0 {
-            true => (load as f64 / f64::from(self.weight)) as u64,
-            false => load,
+        if self.weight < 1.0 {
+            (load as f64 / f64::from(self.weight)) as u64
+        } else {
+            load
         }
     }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{contents::Snapshot, slot::Slot};
-use crate::fleet::registry::Fleet;
+use crate::fleet::parts::Fleet;
 
 /// Every rank of every worker in one snapshot, whatever its health.
 pub(crate) struct SlotsByHash {

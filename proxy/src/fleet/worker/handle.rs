@@ -26,7 +26,7 @@ use crate::{
     config::VllmVersion,
     fleet::{
         health::{FailedPairs, HealthStatus},
-        load::{LegCounts, Load, LoadReport, Speed},
+        load::{LegCounts, Load, LoadReport, OutputPace, Speed},
         models::ModelChecks,
     },
     kernel::WorkerCounter,
@@ -60,6 +60,7 @@ pub(crate) struct Worker {
     pub failed_pairs: FailedPairs,
     pub model_checks: ModelChecks,
     pub speed: Speed,
+    pub pace: OutputPace,
     pub evacuation: Evacuation,
     /// Cancelled when the worker leaves the fleet.
     pub departed: CancellationToken,
@@ -102,6 +103,7 @@ impl Worker {
             probe_now: Notify::new(),
             model_checks: ModelChecks::default(),
             speed: Speed::default(),
+            pace: OutputPace::default(),
             evacuation: Evacuation::default(),
             departed: CancellationToken::new(),
             has_recent_failures: AtomicBool::new(false),

@@ -20,9 +20,9 @@ use crate::{
     body::Output,
     connector::{Delivery, NotifyMessage, Order},
     error::LegError,
-    fleet::{Cost, Slot},
+    fleet::{Cost, Slot, health::notify_ports},
     generation::leg::LegSender,
-    request::{Input, ShardContext},
+    request::{Input, Request, ShardContext},
     upstream::{Connection, Reuse, connect::spare_sockets},
 };
 
@@ -46,20 +46,29 @@ pub(crate) fn is_needed(transfer: &Transfer) -> bool {
     )
 }
 
-pub(crate) async fn free_blocks(mut transfer: Transfer, request: Rc<Input>) {
+pub(crate) fn start(request: &Request, transfer: Transfer, input: Rc<Input>) {
+    let shared = &request.context.shared;
+    let held = (request.share_permit(), shared.cleanups.token());
+    shared.work.spawn_local(async move {
+        free_blocks(transfer, input).await;
+        drop(held);
+    });
+}
+
+async fn free_blocks(mut transfer: Transfer, input: Rc<Input>) {
     close_legs(&mut transfer).await;
     transfer.note_release_ports();
     if let Some(deadline) = transfer.unclaimed_until() {
-        fetch_with_one_token(&mut transfer, &request, deadline).await;
+        fetch_with_one_token(&mut transfer, &input, deadline).await;
     }
     match transfer.delivery {
         Delivery::MoriioRead | Delivery::MoriioWrite => {
             // The waits that follow can be long, and do not need the prompt.
-            drop(request);
+            drop(input);
             join(transfer.settle_read(), free_prefill(&transfer)).await;
             free_decode(&transfer).await;
         }
-        Delivery::NixlPush | Delivery::Mooncake => prefill_again(&mut transfer, &request).await,
+        Delivery::NixlPush | Delivery::Mooncake => prefill_again(&mut transfer, &input).await,
         Delivery::AfterAnswer => {}
     }
 }
@@ -93,9 +102,9 @@ async fn close_legs(transfer: &mut Transfer) {
 
 /// Has a decode worker take prefill's blocks and generate one token. The leg carries the real
 /// prompt, because decode caches the KV under whatever prompt it is given.
-async fn fetch_with_one_token(transfer: &mut Transfer, request: &Input, deadline: Instant) {
+async fn fetch_with_one_token(transfer: &mut Transfer, input: &Input, deadline: Instant) {
     let context = transfer.context.clone();
-    for decode in decode_candidates(transfer, request) {
+    for decode in decode_candidates(transfer, input) {
         let Some(connection) = connect(&context, &decode, deadline).await else {
             continue;
         };
@@ -105,7 +114,7 @@ async fn fetch_with_one_token(transfer: &mut Transfer, request: &Input, deadline
         let load = decode.reserve(Cost::default());
         // The mark in a response's id stays as it was, because NIXL push pairs the legs by that id.
         transfer.pair.decode = decode;
-        let sender = LegSender::new(&context, request, None);
+        let sender = LegSender::for_cleanup(&context, input);
         transfer.send_decode(sender, connection, load, Output::OneToken);
         if timeout_at(deadline, transfer.decode.end()).await.is_err() {
             (transfer.decode, transfer.timed_out) = (Decode::Abandoned, true);
@@ -122,13 +131,13 @@ async fn connect(context: &ShardContext, slot: &Slot, deadline: Instant) -> Opti
 }
 
 /// The planned decode slot and then one other, unless prefill sends only to the one that it was told.
-fn decode_candidates(transfer: &Transfer, request: &Input) -> Vec<Slot> {
+fn decode_candidates(transfer: &Transfer, input: &Input) -> Vec<Slot> {
     let planned = &transfer.pair.decode;
     let is_bound =
         transfer.delivery == Delivery::MoriioWrite || planned.worker().spec.p2p_address.is_some();
     let snapshot = transfer.context.fleet.snapshot();
     let partners = snapshot
-        .eligible_for(request.model().as_deref())
+        .eligible_for(input.model().as_deref())
         .partners_of(&transfer.pair.prefill)
         .filter(|_| !is_bound);
     let other = partners.and_then(|partners| {
@@ -193,7 +202,9 @@ fn fail_write_after_hold(transfer: &Transfer) {
         sleep(context.config.deadlines.kv_hold).await;
         // A worker that has left has no blocks, and its ports may be another's by now.
         let (fleet, decode) = (&context.fleet, pair.decode.worker());
-        if fleet.can_notify(decode) || fleet.is_being_readmitted(decode) {
+        if notify_ports::can_notify(&fleet, decode)
+            || notify_ports::is_being_readmitted(&fleet, decode)
+        {
             notify::send(&context, &pair, NotifyMessage::WriteFailed).await;
         }
         drop(permit);
@@ -202,7 +213,7 @@ fn fail_write_after_hold(transfer: &Transfer) {
 
 /// NIXL push and Mooncake have no message for a decode leg whose prefill never ran. Decode frees
 /// those blocks once they are filled, so prefill is sent its leg again.
-async fn prefill_again(transfer: &mut Transfer, request: &Input) {
+async fn prefill_again(transfer: &mut Transfer, input: &Input) {
     let context = transfer.context.clone();
     let hold = context.config.deadlines.kv_hold;
     match (&transfer.prefill, &transfer.decode, transfer.delivery) {
@@ -218,7 +229,7 @@ async fn prefill_again(transfer: &mut Transfer, request: &Input) {
     if let Some(connection) = connect(&context, &prefill, Instant::now() + hold).await
         && transfer.is_prefill_alive().await
     {
-        let sender = LegSender::new(&context, request, None);
+        let sender = LegSender::for_cleanup(&context, input);
         transfer.send_prefill(sender, connection, prefill.reserve(Cost::default()));
         let _ = timeout(hold, transfer.prefill.end()).await;
     }

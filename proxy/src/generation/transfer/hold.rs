@@ -11,7 +11,9 @@ use tokio::{
 };
 
 use crate::{
+    error::{Deadline, Fault, LegError},
     fleet::{Slot, Worker},
+    generation::answer::Answer,
     observe::series,
     request::ShardContext,
 };
@@ -90,13 +92,36 @@ async fn is_responsive(context: &ShardContext, worker: &Arc<Worker>) -> bool {
 }
 
 /// A READ leg that has not shown in time that decode has begun on it.
+#[derive(Clone)]
 pub(super) struct UnconfirmedRead {
-    pub hold: Hold,
-    /// The leg sets this when it does show that.
-    pub is_confirmed: Rc<Cell<bool>>,
+    hold: Hold,
+    is_confirmed: Rc<Cell<bool>>,
 }
 
 impl UnconfirmedRead {
+    pub fn new(hold: Hold) -> Self {
+        Self {
+            hold,
+            is_confirmed: Rc::default(),
+        }
+    }
+
+    /// Awaits the sign that decode has begun. `silence` is the deadline to name if none comes.
+    pub async fn confirm(
+        self,
+        sign: impl Future<Output = Result<Answer, LegError>>,
+        silence: Deadline,
+    ) -> Result<Answer, LegError> {
+        let in_time = timeout_at(self.hold.usable_until(), sign).await;
+        let answer = in_time.map_err(|_| Fault::Late(silence))??;
+        // After a stall of ours, an answer that is waiting may be from a late READ.
+        if Instant::now() > self.hold.usable_until() {
+            return Err(Fault::Late(Deadline::KvHoldUnconfirmed).into());
+        }
+        self.is_confirmed.set(true);
+        Ok(answer)
+    }
+
     /// Call this once the leg has ended. Unless decode certainly let go of it within the hold, its cache
     /// is given up. With `was_closed_by_us`, decode must show that it is there to notice.
     pub async fn settle(
@@ -115,7 +140,10 @@ impl UnconfirmedRead {
         };
         let _ = timeout_at(self.hold.end(), noticed).await;
         if Instant::now() >= self.hold.end() {
-            context.fleet.abandon_cache(decode, series::LATE_READ);
+            context
+                .fleet
+                .settings
+                .abandon_cache(decode, series::LATE_READ);
         }
         self.is_confirmed.set(true);
     }

@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use crate::{
     connector::PrefillParams,
-    error::{Fault, LegError},
-    generation::answer::{Answer, Ending},
+    error::{Fault, LegError, Outcome},
+    generation::answer::Answer,
 };
 
 /// An open leg. Dropping it closes the connection, which aborts the request on the worker.
@@ -117,7 +117,14 @@ impl Decode {
         };
         let result = ready!(leg.as_mut().poll(cx));
         *self = match result.as_ref().map_err(|error| error.fault) {
-            Ok(answer) if answer.body().ending() == Ending::RequestError => Self::Refused,
+            Ok(answer)
+                if answer
+                    .body()
+                    .events()
+                    .is_some_and(|events| events.outcome == Some(Outcome::ClientError)) =>
+            {
+                Self::Refused
+            }
             Ok(answer) if answer.status().is_success() => Self::Loaded,
             Ok(_) | Err(Fault::Status(_) | Fault::ErrorEvent | Fault::BusyEvent) => Self::Refused,
             Err(Fault::Closed | Fault::Stale | Fault::Stopped) => Self::Lost,

@@ -3,13 +3,14 @@
 //! A [`Transfer`] records how far each leg has come. If the attempt fails or its client leaves,
 //! `cleanup.rs` reads from that which worker may still hold KV blocks.
 
-use std::{cell::Cell, future::pending, rc::Rc};
+use std::{future::pending, rc::Rc};
 
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
-    hold::{self, Hold, UnconfirmedRead},
+    blocks::leaves_prefill_untold,
+    hold::{self, UnconfirmedRead},
     leg_state::{Decode, Prefill, PrefillAnswer, PrefillEnd},
     notify,
 };
@@ -17,16 +18,19 @@ use crate::{
     body::{Api, Changes, Output},
     connector::{AttemptId, Delivery, Order, Pair, PrefillParams, WorkerMark},
     error::{Blame, Deadline, Fault, LegError},
-    fleet::{Cost, Now, Reservation, Slot},
+    fleet::{
+        Cost, Now, Reservation, Slot,
+        health::{restarts, trial_results},
+    },
     generation::{
-        answer::{self, Answer},
+        answer::Answer,
         failure::LegFailure,
         leg::{LegSender, TimeLimit},
     },
     observe::Awaiting,
     request::ShardContext,
     routing::planner::{PlannedLeg, TransferPlan},
-    stream::{Correction, HiddenAddresses, PromptCounts, chunk, events},
+    stream::{Correction, HiddenAddresses, PromptCounts, chunk},
     upstream::{Connection, EarlyConnection, Reuse},
 };
 
@@ -48,7 +52,7 @@ pub(crate) struct Transfer {
     /// Prefill's counts, for the answer's `usage`. It is set when the prefill leg is sent.
     correction: Option<Correction>,
     /// Set when a READ that must begin within the hold is sent.
-    read: Option<UnconfirmedRead>,
+    pub(super) read: Option<UnconfirmedRead>,
     /// The cache hits that prefill was expected to have when it was chosen.
     predicted_hits: u64,
     /// With [`TransferPlan::warms_decode`], the load of the request that follows the one-token leg.
@@ -158,16 +162,12 @@ impl Transfer {
                 let to_decode = self.connect(&self.pair.decode, reuse).await?;
                 self.send_prefill(sender, to_prefill, prefill_load);
                 self.send_decode(sender, to_decode, decode_load, Output::AsAsked);
-                let wait = context
-                    .config
-                    .sidecar
-                    .as_ref()
-                    .and_then(|flags| flags.prefill_wait);
+                let wait = context.config.deadlines.prefill;
                 let too_late = OptionFuture::from(wait.map(|wait| Box::pin(sleep(wait))));
                 let answer = tokio::select! {
                     biased;
                     answer = self.prefill.end() => answer,
-                    answer = self.decode.end() => return self.check_decode(answer, sender.request.api()),
+                    answer = self.decode.end() => return self.check_decode(answer, sender.input.api()),
                     Some(()) = too_late => Err(Fault::Late(Deadline::Prefill).into()),
                 };
                 if let Some(ended) = self.check_prefill(answer) {
@@ -228,30 +228,27 @@ impl Transfer {
         };
         let body =
             sender
-                .request
+                .input
                 .leg_body(Output::Prefill, self.id_for_body(&id), self.mark, changes);
         let (report_counts, correction) = Correction::channel();
         self.correction = Some(correction);
         let (predicted_hits, hidden) = (self.predicted_hits, HiddenAddresses::in_id(&id));
-        let api = sender.request.api().unwrap_or(Api::Completions);
-        // A sidecar learns only from the answer that a transfer is a READ.
-        let may_be_read = self.delivery == Delivery::MoriioRead
-            || (self.delivery == Delivery::AfterAnswer && context.config.sidecar.is_some());
+        let api = sender.input.api().unwrap_or(Api::Completions);
+        let may_be_read = connector.may_be_read(&pair.prefill);
+        let reading = sender.reading(load, None, hidden);
         let response = sender.send(to, &pair.prefill, true, id, body);
         let work_ahead = pair.prefill.load.work_left(Now::read());
         self.prefill = Prefill::Running(Box::pin(async move {
             let sent = Instant::now();
-            let (response, not_before) = match may_be_read {
-                true => {
-                    let answer = hold::await_answer(&context, &pair.prefill, response).await;
-                    (answer.0, Some(answer.1))
-                }
-                false => (response.await, None),
+            let (response, not_before) = if may_be_read {
+                let answer = hold::await_answer(&context, &pair.prefill, response).await;
+                (answer.0, Some(answer.1))
+            } else {
+                (response.await, None)
             };
             let mut response = response?;
             if !response.status().is_success() {
-                let refusal =
-                    Box::pin(answer::open(&context, response, load, None, hidden)).await?;
+                let refusal = Box::pin(reading.open(response)).await?;
                 return Ok(PrefillAnswer::Refused(Box::new(refusal)));
             }
             let body = response.body_mut().read_up_to(MAX_PREFILL_ANSWER).await?;
@@ -274,6 +271,8 @@ impl Transfer {
                     .metrics
                     .prefill_hits(predicted_hits, counts.cached, length);
             }
+            // Its load lasts until here.
+            drop(reading);
             let _ = report_counts.send(counts);
             Ok(params.map_or(PrefillAnswer::KeptNothing, |params| {
                 PrefillAnswer::Holding(params, not_before)
@@ -286,9 +285,10 @@ impl Transfer {
         let takes_plain_id = |slot: &Slot| {
             slot.view.capabilities.takes_plain_ids && slot.worker().spec.moriio.is_some()
         };
-        match takes_plain_id(&self.pair.prefill) && takes_plain_id(&self.pair.decode) {
-            true => AttemptId::split(id).1,
-            false => id,
+        if takes_plain_id(&self.pair.prefill) && takes_plain_id(&self.pair.decode) {
+            AttemptId::split(id).1
+        } else {
+            id
         }
     }
 
@@ -301,7 +301,7 @@ impl Transfer {
     ) -> Changes<'a> {
         let both = [&self.pair.prefill, &self.pair.decode].map(|slot| slot.view.capabilities);
         Changes {
-            is_tagged: sender.request.tag_for(to).is_some(),
+            is_tagged: sender.input.tag_for(to).is_some(),
             params,
             nests_params: !to.view.capabilities.generate_takes_params,
             refuses_truncation: both.iter().any(|worker| !worker.truncates_legs_alike),
@@ -324,17 +324,6 @@ impl Transfer {
             Ok(PrefillEnd::KeptNothing) => Some(Ok(None)),
             Ok(PrefillEnd::Refused(answer)) => Some(Ok(Some(*answer))),
             Err(error) => failed(error),
-        }
-    }
-
-    /// Call this once prefill may have answered. A sidecar learns only then that a transfer is a READ.
-    pub fn note_release_ports(&mut self) {
-        let (connector, params) = (self.context.connector(), self.prefill.params());
-        if let Some(ports) = params.and_then(|params| connector.release_ports_in(params)) {
-            self.pair.release_ports = Some(ports);
-            if self.delivery == Delivery::AfterAnswer {
-                self.delivery = Delivery::MoriioRead;
-            }
         }
     }
 
@@ -361,9 +350,9 @@ impl Transfer {
         load: Reservation,
         output: Output,
     ) {
-        let (context, pair, request) = (self.context.clone(), &self.pair, sender.request);
-        context.fleet.note_transfer(pair.prefill.worker());
-        context.fleet.note_transfer(pair.decode.worker());
+        let (context, pair, input) = (self.context.clone(), &self.pair, sender.input);
+        restarts::note_transfer(&context.fleet, pair.prefill.worker());
+        restarts::note_transfer(&context.fleet, pair.decode.worker());
         let connector = context.connector();
         let id = connector.request_id(pair);
         let params = connector.decode_params(pair, self.prefill.params());
@@ -376,35 +365,22 @@ impl Transfer {
             prompt_ids: prompt_ids.filter(|_| pair.decode.view.capabilities.takes_prompt_ids),
             ..self.changes(sender, &pair.decode, params.as_deref())
         };
-        let body = request.leg_body(output, self.id_for_body(&id), self.mark, changes);
-        let hidden = HiddenAddresses::in_id(&id);
+        let body = input.leg_body(output, self.id_for_body(&id), self.mark, changes);
+        let reading = sender.reading(load, input.event_format(), HiddenAddresses::in_id(&id));
         let response = sender.send(to, &pair.decode, true, id, body);
-        let format = request.event_format();
-        let streams = request.streams && output == Output::AsAsked;
+        let streams = input.streams && output == Output::AsAsked;
         // Such a stream shows at once that the engine has begun, so silence means that decode is stuck.
-        let silence = match streams && request.api() != Some(Api::Responses) {
-            true => Deadline::KvHold,
-            false => Deadline::KvHoldUnconfirmed,
+        let silence = if streams && input.api() != Some(Api::Responses) {
+            Deadline::KvHold
+        } else {
+            Deadline::KvHoldUnconfirmed
         };
-        let read = self
-            .timed_hold()
-            .map(|hold| (hold, Rc::<Cell<bool>>::default()));
-        self.read =
-            (read.clone()).map(|(hold, is_confirmed)| UnconfirmedRead { hold, is_confirmed });
+        self.read = self.timed_hold().map(UnconfirmedRead::new);
+        let read = self.read.clone();
         let leg = async move {
-            let open =
-                async { answer::open(&context, response.await?, load, format, hidden).await };
+            let open = async { reading.open(response.await?).await };
             let mut answer = match read {
-                Some((hold, is_confirmed)) => {
-                    let opened = timeout_at(hold.usable_until(), open).await;
-                    let answer = opened.map_err(|_| Fault::Late(silence))??;
-                    // After a stall of ours, an answer that is waiting may be from a late READ.
-                    if Instant::now() > hold.usable_until() {
-                        return Err(Fault::Late(Deadline::KvHoldUnconfirmed).into());
-                    }
-                    is_confirmed.set(true);
-                    answer
-                }
+                Some(read) => read.confirm(open, silence).await?,
                 None => open.await?,
             };
             answer.body_mut().wait_for_output().await?;
@@ -416,32 +392,6 @@ impl Transfer {
         };
     }
 
-    /// Prefill's hold, if decode must begin within it. See `hold.rs`.
-    fn timed_hold(&self) -> Option<Hold> {
-        self.hold()
-            .filter(|_| self.delivery.must_begin_within_hold(&self.pair.prefill))
-    }
-
-    /// The planner knows of this too, from a sidecar's second READ on.
-    pub fn would_end_decode(&self) -> bool {
-        let [prefill, decode] =
-            [&self.pair.prefill, &self.pair.decode].map(|slot| &slot.view.format);
-        self.delivery == Delivery::MoriioRead && !prefill.suits_read_by(decode)
-    }
-
-    pub fn is_too_late_to_read(&self) -> bool {
-        (self.timed_hold()).is_some_and(|hold| Instant::now() >= hold.usable_until())
-    }
-
-    /// Call this once the decode leg has ended without output.
-    pub async fn settle_read(&self) {
-        if let Some(read) = &self.read {
-            let was_closed_by_us = matches!(self.decode, Decode::Abandoned);
-            read.settle(&self.context, self.pair.decode.worker(), was_closed_by_us)
-                .await;
-        }
-    }
-
     /// Call this when the attempt has an answer. Returns what is needed to correct that.
     pub fn finish(&mut self) -> Option<Correction> {
         let (
@@ -451,8 +401,8 @@ impl Transfer {
             },
         ) = (&self.context, &self.pair);
         if matches!(self.decode, Decode::Loaded) {
-            context.fleet.note_good_transfer(prefill.worker());
-            context.fleet.note_good_transfer(decode.worker());
+            trial_results::note_good_transfer(&context.fleet, prefill.worker());
+            trial_results::note_good_transfer(&context.fleet, decode.worker());
         }
         Some(self.correction.take()?.checking(context, decode.worker()))
     }
@@ -463,7 +413,7 @@ impl Transfer {
         let _waiting = context
             .metrics
             .waiting
-            .enter_leg(decode, sender.request.awaiting());
+            .enter_leg(decode, sender.input.awaiting());
         let is_write = self.delivery == Delivery::MoriioWrite;
         let fail_decode_if_prefill_dies = async {
             if is_write {
@@ -480,7 +430,7 @@ impl Transfer {
         if answer.is_err() && self.is_too_late_to_read() {
             Box::pin(self.settle_read()).await;
         }
-        self.check_decode(answer, sender.request.api())
+        self.check_decode(answer, sender.input.api())
     }
 
     fn check_decode(&mut self, answer: Result<Answer, LegError>, api: Option<Api>) -> Attempt {
@@ -501,12 +451,12 @@ impl Transfer {
         failure
     }
 
-    /// The worker that the attempt is waiting for.
-    pub fn awaited(&self) -> &Slot {
-        match self.prefill {
-            Prefill::Unsent | Prefill::Running(_) => &self.pair.prefill,
-            _ => &self.pair.decode,
-        }
+    /// They are 0 until prefill has answered.
+    pub fn prompt_counts(&mut self) -> PromptCounts {
+        self.correction
+            .as_mut()
+            .map(Correction::known)
+            .unwrap_or_default()
     }
 
     /// Gives up at the request's deadline, and names the worker that was being waited for.
@@ -524,68 +474,4 @@ impl Transfer {
         }
         failure
     }
-
-    /// Whether no decode worker has seen prefill's blocks, and any partner could still take them.
-    pub fn is_fetchable(&self) -> bool {
-        let (connector, now) = (self.context.connector(), Instant::now());
-        let params = self.prefill.params();
-        self.unclaimed_until().is_some_and(|until| now < until)
-            && params.is_some_and(|params| connector.any_partner_can_fetch(&self.pair, params))
-    }
-
-    /// Whether prefill passes a health check now, and has not been down since the transfer began.
-    pub async fn is_prefill_alive(&self) -> bool {
-        let (context, worker) = (&self.context, self.pair.prefill.worker());
-        let checks = &context.config.health;
-        context.upstream.is_healthy(worker, checks).await && worker.last_outage() < Some(self.began)
-    }
-
-    /// If prefill holds blocks and no decode leg was sent, the last moment to send one.
-    pub fn unclaimed_until(&self) -> Option<Instant> {
-        let hold = self.hold().filter(|_| !self.has_sent_decode())?;
-        Some(hold.usable_until())
-    }
-
-    fn hold(&self) -> Option<Hold> {
-        let Prefill::Holding {
-            since, not_before, ..
-        } = self.prefill
-        else {
-            return None;
-        };
-        let is_read = self.delivery == Delivery::MoriioRead;
-        Some(Hold {
-            began: if is_read { not_before } else { since },
-            length: self.pair.prefill.view.hold,
-        })
-    }
-
-    pub fn prefilled_at(&self) -> Option<Instant> {
-        match self.prefill {
-            Prefill::Holding { since, .. } => Some(since),
-            _ => None,
-        }
-    }
-
-    pub fn has_sent_prefill(&self) -> bool {
-        !matches!(self.prefill, Prefill::Unsent)
-    }
-
-    pub fn may_have_prefilled(&self) -> bool {
-        !matches!(self.prefill, Prefill::Unsent | Prefill::Refused)
-    }
-
-    pub fn has_sent_decode(&self) -> bool {
-        !matches!(self.decode, Decode::Unsent)
-    }
-}
-
-/// vLLM releases prefill from the handlers of OpenAI's APIs, and its schemas are checked before those.
-fn leaves_prefill_untold(api: Option<Api>, refusal: &Answer) -> bool {
-    let is_of_schema = |message: Box<str>| {
-        let rest = message.trim_start_matches(|digit: char| digit.is_ascii_digit());
-        rest.starts_with(" validation error:") || rest.starts_with(" validation errors:")
-    };
-    let message = refusal.body().whole().and_then(events::error_message);
-    api == Some(Api::Generate) || message.is_some_and(is_of_schema)
 }

@@ -1,5 +1,6 @@
 //! Runs the two legs of an attempt, and frees the blocks that they leave behind.
 
+mod blocks;
 pub(crate) mod cleanup;
 mod hold;
 mod leg_state;

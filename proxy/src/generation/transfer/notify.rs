@@ -10,6 +10,7 @@ use tracing::{debug, warn};
 use crate::{
     connector::{NotifyMessage, Pair},
     error::LegError,
+    fleet::health::notify_ports,
     observe::series,
     request::ShardContext,
     upstream::{connect::spare_sockets, zmq},
@@ -24,12 +25,14 @@ pub(super) async fn send(context: &ShardContext, pair: &Pair, message: NotifyMes
     let (worker, action) = (message.recipient(pair).worker(), message.name());
     let (id, name) = (pair.id.of_request(), &worker.name);
     let give_up = Instant::now() + PATIENCE;
-    while context.fleet.is_being_readmitted(worker) && Instant::now() < give_up {
+    while notify_ports::is_being_readmitted(&context.fleet, worker) && Instant::now() < give_up {
         sleep(ADMISSION_CHECK).await;
     }
     // This is checked only now, since the ports may have passed to another worker during a wait.
     let destination = message.destination(pair);
-    let Some((host, ports)) = destination.filter(|_| context.fleet.can_notify(worker)) else {
+    let Some((host, ports)) =
+        destination.filter(|_| notify_ports::can_notify(&context.fleet, worker))
+    else {
         debug!("request {id}: {action} cannot be sent to {name}");
         return count_cleanup(action, "skipped", 1);
     };
@@ -39,7 +42,7 @@ pub(super) async fn send(context: &ShardContext, pair: &Pair, message: NotifyMes
     let sends = ports.map(async |port| {
         let send = async || {
             ensure!(
-                context.fleet.can_notify(worker),
+                notify_ports::can_notify(&context.fleet, worker),
                 "it may no longer have its ports"
             );
             zmq::send(host, port, &bytes).await

@@ -102,7 +102,7 @@ impl Exporter {
                 return;
             };
             let exporter = self.clone();
-            self.server.exchanges.work.spawn_local(async move {
+            self.server.shared.work.spawn_local(async move {
                 let service = service_fn(|request| exporter.respond(request));
                 let mut http = http1::Builder::new();
                 http.keep_alive(false).header_read_timeout(None);
@@ -171,7 +171,7 @@ impl Exporter {
                 self.server.config.clone(),
             )
         };
-        let tenants = tenant_series::render(&self.server.exchanges).await?;
+        let tenants = tenant_series::render(&self.server.shared).await?;
         Ok(text + &workers.await? + &tenants)
     }
 
@@ -179,13 +179,13 @@ impl Exporter {
         let (server, kernel) = (&self.server, self.kernel.borrow());
         gauge!(series::READY).set(u8::from(server.unready_reason().is_none()));
         router_series::record_fleet(&server.fleet.snapshot());
-        gauge!(series::DAEMONS).set(server.fleet.daemons());
-        for (group, weight) in server.fleet.group_weights() {
+        gauge!(series::DAEMONS).set(server.fleet.daemons.count());
+        for (group, weight) in server.fleet.settings.group_weights() {
             gauge!(series::GROUP_WEIGHT, "group" => group).set(weight);
         }
-        gauge!(series::CLEANUPS_PENDING).set(server.exchanges.cleanups.len() as f64);
-        gauge!(series::BUFFERED_BYTES).set(server.exchanges.uploads.budget.used() as f64);
-        gauge!(series::QUEUED).set(server.exchanges.admission.queued() as f64);
+        gauge!(series::CLEANUPS_PENDING).set(server.shared.cleanups.len() as f64);
+        gauge!(series::BUFFERED_BYTES).set(server.shared.scheduler.memory.used() as f64);
+        gauge!(series::QUEUED).set(server.shared.scheduler.queue.waiting_for_permits() as f64);
         self.utilization.borrow().record();
         counter!(series::LOG_DROPPED).absolute(log::dropped_lines());
         for awaiting in Awaiting::ALL {

@@ -12,13 +12,13 @@ use crate::{
 };
 
 /// Renders on a helper thread, because many tenants with many models take milliseconds.
-pub(super) async fn render(exchanges: &Arc<request::Shared>) -> Result<String, JoinError> {
-    let Some(directory) = &exchanges.tenants else {
+pub(super) async fn render(shared: &Arc<request::Shared>) -> Result<String, JoinError> {
+    let Some(directory) = &shared.scheduler.tenants else {
         return Ok(String::new());
     };
-    let (tenants, exchanges) = (directory.current().clone(), exchanges.clone());
+    let (tenants, shared) = (directory.current().clone(), shared.clone());
     spawn_blocking(move || {
-        let queues = exchanges.queue.as_ref().map(|queue| queue.by_tenant());
+        let queues = (shared.scheduler.max_backlog).map(|_| shared.scheduler.queue.by_tenant());
         series::render_once(|| {
             for tenant in tenants.all() {
                 let queued = queues

@@ -99,9 +99,10 @@ impl Utilization {
         }
         let prefill = Role::Prefill.name();
         let sampled = sums.iter().map(|(&(model, role), own)| {
-            let now = match role == prefill {
-                true => own.as_prefill(),
-                false => own.as_decode(sums.get(&(model, prefill)).map_or(0.0, |sums| sums.legs)),
+            let now = if role == prefill {
+                own.as_prefill()
+            } else {
+                own.as_decode(sums.get(&(model, prefill)).map_or(0.0, |sums| sums.legs))
             };
             let key = (model.clone(), role);
             let averaged = self

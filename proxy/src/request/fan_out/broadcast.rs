@@ -8,21 +8,16 @@ use serde_json::Value;
 
 use super::models::learn_models;
 use crate::{
-    connector::AttemptId,
     error::Error,
     fleet::WorkerView,
     generation::{Answer, AnswerBody, LegSender, MAX_FAN_OUT, TimeLimit},
-    request::{context::ShardContext, input::Effect},
+    request::{context::ShardContext, kind::Effect},
     respond,
     routing::planner::no_workers,
 };
 
 /// Answers with the first refusal or failure if there is one, so a success means that all succeeded.
-pub(crate) async fn send(
-    sender: LegSender<'_>,
-    effect: Effect,
-    id: AttemptId,
-) -> Result<Answer, Error> {
+pub(crate) async fn send(sender: LegSender<'_>, effect: Effect) -> Result<Answer, Error> {
     let context = sender.context;
     let snapshot = Arc::clone(&context.fleet.snapshot());
     let views = snapshot.views().iter();
@@ -31,7 +26,7 @@ pub(crate) async fn send(
         .cloned()
         .collect();
     let limit = TimeLimit::until_first_output(&context.config.deadlines, false);
-    let results = sender.send_to_each(&views, id, limit).await;
+    let results = sender.send_to_each(&views, limit).await;
     let completion = |result: &_| Completion::of(result, effect);
     match effect {
         Effect::Nothing => {}
@@ -90,5 +85,5 @@ async fn relearn_models(context: &ShardContext, views: &[Arc<WorkerView>]) {
     stream::iter(views)
         .for_each_concurrent(MAX_FAN_OUT, learn)
         .await;
-    fleet.until_published().await;
+    fleet.snapshots.until_published().await;
 }

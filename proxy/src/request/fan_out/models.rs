@@ -6,16 +6,17 @@ use std::{
 };
 
 use bytes::Bytes;
-use hyper::header::CONTENT_LENGTH;
+use hyper::{Response, header::CONTENT_LENGTH};
 use serde_json::{Value, json};
 
 use crate::{
     config::HealthChecks,
-    connector::AttemptId,
     error::Error,
     fleet::{Fleet, Models, Worker},
     generation::{Answer, LegSender, TimeLimit},
     routing::planner::no_workers,
+    scheduler::Tenant,
+    stream::Content,
     upstream::Upstream,
 };
 
@@ -34,7 +35,7 @@ pub(crate) async fn learn_models(
         fleet.learn(worker, |info| {
             info.max_model_len = max_model_len;
             // A sidecar leaves it to the gateway to match models.
-            if fleet.matches_models() {
+            if !fleet.config.workers.chosen_by_gateway {
                 (info.model, info.models, info.root) =
                     (models.names.first().cloned(), models, root);
             }
@@ -46,10 +47,7 @@ pub(crate) async fn learn_models(
 /// Answers `/v1/models` in a fleet whose workers have different lists. Returns `None` if they all
 /// have the same, so that any one of them can answer. The workers are asked although we know their
 /// lists, because they must check the client's key.
-pub(crate) async fn merge_lists(
-    sender: LegSender<'_>,
-    id: AttemptId,
-) -> Result<Option<Answer>, Error> {
+pub(crate) async fn merge_lists(sender: LegSender<'_>) -> Result<Option<Answer>, Error> {
     let snapshot = Arc::clone(&sender.context.fleet.snapshot());
     // Launchers poll this route to learn when requests can be served.
     if let Some(reason) = snapshot.unready_reason() {
@@ -71,7 +69,7 @@ pub(crate) async fn merge_lists(
     }
 
     let limit = TimeLimit::until_first_output(&sender.context.config.deadlines, false);
-    let answers = sender.send_to_each(&to_ask, id, limit).await;
+    let answers = sender.send_to_each(&to_ask, limit).await;
     let is_list = |answer: &&Answer| answer.status().is_success();
     let lists = answers.iter().flatten().filter(is_list);
     let lists: Vec<Value> = lists
@@ -97,4 +95,17 @@ pub(crate) async fn merge_lists(
         *answer.body_mut() = Bytes::from(merged.to_string()).into();
     }
     Ok(Some(answer))
+}
+
+/// Leaves only the tenant's models in a list.
+pub(super) fn hide_others(tenant: &Tenant, answer: &mut Response<Content>) {
+    if tenant.is_limited_to_some_models()
+        && let Content::Whole(json) = answer.body_mut()
+        && let Ok(mut list) = serde_json::from_slice::<Value>(json)
+        && let Some(Value::Array(models)) = list.get_mut("data")
+    {
+        models.retain(|model| tenant.may_use(model["id"].as_str()));
+        *json = list.to_string().into();
+        answer.headers_mut().remove(CONTENT_LENGTH);
+    }
 }

@@ -6,7 +6,6 @@ use hyper::{StatusCode, http::uri::PathAndQuery};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::{
-    connector::AttemptId,
     error::Error,
     fleet::WorkerView,
     generation::{LegSender, TimeLimit},
@@ -18,16 +17,15 @@ use crate::{
 pub(crate) async fn find_worker(
     sender: LegSender<'_>,
     candidates: Vec<Arc<WorkerView>>,
-    id: AttemptId,
     limit: TimeLimit,
 ) -> Result<Arc<WorkerView>, Error> {
-    let response = sender.request.stored_response().unwrap_or_default();
-    let response = utf8_percent_encode(response, NON_ALPHANUMERIC);
-    let target = PathAndQuery::try_from(format!("/v1/responses/{response}"))
-        .map_err(|_| Error::BadRequest("the response's id does not fit in a URL".into()))?;
-    let request = &sender.request.get_instead(target);
-    let sender = LegSender { request, ..sender };
-    let answers = sender.send_to_each(&candidates, id, limit).await;
+    let input = sender.input.get_instead(target_of(
+        sender.input.stored_response().unwrap_or_default(),
+    )?);
+    let answers = sender
+        .with_input(&input)
+        .send_to_each(&candidates, limit)
+        .await;
     let found = answers.iter().position(|answer| {
         let status = answer.as_ref().map(|answer| answer.status());
         status.is_ok_and(|status| status == StatusCode::OK)
@@ -40,4 +38,13 @@ pub(crate) async fn find_worker(
             view.cloned().ok_or_else(no_workers)
         }
     }
+}
+
+pub(crate) fn target_of(id: &str) -> Result<PathAndQuery, Error> {
+    let target = format!(
+        "/v1/responses/{}",
+        utf8_percent_encode(id, NON_ALPHANUMERIC)
+    );
+    PathAndQuery::try_from(target)
+        .map_err(|_| Error::BadRequest("the response's id does not fit in a URL".into()))
 }

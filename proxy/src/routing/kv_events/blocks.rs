@@ -27,7 +27,7 @@ type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState
 pub(super) type BlockChange = (u64, Option<HeldPrefix>);
 
 #[derive(Default)]
-pub(super) struct Blocks {
+pub(crate) struct Blocks {
     blocks: HashMap<BlockHash, Block>,
     /// By the prefix's hash.
     ties: HashMap<u64, Tie>,

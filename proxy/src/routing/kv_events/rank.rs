@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// What is known of one rank. Dropping it returns the slot to the estimate.
-pub(super) struct Rank<'a> {
+pub(crate) struct Rank<'a> {
     cache: &'a PrefixCache,
     router: &'a Router,
     /// What all ranks together have left of `--kv-events-bytes`.

@@ -9,7 +9,7 @@ use super::rank::Rank;
 use crate::{
     body::{api::Api, json_body::JsonBody},
     config::command_line::Config,
-    fleet::{registry::table::Fleet, snapshot::slot::Slot, worker::spec::WorkerSpec},
+    fleet::{health::verdicts, parts::Fleet, snapshot::slot::Slot, worker::spec::WorkerSpec},
     role::Role,
     routing::{
         placement::Placement, prefix_index::tag::Tag, request::PlacementRequest, router::Router,
@@ -33,9 +33,12 @@ impl Case {
         let fleet = Fleet::new(config.clone(), None);
         let mut spec = WorkerSpec::for_test("p:80", 1, 1, 0);
         spec.role = Role::Prefill;
-        fleet.register(spec, Duration::from_secs(60)).unwrap();
-        let worker = fleet.snapshot().views()[0].worker.clone();
-        fleet.probed(&worker, Ok(()));
+        fleet
+            .registry
+            .register(spec, Duration::from_secs(60))
+            .unwrap();
+        let worker = fleet.published().views()[0].worker.clone();
+        verdicts::probed(&fleet, &worker, Ok(()));
         worker.loads[0].cache.set_has_events(true);
         Self {
             fleet,
@@ -45,7 +48,7 @@ impl Case {
     }
 
     fn slot(&self) -> Slot {
-        Slot::new(&self.fleet.snapshot().views()[0], 0)
+        Slot::new(&self.fleet.published().views()[0], 0)
     }
 
     fn rank<'a>(&'a self, slot: &'a Slot) -> Rank<'a> {
@@ -53,7 +56,7 @@ impl Case {
     }
 
     fn place(&self, prompt: &str) -> Placement {
-        let snapshot = self.fleet.snapshot();
+        let snapshot = self.fleet.published();
         let set = &snapshot.eligible_for(None).serving;
         with_request(prompt, |request| self.router.place(set, request, &[])).unwrap()
     }

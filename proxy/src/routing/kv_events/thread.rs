@@ -30,9 +30,10 @@ struct Follower {
 
 pub(crate) fn start(server: Arc<Server>) -> Result<()> {
     let config = &server.config;
-    let roles: &[Role] = match config.workers.disaggregated {
-        true => &[Role::Prefill, Role::Decode],
-        false => &[Role::Regular],
+    let roles: &[Role] = if config.workers.disaggregated {
+        &[Role::Prefill, Role::Decode]
+    } else {
+        &[Role::Regular]
     };
     if !roles
         .iter()
@@ -93,7 +94,7 @@ impl Follower {
             if sources.iter().any(Option::is_some) {
                 info!("worker {} publishes KV events", worker.name);
                 self.server
-                    .exchanges
+                    .shared
                     .planner
                     .router
                     .note_events_from(worker.spec.role);
@@ -131,7 +132,7 @@ impl Follower {
     ) {
         let (cache, router) = (
             &worker.loads[rank].cache,
-            &self.server.exchanges.planner.router,
+            &self.server.shared.planner.router,
         );
         let mut pause = TICK;
         loop {

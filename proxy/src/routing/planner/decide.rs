@@ -187,7 +187,7 @@ impl Decision<'_> {
         })
     }
 
-    /// One worker with an odd template or length limit must not cost the others their hand-offs.
+    /// One worker with an odd template or length limit must not cost the others their transfers.
     fn other_pair(
         &self,
         first: Unsuited,
@@ -301,7 +301,7 @@ impl Decision<'_> {
         })
     }
 
-    /// Whether several choices can share one hand-off. If in doubt, decode computes the prompt.
+    /// Whether several choices can share one transfer. If in doubt, decode computes the prompt.
     fn gains_from_warming(&self, text: TextRequest<'_>) -> bool {
         let gains = |slot| text.gains_from_warming(slot, self.request.prompt.tokens);
         let can_hand_off = |prefill: &Slot| {
@@ -413,9 +413,10 @@ impl Decision<'_> {
             .filter(|view| view.worker.spec.role != Role::Prefill && view.health.passes_probes())
             .cloned()
             .collect();
-        match workers.is_empty() {
-            true => Err(no_workers()),
-            false => Ok(NextStep::FindStored(workers)),
+        if workers.is_empty() {
+            Err(no_workers())
+        } else {
+            Ok(NextStep::FindStored(workers))
         }
     }
 

@@ -21,13 +21,16 @@ pub(super) fn choose<'a>(
     let is_untried = |slot| history.is_untried(slot);
     let has_partner = |slot| history.has_untried_partner(slot, eligible);
     let has_weights = eligible.groups.iter().any(|group| group.weight > 0.0);
-    let able = eligible.groups.iter().filter(|group| match needs_pair {
-        true => group
-            .prefill
-            .slots
-            .iter()
-            .any(|slot| is_untried(slot) && has_partner(slot)),
-        false => group.standalone.slots.iter().any(is_untried),
+    let able = eligible.groups.iter().filter(|group| {
+        if needs_pair {
+            group
+                .prefill
+                .slots
+                .iter()
+                .any(|slot| is_untried(slot) && has_partner(slot))
+        } else {
+            group.standalone.slots.iter().any(is_untried)
+        }
     });
     if let Some(began_in) = history.group {
         return able.into_iter().find(|group| group.hash == began_in.hash);

@@ -2,13 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::*;
+use super::{
+    decide::Planner,
+    plan::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest},
+};
 use crate::{
     body::{api::Api, json_body::JsonBody, shape::DecodeOnlyReason},
     config::command_line::Config,
     connector::ids::WorkerMark,
     fleet::{
-        registry::table::Fleet,
+        health::verdicts,
+        parts::Fleet,
         snapshot::{slot::Slot, view::WorkerView},
         worker::{
             spec::{MoriioMode, WorkerSpec},
@@ -34,9 +38,10 @@ impl Case {
     /// `:starting`.
     fn new(flags: &str, workers: &str) -> Self {
         let flags = format!("--policy round_robin {flags}");
-        let config = Arc::new(match workers.starts_with('w') {
-            true => Config::for_plain_workers(&flags),
-            false => Config::for_test(&flags),
+        let config = Arc::new(if workers.starts_with('w') {
+            Config::for_plain_workers(&flags)
+        } else {
+            Config::for_test(&flags)
         });
         let case = Self {
             fleet: Fleet::new(config.clone(), None),
@@ -66,7 +71,10 @@ impl Case {
         {
             moriio.mode = MoriioMode::Write;
         }
-        self.fleet.register(spec, Duration::from_secs(60)).unwrap();
+        self.fleet
+            .registry
+            .register(spec, Duration::from_secs(60))
+            .unwrap();
         let worker = self.view(name).worker.clone();
         let version = if description.contains(":old") {
             "0.26.0"
@@ -78,12 +86,12 @@ impl Case {
         self.fleet
             .learn(&worker, |info| info.version = version.parse().ok());
         if !description.contains(":starting") {
-            self.fleet.probed(&worker, Ok(()));
+            verdicts::probed(&self.fleet, &worker, Ok(()));
         }
     }
 
     fn view(&self, name: &str) -> Arc<WorkerView> {
-        let snapshot = self.fleet.snapshot();
+        let snapshot = self.fleet.published();
         let mut views = snapshot.views().iter();
         views.find(|view| name_of(view) == name).unwrap().clone()
     }
@@ -106,7 +114,7 @@ impl Case {
         let placement = PlacementRequest::new(None, None, body.prompt(Api::Completions));
         let request = PlanRequest { need, placement };
         self.planner
-            .plan(&request, &self.fleet.snapshot(), &self.history)
+            .plan(&request, &self.fleet.published(), &self.history)
     }
 
     fn plan(&self, need: Need<'_>) -> String {
@@ -303,6 +311,7 @@ fn what_prefill_did_decides_the_next_plan() {
 
     for name in ["d1:80", "d3:80"] {
         case.fleet
+            .registry
             .set_admin_state(name, AdminState::Drained)
             .unwrap();
     }
@@ -316,6 +325,7 @@ fn what_prefill_did_decides_the_next_plan() {
 fn a_stored_response_is_served_only_by_the_worker_that_has_it() {
     let mut case = Case::new("", "p1 d1 d2 d3:old d4:starting").after_failures_of("d2");
     case.fleet
+        .registry
         .set_admin_state("d2:80", AdminState::Drained)
         .unwrap();
     let [on_d2, on_d3] = ["d2", "d3"].map(|name| case.id_stored_on(name));

@@ -11,7 +11,7 @@ use crate::{
 
 /// A slow pace for decode. It is used to guess whether an answer will be whole within the hold.
 const TOKENS_PER_SECOND: f64 = 10.0;
-/// With several choices, a shorter prompt costs decode less to compute than a hand-off would.
+/// With several choices, a shorter prompt costs decode less to compute than a transfer would.
 const WARM_FROM_TOKENS: u64 = 256;
 /// More ids would hold the shard up for too long, and could make prefill's answer too large.
 const PASS_IDS_BELOW_TOKENS: u64 = 1 << 20;
@@ -34,9 +34,10 @@ impl TransferRules<'_> {
         let both = [&placement.slot, &decode.placement.slot];
         let warms_decode = self.warms_decode(both[0], both[1], text);
         // Prefill's answer would otherwise lie unread for as long as the request runs.
-        let order = match warms_decode {
-            true => Order::Serial,
-            false => delivery.order(both[0], both[1], self.config.workers.write_order),
+        let order = if warms_decode {
+            Order::Serial
+        } else {
+            delivery.order(both[0], both[1], self.config.workers.write_order)
         };
         let sizes = self.config.routing.pass_prompt_ids_from..PASS_IDS_BELOW_TOKENS;
         let passes_ids = text.gains_from_ids
@@ -129,7 +130,7 @@ impl TransferRules<'_> {
 }
 
 impl TextRequest<'_> {
-    /// Whether several choices should share one hand-off to this slot.
+    /// Whether several choices should share one transfer to this slot.
     pub fn gains_from_warming(self, decode: &Slot, tokens: u64) -> bool {
         (WARM_FROM_TOKENS..=decode.load.cache.capacity()).contains(&tokens)
             && decode.view.capabilities.takes_rank(self.api)

@@ -54,9 +54,10 @@ impl<'a> Candidates<'a> {
         // Multiples of the golden ratio cover a circle more evenly than any others.
         const GOLDEN_RATIO: u32 = 0x9e37_79b9;
         let turn = self.set.turn.fetch_add(1, Relaxed);
-        self.starting_at(match self.is_weighted() {
-            true => self.index_at((turn as u32).wrapping_mul(GOLDEN_RATIO)),
-            false => turn.checked_rem(self.set.slots.len()).unwrap_or(0),
+        self.starting_at(if self.is_weighted() {
+            self.index_at((turn as u32).wrapping_mul(GOLDEN_RATIO))
+        } else {
+            turn.checked_rem(self.set.slots.len()).unwrap_or(0)
         })
     }
 

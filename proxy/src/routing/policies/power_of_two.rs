@@ -5,14 +5,13 @@ use super::candidates::Candidates;
 use crate::routing::placement::{Placement, Reason};
 
 pub(crate) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
-    let drawn = match candidates.is_weighted() {
-        true => [candidates.draw_by_weight(), candidates.draw_by_weight()],
-        false => {
-            let count = candidates.count();
-            let first = fastrand::choice(0..count)?;
-            let second = (first + fastrand::choice(1..count).unwrap_or(0)) % count;
-            [first, second].map(|index| candidates.nth(index))
-        }
+    let drawn = if candidates.is_weighted() {
+        [candidates.draw_by_weight(), candidates.draw_by_weight()]
+    } else {
+        let count = candidates.count();
+        let first = fastrand::choice(0..count)?;
+        let second = (first + fastrand::choice(1..count).unwrap_or(0)) % count;
+        [first, second].map(|index| candidates.nth(index))
     };
     let drawn = drawn.into_iter().flatten();
     Some(Placement::new(

@@ -4,9 +4,10 @@ use super::candidates::Candidates;
 use crate::routing::placement::{Placement, Reason};
 
 pub(crate) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
-    let slot = match candidates.is_weighted() {
-        true => candidates.draw_by_weight(),
-        false => candidates.nth(fastrand::choice(0..candidates.count())?),
+    let slot = if candidates.is_weighted() {
+        candidates.draw_by_weight()
+    } else {
+        candidates.nth(fastrand::choice(0..candidates.count())?)
     };
     Some(Placement::new(slot?, Reason::Random))
 }

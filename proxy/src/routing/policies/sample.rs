@@ -25,9 +25,10 @@ fn random_slots(candidates: Candidates<'_>) -> impl Iterator<Item = &Slot> {
 
 /// The slot whose turn it is, followed by all others or by a random sample of them.
 pub(super) fn in_turn(candidates: Candidates<'_>) -> impl Iterator<Item = &Slot> {
-    let (ordered, random) = match is_sampled(candidates) {
-        true => (1, SAMPLE - 1),
-        false => (usize::MAX, 0),
+    let (ordered, random) = if is_sampled(candidates) {
+        (1, SAMPLE - 1)
+    } else {
+        (usize::MAX, 0)
     };
     let first = candidates.in_turn().take(ordered);
     first.chain(random_slots(candidates).take(random))

@@ -9,11 +9,15 @@ use crate::{
     config::command_line::Config,
     fleet::{
         load::reservation::{Cost, Reservation},
-        registry::table::Fleet,
+        parts::Fleet,
         worker::{id::WorkerId, state::AdminState},
     },
     role::Role,
-    routing::*,
+    routing::{
+        placement::{Placement, Reason},
+        request::PlacementRequest,
+        router::Router,
+    },
     util::hash,
 };
 
@@ -59,7 +63,7 @@ impl Fixture {
         );
         self.router
             .place(
-                &self.fleet.snapshot().all_models.standalone,
+                &self.fleet.published().all_models.standalone,
                 &request,
                 avoid,
             )
@@ -108,7 +112,7 @@ fn every_policy_spreads_unrelated_requests_and_keeps_off_a_failed_worker_if_it_c
 
         let ids: Vec<_> = fixture
             .fleet
-            .snapshot()
+            .published()
             .views()
             .iter()
             .map(|view| view.worker.id)
@@ -148,6 +152,7 @@ fn a_hash_moves_only_the_keys_of_a_worker_that_leaves_and_overflows_when_one_key
         let before = homes();
         fixture
             .fleet
+            .registry
             .set_admin_state("10.0.0.1:8002", AdminState::Drained)
             .unwrap();
         assert!(
@@ -447,7 +452,7 @@ fn a_large_fleet_keeps_each_prompt_on_its_slot_even_after_a_flush() {
             assert_eq!(next.reason, Reason::CachedPrefix);
             assert_eq!(port(&next), port(&first));
         }
-        for view in fixture.fleet.snapshot().views() {
+        for view in fixture.fleet.published().views() {
             fixture.router.forget_prefixes(&view.worker);
         }
     }
@@ -477,7 +482,7 @@ fn a_sample_spreads_load_over_a_large_fleet_almost_evenly() {
         let _legs: Vec<_> = prompts
             .map(|prompt| occupy(&fixture.prompt(&prompt), 1000))
             .collect();
-        let snapshot = fixture.fleet.snapshot();
+        let snapshot = fixture.fleet.published();
         let slots = snapshot.all_models.standalone.slots.iter();
         let most = slots.map(|slot| slot.load.legs()).max().unwrap();
         assert!(most <= 12, "{policy}, {are_equal}: {most}");

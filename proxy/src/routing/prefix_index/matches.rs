@@ -113,9 +113,10 @@ impl<'a> Matches<'a> {
             return estimated;
         }
         let known = self.reported(reported);
-        match estimated.worth > known.worth {
-            true => estimated,
-            false => known,
+        if estimated.worth > known.worth {
+            estimated
+        } else {
+            known
         }
     }
 

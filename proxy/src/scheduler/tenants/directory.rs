@@ -13,8 +13,8 @@ use tokio::sync::Notify;
 
 use super::{
     account::{PeerRequests, TenantReport},
-    file::{self, Entry, KeyHash},
-    tenant::Tenant,
+    file::{self, Entry, KeyHash, TenantSettings},
+    tenant::{Standing, Tenant},
 };
 use crate::{config::Config, util::sha256};
 
@@ -24,7 +24,7 @@ const DEFAULT: &str = "default";
 pub(crate) struct Tenants {
     file: Option<PathBuf>,
     directory: ArcSwap<Directory>,
-    /// Notified when [`Self::take_changes`] has something.
+    /// Notified when [`Self::report`] has changes.
     pub changed: Arc<Notify>,
 }
 
@@ -66,23 +66,21 @@ impl Tenants {
         self.directory.load()
     }
 
-    pub fn take_changes(&self) -> Vec<TenantReport> {
+    pub fn report(&self, only_changes: bool) -> Vec<TenantReport> {
         self.current()
             .all()
-            .filter_map(Tenant::take_change)
-            .collect()
-    }
-
-    pub fn open_requests(&self) -> Vec<TenantReport> {
-        self.current()
-            .all()
-            .filter_map(Tenant::open_requests)
+            .filter_map(|tenant| tenant.report(only_changes))
             .collect()
     }
 
     /// Applies a peer's report, unless it is about a tenant that this daemon does not know.
-    pub fn hear(&self, report: TenantReport) -> Option<PeerRequests> {
-        Some(self.current().by_hash.get(&report.tenant)?.hear(report))
+    pub fn hear(&self, report: TenantReport, known: Option<i64>) -> Option<PeerRequests> {
+        Some(
+            self.current()
+                .by_hash
+                .get(&report.tenant)?
+                .hear(report, known),
+        )
     }
 }
 
@@ -95,11 +93,18 @@ impl Directory {
             }
             None => Vec::new(),
         };
-        let tenant = |name: &str, settings| {
+        let top = entries.iter().map(|entry| entry.settings.priority).max();
+        let weights: f64 = entries.iter().map(|entry| entry.settings.weight()).sum();
+        let tenant = |name: &str, settings: TenantSettings| {
+            let standing = Standing {
+                has_top_priority: Some(settings.priority) >= top,
+                share: (settings.weight() / weights).min(1.0),
+            };
             let previous = previous.and_then(|old| old.named(name));
             Arc::new(Tenant::new(
                 name,
                 settings,
+                standing,
                 previous.map(|old| &**old),
                 changed,
             ))

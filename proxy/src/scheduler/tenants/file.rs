@@ -148,9 +148,10 @@ fn hash_of(key: &str) -> Result<KeyHash, &'static str> {
             .then_some(hash)
             .ok_or("this is the hash of an empty key");
     }
-    match !key.is_empty() && key.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-        true => Ok(sha256(key.as_bytes())),
-        false => Err("a key is one or more printable ASCII characters"),
+    if !key.is_empty() && key.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        Ok(sha256(key.as_bytes()))
+    } else {
+        Err("a key is one or more printable ASCII characters")
     }
 }
 

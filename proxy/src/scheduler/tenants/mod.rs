@@ -7,7 +7,7 @@ mod tenant;
 mod token_counts;
 
 pub(crate) use self::{
-    account::{PeerRequests, TenantReport},
+    account::{PeerRequests, SpentTotals, TenantReport},
     directory::{Directory, Tenants},
     tenant::{OpenRequest, Tenant},
     token_counts::{CountedBy, Tokens},

@@ -1,11 +1,15 @@
 //! One tenant, and the checks of its requests against its limits.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    mem::{replace, take},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    account::{Account, PeerRequests, TenantReport},
+    account::{Account, PeerRequests, SpentTotals, TenantReport},
     file::TenantSettings,
     token_counts::{CountedBy, Tokens},
 };
@@ -14,6 +18,18 @@ use crate::{
     util::{hash, lock},
 };
 
+const MINUTE: f64 = 60.0;
+/// Whatever a worker or a peer reports, a tenant is never shut out for longer.
+const MAX_DEBT_MINUTES: f64 = 60.0;
+
+/// How a tenant stands among the others, for the limits that all share.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    pub has_top_priority: bool,
+    /// Its weight, as a part of all weights.
+    pub share: f64,
+}
+
 pub(crate) struct Tenant {
     pub name: Arc<str>,
     /// Names the tenant in hints.
@@ -21,6 +37,7 @@ pub(crate) struct Tenant {
     /// Tenants with the same scope find each other's prefixes and media in the workers' caches.
     pub cache_scope: String,
     pub settings: TenantSettings,
+    standing: Standing,
     account: Arc<Mutex<Account>>,
     /// Notified when there is something to tell the peers.
     changed: Arc<Notify>,
@@ -31,6 +48,7 @@ impl Tenant {
     pub(super) fn new(
         name: &str,
         settings: TenantSettings,
+        standing: Standing,
         previous: Option<&Self>,
         changed: &Arc<Notify>,
     ) -> Self {
@@ -43,6 +61,7 @@ impl Tenant {
                 |shared| format!("shared:{}", shared.get_ref()),
             ),
             settings,
+            standing,
             account: previous.map(|old| old.account.clone()).unwrap_or_default(),
             changed: changed.clone(),
         }
@@ -57,31 +76,45 @@ impl Tenant {
         models.is_none_or(|models| model.is_some_and(|model| models.contains(model)))
     }
 
+    /// How full this tenant may make a limit that all share, from 0 to 1. A quarter is kept for the highest
+    /// priority, and an eighth for those within their share. `part_used` is also given that share.
+    pub fn ceiling(&self, part_used: impl FnOnce(&mut Account, f64) -> f64) -> f64 {
+        let Standing {
+            has_top_priority,
+            share,
+        } = self.standing;
+        let is_within_share = part_used(&mut lock(&self.account), share) <= share;
+        let for_priority = if has_top_priority { 0.0 } else { 0.25 };
+        1.0 - for_priority - if is_within_share { 0.0 } else { 0.125 }
+    }
+
     /// Counts a request until the result is dropped, unless that would break a limit.
-    pub fn admit(self: &Arc<Self>) -> Result<OpenRequest, Error> {
-        let (settings, mut account) = (&self.settings, lock(&self.account));
+    pub fn admit(self: &Arc<Self>, needs_tokens: bool) -> Result<OpenRequest, Error> {
+        let mut account = lock(&self.account);
         let open = account.requests + account.peer_requests;
-        if (settings.max_concurrent_requests).is_some_and(|limit| open >= limit.get()) {
+        if (self.settings.max_concurrent_requests).is_some_and(|limit| open >= limit.get()) {
             return Err(Error::Overloaded(
                 "the tenant's max_concurrent_requests are open",
             ));
         }
-        if settings.max_tokens_per_minute.is_some()
-            && let Some(wait) = account.bucket.empty_for(Instant::now())
-        {
-            return Err(Error::OutOfTokens(wait));
+        if needs_tokens {
+            self.check_has_tokens(&mut account, Instant::now())?;
         }
         account.requests += 1;
-        self.note_change(&mut account, 0);
+        self.note_change(&mut account);
         Ok(OpenRequest {
             tenant: self.clone(),
             charged: 0,
+            used: 0,
         })
     }
 
+    pub fn update(&self, change: impl FnOnce(&mut Account)) {
+        change(&mut lock(&self.account));
+    }
+
     pub fn count_outcome(&self, outcome: Outcome) {
-        let mut account = lock(&self.account);
-        *account.outcomes.entry(outcome.label()).or_default() += 1;
+        self.update(|account| *account.outcomes.entry(outcome.label()).or_default() += 1);
     }
 
     pub fn account(&self) -> Account {
@@ -93,71 +126,211 @@ impl Tenant {
         settings.max_concurrent_requests.is_some() || settings.max_tokens_per_minute.is_some()
     }
 
-    fn spend(&self, account: &mut Account, tokens: i64) {
-        if let Some(rate) = self.settings.max_tokens_per_minute {
-            account.bucket.spend(tokens, rate, Instant::now());
-        }
+    /// Without a limit, nothing is ever owed.
+    fn per_minute(&self) -> f64 {
+        self.settings
+            .max_tokens_per_minute
+            .map_or(0.0, |limit| limit.get() as f64)
     }
 
-    fn note_change(&self, account: &mut Account, spent_tokens: i64) {
+    fn owed(&self, account: &mut Account, now: Instant) -> f64 {
+        let owed = account.bucket.used(self.per_minute() / MINUTE, now);
+        let excess = (owed - self.per_minute() * MAX_DEBT_MINUTES).max(0.0);
+        account.bucket.add(-excess);
+        owed - excess
+    }
+
+    fn check_has_tokens(&self, account: &mut Account, now: Instant) -> Result<(), Error> {
+        let minutes_empty = self.owed(account, now) / self.per_minute() - 1.0;
+        Duration::try_from_secs_f64(minutes_empty * MINUTE)
+            .map_or(Ok(()), |wait| Err(Error::OutOfTokens(wait)))
+    }
+
+    /// Returns how many were taken, which the limit on a debt can make fewer.
+    fn spend(&self, account: &mut Account, tokens: i64, now: Instant) -> i64 {
+        let room = self.per_minute() * MAX_DEBT_MINUTES - self.owed(account, now);
+        let taken = tokens.min(room as i64);
+        account.bucket.add(taken as f64);
+        taken
+    }
+
+    fn note_change(&self, account: &mut Account) {
         if self.has_limits() {
-            let earlier = account.unreported.unwrap_or(0);
-            account.unreported = Some(earlier.saturating_add(spent_tokens));
+            account.has_changed = true;
             self.changed.notify_one();
         }
     }
 
-    /// What has changed since the last call.
-    pub(super) fn take_change(&self) -> Option<TenantReport> {
-        let mut account = self.has_limits().then(|| lock(&self.account))?;
-        let spent_tokens = account.unreported.take()?;
-        Some(self.report(&account, spent_tokens))
-    }
-
-    pub(super) fn open_requests(&self) -> Option<TenantReport> {
-        let account = self.has_limits().then(|| lock(&self.account))?;
-        (account.requests > 0).then(|| self.report(&account, 0))
-    }
-
-    fn report(&self, account: &Account, spent_tokens: i64) -> TenantReport {
-        TenantReport {
+    /// With `only_changes`, `None` unless something has changed since the last such call. Otherwise `None`
+    /// if the tenant has nothing open and owes nothing.
+    pub(super) fn report(&self, only_changes: bool) -> Option<TenantReport> {
+        let account = &mut *self.has_limits().then(|| lock(&self.account))?;
+        let (spent, owed) = (account.spent, self.owed(account, Instant::now()) as u64);
+        let (is_due, earlier) = if only_changes {
+            (
+                take(&mut account.has_changed),
+                replace(&mut account.reported, spent),
+            )
+        } else {
+            (account.requests > 0 || owed > 0, spent)
+        };
+        let (spent_tokens, totals) = (
+            spent.wrapping_sub(earlier),
+            Some(SpentTotals { spent, owed }),
+        );
+        is_due.then_some(TenantReport {
             tenant: self.hash,
             requests: account.requests,
             spent_tokens,
-        }
+            totals,
+        })
     }
 
-    pub(super) fn hear(&self, report: TenantReport) -> PeerRequests {
-        self.spend(&mut lock(&self.account), report.spent_tokens);
+    /// `known` is the total in the last report from the same process.
+    pub(super) fn hear(&self, report: TenantReport, known: Option<i64>) -> PeerRequests {
+        let (mut account, now) = (lock(&self.account), Instant::now());
+        let more = match report.totals {
+            None => report.spent_tokens,
+            Some(SpentTotals { spent, owed }) => {
+                let owed = i64::try_from(owed).unwrap_or(i64::MAX);
+                match known {
+                    // What was spent long ago has been refilled since.
+                    Some(known) => spent.wrapping_sub(known).min(owed),
+                    None => report
+                        .spent_tokens
+                        .max(owed - self.owed(&mut account, now) as i64),
+                }
+            }
+        };
+        self.spend(&mut account, more, now);
+        drop(account);
         PeerRequests::new(&self.account, report.requests)
     }
 }
 
-/// A request that counts against its tenant's limits.
+/// A request that counts against its tenant's limits. In the end it is charged for what it has used.
 pub(crate) struct OpenRequest {
     tenant: Arc<Tenant>,
+    /// What it has really taken from the bucket, and so the most that it can give back.
     charged: i64,
+    used: u64,
 }
 
 impl OpenRequest {
-    /// Brings the request's charge against `max_tokens_per_minute` to this figure.
-    pub fn charge(&mut self, tokens: u64) {
-        let tokens = tokens.try_into().unwrap_or(i64::MAX);
-        let more = tokens - std::mem::replace(&mut self.charged, tokens);
-        let mut account = lock(&self.tenant.account);
-        self.tenant.spend(&mut account, more);
-        self.tenant.note_change(&mut account, more);
+    /// Charges an estimate. Other requests may have emptied the bucket during this one's upload.
+    pub fn reserve(&mut self, tokens: u64) -> Result<(), Error> {
+        let tenant = self.tenant.clone();
+        let mut account = lock(&tenant.account);
+        tenant.check_has_tokens(&mut account, Instant::now())?;
+        self.charge(&mut account, tokens);
+        Ok(())
     }
 
-    pub fn count_tokens(&self, model: &str, source: CountedBy, tokens: Tokens) {
-        lock(&self.tenant.account).tokens.add(model, source, tokens);
+    pub fn count(&mut self, model: &str, counted_by: CountedBy, tokens: Tokens) {
+        let tenant = self.tenant.clone();
+        let mut account = lock(&tenant.account);
+        account.tokens.add(model, counted_by, tokens);
+        self.used = self.used.saturating_add(tokens.total());
+        self.charge(&mut account, self.used.max(self.charged as u64));
+    }
+
+    fn charge(&mut self, account: &mut Account, total: u64) {
+        let more = i64::try_from(total).unwrap_or(i64::MAX) - self.charged;
+        let taken = self.tenant.spend(account, more, Instant::now());
+        self.charged += taken;
+        account.spent = account.spent.wrapping_add(taken);
+        self.tenant.note_change(account);
     }
 }
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        let mut account = lock(&self.tenant.account);
+        let tenant = self.tenant.clone();
+        let mut account = lock(&tenant.account);
         account.requests -= 1;
-        self.tenant.note_change(&mut account, 0);
+        self.charge(&mut account, self.used);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn limited_to(per_minute: u64, previous: Option<&Tenant>) -> Arc<Tenant> {
+        let settings = toml::from_str(&format!("max_tokens_per_minute = {per_minute}")).unwrap();
+        let standing = Standing {
+            has_top_priority: true,
+            share: 1.0,
+        };
+        Tenant::new("a", settings, standing, previous, &Arc::default()).into()
+    }
+
+    #[test]
+    fn the_bucket_holds_a_minute_and_an_overdraft_is_paid_off_at_its_rate() {
+        let (tenant, account, start) = (
+            limited_to(600, None),
+            &mut Account::default(),
+            Instant::now(),
+        );
+        let after = |seconds| start + Duration::from_secs(seconds);
+        let wait = |account: &mut _, seconds| match tenant.check_has_tokens(account, after(seconds))
+        {
+            Err(Error::OutOfTokens(wait)) => Some(wait.as_secs_f64().round()),
+            _ => None,
+        };
+        tenant.spend(account, 599, start);
+        assert_eq!(wait(account, 0), None);
+        tenant.spend(account, 301, start);
+        assert_eq!(
+            [10, 31].map(|seconds| wait(account, seconds)),
+            [Some(20.0), None]
+        );
+
+        // Neither idle time nor a refund fills it beyond a minute's worth.
+        tenant.spend(account, -5000, after(1000));
+        tenant.spend(account, 610, after(1000));
+        assert_eq!(wait(account, 1000), Some(1.0));
+        tenant.spend(account, i64::MAX, after(1000));
+        assert_eq!(wait(account, 5000), None);
+    }
+
+    #[test]
+    fn a_refund_is_no_more_than_its_charge_and_a_debt_is_kept_in_tokens() {
+        let tenant = limited_to(1, None);
+        let [mut served, mut refused] = [(); 2].map(|()| tenant.admit(true).unwrap());
+        served.count(
+            "m",
+            CountedBy::Worker,
+            Tokens {
+                prompt: 50,
+                ..Tokens::default()
+            },
+        );
+        tenant.update(|account| refused.charge(account, 1 << 40));
+        drop(refused);
+        assert!(tenant.admit(true).is_err());
+        assert!(limited_to(100, Some(&tenant)).admit(true).is_ok());
+    }
+
+    #[test]
+    fn a_later_report_mends_those_that_were_lost() {
+        let (sender, receiver) = (limited_to(100, None), limited_to(100, None));
+        let spend = |prompt| {
+            sender.admit(true).unwrap().count(
+                "m",
+                CountedBy::Worker,
+                Tokens {
+                    prompt,
+                    ..Tokens::default()
+                },
+            )
+        };
+        spend(10);
+        drop(receiver.hear(sender.report(true).unwrap(), None));
+        spend(1000);
+        let _lost = sender.report(true);
+        assert!(receiver.admit(true).is_ok());
+        drop(receiver.hear(sender.report(false).unwrap(), Some(10)));
+        assert!(receiver.admit(true).is_err());
     }
 }

@@ -19,6 +19,14 @@ impl Tokens {
         self.prompt.saturating_add(self.output)
     }
 
+    pub fn plus(self, more: Self) -> Self {
+        Self {
+            prompt: self.prompt.saturating_add(more.prompt),
+            cached: self.cached.saturating_add(more.cached),
+            output: self.output.saturating_add(more.output),
+        }
+    }
+
     pub fn by_kind(self) -> [(&'static str, u64); 3] {
         [
             ("prompt", self.prompt),
@@ -44,9 +52,7 @@ impl TokenCounts {
         let has_room = self.0.len() < MAX_MODELS || self.0.contains_key(model);
         let name = if has_room { model } else { OTHER };
         let sum = &mut self.0.entry(name.to_owned()).or_default()[source as usize];
-        sum.prompt = sum.prompt.saturating_add(more.prompt);
-        sum.cached = sum.cached.saturating_add(more.cached);
-        sum.output = sum.output.saturating_add(more.output);
+        *sum = sum.plus(more);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, CountedBy, Tokens)> {

@@ -6,7 +6,12 @@ use serde_json::json;
 use tracing::info;
 
 use super::worker_api::{as_json, find, not_found};
-use crate::{cluster::DrainEnd, fleet::AdminState, respond, server::state::Server};
+use crate::{
+    cluster::DrainEnd,
+    fleet::{AdminState, may_stop},
+    respond,
+    server::state::Server,
+};
 
 /// Without `until` or `move` in the query, only this daemon drains the worker. Asking again changes nothing,
 /// so a script can repeat the request until `may_stop` is true.
@@ -23,14 +28,23 @@ pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> 
     };
     let has_changed = match (until.as_ref().map(|(_, value)| &**value), moves) {
         (_, Err(problem)) => Err(problem),
-        (None, Ok(false)) => match fleet.set_admin_state(&worker.name, AdminState::Drained) {
+        (None, Ok(false)) => match fleet
+            .registry
+            .set_admin_state(&worker.name, AdminState::Drained)
+        {
             Ok(_) => Ok(false),
             Err(_) => return not_found(url),
         },
         (None | Some("restart"), Ok(moves)) => {
-            fleet.drain_everywhere(worker, DrainEnd::Restart, moves)
+            fleet
+                .settings
+                .drain_everywhere(worker, DrainEnd::Restart, moves)
         }
-        (Some("undrain"), Ok(moves)) => fleet.drain_everywhere(worker, DrainEnd::Undrain, moves),
+        (Some("undrain"), Ok(moves)) => {
+            fleet
+                .settings
+                .drain_everywhere(worker, DrainEnd::Undrain, moves)
+        }
         (Some(_), _) => Err("until must be restart or undrain"),
     };
     match has_changed {
@@ -48,7 +62,7 @@ pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> 
     }
     let body = json!({
         "success": true, "message": format!("Worker {url} drained"),
-        "load": worker.requests(), "may_stop": fleet.may_stop(worker),
+        "load": worker.requests(), "may_stop": may_stop(&fleet, worker),
         "resumes_streams": server.config.retries.resume_streams,
     });
     respond::json(StatusCode::OK, &body)
@@ -60,9 +74,10 @@ pub(super) fn undrain(server: &Server, url: &str) -> Response<Bytes> {
         let worker = view.worker.name.clone();
         server
             .fleet
+            .registry
             .set_admin_state(&worker, AdminState::Active)
             .ok()?;
-        server.fleet.undrain_everywhere(&worker).ok()
+        server.fleet.settings.undrain_everywhere(&worker).ok()
     });
     match undrained {
         Some(_) => as_json(Ok(format!("Worker {url} undrained")), ""),

@@ -20,7 +20,10 @@ pub(super) struct NewWeights {
 
 /// Each group that has a worker or a weight, with the number of its workers that serve.
 pub(super) fn list(server: &Server) -> Value {
-    let (snapshot, weights) = (server.fleet.snapshot(), server.fleet.group_weights());
+    let (snapshot, weights) = (
+        server.fleet.snapshot(),
+        server.fleet.settings.group_weights(),
+    );
     let mut groups: BTreeMap<&str, Vec<Role>> =
         weights.keys().map(|name| (&**name, Vec::new())).collect();
     for view in snapshot.views() {
@@ -58,15 +61,16 @@ pub(super) fn weigh(server: &Server, NewWeights { weights }: NewWeights) -> Resu
         .cloned()
         .collect();
     let described = format!("{weights:?}");
-    let has_changed = server.fleet.change_setting(Setting::GroupWeights(weights));
+    let has_changed = server.fleet.settings.change(Setting::GroupWeights(weights));
     if has_changed.map_err(|problem| format!("The weights cannot be set: {problem}"))? {
         info!("the groups' weights are now {described}");
     }
-    Ok(match empty.is_empty() {
-        true => "The weights are set".to_owned(),
-        false => format!(
+    Ok(if empty.is_empty() {
+        "The weights are set".to_owned()
+    } else {
+        format!(
             "The weights are set, but no worker is in {} yet",
             empty.join(" or ")
-        ),
+        )
     })
 }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     cluster::Setting,
     config::{MAX_PARALLEL_SIZE, NamedWorker},
-    fleet::{AdminState, EditRefusal, WorkerSpec, WorkerView},
+    fleet::{AdminState, EditRefusal, WorkerSpec, WorkerView, registry::membership},
     respond,
     role::Role,
     server::{routes::AdminRoute, state::Server},
@@ -107,7 +107,13 @@ pub(crate) async fn apply(
             )
         }
     };
-    if answer.status().is_success() && !server.fleet.is_published_within(PUBLISH_TIMEOUT).await {
+    if answer.status().is_success()
+        && !server
+            .fleet
+            .snapshots
+            .is_published_within(PUBLISH_TIMEOUT)
+            .await
+    {
         let error = "The change was made, but routing does not reflect it yet";
         return respond::json(
             StatusCode::SERVICE_UNAVAILABLE,
@@ -172,15 +178,17 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
     .settings_for(&spec.endpoint.to_string());
     let settings =
         settings.map_err(|problem| format!("Worker {url} cannot be added: {problem}"))?;
-    let worker = server
-        .fleet
-        .add(spec, settings)
-        .map_err(|refusal| match refusal {
+    let worker =
+        membership::add_worker(&server.fleet, spec, settings).map_err(|refusal| match refusal {
             EditRefusal::Exists => format!("Worker {url} already exists"),
             refusal => format!("Worker {url} cannot be added: {refusal}"),
         })?;
     let admitted = async {
-        server.fleet.is_published_within(PUBLISH_TIMEOUT).await;
+        server
+            .fleet
+            .snapshots
+            .is_published_within(PUBLISH_TIMEOUT)
+            .await;
         while server
             .fleet
             .snapshot()
@@ -198,6 +206,7 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
 fn remove(server: &Server, url: &str) -> Result<(), String> {
     match server
         .fleet
+        .registry
         .set_admin_state(&name_of(url)?, AdminState::Leaving)
     {
         Ok(()) | Err(EditRefusal::Unknown) => Ok(()),
@@ -212,7 +221,7 @@ fn change(server: &Server, view: &WorkerView, body: &[u8]) -> Result<String, Str
         return Err(refuse("its pod's label names its group"));
     }
     for setting in change.settings_for(&worker.name).map_err(refuse)? {
-        server.fleet.change_setting(setting).map_err(refuse)?;
+        server.fleet.settings.change(setting).map_err(refuse)?;
     }
     Ok(format!("Worker {} changed", worker.name))
 }

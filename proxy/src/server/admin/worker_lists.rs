@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::{groups, worker_api};
 use crate::{
-    fleet::{AdminState, Fleet, Snapshot, WorkerView},
+    fleet::{AdminState, Fleet, Snapshot, WorkerView, registry::drains},
     respond,
     role::Role,
     server::{routes::Listing, state::Server},
@@ -123,7 +123,7 @@ fn entry(fleet: &Fleet, snapshot: &Snapshot, view: &WorkerView, url: &str, load:
         entry["weight"] = groups::number(view.weight).into();
     }
     if view.admin_state != AdminState::Active {
-        entry["may_stop"] = fleet.may_stop(&view.worker).into();
+        entry["may_stop"] = drains::may_stop(fleet, &view.worker).into();
     }
     if spec.role == Role::Prefill {
         entry["bootstrap_port"] = spec.bootstrap_port.into();

@@ -116,7 +116,7 @@ impl Activity {
         is_flushed
     }
 
-    /// Drops the body, which settles its exchange.
+    /// Drops the body, which settles its request.
     pub fn response_ended(&self) {
         self.phase.set(Phase::Flushing);
         self.body.take();
@@ -140,7 +140,7 @@ impl Activity {
     }
 
     /// Returns `None` if the client keeps the work waiting too long. While a request is being served,
-    /// its exchange has the deadlines.
+    /// it has deadlines of its own.
     pub async fn unless_late<T>(
         &self,
         server: &Server,

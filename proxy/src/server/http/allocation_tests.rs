@@ -20,10 +20,10 @@ use tokio::{
 use super::connection::serve;
 use crate::{
     config::command_line::Config,
-    fleet::registry::table::Fleet,
+    fleet::parts::Fleet,
     observe::shard::SharedMetrics,
     role::Role,
-    server::{credentials::Credentials, shard::Shard, state::Server},
+    server::{credentials::Credentials, dispatch::RouterRoutes, shard::Shard, state::Server},
     util::runtime,
 };
 
@@ -47,7 +47,14 @@ fn shard(step_ms: u32) -> (Rc<Shard>, [Sim; 2]) {
         sim
     });
     let credentials = Credentials::read(&config).unwrap();
-    let server = Server::new(config, fleet, credentials, None, None, None);
+    let server = Server::new(
+        config,
+        fleet,
+        credentials,
+        None,
+        None,
+        Arc::new(RouterRoutes),
+    );
     (
         Shard::new(Arc::new(server), SharedMetrics::default(), None),
         workers,

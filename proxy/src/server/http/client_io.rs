@@ -67,9 +67,10 @@ impl<T: AsyncRead + Unpin> AsyncRead for ClientIo<T> {
             this.request_bytes = 0;
         }
         let length = this.request_bytes.max(this.activity.announced_length());
-        let limit = match length < SMALL_READS_UP_TO {
-            true => SMALL_READ,
-            false => u64::MAX,
+        let limit = if length < SMALL_READS_UP_TO {
+            SMALL_READ
+        } else {
+            u64::MAX
         };
         let before = buffer.filled().len();
         if this.unread.is_empty() {

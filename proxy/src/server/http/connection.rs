@@ -1,7 +1,7 @@
 //! Serves a client's connection.
 //!
 //! This is where a request enters the proxy. [`accept`] gives each connection a task, and [`serve`]
-//! runs HTTP on it. Each request then goes to [`handle`].
+//! runs HTTP on it. Each request then goes to `dispatch.rs`.
 
 use std::{
     cell::Cell, convert::Infallible, future::poll_fn, pin::Pin, rc::Rc, task::Poll, time::Duration,
@@ -21,18 +21,18 @@ use tokio::{
     task::spawn_local,
     time::timeout,
 };
-use tokio_util::{either::Either, sync::CancellationToken};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     client_io::ClientIo,
     detached::{ChunkWriter, Detachable},
     ends::Ends,
-    http2,
+    http2, tls,
 };
 use crate::{
     listen,
     server::{
-        dispatch::{MAX_HEAD, handle},
+        dispatch::MAX_HEAD,
         shard::{OpenConnection, Shard},
     },
     util::LazyTimer,
@@ -83,14 +83,7 @@ pub(super) async fn serve(
     ends: Ends,
 ) -> Option<impl AsyncRead + Unpin + use<>> {
     let server = &shard.server;
-    let tls = server.credentials.for_clients.load().tls.clone();
-    let io = match tls {
-        None => Either::Left(stream),
-        Some(tls) => {
-            let handshake = timeout(server.config.deadlines.client, tls.accept(stream));
-            Either::Right(Box::new(Box::pin(handshake).await.ok()?.ok()?))
-        }
-    };
+    let io = tls::accept(server, stream).await?;
     let (mut client, mut timer) = (ClientIo::new(io), LazyTimer::default());
     loop {
         // Boxed, so that a detached stream does not keep the room for hyper.
@@ -107,9 +100,10 @@ pub(super) async fn serve(
         let (activity, mut writer) = (client.activity.clone(), ChunkWriter::default());
         let rest = async {
             poll_fn(|cx| writer.poll_send(&mut client, cx)).await?;
-            match is_last {
-                true => client.shutdown().await,
-                false => Ok(()),
+            if is_last {
+                client.shutdown().await
+            } else {
+                Ok(())
             }
         };
         activity.unless_late(server, &mut timer, rest).await?.ok()?;
@@ -130,13 +124,15 @@ async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
     let detachable = &Cell::new(None);
     let service = service_fn(|request: Request<Incoming>| {
         let announced = request.body().size_hint().lower();
-        activity.request_began(server.exchanges.work.token(), announced);
+        activity.request_began(server.shared.work.token(), announced);
         let allowed = Detachable::for_request(&request);
-        // Boxed, so that an idle connection does not keep the room for it.
-        Box::pin(handle(shard, ends, request).map(move |response| {
-            detachable.set(allowed.and_then(|allowed| allowed.with_response(&response)));
-            Ok::<_, Infallible>(response.map(|body| activity.response_began(body)))
-        }))
+        server
+            .routes
+            .handle(shard, ends, request)
+            .map(move |response| {
+                detachable.set(allowed.and_then(|allowed| allowed.with_response(&response)));
+                Ok::<_, Infallible>(response.map(|body| activity.response_began(body)))
+            })
     });
     let mut http = http1::Builder::new()
         .max_header_size(MAX_HEAD)

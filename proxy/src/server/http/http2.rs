@@ -1,15 +1,16 @@
 //! Serves a client that speaks HTTP/2.
 //!
 //! hyper runs each stream as a task, and drops it when the client resets the stream. So a cancelled
-//! stream settles its exchange just as a closed connection does.
+//! stream settles its request just as a closed connection does.
 
 use std::{
     cell::Cell,
     convert::Infallible,
     future::poll_fn,
+    mem::take,
     pin::{Pin, pin},
     rc::Rc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -31,10 +32,7 @@ use tokio::{
 use super::{activity::KEEP_ALIVE, ends::Ends};
 use crate::{
     request::ClientBody,
-    server::{
-        dispatch::{MAX_HEAD, handle},
-        shard::Shard,
-    },
+    server::{dispatch::MAX_HEAD, shard::Shard},
     util::LazyTimer,
 };
 
@@ -45,6 +43,8 @@ const MAX_STREAMS: u32 = 256;
 const MAX_UNSEEN_RESETS: usize = MAX_STREAMS as usize;
 /// How much of one response waits here for a slow client.
 const MAX_UNSENT: usize = 64 << 10;
+/// hyper asks for more only once the client has taken all of the last piece, and only that shows progress.
+const MAX_PIECE: usize = 4 << 10;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
@@ -59,12 +59,15 @@ pub(super) async fn serve(shard: &Rc<Shard>, ends: Ends, io: impl AsyncRead + As
     let (last_busy, work) = (Cell::new(None), Cell::new(None));
     let service = service_fn(|request: Request<Incoming>| {
         last_busy.set(Some(Instant::now()));
-        work.set(Some(server.exchanges.work.token()));
+        work.set(Some(server.shared.work.token()));
         let (shard, has_body) = (shard.clone(), request.method() != Method::HEAD);
         async move {
-            let response = handle(&shard, ends, request).await;
+            let response = shard.server.routes.handle(&shard, ends, request).await;
             BLOCKED_SINCE.with(|since| since.set(Some(Instant::now())));
-            Ok::<_, Infallible>(response.map(|body| StreamBody(has_body.then_some(body))))
+            Ok::<_, Infallible>(response.map(|body| StreamBody {
+                body: has_body.then_some(body),
+                unsent: Bytes::new(),
+            }))
         }
     });
     let open_streams = Rc::new(Cell::new(0));
@@ -140,30 +143,43 @@ impl<F: Future<Output = ()> + 'static> Executor<F> for StreamTasks {
     }
 }
 
-/// It is `None` for a HEAD request, whose body hyper leaves out only in HTTP/1.
-struct StreamBody(Option<ClientBody>);
+struct StreamBody {
+    /// It is `None` for a HEAD request, whose body hyper leaves out only in HTTP/1.
+    body: Option<ClientBody>,
+    unsent: Bytes,
+}
 
 impl Body for StreamBody {
     type Data = Bytes;
     type Error = <ClientBody as Body>::Error;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        let frame = match &mut self.0 {
-            Some(body) => Pin::new(body).poll_frame(cx),
-            None => Poll::Ready(None),
+        let Self { body, unsent } = self.get_mut();
+        BLOCKED_SINCE.with(|since| since.set(None));
+        if let Some(body) = body.as_mut().filter(|_| unsent.is_empty())
+            && let Some(frame) = ready!(Pin::new(body).poll_frame(cx))
+        {
+            *unsent = frame?.into_data().unwrap_or_default();
+        }
+        BLOCKED_SINCE.with(|since| since.set(Some(Instant::now())));
+        // Even an empty slice would keep the read buffer.
+        let piece = if unsent.len() > MAX_PIECE {
+            unsent.split_to(MAX_PIECE)
+        } else {
+            take(unsent)
         };
-        BLOCKED_SINCE.with(|since| since.set(frame.is_ready().then(Instant::now)));
-        frame
+        Poll::Ready((!piece.is_empty()).then(|| Ok(Frame::data(piece))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(Body::is_end_stream)
+        self.unsent.is_empty() && self.body.as_ref().is_none_or(Body::is_end_stream)
     }
 
+    /// hyper asks before the first piece.
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map(Body::size_hint).unwrap_or_default()
+        self.body.as_ref().map(Body::size_hint).unwrap_or_default()
     }
 }

@@ -10,9 +10,18 @@ use rustls::{
     server::WebPkiClientVerifier,
     sign::{CertifiedKey, SingleCertAndKey},
 };
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
 
-use crate::config::{Authorities, Config, SidecarSettings, pem};
+use crate::{
+    config::{Authorities, Config, SidecarSettings, pem},
+    server::state::Server,
+};
 
 pub(crate) fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
     let (access, sidecar) = (&config.access, config.sidecar.as_ref());
@@ -71,4 +80,18 @@ fn provider_for(flags: &SidecarSettings) -> Result<Arc<CryptoProvider>> {
         "--tls-cipher-suites names no TLS 1.2 suite that pdproxy has: it needs ECDHE with GCM or ChaCha20"
     );
     Ok(provider.into())
+}
+
+/// Shakes hands, if the proxy has a certificate.
+pub(super) async fn accept(
+    server: &Server,
+    stream: TcpStream,
+) -> Option<impl AsyncRead + AsyncWrite + Unpin + use<>> {
+    let Some(tls) = server.credentials.for_clients.load().tls.clone() else {
+        return Some(Either::Left(stream));
+    };
+    let handshake = timeout(server.config.deadlines.client, tls.accept(stream));
+    Some(Either::Right(Box::new(
+        Box::pin(handshake).await.ok()?.ok()?,
+    )))
 }

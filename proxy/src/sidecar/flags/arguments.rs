@@ -123,9 +123,10 @@ pub(super) fn for_proxy(matches: &ArgMatches) -> Vec<String> {
             return None;
         }
         let value = matches.get_raw(id)?.next_back()?.to_string_lossy();
-        match flag.get_action().takes_values() {
-            true => Some(format!("--{long}={value}")),
-            false => matches.get_flag(id).then(|| format!("--{long}")),
+        if flag.get_action().takes_values() {
+            Some(format!("--{long}={value}"))
+        } else {
+            matches.get_flag(id).then(|| format!("--{long}"))
         }
     };
     proxy_flags().iter().filter_map(word).collect()

@@ -48,6 +48,8 @@ pub(crate) fn load(words: Vec<OsString>) -> Result<(Config, Vec<String>)> {
     let mut config = Config::try_parse_from(words.chain(arguments::for_proxy(&matches)))?;
     let more_ports = (1..settings.ports).map(|rank| ListenAddress::new(&host, flags.port + rank));
     config.serving.also_listen = more_ports.collect();
+    config.deadlines.prefill = settings.prefill_wait;
+    config.workers.chosen_by_gateway = true;
     config.sidecar = Some(settings);
     Ok((config, warnings))
 }

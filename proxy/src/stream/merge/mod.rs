@@ -1,12 +1,9 @@
-//! Serves a list of prompts as one request for each, because a transfer carries only one prompt.
+//! The stage that serves a list of prompts with a generation for each, because a transfer carries only one.
 //!
-//! `parts.rs` runs those requests. `whole.rs` and `stream.rs` merge their answers into the one that
-//! a single worker would have given.
+//! `list.rs` runs them. `whole.rs` and `events.rs` merge their answers into the one that a single worker
+//! would have given.
 
-mod parts;
-mod split;
-mod stream;
+mod events;
+pub(crate) mod list;
 mod totals;
 mod whole;
-
-pub(crate) use self::split::{Merged, may_split, serve};

@@ -1,78 +1,131 @@
-//! Merges the answers to a list of prompts that is not streamed.
+//! Merges the answers to a list of prompts that is not streamed. The result is slices of them.
 
 use bytes::Bytes;
-use hyper::{
-    Response,
-    header::{CONTENT_LENGTH, HeaderValue},
-};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use hyper::{Response, header::CONTENT_LENGTH};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use tokio::task::spawn_blocking;
 
 use super::{
-    parts::{Parts, Piece, unusable},
+    list::{Failure, List, unusable},
     totals,
 };
 use crate::{
-    error::Error, generation::Answer, request::ShardContext, scheduler::Charge,
-    stream::edits::Edits,
+    error::{Error, Outcome},
+    generation::{MAX_FAN_OUT, UNCOUNTED_ANSWER},
+    scheduler::Charge,
+    stream::{
+        content::{Content, Piece},
+        edits::Edits,
+        event,
+    },
 };
 
 #[derive(Deserialize)]
 struct Completion<'a> {
     #[serde(borrow)]
-    choices: &'a RawValue,
+    choices: Vec<&'a RawValue>,
     usage: Option<&'a RawValue>,
 }
 
-pub(super) async fn merge(mut parts: Parts, context: &ShardContext) -> Result<Answer, Error> {
-    let (mut head, mut answers) = (None, vec![Vec::new(); parts.count]);
-    let mut charge = Charge::new(&context.shared.uploads.budget);
-    while let Some(piece) = parts.next().await {
-        match piece {
-            Piece::Head(first) => drop(head.get_or_insert(first)),
-            Piece::Data(index, data) => {
-                charge.add(data.len())?;
-                answers[index].extend_from_slice(&data);
-            }
-            Piece::Failed(failure) => return *failure,
-        }
-    }
+pub(super) async fn merge_answers(list: List) -> Result<Response<Content>, Failure> {
+    let read = async |index| {
+        let (head, content) = list.answer(index).await?.into_parts();
+        Ok::<_, Failure>((index, head, hold(content, list.request.charge()).await?))
+    };
+    let answers = stream::iter(0..list.prompts.count())
+        .map(read)
+        .buffer_unordered(MAX_FAN_OUT);
+    let mut answers: Vec<_> = answers.try_collect().await?;
+    answers.sort_unstable_by_key(|(index, ..)| *index);
+    let bodies: Vec<_> = answers.iter().map(|(.., body)| body.clone()).collect();
     // With logprobs, the answers can be far too long to read on a shard.
-    let choices = parts.choices;
-    let joined = spawn_blocking(move || join(&answers, choices))
+    let choices = list.prompts.choices;
+    let joined = spawn_blocking(move || join(&bodies, choices))
         .await
         .ok()
         .flatten();
-    let (mut head, body) =
-        (head.zip(joined)).ok_or_else(|| unusable("an answer that is not a completion"))?;
-    head.headers
-        .insert(CONTENT_LENGTH, HeaderValue::from(body.len()));
-    Ok(Response::from_parts(*head, Bytes::from(body).into()))
+    let ((_, mut head, _), (pieces, outcome)) = (answers.into_iter().next().zip(joined))
+        .ok_or_else(|| unusable("an answer that is not a completion"))?;
+
+    head.headers.insert(
+        CONTENT_LENGTH,
+        pieces.iter().map(Bytes::len).sum::<usize>().into(),
+    );
+    let last = pieces.len() - 1;
+    let pieces = (0..).zip(pieces).map(move |(place, data)| Piece {
+        data: Ok(data),
+        outcome: (place == last).then_some(outcome),
+    });
+    Ok(Response::from_parts(
+        head,
+        Content::Pieces(stream::iter(pieces).boxed_local()),
+    ))
+}
+
+/// A list has many answers, so even the short ones count against the memory budget.
+async fn hold(content: Content, mut charge: Charge) -> Result<Bytes, Failure> {
+    let body = match content {
+        Content::Whole(body) if body.len() > UNCOUNTED_ANSWER => return Ok(body),
+        Content::Whole(body) => charge.add(body.len()).map(|()| body).map_err(Err)?,
+        Content::Pieces(mut pieces) => {
+            let mut body = Vec::new();
+            while let Some(piece) = pieces.next().await {
+                let data = piece.data.map_err(|fault| Err(Error::of_decode(fault)))?;
+                charge.add(data.len()).map_err(Err)?;
+                body.extend_from_slice(&data);
+            }
+            body.into()
+        }
+        Content::Relay(_) | Content::Events(_) => {
+            return Err(unusable("another kind of answer than was asked for"));
+        }
+    };
+    Ok(charge.attach(body))
 }
 
 /// The first answer, with the choices and the usage of all.
-fn join(answers: &[Vec<u8>], choices_of_each: usize) -> Option<Vec<u8>> {
+fn join(answers: &[Bytes], choices_of_each: usize) -> Option<(Vec<Bytes>, Outcome)> {
+    let first = answers.first()?;
+    let frame: Completion<'_> = serde_json::from_slice(first).ok()?;
+    let place = |choice: &RawValue| choice.get().as_ptr().addr() - first.as_ptr().addr();
+    let (start, last) = (place(frame.choices.first()?), frame.choices.last()?);
     let (mut choices, mut usage) = (Vec::new(), Value::Null);
     for (index, answer) in answers.iter().enumerate() {
         let completion: Completion<'_> = serde_json::from_slice(answer).ok()?;
         totals::add_usage(&mut usage, completion.usage);
-        for json in serde_json::from_str::<Vec<&RawValue>>(completion.choices.get()).ok()? {
+        for json in completion.choices {
             let mut edits = Edits::of(json.get().as_bytes());
-            let choice = serde_json::from_str(json.get()).ok()?;
-            totals::renumber(&choice, index * choices_of_each, &mut edits);
-            choices.push(if choices.is_empty() { b'[' } else { b',' });
-            edits.write(&mut choices);
+            totals::renumber(
+                &serde_json::from_str(json.get()).ok()?,
+                index * choices_of_each,
+                &mut edits,
+            );
+            choices.extend((!choices.is_empty()).then_some(Bytes::from_static(b",")));
+            edits.slice(answer, &mut choices);
         }
     }
-    let first = answers.first().filter(|_| !choices.is_empty())?;
-    let completion: Completion<'_> = serde_json::from_slice(first).ok()?;
-    let (mut edits, mut joined) = (Edits::of(first), Vec::new());
-    edits.replace(
-        Some(completion.choices),
-        String::from_utf8(choices).ok()? + "]",
-    );
-    edits.replace(completion.usage, usage.to_string());
-    edits.write(&mut joined);
-    Some(joined)
+    let around = |part| {
+        let (mut edits, mut pieces) = (Edits::of(part), Vec::new());
+        edits.replace(frame.usage, usage.to_string());
+        edits.slice(first, &mut pieces);
+        pieces
+    };
+    let mut pieces = [
+        around(&first[..start]),
+        choices,
+        around(&first[place(last) + last.get().len()..]),
+    ]
+    .concat();
+    pieces.retain(|piece| !piece.is_empty());
+    let has_abort = answers.iter().any(|answer| event::has_abort(answer));
+    Some((
+        pieces,
+        if has_abort {
+            Outcome::EngineAborted
+        } else {
+            Outcome::Ok
+        },
+    ))
 }

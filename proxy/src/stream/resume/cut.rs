@@ -33,9 +33,10 @@ pub(super) async fn find(
     if transcript.text.is_empty() && !keeps_all {
         return Ok(Cut::default());
     }
-    let most = match keeps_all || !settings.stop.is_empty() {
-        true => output.len(),
-        false => transcript.last_text.end,
+    let most = if keeps_all || !settings.stop.is_empty() {
+        output.len()
+    } else {
+        transcript.last_text.end
     };
     let context = last_ids(prompt);
     // A lone token whose text has come leaves nothing unsent. This needs no comparison of texts, so

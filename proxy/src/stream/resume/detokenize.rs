@@ -1,40 +1,55 @@
 //! Has a worker turn ids into text, since the proxy has no tokenizer.
 
-use std::{rc::Rc, time::Duration};
+use std::time::Duration;
 
-use hyper::http::uri::PathAndQuery;
+use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::timeout;
 
 use crate::{
-    body::{JsonBody, Unresumable},
-    generation::Exchange,
-    request::Input,
+    body::Unresumable,
+    fleet::{EligibleSlots, WorkerId},
+    request::{Input, ShardContext},
+    routing::in_turn,
 };
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+const MAX_WORKERS: usize = 4;
 
 #[derive(Deserialize)]
 struct Detokenized {
     prompt: String,
 }
 
+/// The `avoided` workers are asked last.
 pub(super) async fn ask_worker(
-    exchange: &Exchange,
-    request: &Input,
+    context: &ShardContext,
+    input: &Input,
+    eligible: &EligibleSlots,
+    avoided: &[WorkerId],
     ids: &[u32],
 ) -> Result<String, Unresumable> {
-    let body = json!({"model": request.model(), "tokens": ids}).to_string();
-    let body = JsonBody::scan(body.into()).map_err(|_| Unresumable::NoTokenizer)?;
-    let target = PathAndQuery::from_static("/detokenize");
-    let call = Rc::new(request.post_instead(target, body));
-    let mut part = exchange.part("detokenize");
+    let (body, mut avoided) = (
+        json!({"model": input.model(), "tokens": ids}),
+        avoided.to_vec(),
+    );
     let ask = async {
-        let mut answer = part.answer(&call).await.ok()?;
-        let json = answer.body_mut().read_whole().await?;
-        let found = serde_json::from_slice::<Detokenized>(&json).ok();
-        found.filter(|_| answer.status().is_success())
+        for _ in 0..MAX_WORKERS {
+            let slot = in_turn(&eligible.serving, &avoided)?.slot;
+            match context
+                .upstream
+                .post(slot.worker(), "/detokenize", body.clone(), &input.headers)
+                .await
+            {
+                Ok((StatusCode::OK, json)) => {
+                    return serde_json::from_slice::<Detokenized>(&json).ok();
+                }
+                Ok((status, _)) if status.is_client_error() => break,
+                _ => avoided.push(slot.worker().id),
+            }
+        }
+        None
     };
     let found = timeout(ANSWER_WITHIN, ask).await.ok().flatten();
     found

@@ -1,16 +1,17 @@
-//! Lets a stream go on from another worker, when its own breaks off or is being evacuated.
+//! The stage that lets a stream go on from another worker, when its own breaks off or is being evacuated.
 //!
 //! The stream's leg asks for token ids, and `transcript.rs` notes them as the events pass. To resume,
-//! `cut.rs` chooses how many of them to keep, and a new exchange sends them after the prompt.
-//! `new_leg.rs` checks the start of its answer. `stream.rs` ties these steps together.
+//! `successor.rs` has `cut.rs` choose how many of them to keep, and starts a generation with those after
+//! the prompt. `new_leg.rs` checks the start of its answer, and `stage.rs` puts it in the old one's place.
 
 mod cut;
 mod detokenize;
 mod fitness;
 mod new_leg;
-mod stream;
+mod stage;
+mod successor;
 #[cfg(test)]
 mod tests;
 mod transcript;
 
-pub(crate) use self::stream::if_possible;
+pub(crate) use self::stage::Resuming;

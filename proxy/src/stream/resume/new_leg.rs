@@ -6,9 +6,11 @@ use super::{
 };
 use crate::{
     body::Unresumable,
+    error::Outcome,
     stream::{
         chunk::Chunk,
-        events::{self, Framer, Kind, MAX_EVENT},
+        event::{self, Kind},
+        events::{Events, MAX_EVENT},
     },
 };
 
@@ -17,8 +19,8 @@ const MAX_SILENT_TOKENS: usize = 32;
 
 #[derive(Default)]
 pub(super) struct NewLeg {
-    framer: Framer,
     pub held: Vec<u8>,
+    pub outcome: Option<Outcome>,
     has_used_ids: bool,
     output_ids: Vec<u32>,
     text: String,
@@ -29,27 +31,24 @@ impl NewLeg {
     /// `ids` are those that the leg was sent. Returns whether enough has come for [`Self::check_text`].
     pub fn push(
         &mut self,
-        data: bytes::Bytes,
+        events: &Events,
         ids: &[u32],
         transcript: &Transcript,
     ) -> Result<bool, Unresumable> {
-        self.held.extend_from_slice(&data);
-        let (mut framer, mut result) = (std::mem::take(&mut self.framer), Ok(()));
-        let framed = framer.push(data, |event| {
-            if result.is_ok() && !self.has_enough(transcript) {
-                result = self.note(event, ids, transcript);
+        self.held.extend_from_slice(&events.bytes);
+        self.outcome = events.outcome;
+        for (_, event) in events.iter().filter(|(kind, _)| *kind != Kind::Comment) {
+            self.note(event, ids, transcript)?;
+            if self.has_enough(transcript) {
+                return Ok(true);
             }
-        });
-        self.framer = framer;
-        result?;
-        match self.has_enough(transcript) {
-            true => Ok(true),
-            false if framed.is_err() || self.held.len() > 2 * MAX_EVENT => {
-                Err(Unresumable::NoAnswer)
-            }
-            false if self.output_ids.len() > MAX_SILENT_TOKENS => Err(Unresumable::Parser),
-            false => Ok(false),
         }
+        if self.held.len() > 2 * MAX_EVENT {
+            return Err(Unresumable::NoAnswer);
+        }
+        (self.output_ids.len() <= MAX_SILENT_TOKENS)
+            .then_some(false)
+            .ok_or(Unresumable::Parser)
     }
 
     fn note(
@@ -58,10 +57,7 @@ impl NewLeg {
         ids: &[u32],
         transcript: &Transcript,
     ) -> Result<(), Unresumable> {
-        if events::classify(event) == Kind::Comment {
-            return Ok(());
-        }
-        let chunk: Chunk<'_> = events::parse_data(event).ok_or(Unresumable::NoAnswer)?;
+        let chunk: Chunk<'_> = event::parse_data(event).ok_or(Unresumable::NoAnswer)?;
         // In some cases chat ignores the ids without a word, and begins its answer again.
         if !std::mem::replace(&mut self.has_used_ids, true) {
             let used = chunk

@@ -148,7 +148,11 @@ fn a_new_leg_is_refused_if_its_parser_reads_the_tokens_otherwise() {
             [&answering, next].concat(),
             NewLeg::default(),
         );
-        let result = leg.push(events(&ids, next, 5).concat().into(), &ids, &transcript);
+        let result = leg.push(
+            &crate::stream::events::Events::new(events(&ids, next, 5).concat()),
+            &ids,
+            &transcript,
+        );
         let result = result.and_then(|has_enough| {
             assert!(has_enough, "{next:?}");
             leg.check_text(&ids, &transcript, &detokenizer(&all))

@@ -9,7 +9,7 @@ use crate::{
     stream::{
         chunk::{Choice, Chunk, DONE, Envelope, Field},
         edits::Edits,
-        events,
+        event,
     },
 };
 
@@ -48,7 +48,7 @@ impl Transcript {
 
     /// Notes an event, and writes what the client is to get of it.
     pub fn pass(&mut self, event: &[u8], out: &mut Vec<u8>) {
-        let Some(chunk) = events::parse_data::<Chunk<'_>>(event) else {
+        let Some(chunk) = event::parse_data::<Chunk<'_>>(event) else {
             self.give_up(Unresumable::NoIds);
             return out.extend_from_slice(event);
         };

@@ -51,11 +51,13 @@ impl ServerCertVerifier for Verifier {
                 ParsedCertificate::try_from(given)?,
                 certificates.contains(given),
             );
-            let excuse =
-                |error, is_excused: fn(&Error) -> bool| match is_listed && is_excused(&error) {
-                    true => Ok(()),
-                    false => Err(error),
-                };
+            let excuse = |error, is_excused: fn(&Error) -> bool| {
+                if is_listed && is_excused(&error) {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            };
             verify_server_cert_signed_by_trust_anchor(
                 &parsed,
                 roots,

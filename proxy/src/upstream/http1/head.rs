@@ -62,9 +62,10 @@ impl HeadParser {
                 let is_chunked = is("chunked")(coding);
                 // A length beside a coding is void, and must not reach the client.
                 keeps_alive &= headers.remove(CONTENT_LENGTH).is_none();
-                match is_chunked {
-                    true => BodyDecoder::chunked(),
-                    false => BodyDecoder::until_close(),
+                if is_chunked {
+                    BodyDecoder::chunked()
+                } else {
+                    BodyDecoder::until_close()
                 }
             } else {
                 content_length(headers)?

@@ -1,6 +1,6 @@
 //! Serves a request for generated text, with whatever fault strikes it.
 
-use std::{future::pending, io, rc::Rc};
+use std::{cell::Cell, future::pending, io, rc::Rc};
 
 use hyper::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
@@ -32,6 +32,9 @@ struct Run {
     rank: u16,
     transfer: Option<Transfer>,
     fault: Option<Fault>,
+    /// The header `x-sim-label`, under which its work is noted.
+    label: Option<String>,
+    generated: Cell<u64>,
 }
 
 /// What a run has once its prompt is computed or loaded.
@@ -86,6 +89,7 @@ pub(crate) async fn serve(
         }
         _ => {}
     }
+    let is_background = api == Api::Responses && body["background"] == true;
     let run = match Run::admit(engine, api, headers, body, fault).await {
         Ok(run) => run,
         Err(Rejection { status, message }) => return Ok(reply::error(status, &message)),
@@ -99,6 +103,7 @@ pub(crate) async fn serve(
             tokio::task::spawn_local(run.answer());
             Err(hang_up())
         }
+        _ if is_background => Ok(run.in_background()),
         _ if run.request.stream => {
             let cut = run.engine.shared.faults.lock().unwrap().next_cut(headers);
             let stream = reply::written("text/event-stream; charset=utf-8", |out| run.stream(out));
@@ -185,6 +190,9 @@ impl Run {
             rank,
             transfer,
             fault,
+            label: (headers.get("x-sim-label"))
+                .and_then(|label| Some(label.to_str().ok()?.to_owned())),
+            generated: Cell::new(0),
         })
     }
 
@@ -241,6 +249,32 @@ impl Run {
         Some(loaded)
     }
 
+    fn count_tokens(&self, tokens: u64) {
+        self.engine.shared.observed.tokens_generated.add(tokens);
+        self.generated.update(|generated| generated + tokens);
+    }
+
+    /// Answers at once, and stores the response when the engine has finished it.
+    fn in_background(self) -> Reply {
+        let (engine, id) = (self.engine.clone(), self.request.id.clone());
+        let queued = json!({"id": id, "status": "queued", "usage": null});
+        engine
+            .background
+            .borrow_mut()
+            .insert(id.clone(), queued.clone());
+        tokio::task::spawn_local(async move {
+            for _ in 0..self.request.max_tokens {
+                engine.next_step().await;
+            }
+            let mut answer = self
+                .output(CacheCounts::default())
+                .whole(&self.request.sequences, Value::Null);
+            answer["status"] = "completed".into();
+            engine.background.borrow_mut().insert(id, answer);
+        });
+        reply::json(&queued)
+    }
+
     fn output(&self, counts: CacheCounts) -> Output<'_> {
         Output::new(&self.request, &self.engine.config, counts)
     }
@@ -257,11 +291,7 @@ impl Run {
         for _ in 1..self.request.max_tokens {
             self.engine.next_step().await;
         }
-        self.engine
-            .shared
-            .observed
-            .tokens_generated
-            .add(self.request.max_tokens);
+        self.count_tokens(self.request.max_tokens);
         if self.request.forces_tool && self.request.max_tokens == 1 {
             return reply::error(StatusCode::BAD_REQUEST, "the tool's input is not JSON");
         }
@@ -354,7 +384,7 @@ impl Run {
                 _ => {}
             }
             for (index, sequence) in std::mem::take(&mut running) {
-                self.engine.shared.observed.tokens_generated.add(1);
+                self.count_tokens(1);
                 let mut step = sequence.step();
                 if self.fault == Some(Fault::Abort) && position == TOKENS_BEFORE_FAULT {
                     step.finish_reason = Some("abort");
@@ -374,6 +404,16 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
+        if let Some(label) = self
+            .label
+            .take()
+            .filter(|_| self.engine.config.role != Role::Prefill)
+        {
+            let mut work = self.engine.shared.observed.work.lock().unwrap();
+            work.entry(label)
+                .or_default()
+                .push(self.request.prompt_tokens + self.generated.get());
+        }
         self.engine.shared.observed.running.subtract(1);
         self.engine.ranks[usize::from(self.rank)]
             .running

@@ -194,7 +194,10 @@ fn stored_response(engine: &Engine, path: &str) -> Reply {
         .strip_prefix("/v1/responses/")
         .map(|id| percent_encoding::percent_decode_str(id).decode_utf8_lossy());
     match id.filter(|id| engine.stored_responses.contains(id)) {
-        Some(id) => reply::json(&json!({"id": id, "object": "response"})),
+        Some(id) => {
+            let background = engine.background.borrow().get(&*id).cloned();
+            reply::json(&background.unwrap_or_else(|| json!({"id": id, "object": "response"})))
+        }
         None => reply::error(StatusCode::NOT_FOUND, "Not Found"),
     }
 }

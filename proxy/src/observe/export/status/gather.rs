@@ -1,6 +1,6 @@
 //! Gathers the status from the fleet, the shards and the tenants.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, env, sync::Arc};
 
 use super::{
     departures::Departures,
@@ -46,7 +46,7 @@ impl Status {
         });
         let obstacle = (snapshot.all_models.unpaired().iter())
             .map(|(view, obstacle)| format!("{} has no partner: {obstacle}", view.worker.name));
-        let refused = fleet.refused_registration().map(|host| {
+        let refused = fleet.registry.refused_registration().map(|host| {
             format!(
                 "{host} may not register: add its network to --discovery-allow if it is a worker"
             )
@@ -62,7 +62,7 @@ impl Status {
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             unready: server.unready_reason(),
-            daemons: fleet.daemons(),
+            daemons: fleet.daemons.count(),
             oldest_wait_ms: longest_wait(Awaiting::Turn)
                 .max(longest_wait(Awaiting::FirstToken))
                 .as_millis() as u64,
@@ -76,7 +76,7 @@ impl Status {
             utilization: utilization.collect(),
             other_daemons: other_daemons(fleet),
             groups: groups(snapshot.views()),
-            tenants: tenants(&server.exchanges),
+            tenants: tenants(&server.shared),
         }
     }
 }
@@ -103,7 +103,10 @@ fn other_daemons(fleet: &Fleet) -> Vec<DaemonStatus> {
         known_by: known_by.to_owned(),
         is_up,
     };
-    let (leases, links) = (lock(&fleet.leases).clone(), lock(&fleet.peer_links).clone());
+    let (leases, links) = (
+        lock(&fleet.daemons.leases).clone(),
+        lock(&fleet.daemons.peer_links).clone(),
+    );
     let leases = leases
         .into_iter()
         .map(|(name, is_up)| daemon(name.to_string(), "lease", is_up));
@@ -132,15 +135,16 @@ fn groups(views: &[Arc<WorkerView>]) -> Vec<GroupStatus> {
     groups.into_values().map(describe).collect()
 }
 
-fn tenants(exchanges: &request::Shared) -> Vec<TenantStatus> {
-    let Some(directory) = exchanges.tenants.as_ref().map(|tenants| tenants.current()) else {
+fn tenants(shared: &request::Shared) -> Vec<TenantStatus> {
+    let Some(directory) = shared
+        .scheduler
+        .tenants
+        .as_ref()
+        .map(|tenants| tenants.current())
+    else {
         return Vec::new();
     };
-    let queues = exchanges
-        .queue
-        .as_ref()
-        .map(|queue| queue.by_tenant())
-        .unwrap_or_default();
+    let queues = shared.scheduler.queue.by_tenant();
     let tenants = directory.all().map(|tenant| {
         let (queued, waited) = queues.get(&tenant.hash).copied().unwrap_or_default();
         let account = tenant.account();

@@ -16,7 +16,7 @@ use crate::{
 /// A helper frees this much before it offers its core to the shard.
 const FREED_AT_ONCE: usize = 1 << 20;
 
-pub(super) async fn scan<T: Send + 'static>(
+pub(crate) async fn scan<T: Send + 'static>(
     bytes: Bytes,
     scan: fn(Bytes) -> Result<T, ScanError>,
 ) -> Result<T, Error> {
@@ -25,7 +25,7 @@ pub(super) async fn scan<T: Send + 'static>(
 }
 
 /// Runs a job that reads all of a body of this length.
-pub(super) async fn read<T: Send + 'static>(
+pub(crate) async fn read<T: Send + 'static>(
     length: usize,
     job: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Error> {

@@ -33,7 +33,7 @@ pub(super) fn put(mut buffer: Vec<u8>) {
 }
 
 /// Call this once a second, so that an idle shard keeps none.
-pub(super) fn release() {
+pub(crate) fn release() {
     SPARES.take();
 }
 

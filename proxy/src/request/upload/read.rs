@@ -3,7 +3,7 @@
 //! An upload holds no permit of `--max-concurrent-requests`, so slow clients cannot keep the
 //! workers idle. Uploads have bounds of their own instead.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -22,7 +22,7 @@ use super::{large_body, spare_buffers};
 use crate::{
     config::Config,
     error::Error,
-    scheduler::{BufferBudget, Charge},
+    scheduler::Charge,
     util::{NextTurn, bytes_per_turn},
 };
 
@@ -37,7 +37,6 @@ const MIN_UNFINISHED: u32 = 1024;
 
 /// The limits that all uploads share.
 pub(crate) struct UploadLimits {
-    pub budget: Arc<BufferBudget>,
     /// An upload takes one of these only when it has to wait for its client.
     unfinished: Semaphore,
     max_size: usize,
@@ -46,13 +45,12 @@ pub(crate) struct UploadLimits {
 }
 
 impl UploadLimits {
-    pub(super) fn new(config: &Config) -> Self {
+    pub fn new(config: &Config) -> Self {
         let limits = &config.limits;
         let admitted = limits
             .max_concurrent_requests
             .saturating_add(limits.queue_size);
         Self {
-            budget: BufferBudget::new(limits.max_buffered_bytes),
             unfinished: Semaphore::new(admitted.max(MIN_UNFINISHED) as usize),
             max_size: limits.max_payload_size.min(limits.max_buffered_bytes),
             max_pause: config.deadlines.client,
@@ -65,9 +63,10 @@ impl UploadLimits {
         let stalled = (began + self.max_duration).min(Instant::now() + self.max_pause);
         let earned = Duration::from_secs(received as u64 / u64::from(MIN_RATE));
         let too_slow = began + 2 * self.max_pause + earned;
-        match too_slow < stalled {
-            true => (too_slow, Error::UploadTooSlow(MIN_RATE)),
-            false => (stalled, Error::UploadStalled),
+        if too_slow < stalled {
+            (too_slow, Error::UploadTooSlow(MIN_RATE))
+        } else {
+            (stalled, Error::UploadStalled)
         }
     }
 }
@@ -85,11 +84,11 @@ impl Upload {
         self.0.as_ref().is_some_and(|body| !body.is_end_stream())
     }
 
-    pub async fn read(&mut self, limits: &UploadLimits) -> Result<Bytes, Error> {
+    pub async fn read(&mut self, limits: &UploadLimits, charge: Charge) -> Result<Bytes, Error> {
         let Some(body) = &mut self.0 else {
             return Ok(Bytes::new());
         };
-        let bytes = read_to_end(body, limits).await?;
+        let bytes = read_to_end(body, limits, charge).await?;
         self.0 = None;
         Ok(bytes)
     }
@@ -102,17 +101,21 @@ pub(crate) fn check_is_uncompressed(headers: &HeaderMap) -> Result<(), Error> {
     }
 }
 
-async fn read_to_end(body: &mut Incoming, limits: &UploadLimits) -> Result<Bytes, Error> {
+async fn read_to_end(
+    body: &mut Incoming,
+    limits: &UploadLimits,
+    charge: Charge,
+) -> Result<Bytes, Error> {
     let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     if announced > limits.max_size {
         return Err(Error::TooLarge(limits.max_size));
     }
-    let mut buffer = Buffer::new(&limits.budget, announced)?;
+    let mut buffer = Buffer::new(charge, announced)?;
     let (began, mut counted_as_unfinished) = (Instant::now(), None);
     while !body.is_end_stream() {
-        if limits.budget.is_overdrawn() {
+        if buffer.charge.budget.is_overdrawn() {
             // Boxed, so that every request's future need not have room for the wait.
-            Box::pin(limits.budget.until_within_limit(limits.max_pause)).await?;
+            Box::pin(buffer.charge.budget.until_within_limit(limits.max_pause)).await?;
         }
         let frame = match body.frame().now_or_never() {
             Some(frame) => frame,
@@ -154,11 +157,11 @@ struct Buffer {
 }
 
 impl Buffer {
-    fn new(budget: &Arc<BufferBudget>, announced: usize) -> Result<Self, Error> {
-        budget.check_for_room(announced)?;
+    fn new(charge: Charge, announced: usize) -> Result<Self, Error> {
+        charge.check_for_room(announced)?;
         Ok(Self {
             bytes: spare_buffers::take(announced.min(TRUSTED_LENGTH)),
-            charge: Charge::new(budget),
+            charge,
         })
     }
 
@@ -193,7 +196,7 @@ mod tests {
     use tokio::runtime::Builder;
 
     use super::*;
-    use crate::body::json::scan::HUGE;
+    use crate::{body::json::scan::HUGE, scheduler::memory::BufferBudget};
 
     #[test]
     fn a_huge_body_counts_until_a_helper_has_freed_it_but_has_no_other_refused() {
@@ -207,7 +210,7 @@ mod tests {
         runtime.spawn_blocking(move || is_held_up.recv());
         let budget = BufferBudget::new(3 * HUGE);
         let body = || {
-            let mut buffer = Buffer::new(&budget, 2 * HUGE).unwrap();
+            let mut buffer = Buffer::new(Charge::new(&budget, None), 2 * HUGE).unwrap();
             buffer.append(&vec![0; 2 * HUGE], 2 * HUGE).unwrap();
             buffer
         };

@@ -1,0 +1,239 @@
+//! Reads a worker's events, and passes them on. This is the path of every token.
+
+use std::{
+    mem::take,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use futures_util::Stream;
+use tokio::time::Instant;
+
+use super::attempts::Generation;
+use crate::{
+    error::{Deadline, Fault, LegError, Outcome},
+    fleet::Reservation,
+    request::ShardContext,
+    stream::{
+        Correction, EventFormat, Events, Framer, HiddenAddresses, MAX_EVENT, PromptCounts,
+        StreamProgress, event,
+    },
+    upstream::{MAX_SILENCE, Reply},
+    util::LazyTimer,
+};
+
+/// A stream's growing context is added to its slot's load once in this many events.
+const GROWTH_STEP: u64 = 256;
+
+/// A stream that has had its first output. It owns its generation, which ends when this is dropped.
+pub(crate) struct Relay {
+    /// It is declared first, so that its leg is closed and its load released before the generation ends.
+    pub(super) reader: Box<EventReader>,
+    pub generation: Box<Generation>,
+}
+
+impl Stream for Relay {
+    type Item = Events;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Events>> {
+        let Self { reader, generation } = self.get_mut();
+        let events = match ready!(reader.poll_events(cx, &generation.request.context)) {
+            None => return Poll::Ready(None),
+            Some(Ok(events)) if events.outcome.is_none() => return Poll::Ready(Some(events)),
+            Some(Ok(events)) => {
+                if events.outcome == Some(Outcome::WorkerError) {
+                    generation.note_broken_answer(Fault::ErrorEvent.into());
+                }
+                events
+            }
+            Some(Err(error)) => {
+                let error = generation.note_broken_answer(error);
+                let last = event::error_event(
+                    reader.format.api,
+                    &error.to_json(generation.request.id),
+                    reader.events,
+                );
+                Events::new(last).ending(Some(Outcome::of(error.status())))
+            }
+        };
+        generation.outcome = events.outcome;
+        Poll::Ready(Some(events))
+    }
+}
+
+impl Relay {
+    /// The cache counts that its `usage` will give, or 0 if they are not known.
+    pub fn prompt_counts(&mut self) -> PromptCounts {
+        self.reader
+            .correction
+            .as_mut()
+            .map(Correction::known)
+            .unwrap_or_default()
+    }
+
+    /// Why the stream has broken off, if it has.
+    pub fn fault(&self) -> Option<Fault> {
+        self.generation
+            .failures
+            .last()
+            .map(|failure| failure.error.fault)
+    }
+}
+
+pub(crate) struct EventReader {
+    reply: Reply,
+    load: Reservation,
+    format: EventFormat,
+    framer: Framer,
+    hidden: Option<HiddenAddresses>,
+    /// Present if the prompt was computed on a prefill worker.
+    pub(super) correction: Option<Correction>,
+    /// The events up to the first output, or those that wait for prefill's counts.
+    held: Events,
+    progress: StreamProgress,
+    /// How the worker has ended the stream, if it has.
+    pub outcome: Option<Outcome>,
+    has_abort: bool,
+    is_closed: bool,
+    /// How many events have come, comments not counted.
+    events: u64,
+    pub(super) head_arrived: Instant,
+    last_event: Instant,
+    idle_timer: LazyTimer,
+}
+
+impl EventReader {
+    pub(super) fn new(
+        reply: Reply,
+        load: Reservation,
+        format: EventFormat,
+        hidden: Option<HiddenAddresses>,
+    ) -> Box<Self> {
+        let now = Instant::now();
+        Box::new(Self {
+            reply,
+            load,
+            format,
+            framer: Framer::default(),
+            hidden,
+            correction: None,
+            held: Events::default(),
+            progress: StreamProgress::Queued,
+            outcome: None,
+            has_abort: false,
+            is_closed: false,
+            events: 0,
+            head_arrived: now,
+            last_event: now,
+            idle_timer: LazyTimer::default(),
+        })
+    }
+
+    /// Reads and holds events until they show that the worker has come this far. Fails if the worker
+    /// reports an error of its own before any output.
+    pub(super) async fn hold_until(&mut self, wanted: StreamProgress) -> Result<(), LegError> {
+        while self.progress < wanted {
+            if self.held.bytes.len() > MAX_EVENT {
+                return Err(Fault::Unusable("more than 16 MiB of events without output").into());
+            }
+            let chunk = self.reply.next().await.ok_or(Fault::Closed)??;
+            let events = self.frame(chunk)?;
+            for (kind, event) in events.iter() {
+                if self.progress < StreamProgress::Output {
+                    event::check_is_no_failure(kind, event)?;
+                    self.progress = self.progress.max(self.format.progress(kind, event));
+                }
+            }
+            self.held.append(events);
+        }
+        if wanted == StreamProgress::Output {
+            self.load.prefilled();
+        }
+        Ok(())
+    }
+
+    fn poll_events(
+        &mut self,
+        cx: &mut Context<'_>,
+        context: &ShardContext,
+    ) -> Poll<Option<Result<Events, LegError>>> {
+        loop {
+            if !self.held.bytes.is_empty() {
+                if let Some(correction) = &mut self.correction {
+                    ready!(correction.poll_correct(cx, &mut self.held));
+                }
+                return Poll::Ready(Some(Ok(take(&mut self.held))));
+            } else if self.is_closed {
+                return Poll::Ready(None);
+            }
+            let error: LegError = match self.reply.poll_data(cx) {
+                Poll::Ready(Some(Ok(chunk))) => match self.take_in(chunk, context) {
+                    Ok(()) => continue,
+                    Err(fault) => fault.into(),
+                },
+                Poll::Ready(Some(Err(error))) => error,
+                Poll::Ready(None) => Fault::Closed.into(),
+                Poll::Pending => {
+                    ready!(
+                        self.idle_timer
+                            .poll_until(cx, self.last_event + context.config.deadlines.stream_idle)
+                    );
+                    Fault::Late(Deadline::StreamIdle).into()
+                }
+            };
+            self.is_closed = true;
+            // Once the worker has sent its last event, how the connection ends does not matter.
+            if self.outcome.is_none() {
+                self.reply.trace_failure(error.fault);
+                return Poll::Ready(Some(Err(error)));
+            }
+        }
+    }
+
+    fn take_in(&mut self, chunk: Bytes, context: &ShardContext) -> Result<(), Fault> {
+        let (before, last_event) = (self.events, self.last_event);
+        self.held = self.frame(chunk)?;
+        if self.events > before {
+            context
+                .metrics
+                .gaps
+                .record(self.last_event - last_event, self.events - before);
+            self.load.worker.note_served();
+        }
+        let steps = self.events / GROWTH_STEP - before / GROWTH_STEP;
+        if steps > 0 {
+            self.load.grow(steps * GROWTH_STEP);
+        }
+        Ok(())
+    }
+
+    fn frame(&mut self, chunk: Bytes) -> Result<Events, Fault> {
+        let mut whole = self.framer.push(chunk)?;
+        if let Some(hidden) = &self.hidden {
+            whole = hidden.remove_from(whole);
+        }
+        let mut events = Events::new(whole);
+        let count = events.count();
+        if count > 0 {
+            self.events += count;
+            self.last_event = Instant::now();
+        } else if self.last_event.elapsed() > MAX_SILENCE && self.load.worker.has_stopped() {
+            // The connection would notice that by its silence, but vLLM's comments outlast its engine.
+            return Err(Fault::Stopped);
+        }
+        self.has_abort |= event::has_abort(&events.bytes);
+        if self.outcome.is_none()
+            && let Some(outcome) = events.end()
+        {
+            let is_cut_short = outcome == Outcome::Ok && self.has_abort;
+            self.outcome = Some(if is_cut_short {
+                Outcome::EngineAborted
+            } else {
+                outcome
+            });
+            events.outcome = self.outcome;
+        }
+        Ok(events)
+    }
+}

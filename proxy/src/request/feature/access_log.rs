@@ -1,0 +1,74 @@
+//! Writes a request's line in the access log.
+
+use std::time::Duration;
+
+use tracing::{field, info};
+
+use super::chosen::Feature;
+use crate::{
+    generation::Record,
+    observe::log,
+    request::{report::Report, state::Request},
+};
+
+pub(super) struct AccessLog;
+
+fn milliseconds(length: Duration) -> f64 {
+    length.as_micros() as f64 / 1e3
+}
+
+impl Feature for AccessLog {
+    fn settle(&self, request: &mut Request, report: &Report) {
+        let (total, unsent) = (request.arrived.elapsed(), Record::new(request.id));
+        let (first, latest) = (
+            report.first.as_ref().unwrap_or(&unsent),
+            report.latest().unwrap_or(&unsent),
+        );
+        let rest = total.saturating_sub(
+            first
+                .phases(request.arrived)
+                .map(|(_, length)| length)
+                .sum(),
+        );
+        let phase = |wanted| {
+            let all = first
+                .phases(request.arrived)
+                .chain([(first.current_phase(), rest)]);
+            let lengths = all.filter(|&(phase, _)| phase == wanted);
+            lengths
+                .map(|(_, length)| milliseconds(length))
+                .reduce(|a, b| a + b)
+        };
+        let bill = request.bill.as_deref();
+        let tokens = bill.and_then(|bill| bill.used.get());
+        let [prefill, decode] = report.describe_slots();
+        info!(
+            target: log::ACCESS,
+            id = field::display(request.id),
+            client_id = request.client_id().as_deref(),
+            peer = field::display(request.caller.peer),
+            route = request.route,
+            status = report.status.map(|status| status.as_u16()),
+            outcome = report.outcome().label(),
+            attempts = latest.attempts,
+            resumes = report.resumed.as_ref().map(|resumed| resumed.0),
+            prefill,
+            decode,
+            queue_ms = phase("queue"),
+            retry_ms = phase("retry"),
+            prefill_ms = phase("prefill"),
+            handoff_ms = phase("handoff"),
+            decode_ms = phase("decode"),
+            total_ms = milliseconds(total),
+            relay_ms = phase("relay"),
+            longest_gap_ms = bill.and_then(|bill| bill.longest_gap.get()).map(milliseconds),
+            last_attempt = latest.id.unless_first().map(field::display),
+            tenant = request.tenant.as_ref().map(|tenant| &*tenant.name),
+            model = bill.and_then(|bill| bill.model.get()),
+            prompt_tokens = tokens.map(|tokens| tokens.prompt),
+            cached_tokens = tokens.map(|tokens| tokens.cached),
+            output_tokens = tokens.map(|tokens| tokens.output),
+            tokens_estimated = bill.is_some_and(|bill| bill.is_estimated.get()).then_some(true),
+        );
+    }
+}

@@ -1,0 +1,73 @@
+//! Lists the features that flags turn on. One that is off is not in the list, so it costs a request
+//! nothing and is no branch on its path.
+
+use std::rc::Rc;
+
+use futures_util::future::LocalBoxFuture;
+use hyper::http::request::Parts;
+
+use super::{
+    access_log::AccessLog,
+    bill::Metering,
+    rate::RateLimiting,
+    tenancy::{TenantLimits, TenantScopes},
+    trace::Tracing,
+};
+use crate::{
+    config::Config,
+    error::Error,
+    observe::Tracer,
+    request::{forward, input::Input, kind::Forward, report::Report, state::Request},
+    stream::{Served, Stage, keep_alive, resume::Resuming},
+};
+
+/// Each method is a point in a request's life, in this order.
+pub(crate) trait Feature {
+    /// Before the body is read. A limit that needs no body belongs here.
+    fn admit(&self, _request: &mut Request, _how: &Forward, _head: &Parts) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn prepare(&self, _request: &mut Request, _input: &mut Input) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// For each of the request's prompts.
+    fn stage(&self, _request: &Rc<Request>, _input: &Rc<Input>) -> Option<Box<dyn Stage>> {
+        None
+    }
+
+    fn settle(&self, _request: &mut Request, _report: &Report) {}
+}
+
+pub(crate) type Serve = Box<dyn Fn(Rc<Request>, Rc<Input>) -> LocalBoxFuture<'static, Served>>;
+
+pub(crate) fn features(config: &Config, tracer: Option<&Tracer>) -> Vec<Box<dyn Feature>> {
+    fn on(is_on: bool, feature: impl Feature + 'static) -> Option<Box<dyn Feature>> {
+        is_on.then(|| Box::new(feature) as _)
+    }
+    let (tenancy, logs) = (&config.tenancy, config.telemetry.access_log);
+    let features = [
+        tracer.and_then(|tracer| on(true, Tracing(tracer.clone()))),
+        on(tenancy.counts_tokens(), TenantLimits),
+        on(
+            config.limits.rate_limit_tokens_per_second.is_some(),
+            RateLimiting,
+        ),
+        on(tenancy.tenants_file.is_some(), TenantScopes),
+        on(config.retries.resume_streams, Resuming),
+        on(tenancy.counts_tokens() || logs, Metering),
+        on(logs, AccessLog),
+    ];
+    features.into_iter().flatten().collect()
+}
+
+/// Keep-alives begin before there is an answer, so they wrap all of the work on it.
+pub(crate) fn serve(config: &Config) -> Serve {
+    match config.deadlines.sse_keep_alive() {
+        None => Box::new(|request, input| Box::pin(forward::serve(request, input))),
+        Some(period) => {
+            Box::new(move |request, input| Box::pin(keep_alive::serve(request, input, period)))
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Counts a shard's instructions for a request and for a token with callgrind, and fails if the proxy needs
+//! more than an earlier binary does.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, ExitCode},
+};
+
+use clap::Parser;
+use pdproxy_testkit::{
+    harness::{Cluster, Layout, request_body},
+    sim::{Api, Mode},
+};
+use rustix::process::Signal;
+
+/// Whether two events arrive in one read is up to the kernel, so counts differ by this much between runs.
+const NOISE: f64 = 0.03;
+const REQUESTS: u64 = 200;
+const TOKENS: u64 = 1000;
+
+#[derive(Parser)]
+struct Options {
+    #[arg(long)]
+    proxy: PathBuf,
+    #[arg(long)]
+    baseline: PathBuf,
+}
+
+/// The instructions of all threads but the control thread, for these streams one after another.
+async fn count(proxy: &Path, mode: Mode, streams: &[u64]) -> f64 {
+    let folder = tempfile::tempdir().expect("a folder");
+    let mut valgrind = Command::new("valgrind");
+    valgrind.args(["--tool=callgrind", "--separate-threads=yes", "--quiet"]);
+    valgrind.arg(format!(
+        "--callgrind-out-file={}/counts",
+        folder.path().display()
+    ));
+    valgrind.arg(proxy).args(["--ebpf", "off", "--shards", "1"]);
+    // The pauses have each part of an answer arrive by itself.
+    let layout =
+        Layout::new(mode, &["--prefill-ms 4"], &["--queue-ms 4 --step-ms 4"]).without_records();
+    let mut cluster = Cluster::launch(valgrind, layout, "").await.ready().await;
+    let mut client = cluster.proxy.connect().await;
+    for (number, &tokens) in streams.iter().enumerate() {
+        let body = request_body(
+            Api::Completions,
+            &format!("{number:4} {}", "word ".repeat(800)),
+            tokens,
+            true,
+        );
+        let reply = client
+            .send("POST /v1/completions", &[], body.to_string())
+            .await;
+        let text = reply.expect("the proxy answers").text().await;
+        assert_eq!(text.matches("data: ").count() as u64, tokens + 1);
+    }
+    drop(client);
+    cluster.proxy.process.signal(Signal::TERM);
+    assert!(cluster.proxy.process.exit().await.success());
+    let files = fs::read_dir(folder.path())
+        .expect("the folder")
+        .map(|file| file.expect("a file").path());
+    let total = |file: PathBuf| {
+        let text = fs::read_to_string(file).ok()?;
+        text.lines()
+            .find_map(|line| line.strip_prefix("totals: ")?.parse::<f64>().ok())
+    };
+    files
+        .filter(|file| !file.ends_with("counts-01"))
+        .filter_map(total)
+        .sum()
+}
+
+/// For a request of two tokens, and for each further token.
+async fn measure(proxy: &Path, mode: Mode) -> [f64; 2] {
+    let warm_up = [2; 20];
+    let base = count(proxy, mode, &warm_up).await;
+    let requests = count(
+        proxy,
+        mode,
+        &[&warm_up[..], &[2; REQUESTS as usize]].concat(),
+    )
+    .await;
+    let tokens = count(proxy, mode, &[&warm_up[1..], &[2 + TOKENS]].concat()).await;
+    assert!(
+        0.0 < base && base < requests.min(tokens),
+        "callgrind counted nothing"
+    );
+    [
+        (requests - base) / REQUESTS as f64,
+        (tokens - base) / TOKENS as f64,
+    ]
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let (options, mut code) = (Options::parse(), ExitCode::SUCCESS);
+    for mode in [Mode::Write, Mode::NixlPull] {
+        let (own, earlier) = (
+            measure(&options.proxy, mode).await,
+            measure(&options.baseline, mode).await,
+        );
+        for ((what, own), earlier) in ["request", "token"].into_iter().zip(own).zip(earlier) {
+            println!(
+                "{mode:?}, a {what}: {own:.0} instructions, {:.3} times the earlier {earlier:.0}",
+                own / earlier
+            );
+            if own > earlier * (1.0 + NOISE) {
+                code = ExitCode::FAILURE;
+            }
+        }
+    }
+    code
+}
