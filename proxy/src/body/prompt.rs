@@ -57,9 +57,9 @@ impl<'a> Prompt<'a> {
     }
 
     /// Text that only looks like base64 makes more tokens than other text, not fewer.
-    pub fn tokens_to_charge(&self, may_have_media: impl FnOnce() -> bool) -> u64 {
+    pub fn tokens_to_charge(&self, may_have_media: bool) -> u64 {
         let length: usize = self.parts.iter().map(|part| part.len()).sum();
-        if self.has_media && !may_have_media() {
+        if self.has_media && !may_have_media {
             length as u64 / BYTES_PER_TOKEN
         } else {
             self.tokens
@@ -79,15 +79,9 @@ impl<'a> Prompt<'a> {
 }
 
 impl JsonBody {
-    /// Every API names the encoding before the data, in a URL or in a member, except for audio and embeddings.
+    /// Embeddings count, since they come in base64 too.
     pub fn may_have_media(&self, api: Api) -> bool {
-        let has = |name: &str| memchr::memmem::find(&self.bytes, name.as_bytes()).is_some();
-        match api {
-            Api::Completions | Api::Generate => self.value(Key::Prompt).is_none(),
-            _ => [";base64,", "\"base64\"", "\"input_audio\"", "_embeds\""]
-                .into_iter()
-                .any(has),
-        }
+        self.contents.has_media || (api == Api::Completions && self.value(Key::Prompt).is_none())
     }
 
     pub fn prompt(&self, api: Api) -> Prompt<'_> {

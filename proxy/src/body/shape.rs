@@ -261,6 +261,11 @@ impl JsonBody {
             || self.is_on(api, Key::Echo) && (api == Api::Chat || has(Key::Logprobs))
     }
 
+    pub fn sets_stream_interval(&self, api: Api) -> bool {
+        self.sampling_value(api, Key::StreamInterval)
+            .is_some_and(|value| value != b"1")
+    }
+
     pub fn runs_in_background(&self, api: Api) -> bool {
         api == Api::Responses && self.is_on(api, Key::Background)
     }

@@ -1,6 +1,8 @@
 //! Describes the fleet to the process that takes over, and starts a fleet from such a record.
 //! `takeover/message.rs` says how the format may change between releases.
 
+use std::{collections::HashSet, mem::replace, sync::Arc};
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tracing::warn;
@@ -66,6 +68,16 @@ impl FleetRecord {
             .iter()
             .map(|edit| json!(edit))
             .collect();
+        Self {
+            starts,
+            settings,
+            strict_models,
+            ..Self::of_workers(fleet)
+        }
+    }
+
+    /// Has only what [`Self::follow`] reads.
+    pub fn of_workers(fleet: &Fleet) -> Self {
         let table = lock(&fleet.registry.table);
         let workers = table.workers.values().map(|worker| {
             let state = worker.state();
@@ -84,9 +96,7 @@ impl FleetRecord {
         Self {
             workers: workers.collect(),
             removed: table.removed.iter().cloned().collect(),
-            starts,
-            settings,
-            strict_models,
+            ..Self::default()
         }
     }
 
@@ -136,10 +146,29 @@ impl FleetRecord {
         publisher::rebuild(fleet);
     }
 
-    /// Has a process that was replaced use the workers that have joined its successor since, so that its
-    /// streams can go on there. Pods and Leases it watches itself.
-    pub fn follow(self, fleet: &Fleet) {
+    /// Has a process that was replaced follow its successor's workers, so that its streams can go on there.
+    /// Pods and Leases it watches itself.
+    pub fn follow(mut self, fleet: &Fleet) {
+        self.workers
+            .retain(|record| !matches!(record.status.origin, Origin::Pod | Origin::Lease));
+        let names: HashSet<_> = self
+            .workers
+            .iter()
+            .map(|record| record.spec.endpoint.to_string())
+            .collect();
         let mut table = lock(&fleet.registry.table);
+        // A worker that only our own flags name stays, in case the ports come back.
+        let has_left = |name: &String, worker: &mut Arc<Worker>| match worker.origin {
+            Origin::Heartbeat { .. } | Origin::Api => {
+                !names.contains(name) && worker.open_legs() == 0
+            }
+            _ => self.removed.contains(name) && worker.open_legs() == 0,
+        };
+        let gone = table
+            .workers
+            .extract_if(.., has_left)
+            .map(|(_, worker)| worker.depart());
+        let mut has_changed = gone.count() > 0;
         for record in self.workers {
             let InTakeover {
                 origin,
@@ -148,11 +177,11 @@ impl FleetRecord {
                 ..
             } = record.status;
             let known = table.workers.get(&record.spec.endpoint.to_string());
-            let is_new =
-                known.is_none_or(|known| known.spec != record.spec && origin != Origin::Flag);
-            if is_new
-                && (health, admin_state) == (HealthStatus::Healthy, AdminState::Active)
-                && !matches!(origin, Origin::Pod | Origin::Lease)
+            if let Some(known) =
+                known.filter(|known| known.spec == record.spec || origin == Origin::Flag)
+            {
+                has_changed |= replace(&mut known.state().admin_state, admin_state) != admin_state;
+            } else if (health, admin_state) == (HealthStatus::Healthy, AdminState::Active)
                 && let Ok(worker) =
                     fleet
                         .registry
@@ -162,8 +191,11 @@ impl FleetRecord {
                 table
                     .borrowed
                     .extend((origin == Origin::Flag).then_some(worker));
-                fleet.publish();
+                has_changed = true;
             }
+        }
+        if has_changed {
+            fleet.publish();
         }
     }
 }

@@ -113,7 +113,7 @@ impl<'a> RemoteUpdate<'a> {
             .into_iter()
             .filter(|report| report.status.passes_probes && !report.status.drained)
         {
-            restarts::recall_start(&self.fleet, &report.spec, report.info.start);
+            restarts::recall_start(self.fleet, &report.spec, report.info.start);
             if self.find(&report.spec).is_none()
                 && let Some(worker) = self.find_or_add(daemon, &report.spec)
             {
@@ -126,7 +126,7 @@ impl<'a> RemoteUpdate<'a> {
     /// Takes in what this daemon's own Lease said before this process started.
     pub fn recall(&mut self, reports: &[WorkerReport]) {
         for report in reports {
-            restarts::recall_start(&self.fleet, &report.spec, report.info.start);
+            restarts::recall_start(self.fleet, &report.spec, report.info.start);
             self.find(&report.spec)
                 .inspect(|worker| worker.scrape_now.notify_one());
         }
@@ -179,7 +179,7 @@ impl<'a> RemoteUpdate<'a> {
                 reports,
             },
         ) = (report.info, report.status);
-        restarts::recall_start(&self.fleet, &worker.spec, info.start);
+        restarts::recall_start(self.fleet, &worker.spec, info.start);
         let mut state = worker.state();
         let before = (state.health.status, state.admin_state, state.info.clone());
         let previous = state.reporter.replace(Reporter {
@@ -213,7 +213,7 @@ impl<'a> RemoteUpdate<'a> {
         state.info = info;
         let has_changed = before != (state.health.status, state.admin_state, state.info.clone());
         drop(state);
-        record_load_reports(&self.fleet, worker, reports, &worker.leg_counts());
+        record_load_reports(self.fleet, worker, reports, &worker.leg_counts());
         has_changed
     }
 }

@@ -163,9 +163,9 @@ fn send(proxy: &Endpoint, tls: &Tls, request: &[u8]) -> Result<(u16, Value)> {
             tls.connector().config().clone(),
             ServerName::try_from(host)?,
         )?;
-        exchange(StreamOwned::new(session, stream), request)?
+        round_trip(StreamOwned::new(session, stream), request)?
     } else {
-        exchange(stream, request)?
+        round_trip(stream, request)?
     };
     let parts = answer.split(' ').nth(1).zip(answer.split_once("\r\n\r\n"));
     let (status, (_, body)) = parts.context("the answer is not HTTP")?;
@@ -175,7 +175,7 @@ fn send(proxy: &Endpoint, tls: &Tls, request: &[u8]) -> Result<(u16, Value)> {
     ))
 }
 
-fn exchange(mut stream: impl Read + Write, request: &[u8]) -> io::Result<String> {
+fn round_trip(mut stream: impl Read + Write, request: &[u8]) -> io::Result<String> {
     stream.write_all(request)?;
     io::read_to_string(stream.take(MAX_ANSWER))
 }

@@ -1,4 +1,4 @@
-//! The trait that each connector implements, and the types that it shares with the exchange.
+//! The trait that each connector implements, and the types that it shares with a generation.
 
 use std::ops::Range;
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use arc_swap::Guard;
 
 use crate::{
-    cluster::{Daemons, SharedSettings},
+    cluster::{daemons::Daemons, shared_settings::SharedSettings},
     config::Config,
     fleet::{
         health::Starts,

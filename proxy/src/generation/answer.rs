@@ -48,6 +48,7 @@ pub(crate) struct Unfinished {
 pub(super) struct Reading {
     pub context: Rc<ShardContext>,
     pub tenant: Option<Arc<Tenant>>,
+    pub request_bytes: usize,
     pub load: Reservation,
     /// Without one, a stream is passed on unread, as a transcription's is.
     pub format: Option<EventFormat>,
@@ -115,7 +116,7 @@ impl Reading {
         }
         // The most that it may take is charged at once, or answers could wait for each other's room.
         let mut charge = Charge::new(&self.context.shared.scheduler.memory, self.tenant.clone());
-        let most = Box::pin(charge.wait_for_up_to(limit))
+        let most = Box::pin(charge.wait_for_up_to(limit, self.request_bytes))
             .await
             .ok_or(Fault::NoMemory)?;
         let mut held = Vec::with_capacity(most);

@@ -12,6 +12,7 @@
 use std::rc::Rc;
 
 use hyper::Response;
+use tokio::time::Instant;
 
 use super::{
     answer::{self, Answer, AnswerBody},
@@ -89,10 +90,12 @@ impl Generation {
     pub async fn run(&mut self, input: &Rc<Input>) -> Result<Answer, Error> {
         let (request, wanted) = (self.request.clone(), input.for_planner());
         let (context, waiting) = (&request.context, &request.context.metrics.waiting);
-        let _waiting = input
-            .api()
-            .map(|_| waiting.enter(input.awaiting(), self.record.created));
-        self.record.streams = input.streams;
+        let since = if input.is_continuation() {
+            Instant::now()
+        } else {
+            request.arrived
+        };
+        let _waiting = input.api().map(|_| waiting.enter(input.awaiting(), since));
         self.input = Some(input.clone());
         self.place = context
             .shared

@@ -100,6 +100,7 @@ impl<'a> LegSender<'a> {
         Reading {
             context: self.context.clone(),
             tenant,
+            request_bytes: self.input.bytes().len(),
             load,
             format,
             hidden,

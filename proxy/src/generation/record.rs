@@ -15,8 +15,6 @@ use crate::{
 
 #[derive(Clone)]
 pub(crate) struct Record {
-    pub(super) created: Instant,
-    pub streams: bool,
     pub first_attempt: Option<Instant>,
     pub attempts: u32,
 
@@ -39,8 +37,6 @@ pub(crate) struct Record {
 impl Record {
     pub fn new(id: AttemptId) -> Self {
         Self {
-            created: Instant::now(),
-            streams: false,
             first_attempt: None,
             attempts: 0,
             id,
@@ -88,6 +84,7 @@ impl Record {
         self.began = Some(Instant::now());
         self.first_attempt = self.first_attempt.or(self.began);
         self.prefilled = None;
+        self.prompt.cached = 0;
     }
 
     /// The workers of the latest attempt.

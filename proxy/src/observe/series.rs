@@ -62,11 +62,11 @@ series! {
     describe_histogram STREAM_PAUSE = "pdproxy_stream_pause_seconds",
         "Time from noticing a break, or beginning a move, until the stream went on.";
     describe_counter CLEANUPS = "pdproxy_cleanups_total",
-        "Attempts to free the KV blocks of a broken hand-off, by action and result.";
+        "Attempts to free the KV blocks of a broken transfer, by action and result.";
     describe_counter CACHES_ABANDONED = "pdproxy_caches_abandoned_total",
         "Times that a decode worker's prefix cache was given up because it might hold wrong KV, by cause.";
     describe_gauge CLEANUPS_PENDING = "pdproxy_cleanups_pending",
-        "Broken or abandoned hand-offs that are still being wound up.";
+        "Broken or abandoned transfers that are still being wound up.";
     describe_gauge BUFFERED_BYTES = "pdproxy_buffered_bytes",
         "Bytes held in memory for requests, as --max-buffered-bytes counts them.";
     describe_gauge QUEUED = "pdproxy_queued_requests",

@@ -1,5 +1,5 @@
 //! Asks a worker for its fingerprint: before it is admitted, and again while some other worker's
-//! differs. `fleet/fingerprint.rs` reads the answers.
+//! differs. `fleet/pairing/fingerprint.rs` reads the answers.
 
 use std::{
     rc::Rc,

@@ -188,6 +188,8 @@ impl Prober {
             Err(Fault::NoSockets) => {}
             // An API server that is too busy for probes, but serves, is not down.
             Err(Fault::Late(_)) if worker.take_served() => {}
+            // While another process has the ports, that one sees whether it serves.
+            Err(Fault::Late(_)) if !self.fleet.registry.receives_heartbeats() => {}
             _ => verdicts::probed(&self.fleet, worker, probe.as_ref().copied()),
         }
     }

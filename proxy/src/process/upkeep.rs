@@ -32,12 +32,12 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
         sleep(TICK).await;
         spare_sockets::refill();
         memory.return_if_due(&exporter.server);
-        abandonment::eject_abandoned(&fleet);
-        trial_results::judge_trials(&fleet);
-        drains::follow_drains(&fleet);
-        membership::expire(&fleet);
-        continue_warm_ups(&fleet);
-        compare_speeds(&fleet);
+        abandonment::eject_abandoned(fleet);
+        trial_results::judge_trials(fleet);
+        drains::follow_drains(fleet);
+        membership::expire(fleet);
+        continue_warm_ups(fleet);
+        compare_speeds(fleet);
         exporter.server.shared.scheduler.queue.expire();
         exporter.upkeep();
         exporter.sample_fleet();

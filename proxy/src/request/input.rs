@@ -181,25 +181,41 @@ impl Input {
     /// An estimate to charge by. Only a body that can have media gets their discount.
     pub fn most_prompt_tokens(&self) -> u64 {
         match self.generation() {
-            Some((api, body)) => body
-                .prompt(api)
-                .tokens_to_charge(|| body.may_have_media(api)),
+            Some((api, body)) => body.prompt(api).tokens_to_charge(body.may_have_media(api)),
             None => self.for_planner().prompt_tokens(),
         }
     }
 
-    /// It is unbounded for several choices or prompts.
+    pub fn is_one_sequence(&self) -> bool {
+        let reason = self
+            .generation()
+            .and_then(|(api, body)| body.decode_only_reason(api));
+        !matches!(
+            reason,
+            Some(
+                DecodeOnlyReason::SeveralChoices
+                    | DecodeOnlyReason::PromptList
+                    | DecodeOnlyReason::BeamSearch
+            )
+        )
+    }
+
+    /// It is unbounded for several sequences.
     pub fn most_output_tokens(&self) -> u64 {
         let Some((api, body)) = self.generation() else {
             return 0;
         };
-        let is_single = !matches!(
-            body.decode_only_reason(api),
-            Some(DecodeOnlyReason::SeveralChoices | DecodeOnlyReason::PromptList)
-        );
         body.max_tokens(api)
-            .filter(|_| is_single)
+            .filter(|_| self.is_one_sequence())
             .unwrap_or(u64::MAX)
+    }
+
+    /// Whether the engine may generate for long without the answer showing it.
+    pub fn hides_progress(&self) -> bool {
+        let hides = |(api, body): (Api, &JsonBody)| {
+            body.hides_reasoning() || body.sets_stream_interval(api)
+        };
+        !self.streams || self.generation().is_some_and(hides)
     }
 
     pub fn runs_in_background(&self) -> bool {

@@ -24,7 +24,7 @@ pub(crate) struct Report {
     pub status: Option<StatusCode>,
     /// `None` if it left before the response's end.
     pub outcome: Option<Outcome>,
-    /// The record of its first generation, which gives its times. A list's has nothing else.
+    /// The record of its first generation, which gives its times. A list's has the slots of its first answer.
     pub first: Option<Record>,
     /// How often its stream was resumed, and the latest generation. Its attempts include the earlier resumes'.
     pub resumed: Option<Box<(u32, Record)>>,
@@ -51,6 +51,14 @@ impl Report {
         if !self.is_list {
             self.first = Some(record.clone());
             self.awaits_text = asks_for_text && !self.has_answer;
+        } else if let Some(list) = self
+            .first
+            .as_mut()
+            .filter(|list| list.decode.is_none() && record.first_output.is_some())
+        {
+            list.prefill.clone_from(&record.prefill);
+            list.decode.clone_from(&record.decode);
+            list.decode_only = record.decode_only;
         }
     }
 

@@ -94,6 +94,12 @@ impl Body for ClientBody {
                 this.request.report().outcome = outcome;
             }
             this.unsent = data?;
+            // One event can hold a whole answer, which then waits here for a slow client.
+            if this.unsent.len() > 2 * MAX_PIECE
+                && matches!(this.rest, Content::Relay(_) | Content::Events(_))
+            {
+                this.unsent = this.request.charge().overdraw(take(&mut this.unsent));
+            }
         }
         let data = if this.unsent.len() > MAX_PIECE {
             this.unsent.split_to(MAX_PIECE)

@@ -1,5 +1,5 @@
 //! Describes the prefix index and the sessions to the process that takes over, and adds such a
-//! record to a router. `control::takeover` says how the format may change between releases.
+//! record to a router. `cluster::takeover` says how the format may change between releases.
 
 use std::collections::HashMap;
 

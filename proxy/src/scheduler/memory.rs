@@ -88,7 +88,7 @@ impl Charge {
 
     /// Reserves nothing.
     pub fn check_for_room(&self, bytes: usize) -> Result<(), Error> {
-        let fits = self.fits(self.budget.used(), bytes, self.ceiling(bytes));
+        let fits = self.budget.used().saturating_add(bytes) <= self.ceiling(bytes);
         fits.then_some(()).ok_or_else(spent)
     }
 
@@ -104,16 +104,22 @@ impl Charge {
         more == 0 || self.add_within(more, self.ceiling(more).min(self.budget.limit / 4 * 3))
     }
 
-    /// For an answer, which has cost too much to be refused at once. No answer takes more than half of the
-    /// budget. Returns what it has been given.
-    pub async fn wait_for_up_to(&mut self, bytes: usize) -> Option<usize> {
-        let bytes = bytes.min(self.budget.limit / 2);
+    /// For an answer, which has cost too much to be refused at once. It takes at most half of what its
+    /// request's body of `beside` bytes leaves. Returns what it has been given.
+    pub async fn wait_for_up_to(&mut self, bytes: usize, beside: usize) -> Option<usize> {
+        let bytes = bytes.min(self.budget.limit.saturating_sub(beside) / 2);
         let wait = async {
             while self.add(bytes).is_err() {
                 sleep(LOOK_EVERY).await;
             }
         };
         timeout(ANSWER_PATIENCE, wait).await.ok().map(|()| bytes)
+    }
+
+    /// For memory that is taken already, and that only a broken stream could free. Others are refused instead.
+    pub fn overdraw(mut self, bytes: Bytes) -> Bytes {
+        self.add_within(bytes.len(), usize::MAX);
+        self.attach(bytes)
     }
 
     pub fn lower_to(&mut self, total: usize) {
@@ -150,16 +156,6 @@ impl Charge {
             .map_or(limit, |tenant| (limit as f64 * of_tenant(tenant)) as usize)
     }
 
-    /// A body that is alone may have all of the budget, or one of the largest size could never be served.
-    fn fits(&self, used: usize, more: usize, ceiling: usize) -> bool {
-        used.saturating_add(more)
-            <= if used == self.bytes {
-                self.budget.limit
-            } else {
-                ceiling
-            }
-    }
-
     /// For memory that will outlast this charge.
     pub fn as_unfreed(&self) -> Unfreed {
         let (budget, bytes) = (self.budget.clone(), self.bytes);
@@ -168,7 +164,7 @@ impl Charge {
     }
 
     fn add_within(&mut self, bytes: usize, ceiling: usize) -> bool {
-        let add = |used: usize| self.fits(used, bytes, ceiling).then(|| used + bytes);
+        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= ceiling);
         let fits = self.budget.used.fetch_update(Relaxed, Relaxed, add).is_ok();
         if fits {
             self.bytes += bytes;

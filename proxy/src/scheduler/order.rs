@@ -7,7 +7,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{HashMap, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -24,6 +24,7 @@ pub(super) const LEAVE_ROOM_FOR: Duration = Duration::from_millis(50);
 /// A peer's requests are forgotten unless it has repeated them within this time, and so is an empty lane
 /// that owes nothing.
 pub(super) const FORGET_AFTER: Duration = Duration::from_secs(5);
+const FORGET_DEBT_AFTER: Duration = Duration::from_secs(1800);
 
 /// How far into a lane a request is sought that suits the slots with room, and how often one may be passed over.
 pub(super) const LOOK_AHEAD: usize = 64;
@@ -273,7 +274,7 @@ impl FairQueue {
             is_in_use(lane)
                 || (is_contended
                     && Some(&lane.start) > self.clocks.get(&key.priority)
-                    && lane.start > 0)
+                    && now - lane.last_used < FORGET_DEBT_AFTER)
         });
         let lanes = &self.lanes;
         (self.clocks).retain(|&priority, _| lanes.keys().any(|key| key.priority == priority));
@@ -324,12 +325,14 @@ impl FairQueue {
         }
     }
 
-    /// How many of a tenant's requests wait here. A list counts once.
-    pub fn waiting(&self, tenant: u64) -> usize {
-        let lanes = self.lanes.iter().filter(|(key, _)| key.tenant == tenant);
-        let requests = lanes
+    /// The request of each of a tenant's waiters.
+    pub fn requests_of(&self, tenant: u64) -> impl Iterator<Item = usize> + Clone {
+        let lanes = self
+            .lanes
+            .iter()
+            .filter(move |(key, _)| key.tenant == tenant);
+        lanes
             .flat_map(|(_, lane)| &lane.own)
-            .map(|waiter| waiter.request);
-        requests.collect::<HashSet<_>>().len()
+            .map(|waiter| waiter.request)
     }
 }

@@ -4,7 +4,7 @@
 //! in which room can come: a leg that ends, a peer's hint or silence, a new worker.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     mem::discriminant,
     sync::{
         Arc, Mutex,
@@ -119,10 +119,12 @@ impl Queue {
         let alike = orders
             .iter()
             .filter(|(other, _)| discriminant(*other) == discriminant(&resource));
-        let waiting: usize = alike
-            .map(|(_, order)| order.waiting(claim.lane().tenant))
-            .sum();
-        if !claim.is_bounded || waiting < own_size.unwrap_or(self.default_size).max(least) as usize
+        let requests = alike.flat_map(|(_, order)| order.requests_of(claim.lane().tenant));
+        let size = own_size.unwrap_or(self.default_size).max(least) as usize;
+        // The prompts of a list count once, which is worked out only if it matters.
+        if !claim.is_bounded
+            || requests.clone().count() < size
+            || requests.collect::<HashSet<_>>().len() < size
         {
             return Ok(());
         }

@@ -68,7 +68,9 @@ impl Scheduler {
     /// Gives the request one of `--max-concurrent-requests`.
     pub async fn until_permit(&self, request: &Request) -> Result<(), Error> {
         let take = || self.permits.clone().try_acquire_owned().ok();
-        let mut permit = (self.queue.waiting_for_permits() == 0).then(take).flatten();
+        let mut permit = (self.permits.available_permits() > self.queue.waiting_for_permits())
+            .then(take)
+            .flatten();
         if permit.is_none() {
             let _waiting = request
                 .context

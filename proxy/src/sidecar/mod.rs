@@ -1,7 +1,7 @@
 //! Lets the proxy stand in for llm-d's sidecar, where a gateway has already chosen the workers.
 //!
 //! This module turns a request's headers into a [`GatewayChoice`](crate::planner::GatewayChoice).
-//! From there on, the request takes the same exchange as any other.
+//! From there on, the request takes the same path as any other.
 
 mod choice;
 pub(crate) mod flags;

@@ -12,6 +12,7 @@ use tokio::{
 
 use super::usage::Usage;
 use crate::{
+    connector::{AttemptId, TenantMark, WorkerMark},
     fleet::Worker,
     request::{Bill, Input, ShardContext, fan_out::stored, headers},
     scheduler::{CountedBy, Tokens},
@@ -22,15 +23,14 @@ const ASK_EVERY: Duration = Duration::from_secs(1);
 pub(super) struct Background {
     /// The worker checks the client's key.
     headers: HeaderMap,
-    pub worker: Option<Arc<Worker>>,
-    target: Option<PathAndQuery>,
+    owner: Option<TenantMark>,
+    /// The worker that was sent the request, and the response's path there.
+    stored: Option<(Arc<Worker>, PathAndQuery)>,
 }
 
 #[derive(Deserialize)]
 struct Stored {
-    id: Option<String>,
-    status: Option<String>,
-    response: Option<Box<Stored>>,
+    status: String,
 }
 
 impl Background {
@@ -38,23 +38,17 @@ impl Background {
         let copy = |(name, value): (&HeaderName, _)| Some((name.clone(), headers::copy(value)?));
         input.runs_in_background().then(|| Self {
             headers: input.headers.iter().filter_map(copy).collect(),
-            worker: None,
-            target: None,
+            owner: input.owner,
+            stored: None,
         })
     }
 
-    /// `json` is the answer, or an event of it.
-    pub fn find_id(&mut self, json: &[u8]) {
-        if self.target.is_none()
-            && let Ok(stored) = serde_json::from_slice::<Stored>(json)
-        {
-            let id = stored.response.map_or(stored.id, |response| response.id);
-            self.target = id.and_then(|id| stored::target_of(&id).ok());
-        }
-    }
-
-    pub fn has_begun(&self) -> bool {
-        self.target.is_some()
+    /// The proxy makes the response's id, so it knows that even if no answer has come.
+    pub fn note_attempt(&mut self, worker: &Arc<Worker>, attempt: AttemptId) {
+        let id = WorkerMark::of(worker).response_id(&attempt.to_string(), self.owner);
+        self.stored = stored::target_of(&id)
+            .ok()
+            .map(|target| (worker.clone(), target));
     }
 
     /// Asks the worker until the response has ended, or for `--request-timeout-secs`.
@@ -65,7 +59,7 @@ impl Background {
         estimate: Tokens,
         max_tokens: u64,
     ) {
-        let (Some(worker), Some(target)) = (self.worker, self.target) else {
+        let Some((worker, target)) = self.stored else {
             return;
         };
         let (context, began) = (context.clone(), Instant::now());
@@ -103,8 +97,6 @@ impl Background {
 }
 
 fn is_running(json: &[u8]) -> bool {
-    let status = serde_json::from_slice(json)
-        .ok()
-        .and_then(|stored: Stored| stored.status);
-    matches!(status.as_deref(), Some("queued" | "in_progress"))
+    serde_json::from_slice(json)
+        .is_ok_and(|stored: Stored| matches!(&*stored.status, "queued" | "in_progress"))
 }

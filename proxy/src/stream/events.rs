@@ -21,7 +21,7 @@ pub(crate) struct Events {
     pub outcome: Option<Outcome>,
 }
 
-/// What every stage takes and gives. Its last item has an outcome.
+/// What every stage takes and gives. The item that ends the answer has an outcome.
 pub(crate) type EventStream = LocalBoxStream<'static, Events>;
 
 impl Events {

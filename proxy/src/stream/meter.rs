@@ -20,7 +20,7 @@ use super::{
     usage::Usage,
 };
 use crate::{
-    error::{Deadline, Error, Fault, Outcome},
+    error::{Error, Outcome},
     fleet::Worker,
     generation::Record,
     request::{Bill, Input, Request},
@@ -42,7 +42,9 @@ pub(crate) struct Meter {
     was_sent: bool,
     /// `None` if the answer was given up.
     outcome: Option<Outcome>,
-    /// Decode, and when it could begin. It is set for an answer that shows no progress.
+    is_one_sequence: bool,
+    hides_progress: bool,
+    /// Decode, and when it could begin.
     decoding: Option<(Arc<Worker>, Instant)>,
     background: Option<Background>,
     last_event: Option<Instant>,
@@ -69,7 +71,9 @@ impl Meter {
             was_sent: false,
             outcome: None,
             decoding: None,
-            background: Background::of(input),
+            background: Background::of(input).filter(|_| bill.is_for_tenant()),
+            is_one_sequence: input.is_one_sequence(),
+            hides_progress: input.hides_progress(),
             last_event: None,
         }
     }
@@ -86,9 +90,7 @@ impl Meter {
         let mut hidden = None;
         for (kind, event) in events.iter() {
             let data = event::data(event).unwrap_or_default();
-            self.background
-                .iter_mut()
-                .for_each(|background| background.find_id(data));
+
             if Usage::may_be_in(data) {
                 self.read(Usage::in_document(data));
                 if event::parse_data::<UsageChunk>(event).is_some() {
@@ -122,8 +124,9 @@ impl Meter {
                 || (self.was_sent && self.outcome.is_none())
                 || self.estimate.output > 0 =>
             {
-                let by_time = (self.decoding.as_ref())
-                    .map_or(0, |(decode, since)| decode.pace.tokens_in(since.elapsed()));
+                let unseen = self.decoding.as_ref().filter(|_| self.hides_progress);
+                let by_time =
+                    unseen.map_or(0, |(decode, since)| decode.pace.tokens_in(since.elapsed()));
                 let known = self.counted.unwrap_or(Tokens {
                     output: 0,
                     ..self.estimate
@@ -158,11 +161,9 @@ impl Stage for Meter {
         } else {
             record.began
         };
-        self.decoding = since
-            .filter(|_| !record.streams)
-            .map(|since| (decode.slot.worker().clone(), since));
+        self.decoding = since.map(|since| (decode.slot.worker().clone(), since));
         if let Some(background) = &mut self.background {
-            background.worker = Some(decode.slot.worker().clone());
+            background.note_attempt(decode.slot.worker(), record.id);
         }
     }
 
@@ -190,26 +191,15 @@ impl Stage for Meter {
             Err(content) => {
                 if let Content::Whole(json) = &content {
                     self.read(Usage::in_document(json));
-                    self.background
-                        .iter_mut()
-                        .for_each(|background| background.find_id(json));
                 }
                 content
             }
         })
     }
 
+    /// A tenant does not pay for a request that a worker or the proxy has failed.
     fn fail(mut self: Box<Self>, error: &Error) {
-        // A tenant does not pay for a worker's failure, but does for an answer that was too long for us.
-        if !matches!(
-            error,
-            Error::Leg {
-                fault: Fault::Late(Deadline::Request) | Fault::NoMemory,
-                ..
-            }
-        ) {
-            self.outcome = Some(Outcome::of(error.status()));
-        }
+        self.outcome = Some(Outcome::of(error.status()));
     }
 }
 
@@ -219,11 +209,10 @@ impl Drop for Meter {
         if self.last_event.is_some() {
             self.end_gap();
         }
-        if let Some(background) = self
-            .background
-            .take()
-            .filter(|background| self.counted.is_none() && background.has_begun())
-        {
+        let may_run_on = self.was_sent
+            && self.counted.is_none()
+            && matches!(self.outcome, None | Some(Outcome::Ok | Outcome::Timeout));
+        if let Some(background) = self.background.take().filter(|_| may_run_on) {
             return background.follow(
                 &self.request.context,
                 self.bill.clone(),
@@ -234,7 +223,9 @@ impl Drop for Meter {
         let Some((counted_by, tokens)) = self.used() else {
             return;
         };
-        if let (CountedBy::Worker, Some((decode, since))) = (counted_by, &self.decoding) {
+        if let (CountedBy::Worker, Some((decode, since))) = (counted_by, &self.decoding)
+            && self.is_one_sequence
+        {
             decode.pace.record(tokens.output, since.elapsed());
         }
         self.bill.add(counted_by, tokens);

@@ -1,7 +1,8 @@
 //! A stream is framed into [`Events`] once, and then passes through *stages*.
 //!
 //! A stage maps one stream of events to another, and is absent unless a request needs it. A new one is a
-//! file here, and a line in `request/feature/chosen.rs`.
+//! `Stage` here, which a feature in `request/feature/chosen.rs` puts on each prompt's answer. Three have fixed
+//! places instead: `correct.rs` is part of the relay, and `merge/` and `keep_alive.rs` work on a whole request.
 
 mod background;
 pub(crate) mod chunk;

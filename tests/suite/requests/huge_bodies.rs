@@ -78,15 +78,19 @@ async fn a_shard_does_not_read_a_body_again_after_a_helper_has_scanned_it() {
         ),
         ("/v1/embeddings", "{", " ", r#""input":"a"}"#),
     ] {
-        let proxy = proxy("--worker-urls --policy consistent_hash").await;
-        let body = body(start, filler.as_bytes(), end);
-        let reply = proxy.send(&format!("POST {path}"), &[], body).await;
-        assert_eq!(reply.status, 503, "{start}");
-        let [shard, helper] = ["shard", "helper"].map(|name| proxy.process.cpu_time_of(name));
-        if shard > helper / 6 {
-            read_again.push(format!(
-                "{start} took {shard:?} on shards, {helper:?} on helpers"
-            ));
+        // A shard's time includes the kernel's for new pages, which a busy machine can multiply. That
+        // only ever adds, so the least of a few tries is the true cost.
+        let mut times = Vec::new();
+        let reads_again = |&[shard, helper]: &[std::time::Duration; 2]| shard > helper / 6;
+        while times.len() < 5 && times.iter().all(reads_again) {
+            let proxy = proxy("--worker-urls --policy consistent_hash").await;
+            let body = body(start, filler.as_bytes(), end);
+            let reply = proxy.send(&format!("POST {path}"), &[], body).await;
+            assert_eq!(reply.status, 503, "{start}");
+            times.push(["shard", "helper"].map(|name| proxy.process.cpu_time_of(name)));
+        }
+        if times.iter().all(reads_again) {
+            read_again.push(format!("{start} took {times:?} on shards and on helpers"));
         }
     }
     assert!(read_again.is_empty(), "{read_again:#?}");

@@ -140,3 +140,23 @@ async fn a_client_that_leaves_an_answer_that_is_no_stream_pays_for_the_time_that
     drop(client);
     assert!(estimated(&cluster.proxy, "output").await >= 99.0);
 }
+
+#[tokio::test]
+async fn a_stream_that_shows_no_progress_is_charged_by_its_time_too() {
+    let cluster = cluster(Mode::NixlPull, &[""], &["--step-ms 2"], "--count-tokens").await;
+    cluster.decode[0].fail_once(Fault::StallMidStream);
+    let silent = with(
+        request_body(Api::Chat, "hello", 500_000, true),
+        json!({"stream_interval": 500_000}),
+    );
+    let client = cluster.proxy.post(Api::Chat.path(), &silent).await;
+    right_answer(
+        &cluster.proxy,
+        Api::Chat,
+        &request_body(Api::Chat, "hello", 100, false),
+        100,
+    )
+    .await;
+    drop(client);
+    assert!(estimated(&cluster.proxy, "output").await >= 99.0);
+}

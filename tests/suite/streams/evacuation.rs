@@ -175,12 +175,16 @@ async fn a_thousand_streams_of_a_dead_worker_all_wait_their_turn_to_be_resumed()
 }
 
 #[tokio::test]
-async fn a_replaced_process_moves_its_streams_to_a_worker_that_only_its_successor_has_met() {
+async fn a_replaced_process_moves_its_streams_to_a_worker_that_only_a_later_one_has_met() {
     let mut cluster = cluster(Mode::Read, &[""], &[SLOW], "--resume-streams").await;
     let (streams, ports) = (open_streams(&cluster.proxy, 3).await, cluster.proxy.ports);
-    let new = successor(binary(), ports, "--resume-streams").await;
-    let old = std::mem::replace(&mut cluster.proxy, new);
-    old.process.logs("another process has the ports").await;
+    let mut replaced = Vec::new();
+    for _ in 0..2 {
+        let new = successor(binary(), ports, "--resume-streams").await;
+        let old = std::mem::replace(&mut cluster.proxy, new);
+        old.process.logs("another process has the ports").await;
+        replaced.push(old);
+    }
     cluster
         .decode
         .extend(Layout::new(Mode::Read, &[], &[""]).start(ports).1);
@@ -189,11 +193,11 @@ async fn a_replaced_process_moves_its_streams_to_a_worker_that_only_its_successo
     })
     .await;
     cluster.until_all_serve().await;
-    edit(
-        &cluster.proxy,
-        &format!("POST {}/drain?move=true", path_of(&cluster.decode[0])),
-        Value::Null,
-    )
+    // A process that was replaced listens for a moment longer, and refuses edits.
+    let drain = format!("POST {}/drain?move=true", path_of(&cluster.decode[0]));
+    eventually("the drain is taken", async || {
+        cluster.proxy.send(&drain, &[], "").await.status == 200
+    })
     .await;
     assert_whole(streams).await;
 }

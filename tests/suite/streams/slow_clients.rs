@@ -52,16 +52,16 @@ async fn an_http2_client_that_reads_slowly_is_not_reset() {
 async fn answers_that_are_held_for_slow_clients_count_as_memory() {
     let cluster = pair(
         Mode::NixlPull,
-        &format!("{PATIENT} --max-buffered-bytes 24000000 --client-timeout-secs 600"),
+        &format!("{PATIENT} --max-buffered-bytes 40000000 --client-timeout-secs 600"),
     )
     .await;
     let mut replies = Vec::new();
-    for _ in 0..2 {
+    for _ in 0..3 {
         cluster.decode[0].fail_once(Fault::Flood);
         replies.push(ask(&mut cluster.proxy.connect().await, false).await);
     }
     let held = cluster.proxy.metric("pdproxy_buffered_bytes").await;
-    assert!((12e6..=24e6).contains(&held), "{held}");
+    assert!((32e6..=40e6).contains(&held), "{held}");
     assert!(
         replies
             .pop()

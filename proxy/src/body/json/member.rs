@@ -89,6 +89,7 @@ keys! {
     Stop = "stop",
     StopTokenIds = "stop_token_ids",
     Stream = "stream",
+    StreamInterval = "stream_interval",
     StreamOptions = "stream_options",
     StructuredOutputs = "structured_outputs",
     Suffix = "suffix",

@@ -60,7 +60,7 @@ pub(super) struct Offer {
     pub ready: bool,
     /// Always true: the owner answers [`Question::RouterRecord`].
     pub has_router_record: bool,
-    /// The ids of the owner and of the earlier owners that still run. See `control::siblings`.
+    /// The ids of the owner and of the earlier owners that still run. See `siblings.rs`.
     pub siblings: Vec<u64>,
 }
 

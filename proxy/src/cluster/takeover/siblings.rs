@@ -34,14 +34,14 @@ const ASK_EVERY: Duration = Duration::from_millis(250);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_SIBLINGS: usize = 64;
 
-/// What a process sends to whoever connects. Later releases may add fields.
+/// What a process sends to whoever connects, which answers with its own id. Later releases may add fields.
 #[derive(Serialize, Deserialize)]
 struct SiblingReport {
     /// Each is a slot's hash and the number of legs on it.
     legs: Vec<(u64, u32)>,
     settings: Vec<Value>,
-    /// Only the process that has the ports sends these: its workers, and its siblings' ids.
-    owned: Option<(FleetRecord, Vec<u64>)>,
+    /// Only the process that has the ports sends its workers.
+    workers: Option<FleetRecord>,
 }
 
 pub(crate) struct Siblings {
@@ -101,14 +101,19 @@ impl Siblings {
     }
 
     /// A sibling that does not answer keeps its legs, until it has exited.
-    async fn ask(self: &Rc<Self>, id: u64) {
+    async fn ask(&self, id: u64) {
         match address(id).and_then(|address| takeover::connect(&address)) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 drop(self.legs.borrow_mut().remove(&id))
             }
             Err(_) => return,
             Ok(stream) => {
-                let receive = async { Channel::new(stream)?.receive::<SiblingReport>().await };
+                let receive = async {
+                    let mut channel = Channel::new(stream)?;
+                    let report = channel.receive::<SiblingReport>().await;
+                    let _ = channel.send(&self.own_id, &[]).await;
+                    report
+                };
                 let Ok(Ok((report, _))) = timeout(ANSWER_TIMEOUT, receive).await else {
                     return;
                 };
@@ -117,12 +122,11 @@ impl Siblings {
                     .merge(report.settings.iter().filter_map(SettingEdit::read));
                 self.legs.borrow_mut().insert(id, report.legs);
                 // A process that is still starting has not had the ports, and has inherited the fleet.
-                if let Some((workers, ids)) = report
-                    .owned
+                if let Some(workers) = report
+                    .workers
                     .filter(|_| self.has_served.get() && !self.fleet.registry.receives_heartbeats())
                 {
                     workers.follow(&self.fleet);
-                    Box::pin(self.add(ids)).await;
                 }
             }
         }
@@ -144,8 +148,18 @@ impl Siblings {
                 sleep(ASK_EVERY).await;
                 continue;
             };
-            let send = async { Channel::new(stream)?.send(&self.report(), &[]).await };
-            let _ = timeout(ANSWER_TIMEOUT, send).await;
+            let round_trip = async {
+                let mut channel = Channel::new(stream)?;
+                channel.send(&self.report(), &[]).await?;
+                channel.receive::<u64>().await
+            };
+            // After a second takeover, this is how the first process learns of the third.
+            if let Ok(Ok((id, _))) = timeout(ANSWER_TIMEOUT, round_trip).await {
+                let siblings = self.clone();
+                supervisor::spawn("the watch of a sibling", async move {
+                    siblings.add(vec![id]).await
+                });
+            }
         }
     }
 
@@ -154,11 +168,11 @@ impl Siblings {
         let loads = snapshot.views().iter().flat_map(|view| &view.worker.loads);
         let legs = loads.map(|load| (load.hash, load.legs()));
         SiblingReport {
-            owned: self
+            workers: self
                 .fleet
                 .registry
                 .receives_heartbeats()
-                .then(|| (FleetRecord::of(&self.fleet), self.ids())),
+                .then(|| FleetRecord::of_workers(&self.fleet)),
             legs: legs.filter(|&(_, legs)| legs > 0).collect(),
             settings: self
                 .fleet

@@ -11,13 +11,13 @@ pub(crate) struct Limits {
     /// Maximum size of a request body
     #[arg(long, value_name = "BYTES", default_value_t = 512 << 20, value_parser = |text: &str| size_from::<usize>(1, text))]
     pub max_payload_size: usize,
-    /// Maximum memory for all request bodies together, with the ids kept for resuming and the answers that wait to be merged
+    /// Maximum memory for all request bodies together, with the ids kept for resuming and the answers that the proxy holds
     #[arg(long, value_name = "BYTES", default_value_t = 2 << 30, value_parser = |text: &str| size_from::<usize>(1, text))]
     pub max_buffered_bytes: usize,
     /// Maximum number of requests that are served at once
     #[arg(long, value_name = "N", default_value = "32768", value_parser = at_least_one)]
     pub max_concurrent_requests: u32,
-    /// Maximum number of requests that wait once --max-concurrent-requests is reached, and of each tenant's that wait for --max-prefill-backlog-tokens; with 0, they are refused at once
+    /// Maximum number of each tenant's requests that wait for --max-concurrent-requests, and that wait for --max-prefill-backlog-tokens; with 0, they are refused at once
     #[arg(long, value_name = "N", default_value_t = 100)]
     pub queue_size: u32,
     /// Longest time that a request waits in the queue

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::{
-    cluster::DrainEnd,
+    cluster::settings::DrainEnd,
     fleet::{
         parts::Fleet,
         worker::{Trial, Worker},

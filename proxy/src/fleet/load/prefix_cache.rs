@@ -1,4 +1,4 @@
-//! Estimates how far a slot's prefix cache has turned over. `policy::prefix_index` records which
+//! Estimates how far a slot's prefix cache has turned over. `routing::prefix_index` records which
 //! prefixes the cache holds.
 //!
 //! The cache's *clock* counts the tokens that have entered it. A prefix is taken to be evicted once

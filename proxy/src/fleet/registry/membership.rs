@@ -11,7 +11,7 @@ use super::{
     table::{EditRefusal, Table},
 };
 use crate::{
-    cluster::Setting,
+    cluster::settings::Setting,
     fleet::{
         health::HealthStatus,
         parts::Fleet,

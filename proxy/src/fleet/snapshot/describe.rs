@@ -7,7 +7,7 @@ use std::{
 
 use super::view::WorkerView;
 use crate::{
-    cluster::SharedSettings,
+    cluster::shared_settings::SharedSettings,
     config::{Config, ConnectorName},
     fleet::{
         health::{HealthStatus, trial},

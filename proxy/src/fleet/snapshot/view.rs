@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    cluster::WorkerSettings,
+    cluster::settings::WorkerSettings,
     config::{Config, ConnectorName, Workers},
     fleet::{
         health::HealthStatus,

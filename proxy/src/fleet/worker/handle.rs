@@ -66,7 +66,7 @@ pub(crate) struct Worker {
     pub departed: CancellationToken,
     /// One for each DP rank.
     pub loads: Box<[Arc<Load>]>,
-    /// Set if peers are to hear of changes in the loads. See `Fleet::watch_loads`.
+    /// Set if peers are to hear of changes in the loads. See `Registry::watch_loads`.
     pub load_changes: OnceLock<mpsc::UnboundedSender<Arc<Load>>>,
     /// A copy of `Health::has_recent_failures`, so that a good leg usually takes no lock.
     pub has_recent_failures: AtomicBool,

@@ -1,5 +1,5 @@
 //! Describes a worker as it was registered or configured. A takeover passes these types to the next
-//! process, so `control::takeover` limits how they may change.
+//! process, so `cluster::takeover` limits how they may change.
 
 use std::{fmt, sync::Arc};
 

@@ -202,8 +202,8 @@ fn fail_write_after_hold(transfer: &Transfer) {
         sleep(context.config.deadlines.kv_hold).await;
         // A worker that has left has no blocks, and its ports may be another's by now.
         let (fleet, decode) = (&context.fleet, pair.decode.worker());
-        if notify_ports::can_notify(&fleet, decode)
-            || notify_ports::is_being_readmitted(&fleet, decode)
+        if notify_ports::can_notify(fleet, decode)
+            || notify_ports::is_being_readmitted(fleet, decode)
         {
             notify::send(&context, &pair, NotifyMessage::WriteFailed).await;
         }

@@ -64,6 +64,10 @@ pub(crate) struct Bill {
 }
 
 impl Bill {
+    pub fn is_for_tenant(&self) -> bool {
+        self.open.is_some()
+    }
+
     /// A request that names no model gets its worker's.
     pub fn name_model(&self, decode: &WorkerView) {
         if let Some(model) = &decode.info.model {

@@ -29,7 +29,10 @@ impl Feature for RateLimiting {
             .first
             .as_ref()
             .is_some_and(|record| record.first_attempt.is_some());
-        if request.has_taken_rate && !was_sent && report.outcome() == Outcome::Overloaded {
+        if request.has_taken_rate
+            && !was_sent
+            && matches!(report.outcome(), Outcome::Overloaded | Outcome::Unavailable)
+        {
             request
                 .context
                 .shared

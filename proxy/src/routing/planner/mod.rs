@@ -1,7 +1,7 @@
 //! Decides where a request goes next: to two workers or one, and to which.
 //!
 //! The planner does no I/O and never waits. It takes the request, a snapshot of the fleet and what
-//! earlier attempts found, and returns a [`Plan`] for the exchange to carry out. A first attempt
+//! earlier attempts found, and returns a [`Plan`] for a generation to carry out. A first attempt
 //! and a retry ask it the same question.
 
 mod decide;

@@ -98,7 +98,7 @@ impl Directory {
         let tenant = |name: &str, settings: TenantSettings| {
             let standing = Standing {
                 has_top_priority: Some(settings.priority) >= top,
-                share: (settings.weight() / weights).min(1.0),
+                share: settings.weight() / weights.max(settings.weight()),
             };
             let previous = previous.and_then(|old| old.named(name));
             Arc::new(Tenant::new(

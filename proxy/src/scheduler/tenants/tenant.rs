@@ -3,13 +3,12 @@
 use std::{
     mem::{replace, take},
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    account::{Account, PeerRequests, SpentTotals, TenantReport},
+    account::{Account, MAX_DEBT_MINUTES, PeerRequests, SpentTotals, TenantReport},
     file::TenantSettings,
     token_counts::{CountedBy, Tokens},
 };
@@ -17,10 +16,6 @@ use crate::{
     error::{Error, Outcome},
     util::{hash, lock},
 };
-
-const MINUTE: f64 = 60.0;
-/// Whatever a worker or a peer reports, a tenant is never shut out for longer.
-const MAX_DEBT_MINUTES: f64 = 60.0;
 
 /// How a tenant stands among the others, for the limits that all share.
 #[derive(Clone, Copy)]
@@ -52,6 +47,11 @@ impl Tenant {
         previous: Option<&Self>,
         changed: &Arc<Notify>,
     ) -> Self {
+        let account: Arc<Mutex<Account>> =
+            previous.map(|old| old.account.clone()).unwrap_or_default();
+        lock(&account).per_minute = settings
+            .max_tokens_per_minute
+            .map_or(0.0, |limit| limit.get() as f64);
         Self {
             name: name.into(),
             hash: hash::of(name.as_bytes()),
@@ -62,7 +62,7 @@ impl Tenant {
             ),
             settings,
             standing,
-            account: previous.map(|old| old.account.clone()).unwrap_or_default(),
+            account,
             changed: changed.clone(),
         }
     }
@@ -98,7 +98,7 @@ impl Tenant {
             ));
         }
         if needs_tokens {
-            self.check_has_tokens(&mut account, Instant::now())?;
+            account.check_has_tokens(Instant::now())?;
         }
         account.requests += 1;
         self.note_change(&mut account);
@@ -126,34 +126,6 @@ impl Tenant {
         settings.max_concurrent_requests.is_some() || settings.max_tokens_per_minute.is_some()
     }
 
-    /// Without a limit, nothing is ever owed.
-    fn per_minute(&self) -> f64 {
-        self.settings
-            .max_tokens_per_minute
-            .map_or(0.0, |limit| limit.get() as f64)
-    }
-
-    fn owed(&self, account: &mut Account, now: Instant) -> f64 {
-        let owed = account.bucket.used(self.per_minute() / MINUTE, now);
-        let excess = (owed - self.per_minute() * MAX_DEBT_MINUTES).max(0.0);
-        account.bucket.add(-excess);
-        owed - excess
-    }
-
-    fn check_has_tokens(&self, account: &mut Account, now: Instant) -> Result<(), Error> {
-        let minutes_empty = self.owed(account, now) / self.per_minute() - 1.0;
-        Duration::try_from_secs_f64(minutes_empty * MINUTE)
-            .map_or(Ok(()), |wait| Err(Error::OutOfTokens(wait)))
-    }
-
-    /// Returns how many were taken, which the limit on a debt can make fewer.
-    fn spend(&self, account: &mut Account, tokens: i64, now: Instant) -> i64 {
-        let room = self.per_minute() * MAX_DEBT_MINUTES - self.owed(account, now);
-        let taken = tokens.min(room as i64);
-        account.bucket.add(taken as f64);
-        taken
-    }
-
     fn note_change(&self, account: &mut Account) {
         if self.has_limits() {
             account.has_changed = true;
@@ -165,7 +137,7 @@ impl Tenant {
     /// if the tenant has nothing open and owes nothing.
     pub(super) fn report(&self, only_changes: bool) -> Option<TenantReport> {
         let account = &mut *self.has_limits().then(|| lock(&self.account))?;
-        let (spent, owed) = (account.spent, self.owed(account, Instant::now()) as u64);
+        let (spent, owed) = (account.spent, account.owed(Instant::now()) as u64);
         let (is_due, earlier) = if only_changes {
             (
                 take(&mut account.has_changed),
@@ -188,22 +160,7 @@ impl Tenant {
 
     /// `known` is the total in the last report from the same process.
     pub(super) fn hear(&self, report: TenantReport, known: Option<i64>) -> PeerRequests {
-        let (mut account, now) = (lock(&self.account), Instant::now());
-        let more = match report.totals {
-            None => report.spent_tokens,
-            Some(SpentTotals { spent, owed }) => {
-                let owed = i64::try_from(owed).unwrap_or(i64::MAX);
-                match known {
-                    // What was spent long ago has been refilled since.
-                    Some(known) => spent.wrapping_sub(known).min(owed),
-                    None => report
-                        .spent_tokens
-                        .max(owed - self.owed(&mut account, now) as i64),
-                }
-            }
-        };
-        self.spend(&mut account, more, now);
-        drop(account);
+        lock(&self.account).hear(report, known, Instant::now());
         PeerRequests::new(&self.account, report.requests)
     }
 }
@@ -221,8 +178,10 @@ impl OpenRequest {
     pub fn reserve(&mut self, tokens: u64) -> Result<(), Error> {
         let tenant = self.tenant.clone();
         let mut account = lock(&tenant.account);
-        tenant.check_has_tokens(&mut account, Instant::now())?;
-        self.charge(&mut account, tokens);
+        account.check_has_tokens(Instant::now())?;
+        // An estimate must leave room in the debt for what other requests really use.
+        let most = account.per_minute * MAX_DEBT_MINUTES / 2.0;
+        self.charge(&mut account, tokens.min(most as u64));
         Ok(())
     }
 
@@ -236,7 +195,7 @@ impl OpenRequest {
 
     fn charge(&mut self, account: &mut Account, total: u64) {
         let more = i64::try_from(total).unwrap_or(i64::MAX) - self.charged;
-        let taken = self.tenant.spend(account, more, Instant::now());
+        let taken = account.spend(more, Instant::now());
         self.charged += taken;
         account.spent = account.spent.wrapping_add(taken);
         self.tenant.note_change(account);
@@ -254,6 +213,8 @@ impl Drop for OpenRequest {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     fn limited_to(per_minute: u64, previous: Option<&Tenant>) -> Arc<Tenant> {
@@ -267,30 +228,25 @@ mod tests {
 
     #[test]
     fn the_bucket_holds_a_minute_and_an_overdraft_is_paid_off_at_its_rate() {
-        let (tenant, account, start) = (
-            limited_to(600, None),
-            &mut Account::default(),
-            Instant::now(),
-        );
+        let (account, start) = (&mut limited_to(600, None).account(), Instant::now());
         let after = |seconds| start + Duration::from_secs(seconds);
-        let wait = |account: &mut _, seconds| match tenant.check_has_tokens(account, after(seconds))
-        {
+        let wait = |account: &mut Account, seconds| match account.check_has_tokens(after(seconds)) {
             Err(Error::OutOfTokens(wait)) => Some(wait.as_secs_f64().round()),
             _ => None,
         };
-        tenant.spend(account, 599, start);
+        account.spend(599, start);
         assert_eq!(wait(account, 0), None);
-        tenant.spend(account, 301, start);
+        account.spend(301, start);
         assert_eq!(
             [10, 31].map(|seconds| wait(account, seconds)),
             [Some(20.0), None]
         );
 
         // Neither idle time nor a refund fills it beyond a minute's worth.
-        tenant.spend(account, -5000, after(1000));
-        tenant.spend(account, 610, after(1000));
+        account.spend(-5000, after(1000));
+        account.spend(610, after(1000));
         assert_eq!(wait(account, 1000), Some(1.0));
-        tenant.spend(account, i64::MAX, after(1000));
+        account.spend(i64::MAX, after(1000));
         assert_eq!(wait(account, 5000), None);
     }
 

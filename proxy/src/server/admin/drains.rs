@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::worker_api::{as_json, find, not_found};
 use crate::{
-    cluster::DrainEnd,
+    cluster::settings::DrainEnd,
     fleet::{AdminState, may_stop},
     respond,
     server::state::Server,
@@ -62,7 +62,7 @@ pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> 
     }
     let body = json!({
         "success": true, "message": format!("Worker {url} drained"),
-        "load": worker.requests(), "may_stop": may_stop(&fleet, worker),
+        "load": worker.requests(), "may_stop": may_stop(fleet, worker),
         "resumes_streams": server.config.retries.resume_streams,
     });
     respond::json(StatusCode::OK, &body)

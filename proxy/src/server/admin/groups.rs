@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use crate::{
-    cluster::{GroupWeights, Setting},
+    cluster::settings::{GroupWeights, Setting},
     role::Role,
     server::state::Server,
 };

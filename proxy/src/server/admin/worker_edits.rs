@@ -14,7 +14,7 @@ use super::{
     worker_api::{as_json, find, name_of, not_found, parse},
 };
 use crate::{
-    cluster::Setting,
+    cluster::settings::Setting,
     config::{MAX_PARALLEL_SIZE, NamedWorker},
     fleet::{AdminState, EditRefusal, WorkerSpec, WorkerView, registry::membership},
     respond,

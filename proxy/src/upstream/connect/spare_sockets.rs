@@ -1,5 +1,5 @@
 //! Keeps a few file descriptors for clean-ups. A proxy that has run out of sockets fails many
-//! hand-offs at once, and needs a socket to free the blocks of each.
+//! transfers at once, and needs a socket to free the blocks of each.
 
 use std::{
     io,
