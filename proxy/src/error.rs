@@ -259,12 +259,8 @@ impl Fault {
             Self::Late(Deadline::Request | Deadline::KvHoldUnconfirmed) => Blame::Nobody,
             // A silent stream is the only sign of a hung engine.
             Self::Late(_) | Self::Abandoned => Blame::Worker,
-            Self::NoSockets
-            | Self::NoMemory
-            | Self::Stale
-            | Self::Restarted
-            | Self::Stopped
-            | Self::Asleep => Blame::Nobody,
+            Self::NoSockets | Self::NoMemory | Self::Stale => Blame::Nobody,
+            Self::Restarted | Self::Stopped | Self::Asleep => Blame::Nobody,
             Self::Status(StatusCode::SERVICE_UNAVAILABLE) | Self::BusyEvent => Blame::Nobody,
             Self::Closed | Self::Status(_) | Self::ErrorEvent | Self::Unusable(_) => {
                 Blame::WorkerIfAnotherSucceeds
@@ -348,6 +344,10 @@ impl Error {
             fault,
             answer: None,
         }
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        Outcome::of(self.status())
     }
 
     pub fn status(&self) -> StatusCode {

@@ -12,7 +12,7 @@ const OWN_BITS: u128 = (1 << 48) - 1;
 
 /// Names one attempt, in 32 lower-case hex digits. All attempts of a request share the first 20, and
 /// the first attempt's id is also the request's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct AttemptId(u128);
 
 impl AttemptId {

@@ -63,21 +63,16 @@ impl Reading {
         // A 501 is not a failure of the worker. It says only that the model lacks the route.
         if head.status.is_server_error() && head.status != StatusCode::NOT_IMPLEMENTED {
             let read = timeout(ERROR_BODY_WITHIN, reply.read_up_to(MAX_ERROR_BODY));
-            let body = Box::pin(read)
-                .await
-                .ok()
-                .and_then(Result::ok)
-                .filter(|_| reply.has_ended());
+            let body = Box::pin(read).await.ok().and_then(Result::ok);
+            let body = body.filter(|_| reply.has_ended());
             let fault = Fault::Status(head.status);
             let cause =
                 body.map(|body| Cause::WorkerAnswer(Response::from_parts(head, body).into()));
             return Err(LegError { fault, cause });
         }
         let is_stream = headers::is_event_stream(&head.headers);
-        let length = head
-            .headers
-            .get(CONTENT_LENGTH)
-            .and_then(|length| length.to_str().ok()?.parse().ok());
+        let length = head.headers.get(CONTENT_LENGTH);
+        let length = length.and_then(|length| length.to_str().ok()?.parse().ok());
         if self.hidden.is_some() || is_stream {
             head.headers.remove(CONTENT_LENGTH);
         }
@@ -90,9 +85,8 @@ impl Reading {
             _ if is_stream => self.plain(Bytes::new(), None, reply),
             format => {
                 let limit = format.map_or(HOLD_UP_TO, |_| HOLD_TEXT_UP_TO);
-                let (start, charge) = self
-                    .hold(&mut reply, limit.min(length.unwrap_or(limit)))
-                    .await?;
+                let limit = limit.min(length.unwrap_or(limit));
+                let (start, charge) = self.hold(&mut reply, limit).await?;
                 self.plain(start, charge, reply)
             }
         };
@@ -115,10 +109,9 @@ impl Reading {
             return Ok((start, None));
         }
         // The most that it may take is charged at once, or answers could wait for each other's room.
-        let mut charge = Charge::new(&self.context.shared.scheduler.memory, self.tenant.clone());
-        let most = Box::pin(charge.wait_for_up_to(limit, self.request_bytes))
-            .await
-            .ok_or(Fault::NoMemory)?;
+        let mut charge = Charge::new(&self.context.scheduler().memory, self.tenant.clone());
+        let room = Box::pin(charge.wait_for_up_to(limit, self.request_bytes));
+        let most = room.await.ok_or(Fault::NoMemory)?;
         let mut held = Vec::with_capacity(most);
         held.extend_from_slice(&start);
         reply

@@ -24,11 +24,11 @@ use super::{
     relay::Relay,
     retry::Retries,
     stale_models::StaleModels,
+    transfer::{Attempt, Transfer, cleanup},
 };
 use crate::{
     body::DecodeOnlyReason,
     error::{Error, Fault, Outcome},
-    generation::transfer::{Attempt, Transfer, cleanup},
     observe::Span,
     request::{Input, Request, fan_out::stored},
     routing::{
@@ -49,7 +49,7 @@ pub(crate) struct Generation {
     pub history: History,
     pub retries: Retries,
     /// The body counts as memory, so it is kept only while a leg may need it.
-    input: Option<Rc<Input>>,
+    pub(super) input: Option<Rc<Input>>,
     /// Present from its turn in the queue until its first legs are placed.
     place: Option<Box<Place>>,
     /// The two legs of the current attempt, with the load that they put on their slots.
@@ -97,11 +97,9 @@ impl Generation {
         };
         let _waiting = input.api().map(|_| waiting.enter(input.awaiting(), since));
         self.input = Some(input.clone());
-        self.place = context
-            .shared
-            .scheduler
-            .until_prefill(&request, input, &wanted, &mut self.history)
-            .await?;
+        let scheduler = context.scheduler();
+        let turn = scheduler.until_prefill(&request, input, &wanted, &mut self.history);
+        self.place = turn.await?;
         let result = self.run_attempts(&request, input, &wanted).await;
         self.end_transfer();
         self.input = None;
@@ -121,11 +119,8 @@ impl Generation {
     ) -> Result<Answer, Error> {
         let context = &request.context;
         let limit = TimeLimit::until_first_output(&context.config.deadlines, input.streams);
-        let model = wanted
-            .placement
-            .model
-            .as_deref()
-            .filter(|_| request.mode.chooses_workers());
+        let model = wanted.placement.model.as_deref();
+        let model = model.filter(|_| request.mode.chooses_workers());
         let mut lists = StaleModels::new(context, model);
         loop {
             // An ejection or a new engine that a shard has just found must be in the snapshot.
@@ -142,10 +137,8 @@ impl Generation {
                 Err(error) => return Err(error),
             };
             input.tag_if_needed(&plan, &wanted.placement);
-            match self
-                .attempt(plan, input, wanted.prompt_tokens(), limit)
-                .await
-            {
+            let tokens = wanted.prompt_tokens();
+            match self.attempt(plan, input, tokens, limit).await {
                 Ok(Some(mut answer)) => {
                     let correction = self.transfer.as_mut().and_then(Transfer::finish);
                     self.end_transfer();
@@ -208,10 +201,8 @@ impl Generation {
         }
         self.record
             .begin_attempt(&plan, &self.request.context.metrics);
-        let (id, sender) = (
-            self.record.id,
-            LegSender::new(&self.request, input, self.span.as_deref()),
-        );
+        let id = self.record.id;
+        let sender = LegSender::new(&self.request, input, self.span.as_deref());
         let mut end_turn = |computing: &Placement| {
             if let Some(place) = self.place.take() {
                 place.end_turn(tokens.saturating_sub(computing.cached));
@@ -222,10 +213,8 @@ impl Generation {
                 let transfer = Transfer::new(self.request.context.clone(), &plan, id, limit);
                 let loads = [plan.prefill.reserve(), plan.decode.reserve()];
                 end_turn(&plan.prefill.placement);
-                self.transfer
-                    .insert(transfer)
-                    .run(sender, loads, reuse)
-                    .await
+                let transfer = self.transfer.insert(transfer);
+                transfer.run(sender, loads, reuse).await
             }
             Plan::Fetch {
                 decode,
@@ -256,11 +245,7 @@ impl Generation {
         let (record, context) = (&mut self.record, &self.request.context);
         if answer.status().is_success() {
             if let Some(decode) = &mut record.decode {
-                context
-                    .shared
-                    .planner
-                    .router
-                    .note_decoding(decode, &wanted.placement);
+                context.router().note_decoding(decode, &wanted.placement);
             }
             record.note_output(answer.body().events().map(|events| events.head_arrived));
             self.retries.refund_after_busy(&context.retry_budget);
@@ -283,22 +268,10 @@ impl Generation {
         self.record.prefilled = transfer.prefilled_at();
         self.record.prompt = transfer.prompt_counts();
         self.retries.arrivals += u32::from(transfer.has_sent_prefill());
-        if let Some(transfer) = self
-            .transfer
-            .take_if(|transfer| cleanup::is_needed(transfer))
-        {
+        if let Some(transfer) = self.transfer.take_if(|ended| cleanup::is_needed(ended)) {
             cleanup::start(&self.request, transfer, input.clone());
         }
         self.transfer = None;
-    }
-
-    pub(super) fn log(&self, failure: &LegFailure) {
-        failure.log(
-            self.record.id,
-            self.request.client_id(),
-            self.input.as_deref(),
-            &self.request.context,
-        );
     }
 
     /// An answer that is not whole yet keeps its generation.
@@ -326,7 +299,7 @@ impl Drop for Generation {
         let context = &self.request.context;
         blame::judge_workers(context, &self.record, self.outcome, self.failures.drain(..));
         for placement in &self.unused_placements {
-            context.shared.planner.router.retract(placement);
+            context.router().retract(placement);
         }
     }
 }

@@ -36,11 +36,11 @@ pub(super) fn judge_workers(
         return;
     };
     if let Some(prefill) = &record.prefill {
-        let prefill = prefill.slot.worker();
+        let (prefill, breaker) = (prefill.slot.worker(), &context.config.breaker);
         verdicts::leg_succeeded(&context.fleet, prefill, first_output);
         prefill
             .failed_pairs
-            .count_success(decode.slot.worker().id, &context.config.breaker);
+            .count_success(decode.slot.worker().id, breaker);
     }
     // Decode has done its part only if its answer is whole, so a client that leaves early counts
     // neither way. Nor does a stored response, which the API server can give without its engine.
@@ -62,17 +62,11 @@ pub(super) fn judge_failures(
             |worker: &Worker| worker.spec.role == failed.spec.role && worker.id != failed.id;
         was_served && record.workers().any(|worker| is_stand_in(worker))
     };
-    for LegFailure {
-        worker,
-        partner,
-        error,
-        blame,
-        at,
-        ..
-    } in failures
-    {
+    for failure in failures {
+        let (worker, blame) = (failure.worker, failure.blame);
         // Prefill is the cause if decode then served with another, or if other decodes fail with it too.
-        let guilty_partner = partner
+        let guilty_partner = failure
+            .partner
             .filter(|_| was_served || blame == Blame::Worker)
             .filter(|prefill| {
                 let decodes = prefill.failed_pairs.count_failure(worker.id, &worker.name);
@@ -84,20 +78,16 @@ pub(super) fn judge_failures(
             (None, Blame::WorkerIfAnotherSucceeds) if another_served_for(&worker) => worker,
             (None, _) => continue,
         };
-        verdicts::leg_failed(&context.fleet, &culprit, error.fault, at);
+        verdicts::leg_failed(&context.fleet, &culprit, failure.error.fault, failure.at);
     }
 }
 
 /// Call this when a client has left before any output. `abandonment.rs` draws the conclusions.
 pub(crate) fn note_abandoned(record: &Record) {
-    let prefill = record
-        .prefill
-        .as_ref()
-        .filter(|_| record.prefilled.is_none());
-    if let Some(awaited) = prefill.or(record.decode.as_ref())
-        && record
-            .began
-            .is_some_and(|began| began.elapsed() >= MIN_WAIT_TO_ABANDON)
+    let prefill = record.prefill.as_ref();
+    let prefill = prefill.filter(|_| record.prefilled.is_none());
+    if let (Some(awaited), Some(began)) = (prefill.or(record.decode.as_ref()), record.began)
+        && began.elapsed() >= MIN_WAIT_TO_ABANDON
     {
         awaited.slot.worker().note_abandoned();
     }
@@ -116,22 +106,21 @@ pub(super) async fn did_no_harm(
         let other = slot.worker();
         other.spec.role == worker.spec.role && other.id != worker.id && history.is_untried(slot)
     };
-    let has_another = context
-        .fleet
-        .snapshot()
-        .eligible_for(model)
-        .serving
-        .slots
-        .iter()
-        .any(is_another);
-    matches!(
+    let has_another = {
+        let snapshot = context.fleet.snapshot();
+        snapshot
+            .eligible_for(model)
+            .serving
+            .slots
+            .iter()
+            .any(is_another)
+    };
+    let (upstream, checks) = (&context.upstream, &context.config.health);
+    let gave_error = matches!(
         failure.error.fault,
         Fault::Status(StatusCode::INTERNAL_SERVER_ERROR) | Fault::ErrorEvent
-    ) && has_another
-        && context
-            .upstream
-            .is_healthy(worker, &context.config.health)
-            .await
+    );
+    gave_error && has_another && upstream.is_healthy(worker, checks).await
 }
 
 /// Notes a transfer that failed. A pair that was in doubt is made only where there is no better one, so
@@ -141,18 +130,11 @@ pub(super) fn excuse_if_unlike(
     pair: &Pair,
     failure: &mut LegFailure,
 ) -> bool {
+    let (prefill, decode) = (&pair.prefill.view, &pair.decode.view);
     if !failure.error.fault.is_busy() {
-        trial_results::note_failed_transfer(
-            &context.fleet,
-            pair.prefill.worker(),
-            pair.decode.worker(),
-        );
+        trial_results::note_failed_transfer(&context.fleet, &prefill.worker, &decode.worker);
     }
-    let doubt = pair
-        .prefill
-        .view
-        .format
-        .difference_from(&pair.decode.view.format);
+    let doubt = prefill.format.difference_from(&decode.format);
     let is_excused = doubt.is_some() && failure.partner.take().is_some();
     if is_excused {
         failure.blame = Blame::Nobody;

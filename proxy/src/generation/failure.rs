@@ -81,10 +81,8 @@ impl LegFailure {
         } else {
             ""
         };
-        let line = format!(
-            "request {}: {when}{role} worker {name} {error}",
-            id.of_request()
-        );
+        let request = id.of_request();
+        let line = format!("request {request}: {when}{role} worker {name} {error}");
         let write = move |message: &str| {
             let attempt = id.unless_first().map(field::display);
             warn!(attempt, client_id = client_id.as_deref(), "{line}{message}");
@@ -104,10 +102,8 @@ impl LegFailure {
             .chain([input.bytes().clone()])
             .collect();
         let log = move || {
-            write(&format!(
-                ": {}",
-                redact::remove_quotes_of(&secrets, &message)
-            ))
+            let message = redact::remove_quotes_of(&secrets, &message);
+            write(&format!(": {message}"))
         };
         if input.bytes().len() <= REDACT_ON_SHARD_UP_TO {
             log()

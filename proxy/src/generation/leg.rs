@@ -68,12 +68,11 @@ pub(crate) struct LegSender<'a> {
 impl<'a> LegSender<'a> {
     /// `span` is the generation's, if it has one of its own.
     pub fn new(request: &'a Rc<Request>, input: &'a Input, span: Option<&'a Span>) -> Self {
-        let parent_span = span.or(request.span.as_deref());
         Self {
             context: &request.context,
             input,
             request: Some(request),
-            parent_span,
+            parent_span: span.or(request.span.as_deref()),
         }
     }
 
@@ -88,6 +87,15 @@ impl<'a> LegSender<'a> {
 
     pub fn with_input(self, input: &'a Input) -> Self {
         Self { input, ..self }
+    }
+
+    /// What every leg to this slot needs in its body.
+    pub(super) fn changes_for(self, slot: &Slot) -> Changes<'static> {
+        Changes {
+            is_tagged: self.input.tag_for(slot).is_some(),
+            cache_epoch: slot.view.cache_epoch,
+            ..Changes::default()
+        }
     }
 
     pub(super) fn reading(
@@ -158,25 +166,13 @@ impl<'a> LegSender<'a> {
         limit: TimeLimit,
     ) -> Result<Answer, LegFailure> {
         let (context, input, worker) = (self.context, self.input, slot.worker());
-        let _waiting = context
-            .metrics
-            .waiting
-            .enter_leg(worker.id.number(), input.awaiting());
+        let waiting = &context.metrics.waiting;
+        let _waiting = waiting.enter_leg(worker.id.number(), input.awaiting());
         let leg = async {
             let connection = context.upstream.connect(worker, reuse).await?;
-            let request_id = id.to_string();
-            let body = input.leg_body(
-                Output::AsAsked,
-                &request_id,
-                WorkerMark::of(worker),
-                Changes {
-                    is_tagged: input.tag_for(slot).is_some(),
-                    cache_epoch: slot.view.cache_epoch,
-                    ..Changes::default()
-                },
-            );
-            let response = self.send(connection, slot, pins_rank, request_id, body);
-            let response = response.await?;
+            let (id, mark) = (id.to_string(), WorkerMark::of(worker));
+            let body = input.leg_body(Output::AsAsked, &id, mark, self.changes_for(slot));
+            let response = self.send(connection, slot, pins_rank, id, body).await?;
             let is_passed_unread = match input.how {
                 Forward::Passed => {
                     response.status().is_success()

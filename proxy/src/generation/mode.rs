@@ -51,11 +51,8 @@ impl Mode for RouterMode {
 
     fn has_prefill(&self, context: &ShardContext, input: &Input) -> bool {
         let snapshot = context.fleet.snapshot();
-        !snapshot
-            .eligible_for(input.model().as_deref())
-            .prefill
-            .slots
-            .is_empty()
+        let eligible = snapshot.eligible_for(input.model().as_deref());
+        !eligible.prefill.slots.is_empty()
     }
 
     fn plan(
@@ -64,10 +61,8 @@ impl Mode for RouterMode {
         wanted: &PlanRequest<'_>,
         history: &History,
     ) -> Result<NextStep, Error> {
-        context
-            .shared
-            .planner
-            .plan(wanted, &context.fleet.snapshot(), history)
+        let snapshot = context.fleet.snapshot();
+        context.shared.planner.plan(wanted, &snapshot, history)
     }
 
     fn next_pause(

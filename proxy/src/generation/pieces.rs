@@ -38,9 +38,7 @@ pub(super) fn relay(
             };
             generation.outcome = match &data {
                 Ok(_) => answer.reply.has_ended().then(|| Outcome::of(status)),
-                Err(error) => Some(Outcome::of(
-                    generation.note_broken_answer(error.clone()).status(),
-                )),
+                Err(error) => Some(generation.note_broken_answer(error.clone()).outcome()),
             };
             let piece = Piece {
                 data: data.map_err(|error| error.fault),

@@ -13,7 +13,7 @@ use crate::{
     stream::PromptCounts,
 };
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Record {
     pub first_attempt: Option<Instant>,
     pub attempts: u32,
@@ -37,18 +37,8 @@ pub(crate) struct Record {
 impl Record {
     pub fn new(id: AttemptId) -> Self {
         Self {
-            first_attempt: None,
-            attempts: 0,
             id,
-            prefill: None,
-            decode: None,
-            decode_only: None,
-            began: None,
-            redirected: None,
-            prefilled: None,
-            prompt: PromptCounts::default(),
-            stream_opened: None,
-            first_output: None,
+            ..Self::default()
         }
     }
 
@@ -104,21 +94,16 @@ impl Record {
 
     /// Call this once there is an answer. `tokens` estimates the prompt.
     pub(super) fn measure(&self, metrics: &ShardMetrics, tokens: u64) {
-        let cached = self
-            .computing_slot()
-            .map_or(0, |placement| placement.cached);
+        let cached = self.computing_slot().map_or(0, |placed| placed.cached);
+        let uncached = tokens.saturating_sub(cached);
         metrics.prompt_tokens.add(&["cached"], cached);
-        metrics
-            .prompt_tokens
-            .add(&["uncached"], tokens.saturating_sub(cached));
+        metrics.prompt_tokens.add(&["uncached"], uncached);
         let could_begin = self.began.max(self.prefilled).max(self.redirected);
         if let (Some(first_token), Some(decode), Some(could_begin)) =
             (self.first_token(), &self.decode, could_begin)
         {
-            decode
-                .slot
-                .load
-                .record_first_output(first_token - could_begin);
+            let took = first_token - could_begin;
+            decode.slot.load.record_first_output(took);
         }
     }
 

@@ -2,14 +2,11 @@
 
 use tokio::time::{Instant, sleep};
 
-use super::{
-    attempts::Generation, blame, failure::LegFailure, leg::TimeLimit, retry::FailedAttempt,
-};
+use super::{FailedAttempt, Generation, TimeLimit, blame, failure::LegFailure, transfer::Transfer};
 use crate::{
     body::DecodeOnlyReason,
     error::{Deadline, Error, Fault, LegError},
     fleet::Slot,
-    generation::transfer::Transfer,
 };
 
 impl Generation {
@@ -29,10 +26,8 @@ impl Generation {
         let request = self.request.clone();
         let is_harmless = request.mode.chooses_workers()
             && blame::did_no_harm(&request.context, &failure, model, &self.history).await;
-        if let Some(transfer) = self
-            .transfer
-            .as_ref()
-            .filter(|transfer| transfer.has_sent_decode())
+        if let Some(transfer) = &self.transfer
+            && transfer.has_sent_decode()
             && blame::excuse_if_unlike(&request.context, &transfer.pair, &mut failure)
         {
             self.history.decode_only = Some(DecodeOnlyReason::UnlikeWorkers);
@@ -101,23 +96,18 @@ impl Generation {
         let Some(transfer) = &self.transfer else {
             return;
         };
-        let prefill = self
-            .record
-            .prefill
-            .iter()
-            .filter(|_| !transfer.may_have_prefilled());
-        let decode = self
-            .record
-            .decode
-            .iter()
-            .filter(|_| !transfer.has_sent_decode());
-        self.unused_placements
-            .extend(prefill.chain(decode).cloned());
+        if !transfer.may_have_prefilled() {
+            self.unused_placements.extend(self.record.prefill.clone());
+        }
+        if !transfer.has_sent_decode() {
+            self.unused_placements.extend(self.record.decode.clone());
+        }
     }
 
     /// Whether it counts against its worker is decided later, in `blame.rs`.
     fn note_failure(&mut self, failure: LegFailure) {
-        self.log(&failure);
+        let (request, input) = (&self.request, self.input.as_deref());
+        failure.log(self.record.id, request.client_id(), input, &request.context);
         if !matches!(failure.error.fault, Fault::NoSockets | Fault::NoMemory) {
             failure.worker.note_failure();
         }

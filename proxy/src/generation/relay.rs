@@ -49,12 +49,9 @@ impl Stream for Relay {
             }
             Some(Err(error)) => {
                 let error = generation.note_broken_answer(error);
-                let last = event::error_event(
-                    reader.format.api,
-                    &error.to_json(generation.request.id),
-                    reader.events,
-                );
-                Events::new(last).ending(Some(Outcome::of(error.status())))
+                let json = error.to_json(generation.request.id);
+                let last = event::error_event(reader.format.api, &json, reader.events);
+                Events::new(last).ending(Some(error.outcome()))
             }
         };
         generation.outcome = events.outcome;
@@ -65,19 +62,13 @@ impl Stream for Relay {
 impl Relay {
     /// The cache counts that its `usage` will give, or 0 if they are not known.
     pub fn prompt_counts(&mut self) -> PromptCounts {
-        self.reader
-            .correction
-            .as_mut()
-            .map(Correction::known)
-            .unwrap_or_default()
+        let correction = self.reader.correction.as_mut();
+        correction.map(Correction::known).unwrap_or_default()
     }
 
     /// Why the stream has broken off, if it has.
     pub fn fault(&self) -> Option<Fault> {
-        self.generation
-            .failures
-            .last()
-            .map(|failure| failure.error.fault)
+        Some(self.generation.failures.last()?.error.fault)
     }
 }
 
@@ -175,10 +166,8 @@ impl EventReader {
                 Poll::Ready(Some(Err(error))) => error,
                 Poll::Ready(None) => Fault::Closed.into(),
                 Poll::Pending => {
-                    ready!(
-                        self.idle_timer
-                            .poll_until(cx, self.last_event + context.config.deadlines.stream_idle)
-                    );
+                    let deadline = self.last_event + context.config.deadlines.stream_idle;
+                    ready!(self.idle_timer.poll_until(cx, deadline));
                     Fault::Late(Deadline::StreamIdle).into()
                 }
             };
@@ -195,10 +184,8 @@ impl EventReader {
         let (before, last_event) = (self.events, self.last_event);
         self.held = self.frame(chunk)?;
         if self.events > before {
-            context
-                .metrics
-                .gaps
-                .record(self.last_event - last_event, self.events - before);
+            let gap = self.last_event - last_event;
+            context.metrics.gaps.record(gap, self.events - before);
             self.load.worker.note_served();
         }
         let steps = self.events / GROWTH_STEP - before / GROWTH_STEP;
@@ -226,11 +213,9 @@ impl EventReader {
         if self.outcome.is_none()
             && let Some(outcome) = events.end()
         {
-            let is_cut_short = outcome == Outcome::Ok && self.has_abort;
-            self.outcome = Some(if is_cut_short {
-                Outcome::EngineAborted
-            } else {
-                outcome
+            self.outcome = Some(match outcome {
+                Outcome::Ok if self.has_abort => Outcome::EngineAborted,
+                outcome => outcome,
             });
             events.outcome = self.outcome;
         }

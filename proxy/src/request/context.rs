@@ -13,7 +13,7 @@ use crate::{
         feature::{Feature, Serve, chosen},
         upload::{UploadLimits, spare_buffers},
     },
-    routing::planner::Planner,
+    routing::{Router, planner::Planner},
     scheduler::{RetryBudget, Scheduler, Tenants},
     upstream::Upstream,
 };
@@ -73,6 +73,14 @@ impl ShardContext {
             upstream,
             metrics,
         }
+    }
+
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.shared.scheduler
+    }
+
+    pub fn router(&self) -> &Router {
+        &self.shared.planner.router
     }
 
     pub fn connector(&self) -> &'static dyn Connector {

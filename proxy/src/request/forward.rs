@@ -8,11 +8,10 @@ use std::rc::Rc;
 
 use hyper::{Response, http::request::Parts};
 
-use super::{fan_out, input::Input, kind::Forward, response::ClientBody, state::Request};
+use super::{ClientBody, Forward, Input, Request, Upload, check_is_uncompressed, fan_out};
 use crate::{
     error::Error,
     generation::{Answer, Generation},
-    request::upload::{Upload, check_is_uncompressed},
     stream::{Served, Stages, merge::list},
 };
 
@@ -43,7 +42,7 @@ async fn read(
     for feature in &context.features {
         feature.admit(request, &how, &head)?;
     }
-    context.shared.scheduler.check_for_room(request)?;
+    context.scheduler().check_for_room(request)?;
     if !matches!(how, Forward::Untouched { .. }) {
         check_is_uncompressed(&head.headers)?;
     }
@@ -60,12 +59,7 @@ async fn read(
 
 pub(crate) async fn serve(request: Rc<Request>, input: Rc<Input>) -> Served {
     // This comes after the upload, so that a slow client holds no permit.
-    request
-        .context
-        .shared
-        .scheduler
-        .until_permit(&request)
-        .await?;
+    request.context.scheduler().until_permit(&request).await?;
     request.context.retry_budget.refill_for_a_request();
     // The futures of rare routes are boxed, so that common requests need no room for them.
     if matches!(input.how, Forward::All(_) | Forward::Models) {
@@ -83,13 +77,12 @@ pub(crate) async fn serve_prompt(
     mut generation: Box<Generation>,
 ) -> Served {
     let mut stages = Stages::new(request, input);
-    let answer = Running {
+    let running = Running {
         generation: &mut generation,
         stages: &mut stages,
         input,
-    }
-    .until_answer()
-    .await;
+    };
+    let answer = running.until_answer().await;
     stages.apply(answer, generation)
 }
 
@@ -103,13 +96,10 @@ struct Running<'a> {
 impl Running<'_> {
     async fn until_answer(self) -> Result<Answer, Error> {
         let result = self.generation.run(self.input).await;
-        let Generation {
-            request, record, ..
-        } = &*self.generation;
         if self.input.api().is_some() {
-            request
-                .report()
-                .note_answer(request, record, result.as_ref().err());
+            let (request, record) = (&self.generation.request, &self.generation.record);
+            let error = result.as_ref().err();
+            request.report().note_answer(request, record, error);
         }
         result
     }
@@ -118,12 +108,8 @@ impl Running<'_> {
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         self.generation.end_transfer();
-        let Generation {
-            request, record, ..
-        } = &*self.generation;
-        request
-            .report()
-            .note_attempts(record, self.input.api().is_some());
+        let (record, mut report) = (&self.generation.record, self.generation.request.report());
+        report.note_attempts(record, self.input.api().is_some());
         self.stages.note(record);
     }
 }

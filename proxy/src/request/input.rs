@@ -12,21 +12,16 @@ use hyper::{
     http::{request::Parts, uri::PathAndQuery},
 };
 
-use super::{
-    context::ShardContext,
-    headers,
-    kind::{Effect, Forward},
-};
+use super::{Effect, Forward, ShardContext, headers, upload::large_body};
 use crate::{
     body::{
-        Api, BYTES_PER_TOKEN, Changes, Chunks, DecodeOnlyReason, JsonBody, Output, Prompt,
-        PromptList, StreamSettings, Unresumable, model_in_form,
+        Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, PromptList,
+        StreamSettings, Unresumable, model_in_form,
     },
     connector::{TenantMark, WorkerMark},
     error::Error,
     fleet::Slot,
     observe::Awaiting,
-    request::upload::large_body,
     routing::{
         PlacementRequest, SessionHeaders, Tag,
         planner::{Need, Plan, PlanRequest, TextRequest},
@@ -118,8 +113,7 @@ impl Input {
         bytes: Bytes,
         context: &ShardContext,
     ) -> Result<Self, Error> {
-        let uses_sessions =
-            context.shared.planner.router.uses_sessions() || context.fleet.snapshot().has_groups;
+        let uses_sessions = context.router().uses_sessions() || context.fleet.snapshot().has_groups;
         let mut headers = head.headers;
         let in_headers = uses_sessions.then(|| SessionHeaders::read(&headers));
         match how {
@@ -127,14 +121,12 @@ impl Input {
             _ => headers::keep_forwardable(&mut headers),
         }
         let mut body = RequestBody::read(&how, &mut headers, bytes).await?;
-        let mut json = body.json_mut();
-        if let Some(json) = json
-            .as_mut()
-            .filter(|_| context.config.access.allow_ec_transfer_params)
+        if context.config.access.allow_ec_transfer_params
+            && let Some(json) = body.json_mut()
         {
             json.keep_ec_params();
         }
-        let json = json.as_deref();
+        let json = body.json_mut().map(|json| &*json);
         let session = in_headers.and_then(|in_headers| in_headers.session(json));
         let streams = matches!(how, Forward::Generate(_)) && json.is_some_and(JsonBody::streams);
         let previous_response = json
@@ -149,16 +141,11 @@ impl Input {
         Ok(Self {
             how,
             method: head.method,
-            target,
-            headers,
             streams,
             body,
             session,
             previous_response,
-            owner: None,
-            tag: OnceCell::new(),
-            returns_ids: Cell::new(false),
-            continuation: None,
+            ..Self::get(target, headers)
         })
     }
 
@@ -166,16 +153,6 @@ impl Input {
     pub fn stream_settings(&self) -> Option<Result<StreamSettings, Unresumable>> {
         let (api, body) = self.generation().filter(|_| self.streams)?;
         Some(body.stream_settings(api))
-    }
-
-    /// Has a stream end with its `usage`. Returns true if the client had not asked for that.
-    pub fn ask_for_usage(&mut self) -> Result<bool, Error> {
-        match (self.api().filter(|_| self.streams), self.json_mut()) {
-            (Some(api), Some(body)) => body
-                .ask_for_usage(api)
-                .map_err(|problem| Error::BadRequest(problem.into())),
-            _ => Ok(false),
-        }
     }
 
     /// An estimate to charge by. Only a body that can have media gets their discount.
@@ -186,50 +163,13 @@ impl Input {
         }
     }
 
-    pub fn is_one_sequence(&self) -> bool {
-        let reason = self
-            .generation()
-            .and_then(|(api, body)| body.decode_only_reason(api));
-        !matches!(
-            reason,
-            Some(
-                DecodeOnlyReason::SeveralChoices
-                    | DecodeOnlyReason::PromptList
-                    | DecodeOnlyReason::BeamSearch
-            )
-        )
-    }
-
-    /// It is unbounded for several sequences.
-    pub fn most_output_tokens(&self) -> u64 {
-        let Some((api, body)) = self.generation() else {
-            return 0;
-        };
-        body.max_tokens(api)
-            .filter(|_| self.is_one_sequence())
-            .unwrap_or(u64::MAX)
-    }
-
-    /// Whether the engine may generate for long without the answer showing it.
-    pub fn hides_progress(&self) -> bool {
-        let hides = |(api, body): (Api, &JsonBody)| {
-            body.hides_reasoning() || body.sets_stream_interval(api)
-        };
-        !self.streams || self.generation().is_some_and(hides)
-    }
-
-    pub fn runs_in_background(&self) -> bool {
-        self.generation()
-            .is_some_and(|(api, body)| body.runs_in_background(api))
-    }
-
-    /// A GET of the proxy's own, with this request's headers so that workers check the client's key.
-    pub fn get_instead(&self, target: PathAndQuery) -> Self {
+    /// A GET of the proxy's own. Workers check the client's key, so it needs the client's headers.
+    pub fn get(target: PathAndQuery, headers: HeaderMap) -> Self {
         Self {
             how: Forward::AnyWorker,
             method: Method::GET,
             target,
-            headers: self.headers.clone(),
+            headers,
             streams: false,
             body: RequestBody::Opaque(Bytes::new()),
             session: None,
@@ -249,7 +189,7 @@ impl Input {
             streams: self.streams,
             session: self.session,
             body,
-            ..self.get_instead(self.target.clone())
+            ..Self::get(self.target.clone(), self.headers.clone())
         }
     }
 
@@ -298,7 +238,8 @@ impl Input {
         large_body::read(self.bytes().len(), move || body?.prompt_list()).await
     }
 
-    fn generation(&self) -> Option<(Api, &JsonBody)> {
+    /// `None` unless it asks for generated text.
+    pub fn generation(&self) -> Option<(Api, &JsonBody)> {
         match (&self.how, &self.body) {
             (&Forward::Generate(api), RequestBody::Json(body)) => Some((api, body)),
             _ => None,
@@ -314,12 +255,8 @@ impl Input {
         }
     }
 
-    /// `None` unless it asks for generated text.
     pub fn api(&self) -> Option<Api> {
-        match self.how {
-            Forward::Generate(api) => Some(api),
-            _ => None,
-        }
+        self.generation().map(|(api, _)| api)
     }
 
     /// The id of the stored response that it gets, cancels or continues.
@@ -347,13 +284,13 @@ impl Input {
 
     pub fn for_planner(&self) -> PlanRequest<'_> {
         let mut prompt = Prompt::default();
+        let tokens = self.bytes().len() as u64 / BYTES_PER_TOKEN;
         let need = match (&self.how, &self.body) {
             (&Forward::Generate(api), RequestBody::Json(body)) => {
                 prompt = body.prompt(api);
-                prompt.tokens += self
-                    .continuation
-                    .as_ref()
-                    .map_or(0, |rest| rest.kept_tokens);
+                if let Some(rest) = &self.continuation {
+                    prompt.tokens += rest.kept_tokens;
+                }
                 Need::Generation(TextRequest {
                     api,
                     streams: self.streams,
@@ -372,24 +309,13 @@ impl Input {
                 // The route's API is unknown, so its prompt is looked for in the usual members.
                 let prompts =
                     [Api::Chat, Api::Completions, Api::Generate].map(|api| body.prompt(api));
-                prompt = prompts
-                    .into_iter()
-                    .max_by_key(|prompt| prompt.tokens)
-                    .unwrap_or_default();
-                Need::OneEngine {
-                    tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
-                }
+                let longest = prompts.into_iter().max_by_key(|prompt| prompt.tokens);
+                prompt = longest.unwrap_or_default();
+                Need::OneEngine { tokens }
             }
-            (Forward::Generate(_) | Forward::OneEngine | Forward::Form | Forward::Passed, _) => {
-                Need::OneEngine {
-                    tokens: self.bytes().len() as u64 / BYTES_PER_TOKEN,
-                }
-            }
+            (how, _) if how.uses_engine() => Need::OneEngine { tokens },
             (Forward::Stored(id), _) => Need::StoredResponse(id),
-            (
-                Forward::AnyWorker | Forward::Models | Forward::Untouched { .. } | Forward::All(_),
-                _,
-            ) => Need::AnyWorker,
+            _ => Need::AnyWorker,
         };
         PlanRequest {
             need,
@@ -412,9 +338,9 @@ impl Input {
 
     /// How to read the answer if it is a stream. With `None`, any stream is passed on unread.
     pub fn event_format(&self) -> Option<EventFormat> {
-        let (api, hides_reasoning) = match (&self.how, &self.body) {
-            (&Forward::Generate(api), RequestBody::Json(body)) => (api, body.hides_reasoning()),
-            (Forward::Stored(_), _) => (Api::Responses, false),
+        let (api, hides_reasoning) = match self.generation() {
+            Some((api, body)) => (api, body.hides_reasoning()),
+            None if matches!(self.how, Forward::Stored(_)) => (Api::Responses, false),
             _ => return None,
         };
         Some(EventFormat {

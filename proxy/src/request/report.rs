@@ -6,7 +6,7 @@ use hyper::{
 };
 use tokio::time::Instant;
 
-use super::{context::ShardContext, headers, state::Request};
+use super::{headers, state::Request};
 use crate::{
     error::{Error, Outcome},
     generation::{Record, blame},
@@ -41,20 +41,17 @@ impl Report {
 
     /// The generation that has the stream now.
     pub fn latest(&self) -> Option<&Record> {
-        self.resumed
-            .as_ref()
-            .map(|resumed| &resumed.1)
-            .or(self.first.as_ref())
+        let resumed = self.resumed.as_ref().map(|resumed| &resumed.1);
+        resumed.or(self.first.as_ref())
     }
 
     pub fn note_attempts(&mut self, record: &Record, asks_for_text: bool) {
         if !self.is_list {
             self.first = Some(record.clone());
             self.awaits_text = asks_for_text && !self.has_answer;
-        } else if let Some(list) = self
-            .first
-            .as_mut()
-            .filter(|list| list.decode.is_none() && record.first_output.is_some())
+        } else if let Some(list) = &mut self.first
+            && list.decode.is_none()
+            && record.first_output.is_some()
         {
             list.prefill.clone_from(&record.prefill);
             list.decode.clone_from(&record.decode);
@@ -68,10 +65,8 @@ impl Report {
             return;
         }
         self.has_answer = true;
-        let ShardContext {
-            metrics, config, ..
-        } = &*request.context;
-        if config.workers.disaggregated {
+        let metrics = &request.context.metrics;
+        if request.context.config.workers.disaggregated {
             metrics.as_vllm_router(request.route, request.arrived.elapsed(), error);
         }
         if let Some(first_token) = record.first_token() {
@@ -131,12 +126,8 @@ impl Report {
     /// Counts a request that has ended.
     pub(super) fn count(&self, request: &Request) {
         let (outcome, metrics) = (self.outcome(), &request.context.metrics);
-        metrics.request_ended(
-            request.route,
-            outcome,
-            request.arrived.elapsed(),
-            request.is_forwarded,
-        );
+        let took = request.arrived.elapsed();
+        metrics.request_ended(request.route, outcome, took, request.is_forwarded);
         if let Some(tenant) = request.tenant.as_ref().filter(|_| request.is_forwarded) {
             tenant.count_outcome(outcome);
         }

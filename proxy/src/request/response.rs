@@ -34,10 +34,8 @@ pub(crate) fn answer_locally(
     request: Request,
     result: Result<Response<Bytes>, Error>,
 ) -> Response<ClientBody> {
-    ClientBody::respond(
-        request.into(),
-        result.map(|response| response.map(Content::Whole)),
-    )
+    let served = result.map(|response| response.map(Content::Whole));
+    ClientBody::respond(request.into(), served)
 }
 
 impl ClientBody {

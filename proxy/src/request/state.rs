@@ -87,9 +87,7 @@ impl Request {
 
     /// The permit is free only once the request and all these are gone.
     pub fn share_permit(&self) -> impl Sized + use<> {
-        self.shared_permit
-            .get_or_init(|| self.permit.take().into())
-            .clone()
+        Rc::clone(self.shared_permit.get_or_init(|| self.permit.take().into()))
     }
 
     pub fn client_id(&self) -> Option<String> {
@@ -99,7 +97,7 @@ impl Request {
 
     /// An empty share of the memory budget, to count against the request's tenant.
     pub fn charge(&self) -> Charge {
-        Charge::new(&self.context.shared.scheduler.memory, self.tenant.clone())
+        Charge::new(&self.context.scheduler().memory, self.tenant.clone())
     }
 
     /// Runs work that must go on while the client reads nothing. Dropping the result ends the work.

@@ -36,7 +36,8 @@ struct Stored {
 impl Background {
     pub fn of(input: &Input) -> Option<Self> {
         let copy = |(name, value): (&HeaderName, _)| Some((name.clone(), headers::copy(value)?));
-        input.runs_in_background().then(|| Self {
+        let (api, body) = input.generation()?;
+        body.runs_in_background(api).then(|| Self {
             headers: input.headers.iter().filter_map(copy).collect(),
             owner: input.owner,
             stored: None,
@@ -67,11 +68,8 @@ impl Background {
             let until_ended = async {
                 loop {
                     sleep(ASK_EVERY).await;
-                    match context
-                        .upstream
-                        .call(&worker, &target, None, &self.headers)
-                        .await
-                    {
+                    let ask = context.upstream.call(&worker, &target, None, &self.headers);
+                    match ask.await {
                         Ok((StatusCode::OK, json)) if !is_running(&json) => {
                             return Usage::in_document(&json)?.tokens(None);
                         }
@@ -84,11 +82,8 @@ impl Background {
             match worker.departed.run_until_cancelled(counted).await {
                 Some(Ok(Some(tokens))) => bill.add(CountedBy::Worker, tokens),
                 _ => {
-                    let output = worker
-                        .pace
-                        .tokens_in(began.elapsed())
-                        .min(max_tokens)
-                        .max(estimate.output);
+                    let by_time = worker.pace.tokens_in(began.elapsed());
+                    let output = by_time.min(max_tokens).max(estimate.output);
                     bill.add(CountedBy::Estimate, Tokens { output, ..estimate });
                 }
             }

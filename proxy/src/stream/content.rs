@@ -63,17 +63,17 @@ impl Content {
 /// For a client that has its 200 already. Anything but a stream becomes an error event.
 pub(crate) fn as_events(served: Served, api: Api, id: AttemptId) -> EventStream {
     let own = |error: Error| (error.status(), error.to_json(id));
-    let (status, error) =
-        match served.map(|answer| (answer.status(), answer.into_body().into_events())) {
-            Ok((_, Ok(events))) => return events,
-            Ok((status, Err(Content::Whole(body)))) if !status.is_success() => {
-                (status, refusal(status, &body))
-            }
-            Ok(_) => own(Error::of_decode(Fault::Unusable(
-                "an answer that is not a stream",
-            ))),
-            Err(error) => own(error),
-        };
+    let served = served.map(|answer| (answer.status(), answer.into_body().into_events()));
+    let (status, error) = match served {
+        Ok((_, Ok(events))) => return events,
+        Ok((status, Err(Content::Whole(body)))) if !status.is_success() => {
+            (status, refusal(status, &body))
+        }
+        Ok(_) => own(Error::of_decode(Fault::Unusable(
+            "an answer that is not a stream",
+        ))),
+        Err(error) => own(error),
+    };
     let last = Events::new(event::error_event(api, &error, 0)).ending(Some(Outcome::of(status)));
     stream::iter([last]).boxed_local()
 }

@@ -69,32 +69,25 @@ impl PromptCounts {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Correction {
-    counts: Counts,
+    /// They are 0 until prefill has reported them.
+    counts: PromptCounts,
+    /// Present while that report is awaited.
+    report: Option<oneshot::Receiver<PromptCounts>>,
+    patience: Option<Pin<Box<Sleep>>>,
     /// Present until decode's count of the prompt has been compared with prefill's.
     unchecked: Option<(Rc<ShardContext>, Arc<Worker>)>,
 }
 
-enum Counts {
-    Awaited {
-        report: oneshot::Receiver<PromptCounts>,
-        patience: Option<Pin<Box<Sleep>>>,
-    },
-    Known(PromptCounts),
-}
-
-impl From<PromptCounts> for Correction {
-    fn from(counts: PromptCounts) -> Self {
-        let (counts, unchecked) = (Counts::Known(counts), None);
-        Self { counts, unchecked }
-    }
-}
-
 impl Correction {
     pub fn channel() -> (oneshot::Sender<PromptCounts>, Self) {
-        let ((sender, report), patience) = (oneshot::channel(), None);
-        let (counts, unchecked) = (Counts::Awaited { report, patience }, None);
-        (sender, Self { counts, unchecked })
+        let (sender, report) = oneshot::channel();
+        let correction = Self {
+            report: Some(report),
+            ..Self::default()
+        };
+        (sender, correction)
     }
 
     /// Has the prompt's length in this worker's answer compared with prefill's.
@@ -161,53 +154,43 @@ impl Correction {
         let prefill = self.known().length;
         let differs = |length: &u64| ![0, prefill].contains(length);
         // The quick search can be misled by a tool's input, so a difference is confirmed.
-        let decode = (prefill > 0 && self.unchecked.is_some())
-            .then(|| Usage::prompt_tokens_in(json).filter(differs))
-            .and_then(|quick| {
-                quick.and_then(|_| Usage::in_document(json)?.prompt().filter(differs))
-            });
-        if let Some(decode) = decode
+        if prefill > 0
+            && Usage::prompt_tokens_in(json).filter(differs).is_some()
+            && let Some(decode) = Usage::in_document(json).and_then(|usage| usage.prompt())
+            && differs(&decode)
             && let Some((context, worker)) = self.unchecked.take()
         {
             warn!(
                 "decode worker {} made {decode} tokens of a prompt of which prefill made {prefill}, so its answer may be wrong and its cache is given up",
                 worker.name
             );
-            context
-                .fleet
-                .settings
-                .abandon_cache(&worker, series::UNEQUAL_PROMPTS);
+            let settings = &context.fleet.settings;
+            settings.abandon_cache(&worker, series::UNEQUAL_PROMPTS);
         }
     }
 
     /// The counts are 0 if they have not come yet.
     pub fn known(&mut self) -> PromptCounts {
-        if let Counts::Awaited { report, .. } = &mut self.counts {
-            match report.try_recv() {
-                Err(TryRecvError::Empty) => {}
-                reported => self.counts = Counts::Known(reported.unwrap_or_default()),
-            }
+        match self.report.as_mut().map(oneshot::Receiver::try_recv) {
+            None | Some(Err(TryRecvError::Empty)) => {}
+            Some(reported) => (self.counts, self.report) = (reported.unwrap_or_default(), None),
         }
-        match self.counts {
-            Counts::Known(counts) => counts,
-            Counts::Awaited { .. } => PromptCounts::default(),
-        }
+        self.counts
     }
 
     fn poll_counts(&mut self, cx: &mut Context<'_>) -> Poll<PromptCounts> {
-        let counts = match &mut self.counts {
-            Counts::Known(counts) => *counts,
-            Counts::Awaited { report, patience } => match Pin::new(report).poll(cx) {
-                Poll::Ready(reported) => reported.unwrap_or_default(),
-                Poll::Pending => {
-                    let patience = patience.get_or_insert_with(|| Box::pin(sleep(MAX_WAIT)));
-                    ready!(patience.as_mut().poll(cx));
-                    PromptCounts::default()
-                }
-            },
-        };
-        self.counts = Counts::Known(counts);
-        Poll::Ready(counts)
+        if let Some(report) = &mut self.report {
+            if let Poll::Ready(reported) = Pin::new(report).poll(cx) {
+                self.counts = reported.unwrap_or_default();
+            } else {
+                let patience = self
+                    .patience
+                    .get_or_insert_with(|| Box::pin(sleep(MAX_WAIT)));
+                ready!(patience.as_mut().poll(cx));
+            }
+            self.report = None;
+        }
+        Poll::Ready(self.counts)
     }
 }
 
@@ -247,7 +230,8 @@ mod tests {
                 Events::new(stream(7, 288)),
                 &mut Context::from_waker(Waker::noop()),
             );
-            let mut correction = Correction::from(PromptCounts {
+            let (report, mut correction) = Correction::channel();
+            let _ = report.send(PromptCounts {
                 cached: 256,
                 written: 32,
                 length: 300,

@@ -1,6 +1,6 @@
 //! Frames a stream of server-sent events (SSE) into [`Events`].
 
-use std::mem::take;
+use std::mem::{replace, take};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::LocalBoxStream;
@@ -55,28 +55,23 @@ impl Events {
             return;
         }
         let mut bytes = BytesMut::from(take(&mut self.bytes));
-        self.ends.extend(
-            more.ends
-                .iter()
-                .map(|&(end, kind)| (bytes.len() as u32 + end, kind)),
-        );
+        let moved = |(end, kind)| (bytes.len() as u32 + end, kind);
+        self.ends.extend(more.ends.into_iter().map(moved));
         bytes.extend_from_slice(&more.bytes);
         (self.bytes, self.outcome) = (bytes.freeze(), self.outcome.or(more.outcome));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Kind, &[u8])> {
         self.ends.iter().scan(0, |start, &(end, kind)| {
-            let start = std::mem::replace(start, end as usize);
+            let start = replace(start, end as usize);
             Some((kind, &self.bytes[start..end as usize]))
         })
     }
 
     /// Comments are not counted.
     pub fn count(&self) -> u64 {
-        self.ends
-            .iter()
-            .filter(|(_, kind)| *kind != Kind::Comment)
-            .count() as u64
+        let kinds = self.ends.iter().map(|&(_, kind)| kind);
+        kinds.filter(|&kind| kind != Kind::Comment).count() as u64
     }
 
     /// How the worker has ended its stream, if it has done so here.
@@ -117,14 +112,12 @@ impl Framer {
         if self.0.len() - whole > MAX_EVENT {
             return Err(Fault::Unusable("an event of more than 16 MiB"));
         }
-        // The rest gets a buffer of its own, so that a quiet stream keeps none.
         if whole == 0 {
             return Ok(Bytes::new());
         }
+        // The rest gets a buffer of its own, so that a quiet stream keeps none.
         let rest = BytesMut::from(&self.0[whole..]);
-        Ok(std::mem::replace(&mut self.0, rest)
-            .freeze()
-            .split_to(whole))
+        Ok(replace(&mut self.0, rest).freeze().split_to(whole))
     }
 }
 
@@ -136,7 +129,7 @@ pub(crate) fn check_any_split(stream: &[u8], steps: &[u8]) {
     for line in stream.split_inclusive(|&byte| byte == b'\n') {
         event.extend_from_slice(line);
         if matches!(line, b"\n" | b"\r\n") {
-            expected.push(std::mem::take(&mut event));
+            expected.push(take(&mut event));
         }
     }
 

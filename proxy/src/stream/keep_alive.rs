@@ -27,7 +27,7 @@ use crate::{
 };
 
 const COMMENT: &str = ": keep-alive\n\n";
-const EVENT_STREAM: &str = "text/event-stream; charset=utf-8";
+const EVENT_STREAM: HeaderValue = HeaderValue::from_static("text/event-stream; charset=utf-8");
 
 /// Takes the place of [`forward::serve`].
 pub(crate) async fn serve(request: Rc<Request>, input: Rc<Input>, period: Duration) -> Served {
@@ -42,14 +42,9 @@ pub(crate) async fn serve(request: Rc<Request>, input: Rc<Input>, period: Durati
     // hyper polls a body only while its client reads, and the attempts have deadlines to keep.
     let (task, id) = (request.spawn(served), request.id);
     let events = stream::once(task).flat_map(move |served| content::as_events(served, api, id));
-    let mut early = Response::new(Content::Events(with_comments(
-        events.boxed_local(),
-        Instant::now(),
-        period,
-    )));
-    early
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static(EVENT_STREAM));
+    let events = with_comments(events.boxed_local(), Instant::now(), period);
+    let mut early = Response::new(Content::Events(events));
+    early.headers_mut().insert(CONTENT_TYPE, EVENT_STREAM);
     Ok(early)
 }
 
@@ -60,10 +55,12 @@ fn with_comments(
 ) -> EventStream {
     let mut timer = LazyTimer::default();
     stream::poll_fn(move |cx| {
-        let Poll::Ready(next) = events.poll_next_unpin(cx) else {
-            ready!(timer.poll_until(cx, next_comment));
-            next_comment = Instant::now() + period;
-            return Poll::Ready(Some(Events::new(COMMENT)));
+        let next = match events.poll_next_unpin(cx) {
+            Poll::Ready(next) => next,
+            Poll::Pending => {
+                ready!(timer.poll_until(cx, next_comment));
+                Some(Events::new(COMMENT))
+            }
         };
         next_comment = Instant::now() + period;
         Poll::Ready(next)

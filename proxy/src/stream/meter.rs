@@ -20,6 +20,11 @@ use super::{
     usage::Usage,
 };
 use crate::{
+    body::{
+        Api,
+        DecodeOnlyReason::{BeamSearch, PromptList, SeveralChoices},
+        JsonBody,
+    },
     error::{Error, Outcome},
     fleet::Worker,
     generation::Record,
@@ -59,6 +64,18 @@ struct UsageChunk {
 
 impl Meter {
     pub fn new(request: &Rc<Request>, bill: &Rc<Bill>, input: &Input) -> Self {
+        let text = input.generation();
+        let is_one_sequence = text.is_none_or(|(api, body)| {
+            !matches!(
+                body.decode_only_reason(api),
+                Some(SeveralChoices | PromptList | BeamSearch)
+            )
+        });
+        // The engine may then generate for long without the answer showing it.
+        let hides = |(api, body): (Api, &JsonBody)| {
+            body.hides_reasoning() || body.sets_stream_interval(api)
+        };
+        let max_tokens = text.map_or(Some(0), |(api, body)| body.max_tokens(api));
         Self {
             request: request.clone(),
             bill: bill.clone(),
@@ -66,14 +83,14 @@ impl Meter {
                 prompt: input.most_prompt_tokens(),
                 ..Tokens::default()
             },
-            max_tokens: input.most_output_tokens(),
+            max_tokens: max_tokens.filter(|_| is_one_sequence).unwrap_or(u64::MAX),
             counted: None,
             was_sent: false,
             outcome: None,
             decoding: None,
             background: Background::of(input).filter(|_| bill.is_for_tenant()),
-            is_one_sequence: input.is_one_sequence(),
-            hides_progress: input.hides_progress(),
+            is_one_sequence,
+            hides_progress: !input.streams || text.is_some_and(hides),
             last_event: None,
         }
     }
@@ -90,7 +107,6 @@ impl Meter {
         let mut hidden = None;
         for (kind, event) in events.iter() {
             let data = event::data(event).unwrap_or_default();
-
             if Usage::may_be_in(data) {
                 self.read(Usage::in_document(data));
                 if event::parse_data::<UsageChunk>(event).is_some() {
@@ -118,12 +134,10 @@ impl Meter {
 
     fn used(&self) -> Option<(CountedBy, Tokens)> {
         let is_done = matches!(self.outcome, Some(Outcome::Ok | Outcome::EngineAborted));
+        let was_left = self.was_sent && self.outcome.is_none();
         let (counted_by, mut tokens) = match self.counted {
             Some(counted) if is_done => (CountedBy::Worker, counted),
-            _ if is_done
-                || (self.was_sent && self.outcome.is_none())
-                || self.estimate.output > 0 =>
-            {
+            _ if is_done || was_left || self.estimate.output > 0 => {
                 let unseen = self.decoding.as_ref().filter(|_| self.hides_progress);
                 let by_time =
                     unseen.map_or(0, |(decode, since)| decode.pace.tokens_in(since.elapsed()));
@@ -131,12 +145,8 @@ impl Meter {
                     output: 0,
                     ..self.estimate
                 });
-                let output = self
-                    .estimate
-                    .output
-                    .max(by_time)
-                    .min(self.max_tokens)
-                    .max(known.output);
+                let output = self.estimate.output.max(by_time);
+                let output = output.min(self.max_tokens).max(known.output);
                 (CountedBy::Estimate, Tokens { output, ..known })
             }
             _ => return None,
@@ -156,10 +166,9 @@ impl Stage for Meter {
         }
         let Some(decode) = &record.decode else { return };
         self.bill.name_model(&decode.slot.view);
-        let since = if record.prefill.is_some() {
-            record.prefilled
-        } else {
-            record.began
+        let since = match record.prefill {
+            Some(_) => record.prefilled,
+            None => record.began,
         };
         self.decoding = since.map(|since| (decode.slot.worker().clone(), since));
         if let Some(background) = &mut self.background {
@@ -199,7 +208,7 @@ impl Stage for Meter {
 
     /// A tenant does not pay for a request that a worker or the proxy has failed.
     fn fail(mut self: Box<Self>, error: &Error) {
-        self.outcome = Some(Outcome::of(error.status()));
+        self.outcome = Some(error.outcome());
     }
 }
 
@@ -213,12 +222,8 @@ impl Drop for Meter {
             && self.counted.is_none()
             && matches!(self.outcome, None | Some(Outcome::Ok | Outcome::Timeout));
         if let Some(background) = self.background.take().filter(|_| may_run_on) {
-            return background.follow(
-                &self.request.context,
-                self.bill.clone(),
-                self.estimate,
-                self.max_tokens,
-            );
+            let (context, bill) = (&self.request.context, self.bill.clone());
+            return background.follow(context, bill, self.estimate, self.max_tokens);
         }
         let Some((counted_by, tokens)) = self.used() else {
             return;

@@ -28,11 +28,8 @@ pub(crate) struct Stages(Vec<Box<dyn Stage>>);
 impl Stages {
     pub fn new(request: &Rc<Request>, input: &Rc<Input>) -> Self {
         let features = request.context.features.iter();
-        Self(
-            features
-                .filter_map(|feature| feature.stage(request, input))
-                .collect(),
-        )
+        let stages = features.filter_map(|feature| feature.stage(request, input));
+        Self(stages.collect())
     }
 
     pub fn note(&mut self, record: &Record) {
@@ -42,11 +39,10 @@ impl Stages {
     pub fn apply(self, answer: Result<Answer, Error>, generation: Box<Generation>) -> Served {
         let stages = self.0.into_iter();
         match answer {
-            Ok(answer) => Ok(
-                stages.fold(generation.into_content(answer), |answer, stage| {
-                    stage.apply(answer)
-                }),
-            ),
+            Ok(answer) => {
+                let answer = generation.into_content(answer);
+                Ok(stages.fold(answer, |answer, stage| stage.apply(answer)))
+            }
             Err(error) => {
                 stages.for_each(|stage| stage.fail(&error));
                 Err(error)

@@ -97,12 +97,8 @@ impl<'a> Usage<'a> {
             self.cache_creation_input_tokens,
         ];
         let prompt = number(self.prompt_tokens).or(number(self.total_tokens))?;
-        Some(
-            apart
-                .into_iter()
-                .filter_map(number)
-                .fold(prompt, u64::saturating_add),
-        )
+        let apart = apart.into_iter().filter_map(number);
+        Some(apart.fold(prompt, u64::saturating_add))
     }
 
     /// The tokens that were read from the cache, and those that were written to it.
@@ -135,23 +131,13 @@ impl<'a> Usage<'a> {
     pub fn correct(&self, cached: u64, written: u64, edits: &mut Edits<'_>) {
         let [old_cached, old_written] = self.cache_counts();
         let written = number(old_written).map_or(0, |_| written);
+        let uncached = || self.prompt().unwrap_or(0).saturating_sub(cached);
         let other = match &self.prompt_tokens_details {
-            Some(details) => (
-                details
-                    .cached_tokens_per_turn
-                    .iter()
-                    .flatten()
-                    .next()
-                    .copied(),
-                cached,
-            ),
-            None => (
-                self.prompt_tokens,
-                self.prompt()
-                    .unwrap_or(0)
-                    .saturating_sub(cached)
-                    .saturating_sub(written),
-            ),
+            Some(details) => {
+                let mut turns = details.cached_tokens_per_turn.iter().flatten();
+                (turns.next().copied(), cached)
+            }
+            None => (self.prompt_tokens, uncached().saturating_sub(written)),
         };
         for (old, new) in [(old_cached, cached), (old_written, written), other] {
             if number(old).is_some_and(|old| old != new) {

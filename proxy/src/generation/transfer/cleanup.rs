@@ -136,14 +136,12 @@ fn decode_candidates(transfer: &Transfer, input: &Input) -> Vec<Slot> {
     let is_bound =
         transfer.delivery == Delivery::MoriioWrite || planned.worker().spec.p2p_address.is_some();
     let snapshot = transfer.context.fleet.snapshot();
-    let partners = snapshot
-        .eligible_for(input.model().as_deref())
+    let eligible = snapshot.eligible_for(input.model().as_deref());
+    let partners = eligible
         .partners_of(&transfer.pair.prefill)
         .filter(|_| !is_bound);
-    let other = partners.and_then(|partners| {
-        let mut slots = partners.slots.iter();
-        slots.find(|slot| slot.worker().id != planned.worker().id)
-    });
+    let mut slots = partners.into_iter().flat_map(|partners| &partners.slots);
+    let other = slots.find(|slot| slot.worker().id != planned.worker().id);
     [planned].into_iter().chain(other).cloned().collect()
 }
 

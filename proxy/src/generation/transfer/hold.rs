@@ -140,10 +140,8 @@ impl UnconfirmedRead {
         };
         let _ = timeout_at(self.hold.end(), noticed).await;
         if Instant::now() >= self.hold.end() {
-            context
-                .fleet
-                .settings
-                .abandon_cache(decode, series::LATE_READ);
+            let settings = &context.fleet.settings;
+            settings.abandon_cache(decode, series::LATE_READ);
         }
         self.is_confirmed.set(true);
     }

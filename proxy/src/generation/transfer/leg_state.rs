@@ -1,10 +1,6 @@
 //! How far each leg of a transfer has come, and what its ending says about the worker's KV blocks.
 
-use std::{
-    future::{pending, poll_fn},
-    pin::Pin,
-    task::{Context, Poll, ready},
-};
+use std::{future::pending, pin::Pin};
 
 use hyper::StatusCode;
 use tokio::time::Instant;
@@ -12,7 +8,7 @@ use tokio::time::Instant;
 use crate::{
     connector::PrefillParams,
     error::{Fault, LegError, Outcome},
-    generation::answer::Answer,
+    generation::{answer::Answer, relay::EventReader},
 };
 
 /// An open leg. Dropping it closes the connection, which aborts the request on the worker.
@@ -80,14 +76,12 @@ impl Prefill {
             Ok(PrefillAnswer::Holding(params, not_before)) => {
                 let since = Instant::now();
                 let not_before = not_before.unwrap_or(since);
-                (
-                    Self::Holding {
-                        params,
-                        since,
-                        not_before,
-                    },
-                    Ok(PrefillEnd::Holding),
-                )
+                let holding = Self::Holding {
+                    params,
+                    since,
+                    not_before,
+                };
+                (holding, Ok(PrefillEnd::Holding))
             }
             // The write may have been scheduled before the request stopped.
             Ok(PrefillAnswer::KeptNothing) => (Self::Unknown, Ok(PrefillEnd::KeptNothing)),
@@ -108,28 +102,18 @@ impl Decode {
     /// Waits for a running leg's first output, and records how it went. In any other state it never
     /// returns.
     pub async fn end(&mut self) -> Result<Answer, LegError> {
-        poll_fn(|cx| self.poll_end(cx)).await
-    }
-
-    fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, LegError>> {
         let Self::Running { leg, .. } = self else {
-            return Poll::Pending;
+            return pending().await;
         };
-        let result = ready!(leg.as_mut().poll(cx));
+        let result = leg.await;
+        let refuses = |events: &EventReader| events.outcome == Some(Outcome::ClientError);
         *self = match result.as_ref().map_err(|error| error.fault) {
-            Ok(answer)
-                if answer
-                    .body()
-                    .events()
-                    .is_some_and(|events| events.outcome == Some(Outcome::ClientError)) =>
-            {
-                Self::Refused
-            }
+            Ok(answer) if answer.body().events().is_some_and(refuses) => Self::Refused,
             Ok(answer) if answer.status().is_success() => Self::Loaded,
             Ok(_) | Err(Fault::Status(_) | Fault::ErrorEvent | Fault::BusyEvent) => Self::Refused,
             Err(Fault::Closed | Fault::Stale | Fault::Stopped) => Self::Lost,
             Err(_) => Self::Abandoned,
         };
-        Poll::Ready(result)
+        result
     }
 }

@@ -131,11 +131,8 @@ impl Transfer {
         reuse: Reuse,
     ) -> Attempt {
         let context = self.context.clone();
-        let prefill = self.pair.prefill.worker().id.number();
-        let waiting = context
-            .metrics
-            .waiting
-            .enter_leg(prefill, Awaiting::FirstToken);
+        let (waiting, prefill) = (&context.metrics.waiting, self.pair.prefill.worker());
+        let waiting = waiting.enter_leg(prefill.id.number(), Awaiting::FirstToken);
         // A decode leg whose prefill never runs would strand blocks, so prefill is connected first.
         let to_prefill = self.connect(&self.pair.prefill, reuse).await?;
         match self.order {
@@ -226,14 +223,12 @@ impl Transfer {
             returns_ids,
             ..self.changes(sender, &pair.prefill, Some(&params))
         };
-        let body =
-            sender
-                .input
-                .leg_body(Output::Prefill, self.id_for_body(&id), self.mark, changes);
+        let input = sender.input;
+        let body = input.leg_body(Output::Prefill, self.id_for_body(&id), self.mark, changes);
         let (report_counts, correction) = Correction::channel();
         self.correction = Some(correction);
         let (predicted_hits, hidden) = (self.predicted_hits, HiddenAddresses::in_id(&id));
-        let api = sender.input.api().unwrap_or(Api::Completions);
+        let api = input.api().unwrap_or(Api::Completions);
         let may_be_read = connector.may_be_read(&pair.prefill);
         let reading = sender.reading(load, None, hidden);
         let response = sender.send(to, &pair.prefill, true, id, body);
@@ -301,12 +296,10 @@ impl Transfer {
     ) -> Changes<'a> {
         let both = [&self.pair.prefill, &self.pair.decode].map(|slot| slot.view.capabilities);
         Changes {
-            is_tagged: sender.input.tag_for(to).is_some(),
             params,
             nests_params: !to.view.capabilities.generate_takes_params,
             refuses_truncation: both.iter().any(|worker| !worker.truncates_legs_alike),
-            cache_epoch: to.view.cache_epoch,
-            ..Changes::default()
+            ..sender.changes_for(to)
         }
     }
 
@@ -355,11 +348,9 @@ impl Transfer {
         restarts::note_transfer(&context.fleet, pair.decode.worker());
         let connector = context.connector();
         let id = connector.request_id(pair);
-        let params = connector.decode_params(pair, self.prefill.params());
-        let prompt_ids = self
-            .prefill
-            .params()
-            .and_then(|params| params.prompt_ids.as_deref());
+        let answered = self.prefill.params();
+        let params = connector.decode_params(pair, answered);
+        let prompt_ids = answered.and_then(|params| params.prompt_ids.as_deref());
         let changes = Changes {
             // A retry may have turned to an older worker.
             prompt_ids: prompt_ids.filter(|_| pair.decode.view.capabilities.takes_prompt_ids),
@@ -394,26 +385,18 @@ impl Transfer {
 
     /// Call this when the attempt has an answer. Returns what is needed to correct that.
     pub fn finish(&mut self) -> Option<Correction> {
-        let (
-            context,
-            Pair {
-                prefill, decode, ..
-            },
-        ) = (&self.context, &self.pair);
+        let (context, decode) = (&self.context, self.pair.decode.worker());
         if matches!(self.decode, Decode::Loaded) {
-            trial_results::note_good_transfer(&context.fleet, prefill.worker());
-            trial_results::note_good_transfer(&context.fleet, decode.worker());
+            trial_results::note_good_transfer(&context.fleet, self.pair.prefill.worker());
+            trial_results::note_good_transfer(&context.fleet, decode);
         }
-        Some(self.correction.take()?.checking(context, decode.worker()))
+        Some(self.correction.take()?.checking(context, decode))
     }
 
     async fn wait_for_decode(&mut self, sender: LegSender<'_>) -> Attempt {
         let (context, pair, began) = (&self.context.clone(), &self.pair, self.began);
-        let decode = pair.decode.worker().id.number();
-        let _waiting = context
-            .metrics
-            .waiting
-            .enter_leg(decode, sender.input.awaiting());
+        let (waiting, decode) = (&context.metrics.waiting, pair.decode.worker());
+        let _waiting = waiting.enter_leg(decode.id.number(), sender.input.awaiting());
         let is_write = self.delivery == Delivery::MoriioWrite;
         let fail_decode_if_prefill_dies = async {
             if is_write {
@@ -453,10 +436,8 @@ impl Transfer {
 
     /// They are 0 until prefill has answered.
     pub fn prompt_counts(&mut self) -> PromptCounts {
-        self.correction
-            .as_mut()
-            .map(Correction::known)
-            .unwrap_or_default()
+        let correction = self.correction.as_mut();
+        correction.map(Correction::known).unwrap_or_default()
     }
 
     /// Gives up at the request's deadline, and names the worker that was being waited for.

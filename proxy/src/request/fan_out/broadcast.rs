@@ -35,7 +35,7 @@ pub(crate) async fn send(sender: LegSender<'_>, effect: Effect) -> Result<Answer
         Effect::Caches | Effect::FlushedCaches => {
             let results = views.iter().zip(&results);
             for (view, _) in results.filter(|(_, result)| completion(result) == Completion::Done) {
-                context.shared.planner.router.forget_prefixes(&view.worker);
+                context.router().forget_prefixes(&view.worker);
             }
         }
     }

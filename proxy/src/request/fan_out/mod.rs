@@ -14,10 +14,8 @@ use crate::{
 };
 
 pub(crate) async fn serve(request: &Rc<Request>, input: &Rc<Input>) -> Served {
-    let (sender, generation) = (
-        LegSender::new(request, input, None),
-        Generation::first(request),
-    );
+    let sender = LegSender::new(request, input, None);
+    let generation = Generation::first(request);
     if let Forward::All(effect) = input.how {
         return Ok(generation.into_content(broadcast::send(sender, effect).await?));
     }

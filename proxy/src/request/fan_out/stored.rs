@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use hyper::{StatusCode, http::uri::PathAndQuery};
+use hyper::http::uri::PathAndQuery;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::{
     error::Error,
     fleet::WorkerView,
-    generation::{LegSender, TimeLimit},
+    generation::{Answer, LegSender, TimeLimit},
+    request::Input,
     routing::planner::no_workers,
 };
 
@@ -19,17 +20,13 @@ pub(crate) async fn find_worker(
     candidates: Vec<Arc<WorkerView>>,
     limit: TimeLimit,
 ) -> Result<Arc<WorkerView>, Error> {
-    let input = sender.input.get_instead(target_of(
-        sender.input.stored_response().unwrap_or_default(),
-    )?);
-    let answers = sender
-        .with_input(&input)
-        .send_to_each(&candidates, limit)
-        .await;
-    let found = answers.iter().position(|answer| {
-        let status = answer.as_ref().map(|answer| answer.status());
-        status.is_ok_and(|status| status == StatusCode::OK)
-    });
+    let target = target_of(sender.input.stored_response().unwrap_or_default())?;
+    let input = &Input::get(target, sender.input.headers.clone());
+    let sender = sender.with_input(input);
+    let answers = sender.send_to_each(&candidates, limit).await;
+    let has_it =
+        |answer: &Result<Answer, _>| answer.as_ref().is_ok_and(|answer| answer.status() == 200);
+    let found = answers.iter().position(has_it);
     match (found, answers.into_iter().find_map(Result::err)) {
         // The worker that failed may be the one that has it.
         (None, Some(error)) => Err(error),
@@ -41,10 +38,7 @@ pub(crate) async fn find_worker(
 }
 
 pub(crate) fn target_of(id: &str) -> Result<PathAndQuery, Error> {
-    let target = format!(
-        "/v1/responses/{}",
-        utf8_percent_encode(id, NON_ALPHANUMERIC)
-    );
-    PathAndQuery::try_from(target)
+    let id = utf8_percent_encode(id, NON_ALPHANUMERIC);
+    PathAndQuery::try_from(format!("/v1/responses/{id}"))
         .map_err(|_| Error::BadRequest("the response's id does not fit in a URL".into()))
 }

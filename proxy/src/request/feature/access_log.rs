@@ -20,24 +20,14 @@ fn milliseconds(length: Duration) -> f64 {
 impl Feature for AccessLog {
     fn settle(&self, request: &mut Request, report: &Report) {
         let (total, unsent) = (request.arrived.elapsed(), Record::new(request.id));
-        let (first, latest) = (
-            report.first.as_ref().unwrap_or(&unsent),
-            report.latest().unwrap_or(&unsent),
-        );
-        let rest = total.saturating_sub(
-            first
-                .phases(request.arrived)
-                .map(|(_, length)| length)
-                .sum(),
-        );
+        let first = report.first.as_ref().unwrap_or(&unsent);
+        let latest = report.latest().unwrap_or(&unsent);
+        let ended = || first.phases(request.arrived);
+        let rest = total.saturating_sub(ended().map(|(_, length)| length).sum());
         let phase = |wanted| {
-            let all = first
-                .phases(request.arrived)
-                .chain([(first.current_phase(), rest)]);
-            let lengths = all.filter(|&(phase, _)| phase == wanted);
-            lengths
-                .map(|(_, length)| milliseconds(length))
-                .reduce(|a, b| a + b)
+            let all = ended().chain([(first.current_phase(), rest)]);
+            let lengths = all.filter_map(|(phase, length)| (phase == wanted).then_some(length));
+            lengths.map(milliseconds).reduce(|a, b| a + b)
         };
         let bill = request.bill.as_deref();
         let tokens = bill.and_then(|bill| bill.used.get());

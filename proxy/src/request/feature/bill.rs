@@ -28,15 +28,20 @@ impl Feature for Metering {
         }
         let (mut bill, snapshot) = (Bill::default(), request.context.fleet.snapshot());
         if let Some(name) = input.model() {
-            bill.model = if snapshot.is_listed(&name) {
-                name.into_owned()
+            let name = if snapshot.is_listed(&name) {
+                &name
             } else {
-                UNLISTED.to_owned()
-            }
-            .into();
+                UNLISTED
+            };
+            bill.model = name.to_owned().into();
         }
         if let Some(mut open) = request.open.take() {
-            bill.hides_usage = input.ask_for_usage()?;
+            if input.streams
+                && let (Some(api), Some(body)) = (input.api(), input.json_mut())
+            {
+                let refuse = |problem: &str| Error::BadRequest(problem.into());
+                bill.hides_usage = body.ask_for_usage(api).map_err(refuse)?;
+            }
             open.reserve(input.most_prompt_tokens())?;
             bill.open = Some(open.into());
         }
@@ -80,16 +85,14 @@ impl Bill {
     }
 
     pub fn add(&self, counted_by: CountedBy, tokens: Tokens) {
-        self.used
-            .update(|used| Some(used.unwrap_or_default().plus(tokens)));
-        self.is_estimated
-            .update(|was| was || counted_by == CountedBy::Estimate);
+        let used = self.used.get().unwrap_or_default();
+        self.used.set(Some(used.plus(tokens)));
+        if counted_by == CountedBy::Estimate {
+            self.is_estimated.set(true);
+        }
         if let Some(open) = &self.open {
-            open.borrow_mut().count(
-                self.model.get().map_or(UNLISTED, |name| name),
-                counted_by,
-                tokens,
-            );
+            let model = self.model.get().map_or(UNLISTED, |name| name);
+            open.borrow_mut().count(model, counted_by, tokens);
         }
     }
 }

@@ -47,13 +47,11 @@ pub(crate) fn features(config: &Config, tracer: Option<&Tracer>) -> Vec<Box<dyn 
         is_on.then(|| Box::new(feature) as _)
     }
     let (tenancy, logs) = (&config.tenancy, config.telemetry.access_log);
+    let rate = config.limits.rate_limit_tokens_per_second;
     let features = [
         tracer.and_then(|tracer| on(true, Tracing(tracer.clone()))),
         on(tenancy.counts_tokens(), TenantLimits),
-        on(
-            config.limits.rate_limit_tokens_per_second.is_some(),
-            RateLimiting,
-        ),
+        on(rate.is_some(), RateLimiting),
         on(tenancy.tenants_file.is_some(), TenantScopes),
         on(config.retries.resume_streams, Resuming),
         on(tenancy.counts_tokens() || logs, Metering),

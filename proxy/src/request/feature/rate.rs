@@ -13,32 +13,19 @@ pub(super) struct RateLimiting;
 
 impl Feature for RateLimiting {
     fn admit(&self, request: &mut Request, _: &Forward, _: &Parts) -> Result<(), Error> {
-        request
-            .context
-            .shared
-            .scheduler
-            .rate
-            .take(request.tenant.as_deref(), Instant::now())?;
+        let rate = &request.context.scheduler().rate;
+        rate.take(request.tenant.as_deref(), Instant::now())?;
         request.has_taken_rate = true;
         Ok(())
     }
 
     /// A request that another limit has refused takes nothing.
     fn settle(&self, request: &mut Request, report: &Report) {
-        let was_sent = report
-            .first
-            .as_ref()
-            .is_some_and(|record| record.first_attempt.is_some());
-        if request.has_taken_rate
-            && !was_sent
-            && matches!(report.outcome(), Outcome::Overloaded | Outcome::Unavailable)
-        {
-            request
-                .context
-                .shared
-                .scheduler
-                .rate
-                .give_back(request.tenant.as_deref());
+        let first_attempt = report.first.as_ref().and_then(|first| first.first_attempt);
+        let is_refused = matches!(report.outcome(), Outcome::Overloaded | Outcome::Unavailable);
+        if request.has_taken_rate && first_attempt.is_none() && is_refused {
+            let rate = &request.context.scheduler().rate;
+            rate.give_back(request.tenant.as_deref());
         }
     }
 }

@@ -31,12 +31,9 @@ impl Feature for Tracing {
         if let Some(status) = report.status {
             span.number("http.response.status_code", status.as_u16());
         }
-        for (key, text) in ["pdproxy.prefill", "pdproxy.decode"]
-            .into_iter()
-            .zip(report.describe_slots())
-        {
-            text.inspect(|text| span.text(key, text));
-        }
+        let [prefill, decode] = report.describe_slots();
+        prefill.inspect(|slot| span.text("pdproxy.prefill", slot));
+        decode.inspect(|slot| span.text("pdproxy.decode", slot));
         if report.outcome().is_our_failure() {
             span.fail(report.outcome().label());
         }
