@@ -17,7 +17,7 @@ use clap::{Parser, ValueEnum};
 use serde_json::{Value, json};
 
 use crate::{
-    config::parallel_size,
+    config::{parallel_size, port},
     net::{Endpoint, Host},
 };
 
@@ -42,7 +42,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = WORKER)]
     decode: Vec<Instance>,
     /// Where each host's ranges start; the default lies below the ports that Linux hands out itself
-    #[arg(long, value_name = "PORT", default_value_t = 26000, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "PORT", default_value_t = 26000, value_parser = port())]
     first_port: u16,
     /// A number that grows by one at each restart of a worker, and chooses its handshake port [default: random, or 0 for a worker on several nodes]
     #[arg(long, value_name = "N")]

@@ -25,6 +25,6 @@ pub(crate) use self::{
     },
     pem::Authorities,
     sidecar::{Instance, PoolGroup, PoolName, SidecarSettings, WriteSettings},
-    values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size, seconds},
+    values::{ListenAddress, MAX_PARALLEL_SIZE, parallel_size, port, seconds},
     version::VllmVersion,
 };

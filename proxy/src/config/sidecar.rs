@@ -25,8 +25,6 @@ pub(crate) struct SidecarSettings {
     pub trusted_sidecars: Vec<IpNet>,
     pub prefill_retries: u32,
     pub prefill_retry_pause: Duration,
-    /// How long concurrent WRITE legs wait for prefill.
-    pub prefill_wait: Option<Duration>,
     pub bootstrap_port: u16,
     pub write: Option<WriteSettings>,
     pub serves_metrics: bool,

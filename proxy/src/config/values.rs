@@ -10,14 +10,15 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use clap::builder::RangedI64ValueParser;
 use ipnet::IpNet;
 
 use crate::util::NEVER;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ListenAddress {
-    host: String,
-    port: u16,
+    pub host: String,
+    pub port: u16,
 }
 
 impl ListenAddress {
@@ -29,10 +30,6 @@ impl ListenAddress {
         };
         let host = host.to_owned();
         Self { host, port }
-    }
-
-    pub fn parts(&self) -> (&str, u16) {
-        (&self.host, self.port)
     }
 
     pub fn is_wildcard(&self) -> bool {
@@ -67,6 +64,10 @@ impl fmt::Display for ListenAddress {
             write!(f, "{}:{}", self.host, self.port)
         }
     }
+}
+
+pub(crate) fn port() -> RangedI64ValueParser<u16> {
+    clap::value_parser!(u16).range(1..)
 }
 
 /// Parses a CIDR block or a single address.

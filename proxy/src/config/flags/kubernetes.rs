@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::workers::Workers;
-use crate::{config::values::positive_seconds, role::Role};
+use crate::{config::values::{port, positive_seconds}, role::Role};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Kubernetes {
@@ -32,13 +32,13 @@ pub(crate) struct Kubernetes {
     #[arg(long, value_name = "KEY=VALUE", num_args = 1.., value_parser = label)]
     decode_selector: Vec<String>,
     /// HTTP port of the worker pods
-    #[arg(long, value_name = "PORT", default_value_t = 80, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "PORT", default_value_t = 80, value_parser = port())]
     service_discovery_port: u16,
     /// HTTP port of the prefill pods [default: --service-discovery-port]
-    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "PORT", value_parser = port())]
     service_discovery_prefill_port: Option<u16>,
     /// HTTP port of the decode pods [default: --service-discovery-port]
-    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "PORT", value_parser = port())]
     service_discovery_decode_port: Option<u16>,
     /// Namespace of the worker pods [default: all namespaces]
     #[arg(long, value_name = "NAME", value_parser = |text: &str| name(text, 63))]

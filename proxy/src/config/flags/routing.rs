@@ -17,7 +17,7 @@ use crate::{
 pub(crate) struct Routing {
     /// How a worker and DP rank are chosen for each leg [default: cache_aware, and least_loaded for decode]
     #[arg(long, ignore_case = true)]
-    policy: Option<PolicyName>,
+    pub policy: Option<PolicyName>,
     /// Overrides --policy for prefill legs
     #[arg(long, value_name = "POLICY", ignore_case = true)]
     prefill_policy: Option<PolicyName>,
@@ -45,7 +45,7 @@ pub(crate) struct Routing {
     pub session_idle: Duration,
     /// Time between readings of a worker's /metrics; with 0, they are read only when it comes up, fails a leg or is drained
     #[arg(id = "load-check-interval-secs", long, value_name = "SECS", default_value = "1", value_parser = seconds)]
-    load_check_interval: Duration,
+    pub load_check_interval: Duration,
     /// Time over which a worker that joins a busy fleet is brought up to its full share of requests
     #[arg(id = "warm-up-secs", long, value_name = "SECS", default_value = "30", value_parser = seconds)]
     pub warm_up: Duration,

@@ -32,7 +32,7 @@ pub(crate) struct Serving {
     pub prometheus_also_listen: Vec<ListenAddress>,
     /// Number of threads that serve requests [default: the usable CPUs, at most 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(pdproxy_ebpf::MAX_SHARDS)))]
-    shards: Option<u32>,
+    pub shards: Option<u32>,
     /// Whether to load the eBPF programs; with `require`, the proxy exits if one cannot be attached
     #[arg(long, value_name = "MODE", default_value = "auto", ignore_case = true)]
     pub ebpf: EbpfMode,

@@ -3,91 +3,42 @@
 use std::{collections::BTreeMap, env, ffi::OsString, fs, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
-use clap::{Arg, ArgMatches, Command, CommandFactory, parser::ValueSource};
+use clap::{Arg, ArgMatches, Command, CommandFactory, builder::BoolishValueParser, parser::ValueSource};
 use serde_json::Value;
 
-use super::declared::Flags;
-use crate::config::{Config, environment};
-
-/// The proxy's flags that a sidecar takes too.
-const PROXY_FLAGS: [&str; 22] = [
-    "access-log",
-    "allow-unequal-tp",
-    "assume-vllm-version",
-    "client-timeout-secs",
-    "disable-http2",
-    "drain-timeout-secs",
-    "ebpf",
-    "first-token-timeout-secs",
-    "kv-hold-secs",
-    "log-format",
-    "max-buffered-bytes",
-    "max-concurrent-requests",
-    "max-payload-size",
-    "max-workers",
-    "no-weights-probe",
-    "pass-prompt-ids-from",
-    "request-timeout-secs",
-    "routing-headers",
-    "shards",
-    "stream-idle-timeout-secs",
-    "worker-ca-path",
-    "write-order",
-];
-/// Where a sidecar's default differs from the proxy's.
-const OWN_DEFAULTS: [(&str, &str); 3] = [
-    ("drain-timeout-secs", "60"),
-    ("log-format", "json"),
-    ("max-workers", "1024"),
-];
-
-fn proxy_flags() -> Vec<Arg> {
-    let with_default = |flag: &Arg| {
-        let long = flag.get_long().filter(|long| PROXY_FLAGS.contains(long))?;
-        let flag = flag.clone().help_heading("The proxy's own flags");
-        Some(match OWN_DEFAULTS.iter().find(|(name, _)| *name == long) {
-            Some((_, value)) => flag.default_value(value),
-            None => flag,
-        })
-    };
-    let proxy = Config::command();
-    proxy.get_arguments().filter_map(with_default).collect()
-}
+use super::{declared::Flags, proxy_flags};
+use crate::config::environment;
 
 pub(crate) fn definition() -> Command {
-    // As in Go, a switch is written `--name` or `--name=false`.
-    let as_in_go = |flag: Arg| match flag.get_value_parser().type_id()
-        == clap::value_parser!(bool).type_id()
-    {
-        true => flag
-            .value_name("BOOL")
-            .num_args(0..=1)
-            .require_equals(true)
-            .default_missing_value("true"),
-        false => flag,
-    };
     let command = Flags::command().bin_name("pdproxy sidecar");
-    command.mut_args(as_in_go).args(proxy_flags())
+    command.mut_args(as_in_go).args(proxy_flags::arguments())
+}
+
+/// As in Go, a switch is written `--name` or `--name=false`.
+fn as_in_go(flag: Arg) -> Arg {
+    if flag.get_value_parser().type_id() != clap::value_parser!(bool).type_id() {
+        return flag;
+    }
+    flag.value_parser(BoolishValueParser::new())
+        .value_name("BOOL")
+        .num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
 }
 
 /// Also returns a warning for each variable that is ignored. If a flag does not parse, clap prints
 /// the error and exits the process.
 pub(super) fn parse(words: Vec<OsString>) -> Result<(ArgMatches, Vec<String>)> {
-    let (bare, mut warnings) = (definition().mut_args(|flag| flag.env(None)), Vec::new());
+    let bare = definition().mut_args(|flag| flag.env(None));
+    let mut warnings = Vec::new();
     // As in llm-d, a bad variable is no error. Kubernetes may have set it for a Service of that name.
     let command = definition().mut_args(|flag| {
-        let Some((name, value)) = flag
-            .get_env()
-            .and_then(|name| Some((name, env::var_os(name)?)))
-        else {
+        let variable = flag.get_env();
+        let Some((name, value)) = variable.zip(variable.and_then(env::var_os)) else {
             return flag;
         };
-        let word = format!(
-            "--{}={}",
-            flag.get_long().unwrap_or_default(),
-            value.display()
-        );
-        match check_alone(&bare, &word) {
+        let long = flag.get_long().unwrap_or_default();
+        match check_alone(&bare, &format!("--{long}={}", value.display())) {
             _ if value.is_empty() => {}
             Ok(()) => return flag,
             Err(error) => warnings.push(format!("{} has no effect: {error}", name.display())),
@@ -100,7 +51,8 @@ pub(super) fn parse(words: Vec<OsString>) -> Result<(ArgMatches, Vec<String>)> {
         let flags = flags_in_yaml(&bare, &given, &yaml).context(source)?;
         words.extend(flags.into_iter().map(OsString::from));
     }
-    environment::add_flags(&Command::new("proxy").args(proxy_flags()), &mut words)?;
+    let proxy = Command::new("proxy").args(proxy_flags::arguments());
+    environment::add_flags(&proxy, &mut words)?;
     Ok((command.get_matches_from(words), warnings))
 }
 
@@ -112,24 +64,6 @@ fn check_alone(command: &Command, word: &str) -> Result<()> {
     let message = error.to_string();
     let cause = message.lines().next().unwrap_or_default();
     bail!("{}", cause.trim_start_matches("error: "))
-}
-
-/// The words that pass [`PROXY_FLAGS`] on to the proxy.
-pub(super) fn for_proxy(matches: &ArgMatches) -> Vec<String> {
-    let word = |flag: &Arg| {
-        let (id, long) = (flag.get_id().as_str(), flag.get_long()?);
-        // Unless this is given, it follows from llm-d's flags.
-        if long == "write-order" && matches.value_source(id) == Some(ValueSource::DefaultValue) {
-            return None;
-        }
-        let value = matches.get_raw(id)?.next_back()?.to_string_lossy();
-        if flag.get_action().takes_values() {
-            Some(format!("--{long}={value}"))
-        } else {
-            matches.get_flag(id).then(|| format!("--{long}"))
-        }
-    };
-    proxy_flags().iter().filter_map(word).collect()
 }
 
 fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {

@@ -2,13 +2,16 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, ValueEnum, builder::BoolishValueParser, value_parser};
+use clap::{Args, Parser, ValueEnum};
 use ipnet::IpNet;
 
 use crate::{
-    config::{ListenAddress, PoolGroup, PoolName, parallel_size, values},
+    config::{ListenAddress, LogLevel, PoolGroup, PoolName, parallel_size, port, values},
     net::Host,
 };
+
+/// clap would give a field that says `bool` no value, and Go's switches may have one.
+type Switch = bool;
 
 /// Stand in for llm-d's routing sidecar in a decode pod, with the same flags
 #[derive(Debug, Parser)]
@@ -33,8 +36,8 @@ pub(super) struct Flags {
     #[arg(long, value_name = "PORT", default_value_t = 8998, value_parser = port(), env = "MOONCAKE_BOOTSTRAP_PORT")]
     pub mooncake_bootstrap_port: u16,
     /// If the header lists several prefill workers, take a random one and not the first
-    #[arg(long, default_value_t = false, value_parser = switch(), env = "ENABLE_PREFILLER_SAMPLING")]
-    pub enable_prefiller_sampling: std::primitive::bool,
+    #[arg(long, default_value_t = false, env = "ENABLE_PREFILLER_SAMPLING")]
+    pub enable_prefiller_sampling: Switch,
     /// How often a prefill leg is sent again after a 502, 503 or 504
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub prefill_max_retries: u32,
@@ -43,8 +46,8 @@ pub(super) struct Flags {
     pub prefill_retry_backoff: Duration,
 
     /// Refuse prefill workers that are not pods of --inference-pool; with false, allow any [default: on if a pool is named, and otherwise public addresses are refused]
-    #[arg(long, value_parser = switch())]
-    pub enable_ssrf_protection: Option<std::primitive::bool>,
+    #[arg(long)]
+    pub enable_ssrf_protection: Option<Switch>,
     /// The InferencePool, as NAMESPACE/NAME or as a name in the namespace default
     #[arg(long, value_name = "POOL", env = "INFERENCE_POOL")]
     pub inference_pool: Option<PoolName>,
@@ -60,8 +63,8 @@ pub(super) struct Flags {
     pub trusted_sidecars: Vec<IpNet>,
 
     /// Serve the gateway over TLS; --secure-serving is another name for it
-    #[arg(long, alias = "secure-serving", default_value_t = true, value_parser = switch())]
-    pub secure_proxy: std::primitive::bool,
+    #[arg(long, alias = "secure-serving", default_value_t = true)]
+    pub secure_proxy: Switch,
     /// Folder that holds tls.crt and tls.key [default: a self-signed certificate]
     #[arg(long, value_name = "FOLDER")]
     pub cert_path: Option<PathBuf>,
@@ -88,11 +91,11 @@ pub(super) struct Flags {
     #[arg(long, value_name = "[HOST]:PORT", env = "MORIIO_METRICS_ADDR")]
     pub metrics_address: Option<ListenAddress>,
     /// Export traces, as the OTEL_* variables say
-    #[arg(long, default_value_t = false, value_parser = switch())]
-    pub tracing: std::primitive::bool,
+    #[arg(long, default_value_t = false)]
+    pub tracing: Switch,
     /// debug, info, error, or a verbosity, where 4 and above mean debug
     #[arg(long, value_name = "LEVEL", default_value = "info", value_parser = log_level)]
-    pub zap_log_level: String,
+    pub zap_log_level: LogLevel,
     /// YAML whose keys are the names of flags; a flag on the command line wins
     #[arg(long, value_name = "YAML", conflicts_with = "configuration_file")]
     pub configuration: Option<String>,
@@ -112,11 +115,11 @@ pub(super) struct Flags {
 #[derive(Debug, Args)]
 pub(super) struct Moriio {
     /// The workers run MoRI-IO in WRITE mode; READ needs no flag
-    #[arg(id = "moriio-write-mode", long, default_value_t = false, value_parser = switch())]
-    pub write_mode: std::primitive::bool,
+    #[arg(id = "moriio-write-mode", long, default_value_t = false)]
+    pub write_mode: Switch,
     /// Send both WRITE legs at once, where that is safe
-    #[arg(id = "moriio-parallel-dispatch", long, default_value_t = false, value_parser = switch())]
-    pub parallel_dispatch: std::primitive::bool,
+    #[arg(id = "moriio-parallel-dispatch", long, default_value_t = false)]
+    pub parallel_dispatch: Switch,
     /// How long such legs wait for prefill before the answer is 504
     #[arg(id = "moriio-parallel-decode-wait-timeout", long, value_name = "TIME", default_value = PREFILL_WAIT, value_parser = prefill_wait)]
     pub prefill_wait: Duration,
@@ -185,17 +188,17 @@ pub(super) struct OlderSpellings {
     #[arg(long)]
     pub connector: Option<String>,
     /// Older form of --enable-tls prefiller
-    #[arg(long, default_value_t = false, value_parser = switch())]
-    pub prefiller_use_tls: std::primitive::bool,
+    #[arg(long, default_value_t = false)]
+    pub prefiller_use_tls: Switch,
     /// Older form of --enable-tls decoder
-    #[arg(long, default_value_t = false, value_parser = switch())]
-    pub decoder_use_tls: std::primitive::bool,
+    #[arg(long, default_value_t = false)]
+    pub decoder_use_tls: Switch,
     /// Older form of --tls-insecure-skip-verify prefiller
-    #[arg(long, default_value_t = false, value_parser = switch())]
-    pub prefiller_tls_insecure_skip_verify: std::primitive::bool,
+    #[arg(long, default_value_t = false)]
+    pub prefiller_tls_insecure_skip_verify: Switch,
     /// Older form of --tls-insecure-skip-verify decoder
-    #[arg(long, default_value_t = false, value_parser = switch())]
-    pub decoder_tls_insecure_skip_verify: std::primitive::bool,
+    #[arg(long, default_value_t = false)]
+    pub decoder_tls_insecure_skip_verify: Switch,
     /// Older form of the name in --inference-pool
     #[arg(long, value_name = "NAME", env = "INFERENCE_POOL_NAME")]
     pub inference_pool_name: Option<String>,
@@ -219,8 +222,8 @@ pub(super) struct AbsentFeatures {
     #[arg(long, value_name = "FOLDER")]
     pub metrics_cert_dir: Option<String>,
     /// Ignored with a warning: prefixes are not pulled from other workers
-    #[arg(long, default_value_t = false, value_parser = switch())]
-    pub enable_p2p_pull: std::primitive::bool,
+    #[arg(long, default_value_t = false)]
+    pub enable_p2p_pull: Switch,
     /// Ignored with a warning, for the same reason
     #[arg(long, value_name = "PORT", env = "P2P_CONNECTOR_PORT")]
     pub p2p_connector_port: Option<String>,
@@ -231,8 +234,8 @@ pub(super) struct AbsentFeatures {
     #[arg(long, value_name = "N")]
     pub max_idle_conns_per_host: Option<i64>,
     /// Ignored with a warning: the log has one format
-    #[arg(long, default_value_t = false, value_parser = switch())]
-    pub zap_devel: std::primitive::bool,
+    #[arg(long, default_value_t = false)]
+    pub zap_devel: Switch,
     /// Ignored with a warning, for the same reason
     #[arg(long, value_name = "NAME")]
     pub zap_encoder: Option<String>,
@@ -276,23 +279,12 @@ fn dp_size(text: &str) -> Result<u16, &'static str> {
     parallel_size(if text == "0" { "1" } else { text })
 }
 
-fn port() -> clap::builder::RangedI64ValueParser<u16> {
-    value_parser!(u16).range(1..)
-}
-
-/// The fields say `std::primitive::bool`, since clap would give a plain `bool` no value.
-fn switch() -> BoolishValueParser {
-    BoolishValueParser::new()
-}
-
-/// Returns the value for the proxy's `--log-level`.
-fn log_level(text: &str) -> Result<String, &'static str> {
-    let level = match (&*text.to_ascii_lowercase(), text.parse::<u8>()) {
-        ("debug", _) | (_, Ok(4..)) => "debug",
-        ("info", _) | (_, Ok(_)) => "info",
-        ("warn", _) => "warning",
-        ("error" | "panic", _) => "error",
-        _ => return Err("expected debug, info, error or a number"),
-    };
-    Ok(level.to_owned())
+fn log_level(text: &str) -> Result<LogLevel, &'static str> {
+    match (&*text.to_ascii_lowercase(), text.parse::<u8>()) {
+        ("debug", _) | (_, Ok(4..)) => Ok(LogLevel::Debug),
+        ("info", _) | (_, Ok(_)) => Ok(LogLevel::Info),
+        ("warn", _) => Ok(LogLevel::Warning),
+        ("error" | "panic", _) => Ok(LogLevel::Error),
+        _ => Err("expected debug, info, error or a number"),
+    }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::translate::load;
+use super::{proxy_flags, translate::load};
 use crate::{
-    config::{command_line::Config, sidecar::SidecarSettings},
+    config::{Config, SidecarSettings},
     role::Role,
 };
 
@@ -114,6 +114,30 @@ fn the_proxys_own_flags_reach_it() {
             && config.telemetry.enable_trace
             && !config.routing.routing_headers
     );
+}
+
+#[test]
+fn each_of_the_proxys_flags_sets_what_it_sets_in_a_router() {
+    let implied = "--vllm-pd-disaggregation --decode-fallback --disable-circuit-breaker \
+        --allow-stale-pairs --no-kv-events --policy=random --load-check-interval-secs=5 \
+        --host=127.0.0.1 --port=8000 --write-order=serial \
+        --drain-timeout-secs=60 --log-format=json --max-workers=1024";
+    for flag in proxy_flags::arguments() {
+        let word = match flag.get_long().unwrap() {
+            "assume-vllm-version" => "--assume-vllm-version=0.35".to_owned(),
+            "ebpf" => "--ebpf=off".to_owned(),
+            "log-format" => "--log-format=text".to_owned(),
+            "write-order" => "--write-order=auto".to_owned(),
+            long if flag.get_action().takes_values() => format!("--{long}=7"),
+            long => format!("--{long}"),
+        };
+        let router = Config::for_plain_workers(&format!("{implied} {word}"));
+        let mut sidecar = config(&["--host=127.0.0.1", &word]).unwrap();
+        assert!(sidecar.sidecar.take().is_some());
+        assert!(std::mem::take(&mut sidecar.workers.chosen_by_gateway));
+        assert_eq!(format!("{sidecar:?}"), format!("{router:?}"), "{word}");
+        assert_eq!(sidecar.access.worker_ca_path, router.access.worker_ca_path);
+    }
 }
 
 #[test]

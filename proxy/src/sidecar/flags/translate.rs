@@ -4,6 +4,7 @@ use std::{
     env,
     ffi::OsString,
     net::{Ipv6Addr, TcpListener},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,26 +13,15 @@ use clap::{FromArgMatches, Parser};
 use super::{
     arguments,
     declared::{AbsentFeatures, Flags, Moriio, Stage, TlsVersion},
+    proxy_flags,
 };
 use crate::{
     config::{
-        Config, Instance, ListenAddress, PoolGroup, PoolName, SidecarSettings, WriteSettings,
+        Config, ConnectorName, Instance, ListenAddress, PolicyName, PoolGroup, PoolName, SidecarSettings, WriteOrder, WriteSettings,
     },
     net::Host,
     role::Role,
 };
-
-/// The gateway chooses the workers, so the sidecar neither ejects any nor follows their caches. It
-/// reads its own worker's metrics only for the size of its cache, and to notice a restart.
-const ALWAYS: [&str; 7] = [
-    "--vllm-pd-disaggregation",
-    "--decode-fallback",
-    "--disable-circuit-breaker",
-    "--allow-stale-pairs",
-    "--no-kv-events",
-    "--policy=random",
-    "--load-check-interval-secs=5",
-];
 
 /// Like [`Config::load`], for a sidecar.
 pub(crate) fn load(words: Vec<OsString>) -> Result<(Config, Vec<String>)> {
@@ -41,17 +31,50 @@ pub(crate) fn load(words: Vec<OsString>) -> Result<(Config, Vec<String>)> {
     warnings.extend(flags.stray_words.iter().map(|word| {
         format!("the word {word} has no effect: a switch is turned off as in --secure-proxy=false")
     }));
-    let settings = settings(&flags)?;
+    let mut config = config(&flags)?;
+    proxy_flags::apply(&matches, &mut config)?;
+    Ok((config, warnings))
+}
+
+/// The proxy's defaults, with what llm-d's flags change.
+fn config(flags: &Flags) -> Result<Config> {
+    let settings = settings(flags)?;
+    let (connector, write_order) = connector(flags)?;
+    let mut config = Config::try_parse_from(["pdproxy"])?;
+
+    // The gateway chooses the workers, so the sidecar neither ejects any nor follows their caches. It
+    // reads its own worker's metrics only for the size of its cache, and to notice a restart.
+    config.workers.chosen_by_gateway = true;
+    config.workers.disaggregated = true;
+    config.workers.allow_stale_pairs = true;
+    config.breaker.disabled = true;
+    config.routing.decode_fallback = true;
+    config.routing.kv_events.no_kv_events = true;
+    config.routing.policy = Some(PolicyName::Random);
+    config.routing.load_check_interval = Duration::from_secs(5);
+
     let host = flags.host.clone().unwrap_or_else(all_interfaces);
-    let words = ["pdproxy"].into_iter().chain(ALWAYS).map(str::to_owned);
-    let words = words.chain(proxy_words(&flags, &host)?);
-    let mut config = Config::try_parse_from(words.chain(arguments::for_proxy(&matches)))?;
     let more_ports = (1..settings.ports).map(|rank| ListenAddress::new(&host, flags.port + rank));
     config.serving.also_listen = more_ports.collect();
-    config.deadlines.prefill = settings.prefill_wait;
-    config.workers.chosen_by_gateway = true;
+    if let Some((own_host, port)) = metrics_address(flags) {
+        config.serving.prometheus_host = if own_host.is_empty() { &host } else { own_host }.into();
+        config.serving.prometheus_port = port;
+    }
+    config.serving.host = host;
+    config.serving.port = flags.port;
+    if flags.secure_proxy && let Some(folder) = &flags.cert_path {
+        config.access.tls_cert_path = Some(format!("{}/tls.crt", folder.display()).into());
+        config.access.tls_key_path = Some(format!("{}/tls.key", folder.display()).into());
+    }
+    config.workers.kv_connector = connector;
+    config.workers.write_order = write_order;
+    if flags.moriio.parallel_dispatch {
+        config.deadlines.prefill = Some(flags.moriio.prefill_wait);
+    }
+    config.telemetry.log_level = flags.zap_log_level;
+    config.telemetry.enable_trace = flags.tracing;
     config.sidecar = Some(settings);
-    Ok((config, warnings))
+    Ok(config)
 }
 
 /// An IPv6 listener takes IPv4 too, but a pod may have no IPv6.
@@ -60,64 +83,27 @@ fn all_interfaces() -> String {
     if has_ipv6 { "::" } else { "0.0.0.0" }.to_owned()
 }
 
-fn proxy_words(flags: &Flags, host: &str) -> Result<Vec<String>> {
-    let (connector, order) = connector(flags)?;
-    let mut words = vec![
-        format!("--host={host}"),
-        format!("--port={}", flags.port),
-        format!("--kv-connector={connector}"),
-        format!("--write-order={order}"),
-        format!("--log-level={}", flags.zap_log_level),
-    ];
-    words.extend(flags.tracing.then(|| "--enable-trace".to_owned()));
-    if let Some(folder) = flags.cert_path.as_ref().filter(|_| flags.secure_proxy) {
-        let folder = folder.display();
-        words.push(format!("--tls-cert-path={folder}/tls.crt"));
-        words.push(format!("--tls-key-path={folder}/tls.key"));
-    }
-    if let Some((own_host, port)) = metrics_address(flags) {
-        let host = if own_host.is_empty() { host } else { own_host };
-        words.push(format!("--prometheus-host={host}"));
-        words.push(format!("--prometheus-port={port}"));
-    }
-    Ok(words)
-}
-
 fn metrics_address(flags: &Flags) -> Option<(&str, u16)> {
-    match flags.metrics_port {
-        0 => flags.metrics_address.as_ref().map(ListenAddress::parts),
-        port => Some(("", port)),
+    match (flags.metrics_port, &flags.metrics_address) {
+        (0, None) => None,
+        (0, Some(address)) => Some((&address.host, address.port)),
+        (port, _) => Some(("", port)),
     }
 }
 
-/// The values for the proxy's `--kv-connector` and `--write-order`.
-fn connector(flags: &Flags) -> Result<(&'static str, &'static str)> {
-    let name = flags
-        .kv_connector
-        .as_ref()
-        .or(flags.older.connector.as_ref());
-    let Moriio {
-        write_mode,
-        parallel_dispatch,
-        ..
-    } = flags.moriio;
-    Ok(
-        match (
-            name.map_or("nixlv2", String::as_str),
-            write_mode,
-            parallel_dispatch,
-        ) {
-            (_, false, true) => bail!("--moriio-parallel-dispatch needs --moriio-write-mode"),
-            ("nixlv2", false, _) => ("nixl", "serial"),
-            ("nixlv2", true, false) => ("moriio", "serial"),
-            ("nixlv2", true, true) => ("moriio", "auto"),
-            ("mooncake", false, _) => ("mooncake", "auto"),
-            ("mooncake", true, _) => bail!("--moriio-write-mode needs --kv-connector nixlv2"),
-            (other, ..) => {
-                bail!("--kv-connector {other} is not supported: pdproxy has nixlv2 and mooncake")
-            }
-        },
-    )
+fn connector(flags: &Flags) -> Result<(ConnectorName, WriteOrder)> {
+    let older = flags.older.connector.as_deref();
+    let name = flags.kv_connector.as_deref().or(older).unwrap_or("nixlv2");
+    let moriio = &flags.moriio;
+    Ok(match (name, moriio.write_mode, moriio.parallel_dispatch) {
+        (_, false, true) => bail!("--moriio-parallel-dispatch needs --moriio-write-mode"),
+        ("nixlv2", false, _) => (ConnectorName::Nixl, WriteOrder::Serial),
+        ("nixlv2", true, false) => (ConnectorName::Moriio, WriteOrder::Serial),
+        ("nixlv2", true, true) => (ConnectorName::Moriio, WriteOrder::Auto),
+        ("mooncake", false, _) => (ConnectorName::Mooncake, WriteOrder::Auto),
+        ("mooncake", true, _) => bail!("--moriio-write-mode needs --kv-connector nixlv2"),
+        _ => bail!("--kv-connector {name} is not supported: pdproxy has nixlv2 and mooncake"),
+    })
 }
 
 fn settings(flags: &Flags) -> Result<SidecarSettings> {
@@ -156,7 +142,6 @@ fn settings(flags: &Flags) -> Result<SidecarSettings> {
         trusted_sidecars: flags.trusted_sidecars.clone(),
         prefill_retries: flags.prefill_max_retries,
         prefill_retry_pause: flags.prefill_retry_backoff,
-        prefill_wait: moriio.parallel_dispatch.then_some(moriio.prefill_wait),
         bootstrap_port: flags.mooncake_bootstrap_port,
         write: moriio
             .write_mode
@@ -194,10 +179,9 @@ fn pool(flags: &Flags) -> Result<(PoolGroup, PoolName)> {
 fn write_settings(flags: &Moriio, ports: u16) -> Result<WriteSettings> {
     let own_host = flags.own_host.clone();
     let own_host = own_host.context("--moriio-write-mode needs --moriio-local-pod-ip or POD_IP")?;
-    let dp_size = if flags.dp_size == 1 {
-        ports
-    } else {
-        flags.dp_size
+    let dp_size = match flags.dp_size {
+        1 => ports,
+        given => given,
     };
     let spans_nodes = flags.prefill_nodes.len().max(flags.decode_nodes.len()) > 1;
     let ranks_per_node = if spans_nodes {
@@ -211,15 +195,8 @@ fn write_settings(flags: &Moriio, ports: u16) -> Result<WriteSettings> {
             count <= 1 || count * usize::from(ranks_per_node) == usize::from(dp_size),
             "{flag} names {count} nodes, so --moriio-dp-size must be {count} times --moriio-dp-size-local"
         );
-        Ok(Instance {
-            handshake_port,
-            notify_port,
-            nodes: if count > 1 {
-                nodes.to_vec()
-            } else {
-                Vec::new()
-            },
-        })
+        let nodes = if count > 1 { nodes } else { &[] };
+        Ok(Instance { handshake_port, notify_port, nodes: nodes.to_vec() })
     };
     let settings = WriteSettings {
         own_host,
