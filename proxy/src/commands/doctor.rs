@@ -9,10 +9,10 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::port_ranges;
+use super::{exit_code, port_ranges};
 use crate::{
     cluster::takeover,
-    config::Config,
+    config::{Config, ListenAddress},
     kernel::{self, cgroup, interfaces},
     listen::{PORT_IN_USE, Port},
 };
@@ -28,10 +28,8 @@ struct Findings {
 
 impl Findings {
     fn line(&mut self, subject: &str, found: &str, fix: Option<&str>) {
-        println!(
-            "{:<5} {subject:<16} {found}",
-            if fix.is_some() { "MISS" } else { "ok" }
-        );
+        let verdict = if fix.is_some() { "MISS" } else { "ok" };
+        println!("{verdict:<5} {subject:<16} {found}");
         if let Some(fix) = fix {
             println!("{:<22} fix: {fix}", "");
             self.has_problems = true;
@@ -41,13 +39,6 @@ impl Findings {
     /// Reports a risk that does not stop the proxy from starting, and so does not fail the check.
     fn warn(&self, subject: &str, risk: &str, fix: &str) {
         println!("warn  {subject:<16} {risk}\n{:<22} fix: {fix}", "");
-    }
-
-    fn check(&mut self, subject: &str, result: Result<String, String>, fix: &str) {
-        match result {
-            Ok(found) => self.line(subject, &found, None),
-            Err(found) => self.line(subject, &found, Some(fix)),
-        }
     }
 }
 
@@ -60,60 +51,50 @@ pub(crate) fn run(config: &Config) -> ExitCode {
     let fix = format!(
         "raise the hard limit to {ENOUGH_FILES} (LimitNOFILE=, or ulimit -Hn): each stream takes two"
     );
-    report.line(
-        "open files",
-        &format!("up to {files}"),
-        (files < ENOUGH_FILES).then_some(&fix),
-    );
-    check_ports(&mut report, config);
-    check_interfaces(&mut report, config);
-    if report.has_problems {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    }
+    let found = format!("up to {files}");
+    report.line("open files", &found, (files < ENOUGH_FILES).then_some(&fix));
+    let clients = config.serving.client_address().resolve();
+    let is_ours = clients.is_ok_and(takeover::has_owner);
+    check_ports(&mut report, config, is_ours);
+    check_interfaces(&mut report, config, is_ours);
+    exit_code(!report.has_problems)
 }
 
 fn check_kernel(report: &mut Findings) {
-    let release = rustix::system::uname()
-        .release()
-        .to_string_lossy()
-        .into_owned();
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
     let is_recent =
         KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(5, 18, 0));
     let fix =
         "all programs need 5.18, or a distribution's backports; the proxy serves without them";
     report.line("kernel", &release, (!is_recent).then_some(fix));
 
-    let has_btf = Path::new("/sys/kernel/btf/vmlinux").exists();
-    report.line(
-        "BTF",
-        if has_btf {
-            "present"
-        } else {
-            "absent, and not needed"
-        },
-        None,
-    );
+    if Path::new("/sys/kernel/btf/vmlinux").exists() {
+        report.line("BTF", "present", None);
+    } else {
+        report.line("BTF", "absent, and not needed", None);
+    }
 
     let effective = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     for (name, capability) in [
         ("CAP_BPF", CapabilitySet::BPF),
         ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
     ] {
-        let held = effective.contains(capability);
-        report.line(
-            name,
-            if held { "held" } else { "not held" },
-            (!held).then_some(CAPABILITY_FIX),
-        );
+        if effective.contains(capability) {
+            report.line(name, "held", None);
+        } else {
+            report.line(name, "not held", Some(CAPABILITY_FIX));
+        }
     }
 
     let cgroup = cgroup::own_directory()
         .and_then(|path| Ok(File::open(&path).map(|_| path.display().to_string())?));
     let fix =
         "mount cgroup2 (read-only will do); without it there are no retransmit and RTT series";
-    report.check("cgroup v2", cgroup.map_err(|error| error.to_string()), fix);
+    match cgroup {
+        Ok(path) => report.line("cgroup v2", &path, None),
+        Err(error) => report.line("cgroup v2", &error.to_string(), Some(fix)),
+    }
 }
 
 fn check_programs(report: &mut Findings) {
@@ -122,64 +103,31 @@ fn check_programs(report: &mut Findings) {
         Err(error) => report.line("eBPF programs", &kernel::explain(&error), Some(fix)),
         Ok(programs) => {
             for (name, result) in programs {
-                report.check(
-                    name,
-                    result
-                        .map(|()| "loads".into())
-                        .map_err(|error| kernel::explain(&error)),
-                    fix,
-                );
+                match result {
+                    Ok(()) => report.line(name, "loads", None),
+                    Err(error) => report.line(name, &kernel::explain(&error), Some(fix)),
+                }
             }
         }
     }
 }
 
-fn check_ports(report: &mut Findings, config: &Config) {
-    let clients = config.serving.client_address();
-    let is_ours = clients.resolve().is_ok_and(takeover::has_owner);
-    let serving = &config.serving;
-    let extra = [
-        ("client port", "--also-listen", &serving.also_listen),
-        (
-            "metrics port",
-            "--prometheus-also-listen",
-            &serving.prometheus_also_listen,
-        ),
-    ];
-    let extra = extra.into_iter().flat_map(|(subject, flag, addresses)| {
-        addresses
-            .iter()
-            .map(move |address| (subject, flag, Some(address.clone())))
-    });
-    let main = [
-        ("client port", "--port", Some(clients)),
-        (
-            "discovery port",
-            "--vllm-discovery-address",
-            config.workers.vllm_discovery_address.clone(),
-        ),
-        (
-            "metrics port",
-            "--prometheus-port",
-            Some(config.serving.metrics_address()),
-        ),
-    ];
-    for (subject, flag, address) in main.into_iter().chain(extra) {
-        let Some(address) = address else { continue };
-        let result = match Port::claim(subject, &address, &[]) {
-            Ok(_) => Ok(format!("{address} is free")),
-            Err(error) if is_ours && error.to_string().ends_with(PORT_IN_USE) => Ok(format!(
-                "{address} is in use, perhaps by the pdproxy that runs here: replace it with --takeover"
-            )),
-            Err(error) => Err(format!("{error:#}")),
-        };
-        report.check(
-            subject,
-            result,
-            &format!("stop what listens there, or change {flag}"),
-        );
+/// `is_ours` says that a pdproxy holds the client address.
+fn check_ports(report: &mut Findings, config: &Config, is_ours: bool) {
+    let mut check = |subject, flag: &str, address: &ListenAddress| {
+        let fix = format!("stop what listens there, or change {flag}");
+        match Port::claim(subject, address, &[]) {
+            Ok(_) => report.line(subject, &format!("{address} is free"), None),
+            Err(error) if is_ours && error.to_string().ends_with(PORT_IN_USE) => {
+                let found = format!(
+                    "{address} is in use, perhaps by the pdproxy that runs here: replace it with --takeover"
+                );
+                report.line(subject, &found, None);
+            }
+            Err(error) => report.line(subject, &format!("{error:#}"), Some(&fix)),
+        }
         let Ok(port) = address.resolve().map(|address| address.port()) else {
-            continue;
+            return;
         };
         if config.kubernetes.is_used() && port_ranges::NODE_PORTS.contains(&port) {
             report.warn(
@@ -195,26 +143,29 @@ fn check_ports(report: &mut Findings, config: &Config) {
                 &format!("give {flag} a port outside net.ipv4.ip_local_port_range, or add this one to net.ipv4.ip_local_reserved_ports"),
             );
         }
+    };
+    let serving = &config.serving;
+    let metrics = serving.metrics_address();
+    check("client port", "--port", &serving.client_address());
+    if let Some(address) = &config.workers.vllm_discovery_address {
+        check("discovery port", "--vllm-discovery-address", address);
+    }
+    check("metrics port", "--prometheus-port", &metrics);
+    for address in &serving.also_listen {
+        check("client port", "--also-listen", address);
+    }
+    for address in &serving.prometheus_also_listen {
+        check("metrics port", "--prometheus-also-listen", address);
     }
 }
 
-fn check_interfaces(report: &mut Findings, config: &Config) {
+fn check_interfaces(report: &mut Findings, config: &Config, is_ours: bool) {
+    let fix = "allow netlink sockets";
     let all = match interfaces::list() {
         Ok(all) => all,
-        Err(error) => {
-            return report.line(
-                "interfaces",
-                &error.to_string(),
-                Some("allow netlink sockets"),
-            );
-        }
+        Err(error) => return report.line("interfaces", &error.to_string(), Some(fix)),
     };
     let wanted = config.xdp.interface.as_ref();
-    let is_ours = config
-        .serving
-        .client_address()
-        .resolve()
-        .is_ok_and(takeover::has_owner);
     for interface in &all {
         let rdma = interface.rdma_device();
         let is_refused =
@@ -226,17 +177,11 @@ fn check_interfaces(report: &mut Findings, config: &Config) {
             (false, _) => "no XDP program",
         };
         let fix = "name an interface with neither in --xdp-interface";
-        report.line(
-            &interface.name,
-            &format!("{rdma}, {xdp}"),
-            (is_refused && wanted == Some(&interface.name)).then_some(fix),
-        );
+        let fix = (is_refused && wanted == Some(&interface.name)).then_some(fix);
+        report.line(&interface.name, &format!("{rdma}, {xdp}"), fix);
     }
     if let Some(name) = wanted.filter(|&name| all.iter().all(|interface| interface.name != *name)) {
-        report.line(
-            name,
-            "no such interface",
-            Some("name one of those above in --xdp-interface"),
-        );
+        let fix = "name one of those above in --xdp-interface";
+        report.line(name, "no such interface", Some(fix));
     }
 }

@@ -9,3 +9,13 @@ mod port_ranges;
 pub(crate) mod probe;
 pub(crate) mod status;
 pub(crate) mod worker_config;
+
+use std::process::ExitCode;
+
+fn exit_code(has_passed: bool) -> ExitCode {
+    if has_passed {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
+}

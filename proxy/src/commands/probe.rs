@@ -4,6 +4,7 @@ use std::{io::Read, os::unix::net::UnixStream, process::ExitCode, time::Duration
 
 use clap::{Parser, ValueEnum};
 
+use super::exit_code;
 use crate::process::instance;
 
 /// Exit 0 if the pdproxy that was started with this --instance passes the check.
@@ -32,20 +33,10 @@ pub(crate) fn run(options: &Options) -> ExitCode {
         stream.set_read_timeout(Some(Duration::from_secs(2)))?;
         std::io::read_to_string(stream.take(instance::MAX_ANSWER))
     };
-    let (passed, answer) = match ask() {
-        Ok(answer) => (
-            answer == instance::READY || options.check == Check::Liveness,
-            answer,
-        ),
-        Err(error) => (
-            false,
-            format!("no answer from {}: {error}", options.instance),
-        ),
-    };
-    println!("{answer}");
-    if passed {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
+    let answer = ask();
+    match &answer {
+        Ok(answer) => println!("{answer}"),
+        Err(error) => println!("no answer from {}: {error}", options.instance),
     }
+    exit_code(answer.is_ok_and(|text| text == instance::READY || options.check == Check::Liveness))
 }

@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Parser;
 
+use super::exit_code;
 use crate::{
     config::ListenAddress,
     observe::export::status::{PATH, Status, WorkerStatus},
@@ -60,11 +61,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let status = fetch(&address).with_context(|| format!("no pdproxy answers on {address}"))?;
     // A reader such as `head` may close the pipe, which is no failure.
     let _ = io::stdout().write_all(render(&status).as_bytes());
-    Ok(if status.unready.is_none() {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(exit_code(status.unready.is_none()))
 }
 
 fn fetch(address: &ListenAddress) -> Result<Status> {
@@ -93,12 +90,10 @@ fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 13]> {
             worker.name.clone(),
             worker.role.clone(),
             printable(worker.model.as_deref().unwrap_or("-")),
-            worker
-                .cause
-                .iter()
-                .fold(worker.state.clone(), |state, cause| {
-                    format!("{state}:{cause}")
-                }),
+            match &worker.cause {
+                Some(cause) => format!("{}:{cause}", worker.state),
+                None => worker.state.clone(),
+            },
             index.to_string(),
             rank.legs.to_string(),
             rank.work.to_string(),
@@ -114,11 +109,10 @@ fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 13]> {
 }
 
 fn render(status: &Status) -> String {
-    let readiness = status
-        .unready
-        .as_ref()
-        .map_or("ready".to_owned(), |reason| format!("not ready: {reason}"));
-    let mut text = format!("pdproxy {} is {readiness}\n", status.version);
+    let mut text = match &status.unready {
+        Some(reason) => format!("pdproxy {} is not ready: {reason}\n", status.version),
+        None => format!("pdproxy {} is ready\n", status.version),
+    };
     let roles = status.roles.iter();
     let roles: Vec<_> = roles
         .map(|role| format!("{} of {} {}", role.serving, role.total, role.role))
@@ -137,12 +131,9 @@ fn render(status: &Status) -> String {
             status.daemons,
         );
     }
-    text.extend(
-        status
-            .warnings
-            .iter()
-            .map(|warning| format!("warning: {warning}\n")),
-    );
+    for warning in &status.warnings {
+        text += &format!("warning: {warning}\n");
+    }
     for gone in &status.gone {
         text += &format!(
             "gone since {}: {} worker {}: {}\n",
@@ -152,23 +143,15 @@ fn render(status: &Status) -> String {
 
     let mut workers: Vec<_> = status.workers.iter().collect();
     workers.sort_by(|a, b| b.role.cmp(&a.role));
-    let table: Vec<_> = [COLUMNS.map(str::to_owned)]
-        .into_iter()
-        .chain(workers.into_iter().flat_map(rows))
-        .collect();
+    let mut table = vec![COLUMNS.map(str::to_owned)];
+    table.extend(workers.into_iter().flat_map(rows));
     let widths: [usize; 13] = std::array::from_fn(|column| {
-        table
-            .iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
+        let lengths = table.iter().map(|row| row[column].chars().count());
+        lengths.max().unwrap_or(0)
     });
     for row in &table {
-        let cells: String = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect();
+        let pad = |(cell, width)| format!("{cell:width$}  ");
+        let cells: String = row.iter().zip(widths).map(pad).collect();
         text += &format!("\n{}", cells.trim_end());
     }
     text + "\n"

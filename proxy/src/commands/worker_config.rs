@@ -7,12 +7,13 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    iter::{repeat, repeat_n},
     ops::Range,
     process::ExitCode,
     str::FromStr,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use serde_json::{Value, json};
 
@@ -56,6 +57,12 @@ pub(crate) struct Options {
     /// Print the flags that the proxy needs for these workers instead
     #[arg(long, conflicts_with = "kv_events")]
     proxy_flags: bool,
+}
+
+impl Options {
+    fn instances(&self) -> impl Iterator<Item = &Instance> {
+        self.prefill.iter().chain(&self.decode)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -132,35 +139,30 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
 
 /// A registration gives neither an instance's other nodes nor its `defer_timeout`.
 fn proxy_flags(options: &Options) -> Vec<String> {
-    let instances = options.prefill.iter().chain(&options.decode);
-    let nodes = instances
-        .filter(|instance| instance.nodes.len() > 1)
-        .map(|instance| {
-            let others = instance.nodes[1..].iter().map(|node| format!(",{node}"));
-            format!(
-                "--moriio-nodes {}{}",
-                instance.http,
-                others.collect::<String>()
-            )
-        });
-    let hold = options
-        .kv_hold_secs
-        .map(|seconds| format!("--kv-hold-secs {seconds}"));
-    nodes.chain(hold).collect()
+    let mut flags = Vec::new();
+    for Instance { http, nodes, .. } in options.instances() {
+        if nodes.len() > 1 {
+            let others: String = nodes[1..].iter().map(|node| format!(",{node}")).collect();
+            flags.push(format!("--moriio-nodes {http}{others}"));
+        }
+    }
+    if let Some(seconds) = options.kv_hold_secs {
+        flags.push(format!("--kv-hold-secs {seconds}"));
+    }
+    flags
 }
 
 /// What depends on the model, which this command does not know.
 fn warnings(options: &Options) -> Vec<String> {
-    let instances = || options.prefill.iter().chain(&options.decode);
-    let tp_sizes: HashSet<_> = instances().map(|instance| instance.tp).collect();
+    let tp_sizes: HashSet<_> = options.instances().map(|instance| instance.tp).collect();
     let warnings = [
-        instances().any(|instance| instance.dp > 1).then_some(
+        options.instances().any(|instance| instance.dp > 1).then_some(
             "MoRI-IO's DP needs a model with experts; with a dense model the server hangs, so run one for each rank",
         ),
         (options.mode == Some(ModeFlag::Read) && tp_sizes.len() > 1).then_some(
             "READ between unequal TP sizes ends decode, unless the model has MLA or no more KV heads than the smaller size; the proxy makes such pairs only with --allow-unequal-tp",
         ),
-        instances().any(|instance| instance.nodes.len() > 1).then_some(
+        options.instances().any(|instance| instance.nodes.len() > 1).then_some(
             "--moriio-nodes takes the further nodes to be headless; add the port of each that has an API server",
         ),
     ];
@@ -169,7 +171,7 @@ fn warnings(options: &Options) -> Vec<String> {
 
 fn check(options: &Options) -> Result<()> {
     ensure!(
-        options.prefill.len() + options.decode.len() > 0,
+        options.instances().count() > 0,
         "name workers with --prefill and --decode"
     );
     let Some(mode) = options.mode else {
@@ -186,21 +188,17 @@ fn check(options: &Options) -> Result<()> {
             "{name}: PP works only on one node, in WRITE"
         );
         for decode in &options.decode {
-            let divides = prefill
-                .tp
-                .max(decode.tp)
-                .is_multiple_of(prefill.tp.min(decode.tp));
             ensure!(
-                divides,
+                prefill.tp.is_multiple_of(decode.tp) || decode.tp.is_multiple_of(prefill.tp),
                 "{name} and {}: neither TP size divides the other",
                 decode.http
             );
         }
     }
-    let pipelined = options.decode.iter().find(|decode| decode.pp > 1);
-    pipelined.map_or(Ok(()), |decode| {
-        Err(anyhow::anyhow!("{}: decode cannot use PP", decode.http))
-    })
+    if let Some(decode) = options.decode.iter().find(|decode| decode.pp > 1) {
+        bail!("{}: decode cannot use PP", decode.http);
+    }
+    Ok(())
 }
 
 /// The ports in use on each host.
@@ -219,9 +217,9 @@ impl<'a> UsedPorts<'a> {
         while let Some(blocker) = self.overlap(hosts, start, width) {
             start = blocker.end;
         }
-        hosts
-            .iter()
-            .for_each(|host| self.0.entry(host).or_default().push(start..start + width));
+        for host in hosts {
+            self.0.entry(host).or_default().push(start..start + width);
+        }
         u16::try_from(start + width - 1)
             .and(u16::try_from(start))
             .ok()
@@ -230,24 +228,12 @@ impl<'a> UsedPorts<'a> {
 
 fn configure(options: &Options) -> Result<Vec<Value>> {
     check(options)?;
-    let prefill = options
-        .prefill
-        .iter()
-        .map(|instance| ("kv_producer", instance));
-    let workers: Vec<_> = prefill
-        .chain(
-            options
-                .decode
-                .iter()
-                .map(|instance| ("kv_consumer", instance)),
-        )
-        .collect();
     let mut used = UsedPorts::default();
     let proxy = options.proxy.as_ref();
     if let Some(proxy) = proxy {
         used.reserve(std::slice::from_ref(&proxy.host), proxy.port, 1);
     }
-    for (_, Instance { http, nodes, .. }) in &workers {
+    for Instance { http, nodes, .. } in options.instances() {
         ensure!(
             used.reserve(nodes, http.port, 1) == Some(http.port),
             "port {} is used twice on one of {http}'s nodes",
@@ -260,20 +246,22 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
             .context("the ports run past 65535: lower --first-port")
     };
     // Transfers get their ports first, so that those are the same with and without events.
-    let mut transfers = Vec::new();
-    for (_, instance) in &workers {
+    let (mut transfers, mut end) = (Vec::new(), 0_u32);
+    for instance in options.instances() {
         let mut base = || reserve(&instance.nodes, instance.gpus_per_node());
-        transfers.push([base()?, base()?]);
+        let (handshake, notify) = (base()?, base()?);
+        end = end.max(u32::from(notify) + instance.gpus_per_node());
+        transfers.push((instance, handshake, notify));
     }
     let mut events = Vec::new();
-    for (_, instance) in &workers {
+    for instance in options.instances() {
         let mut base = || reserve(&instance.nodes, instance.dp.into());
         events.push(base().and_then(|publisher| Ok([publisher, base()?])));
     }
 
     let mut configs = Vec::new();
     if options.kv_events {
-        for ((_, instance), ports) in workers.iter().zip(events) {
+        for (instance, ports) in options.instances().zip(events) {
             // A rank adds its number in the whole instance to each port. Without the `*`, vLLM's PUB
             // socket would connect to the address instead of listening on it.
             let [endpoint, replay] = ports?.map(|port| format!("tcp://*:{port}"));
@@ -286,12 +274,9 @@ fn configure(options: &Options) -> Result<Vec<Value>> {
         return Ok(configs);
     }
 
-    let ends = workers
-        .iter()
-        .zip(&transfers)
-        .map(|((_, instance), &[_, notify])| u32::from(notify) + instance.gpus_per_node());
-    let stride = ends.max().unwrap_or_default() - u32::from(options.first_port);
-    for (&(role, instance), [first_handshake, notify]) in workers.iter().zip(transfers) {
+    let stride = end - u32::from(options.first_port);
+    let roles = repeat_n("kv_producer", options.prefill.len()).chain(repeat("kv_consumer"));
+    for (role, (instance, first_handshake, notify)) in roles.zip(transfers) {
         let handshake = handshake_port(options, instance, first_handshake, stride, &used);
         let mut extra = json!({
             "read_mode": options.mode == Some(ModeFlag::Read),
@@ -324,9 +309,8 @@ fn handshake_port(
     let is_free = |&port: &u32| {
         port + width <= 1 << 16 && used.overlap(&instance.nodes, port, width).is_none()
     };
-    let ports: Vec<_> = std::iter::once(first)
-        .chain(shifts.map(|shift| first + shift).filter(is_free))
-        .collect();
+    let mut ports = vec![first];
+    ports.extend(shifts.map(|shift| first + shift).filter(is_free));
     // Each node of a worker may run this command itself, and all must get the same port.
     let by_default = if instance.nodes.len() > 1 {
         0
