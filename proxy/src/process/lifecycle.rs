@@ -143,27 +143,21 @@ impl Lifecycle {
         self.node.siblings.has_served.set(true);
         self.node.close_control_ports();
         let began = Instant::now();
-        let mut exit_by = self
-            .stop_by
-            .unwrap_or(began + server.config.deadlines.drain);
-        let listen_until = began
-            + if successor.is_some() {
-                HANDSHAKE_GRACE
-            } else {
-                HAND_BACK_GRACE
-            };
+        let drain_time = server.config.deadlines.drain;
+        let mut exit_by = self.stop_by.unwrap_or(began + drain_time);
+        let listen_until = match successor {
+            Some(_) => began + HANDSHAKE_GRACE,
+            None => began + HAND_BACK_GRACE,
+        };
 
         // A process that was told to stop will not take the ports back.
         let successor = successor.filter(|_| self.stop_by.is_none());
-        let mut kept = successor
-            .as_ref()
-            .map_or(Vec::new(), |successor| self.addresses_to_keep(successor));
-        let mut reclaim = successor.map(|successor| {
-            Box::pin(PortOwnership::wait_for_release(
-                &identity,
-                successor.channel,
-            ))
-        });
+        let mut kept = match &successor {
+            Some(successor) => self.addresses_to_keep(successor),
+            None => Vec::new(),
+        };
+        let wait_for_release = |owner| Box::pin(PortOwnership::wait_for_release(&identity, owner));
+        let mut reclaim = successor.map(|successor| wait_for_release(successor.channel));
         loop {
             if reclaim.is_none() {
                 self.node.release_xdp();
@@ -197,7 +191,7 @@ impl Lifecycle {
                     }
                     // The new owner may have no program to keep connections off our listeners.
                     TakeoverOutcome::PassedOn(owner) => {
-                        reclaim = Some(Box::pin(PortOwnership::wait_for_release(&identity, owner)));
+                        reclaim = Some(wait_for_release(owner));
                         kept.clear();
                     }
                 },
@@ -217,17 +211,16 @@ impl Lifecycle {
 
     /// The client addresses on which to go on listening after a takeover.
     fn addresses_to_keep(&self, successor: &Successor) -> Vec<SocketAddr> {
-        let (main, lingers) = (
-            self.identity.clients[0],
-            self.node.server.config.takeover.linger,
-        );
         let mut addresses = self.identity.clients.clone();
-        addresses.retain(|address| match successor.clients.contains(address) {
-            // While the successor's eBPF program steers connections, our listeners get none. They
-            // stay open so that they take over with no gap if the successor dies.
-            true => successor.steers && *address == main,
-            // Nobody else serves this address, and clients may be sent to it until we are stopped.
-            false => lingers,
+        addresses.retain(|address| {
+            if successor.clients.contains(address) {
+                // While the successor's eBPF program steers connections, our listeners get none. They
+                // stay open so that they take over with no gap if the successor dies.
+                successor.steers && *address == self.identity.clients[0]
+            } else {
+                // Nobody else serves this address, and clients may be sent to it until we are stopped.
+                self.node.server.config.takeover.linger
+            }
         });
         addresses
     }
@@ -236,11 +229,8 @@ impl Lifecycle {
     fn on_signal(&mut self) -> Option<Next> {
         let server = &self.node.server;
         let open = server.shared.work.len();
-        if self
-            .stop_by
-            .replace(Instant::now() + server.config.deadlines.drain)
-            .is_some()
-        {
+        let deadline = Instant::now() + server.config.deadlines.drain;
+        if self.stop_by.replace(deadline).is_some() {
             warn!("second signal: cutting {open} requests and clean-ups");
             return Some(Next::Exit(ExitCode::FAILURE));
         }

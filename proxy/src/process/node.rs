@@ -3,7 +3,6 @@
 //! A process closes them when a successor takes over, and opens them again if the successor dies.
 
 use std::{
-    cell::RefCell,
     net::{SocketAddr, TcpListener},
     rc::Rc,
     sync::Arc,
@@ -22,7 +21,7 @@ use crate::{
     },
     discovery,
     fleet::SlotsByHash,
-    kernel::{Kernel, XdpLink},
+    kernel::XdpLink,
     listen::Ports,
     observe::export::Exporter,
     routing::RouterRecord,
@@ -34,7 +33,6 @@ pub(crate) struct Node {
     pub server: Arc<Server>,
     pub ports: Ports,
     pub siblings: Rc<Siblings>,
-    kernel: Rc<RefCell<Kernel>>,
     exporter: Rc<Exporter>,
     shards: Vec<ShardHandle>,
     peers: Option<PeersHandle>,
@@ -63,12 +61,10 @@ impl Node {
         peers: Option<PeersHandle>,
         siblings: Rc<Siblings>,
     ) -> Self {
-        let (server, kernel) = (exporter.server.clone(), exporter.kernel.clone());
         Self {
-            server,
+            server: exporter.server.clone(),
             client_ports: ports.clients.iter().map(|_| None).collect(),
             ports,
-            kernel,
             exporter,
             shards,
             peers,
@@ -95,10 +91,8 @@ impl Node {
                 let registrations = tokio::net::TcpListener::from_std(port.listen()?)?;
                 let discovery =
                     discovery::serve(registrations, server.config.clone(), server.fleet.clone());
-                supervisor::spawn(
-                    "the registration listener",
-                    stop.clone().run_until_cancelled_owned(discovery),
-                );
+                let discovery = stop.clone().run_until_cancelled_owned(discovery);
+                supervisor::spawn("the registration listener", discovery);
             }
             if let Some((port, peers)) = self.ports.peers.zip(self.peers.as_ref()) {
                 peers.accept_from(port.listen()?, stop.clone());
@@ -120,15 +114,11 @@ impl Node {
 
         let open = self.client_ports.iter().flatten();
         let groups: Vec<_> = open.map(|port| &port.listeners[..]).collect();
-        let mut kernel = self.kernel.borrow_mut();
-        let guarded = kernel
-            .guard
-            .as_ref()
-            .map_or(Ok(()), |guard| guard.install_program());
-        let steered = kernel
-            .steer_to(groups[0], &groups[1..])
-            .and_then(|steered| guarded.map(|()| steered));
-        match steered {
+        let mut kernel = self.exporter.kernel.borrow_mut();
+        let guard = kernel.guard.as_ref();
+        let guarded = guard.map_or(Ok(()), |guard| guard.install_program());
+        let steered = kernel.steer_to(groups[0], &groups[1..]);
+        match steered.and_then(|steered| guarded.map(|()| steered)) {
             Err(error) if !needs_ebpf => {
                 warn!("serving without some of eBPF: {error:#}");
                 Ok(false)
@@ -140,7 +130,7 @@ impl Node {
     /// Closes the XDP link, once this process will not serve again. Otherwise the link would keep a
     /// dead successor's program on the interface, and the next process could not attach its own.
     pub fn release_xdp(&self) {
-        self.kernel.borrow_mut().guard = None;
+        self.exporter.kernel.borrow_mut().guard = None;
     }
 
     /// Closes the discovery, metrics and peer ports. Workers reconnect to the successor, so this
@@ -167,21 +157,18 @@ impl Node {
     }
 
     pub fn takeover_state(&self) -> Result<TakeoverState> {
-        let kernel = self.kernel.borrow();
-        let xdp = kernel.guard.as_ref().map(|guard| {
-            let XdpLink {
-                interface,
-                descriptor,
-            } = guard.link();
-            descriptor.try_clone().map(|descriptor| XdpLink {
-                interface: *interface,
-                descriptor,
-            })
-        });
+        let kernel = self.exporter.kernel.borrow();
+        let xdp = match kernel.guard.as_ref().map(|guard| guard.link()) {
+            Some(link) => Some(XdpLink {
+                interface: link.interface,
+                descriptor: link.descriptor.try_clone()?,
+            }),
+            None => None,
+        };
         Ok(TakeoverState {
             fleet: FleetRecord::of(&self.server.fleet),
             addresses: self.ports.addresses(),
-            xdp: xdp.transpose()?,
+            xdp,
             siblings: self.siblings.ids(),
             is_ready: self.server.unready_reason().is_none(),
         })

@@ -40,12 +40,8 @@ impl FileSet {
         );
         let tenants = config.tenancy.tenants_file.as_deref().map(|path| {
             Self::new(("the tenants", "tenants"), [path], |server| {
-                server
-                    .shared
-                    .scheduler
-                    .tenants
-                    .iter()
-                    .try_for_each(|tenants| tenants.reload())
+                let tenants = server.shared.scheduler.tenants.as_ref();
+                tenants.map_or(Ok(()), |tenants| tenants.reload())
             })
         });
         [credentials].into_iter().chain(tenants).collect()
@@ -107,8 +103,9 @@ pub(crate) async fn run(mut sets: Vec<FileSet>, mut hangups: Signal, server: Arc
         }
         let server = server.clone();
         let checked = spawn_blocking(move || {
-            sets.iter_mut()
-                .for_each(|set| set.check(&server, is_hangup));
+            for set in &mut sets {
+                set.check(&server, is_hangup);
+            }
             sets
         });
         let Ok(returned) = checked.await else { return };

@@ -1,4 +1,4 @@
-//! Listens for SIGTERM and SIGINT, which both ask the process to shut down, and for SIGHUP.
+//! Listens for SIGTERM and SIGINT, which both ask the process to shut down.
 
 use std::io;
 
@@ -21,9 +21,4 @@ impl Signals {
             _ = interrupt.recv() => {}
         }
     }
-}
-
-/// From this call on, SIGHUP no longer ends the process.
-pub(crate) fn listen_for_hangups() -> io::Result<Signal> {
-    signal(SignalKind::hangup())
 }

@@ -15,6 +15,7 @@ use std::{
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
@@ -24,7 +25,7 @@ use super::{
     node::Node,
     readiness,
     reload::{self, FileSet},
-    signals::{self, Signals},
+    signals::Signals,
     upkeep,
 };
 use crate::{
@@ -105,18 +106,15 @@ fn raise_file_limit() -> rustix::io::Result<()> {
 /// process that is being replaced.
 async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let mut signals = Signals::listen()?;
-    let hangups = signals::listen_for_hangups()?;
+    // From here on, SIGHUP no longer ends the process.
+    let hangups = signal(SignalKind::hangup())?;
     let recorder = series::install()?;
     let files = FileSet::all(&config);
     let (credentials, tenants) = (Credentials::read(&config)?, Tenants::read(&config)?);
     let traces = TraceExport::start(&config.telemetry)?;
     let api_server = ApiServer::find(&config).await?;
-    let instance = config
-        .takeover
-        .instance
-        .as_deref()
-        .map(instance::bind)
-        .transpose()?;
+    let instance_name = config.takeover.instance.as_deref();
+    let instance = instance_name.map(instance::bind).transpose()?;
     let (mut ownership, inherited, ports) = obtain_ports(&config, api_server.as_ref()).await?;
 
     let guarded = GuardedPorts {
@@ -159,29 +157,24 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
 
     kv_events::start(server.clone())?;
     let peer_address = ports.peers.map(|port| port.address);
-    let peers = peer_address
-        .map(|address| {
-            let shared = server.shared.clone();
-            PeersHandle::start(address, config.clone(), fleet.clone(), shared)
-        })
-        .transpose()?;
+    let shared = server.shared.clone();
+    let start = |address| PeersHandle::start(address, config.clone(), fleet.clone(), shared);
+    let peers = peer_address.map(start).transpose()?;
 
     // Until the ports are ours, no worker expires and the Lease is left to the predecessor.
     fleet.registry.set_receives_heartbeats(false);
     let pod_listings = TaskTracker::new();
-    api_server.as_ref().inspect(|api_server| {
-        kubernetes::start(api_server, &config, &fleet, &pod_listings, peer_address)
-    });
+    if let Some(api_server) = &api_server {
+        kubernetes::start(api_server, &config, &fleet, &pod_listings, peer_address);
+    }
     pod_listings.close();
     if let Some(sidecar) = sidecar {
         api_server.inspect(|api_server| kubernetes::watch_pool(api_server, &sidecar, &fleet));
         supervisor::spawn_forever("the resolver of nodes", sidecar.follow_nodes());
     }
     supervisor::spawn_forever("the snapshot publisher", publish_snapshots(fleet.clone()));
-    supervisor::spawn_forever(
-        "the prober",
-        health::run(config.clone(), fleet, server.upstream()),
-    );
+    let prober = health::run(config.clone(), fleet, server.upstream());
+    supervisor::spawn_forever("the prober", prober);
     if inherited.is_ready && !config.takeover.wait.is_zero() {
         tokio::select! {
             ready = readiness::wait(&server, &ownership, &pod_listings) => ready?,
@@ -219,16 +212,14 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
             .unwrap_or_default(),
     );
     // After a takeover, this is how systemd learns which process is the service now.
-    let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
+    let _ = sd_notify::notify(&[NotifyState::MainPid(process::id()), NotifyState::Ready]);
 
     supervisor::spawn_forever("the upkeep task", upkeep::run(exporter, guarded));
     supervisor::spawn_forever("the reloader", reload::run(files, hangups, server.clone()));
     let successor = SuccessorName::default();
     if let Some(listener) = instance {
-        supervisor::spawn_forever(
-            "the instance socket",
-            instance::answer(listener, server, successor.clone()),
-        );
+        let answers = instance::answer(listener, server, successor.clone());
+        supervisor::spawn_forever("the instance socket", answers);
     }
     let code = lifecycle::run(node, ownership, signals, successor).await;
     if let Some(traces) = traces {
@@ -274,9 +265,6 @@ async fn obtain_ports(
     if config.sidecar.is_some() {
         identity.clients.clear();
     }
-    Ok((
-        PortOwnership::claim(&identity)?,
-        TakeoverState::default(),
-        ports,
-    ))
+    let ownership = PortOwnership::claim(&identity)?;
+    Ok((ownership, TakeoverState::default(), ports))
 }

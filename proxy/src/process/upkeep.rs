@@ -46,21 +46,15 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
         }
         if let Some(guard) = &mut exporter.kernel.borrow_mut().guard {
             let snapshot = fleet.snapshot();
-            let mut result = guard.count_from(
-                snapshot
-                    .views()
-                    .iter()
-                    .filter_map(|view| view.worker.last_address()),
-            );
+            let views = snapshot.views().iter();
+            let mut result = guard.count_from(views.filter_map(|view| view.worker.last_address()));
             if tick % TICKS_PER_ADDRESS_CHECK == 0 {
                 result = result.and(guard.follow_addresses(&ports));
             }
-            if let (true, Err(error)) = (
-                std::mem::replace(&mut last_succeeded, result.is_ok()),
-                result,
-            ) {
+            if last_succeeded && let Err(error) = &result {
                 warn!("cannot update XDP's tables: {error:#}");
             }
+            last_succeeded = result.is_ok();
         }
     }
 }
