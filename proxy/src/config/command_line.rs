@@ -82,12 +82,11 @@ impl Config {
                 .context("cannot list this host's networks: give --discovery-allow")?;
         }
         config.serving.check()?;
+        let lacks_worker_key = config.workers.disaggregated && !config.access.has_worker_key();
         let warnings = [
             unknown_variables,
             compat::check(&matches)?,
-            compat_variables::check(
-                config.workers.disaggregated && !config.access.has_worker_key(),
-            )?,
+            compat_variables::check(lacks_worker_key)?,
             config.peers.check(&config.kubernetes)?,
             config.workers.check()?,
             config.kubernetes.check(&config.workers)?,
@@ -96,9 +95,7 @@ impl Config {
         .concat();
         Ok((config, warnings))
     }
-}
 
-impl Config {
     #[cfg(any(test, feature = "benchmarks"))]
     pub fn for_plain_workers(flags: &str) -> Self {
         Self::parse_from(["pdproxy"].into_iter().chain(flags.split_whitespace()))

@@ -4,6 +4,8 @@
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, ArgMatches};
 
+use self::Handling::{Refuse, Warn};
+
 pub(super) enum Handling {
     /// The proxy starts, and gives this reason why the flag has no effect.
     Warn(&'static str),
@@ -16,42 +18,32 @@ pub(super) const USE_A_CLIENT_KEY: &str =
 
 pub(super) const FLAGS: &[(Handling, &[&str])] = &[
     (
-        Handling::Warn("the index of prefixes has a fixed size (--prefix-index-bytes)"),
+        Warn("the index of prefixes has a fixed size (--prefix-index-bytes)"),
         &["eviction-interval-secs", "eviction-interval"],
     ),
     (
-        Handling::Warn("cache_aware always takes the best slot"),
+        Warn("cache_aware always takes the best slot"),
         &["router-temperature"],
     ),
     (
-        Handling::Warn("--decode-policy sticky_least_loaded and --session-idle-secs do that job"),
+        Warn("--decode-policy sticky_least_loaded and --session-idle-secs do that job"),
         &["kv-aware-session-affinity-ttl-secs"],
     ),
     (
-        Handling::Warn("the events and the workers say that themselves"),
+        Warn("the events and the workers say that themselves"),
         &["kv-event-block-size", "kv-event-model"],
     ),
     (
-        Handling::Warn(
-            "the proxy starts at once, and admits each worker as soon as its /health answers",
-        ),
+        Warn("the proxy starts at once, and admits each worker as soon as its /health answers"),
         &[
             "worker-startup-timeout-secs",
             "worker-startup-check-interval",
         ],
     ),
+    (Warn("the log goes to standard error"), &["log-dir"]),
+    (Warn("there is only one implementation"), &["mini-lb"]),
     (
-        Handling::Warn("the log goes to standard error"),
-        &["log-dir"],
-    ),
-    (
-        Handling::Warn("there is only one implementation"),
-        &["mini-lb"],
-    ),
-    (
-        Handling::Refuse(
-            "put such logic in a gateway in front, or use --client-api-key for access control",
-        ),
+        Refuse("put such logic in a gateway in front, or use --client-api-key for access control"),
         &[
             "wasm-middleware",
             "wasm-middleware-sha256",
@@ -59,42 +51,36 @@ pub(super) const FLAGS: &[(Handling, &[&str])] = &[
         ],
     ),
     (
-        Handling::Warn("requests are always routed by their model"),
+        Warn("requests are always routed by their model"),
         &["enable-igw"],
     ),
     (
-        Handling::Refuse("use --max-prefill-backlog-tokens, with --tenants-file for priorities"),
+        Refuse("use --max-prefill-backlog-tokens, with --tenants-file for priorities"),
         &[
             "enable-program-scheduling",
             "program-scheduling-config-json",
         ],
     ),
+    (Refuse(USE_A_CLIENT_KEY), &["api-key-validation-urls"]),
     (
-        Handling::Refuse(USE_A_CLIENT_KEY),
-        &["api-key-validation-urls"],
-    ),
-    (
-        Handling::Refuse("run the encoder inside the prefill workers"),
+        Refuse("run the encoder inside the prefill workers"),
         &["epd-config"],
     ),
     (
-        Handling::Warn("every worker is treated as a vLLM server"),
+        Warn("every worker is treated as a vLLM server"),
         &["backend", "runtime"],
     ),
+    (Warn("the proxy stores no responses"), &["history-backend"]),
     (
-        Handling::Warn("the proxy stores no responses"),
-        &["history-backend"],
-    ),
-    (
-        Handling::Warn("profiling is started with POST /start_profile"),
+        Warn("profiling is started with POST /start_profile"),
         &["profile"],
     ),
     (
-        Handling::Warn("a connection to a worker is reused only within 4 s"),
+        Warn("a connection to a worker is reused only within 4 s"),
         &["pool-idle-timeout-secs"],
     ),
     (
-        Handling::Warn("spans cannot be left out by path"),
+        Warn("spans cannot be left out by path"),
         &["otel-excluded-paths"],
     ),
 ];
@@ -117,10 +103,8 @@ pub(super) fn check(matches: &ArgMatches) -> Result<Vec<String>> {
     for (handling, names) in FLAGS {
         for name in names.iter().filter(|name| matches.contains_id(name)) {
             match handling {
-                Handling::Warn(reason) => {
-                    warnings.push(format!("--{name} has no effect: {reason}"))
-                }
-                Handling::Refuse(instead) => bail!("--{name} is not supported: {instead}"),
+                Warn(reason) => warnings.push(format!("--{name} has no effect: {reason}")),
+                Refuse(instead) => bail!("--{name} is not supported: {instead}"),
             }
         }
     }

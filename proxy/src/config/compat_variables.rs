@@ -20,17 +20,13 @@ const MAX_ENV_FILE: u64 = 1 << 20;
 /// `lacks_worker_key` says that the fleet is disaggregated and has no `--api-key`.
 pub(super) fn check(lacks_worker_key: bool) -> Result<Vec<String>> {
     // As in vllm-router, a variable that is set overrides the file even if it is empty.
-    match env::var_os(VALIDATION_URLS) {
-        Some(urls) if names_a_url(&urls.to_string_lossy()) => {
+    if let Some(urls) = env::var_os(VALIDATION_URLS) {
+        if names_a_url(&urls.to_string_lossy()) {
             bail!("{VALIDATION_URLS} is not supported: {USE_A_CLIENT_KEY}")
         }
-        Some(_) => {}
-        None => {
-            if let Some(path) = nearest_env_file().filter(|path| sets_validation_urls(path)) {
-                let path = path.display();
-                bail!("{VALIDATION_URLS} in {path} is not supported: {USE_A_CLIENT_KEY}")
-            }
-        }
+    } else if let Some(path) = nearest_env_file().filter(|path| sets_validation_urls(path)) {
+        let path = path.display();
+        bail!("{VALIDATION_URLS} in {path} is not supported: {USE_A_CLIENT_KEY}")
     }
     let set = env::vars_os().filter(|(_, value)| !value.is_empty());
     let warnings = set.filter_map(|(name, _)| {

@@ -12,30 +12,25 @@ pub(super) fn variable_name(long_flag: &str) -> String {
 
 /// Adds a flag for each variable that is set, unless the command line already has that flag.
 pub(crate) fn add_flags(command: &Command, arguments: &mut Vec<OsString>) -> Result<()> {
-    let given: Vec<String> = arguments
-        .iter()
-        .map(|word| word.to_string_lossy().into_owned())
-        .collect();
-    for (argument, long) in command
-        .get_arguments()
-        .filter_map(|argument| Some((argument, argument.get_long()?)))
-    {
+    let mut added = Vec::new();
+    for argument in command.get_arguments() {
+        let Some(long) = argument.get_long() else {
+            continue;
+        };
         let (flag, variable) = (format!("--{long}"), variable_name(long));
-        let is_given = given
-            .iter()
-            .any(|word| word.split('=').next() == Some(&flag));
+        let Ok(value) = env::var(&variable) else {
+            continue;
+        };
         // A file with Windows line ends leaves a carriage return in each variable that it sets.
-        match env::var(&variable).map(|value| value.trim_end().to_owned()) {
-            // Kubernetes sets PDPROXY_PORT like this if the namespace has a Service named pdproxy.
-            Ok(value) if variable.ends_with("_PORT") && value.starts_with("tcp://") => {}
-            Ok(value) if !is_given => arguments.extend(
-                to_arguments(argument, flag, &variable, &value)?
-                    .into_iter()
-                    .map(OsString::from),
-            ),
-            _ => {}
+        let value = value.trim_end();
+        // Kubernetes sets PDPROXY_PORT like this if the namespace has a Service named pdproxy.
+        let is_service = variable.ends_with("_PORT") && value.starts_with("tcp://");
+        let is_flag = |word: &OsString| word.to_string_lossy().split('=').next() == Some(&flag);
+        if !is_service && !arguments.iter().any(is_flag) {
+            added.extend(to_arguments(argument, flag, &variable, value)?);
         }
     }
+    arguments.extend(added.into_iter().map(OsString::from));
     Ok(())
 }
 
@@ -51,15 +46,12 @@ pub(super) fn check_unknown(command: &Command) -> Result<Vec<String>> {
         if !name.starts_with("PDPROXY_") || known.contains(&name) || describes_a_service(&name) {
             continue;
         }
-        warnings.push(
-            match known.iter().find(|known| letters(known) == letters(&name)) {
-                Some(meant) if meant.contains("_KEY") => {
-                    bail!("{name} sets no flag: write {meant}")
-                }
-                Some(meant) => format!("{name} has no effect: write {meant}"),
-                None => format!("{name} has no effect: there is no such flag"),
-            },
-        );
+        let reason = match known.iter().find(|known| letters(known) == letters(&name)) {
+            Some(meant) if meant.contains("_KEY") => bail!("{name} sets no flag: write {meant}"),
+            Some(meant) => &format!("write {meant}"),
+            None => "there is no such flag",
+        };
+        warnings.push(format!("{name} has no effect: {reason}"));
     }
     Ok(warnings)
 }

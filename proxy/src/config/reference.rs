@@ -96,9 +96,7 @@ fn description(argument: &Arg) -> String {
 }
 
 fn entry(argument: &Arg, variable: Option<String>) -> String {
-    let from_clap = argument
-        .get_env()
-        .map(|name| name.to_string_lossy().into_owned());
+    let from_clap = argument.get_env().map(|name| name.display().to_string());
     let variables = match code_list(variable.into_iter().chain(from_clap)) {
         none if none.is_empty() => none,
         names => format!(" ({names})"),
@@ -139,25 +137,17 @@ fn subcommand_section(command: &Command) -> String {
     if name == "pdproxy doctor" {
         return DOCTOR.to_owned();
     }
-    let entries: String = command
-        .get_arguments()
-        .map(|argument| entry(argument, None))
-        .collect();
-    let about = about.trim_end_matches('.');
-    format!("\n## {name}\n\n{about}.\n\n{entries}")
+    let mut text = format!("\n## {name}\n\n{}.\n\n", about.trim_end_matches('.'));
+    text.extend(command.get_arguments().map(|flag| entry(flag, None)));
+    text
 }
 
 fn render() -> String {
-    let subcommands = SUBCOMMANDS.iter().map(|each| (each.definition)());
-    [
-        INTRODUCTION.to_owned(),
-        proxy_sections(),
-        compat_section(),
-        subcommands
-            .map(|command| subcommand_section(&command))
-            .collect(),
-    ]
-    .concat()
+    let mut page = INTRODUCTION.to_owned() + &proxy_sections() + &compat_section();
+    for subcommand in SUBCOMMANDS {
+        page += &subcommand_section(&(subcommand.definition)());
+    }
+    page
 }
 
 #[test]

@@ -60,10 +60,15 @@ pub(crate) struct Instance {
 }
 
 impl SidecarSettings {
+    /// Which of a sidecar's ports this is.
+    pub fn index_of_port(&self, port: u16) -> Option<u16> {
+        let index = port.checked_sub(self.first_port)?;
+        (index < self.ports).then_some(index)
+    }
+
     /// Which of its pod's ranks a server is, if each has a port of its own.
     pub fn rank_at_port(&self, port: u16) -> Option<u16> {
-        let rank = port.checked_sub(self.first_port)?;
-        (self.ports > 1 && rank < self.ports).then_some(rank)
+        self.index_of_port(port).filter(|_| self.ports > 1)
     }
 }
 

@@ -77,15 +77,10 @@ pub(crate) fn network(text: &str) -> Result<IpNet, &'static str> {
     network.map_err(|_| "expected a network such as 10.0.0.0/8")
 }
 
-pub(super) fn number_within(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
+fn number_within(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
+    let (least, most) = (range.start(), range.end());
     let number = text.parse().ok().filter(|number| range.contains(number));
-    number.ok_or_else(|| {
-        format!(
-            "expected a number from {} to {}",
-            range.start(),
-            range.end()
-        )
-    })
+    number.ok_or_else(|| format!("expected a number from {least} to {most}"))
 }
 
 /// Parses a number of seconds, or a time with units such as `90s` or `1h 30m`.
@@ -150,9 +145,8 @@ pub(super) fn count_or_off(text: &str) -> Result<u64, &'static str> {
 pub(crate) const MAX_PARALLEL_SIZE: u16 = 1024;
 
 pub(crate) fn parallel_size(text: &str) -> Result<u16, &'static str> {
-    let size = text
-        .parse()
-        .ok()
-        .filter(|size| (1..=MAX_PARALLEL_SIZE).contains(size));
-    size.ok_or("is not 1 to 1024")
+    match text.parse() {
+        Ok(size @ 1..=MAX_PARALLEL_SIZE) => Ok(size),
+        _ => Err("is not 1 to 1024"),
+    }
 }

@@ -1,6 +1,11 @@
 //! Checks the workers that a request names, and finds them in the fleet.
 
-use std::{future::pending, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    future::pending,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use arc_swap::ArcSwapOption;
@@ -16,7 +21,7 @@ use super::{
     nodes::Nodes,
     plan::GatewayChoice,
     pool::PoolPods,
-    specs::Specs,
+    specs,
 };
 use crate::{
     config::{Config, SidecarSettings},
@@ -69,7 +74,7 @@ impl Sidecar {
             }
         }
         for index in 0..self.flags().ports {
-            let spec = self.with_specs(|specs| specs.decode(index));
+            let spec = specs::decode(self.flags(), self.nodes.load().as_deref(), index);
             named::ensure(&self.fleet, spec, Origin::Flag)?;
         }
         Ok(())
@@ -90,17 +95,11 @@ impl Sidecar {
         }
     }
 
-    fn with_specs<T>(&self, describe: impl FnOnce(Specs<'_>) -> T) -> T {
-        let (flags, nodes) = (self.flags(), self.nodes.load());
-        let nodes = nodes.as_deref();
-        describe(Specs { flags, nodes })
-    }
-
     /// Whether this caller's requests may be prefill legs, and so keep their transfer params.
     pub fn is_another_sidecar(&self, peer: IpAddr) -> bool {
-        let peer = peer.to_canonical();
+        let is_pod = |pool: &PoolPods| pool.contains(&Host::Ip(peer.to_canonical()));
         networks::contain(&self.flags().trusted_sidecars, peer)
-            || (self.pool.as_ref()).is_some_and(|pool| pool.contains(&Host::Ip(peer)))
+            || self.pool.as_ref().is_some_and(is_pod)
     }
 
     /// `port` is the sidecar's port that the request came to.
@@ -115,13 +114,8 @@ impl Sidecar {
             let spec = &view.worker.spec;
             spec.role == Role::Decode && spec.endpoint.port == port
         };
-        let decode = self
-            .fleet
-            .snapshot()
-            .views()
-            .iter()
-            .find(is_chosen)
-            .cloned();
+        let snapshot = self.fleet.snapshot();
+        let decode = snapshot.views().iter().find(is_chosen).cloned();
         let decode = decode.ok_or_else(crate::routing::planner::no_workers)?;
         Ok(GatewayChoice { prefill, decode })
     }
@@ -129,18 +123,13 @@ impl Sidecar {
     /// As in llm-d, only the first port reads the header.
     fn decode_index(&self, headers: &GatewayHeaders, port: u16) -> Result<u16, Error> {
         let flags = self.flags();
-        let index_of = |port: u16| {
-            port.checked_sub(flags.first_port)
-                .filter(|&index| index < flags.ports)
-        };
-        match index_of(port) {
-            Some(index @ 1..) => Ok(index),
-            _ => headers.rank_address()?.map_or(Ok(0), |named| {
-                let is_ours = flags.pod_address.as_ref() == Some(&named.host);
-                index_of(named.port)
-                    .filter(|_| is_ours)
-                    .ok_or_else(no_such_rank)
-            }),
+        if let Some(index @ 1..) = flags.index_of_port(port) {
+            return Ok(index);
+        }
+        match headers.rank_address()? {
+            None => Ok(0),
+            Some(named) if flags.pod_address.as_ref() != Some(&named.host) => Err(no_such_rank()),
+            Some(named) => flags.index_of_port(named.port).ok_or_else(no_such_rank),
         }
     }
 
@@ -149,13 +138,9 @@ impl Sidecar {
         let parsed = Endpoint::parse(address, tls);
         if let Some(pool) = &self.pool {
             pool.until_listed().await?;
-            if !parsed
-                .as_ref()
-                .is_ok_and(|endpoint| pool.contains(&endpoint.host))
-            {
-                return Err(Error::PrefillNotAllowed(
-                    "is not a pod of the InferencePool",
-                ));
+            if !matches!(&parsed, Ok(endpoint) if pool.contains(&endpoint.host)) {
+                let problem = "is not a pod of the InferencePool";
+                return Err(Error::PrefillNotAllowed(problem));
             }
         }
         let endpoint = parsed.map_err(|problem| {
@@ -171,7 +156,7 @@ impl Sidecar {
                 "has a public address, and no --inference-pool is named",
             ));
         }
-        let spec = self.with_specs(|specs| specs.prefill(endpoint));
+        let spec = specs::prefill(self.flags(), self.nodes.load().as_deref(), endpoint);
         let spec = spec.inspect_err(|_| self.resolve_now.notify_one());
         named::named_prefill(&self.fleet, spec.map_err(Error::PrefillUnusable)?).await
     }
@@ -179,8 +164,6 @@ impl Sidecar {
 
 /// Tells an address that no worker may have from text that is no address at all.
 fn is_refused_address(text: &str) -> bool {
-    let address = text
-        .trim_start_matches("http://")
-        .parse::<std::net::SocketAddr>();
+    let address = text.trim_start_matches("http://").parse::<SocketAddr>();
     address.is_ok_and(|address| check_worker_ip(address.ip()).is_err())
 }

@@ -49,18 +49,13 @@ impl GatewayHeaders {
         Self { prefill, rank }
     }
 
-    pub fn names_prefill(&self) -> bool {
-        self.prefill.is_some()
-    }
-
     /// The sidecar's port that `x-data-parallel-host-port` names, if the request has that header.
     pub(super) fn rank_address(&self) -> Result<Option<Endpoint>, Error> {
         let read = |value: &HeaderValue| Endpoint::parse(value.to_str().ok()?, false).ok();
-        let address = self
-            .rank
-            .as_ref()
-            .map(|value| read(value).ok_or_else(no_such_rank));
-        address.transpose()
+        match &self.rank {
+            Some(value) => read(value).map(Some).ok_or_else(no_such_rank),
+            None => Ok(None),
+        }
     }
 }
 

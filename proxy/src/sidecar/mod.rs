@@ -1,6 +1,6 @@
 //! Lets the proxy stand in for llm-d's sidecar, where a gateway has already chosen the workers.
 //!
-//! This module turns a request's headers into a [`GatewayChoice`](crate::planner::GatewayChoice).
+//! This module turns a request's headers into a [`GatewayChoice`](plan::GatewayChoice).
 //! From there on, the request takes the same path as any other.
 
 mod choice;

@@ -88,16 +88,14 @@ impl Mode for SidecarMode {
         if fault == Fault::Stale {
             return RouterMode.next_pause(context, retries, failed);
         }
+        let status = status_of(&Error::Leg {
+            role,
+            fault,
+            answer: None,
+        });
         let is_allowed = role == Role::Prefill
             && fault.allows_retry()
-            && (502..=504).contains(
-                &status_of(&Error::Leg {
-                    role,
-                    fault,
-                    answer: None,
-                })
-                .as_u16(),
-            )
+            && (502..=504).contains(&status.as_u16())
             && retries.counted < self.prefill_retries
             && failed.now + self.retry_pause < failed.deadline;
         is_allowed.then(|| {

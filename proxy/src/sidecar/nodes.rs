@@ -1,8 +1,6 @@
 //! Looks up the nodes that the MoRI-IO flags name. Workers know each other by address, and a pod's
 //! address changes when it is replaced.
 
-use std::net::SocketAddr;
-
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 use tokio::{net::lookup_host, time::timeout};
@@ -43,8 +41,6 @@ async fn address_of(host: &Host) -> Result<Host> {
     let usable =
         addresses.filter(|address| address.is_ipv4() && check_worker_ip(address.ip()).is_ok());
     // Resolvers rotate their answers, which must not look like a move.
-    let lowest = usable.min().as_ref().map(SocketAddr::ip);
-    Ok(Host::Ip(lowest.context(
-        "it has no IPv4 address that a worker may have",
-    )?))
+    let lowest = usable.map(|address| Host::Ip(address.ip())).min();
+    lowest.context("it has no IPv4 address that a worker may have")
 }

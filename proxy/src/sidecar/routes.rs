@@ -52,39 +52,25 @@ async fn respond(
     mut head: Parts,
     upload: &mut Upload,
 ) -> Response<ClientBody> {
-    let (peer, mode) = (
-        caller.peer,
-        Rc::new(SidecarMode::new(&shard.server.config, sidecar.flags())),
-    );
+    let peer = caller.peer;
+    let mode = Rc::new(SidecarMode::new(&shard.server.config, sidecar.flags()));
     let begin = |route| Request::begin(&shard.context, mode.clone(), route, caller);
     let is_read = matches!(head.method, Method::GET | Method::HEAD);
     if is_read && head.uri.path() == "/health" {
         return answer_locally(begin("/health"), Ok(Response::new(Bytes::new())));
     }
     let named = GatewayHeaders::take(&mut head.headers, sidecar.flags().samples_prefill);
-    let is_prefill_leg = !named.names_prefill() && sidecar.is_another_sidecar(peer);
+    let is_prefill_leg = named.prefill.is_none() && sidecar.is_another_sidecar(peer);
     // vLLM decodes a path before it routes by it.
     let path = percent_decode_str(head.uri.path()).decode_utf8_lossy();
     if path.contains(char::is_control) {
         let error = Error::BadRequest("the path has a control character".into());
         return answer_locally(begin(routes::PASSED.name), Err(error));
     }
-    let (route, how, named) = match route_of(&head.method, &path) {
-        Some(Forward::Generate(api)) if !is_prefill_leg => {
-            (api.path(), Forward::Generate(api), named)
-        }
-        Some(Forward::Passed) => (
-            routes::PASSED.name,
-            Forward::Passed,
-            GatewayHeaders::default(),
-        ),
-        _ => (
-            routes::PASSED.name,
-            Forward::Untouched {
-                keeps_params: is_prefill_leg,
-            },
-            GatewayHeaders::default(),
-        ),
+    let how = how_to_forward(&head.method, &path, is_prefill_leg);
+    let (route, named) = match how {
+        Forward::Generate(api) => (api.path(), named),
+        _ => (routes::PASSED.name, GatewayHeaders::default()),
     };
     let request = begin(route);
     let choice = async {
@@ -100,11 +86,13 @@ async fn respond(
     }
 }
 
-/// `None` unless the route generates text.
-fn route_of(method: &Method, path: &str) -> Option<Forward> {
+fn how_to_forward(method: &Method, path: &str, is_prefill_leg: bool) -> Forward {
+    let is_post = method == Method::POST;
     match Api::ALL.into_iter().find(|api| api.path() == path) {
-        _ if method != Method::POST => None,
-        Some(api) => Some(Forward::Generate(api)),
-        None => ALSO_GENERATE.contains(&path).then_some(Forward::Passed),
+        Some(api) if is_post && !is_prefill_leg => Forward::Generate(api),
+        None if is_post && ALSO_GENERATE.contains(&path) => Forward::Passed,
+        _ => Forward::Untouched {
+            keeps_params: is_prefill_leg,
+        },
     }
 }

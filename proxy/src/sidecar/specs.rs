@@ -1,4 +1,6 @@
 //! Describes a sidecar's workers from its flags, as they do not register.
+//!
+//! `Nodes` are given only in WRITE mode.
 
 use std::net::IpAddr;
 
@@ -10,63 +12,48 @@ use crate::{
     role::Role,
 };
 
-/// `nodes` is present in WRITE mode.
-#[derive(Clone, Copy)]
-pub(super) struct Specs<'a> {
-    pub flags: &'a SidecarSettings,
-    pub nodes: Option<&'a Nodes>,
+/// The worker behind the sidecar's port with this index.
+pub(super) fn decode(flags: &SidecarSettings, nodes: Option<&Nodes>, index: u16) -> WorkerSpec {
+    let host = Host::Name("localhost".into());
+    let tls = flags.tls_roles.contains(&Role::Decode);
+    let endpoint = Endpoint::new(host, flags.first_decode_port + index, tls);
+    let spec = WorkerSpec::new(Role::Decode, endpoint, 1);
+    let Some((write, nodes)) = flags.write.as_ref().zip(nodes) else {
+        return spec;
+    };
+    let rank = (flags.ports > 1).then_some(index);
+    with_instance(spec, write, &write.decode, &nodes.decode, &nodes.own, rank)
 }
 
-impl<'a> Specs<'a> {
-    /// The worker behind the sidecar's port with this index.
-    pub fn decode(self, index: u16) -> WorkerSpec {
-        let (flags, host) = (self.flags, Host::Name("localhost".into()));
-        let tls = flags.tls_roles.contains(&Role::Decode);
-        let endpoint = Endpoint::new(host, flags.first_decode_port + index, tls);
-        let spec = WorkerSpec::new(Role::Decode, endpoint, 1);
-        let Some((write, nodes)) = self.write() else {
-            return spec;
-        };
-        let rank = (flags.ports > 1).then_some(index);
-        with_instance(spec, write, &write.decode, &nodes.decode, &nodes.own, rank)
+pub(super) fn prefill(
+    flags: &SidecarSettings,
+    nodes: Option<&Nodes>,
+    endpoint: Endpoint,
+) -> Result<WorkerSpec, &'static str> {
+    let host = endpoint.host.clone();
+    let rank = flags.rank_at_port(endpoint.port);
+    let ranks = rank.map_or(flags.instance_ranks, |_| 1);
+    let spec = WorkerSpec {
+        bootstrap_port: Some(flags.bootstrap_port),
+        must_be_private: flags.only_private_prefill,
+        ..WorkerSpec::new(Role::Prefill, endpoint, ranks)
+    };
+    let Some((write, nodes)) = flags.write.as_ref().zip(nodes) else {
+        return Ok(spec);
+    };
+    let named = &write.prefill.nodes;
+    let by_name = named.iter().position(|node| *node == host);
+    let host = by_name.map_or(&host, |index| &nodes.prefill[index]);
+    // Addresses in the flag may be those of another interface, but a pod's name gives its own.
+    let has_names = named.iter().any(|node| matches!(node, Host::Name(_)));
+    if matches!(host, Host::Ip(IpAddr::V6(_))) {
+        return Err("is an IPv6 address, which MoRI-IO cannot use");
     }
-
-    pub fn prefill(self, endpoint: Endpoint) -> Result<WorkerSpec, &'static str> {
-        let (flags, host) = (self.flags, endpoint.host.clone());
-        let rank = flags.rank_at_port(endpoint.port);
-        let ranks = rank.map_or(flags.instance_ranks, |_| 1);
-        let spec = WorkerSpec {
-            bootstrap_port: Some(flags.bootstrap_port),
-            must_be_private: flags.only_private_prefill,
-            ..WorkerSpec::new(Role::Prefill, endpoint, ranks)
-        };
-        let Some((write, nodes)) = self.write() else {
-            return Ok(spec);
-        };
-        let named = &write.prefill.nodes;
-        let by_name = named.iter().position(|node| *node == host);
-        let host = by_name.map_or(&host, |index| &nodes.prefill[index]);
-        // Addresses in the flag may be those of another interface, but a pod's name gives its own.
-        let has_names = named.iter().any(|node| matches!(node, Host::Name(_)));
-        match host {
-            Host::Ip(IpAddr::V6(_)) => Err("is an IPv6 address, which MoRI-IO cannot use"),
-            _ if has_names && !nodes.prefill.contains(host) => {
-                Err("is none of --moriio-remote-hosts")
-            }
-            _ => Ok(with_instance(
-                spec,
-                write,
-                &write.prefill,
-                &nodes.prefill,
-                host,
-                rank,
-            )),
-        }
+    if has_names && !nodes.prefill.contains(host) {
+        return Err("is none of --moriio-remote-hosts");
     }
-
-    fn write(self) -> Option<(&'a WriteSettings, &'a Nodes)> {
-        self.flags.write.as_ref().zip(self.nodes)
-    }
+    let spec = with_instance(spec, write, &write.prefill, &nodes.prefill, host, rank);
+    Ok(spec)
 }
 
 /// The server on an instance's first node may have all of its ranks, and its metrics show how many it

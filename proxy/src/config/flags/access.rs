@@ -148,10 +148,10 @@ impl Key {
             );
             keys.into_iter().map(Self::new).collect()
         };
-        let keys = file.map_or_else(
-            || given.iter().map(|text| Self::new(text)).collect(),
-            from_file,
-        );
+        let keys = match file {
+            Some(path) => from_file(path),
+            None => given.iter().map(|text| Self::new(text)).collect(),
+        };
         keys.context(flag)
     }
 

@@ -6,7 +6,10 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::workers::Workers;
-use crate::{config::values::{port, positive_seconds}, role::Role};
+use crate::{
+    config::values::{port, positive_seconds},
+    role::Role,
+};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Kubernetes {
@@ -96,26 +99,27 @@ impl Kubernetes {
 
     /// The label selector of each role whose pods are watched.
     pub fn selectors(&self, workers: &Workers) -> Vec<(Role, String)> {
-        let given = self
-            .all_selectors()
-            .into_iter()
-            .filter(|(_, _, labels)| !labels.is_empty());
-        let used = given.filter(|&(_, role, _)| {
-            self.service_discovery && workers.disaggregated == (role != Role::Regular)
-        });
-        used.map(|(_, role, labels)| (role, labels.join(",")))
-            .collect()
+        let mut selectors = Vec::new();
+        for (_, role, labels) in self.all_selectors() {
+            if !labels.is_empty() && self.watches(role, workers) {
+                selectors.push((role, labels.join(",")));
+            }
+        }
+        selectors
+    }
+
+    fn watches(&self, role: Role, workers: &Workers) -> bool {
+        self.service_discovery && workers.disaggregated == (role != Role::Regular)
     }
 
     /// Returns a warning for each flag that has no effect.
     pub fn check(&self, workers: &Workers) -> Result<Vec<String>> {
-        let used = self.selectors(workers);
         ensure!(
             !(self.service_discovery && workers.uses_moriio()),
             "--service-discovery cannot find MoRI-IO workers, which must register: share them with --kubernetes-fleet"
         );
         ensure!(
-            !self.service_discovery || !used.is_empty(),
+            !self.service_discovery || !self.selectors(workers).is_empty(),
             "--service-discovery needs --selector, or with --vllm-pd-disaggregation, --prefill-selector and --decode-selector"
         );
         let reason = match (self.service_discovery, workers.disaggregated) {
@@ -123,37 +127,27 @@ impl Kubernetes {
             (true, true) => "with --vllm-pd-disaggregation, each role has a selector of its own",
             (true, false) => "it needs --vllm-pd-disaggregation",
         };
-        let selectors = self.all_selectors().map(|(flag, role, labels)| {
-            (
-                flag,
-                !labels.is_empty() && used.iter().all(|(other, _)| *other != role),
-            )
-        });
-        let has_roles = self.service_discovery && workers.disaggregated;
-        let others = [
-            (
-                "--service-discovery-prefill-port",
-                !has_roles && self.service_discovery_prefill_port.is_some(),
-            ),
-            (
-                "--service-discovery-decode-port",
-                !has_roles && self.service_discovery_decode_port.is_some(),
-            ),
-            (
-                "--service-discovery-port",
-                !self.service_discovery && self.service_discovery_port != 80,
-            ),
-            (
-                "--service-discovery-namespace",
-                !self.service_discovery && self.service_discovery_namespace.is_some(),
-            ),
-        ];
-        let unused = selectors
-            .into_iter()
-            .chain(others)
-            .filter(|&(_, is_unused)| is_unused);
-        Ok(unused
-            .map(|(flag, _)| format!("{flag} has no effect: {reason}"))
-            .collect())
+        let mut unused = Vec::new();
+        for (flag, role, labels) in self.all_selectors() {
+            if !labels.is_empty() && !self.watches(role, workers) {
+                unused.push(flag);
+            }
+        }
+        if !(self.service_discovery && workers.disaggregated) {
+            if self.service_discovery_prefill_port.is_some() {
+                unused.push("--service-discovery-prefill-port");
+            }
+            if self.service_discovery_decode_port.is_some() {
+                unused.push("--service-discovery-decode-port");
+            }
+        }
+        if !self.service_discovery && self.service_discovery_port != 80 {
+            unused.push("--service-discovery-port");
+        }
+        if !self.service_discovery && self.service_discovery_namespace.is_some() {
+            unused.push("--service-discovery-namespace");
+        }
+        let warning = |flag| format!("{flag} has no effect: {reason}");
+        Ok(unused.into_iter().map(warning).collect())
     }
 }

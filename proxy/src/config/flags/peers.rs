@@ -32,22 +32,21 @@ impl Peers {
             self.named.len() <= MAX_PEERS,
             "--peers takes at most {MAX_PEERS} addresses"
         );
-        match (&self.address, self.named.is_empty()) {
-            (None, is_empty) => ensure!(is_empty, "--peers needs --peer-address"),
-            (Some(address), true) => {
-                ensure!(
-                    kubernetes.fleet.is_some(),
-                    "--peer-address needs --peers or --kubernetes-fleet"
-                );
-                ensure!(
-                    !address.is_wildcard(),
-                    "--peer-address goes into this daemon's Lease, so it must be an address that other nodes can reach"
-                );
-            }
-            (Some(_), false) => {}
+        let Some(address) = &self.address else {
+            ensure!(self.named.is_empty(), "--peers needs --peer-address");
+            return Ok(Vec::new());
+        };
+        if self.named.is_empty() {
+            ensure!(
+                kubernetes.fleet.is_some(),
+                "--peer-address needs --peers or --kubernetes-fleet"
+            );
+            ensure!(
+                !address.is_wildcard(),
+                "--peer-address goes into this daemon's Lease, so it must be an address that other nodes can reach"
+            );
         }
-        let is_cut_off =
-            self.address.is_some() && self.key_file.is_none() && kubernetes.fleet.is_none();
+        let is_cut_off = self.key_file.is_none() && kubernetes.fleet.is_none();
         let warning = "without --peer-key-file, drains, groups and weights reach no other daemon";
         Ok(Vec::from_iter(is_cut_off.then(|| warning.to_owned())))
     }

@@ -8,7 +8,9 @@ use hyper::http::uri::PathAndQuery;
 
 use super::kv_events::KvEvents;
 use crate::{
-    config::values::{fraction, multiplier, positive_seconds, seconds, size_from},
+    config::values::{
+        at_least_one, count_or_off, fraction, multiplier, positive_seconds, seconds, size_from,
+    },
     net::parse_path_prefix,
     role::Role,
 };
@@ -53,10 +55,10 @@ pub(crate) struct Routing {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub min_prefill_tokens: u64,
     /// With serial legs, give decode the token ids of a prompt of this many tokens or more, so that it need not tokenize it again; or `off`
-    #[arg(long, value_name = "N", default_value = "16384", value_parser = crate::config::values::count_or_off)]
+    #[arg(long, value_name = "N", default_value = "16384", value_parser = count_or_off)]
     pub pass_prompt_ids_from: u64,
     /// Hold a request in the proxy while every slot that suits it has this many prompt tokens to compute [default: no limit]
-    #[arg(long, value_name = "N", value_parser = crate::config::values::at_least_one)]
+    #[arg(long, value_name = "N", value_parser = at_least_one)]
     pub max_prefill_backlog_tokens: Option<u32>,
     /// While no prefill worker is healthy, let decode workers serve requests alone instead of answering 503
     #[arg(long)]
@@ -144,13 +146,9 @@ impl Routing {
 
     /// Returns a warning for each flag that has no effect.
     pub fn check(&self, disaggregated: bool) -> Vec<String> {
-        let (prefill, decode) = (
-            ("--prefill-policy", self.prefill_policy),
-            ("--decode-policy", self.decode_policy),
-        );
         let need_disaggregation = [
-            (prefill.0, prefill.1.is_some()),
-            (decode.0, decode.1.is_some()),
+            ("--prefill-policy", self.prefill_policy.is_some()),
+            ("--decode-policy", self.decode_policy.is_some()),
             ("--min-prefill-tokens", self.min_prefill_tokens > 0),
             ("--decode-fallback", self.decode_fallback),
         ];

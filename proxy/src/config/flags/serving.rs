@@ -60,11 +60,9 @@ impl Serving {
     }
 
     pub fn check(&self) -> Result<()> {
+        let lists = [&self.also_listen, &self.prometheus_also_listen];
         ensure!(
-            self.also_listen
-                .len()
-                .max(self.prometheus_also_listen.len())
-                <= MAX_EXTRA_ADDRESSES,
+            lists.iter().all(|list| list.len() <= MAX_EXTRA_ADDRESSES),
             "--also-listen and --prometheus-also-listen each take at most {MAX_EXTRA_ADDRESSES} addresses"
         );
         Ok(())

@@ -107,25 +107,21 @@ impl FromStr for Nodes {
             Some((host, port)) => Ok((host.parse()?, Some(parse_port(port)?))),
             None => Ok((text.parse()?, None)),
         };
-        let nodes: Vec<_> = text
-            .split(',')
-            .map(node)
-            .collect::<Result<_, &str>>()
-            .map_err(|problem| format!("a node {problem}"))?;
-        match &nodes[..] {
-            [_, second, rest @ ..]
-                if rest
-                    .iter()
-                    .all(|node| node.1.is_some() == second.1.is_some()) =>
-            {
-                Ok(Self(nodes))
-            }
-            [_] => Err("name at least two nodes, with commas between".into()),
-            _ => Err(
+        let nodes: Result<Vec<_>, &str> = text.split(',').map(node).collect();
+        let nodes = nodes.map_err(|problem| format!("a node {problem}"))?;
+        let [_, (_, second_port), rest @ ..] = &nodes[..] else {
+            return Err("name at least two nodes, with commas between".into());
+        };
+        if rest
+            .iter()
+            .any(|(_, port)| port.is_some() != second_port.is_some())
+        {
+            return Err(
                 "after the first, give every node a port, or none of them if they are headless"
                     .into(),
-            ),
+            );
         }
+        Ok(Self(nodes))
     }
 }
 
@@ -161,20 +157,19 @@ impl Workers {
         for (flag, role, words) in lists.into_iter().filter(|_| !self.uses_moriio()) {
             let mut words = words.iter().peekable();
             while let Some(url) = words.next() {
-                let endpoint = Endpoint::from_url_or_address(url, tls)
-                    .map_err(|problem| anyhow!("{flag}: {url} {problem}"))?;
+                let explain = |problem| anyhow!("{flag}: {url} {problem}");
+                let endpoint = Endpoint::from_url_or_address(url, tls).map_err(explain)?;
                 ensure!(
                     named.iter().all(|other| other.endpoint != endpoint),
                     "{flag}: {url} is named twice"
                 );
-                let port =
-                    words.next_if(|word| role == Role::Prefill && !word.contains([':', '.']));
-                let port = port
-                    .filter(|port| !port.eq_ignore_ascii_case("none"))
-                    .map(|port| parse_port(port));
-                let bootstrap_port = port
-                    .transpose()
-                    .map_err(|problem| anyhow!("{flag}: {url} {problem}"))?;
+                let is_port = |word: &&String| role == Role::Prefill && !word.contains([':', '.']);
+                let bootstrap_port = match words.next_if(is_port) {
+                    Some(port) if !port.eq_ignore_ascii_case("none") => {
+                        Some(parse_port(port).map_err(explain)?)
+                    }
+                    _ => None,
+                };
                 named.push(NamedWorker {
                     role,
                     endpoint,

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, env, ffi::OsString, fs, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
-use clap::{Arg, ArgMatches, Command, CommandFactory, builder::BoolishValueParser, parser::ValueSource};
+use clap::{
+    Arg, ArgMatches, Command, CommandFactory, builder::BoolishValueParser, parser::ValueSource,
+};
 use serde_json::Value;
 
 use super::{declared::Flags, proxy_flags};

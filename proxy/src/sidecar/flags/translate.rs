@@ -17,7 +17,8 @@ use super::{
 };
 use crate::{
     config::{
-        Config, ConnectorName, Instance, ListenAddress, PolicyName, PoolGroup, PoolName, SidecarSettings, WriteOrder, WriteSettings,
+        Config, ConnectorName, Instance, ListenAddress, PolicyName, PoolGroup, PoolName,
+        SidecarSettings, WriteOrder, WriteSettings,
     },
     net::Host,
     role::Role,
@@ -62,7 +63,9 @@ fn config(flags: &Flags) -> Result<Config> {
     }
     config.serving.host = host;
     config.serving.port = flags.port;
-    if flags.secure_proxy && let Some(folder) = &flags.cert_path {
+    if flags.secure_proxy
+        && let Some(folder) = &flags.cert_path
+    {
         config.access.tls_cert_path = Some(format!("{}/tls.crt", folder.display()).into());
         config.access.tls_key_path = Some(format!("{}/tls.key", folder.display()).into());
     }
@@ -196,7 +199,11 @@ fn write_settings(flags: &Moriio, ports: u16) -> Result<WriteSettings> {
             "{flag} names {count} nodes, so --moriio-dp-size must be {count} times --moriio-dp-size-local"
         );
         let nodes = if count > 1 { nodes } else { &[] };
-        Ok(Instance { handshake_port, notify_port, nodes: nodes.to_vec() })
+        Ok(Instance {
+            handshake_port,
+            notify_port,
+            nodes: nodes.to_vec(),
+        })
     };
     let settings = WriteSettings {
         own_host,
