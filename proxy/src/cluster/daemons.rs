@@ -11,6 +11,8 @@ use std::{
 
 use tokio::sync::watch;
 
+use crate::util::lock;
+
 #[derive(Default)]
 pub(crate) struct Daemons {
     /// The live daemons other than this one.
@@ -31,8 +33,10 @@ impl Daemons {
         1 + self.others.load(Relaxed)
     }
 
-    pub fn set_count(&self, count: u32) {
-        self.others.store(count.saturating_sub(1), Relaxed);
+    pub fn set_leases(&self, leases: Vec<(Arc<str>, bool)>) {
+        let living = leases.iter().filter(|&&(_, is_alive)| is_alive);
+        self.others.store(living.count() as u32, Relaxed);
+        *lock(&self.leases) = leases;
     }
 
     pub fn set_heard(&self, count: u32) {

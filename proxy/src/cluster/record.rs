@@ -3,8 +3,8 @@
 
 use std::{collections::HashSet, mem::replace, sync::Arc};
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use tracing::warn;
 
 use super::settings::SettingEdit;
@@ -24,12 +24,18 @@ pub(crate) struct FleetRecord {
     /// The latest start at each address, including those of workers that have left.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     starts: Vec<(String, Known)>,
-    /// Each is an [`SettingEdit`], unless a later release wrote it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    settings: Vec<Value>,
+    #[serde(deserialize_with = "known_edits")]
+    settings: Vec<SettingEdit>,
     /// The hashes of the aliases whose workers are kept apart by their roots.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     strict_models: Vec<u64>,
+}
+
+/// Leaves out the edits that are invalid, or of a kind that a later release has added.
+pub(super) fn known_edits<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<SettingEdit>, D::Error> {
+    let edits = Vec::<Value>::deserialize(from)?;
+    Ok(edits.iter().filter_map(SettingEdit::read).collect())
 }
 
 /// A worker as one process describes it to another. `S` is how it stands, which differs by the occasion.
@@ -62,15 +68,9 @@ impl FleetRecord {
     pub fn of(fleet: &Fleet) -> Self {
         let starts = lock(&fleet.starts).all();
         let strict_models = lock(&fleet.snapshots.groups).strict_models();
-        let settings = fleet
-            .settings
-            .all_edits()
-            .iter()
-            .map(|edit| json!(edit))
-            .collect();
         Self {
             starts,
-            settings,
+            settings: fleet.settings.all_edits(),
             strict_models,
             ..Self::of_workers(fleet)
         }
@@ -109,36 +109,33 @@ impl FleetRecord {
         for alias in self.strict_models {
             lock(&fleet.snapshots.groups).note_strict(alias);
         }
-        fleet
-            .settings
-            .merge(self.settings.iter().filter_map(SettingEdit::read));
-        let mut table = lock(&fleet.registry.table);
+        fleet.settings.merge(self.settings);
+        let registry = &fleet.registry;
+        let mut table = lock(&registry.table);
         for gone in flagged.extract_if(.., |spec| self.removed.contains(&spec.endpoint.to_string()))
         {
             table.removed.insert(gone.endpoint.to_string());
         }
         self.workers
             .retain(|record| record.status.admin_state != AdminState::Leaving);
-        let others = self
-            .workers
-            .iter()
-            .filter(|record| match record.status.origin {
-                Origin::Flag | Origin::Header => false,
-                Origin::Pod => fleet.config.kubernetes.service_discovery,
-                // An adopted worker that is still unconfirmed is adopted again, with the same checks.
-                Origin::Lease if record.status.health == HealthStatus::Starting => false,
-                Origin::Lease => fleet.config.kubernetes.fleet.is_some(),
-                Origin::Heartbeat { .. } | Origin::Api => true,
-            });
+        let is_kept = |status: &InTakeover| match status.origin {
+            Origin::Flag | Origin::Header => false,
+            Origin::Pod => fleet.config.kubernetes.service_discovery,
+            // An adopted worker that is still unconfirmed is adopted again, with the same checks.
+            Origin::Lease if status.health == HealthStatus::Starting => false,
+            Origin::Lease => fleet.config.kubernetes.fleet.is_some(),
+            Origin::Heartbeat { .. } | Origin::Api => true,
+        };
+        let others = self.workers.iter().filter(|record| is_kept(&record.status));
         let others = others.map(|record| (record.spec.clone(), record.status.origin));
         for (spec, origin) in others.chain(flagged.into_iter().map(|spec| (spec, Origin::Flag))) {
             let name = spec.endpoint.to_string();
-            if let Err(refusal) = fleet.registry.insert_worker(&mut table, spec, origin) {
+            if let Err(refusal) = registry.insert_worker(&mut table, spec, origin) {
                 warn!("worker {name} is left out: {refusal}");
             }
         }
         for record in self.workers {
-            if let Some(worker) = table.workers.get(&record.spec.endpoint.to_string()) {
+            if let Some(worker) = table.workers.get(&record.name()) {
                 record.apply_to(worker);
             }
         }
@@ -151,12 +148,9 @@ impl FleetRecord {
     pub fn follow(mut self, fleet: &Fleet) {
         self.workers
             .retain(|record| !matches!(record.status.origin, Origin::Pod | Origin::Lease));
-        let names: HashSet<_> = self
-            .workers
-            .iter()
-            .map(|record| record.spec.endpoint.to_string())
-            .collect();
-        let mut table = lock(&fleet.registry.table);
+        let names: HashSet<_> = self.workers.iter().map(WorkerRecord::name).collect();
+        let registry = &fleet.registry;
+        let mut table = lock(&registry.table);
         // A worker that only our own flags name stays, in case the ports come back.
         let has_left = |name: &String, worker: &mut Arc<Worker>| match worker.origin {
             Origin::Heartbeat { .. } | Origin::Api => {
@@ -164,11 +158,8 @@ impl FleetRecord {
             }
             _ => self.removed.contains(name) && worker.open_legs() == 0,
         };
-        let gone = table
-            .workers
-            .extract_if(.., has_left)
-            .map(|(_, worker)| worker.depart());
-        let mut has_changed = gone.count() > 0;
+        let gone = table.workers.extract_if(.., has_left);
+        let mut has_changed = gone.map(|(_, worker)| worker.depart()).count() > 0;
         for record in self.workers {
             let InTakeover {
                 origin,
@@ -176,27 +167,31 @@ impl FleetRecord {
                 health,
                 ..
             } = record.status;
-            let known = table.workers.get(&record.spec.endpoint.to_string());
-            if let Some(known) =
-                known.filter(|known| known.spec == record.spec || origin == Origin::Flag)
+            let known = table.workers.get(&record.name());
+            if let Some(known) = known
+                && (known.spec == record.spec || origin == Origin::Flag)
             {
                 has_changed |= replace(&mut known.state().admin_state, admin_state) != admin_state;
             } else if (health, admin_state) == (HealthStatus::Healthy, AdminState::Active)
-                && let Ok(worker) =
-                    fleet
-                        .registry
-                        .insert_worker(&mut table, record.spec.clone(), origin)
+                && let Ok(worker) = registry.insert_worker(&mut table, record.spec.clone(), origin)
             {
                 record.apply_to(&worker);
-                table
-                    .borrowed
-                    .extend((origin == Origin::Flag).then_some(worker));
+                if origin == Origin::Flag {
+                    table.borrowed.push(worker);
+                }
                 has_changed = true;
             }
         }
         if has_changed {
             fleet.publish();
         }
+    }
+}
+
+impl<S> WorkerRecord<S> {
+    /// The worker's key in the fleet's table.
+    pub fn name(&self) -> String {
+        self.spec.endpoint.to_string()
     }
 }
 
@@ -212,12 +207,14 @@ impl WorkerRecord<InTakeover> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     /// What version 1 of the takeover protocol holds. Every later release must read this.
     #[test]
     fn a_version_1_record_is_read_whole() {
-        let stored = serde_json::json!({"removed": ["10.0.0.9:8000"], "workers": [
+        let stored = json!({"removed": ["10.0.0.9:8000"], "workers": [
             {
                 "role": "decode", "url": "http://10.0.0.2:8200", "dp_size": 8, "bootstrap_port": null, "p2p_address": null,
                 "moriio": {

@@ -43,11 +43,10 @@ pub(crate) fn local_worker_reports(fleet: &Fleet) -> Vec<WorkerReport> {
         .filter(|worker| matches!(worker.origin, Origin::Heartbeat { .. } | Origin::Pod));
     own.map(|worker| {
         let state = worker.state();
-        let is_drained = state.admin_state != AdminState::Active
-            || fleet.settings.of_worker(&worker.name).drain.is_some();
         let status = InLease {
             passes_probes: state.health.status.passes_probes(),
-            drained: is_drained,
+            drained: state.admin_state != AdminState::Active
+                || fleet.settings.of_worker(&worker.name).drain.is_some(),
             reports: state.reports.clone(),
         };
         WorkerReport {
@@ -74,10 +73,7 @@ impl<'a> RemoteUpdate<'a> {
         daemon: &Arc<str>,
         reports: Vec<WorkerReport>,
     ) -> Vec<WorkerReport> {
-        let named: HashSet<_> = reports
-            .iter()
-            .map(|report| report.spec.endpoint.to_string())
-            .collect();
+        let named: HashSet<_> = reports.iter().map(WorkerReport::name).collect();
         let mut table = lock(&self.fleet.registry.table);
         let dropped = table.workers.extract_if(.., |name, worker| {
             worker.is_reported_by(daemon) && !named.contains(name)
@@ -109,10 +105,10 @@ impl<'a> RemoteUpdate<'a> {
     /// Adds the workers of a daemon that died before this one started. They get no traffic until
     /// they pass a probe, list the model that the daemon reported, and prove older than `renewed`.
     pub fn adopt(&mut self, daemon: &Arc<str>, reports: Vec<WorkerReport>, renewed: SystemTime) {
-        for report in reports
-            .into_iter()
-            .filter(|report| report.status.passes_probes && !report.status.drained)
-        {
+        for report in reports {
+            if !report.status.passes_probes || report.status.drained {
+                continue;
+            }
             restarts::recall_start(self.fleet, &report.spec, report.info.start);
             if self.find(&report.spec).is_none()
                 && let Some(worker) = self.find_or_add(daemon, &report.spec)
@@ -124,7 +120,7 @@ impl<'a> RemoteUpdate<'a> {
     }
 
     /// Takes in what this daemon's own Lease said before this process started.
-    pub fn recall(&mut self, reports: &[WorkerReport]) {
+    pub fn recall<'r>(&self, reports: impl Iterator<Item = &'r WorkerReport>) {
         for report in reports {
             restarts::recall_start(self.fleet, &report.spec, report.info.start);
             self.find(&report.spec)
@@ -134,11 +130,9 @@ impl<'a> RemoteUpdate<'a> {
 
     /// The daemon's workers stay in the fleet for as long as they pass this daemon's probes.
     pub fn mark_daemon_lost(&mut self, daemon: &str) {
-        for worker in lock(&self.fleet.registry.table)
-            .workers
-            .values()
-            .filter(|worker| worker.is_reported_by(daemon))
-        {
+        let table = lock(&self.fleet.registry.table);
+        let workers = table.workers.values();
+        for worker in workers.filter(|worker| worker.is_reported_by(daemon)) {
             worker.state().reporter = None;
             worker.loads.iter().for_each(|load| load.forget_report());
         }
@@ -155,11 +149,9 @@ impl<'a> RemoteUpdate<'a> {
         if let Some(known) = self.find(spec).filter(|known| known.spec == *spec) {
             return Some(known);
         }
-        let inserted = self.fleet.registry.insert_worker(
-            &mut lock(&self.fleet.registry.table),
-            spec.clone(),
-            Origin::Lease,
-        );
+        let registry = &self.fleet.registry;
+        let inserted =
+            registry.insert_worker(&mut lock(&registry.table), spec.clone(), Origin::Lease);
         match &inserted {
             Ok(_) => info!("{} worker {name} is known through {daemon}", spec.role),
             Err(refusal) => warn!("worker {name} of {daemon} is left out: {refusal}"),
@@ -171,14 +163,12 @@ impl<'a> RemoteUpdate<'a> {
     /// Returns whether the worker changed. Health and drains are applied only when the report
     /// differs from the last, so that a repeated report does not undo a local probe or drain.
     fn apply_report(&self, worker: &Worker, daemon: &Arc<str>, report: WorkerReport) -> bool {
-        let (
-            mut info,
-            InLease {
-                passes_probes,
-                drained,
-                reports,
-            },
-        ) = (report.info, report.status);
+        let mut info = report.info;
+        let InLease {
+            passes_probes,
+            drained,
+            reports,
+        } = report.status;
         restarts::recall_start(self.fleet, &worker.spec, info.start);
         let mut state = worker.state();
         let before = (state.health.status, state.admin_state, state.info.clone());
@@ -229,10 +219,7 @@ impl Drop for RemoteUpdate<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        cluster::record::FleetRecord, config::command_line::Config,
-        fleet::worker::state::WorkerInfo,
-    };
+    use crate::{cluster::FleetRecord, config::Config, fleet::WorkerInfo};
 
     fn fleet() -> Fleet {
         let flags = "--kubernetes-fleet f --node-name n";

@@ -5,7 +5,6 @@
 //! keeps for that peer is freed when it leaves.
 
 use std::{
-    io,
     os::{
         linux::net::SocketAddrExt,
         unix::net::{self, SocketAddr},
@@ -61,7 +60,7 @@ pub(super) async fn receive(
 }
 
 /// Returns a new ROUTER, its only connection, and the first byte that the ROUTER sent on it.
-async fn private_router() -> io::Result<(RouterSocket, UnixStream, [u8; 1])> {
+async fn private_router() -> anyhow::Result<(RouterSocket, UnixStream, [u8; 1])> {
     let address =
         SocketAddr::from_abstract_name(format!("pdproxy/router/{:032x}", rand::random::<u128>()))?;
     let listener = net::UnixListener::bind_addr(&address)?;
@@ -70,13 +69,10 @@ async fn private_router() -> io::Result<(RouterSocket, UnixStream, [u8; 1])> {
     let mut stream = UnixStream::from_std(stream)?;
 
     let mut router = RouterSocket::new();
-    let endpoint = router
-        .bind_listener(listener)
-        .await
-        .map_err(io::Error::other)?;
+    let endpoint = router.bind_listener(listener).await?;
     // The ROUTER's greeting shows that it has accepted our connection. The listener is then closed,
     // so that no other process can connect.
     let first_byte = timeout(FIRST_MESSAGE_TIMEOUT, stream.read_u8()).await??;
-    router.unbind(endpoint).await.map_err(io::Error::other)?;
+    router.unbind(endpoint).await?;
     Ok((router, stream, [first_byte]))
 }

@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use anyhow::{Result, ensure};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use crate::net::{COMMAND, FrameTooLong, GREETING_BYTES, MAX_FRAMES, MORE, zmtp};
+use crate::net::zmtp::{self, COMMAND, FrameTooLong, GREETING_BYTES, MAX_FRAMES, MORE};
 
 /// A heartbeat is about 130 bytes.
 const MAX_MESSAGE: u64 = 4096;

@@ -16,7 +16,7 @@ use tracing::warn;
 
 use self::frames::Violation;
 pub(crate) use self::registration::Invalid;
-use crate::{config::Config, fleet::Fleet, listen, net::networks, observe::series};
+use crate::{fleet::Fleet, listen, net::networks, observe::series};
 
 /// How many refusals are remembered, so that each is logged once. Past this, new ones are only
 /// counted.
@@ -33,7 +33,7 @@ enum RegistrationRefusal {
     #[error("{0}")]
     Protocol(Violation),
     #[error("{0}")]
-    Invalid(Invalid),
+    Invalid(#[from] Invalid),
 }
 
 impl RegistrationRefusal {
@@ -49,16 +49,15 @@ impl RegistrationRefusal {
 }
 
 struct Registrar {
-    config: Arc<Config>,
     fleet: Arc<Fleet>,
     logged: RefCell<HashSet<(IpAddr, RegistrationRefusal)>>,
 }
 
 /// Accepts registrations until the future is dropped, which also closes the workers' connections.
-pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc<Fleet>) {
+pub(crate) async fn serve(listener: TcpListener, fleet: Arc<Fleet>) {
+    let config = fleet.config.clone();
     let permits = Arc::new(Semaphore::new(2 * config.limits.max_workers as usize));
     let registrar = Rc::new(Registrar {
-        config,
         fleet,
         logged: RefCell::default(),
     });
@@ -67,7 +66,7 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
         let (stream, peer) = listen::accept(&listener).await;
         while connections.try_join_next().is_some() {}
         let peer = peer.ip().to_canonical();
-        if !networks::contain(&registrar.config.workers.discovery_allow, peer) {
+        if !networks::contain(&config.workers.discovery_allow, peer) {
             registrar.fleet.registry.note_refused_registration(peer);
             registrar.refuse(peer, RegistrationRefusal::NotAllowed);
             continue;
@@ -93,12 +92,9 @@ pub(crate) async fn serve(listener: TcpListener, config: Arc<Config>, fleet: Arc
 
 impl Registrar {
     fn register(&self, payload: &[u8]) -> Result<(), RegistrationRefusal> {
-        let flags = &self.config.workers;
-        let parsed = registration::parse(payload, flags, self.config.access.worker_tls)
-            .map_err(RegistrationRefusal::Invalid)?;
-        let servers =
-            nodes::api_servers(parsed.spec, flags).map_err(RegistrationRefusal::Invalid)?;
-        servers
+        let config = &self.fleet.config;
+        let parsed = registration::parse(payload, &config.workers, config.access.worker_tls)?;
+        nodes::api_servers(parsed.spec, &config.workers)?
             .into_iter()
             .try_for_each(|spec| self.fleet.registry.register(spec, parsed.lifetime))
             .map_err(|_| RegistrationRefusal::TooManyWorkers)

@@ -23,11 +23,8 @@ pub(super) fn api_servers(
         (*host == spec.endpoint.host || *host == moriio.host)
             && port.is_none_or(|port| port == spec.endpoint.port)
     };
-    let nodes = flags
-        .moriio_nodes
-        .iter()
-        .find(names_this_instance)
-        .map_or(&[][..], |Nodes(nodes)| nodes);
+    let named = flags.moriio_nodes.iter().find(names_this_instance);
+    let nodes = named.map_or(&[][..], |Nodes(nodes)| nodes);
     let ranks_per_node = match (flags.ranks_per_node(spec.role), nodes.len()) {
         (1, 0) => moriio.dp_size,
         (1, count) => (usize::from(moriio.dp_size) / count) as u16,
@@ -47,13 +44,6 @@ pub(super) fn api_servers(
         });
     }
 
-    let server = |endpoint, dp_size, first_rank| WorkerSpec {
-        moriio: Some(MoriioSpec {
-            first_rank,
-            ..moriio.clone()
-        }),
-        ..WorkerSpec::new(spec.role, endpoint, dp_size)
-    };
     let others = nodes
         .iter()
         .skip(1)
@@ -65,8 +55,12 @@ pub(super) fn api_servers(
     } else {
         ranks_per_node
     };
-    Ok((0..)
-        .zip(endpoints)
-        .map(|(index, endpoint)| server(endpoint, ranks_each, index * ranks_each))
-        .collect())
+    let server = |(index, endpoint)| WorkerSpec {
+        moriio: Some(MoriioSpec {
+            first_rank: index * ranks_each,
+            ..moriio.clone()
+        }),
+        ..WorkerSpec::new(spec.role, endpoint, ranks_each)
+    };
+    Ok((0_u16..).zip(endpoints).map(server).collect())
 }

@@ -76,21 +76,16 @@ pub(crate) fn parse(bytes: &[u8], flags: &Workers, tls: bool) -> Result<Registra
     let old_form = payload.r#type.as_deref() == Some("register");
     let (role, endpoint) = if old_form {
         let endpoint = field("request_address", payload.request_address.take(), |url| {
-            let path = url
-                .match_indices('/')
-                .nth(2)
-                .map_or(url.len(), |(at, _)| at);
-            Endpoint::parse(&url[..path], tls)
+            let path = url.match_indices('/').nth(2);
+            Endpoint::parse(path.map_or(&url, |(at, _)| &url[..at]), tls)
         })?;
         (field("role", payload.role.take(), role)?, endpoint)
     } else {
         let role = field("type", payload.r#type.take(), role)?;
-        (
-            role,
-            field("http_address", payload.http_address.take(), |text| {
-                Endpoint::parse(&text, tls)
-            })?,
-        )
+        let endpoint = field("http_address", payload.http_address.take(), |text| {
+            Endpoint::parse(&text, tls)
+        })?;
+        (role, endpoint)
     };
     let mut spec = WorkerSpec::new(role, endpoint, flags.ranks_per_node(role));
     if flags.uses_moriio() {
@@ -129,18 +124,8 @@ fn moriio(payload: Payload, old_form_host: Option<&Host>) -> Result<MoriioSpec, 
             .map(|_| tp_size)
             .ok_or("takes its ports past 65535")
     })?;
-    let mode = field(
-        "transfer_mode",
-        payload.transfer_mode,
-        |text| match &*text {
-            "READ" => Ok(MoriioMode::Read),
-            "WRITE" => Ok(MoriioMode::Write),
-            _ => Err("is neither READ nor WRITE"),
-        },
-    )?;
-    let old_form = old_form_host.is_some();
     Ok(MoriioSpec {
-        mode,
+        mode: field("transfer_mode", payload.transfer_mode, mode)?,
         host,
         handshake_port,
         notify_port,
@@ -148,7 +133,7 @@ fn moriio(payload: Payload, old_form_host: Option<&Host>) -> Result<MoriioSpec, 
         dp_size,
         first_rank: 0,
         span: None,
-        old_form,
+        old_form: old_form_host.is_some(),
     })
 }
 
@@ -157,6 +142,14 @@ fn role(text: String) -> Result<Role, &'static str> {
         "P" => Ok(Role::Prefill),
         "D" => Ok(Role::Decode),
         _ => Err("is neither P nor D"),
+    }
+}
+
+fn mode(text: String) -> Result<MoriioMode, &'static str> {
+    match &*text {
+        "READ" => Ok(MoriioMode::Read),
+        "WRITE" => Ok(MoriioMode::Write),
+        _ => Err("is neither READ nor WRITE"),
     }
 }
 
@@ -171,10 +164,8 @@ fn port(port: Port) -> Result<u16, &'static str> {
 fn zmq_address(text: String) -> Result<(Host, u16, u16), &'static str> {
     let value = |key| {
         let mut pairs = text.split(',').filter_map(|pair| pair.split_once(':'));
-        let found = pairs
-            .rfind(|&(name, _)| name == key)
-            .map(|(_, value)| value);
-        found.ok_or(
+        let found = pairs.rfind(|&(name, _)| name == key);
+        found.map(|(_, value)| value).ok_or(
             "is not host:IP,handshake:PORT,notify:PORT (is the worker on another connector?)",
         )
     };
@@ -194,23 +185,16 @@ pub(crate) fn check_is_harmless(payload: &[u8]) {
 
     static CONFIGS: LazyLock<[Config; 2]> =
         LazyLock::new(|| ["", "--kv-connector nixl"].map(Config::for_test));
-    for Registration { spec, .. } in CONFIGS
-        .iter()
-        .flat_map(|config| parse(payload, &config.workers, false))
-    {
+    for config in &*CONFIGS {
+        let Ok(Registration { spec, .. }) = parse(payload, &config.workers, false) else {
+            continue;
+        };
         let commas = if spec.moriio.is_some() { 3 } else { 1 };
-        let transfers = spec
-            .moriio
-            .as_ref()
-            .map(MoriioSpec::zmq_address)
-            .or(spec.p2p_address)
-            .unwrap_or_default();
+        let zmq_address = spec.moriio.as_ref().map(MoriioSpec::zmq_address);
+        let transfers = zmq_address.or(spec.p2p_address).unwrap_or_default();
         let text = format!("{},{transfers}", spec.endpoint);
-        assert!(
-            text.bytes()
-                .all(|b| b.is_ascii_alphanumeric() || b".-:,[]".contains(&b)),
-            "{text}"
-        );
+        let is_safe = |b: u8| b.is_ascii_alphanumeric() || b".-:,[]".contains(&b);
+        assert!(text.bytes().all(is_safe), "{text}");
         assert_eq!(text.matches(',').count(), commas, "{text}");
         assert!(spec.dp_size > 0 && spec.endpoint.port > 0);
     }
@@ -222,13 +206,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::config::Config;
 
     fn parse(payload: &[u8]) -> Result<Registration, Invalid> {
-        super::parse(
-            payload,
-            &crate::config::command_line::Config::for_test("").workers,
-            false,
-        )
+        super::parse(payload, &Config::for_test("").workers, false)
     }
 
     fn today_with(key: &str, value: Value) -> Vec<u8> {
@@ -288,11 +269,8 @@ mod tests {
             ("tp_size", Value::Null),
             ("transfer_mode", json!("read")),
         ] {
-            assert_eq!(
-                parse(&today_with(key, value.clone())).unwrap_err().field,
-                key,
-                "{value}"
-            );
+            let invalid = parse(&today_with(key, value.clone())).unwrap_err();
+            assert_eq!(invalid.field, key, "{value}");
         }
     }
 

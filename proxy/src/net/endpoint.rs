@@ -138,8 +138,7 @@ impl Endpoint {
             None => (tls, text),
         };
         let (host, port) = authority.rsplit_once(':').ok_or("has no port")?;
-        let (host, port) = (host.parse()?, parse_port(port)?);
-        Ok(Self::new(host, port, tls))
+        Ok(Self::new(host.parse()?, parse_port(port)?, tls))
     }
 
     /// Reads a URL as an operator writes it: the port may be left out, container names have
@@ -160,12 +159,9 @@ impl Endpoint {
             "/v1" | "/v1/" => return Err("ends in /v1, which the proxy adds itself"),
             path => Some(parse_path_prefix(path)?),
         };
-        let (host, port) = match authority
-            .rsplit_once(':')
-            .filter(|_| !authority.ends_with(']'))
-        {
-            Some((host, port)) => (host, parse_port(port)?),
-            None => (authority, if tls { 443 } else { 80 }),
+        let (host, port) = match authority.rsplit_once(':') {
+            Some((host, port)) if !authority.ends_with(']') => (host, parse_port(port)?),
+            _ => (authority, if tls { 443 } else { 80 }),
         };
         Ok(Self {
             host: Host::parse(host, b"-_")?,
@@ -177,12 +173,12 @@ impl Endpoint {
 
     /// Like [`Self::from_url`], but `host:port` needs no scheme, and then gets TLS if `tls` is set.
     pub fn from_url_or_address(text: &str, tls: bool) -> Result<Self, &'static str> {
-        match (text.contains("://"), text.contains(':')) {
-            (true, _) => Self::from_url(text),
-            (false, true) => {
-                Self::from_url(&format!("http://{text}")).map(|url| Self { tls, ..url })
-            }
-            (false, false) => Err("is neither a URL nor HOST:PORT"),
+        if text.contains("://") {
+            Self::from_url(text)
+        } else if text.contains(':') {
+            Self::from_url(&format!("http://{text}")).map(|url| Self { tls, ..url })
+        } else {
+            Err("is neither a URL nor HOST:PORT")
         }
     }
 

@@ -6,5 +6,5 @@ pub(crate) mod zmtp;
 
 pub(crate) use self::{
     endpoint::{Endpoint, Host, check_worker_ip, parse_path_prefix, parse_port},
-    zmtp::{COMMAND, FrameTooLong, GREETING_BYTES, MAX_FRAMES, MORE, ZmtpConnection},
+    zmtp::ZmtpConnection,
 };

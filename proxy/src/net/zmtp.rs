@@ -26,10 +26,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> ZmtpConnection<S> {
         let mut greeting = [0; GREETING_BYTES];
         greeting[..GREETING.len()].copy_from_slice(GREETING);
         connection.0.write_all(&greeting).await?;
-        ensure!(
-            connection.0.read_u8().await? == 0xff,
-            "it does not speak ZMQ"
-        );
+        let first_byte = connection.0.read_u8().await?;
+        ensure!(first_byte == 0xff, "it does not speak ZMQ");
         connection.0.read_exact(&mut greeting[1..]).await?;
 
         let length = u32::try_from(socket_type.len())?.to_be_bytes();

@@ -193,41 +193,35 @@ pub(super) fn decode(mut batch: &[u8]) -> Result<Vec<Hint>, FormatError> {
 
 /// Returns `None` for a kind that a later release has added.
 fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError> {
-    let change = match kind {
-        LOAD => {
-            return Ok(Some(Hint::Load {
-                slot: fields.try_get_u64()?,
-                work: fields.try_get_u32()?,
-                legs: fields.try_get_u16()?,
-                backlog: fields.try_get_u32()?,
-            }));
-        }
-        TENANT => {
-            return Ok(Some(Hint::Tenant(TenantReport {
-                tenant: fields.try_get_u64()?,
-                requests: fields.try_get_u32()?,
-                spent_tokens: fields.try_get_i64()?,
-                totals: (fields.try_get_i64().ok().zip(fields.try_get_u64().ok()))
-                    .map(|(spent, owed)| SpentTotals { spent, owed }),
-            })));
-        }
-        LANE => {
-            return Ok(Some(Hint::Lane(LaneReport {
-                pool: fields.try_get_u64()?,
-                tenant: fields.try_get_u64()?,
-                priority: fields.try_get_i16()?,
-                waiting: fields.try_get_u32()?,
-                waited_micros: fields.try_get_u32()?,
-                start: fields.try_get_u64()?,
-                advance: fields.try_get_u64()?,
-                clock: fields.try_get_u64()?,
-            })));
-        }
+    Ok(Some(match kind {
+        LOAD => Hint::Load {
+            slot: fields.try_get_u64()?,
+            work: fields.try_get_u32()?,
+            legs: fields.try_get_u16()?,
+            backlog: fields.try_get_u32()?,
+        },
+        TENANT => Hint::Tenant(TenantReport {
+            tenant: fields.try_get_u64()?,
+            requests: fields.try_get_u32()?,
+            spent_tokens: fields.try_get_i64()?,
+            totals: (fields.try_get_i64().ok().zip(fields.try_get_u64().ok()))
+                .map(|(spent, owed)| SpentTotals { spent, owed }),
+        }),
+        LANE => Hint::Lane(LaneReport {
+            pool: fields.try_get_u64()?,
+            tenant: fields.try_get_u64()?,
+            priority: fields.try_get_i16()?,
+            waiting: fields.try_get_u32()?,
+            waited_micros: fields.try_get_u32()?,
+            start: fields.try_get_u64()?,
+            advance: fields.try_get_u64()?,
+            clock: fields.try_get_u64()?,
+        }),
         SETTING => {
             let edit = SettingEdit::read(&mut serde_json::Deserializer::from_slice(fields));
             return Ok(edit.map(Hint::Setting));
         }
-        PLACED => RoutingChange::Placed {
+        PLACED => Hint::Routing(RoutingChange::Placed {
             id: fields.try_get_u64()?,
             slot: fields.try_get_u64()?,
             new_tokens: fields.try_get_u32()?,
@@ -237,26 +231,25 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
                     .collect::<Result<_, _>>()?,
                 _ => return Err(FormatError::Invalid),
             },
-        },
-        RETRACTED => RoutingChange::Retracted {
+        }),
+        RETRACTED => Hint::Routing(RoutingChange::Retracted {
             id: fields.try_get_u64()?,
-        },
-        CLEARED => RoutingChange::Cleared {
+        }),
+        CLEARED => Hint::Routing(RoutingChange::Cleared {
             slot: fields.try_get_u64()?,
-        },
-        SESSION_USED => RoutingChange::SessionUsed(SessionUse {
+        }),
+        SESSION_USED => Hint::Routing(RoutingChange::SessionUsed(SessionUse {
             session: fields.try_get_u64()?,
             model: fields.try_get_u64()?,
             slot: fields.try_get_u64()?,
             moves: fields.try_get_u32()?,
             idle_ms: fields.try_get_u32()?,
-        }),
-        SESSION_FINISHED => RoutingChange::SessionFinished {
+        })),
+        SESSION_FINISHED => Hint::Routing(RoutingChange::SessionFinished {
             session: fields.try_get_u64()?,
-        },
+        }),
         _ => return Ok(None),
-    };
-    Ok(Some(Hint::Routing(change)))
+    }))
 }
 
 /// Panics unless the bytes are refused, or give hints that survive being sent on.
@@ -292,9 +285,7 @@ mod tests {
                 0000000000000800 0000000000000200 0000000000000400";
 
     fn from_hex(text: &str) -> Vec<u8> {
-        let digits: String = text.split_whitespace().collect();
-        let byte = |index| u8::from_str_radix(&digits[index..index + 2], 16).unwrap();
-        (0..digits.len()).step_by(2).map(byte).collect()
+        hex::decode(text.split_whitespace().collect::<String>()).unwrap()
     }
 
     fn placed(prefixes: Vec<u64>) -> RoutingChange {

@@ -13,12 +13,13 @@ use std::{
     time::Duration,
 };
 
+use anyhow::{Result, ensure};
 use metrics::{counter, gauge};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
     task::{JoinSet, yield_now},
-    time::{Instant, timeout},
+    time::{Instant, timeout, timeout_at},
 };
 use tracing::warn;
 
@@ -52,7 +53,7 @@ enum HintRefusal {
     #[error("they are not signed with the key in --peer-key-file")]
     Unsigned,
     #[error(transparent)]
-    Format(#[from] FormatError),
+    Format(FormatError),
 }
 
 impl HintRefusal {
@@ -124,30 +125,27 @@ impl Receiver {
             while connections.try_join_next().is_some() {}
             let (receiver, caller) = (self.clone(), caller.ip().to_canonical());
             connections.spawn_local(async move {
-                if let Err(refusal) = receiver.serve(stream, caller).await {
+                if let Err(error) = receiver.serve(stream, caller).await
+                    && let Ok(refusal) = error.downcast()
+                {
                     receiver.refuse(caller, refusal);
                 }
             });
         }
     }
 
-    /// A connection that closes or falls silent has not been refused, so it ends with `Ok`.
-    async fn serve(&self, stream: TcpStream, caller: IpAddr) -> Result<(), HintRefusal> {
-        self.until_peer(caller).await?;
+    /// The error is a [`HintRefusal`], unless the connection has closed or fallen silent.
+    async fn serve(&self, stream: TcpStream, caller: IpAddr) -> Result<()> {
+        ensure!(self.is_peer_soon(caller).await, HintRefusal::NotMember);
         let permit = self.connections.try_acquire();
         let _permit = permit.map_err(|_| HintRefusal::TooManyConnections)?;
-        let Some(mut connection) = in_time(ZmtpConnection::open(stream, SOCKET_TYPE)).await? else {
-            return Ok(());
-        };
-        let Some(greeting) = in_time(connection.receive(MAX_GREETING)).await? else {
-            return Ok(());
-        };
-        let (key, greeting) = (self.state.key.as_ref(), greeting.concat());
-        let (process, proof) = format::read_greeting(&greeting)?;
+        let mut connection = in_time(ZmtpConnection::open(stream, SOCKET_TYPE)).await?;
+        let greeting = in_time(connection.receive(MAX_GREETING)).await?.concat();
+        let key = self.state.key.as_ref();
+        let (process, proof) = format::read_greeting(&greeting).map_err(HintRefusal::Format)?;
         let proof = proof.get(..SIGNATURE_BYTES).unwrap_or_default();
-        if key.is_some_and(|key| !signature::matches(key.sign_greeting(process), proof)) {
-            return Err(HintRefusal::Unsigned);
-        }
+        let is_signed = key.is_none_or(|key| signature::matches(key.sign_greeting(process), proof));
+        ensure!(is_signed, HintRefusal::Unsigned);
         // A process that knows this daemon by two addresses must not have its load counted twice.
         if self.processes.borrow().contains(&process) {
             return Ok(());
@@ -156,30 +154,23 @@ impl Receiver {
         let challenge: Challenge = rand::random();
         let mut signatures = key.map(|key| key.signatures(challenge));
         let greeting = format::greeting(self.state.process, key.map_or(&[], |_| &challenge));
-        if in_time(connection.send(&[&greeting])).await?.is_none() {
-            return Ok(());
-        }
+        in_time(connection.send(&[&greeting])).await?;
         let Some(mut peer) = peer else {
             connection.closed().await;
             return Ok(());
         };
         let received = counter!(series::HINTS_RECEIVED);
         let limit = MAX_BATCH + key.map_or(0, |_| SIGNATURE_BYTES);
-        while let Some(mut frames) =
-            in_time(peer.await_next(connection.receive(limit as u64))).await?
-        {
-            if !self.is_peer(caller) {
-                return Err(HintRefusal::NotMember);
-            }
+        loop {
+            let mut frames = in_time(peer.await_next(connection.receive(limit as u64))).await?;
+            ensure!(self.is_peer(caller), HintRefusal::NotMember);
             if let Some(signatures) = &mut signatures {
                 let given = frames.pop().unwrap_or_default();
                 let is_signed = matches!(&frames[..], [batch] if signature::matches(signatures.of_next(batch), &given));
-                if !is_signed {
-                    return Err(HintRefusal::Unsigned);
-                }
+                ensure!(is_signed, HintRefusal::Unsigned);
             }
             for frame in frames {
-                let hints = format::decode(&frame)?;
+                let hints = format::decode(&frame).map_err(HintRefusal::Format)?;
                 let count = hints.len() as u64;
                 peer.apply(hints);
                 received.increment(count);
@@ -187,7 +178,6 @@ impl Receiver {
             // One busy peer must not hold up the others' hints, or ours.
             yield_now().await;
         }
-        Ok(())
     }
 
     fn is_peer(&self, caller: IpAddr) -> bool {
@@ -195,21 +185,18 @@ impl Receiver {
         peers.iter().any(|peer| peer.ip() == caller)
     }
 
-    async fn until_peer(&self, caller: IpAddr) -> Result<(), HintRefusal> {
+    async fn is_peer_soon(&self, caller: IpAddr) -> bool {
         let mut peers = self.state.peers.subscribe();
         let deadline = Instant::now() + MEMBERSHIP_WAIT;
         while !self.is_peer(caller) {
-            let _permit = self
-                .waiting
-                .try_acquire()
-                .map_err(|_| HintRefusal::NotMember)?;
-            let changed = tokio::time::timeout_at(deadline, peers.changed()).await;
-            changed
-                .ok()
-                .and_then(Result::ok)
-                .ok_or(HintRefusal::NotMember)?;
+            let Ok(_permit) = self.waiting.try_acquire() else {
+                return false;
+            };
+            if !matches!(timeout_at(deadline, peers.changed()).await, Ok(Ok(()))) {
+                return false;
+            }
         }
-        Ok(())
+        true
     }
 
     fn count_peers(&self) {
@@ -227,14 +214,12 @@ impl Receiver {
     }
 }
 
-/// Returns `None` if the connection has closed or timed out, and an error if the peer broke ZMTP.
-async fn in_time<T>(
-    step: impl Future<Output = anyhow::Result<T>>,
-) -> Result<Option<T>, HintRefusal> {
-    match timeout(EXPIRE_AFTER, step).await {
-        Ok(Err(error)) if !error.is::<std::io::Error>() => Err(FormatError::Invalid.into()),
-        result => Ok(result.ok().and_then(Result::ok)),
-    }
+/// Refuses a peer that breaks ZMTP.
+async fn in_time<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
+    let result = timeout(EXPIRE_AFTER, step).await?;
+    let breaks_zmtp = matches!(&result, Err(error) if !error.is::<std::io::Error>());
+    ensure!(!breaks_zmtp, HintRefusal::Format(FormatError::Invalid));
+    result
 }
 
 impl<'a> Peer<'a> {
@@ -255,16 +240,16 @@ impl<'a> Peer<'a> {
         if let Ok(batch) = timeout(DOUBT_AFTER, &mut batch).await {
             return batch;
         }
-        self.loads
-            .values_mut()
-            .for_each(|(load, _)| load.forget_backlog());
-        self.receiver
-            .state
-            .shared
-            .scheduler
-            .queue
-            .forget_peer(self.process);
+        for (load, _) in self.loads.values_mut() {
+            load.forget_backlog();
+        }
+        self.forget_lanes();
         batch.await
+    }
+
+    fn forget_lanes(&self) {
+        let scheduler = &self.receiver.state.shared.scheduler;
+        scheduler.queue.forget_peer(self.process);
     }
 
     fn apply(&mut self, hints: Vec<Hint>) {
@@ -276,10 +261,8 @@ impl<'a> Peer<'a> {
                 Hint::Setting(_) if state.key.is_none() => {}
                 Hint::Setting(edit) => state.fleet.settings.merge([edit]),
                 Hint::Tenant(report) => {
-                    let (tenants, mut totals) = (
-                        state.shared.scheduler.tenants.as_ref(),
-                        self.receiver.totals.borrow_mut(),
-                    );
+                    let tenants = state.shared.scheduler.tenants.as_ref();
+                    let mut totals = self.receiver.totals.borrow_mut();
                     if totals.len() == MAX_TOTALS {
                         totals.clear();
                     }
@@ -316,10 +299,8 @@ impl<'a> Peer<'a> {
         }
         if now - self.last_expiry >= REPEAT_EVERY {
             self.last_expiry = now;
-            self.loads
-                .retain(|_, (_, reported)| now - *reported < EXPIRE_AFTER);
-            self.tenants
-                .retain(|_, (_, reported)| now - *reported < EXPIRE_AFTER);
+            self.loads.retain(|_, (_, at)| now - *at < EXPIRE_AFTER);
+            self.tenants.retain(|_, (_, at)| now - *at < EXPIRE_AFTER);
         }
     }
 }
@@ -328,12 +309,7 @@ impl Drop for Peer<'_> {
     fn drop(&mut self) {
         self.loads.clear();
         self.tenants.clear();
-        self.receiver
-            .state
-            .shared
-            .scheduler
-            .queue
-            .forget_peer(self.process);
+        self.forget_lanes();
         self.receiver.processes.borrow_mut().remove(&self.process);
         self.receiver.count_peers();
     }

@@ -62,27 +62,27 @@ async fn keep_connected(state: Rc<HintState>, address: SocketAddr) {
         // Subscribing first means that a peer which has been greeted misses nothing.
         let batches = state.batches.subscribe();
         let connected = timeout(EXPIRE_AFTER, connect(&state, address)).await;
-        match connected.unwrap_or_else(|late| Err(late.into())) {
+        pause = match connected.unwrap_or_else(|late| Err(late.into())) {
             // This connection closes when a successor takes the port, and the next one reaches it.
             Ok((mut connection, process, _)) if process == state.process => {
                 drop(batches);
                 links().remove(&address);
                 connection.closed().await;
-                pause = SHORTEST_PAUSE;
+                SHORTEST_PAUSE
             }
             Ok((connection, _, signatures)) => {
                 info!("sending hints to {address}");
                 links().insert(address, true);
                 let Err(error) = send_hints(&state, connection, signatures, batches).await;
                 info!("no longer sending hints to {address}: {error}");
-                pause = SHORTEST_PAUSE;
+                SHORTEST_PAUSE
             }
             Err(error) => {
                 debug!("cannot send hints to {address}: {error}");
                 links().insert(address, false);
-                pause = LONGEST_PAUSE.min(2 * pause);
+                LONGEST_PAUSE.min(2 * pause)
             }
-        }
+        };
         sleep(pause).await;
     }
 }
@@ -135,12 +135,8 @@ async fn send_hints(
     let sessions = state.router().latest_sessions(SESSIONS_FOR_NEW_PEER);
     let sessions = sessions.into_iter().map(RoutingChange::SessionUsed);
     let loads = publisher::all_loads(state).into_iter();
-    let settings = state
-        .fleet
-        .settings
-        .all_edits()
-        .into_iter()
-        .map(Hint::Setting);
+    let settings = state.fleet.settings.all_edits();
+    let settings = settings.into_iter().map(Hint::Setting);
     for batch in format::encode(settings.chain(loads).chain(sessions.map(Hint::Routing))) {
         send(&mut connection, batch).await?;
     }

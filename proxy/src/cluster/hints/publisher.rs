@@ -27,22 +27,16 @@ pub(crate) async fn run(
     mut changes: mpsc::Receiver<RoutingChange>,
     mut loads: mpsc::UnboundedReceiver<Arc<Load>>,
 ) {
-    let (mut repeat, mut published) = (interval(REPEAT_EVERY), 0);
+    let fleet = &state.fleet;
+    let [mut repeat, mut repeat_settings] = [REPEAT_EVERY, REPEAT_SETTINGS_EVERY].map(interval);
     repeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut own_edits, mut repeat_settings) = (
-        state.fleet.settings.own_edits.subscribe(),
-        interval(REPEAT_SETTINGS_EVERY),
-    );
     repeat_settings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut own_edits = fleet.settings.own_edits.subscribe();
     let settings = || {
-        state
-            .fleet
-            .settings
-            .edits_to_repeat(&state.fleet.registry)
-            .into_iter()
-            .map(Hint::Setting)
-            .collect()
+        let edits = fleet.settings.edits_to_repeat(&fleet.registry);
+        edits.into_iter().map(Hint::Setting).collect()
     };
+    let mut published = 0;
     let Scheduler { tenants, queue, .. } = &state.shared.scheduler;
     loop {
         let mut hints = tokio::select! {
@@ -85,13 +79,11 @@ async fn notified(changed: Option<&Notify>) {
 
 /// One hint for each slot, tenant and lane in which this process has a request.
 pub(super) fn all_loads(state: &HintState) -> Vec<Hint> {
-    let (slots, scheduler) = (state.slots(), &state.shared.scheduler);
+    let Scheduler { tenants, queue, .. } = &state.shared.scheduler;
+    let slots = state.slots();
     let busy = slots.iter().filter(|slot| slot.load.legs() > 0);
-    let tenants = scheduler
-        .tenants
-        .iter()
-        .flat_map(|tenants| tenants.report(false));
-    let lanes = scheduler.queue.report(false).into_iter();
+    let tenants = tenants.iter().flat_map(|tenants| tenants.report(false));
+    let lanes = queue.report(false).into_iter();
     busy.map(|slot| describe(&slot.load))
         .chain(tenants.map(Hint::Tenant))
         .chain(lanes.map(Hint::Lane))

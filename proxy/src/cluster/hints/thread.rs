@@ -17,7 +17,6 @@ use super::{
     addresses, inbound::Receiver, outbound, publisher, signature::PeerKey, state::HintState,
 };
 use crate::{
-    config::Config,
     fleet::Fleet,
     kernel,
     observe::series,
@@ -37,11 +36,10 @@ impl PeersHandle {
     /// Hints are sent from now on, and received once [`Self::accept_from`] has been called.
     pub fn start(
         address: SocketAddr,
-        config: Arc<Config>,
         fleet: Arc<Fleet>,
         shared: Arc<request::Shared>,
     ) -> Result<Self> {
-        let key = config.peers.key_file.as_deref();
+        let key = fleet.config.peers.key_file.as_deref();
         let key = key.map(PeerKey::read).transpose()?;
         for name in [
             series::HINTS_SENT,
@@ -50,10 +48,8 @@ impl PeersHandle {
         ] {
             metrics::counter!(name).increment(0);
         }
-        let (changes, loads) = (
-            shared.planner.router.subscribe(),
-            fleet.registry.watch_loads(),
-        );
+        let changes = shared.planner.router.subscribe();
+        let loads = fleet.registry.watch_loads();
         let (listeners, inbox) = mpsc::unbounded_channel();
         let (report, started) = std::sync::mpsc::sync_channel(1);
         let main = move || {
@@ -67,7 +63,7 @@ impl PeersHandle {
             let run = async {
                 tokio::select! {
                     () = publisher::run(&state, changes, loads) => {}
-                    () = addresses::follow(&state, &config.peers.named) => {}
+                    () = addresses::follow(&state) => {}
                     () = outbound::run(state.clone()) => {}
                     () = accept(receiver, inbox) => {}
                 }

@@ -5,36 +5,19 @@ mod publish;
 pub(crate) mod record;
 mod watch;
 
-use std::{net::SocketAddr, sync::Arc};
-
-use kube::Client;
+use std::net::SocketAddr;
 
 pub(crate) use self::record::FLEET_LABEL;
-use self::{owner::LeaseOwner, record::OwnLease};
-use crate::{config::Config, discovery::kubernetes::StallDetector, fleet::Fleet, util::supervisor};
+use self::record::OwnLease;
+use crate::{discovery::kubernetes::FleetClient, util::supervisor};
 
 /// Does nothing without `--kubernetes-fleet`.
-pub(crate) fn start(
-    client: &Client,
-    config: &Arc<Config>,
-    fleet: &Arc<Fleet>,
-    stalls: Arc<StallDetector>,
-    peer_address: Option<SocketAddr>,
-) {
-    let flags = &config.kubernetes;
+pub(crate) fn start(api: FleetClient, peer_address: Option<SocketAddr>) {
+    let flags = &api.fleet.config.kubernetes;
     let (Some(name), Some(node)) = (&flags.fleet, &flags.node_name) else {
         return;
     };
     let own = OwnLease::new(name, node, peer_address);
-    let owner = (flags.lease_owner.clone()).map(|name| LeaseOwner::new(client.clone(), name));
-    let write = publish::run(
-        client.clone(),
-        own.clone(),
-        owner,
-        fleet.clone(),
-        stalls.clone(),
-    );
-    supervisor::spawn_forever("the Lease writer", write);
-    let watch = watch::follow(client.clone(), own, config.clone(), fleet.clone(), stalls);
-    supervisor::spawn_forever("the Lease watch", watch);
+    supervisor::spawn_forever("the Lease writer", publish::run(api.clone(), own.clone()));
+    supervisor::spawn_forever("the Lease watch", watch::follow(api, own));
 }

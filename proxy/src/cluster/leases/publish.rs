@@ -1,10 +1,10 @@
 //! Writes this daemon's Lease when its workers change, and otherwise just often enough to renew it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
-    Api, Client,
+    Api,
     api::{Patch, PatchParams},
 };
 use tokio::time::{Instant, sleep, timeout};
@@ -15,24 +15,18 @@ use super::{
 };
 use crate::{
     cluster::remote::{self, WorkerReport},
-    discovery::kubernetes::{CALL_TIMEOUT, CallFailures, StallDetector},
-    fleet::Fleet,
+    discovery::kubernetes::{CALL_TIMEOUT, CallFailures, FleetClient},
 };
 
 /// How often the workers are checked for a change, and so the least time between two writes.
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
-pub(super) async fn run(
-    client: Client,
-    own: OwnLease,
-    mut owner: Option<LeaseOwner>,
-    fleet: Arc<Fleet>,
-    stalls: Arc<StallDetector>,
-) {
-    let (leases, mut failures) = (
-        Api::<Lease>::default_namespaced(client),
-        CallFailures::new("write_lease"),
-    );
+pub(super) async fn run(api: FleetClient, own: OwnLease) {
+    let fleet = &api.fleet;
+    let owner = fleet.config.kubernetes.lease_owner.clone();
+    let mut owner = owner.map(|name| LeaseOwner::new(api.client.clone(), name));
+    let leases = Api::<Lease>::default_namespaced(api.client);
+    let mut failures = CallFailures::new("write_lease");
     let manager = PatchParams::apply("pdproxy").force();
     let mut written: Option<((Vec<WorkerReport>, u64), Instant)> = None;
     loop {
@@ -42,27 +36,22 @@ pub(super) async fn run(
             written = None;
             continue;
         }
-        let (workers, period) = (
-            remote::local_worker_reports(&fleet),
-            record::period(fleet.daemons.count()),
-        );
+        let workers = remote::local_worker_reports(fleet);
+        let period = record::period(fleet.daemons.count());
         // Loads change all the time, so they cause a write only while a drain waits for them.
         let compared = workers.iter().cloned().map(|mut worker| {
             worker.status.reports.retain(|_| worker.status.drained);
             worker
         });
         let current = (compared.collect(), *fleet.settings.own_edits.borrow());
-        if written
-            .as_ref()
-            .is_some_and(|(known, at)| *known == current && at.elapsed() < period)
+        if let Some((known, at)) = &written
+            && *known == current
+            && at.elapsed() < period
         {
             continue;
         }
-        let mut lease = own.write(
-            &workers,
-            &fleet.settings.edits_to_repeat(&fleet.registry),
-            period,
-        );
+        let settings = fleet.settings.edits_to_repeat(&fleet.registry);
+        let mut lease = own.write(workers, settings, period);
         if let Some(owner) = &mut owner {
             lease.metadata.owner_references = owner.reference().await.map(|owner| vec![owner]);
         }
@@ -70,15 +59,15 @@ pub(super) async fn run(
         match timeout(CALL_TIMEOUT, leases.patch(&own.lease, &manager, &lease)).await {
             Ok(Ok(_)) => {
                 written = Some((current, Instant::now()));
-                stalls.record_write(began);
+                api.stalls.record_write(began);
             }
             Ok(Err(error)) => {
                 if let Some(owner) = &mut owner {
                     owner.note_failed_write(&error);
                 }
-                failures.back_off(error, &fleet).await;
+                failures.back_off(error, fleet).await;
             }
-            Err(late) => failures.back_off(late, &fleet).await,
+            Err(late) => failures.back_off(late, fleet).await,
         }
     }
 }

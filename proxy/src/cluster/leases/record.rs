@@ -10,14 +10,12 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
     jiff::Timestamp,
 };
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
-    cluster::{
-        remote::{InLease, WorkerReport},
-        settings::SettingEdit,
-    },
+    cluster::{record::known_edits, remote::WorkerReport, settings::SettingEdit},
     config::{Config, MAX_PARALLEL_SIZE, Workers},
     discovery::Invalid,
     fleet::{MoriioSpec, pairing::groups},
@@ -49,9 +47,9 @@ struct Record<T> {
     /// The daemon's `--peer-address`, if it exchanges hints.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     peer_address: Option<String>,
-    /// Each is an [`SettingEdit`], unless a later release wrote it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    settings: Vec<Value>,
+    #[serde(deserialize_with = "known_edits")]
+    settings: Vec<SettingEdit>,
 }
 
 #[derive(Clone)]
@@ -65,11 +63,10 @@ pub(super) struct OwnLease {
 
 impl OwnLease {
     pub fn new(fleet: &str, node: &str, peer_address: Option<SocketAddr>) -> Self {
-        let holder = format!("{node}/{:016x}", fastrand::u64(..));
         Self {
             fleet: fleet.to_owned(),
             lease: format!("{fleet}.{node}").into(),
-            holder,
+            holder: format!("{node}/{:016x}", fastrand::u64(..)),
             peer_address: peer_address.filter(|address| !address.ip().is_unspecified()),
         }
     }
@@ -80,31 +77,24 @@ impl OwnLease {
 
     pub fn write(
         &self,
-        workers: &[WorkerReport],
-        settings: &[SettingEdit],
+        workers: Vec<WorkerReport>,
+        settings: Vec<SettingEdit>,
         period: Duration,
     ) -> Lease {
-        let encode = |workers: Vec<WorkerReport>| {
-            serde_json::json!(Record {
-                version: VERSION,
-                workers,
-                peer_address: self.peer_address.map(|address| address.to_string()),
-                settings: settings
-                    .iter()
-                    .map(|edit| serde_json::json!(edit))
-                    .collect(),
-            })
-            .to_string()
+        let mut record = Record {
+            version: VERSION,
+            workers,
+            peer_address: self.peer_address.map(|address| address.to_string()),
+            settings,
         };
-        let mut text = encode(workers.to_vec());
+        let mut text = json!(record).to_string();
         if text.len() > MAX_RECORD {
             // Only long lists of adapters make a record this large. Leaving the names out is safe,
             // because other daemons then take the worker to serve every model.
-            let mut workers = workers.to_vec();
-            workers
-                .iter_mut()
-                .for_each(|worker| worker.info.models.names = Arc::default());
-            text = encode(workers);
+            for worker in &mut record.workers {
+                worker.info.models.names = Arc::default();
+            }
+            text = json!(record).to_string();
         }
         Lease {
             metadata: ObjectMeta {
@@ -139,19 +129,12 @@ pub(super) fn read(lease: &Lease, config: &Config) -> Result<LeaseContents, Inva
         field,
         problem: "lacks a member, or has one of the wrong form",
     };
-    let text = lease
-        .metadata
-        .annotations
-        .as_ref()
-        .and_then(|annotations| annotations.get(RECORD));
+    let text = lease.annotations().get(RECORD);
     let record: Record<Value> = text
         .and_then(|text| serde_json::from_str(text).ok())
         .ok_or(malformed("the record"))?;
-    require(
-        record.version == VERSION,
-        "version",
-        "is not one that this release knows",
-    )?;
+    let is_known = record.version == VERSION;
+    require(is_known, "version", "is not one that this release knows")?;
     let read = |worker| {
         let mut report: WorkerReport =
             serde_json::from_value(worker).map_err(|_| malformed("a worker"))?;
@@ -166,71 +149,43 @@ pub(super) fn read(lease: &Lease, config: &Config) -> Result<LeaseContents, Inva
     Ok(LeaseContents {
         workers: record.workers.into_iter().map(read).collect(),
         peer_address: peer_address.and_then(|address| address.parse().ok()),
-        settings: record
-            .settings
-            .iter()
-            .filter_map(SettingEdit::read)
-            .collect(),
+        settings: record.settings,
     })
 }
 
 /// Applies the checks that a registration has to pass, where the types do not enforce them.
-fn check(
-    WorkerReport {
-        spec,
-        info,
-        status: InLease { reports, .. },
-    }: &WorkerReport,
-    flags: &Workers,
-) -> Result<(), Invalid> {
+fn check(report: &WorkerReport, flags: &Workers) -> Result<(), Invalid> {
     const NO_ADDRESS: &str = "is not an address that could register";
+    let WorkerReport { spec, info, status } = report;
     let is_address = |text: &str| Endpoint::parse(text, false).is_ok() && !text.contains('/');
     require(is_address(&spec.endpoint.authority()), "url", NO_ADDRESS)?;
-    require(
-        spec.p2p_address.as_deref().is_none_or(is_address),
-        "p2p_address",
-        NO_ADDRESS,
-    )?;
+    if let Some(address) = &spec.p2p_address {
+        require(is_address(address), "p2p_address", NO_ADDRESS)?;
+    }
     require(is_size(spec.dp_size), "dp_size", "is not 1 to 1024")?;
-    require(
-        spec.moriio
-            .as_ref()
-            .is_none_or(|moriio| is_valid_moriio(moriio, spec.dp_size)),
-        "moriio",
-        "has sizes or ports that cannot be",
-    )?;
-    spec.config_conflict(flags).map_or(Ok(()), |problem| {
-        Err(Invalid {
-            field: "a worker does not fit:",
-            problem,
-        })
-    })?;
+    if let Some(moriio) = &spec.moriio {
+        let is_valid = is_valid_moriio(moriio, spec.dp_size);
+        require(is_valid, "moriio", "has sizes or ports that cannot be")?;
+    }
+    if let Some(problem) = spec.config_conflict(flags) {
+        let field = "a worker does not fit:";
+        return Err(Invalid { field, problem });
+    }
 
-    let mut names = info
-        .engines
-        .iter()
-        .flatten()
-        .map(|engine| &**engine)
-        .chain(info.model.as_deref());
-    let is_bounded =
-        info.models.is_within_limits() && info.engines.len() <= MAX_PARALLEL_SIZE.into();
-    require(
-        is_bounded && names.all(|name| name.len() <= 1024),
-        "a name",
-        "is too long, or one too many",
-    )?;
-    let mut groups = spec.group.iter().chain(&info.root);
-    require(
-        groups.all(|name| groups::check_name(name).is_ok()),
-        "a group",
-        "has a name that cannot be",
-    )?;
-    let mut shares = reports.iter().map(|report| report.kv_usage);
-    require(
-        reports.len() <= spec.dp_size.into() && shares.all(|share| (0.0..=1.0).contains(&share)),
-        "reports",
-        "are out of range",
-    )
+    let engines = info.engines.iter().flatten().map(|engine| &**engine);
+    let mut names = engines.chain(info.model.as_deref());
+    let is_bounded = info.models.is_within_limits()
+        && info.engines.len() <= MAX_PARALLEL_SIZE.into()
+        && names.all(|name| name.len() <= 1024);
+    require(is_bounded, "a name", "is too long, or one too many")?;
+    for name in spec.group.iter().chain(&info.root) {
+        let is_valid = groups::check_name(name).is_ok();
+        require(is_valid, "a group", "has a name that cannot be")?;
+    }
+    let mut shares = status.reports.iter().map(|report| report.kv_usage);
+    let are_in_range = status.reports.len() <= spec.dp_size.into()
+        && shares.all(|share| (0.0..=1.0).contains(&share));
+    require(are_in_range, "reports", "are out of range")
 }
 
 fn is_size(size: u16) -> bool {
@@ -250,8 +205,6 @@ fn is_valid_moriio(moriio: &MoriioSpec, own_ranks: u16) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     /// Every later release must read this.
@@ -270,11 +223,7 @@ mod tests {
     }
 
     fn read_one(record: &Value) -> Result<WorkerReport, Invalid> {
-        read_with("", record)
-    }
-
-    fn read_with(flags: &str, record: &Value) -> Result<WorkerReport, Invalid> {
-        read_record(flags, record)?.workers.remove(0)
+        read_record("", record)?.workers.remove(0)
     }
 
     fn read_record(flags: &str, record: &Value) -> Result<LeaseContents, Invalid> {
@@ -284,15 +233,15 @@ mod tests {
         read(&lease, &Config::for_test(flags))
     }
 
+    fn record_in(lease: &Lease) -> Value {
+        serde_json::from_str(&lease.annotations()["pdproxy/record"]).unwrap()
+    }
+
     #[test]
     fn a_version_1_record_is_read_whole_and_written_alike() {
-        let lease = OwnLease::new("fleet", "node", None).write(
-            &[read_one(&version_1()).unwrap()],
-            &[],
-            period(3),
-        );
-        let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
-        assert_eq!(serde_json::from_str::<Value>(written).unwrap(), version_1());
+        let workers = vec![read_one(&version_1()).unwrap()];
+        let lease = OwnLease::new("fleet", "node", None).write(workers, vec![], period(3));
+        assert_eq!(record_in(&lease), version_1());
         assert_eq!(lease.metadata.name.unwrap(), "fleet.node");
     }
 
@@ -324,10 +273,9 @@ mod tests {
     #[test]
     fn a_peer_address_is_optional_and_checked() {
         let address = "10.0.0.1:29001".parse().ok();
-        let lease = OwnLease::new("fleet", "node", address).write(&[], &[], period(3));
+        let lease = OwnLease::new("fleet", "node", address).write(vec![], vec![], period(3));
         let mut record = json!({"version": 1, "workers": [], "peer_address": "10.0.0.1:29001"});
-        let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
-        assert_eq!(serde_json::from_str::<Value>(written).unwrap(), record);
+        assert_eq!(record_in(&lease), record);
         assert_eq!(read_record("", &record).unwrap().peer_address, address);
         for unusable in ["169.254.0.1:80", "node-1:29001", ""] {
             record["peer_address"] = unusable.into();
@@ -343,13 +291,9 @@ mod tests {
         (worker["group"], worker["root"]) = ("v2".into(), "/weights/2".into());
         worker["start"] = json!({"at": 1000, "first_used": 2000, "port_reused_at": null});
         let settings = read_record("", &record).unwrap().settings;
-        let lease = OwnLease::new("fleet", "node", None).write(
-            &[read_one(&record).unwrap()],
-            &settings,
-            period(3),
-        );
-        let written = &lease.metadata.annotations.unwrap()["pdproxy/record"];
-        assert_eq!(serde_json::from_str::<Value>(written).unwrap(), record);
+        let workers = vec![read_one(&record).unwrap()];
+        let lease = OwnLease::new("fleet", "node", None).write(workers, settings, period(3));
+        assert_eq!(record_in(&lease), record);
         record["workers"][0]["root"] = "a\nb".into();
         assert!(read_one(&record).is_err());
     }
@@ -363,7 +307,8 @@ mod tests {
 
     #[test]
     fn a_record_cannot_turn_tls_off() {
-        let report = read_with("--worker-tls", &version_1()).unwrap();
+        let mut contents = read_record("--worker-tls", &version_1()).unwrap();
+        let report = contents.workers.remove(0).unwrap();
         assert_eq!(report.spec.endpoint.url(), "https://10.0.0.2:8200");
     }
 

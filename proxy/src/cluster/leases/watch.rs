@@ -5,7 +5,7 @@
 //! therefore makes no daemon seem dead, and the nodes' clocks need not agree.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, HashSet},
     net::SocketAddr,
     pin::pin,
     sync::Arc,
@@ -17,7 +17,7 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{
-    Api, Client,
+    Api, ResourceExt,
     api::{DeleteParams, Preconditions},
     runtime::watcher::{self, Event, watcher},
 };
@@ -27,14 +27,12 @@ use tracing::{info, warn};
 use super::record::{self, MISSED_RENEWALS, OwnLease};
 use crate::{
     cluster::remote::{RemoteUpdate, WorkerReport},
-    config::Config,
     discovery::{
         Invalid,
-        kubernetes::{CALL_TIMEOUT, CallFailures, StallDetector},
+        kubernetes::{CALL_TIMEOUT, CallFailures, FleetClient},
     },
     fleet::Fleet,
     observe::series,
-    util::lock,
 };
 
 /// A dead daemon's Lease is how a new daemon learns of its workers, so it is kept for a while. After
@@ -59,7 +57,6 @@ struct LeaseHolder {
 
 struct PeerTable {
     own: Arc<str>,
-    config: Arc<Config>,
     peers: BTreeMap<Arc<str>, LeaseHolder>,
     is_listing: bool,
     /// While the Leases are being listed, those seen so far.
@@ -67,22 +64,14 @@ struct PeerTable {
     last_tick: Instant,
 }
 
-pub(super) async fn follow(
-    client: Client,
-    own: OwnLease,
-    config: Arc<Config>,
-    fleet: Arc<Fleet>,
-    stalls: Arc<StallDetector>,
-) {
-    let (leases, mut failures) = (
-        Api::<Lease>::default_namespaced(client),
-        CallFailures::new("watch_leases"),
-    );
+pub(super) async fn follow(api: FleetClient, own: OwnLease) {
+    let fleet = &api.fleet;
+    let leases = Api::<Lease>::default_namespaced(api.client);
+    let mut failures = CallFailures::new("watch_leases");
     let wanted = watcher::Config::default().labels(&own.selector());
     let mut events = pin!(watcher(leases.clone(), wanted.clone()));
     let mut table = PeerTable {
         own: own.lease,
-        config,
         peers: BTreeMap::new(),
         is_listing: true,
         listed: HashSet::new(),
@@ -96,38 +85,21 @@ pub(super) async fn follow(
         };
         let batch = tokio::select! {
             biased;
-            batch = failures.next_batch(&mut events, &fleet) => batch,
-            () = stalls.detect(limit) => {
+            batch = failures.next_batch(&mut events, fleet) => batch,
+            () = api.stalls.detect(limit) => {
                 failures.record("this daemon's own renewal did not come back, so the watches start again");
                 events.set(watcher(leases.clone(), wanted.clone()));
                 continue;
             }
         };
-        {
-            let mut update = RemoteUpdate::new(&fleet);
-            batch
-                .into_iter()
-                .for_each(|event| table.apply(event, &mut update));
-            table.renew_claims(&mut update);
-        }
-        fleet.daemons.set_count(table.daemons());
-        *lock(&fleet.daemons.leases) = table.liveness();
-        fleet
-            .daemons
-            .peer_addresses
-            .send_replace(table.hints_addresses());
+        table.apply_all(batch, fleet);
         if let Some((name, resource_version)) = table.take_expired() {
-            let preconditions = Some(Preconditions {
+            let unless_renewed = DeleteParams::default().preconditions(Preconditions {
                 resource_version,
                 uid: None,
             });
-            let unless_renewed = DeleteParams {
-                preconditions,
-                ..DeleteParams::default()
-            };
-            if let Ok(Err(error)) =
-                timeout(CALL_TIMEOUT, leases.delete(&name, &unless_renewed)).await
-            {
+            let delete = leases.delete(&name, &unless_renewed);
+            if let Ok(Err(error)) = timeout(CALL_TIMEOUT, delete).await {
                 failures.record(error);
             }
         }
@@ -136,41 +108,61 @@ pub(super) async fn follow(
 
 /// Compares two nodes' clocks, so it is used only where a small error does no harm.
 fn time_since_renewal(spec: &LeaseSpec) -> Duration {
-    let since = spec
-        .renew_time
-        .as_ref()
-        .map(|renewed| Timestamp::now().duration_since(renewed.0));
-    since.map_or(Duration::MAX, |since| since.try_into().unwrap_or_default())
+    spec.renew_time.as_ref().map_or(Duration::MAX, |renewed| {
+        let since = Timestamp::now().duration_since(renewed.0);
+        since.try_into().unwrap_or_default()
+    })
+}
+
+fn is_recent(spec: &LeaseSpec) -> bool {
+    time_since_renewal(spec) <= DELETE_AFTER
+}
+
+/// Our own Lease still says what the previous process on this node knew.
+fn recall(lease: &Lease, update: &mut RemoteUpdate<'_>) {
+    if lease.spec.as_ref().is_some_and(is_recent)
+        && let Ok(contents) = record::read(lease, &update.fleet.config)
+    {
+        update.recall(contents.workers.iter().flatten());
+        update.fleet.settings.merge(contents.settings);
+    }
+}
+
+impl LeaseHolder {
+    fn is_alive(&self) -> bool {
+        self.missed.is_some()
+    }
 }
 
 impl PeerTable {
     fn living(&self) -> impl Iterator<Item = &LeaseHolder> {
-        self.peers.values().filter(|peer| peer.missed.is_some())
+        self.peers.values().filter(|peer| peer.is_alive())
     }
 
-    fn daemons(&self) -> u32 {
-        1 + self.living().count() as u32
-    }
-
-    fn liveness(&self) -> Vec<(Arc<str>, bool)> {
+    fn apply_all(&mut self, events: Vec<Event<Lease>>, fleet: &Fleet) {
+        let mut update = RemoteUpdate::new(fleet);
+        for event in events {
+            self.apply(event, &mut update);
+        }
+        for (name, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.is_alive()) {
+            peer.contested = update.claim(name, std::mem::take(&mut peer.contested));
+        }
+        drop(update);
         let peers = self.peers.iter();
-        peers
-            .map(|(name, peer)| (name.clone(), peer.missed.is_some()))
-            .collect()
-    }
-
-    fn hints_addresses(&self) -> BTreeSet<SocketAddr> {
-        self.living()
-            .filter_map(|peer| peer.hints_address)
-            .collect()
+        let leases = peers.map(|(name, peer)| (name.clone(), peer.is_alive()));
+        fleet.daemons.set_leases(leases.collect());
+        let addresses = self.living().filter_map(|peer| peer.hints_address);
+        fleet
+            .daemons
+            .peer_addresses
+            .send_replace(addresses.collect());
     }
 
     fn apply(&mut self, event: Event<Lease>, update: &mut RemoteUpdate<'_>) {
-        let name =
-            |lease: &Lease| Arc::<str>::from(lease.metadata.name.as_deref().unwrap_or_default());
+        let name = |lease: &Lease| Arc::<str>::from(lease.name_any());
         match event {
             Event::Apply(lease) if name(&lease) == self.own => self.tick(update),
-            Event::InitApply(lease) if name(&lease) == self.own => self.recall(&lease, update),
+            Event::InitApply(lease) if name(&lease) == self.own => recall(&lease, update),
             Event::Apply(lease) => self.read(name(&lease), lease, update),
             Event::Delete(lease) => {
                 self.peers.remove(&name(&lease));
@@ -191,32 +183,11 @@ impl PeerTable {
         }
     }
 
-    /// Our own Lease still says what the previous process on this node knew.
-    fn recall(&self, lease: &Lease, update: &mut RemoteUpdate<'_>) {
-        let is_recent = lease
-            .spec
-            .as_ref()
-            .is_some_and(|spec| time_since_renewal(spec) <= DELETE_AFTER);
-        if let (true, Ok(contents)) = (is_recent, record::read(lease, &self.config)) {
-            update.recall(&contents.workers.into_iter().flatten().collect::<Vec<_>>());
-            update.fleet.settings.merge(contents.settings);
-        }
-    }
-
-    fn renew_claims(&mut self, update: &mut RemoteUpdate<'_>) {
-        for (name, peer) in self
-            .peers
-            .iter_mut()
-            .filter(|(_, peer)| peer.missed.is_some())
-        {
-            peer.contested = update.claim(name, std::mem::take(&mut peer.contested));
-        }
-    }
-
     /// Counts one renewal of our own Lease. Writes for a change of workers come sooner than a
     /// renewal is due, and are not counted.
     fn tick(&mut self, update: &mut RemoteUpdate<'_>) {
-        if self.last_tick.elapsed() < record::period(self.daemons()).mul_f64(0.9) {
+        let daemons = 1 + self.living().count() as u32;
+        if self.last_tick.elapsed() < record::period(daemons).mul_f64(0.9) {
             return;
         }
         self.last_tick = Instant::now();
@@ -226,40 +197,32 @@ impl PeerTable {
                     "daemon {name} has stopped renewing its Lease: its workers stay while they pass probes"
                 );
                 update.mark_daemon_lost(name);
+                peer.missed = None;
+            } else if let Some(missed) = &mut peer.missed {
+                *missed += 1;
             }
-            peer.missed = peer
-                .missed
-                .filter(|&missed| missed < MISSED_RENEWALS)
-                .map(|missed| missed + 1);
         }
     }
 
     fn read(&mut self, name: Arc<str>, lease: Lease, update: &mut RemoteUpdate<'_>) {
-        let (spec, known) = (
-            lease.spec.clone().unwrap_or_default(),
-            self.peers.get(&name),
-        );
-        let is_full = self.peers.len() >= 2 * self.config.limits.max_workers as usize;
-        if known.map_or(is_full, |known| {
-            known.version == lease.metadata.resource_version
-        }) {
+        let config = &update.fleet.config;
+        let version = lease.resource_version();
+        let known = self.peers.get(&name);
+        let is_full = self.peers.len() >= 2 * config.limits.max_workers as usize;
+        if known.map_or(is_full, |known| known.version == version) {
             return;
         }
-        let duration = Duration::from_secs(
-            spec.lease_duration_seconds
-                .unwrap_or(0)
-                .unsigned_abs()
-                .into(),
-        );
-        let is_alive = known.map_or_else(
-            || time_since_renewal(&spec) < duration,
-            |known| known.spec.renew_time != spec.renew_time || known.missed.is_some(),
-        );
-        if is_alive && known.is_none_or(|known| known.missed.is_none()) {
+        let spec = lease.spec.clone().unwrap_or_default();
+        let seconds = spec.lease_duration_seconds.unwrap_or(0).unsigned_abs();
+        let is_alive = match known {
+            Some(known) => known.spec.renew_time != spec.renew_time || known.is_alive(),
+            None => time_since_renewal(&spec) < Duration::from_secs(seconds.into()),
+        };
+        if is_alive && !known.is_some_and(LeaseHolder::is_alive) {
             info!("daemon {name} shares its workers");
         }
 
-        let record = record::read(&lease, &self.config);
+        let record = record::read(&lease, config);
         // A daemon that has restarted does not know its workers until their next heartbeats.
         if record.is_err()
             || known.is_some_and(|known| known.spec.holder_identity != spec.holder_identity)
@@ -268,7 +231,7 @@ impl PeerTable {
         }
         let (entries, hints_address) = match record {
             Ok(contents) => {
-                if is_alive || time_since_renewal(&spec) <= DELETE_AFTER {
+                if is_alive || is_recent(&spec) {
                     update.fleet.settings.merge(contents.settings);
                 }
                 (contents.workers, contents.peer_address)
@@ -277,7 +240,8 @@ impl PeerTable {
         };
         let fault = entries
             .iter()
-            .find_map(|entry| entry.as_ref().err().copied());
+            .find_map(|entry| entry.as_ref().err())
+            .copied();
         if let Some(fault) = fault {
             metrics::counter!(series::REGISTRATIONS_REJECTED, "reason" => "invalid_lease")
                 .increment(1);
@@ -290,38 +254,32 @@ impl PeerTable {
             update.replace_workers(&name, reports)
         } else {
             if let Some(renewed) = &spec.renew_time
-                && time_since_renewal(&spec) <= DELETE_AFTER
+                && is_recent(&spec)
             {
                 update.adopt(&name, reports, renewed.0.into());
             }
             Vec::new()
         };
-        let version = lease.metadata.resource_version;
-        self.peers.insert(
-            name,
-            LeaseHolder {
-                spec,
-                version,
-                missed: is_alive.then_some(0),
-                fault,
-                contested,
-                hints_address,
-            },
-        );
+        let holder = LeaseHolder {
+            spec,
+            version,
+            missed: is_alive.then_some(0),
+            fault,
+            contested,
+            hints_address,
+        };
+        self.peers.insert(name, holder);
     }
 
     /// Returns a long-dead Lease to delete. Only the living daemon whose name sorts first does so.
     fn take_expired(&mut self) -> Option<(Arc<str>, Option<String>)> {
-        if self
-            .peers
-            .iter()
-            .any(|(name, peer)| *name < self.own && peer.missed.is_some())
-        {
+        let mut peers = self.peers.iter();
+        if peers.any(|(name, peer)| *name < self.own && peer.is_alive()) {
             return None;
         }
-        let mut expired = self.peers.extract_if(.., |_, peer| {
-            peer.missed.is_none() && time_since_renewal(&peer.spec) > DELETE_AFTER
-        });
+        let has_expired =
+            |_: &_, peer: &mut LeaseHolder| !peer.is_alive() && !is_recent(&peer.spec);
+        let mut expired = self.peers.extract_if(.., has_expired);
         expired.next().map(|(name, peer)| (name, peer.version))
     }
 }

@@ -7,6 +7,7 @@
 use std::{
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
+    net::SocketAddr,
     os::fd::{BorrowedFd, OwnedFd},
     time::Duration,
 };
@@ -52,13 +53,13 @@ pub(super) struct Offer {
     pub fleet: FleetRecord,
     /// The addresses that the owner listens on, which a successor may share. The main client
     /// address is the first.
-    pub addresses: Vec<std::net::SocketAddr>,
+    pub addresses: Vec<SocketAddr>,
     pub xdp_interface: Option<u32>,
     /// The namespace and name of the owner's `--kubernetes-fleet`.
     pub fleet_name: Option<String>,
     /// Whether the owner can serve requests.
     pub ready: bool,
-    /// Always true: the owner answers [`Question::RouterRecord`].
+    /// Always true. An earlier release asks [`Question::RouterRecord`] only if this is set.
     pub has_router_record: bool,
     /// The ids of the owner and of the earlier owners that still run. See `siblings.rs`.
     pub siblings: Vec<u64>,
@@ -79,7 +80,7 @@ pub(super) struct Switched {
     /// client address to the successor.
     pub steers: bool,
     /// The successor's client addresses.
-    pub clients: Vec<std::net::SocketAddr>,
+    pub clients: Vec<SocketAddr>,
     /// The successor's `--instance`.
     pub instance: Option<String>,
     /// The successor's id among its siblings.
@@ -92,10 +93,8 @@ pub(crate) struct Channel(UnixStream);
 
 impl Channel {
     pub fn new(stream: UnixStream) -> Result<Self> {
-        let (theirs, ours) = (
-            stream.peer_cred()?.uid(),
-            rustix::process::geteuid().as_raw(),
-        );
+        let theirs = stream.peer_cred()?.uid();
+        let ours = rustix::process::geteuid().as_raw();
         ensure!(
             theirs == ours,
             "the other process runs as user {theirs}, and only the same user can take over"
@@ -116,10 +115,11 @@ impl Channel {
             descriptors.is_empty() || control.push(SendAncillaryMessage::ScmRights(descriptors))
         );
         let send = async {
+            let slices = [IoSlice::new(&line)];
             let first = || {
                 Ok(sendmsg(
                     &self.0,
-                    &[IoSlice::new(&line)],
+                    &slices,
                     &mut control,
                     SendFlags::NOSIGNAL,
                 )?)
@@ -127,9 +127,8 @@ impl Channel {
             let sent = self.0.async_io(Interest::WRITABLE, first).await?;
             self.0.write_all(&line[sent..]).await
         };
-        Ok(timeout(MESSAGE_TIMEOUT, send)
-            .await
-            .context("the other process does not read")??)
+        let sent = timeout(MESSAGE_TIMEOUT, send).await;
+        Ok(sent.context("the other process does not read")??)
     }
 
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<OwnedFd>)> {
@@ -170,13 +169,8 @@ fn read_some(
     let mut bytes = [0; 16 << 10];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let length = recvmsg(
-        stream,
-        &mut [IoSliceMut::new(&mut bytes)],
-        &mut control,
-        RecvFlags::CMSG_CLOEXEC,
-    )?
-    .bytes;
+    let mut slices = [IoSliceMut::new(&mut bytes)];
+    let length = recvmsg(stream, &mut slices, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
     line.extend_from_slice(&bytes[..length]);
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(received) = message {

@@ -20,6 +20,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::{pending, select_all};
+use rustix::net::SocketAddrUnix;
+use socket2::{Domain, Socket, Type};
 use tokio::{
     net::{UnixListener, UnixStream},
     time::sleep,
@@ -44,14 +46,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// Fails rather than waits if the listener's queue is full.
 pub(crate) fn connect(address: &UnixAddress) -> io::Result<UnixStream> {
-    let name = rustix::net::SocketAddrUnix::new_abstract_name(
-        address.as_abstract_name().unwrap_or_default(),
-    )?;
-    let socket = socket2::Socket::new(
-        socket2::Domain::UNIX,
-        socket2::Type::STREAM.nonblocking(),
-        None,
-    )?;
+    let name = SocketAddrUnix::new_abstract_name(address.as_abstract_name().unwrap_or_default())?;
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
     rustix::net::connect(&socket, &name)?;
     UnixStream::from_std(OwnedFd::from(socket).into())
 }
@@ -208,10 +204,9 @@ impl PortOwnership {
     /// Tells the predecessor, if there is one, that this process is serving and that it can drain.
     /// `steers` is whether we get every new connection on the predecessor's main client address.
     pub async fn announce_switch(&mut self, steers: bool, instance: Option<String>, sibling: u64) {
-        let clients = self.identity.clients.clone();
         let switched = Switched {
             steers,
-            clients,
+            clients: self.identity.clients.clone(),
             instance,
             sibling,
         };
@@ -250,14 +245,10 @@ impl PortOwnership {
     /// Meanwhile, it closes the connections to earlier owners that have exited.
     async fn next_request(&mut self) -> Result<(Opening, Requester)> {
         let (accepted, index) = loop {
-            let accepts = self
-                .sockets
-                .iter()
-                .map(|(_, socket)| Box::pin(socket.accept()));
-            let closes = self
-                .standing_by
-                .iter_mut()
-                .map(|channel| Box::pin(channel.closed()));
+            let sockets = self.sockets.iter();
+            let accepts = sockets.map(|(_, socket)| Box::pin(socket.accept()));
+            let channels = self.standing_by.iter_mut();
+            let closes = channels.map(|channel| Box::pin(channel.closed()));
             let first_close = async {
                 match closes.len() {
                     0 => pending().await,
@@ -281,52 +272,34 @@ impl PortOwnership {
         state: TakeoverState,
         router_record: impl Fn() -> RouterRecord,
     ) -> Result<Successor> {
-        let TakeoverState {
-            fleet,
-            addresses,
-            xdp,
-            is_ready,
-            siblings,
-        } = state;
         let offer = Offer {
             version: VERSION,
-            fleet,
-            addresses,
-            xdp_interface: xdp.as_ref().map(|link| link.interface),
+            fleet: state.fleet,
+            addresses: state.addresses,
+            xdp_interface: state.xdp.as_ref().map(|link| link.interface),
             fleet_name: self.identity.fleet().map(str::to_owned),
-            ready: is_ready,
+            ready: state.is_ready,
             has_router_record: true,
-            siblings,
+            siblings: state.siblings,
         };
-        let link = xdp.as_ref().map(|link| link.descriptor.as_fd());
-        let Requester {
-            mut channel,
-            socket,
-        } = requester;
+        let link = state.xdp.as_ref().map(|link| link.descriptor.as_fd());
+        let sockets = self.sockets.iter();
         let (used, others): (Vec<_>, Vec<_>) =
-            self.sockets.iter().partition(|(name, _)| *name == socket);
+            sockets.partition(|(name, _)| *name == requester.socket);
         let [used, others] =
             [used, others].map(|sockets| sockets.into_iter().map(|(_, socket)| socket.as_fd()));
         let descriptors: Vec<_> = used.chain(link).chain(others).collect();
+        let mut channel = requester.channel;
         channel.send(&offer, &descriptors).await?;
         let (Question::RouterRecord, _) = channel.receive().await?;
         channel.send(&router_record(), &[]).await?;
-        let (
-            Switched {
-                steers,
-                clients,
-                instance,
-                sibling,
-            },
-            _,
-        ) = channel.receive().await?;
-        let steers = steers && clients.first() == self.identity.clients.first();
+        let (switched, _) = channel.receive::<Switched>().await?;
         Ok(Successor {
             channel,
-            steers,
-            clients,
-            instance,
-            sibling,
+            steers: switched.steers && switched.clients.first() == self.identity.clients.first(),
+            clients: switched.clients,
+            instance: switched.instance,
+            sibling: switched.sibling,
         })
     }
 

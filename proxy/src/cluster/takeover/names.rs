@@ -38,10 +38,8 @@ impl Daemon {
 
 impl Identity {
     pub(super) fn socket_names(&self) -> Vec<SocketName> {
-        let daemon = self
-            .daemon
-            .iter()
-            .map(|daemon| SocketName::Daemon(daemon.hash));
+        let daemon = self.daemon.iter();
+        let daemon = daemon.map(|daemon| SocketName::Daemon(daemon.hash));
         let clients = self.clients.iter().copied().map(SocketName::Clients);
         daemon.chain(clients).collect()
     }
@@ -86,17 +84,11 @@ mod tests {
     /// A release that derived other names would not find its predecessor.
     #[test]
     fn the_names_are_those_of_earlier_releases() {
+        let clients = ["10.0.0.1:30000", "[::1]:80"].map(|address| address.parse().unwrap());
+        let daemon = Daemon::new("https://10.96.0.1/", "serving", "pdproxy", "node-1");
         let identity = Identity {
-            clients: vec![
-                "10.0.0.1:30000".parse().unwrap(),
-                "[::1]:80".parse().unwrap(),
-            ],
-            daemon: Some(Daemon::new(
-                "https://10.96.0.1/",
-                "serving",
-                "pdproxy",
-                "node-1",
-            )),
+            clients: clients.into(),
+            daemon: Some(daemon),
         };
         let names = identity.socket_names().into_iter().map(|name| {
             let address = name.address().unwrap();

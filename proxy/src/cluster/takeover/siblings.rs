@@ -17,7 +17,6 @@ use std::{
 use anyhow::Result;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use tokio::{
     net::UnixListener,
     time::{sleep, timeout},
@@ -25,7 +24,11 @@ use tokio::{
 
 use super::message::Channel;
 use crate::{
-    cluster::{record::FleetRecord, settings::SettingEdit, takeover},
+    cluster::{
+        record::{FleetRecord, known_edits},
+        settings::SettingEdit,
+        takeover,
+    },
     fleet::Fleet,
     util::supervisor,
 };
@@ -39,7 +42,8 @@ const MAX_SIBLINGS: usize = 64;
 struct SiblingReport {
     /// Each is a slot's hash and the number of legs on it.
     legs: Vec<(u64, u32)>,
-    settings: Vec<Value>,
+    #[serde(deserialize_with = "known_edits")]
+    settings: Vec<SettingEdit>,
     /// Only the process that has the ports sends its workers.
     workers: Option<FleetRecord>,
 }
@@ -72,22 +76,17 @@ impl Siblings {
 
     /// This process and all of its living siblings.
     pub fn ids(&self) -> Vec<u64> {
-        self.legs
-            .borrow()
-            .keys()
-            .copied()
-            .chain([self.own_id])
-            .collect()
+        let legs = self.legs.borrow();
+        legs.keys().copied().chain([self.own_id]).collect()
     }
 
     /// Returns once each has been asked for the first time.
-    pub async fn add(self: &Rc<Self>, ids: Vec<u64>) {
-        let is_new = |id: &u64| {
+    pub async fn add(self: &Rc<Self>, mut ids: Vec<u64>) {
+        ids.retain(|&id| {
             let mut legs = self.legs.borrow_mut();
-            let is_new = *id != self.own_id && legs.len() < MAX_SIBLINGS && !legs.contains_key(id);
-            is_new && legs.insert(*id, Vec::new()).is_none()
-        };
-        let ids: Vec<_> = ids.into_iter().filter(is_new).collect();
+            let is_new = id != self.own_id && legs.len() < MAX_SIBLINGS && !legs.contains_key(&id);
+            is_new && legs.insert(id, Vec::new()).is_none()
+        });
         join_all(ids.iter().map(|&id| self.ask(id))).await;
         for id in ids {
             let siblings = self.clone();
@@ -117,14 +116,12 @@ impl Siblings {
                 let Ok(Ok((report, _))) = timeout(ANSWER_TIMEOUT, receive).await else {
                     return;
                 };
-                self.fleet
-                    .settings
-                    .merge(report.settings.iter().filter_map(SettingEdit::read));
+                self.fleet.settings.merge(report.settings);
                 self.legs.borrow_mut().insert(id, report.legs);
                 // A process that is still starting has not had the ports, and has inherited the fleet.
-                if let Some(workers) = report
-                    .workers
-                    .filter(|_| self.has_served.get() && !self.fleet.registry.receives_heartbeats())
+                if let Some(workers) = report.workers
+                    && self.has_served.get()
+                    && !self.fleet.registry.receives_heartbeats()
                 {
                     workers.follow(&self.fleet);
                 }
@@ -164,23 +161,15 @@ impl Siblings {
     }
 
     fn report(&self) -> SiblingReport {
-        let snapshot = self.fleet.snapshot();
+        let fleet = &self.fleet;
+        let snapshot = fleet.snapshot();
         let loads = snapshot.views().iter().flat_map(|view| &view.worker.loads);
         let legs = loads.map(|load| (load.hash, load.legs()));
+        let has_ports = fleet.registry.receives_heartbeats();
         SiblingReport {
-            workers: self
-                .fleet
-                .registry
-                .receives_heartbeats()
-                .then(|| FleetRecord::of_workers(&self.fleet)),
+            workers: has_ports.then(|| FleetRecord::of_workers(fleet)),
             legs: legs.filter(|&(_, legs)| legs > 0).collect(),
-            settings: self
-                .fleet
-                .settings
-                .edits_to_repeat(&self.fleet.registry)
-                .iter()
-                .map(|edit| json!(edit))
-                .collect(),
+            settings: fleet.settings.edits_to_repeat(&fleet.registry),
         }
     }
 }

@@ -77,22 +77,19 @@ impl CallFailures {
         events: &mut (impl Stream<Item = Result<T, E>> + Unpin),
         fleet: &Fleet,
     ) -> Vec<T> {
-        let (mut batch, mut next) = (Vec::new(), events.next().await);
-        while let Some(event) = next.take() {
-            match event {
-                Ok(event) => batch.push(event),
-                Err(error) if batch.is_empty() => {
-                    self.back_off(error, fleet).await;
-                    break;
-                }
-                Err(error) => {
-                    self.record(error);
-                    break;
-                }
+        let mut batch = Vec::new();
+        let mut next = events.next().await;
+        while let Some(Ok(event)) = next {
+            batch.push(event);
+            if batch.len() == MAX_BATCH {
+                return batch;
             }
-            if batch.len() < MAX_BATCH {
-                next = events.next().now_or_never().flatten();
-            }
+            next = events.next().now_or_never().flatten();
+        }
+        match next {
+            Some(Err(error)) if batch.is_empty() => self.back_off(error, fleet).await,
+            Some(Err(error)) => self.record(error),
+            _ => {}
         }
         batch
     }

@@ -14,10 +14,8 @@ use anyhow::{Context, Result};
 use kube::Client;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::{
-    calls::{CALL_TIMEOUT, CallFailures},
-    stall::StallDetector,
-};
+pub(crate) use self::calls::{CALL_TIMEOUT, CallFailures};
+use self::stall::StallDetector;
 use crate::{cluster::leases, config::Config, fleet::Fleet, sidecar::Sidecar, util::supervisor};
 
 pub(crate) struct ApiServer {
@@ -25,13 +23,18 @@ pub(crate) struct ApiServer {
     pub url: String,
 }
 
+/// What the tasks that follow the fleet's pods and Leases share.
+#[derive(Clone)]
+pub(crate) struct FleetClient {
+    pub client: Client,
+    pub fleet: Arc<Fleet>,
+    pub stalls: Arc<StallDetector>,
+}
+
 impl ApiServer {
     /// Reads the pod's service account or `KUBECONFIG`, if any flag needs the API server.
     pub async fn find(config: &Config) -> Result<Option<Self>> {
-        let has_pool = config
-            .sidecar
-            .as_ref()
-            .is_some_and(|flags| flags.pool.is_some());
+        let has_pool = matches!(&config.sidecar, Some(flags) if flags.pool.is_some());
         if !config.kubernetes.is_used() && !has_pool {
             return Ok(None);
         }
@@ -62,26 +65,18 @@ pub(crate) fn watch_pool(api_server: &ApiServer, sidecar: &Sidecar, fleet: &Arc<
 /// Each watch of pods counts in `pod_listings` until it has listed them once.
 pub(crate) fn start(
     api_server: &ApiServer,
-    config: &Arc<Config>,
     fleet: &Arc<Fleet>,
     pod_listings: &TaskTracker,
     peer_address: Option<SocketAddr>,
 ) {
-    let client = &api_server.client;
-    let stalls = Arc::new(StallDetector::new());
-    for (role, labels) in config.kubernetes.selectors(&config.workers) {
-        supervisor::spawn_forever(
-            format!("the watch of {} pods", role.name()),
-            pods::follow(
-                client.clone(),
-                config.clone(),
-                fleet.clone(),
-                stalls.clone(),
-                role,
-                labels,
-                pod_listings.token(),
-            ),
-        );
+    let api = FleetClient {
+        client: api_server.client.clone(),
+        fleet: fleet.clone(),
+        stalls: Arc::new(StallDetector::new()),
+    };
+    for (role, labels) in fleet.config.kubernetes.selectors(&fleet.config.workers) {
+        let watch = pods::follow(api.clone(), role, labels, pod_listings.token());
+        supervisor::spawn_forever(format!("the watch of {} pods", role.name()), watch);
     }
-    leases::start(client, config, fleet, stalls, peer_address);
+    leases::start(api, peer_address);
 }

@@ -1,10 +1,10 @@
 //! Watches the pods of one role, and makes the ready ones workers.
 
-use std::{collections::HashMap, pin::pin, sync::Arc};
+use std::{collections::HashMap, pin::pin};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
-    Api, Client,
+    Api, ResourceExt,
     core::{ApiResource, NotUsed, Object},
     runtime::watcher::{self, Event, watcher},
 };
@@ -13,11 +13,11 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::warn;
 
-use super::{calls::CallFailures, stall::StallDetector};
+use super::{CallFailures, FleetClient};
 use crate::{
     cluster::leases::FLEET_LABEL,
     config::{Config, NamedWorker},
-    fleet::{Fleet, WorkerSpec, pairing::groups},
+    fleet::{WorkerSpec, pairing::groups},
     net::{Endpoint, parse_port},
     observe::series,
     role::Role,
@@ -55,23 +55,54 @@ struct PodCondition {
     status: String,
 }
 
+/// What has been read from each pod that a watch reports.
+pub(super) struct PodTable<T> {
+    pub by_uid: HashMap<Option<String>, T>,
+    /// False while the pods are being listed.
+    pub is_complete: bool,
+    limit: usize,
+}
+
+impl<T> PodTable<T> {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            by_uid: HashMap::new(),
+            is_complete: false,
+            limit,
+        }
+    }
+
+    pub fn apply(&mut self, event: Event<SlimPod>, read: impl Fn(&SlimPod) -> Option<T>) {
+        match event {
+            Event::Init => *self = Self::new(self.limit),
+            Event::InitDone => self.is_complete = true,
+            Event::Delete(pod) => drop(self.by_uid.remove(&pod.metadata.uid)),
+            Event::Apply(pod) | Event::InitApply(pod) => {
+                self.by_uid.remove(&pod.metadata.uid);
+                if let Some(entry) = read(&pod)
+                    && self.by_uid.len() < self.limit
+                {
+                    self.by_uid.insert(pod.metadata.uid, entry);
+                }
+            }
+        }
+    }
+}
+
 pub(super) async fn follow(
-    client: Client,
-    config: Arc<Config>,
-    fleet: Arc<Fleet>,
-    stalls: Arc<StallDetector>,
+    api: FleetClient,
     role: Role,
     labels: String,
     first_listing: TaskTrackerToken,
 ) {
-    let (flags, kind, mut failures) = (
-        &config.kubernetes,
-        ApiResource::erase::<Pod>(&()),
-        CallFailures::new("watch_pods"),
-    );
+    let fleet = &api.fleet;
+    let config = &fleet.config;
+    let flags = &config.kubernetes;
+    let mut failures = CallFailures::new("watch_pods");
+    let kind = ApiResource::erase::<Pod>(&());
     let pods: Api<SlimPod> = match &flags.service_discovery_namespace {
-        Some(namespace) => Api::namespaced_with(client, namespace, &kind),
-        None => Api::all_with(client, &kind),
+        Some(namespace) => Api::namespaced_with(api.client, namespace, &kind),
+        None => Api::all_with(api.client, &kind),
     };
     let mut wanted = with_labels(&labels);
     // Where daemons share a fleet, each watches and probes only its own node's pods.
@@ -80,35 +111,22 @@ pub(super) async fn follow(
     }
 
     let mut first_listing = Some(first_listing);
-    let (mut ready, mut is_complete) = (HashMap::new(), false);
+    let mut ready = PodTable::new(config.limits.max_workers as usize);
     loop {
         // A watch can lose events without failing, so the pods are listed again now and then.
         let relist_at = Instant::now() + flags.relist.mul_f64(1.0 - fastrand::f64() / 4.0);
         let mut events = pin!(watcher(pods.clone(), wanted.clone()));
-        let mut relist = pin!(timeout_at(relist_at, stalls.next_stall()));
+        let mut relist = pin!(timeout_at(relist_at, api.stalls.next_stall()));
         loop {
             let batch = tokio::select! {
-                batch = failures.next_batch(&mut events, &fleet) => batch,
+                batch = failures.next_batch(&mut events, fleet) => batch,
                 _ = &mut relist => break,
             };
             for event in batch {
-                match event {
-                    Event::Init => (ready, is_complete) = (HashMap::new(), false),
-                    Event::InitDone => is_complete = true,
-                    Event::Delete(pod) => drop(ready.remove(&pod.metadata.uid)),
-                    Event::Apply(pod) | Event::InitApply(pod) => {
-                        ready.remove(&pod.metadata.uid);
-                        let has_room = ready.len() < config.limits.max_workers as usize;
-                        ready.extend(
-                            worker_in(&pod, role, &config)
-                                .filter(|_| has_room)
-                                .map(|spec| (pod.metadata.uid, spec)),
-                        );
-                    }
-                }
+                ready.apply(event, |pod| worker_in(pod, role, config));
             }
-            if is_complete {
-                fleet.registry.set_pods(role, ready.values());
+            if ready.is_complete {
+                fleet.registry.set_pods(role, ready.by_uid.values());
                 drop(first_listing.take());
             }
         }
@@ -124,52 +142,43 @@ pub(super) fn with_labels(labels: &str) -> watcher::Config {
 }
 
 fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
-    let (metadata, status) = (&pod.metadata, pod.status.as_ref()?);
+    let status = pod.status.as_ref()?;
     let is_ready = status
         .conditions
         .iter()
         .any(|condition| condition.r#type == "Ready" && condition.status == "True");
-    if !is_ready || status.phase != "Running" || metadata.deletion_timestamp.is_some() {
+    if !is_ready || status.phase != "Running" || pod.metadata.deletion_timestamp.is_some() {
         return None;
     }
     // A pod that names a fleet is for that fleet alone. Any fleet may use a pod that names none.
-    let label = |key| metadata.labels.as_ref()?.get(key);
-    if label(FLEET_LABEL)
-        .zip(config.kubernetes.fleet.as_ref())
-        .is_some_and(|(theirs, ours)| theirs != ours)
+    if let Some(theirs) = pod.labels().get(FLEET_LABEL)
+        && let Some(ours) = &config.kubernetes.fleet
+        && theirs != ours
     {
         return None;
     }
-    let annotation = metadata
-        .annotations
-        .as_ref()
-        .and_then(|annotations| annotations.get(BOOTSTRAP_PORT));
     let read = || {
-        let bootstrap_port = annotation
-            .filter(|_| role == Role::Prefill)
-            .map(|port| parse_port(port))
-            .transpose()?;
+        let bootstrap_port = match pod.annotations().get(BOOTSTRAP_PORT) {
+            Some(port) if role == Role::Prefill => Some(parse_port(port)?),
+            _ => None,
+        };
         let (port, tls) = (config.kubernetes.pod_port(role), config.access.worker_tls);
-        let endpoint = Endpoint::new(status.address.parse()?, port, tls);
-        let group = label(GROUP_LABEL).filter(|name| groups::check_name(name).is_ok());
+        let worker = NamedWorker {
+            role,
+            endpoint: Endpoint::new(status.address.parse()?, port, tls),
+            bootstrap_port,
+        };
+        let group = pod.labels().get(GROUP_LABEL);
+        let group = group.filter(|name| groups::check_name(name).is_ok());
         Ok(WorkerSpec {
             group: group.map(|name| name.as_str().into()),
-            ..WorkerSpec::named(
-                NamedWorker {
-                    role,
-                    endpoint,
-                    bootstrap_port,
-                },
-                &config.workers,
-            )
+            ..WorkerSpec::named(worker, &config.workers)
         })
     };
     let refuse = |problem: &&str| {
         metrics::counter!(series::REGISTRATIONS_REJECTED, "reason" => "invalid_pod").increment(1);
-        warn!(
-            "pod {} is left out: its address or {BOOTSTRAP_PORT} {problem}",
-            metadata.name.as_deref().unwrap_or_default()
-        );
+        let name = pod.name_any();
+        warn!("pod {name} is left out: its address or {BOOTSTRAP_PORT} {problem}");
     };
     read().inspect_err(refuse).ok()
 }

@@ -3,13 +3,7 @@
 //! A pool that does not exist selects nothing. While the API server cannot be reached, the last
 //! list stands.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    future::pending,
-    pin::pin,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, future::pending, pin::pin, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -24,7 +18,7 @@ use tracing::{info, warn};
 
 use super::{
     calls::CallFailures,
-    pods::{PodStatus, SlimPod, with_labels},
+    pods::{PodStatus, PodTable, SlimPod, with_labels},
 };
 use crate::{
     config::{PoolGroup, PoolName},
@@ -37,8 +31,6 @@ use crate::{
 const RELIST_AFTER: Duration = Duration::from_secs(300);
 /// More pods than a cluster may have nodes.
 const MAX_PODS: usize = 16_384;
-
-type PoolWatch = Object<Value, NotUsed>;
 
 #[derive(Clone, PartialEq, Eq)]
 enum Selector {
@@ -67,11 +59,8 @@ pub(super) async fn follow(
     };
     let follow_pool = async {
         loop {
-            let _ = timeout(
-                RELIST_AFTER,
-                follow_pool(&client, group, &name, &sender, &fleet),
-            )
-            .await;
+            let watch = follow_pool(&client, group, &name, &sender, &fleet);
+            let _ = timeout(RELIST_AFTER, watch).await;
         }
     };
     tokio::join!(follow_selector, follow_pool);
@@ -89,12 +78,10 @@ async fn follow_pool(
         PoolGroup::Experimental => ("inference.networking.x-k8s.io", "v1alpha2", "/selector"),
     };
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, "InferencePool"));
-    let pools: Api<PoolWatch> = Api::namespaced_with(client.clone(), namespace, &kind);
+    let pools: Api<Object<Value, NotUsed>> = Api::namespaced_with(client.clone(), namespace, &kind);
     let wanted = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let (mut events, mut failures) = (
-        pin!(watcher(pools, wanted)),
-        CallFailures::new("watch_pool"),
-    );
+    let mut events = pin!(watcher(pools, wanted));
+    let mut failures = CallFailures::new("watch_pool");
     let (mut found, mut is_complete) = (Selector::Nothing, false);
     loop {
         for event in failures.next_batch(&mut events, fleet).await {
@@ -123,14 +110,11 @@ async fn follow_pool(
 
 fn selector_in(labels: Option<&Value>) -> Selector {
     let labels = labels.and_then(|labels| BTreeMap::<String, String>::deserialize(labels).ok());
-    let pairs = labels
-        .iter()
-        .flatten()
-        .map(|(key, value)| format!("{key}={value}"));
-    match pairs.collect::<Vec<_>>() {
-        none if none.is_empty() => Selector::Nothing,
-        pairs => Selector::Labels(pairs.join(",")),
-    }
+    let Some(labels) = labels.filter(|labels| !labels.is_empty()) else {
+        return Selector::Nothing;
+    };
+    let pairs = labels.iter().map(|(key, value)| format!("{key}={value}"));
+    Selector::Labels(pairs.collect::<Vec<_>>().join(","))
 }
 
 /// Never returns.
@@ -141,27 +125,15 @@ async fn follow_pods(pods: &Api<SlimPod>, selector: Selector, allowed: &PoolPods
         }
         return pending().await;
     };
-    let (mut events, mut failures) = (
-        pin!(watcher(pods.clone(), with_labels(&labels))),
-        CallFailures::new("watch_pods"),
-    );
-    let (mut hosts, mut is_complete) = (HashMap::new(), false);
+    let mut events = pin!(watcher(pods.clone(), with_labels(&labels)));
+    let mut failures = CallFailures::new("watch_pods");
+    let mut hosts = PodTable::new(MAX_PODS);
     loop {
         for event in failures.next_batch(&mut events, fleet).await {
-            match event {
-                Event::Init => (hosts, is_complete) = (HashMap::new(), false),
-                Event::InitDone => is_complete = true,
-                Event::Delete(pod) => drop(hosts.remove(&pod.metadata.uid)),
-                Event::Apply(pod) | Event::InitApply(pod) => {
-                    hosts.remove(&pod.metadata.uid);
-                    if hosts.len() < MAX_PODS {
-                        hosts.insert(pod.metadata.uid.clone(), hosts_of(&pod));
-                    }
-                }
-            }
+            hosts.apply(event, |pod| Some(hosts_of(pod)));
         }
-        if is_complete {
-            allowed.set(hosts.values().flatten().cloned().collect());
+        if hosts.is_complete {
+            allowed.set(hosts.by_uid.values().flatten().cloned().collect());
         }
     }
 }
