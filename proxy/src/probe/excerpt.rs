@@ -6,7 +6,8 @@ use std::{borrow::Cow, sync::Arc};
 
 use hyper::http::uri::PathAndQuery;
 
-use crate::{config::HealthChecks, fleet::Worker, upstream::Upstream};
+use super::Prober;
+use crate::fleet::Worker;
 
 const WANTED: [&[u8]; 6] = [
     b"vllm:num_requests_",
@@ -31,13 +32,11 @@ fn is_wanted(line: &[u8]) -> bool {
 
 impl Excerpt {
     /// It is empty if the worker has no metrics, and `None` if asking again might get an answer.
-    pub async fn fetch(
-        upstream: &Upstream,
-        worker: &Arc<Worker>,
-        checks: &HealthChecks,
-    ) -> Option<Self> {
+    pub async fn fetch(prober: &Prober, worker: &Arc<Worker>) -> Option<Self> {
         let (mut excerpt, target) = (Self::default(), PathAndQuery::from_static("/metrics"));
-        let result = upstream.get_in_pieces(worker, &target, checks, |piece| excerpt.push(piece));
+        let upstream = &prober.upstream;
+        let take = |piece: &[u8]| excerpt.push(piece);
+        let result = upstream.get_in_pieces(worker, &target, prober.checks(), take);
         match result.await {
             Ok(()) => Some(excerpt),
             Err(error) => error.fault.is_final_answer().then(Self::default),

@@ -2,7 +2,6 @@
 //! differs. `fleet/pairing/fingerprint.rs` reads the answers.
 
 use std::{
-    rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -14,10 +13,8 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    fleet::{Fleet, Rendering, Weights, Worker, tp_size_in},
-    upstream::Upstream,
-};
+use super::Prober;
+use crate::fleet::{Fleet, Rendering, Weights, Worker, tp_size_in};
 
 /// Daemons compare their workers' fingerprints, so neither this nor the chat below may change.
 const PROMPT: &str = "The lighthouse keeper counted 47 ships that winter, wrote each name in a blue \
@@ -33,7 +30,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct FingerprintCheck {
     running: Option<AbortOnDropHandle<Answered>>,
-    last: Option<Asked>,
+    last_asked: Option<Instant>,
+    /// The worker's rivals at that time.
+    last_rivals: Option<u64>,
+    /// How many times in a row it has not answered.
+    misses: u32,
     /// Whether the worker has answered, or has refused in a way that asking again would not change.
     pub is_known: bool,
 }
@@ -47,44 +48,28 @@ enum Answered {
     Both,
 }
 
-struct Asked {
-    at: Instant,
-    rivals: Option<u64>,
-    /// How many times in a row it has not answered.
-    misses: u32,
-}
-
 impl FingerprintCheck {
     /// Call this after each health probe that passes.
-    pub async fn advance(
-        &mut self,
-        fleet: &Arc<Fleet>,
-        upstream: &Rc<Upstream>,
-        worker: &Arc<Worker>,
-    ) {
-        if self.running.is_none() && self.take_turn(fleet, worker) {
-            let (fleet, upstream, worker) = (fleet.clone(), upstream.clone(), worker.clone());
+    pub async fn advance(&mut self, prober: &Prober, worker: &Arc<Worker>) {
+        if self.running.is_none() && self.take_turn(&prober.fleet, worker) {
+            let (prober, worker) = (prober.clone(), worker.clone());
             let is_first = !self.is_known;
-            let ask = async move {
-                timeout(ANSWER_WITHIN, ask(&fleet, &upstream, &worker, is_first)).await
-            };
-            let task = spawn_local(async { ask.await.unwrap_or_default() });
+            let task = spawn_local(async move {
+                let answered = timeout(ANSWER_WITHIN, ask(&prober, &worker, is_first)).await;
+                answered.unwrap_or_default()
+            });
             self.running = Some(AbortOnDropHandle::new(task));
         }
         // Only a worker that waits to be admitted is worth holding up its health probes.
         let is_waiting = !worker.health().passes_probes();
-        if let Some(task) = self
-            .running
-            .as_mut()
-            .filter(|task| is_waiting || task.is_finished())
+        if let Some(task) = &mut self.running
+            && (is_waiting || task.is_finished())
             && let Ok(answered) = timeout(WAIT_IN_ROUND, task).await
-            && let Some(last) = &mut self.last
         {
             let answered = answered.unwrap_or_default();
-            last.misses = if answered == Answered::Both {
-                0
-            } else {
-                last.misses + 1
+            self.misses = match answered {
+                Answered::Both => 0,
+                _ => self.misses + 1,
             };
             self.is_known |= answered != Answered::Neither;
             self.running = None;
@@ -96,31 +81,26 @@ impl FingerprintCheck {
         let view = snapshot.view(worker.id);
         let rivals = view.and_then(|view| view.rivals);
         let has_changed = view.is_some_and(|view| view.info.earlier_weights.is_some());
-        let is_due = self.last.as_ref().is_none_or(|last| {
-            let pause = match (last.misses, rivals) {
-                (1.., _) => LONGEST_PAUSE.min(RETRY_AFTER * last.misses),
-                // Its earlier weights stay valid until every peer has had time to be asked too.
-                _ if has_changed => LONGEST_PAUSE,
-                (_, Some(_)) if rivals != last.rivals => RETRY_AFTER,
-                (_, Some(_)) => LONGEST_PAUSE,
-                (_, None) => Duration::MAX,
-            };
-            last.at.elapsed() >= pause
-        });
+        let pause = match (self.misses, rivals) {
+            (1.., _) => LONGEST_PAUSE.min(RETRY_AFTER * self.misses),
+            // Its earlier weights stay valid until every peer has had time to be asked too.
+            _ if has_changed => LONGEST_PAUSE,
+            (_, Some(_)) if rivals != self.last_rivals => RETRY_AFTER,
+            (_, Some(_)) => LONGEST_PAUSE,
+            (_, None) => Duration::MAX,
+        };
+        let is_due = self.last_asked.is_none_or(|at| at.elapsed() >= pause);
         if is_due {
-            let misses = self.last.as_ref().map_or(0, |last| last.misses);
-            self.last = Some(Asked {
-                at: Instant::now(),
-                rivals,
-                misses,
-            });
+            self.last_asked = Some(Instant::now());
+            self.last_rivals = rivals;
         }
         is_due
     }
 }
 
 /// A refusal is no evidence.
-async fn ask(fleet: &Fleet, upstream: &Upstream, worker: &Arc<Worker>, is_first: bool) -> Answered {
+async fn ask(prober: &Prober, worker: &Arc<Worker>, is_first: bool) -> Answered {
+    let Prober { fleet, upstream } = prober;
     // No tokenizer makes more tokens than bytes, apart from one at each end.
     worker
         .probe_tokens
@@ -154,10 +134,7 @@ async fn ask(fleet: &Fleet, upstream: &Upstream, worker: &Arc<Worker>, is_first:
         info.earlier_weights = None;
         // Keeping a fingerprint that agrees spares the other daemons a new report.
         if let Some(weights) = Weights::read(&choice["logprobs"])
-            && !info
-                .weights
-                .as_ref()
-                .is_some_and(|known| known.agrees_with(&weights))
+            && !matches!(&info.weights, Some(known) if known.agrees_with(&weights))
         {
             info.earlier_weights = info.weights.replace(weights);
         }

@@ -9,13 +9,8 @@ use futures_util::future::join3;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
-use super::{
-    introduction::{Introducer, Learned},
-    model_checks, reports,
-    sleep::SleepState,
-};
+use super::{Prober, introduction::Learned, model_checks, reports, sleep::SleepState};
 use crate::{
-    config::Config,
     error::{Fault, LegError},
     fleet::{Fleet, HealthStatus, Worker, health::verdicts},
     upstream::Upstream,
@@ -30,26 +25,10 @@ const SLOW_START: u32 = 120;
 /// Every sidecar probes the prefill workers that it uses, so each does that less often.
 const NAMED_WORKER_INTERVAL: Duration = Duration::from_secs(5);
 
-struct Prober {
-    config: Arc<Config>,
-    fleet: Arc<Fleet>,
-    upstream: Rc<Upstream>,
-    introducer: Introducer,
-}
-
 /// Starts a task for every worker that joins the fleet.
-pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstream) {
+pub(crate) async fn run(fleet: Arc<Fleet>, upstream: Upstream) {
     let upstream = Rc::new(upstream);
-    let prober = Rc::new(Prober {
-        introducer: Introducer {
-            config: config.clone(),
-            fleet: fleet.clone(),
-            upstream: upstream.clone(),
-        },
-        config,
-        fleet,
-        upstream,
-    });
+    let prober = Prober { fleet, upstream };
     let mut watched = HashSet::new();
     loop {
         let snapshot = prober.fleet.snapshot().clone();
@@ -64,11 +43,8 @@ pub(crate) async fn run(config: Arc<Config>, fleet: Arc<Fleet>, upstream: Upstre
         watched = views.map(|view| view.worker.id).collect();
         drop(snapshot);
         prober.upstream.close_idle_connections();
-        let _ = timeout(
-            Duration::from_secs(1),
-            prober.fleet.snapshots.changed.notified(),
-        )
-        .await;
+        let changed = prober.fleet.snapshots.changed.notified();
+        let _ = timeout(Duration::from_secs(1), changed).await;
     }
 }
 
@@ -82,22 +58,22 @@ fn intervals_per_turn(outage: Option<Duration>, interval: Duration, daemons: u32
 }
 
 impl Prober {
-    async fn watch(self: Rc<Self>, worker: Arc<Worker>, needs_engines: bool) {
+    async fn watch(self, worker: Arc<Worker>, needs_engines: bool) {
         let checks = join3(
             self.probe_forever(&worker, needs_engines),
-            reports::follow(&self.config, &self.fleet, &self.upstream, &worker),
-            model_checks::run(&self.config, &self.fleet, &self.upstream, &worker),
+            reports::follow(&self, &worker),
+            model_checks::run(&self, &worker),
         );
         worker.departed.run_until_cancelled(checks).await;
         // Legs stay open when their worker leaves the fleet, and only probes show if it has stopped.
         while worker.open_legs() > 0 {
             self.record(&worker, &self.probe(&worker).await);
-            sleep(self.config.health.interval.min(4 * MIN_PAUSE)).await;
+            sleep(self.checks().interval.min(4 * MIN_PAUSE)).await;
         }
     }
 
     async fn probe_forever(&self, worker: &Arc<Worker>, needs_engines: bool) {
-        let checks = &self.config.health;
+        let checks = self.checks();
         let mut learned = Learned::default();
         let (began, mut last_fault) = (Instant::now(), None);
         let mut sleep_state = SleepState::default();
@@ -109,16 +85,13 @@ impl Prober {
             let result = self.probe_with_sleep(worker, &mut sleep_state).await;
             let probe = result.as_ref().map_err(|error| error.fault).copied();
             if !worker.is_remote() || worker.is_orphan() {
-                self.introducer
-                    .learn(worker, probe, &mut learned, needs_engines)
-                    .await;
+                self.learn(worker, probe, &mut learned, needs_engines).await;
             } else if needs_engines && !worker.health().passes_probes() {
                 // We forgot its engines when it went down, and its daemon may not report for minutes.
-                self.introducer.learn_engines(worker, probe).await;
+                self.learn_engines(worker, probe).await;
             }
-            let is_decided = result.is_err()
-                || worker.is_remote()
-                || !self.introducer.must_wait(worker, &learned);
+            let is_decided =
+                result.is_err() || worker.is_remote() || !self.must_wait(worker, &learned);
             if is_decided {
                 self.record(worker, &result);
             }
@@ -155,7 +128,7 @@ impl Prober {
     }
 
     async fn probe(&self, worker: &Arc<Worker>) -> Result<(), LegError> {
-        let checks = &self.config.health;
+        let checks = self.checks();
         worker.take_served();
         let answer = self.upstream.get(worker, &checks.endpoint, checks).await;
         answer.map(drop)
@@ -174,9 +147,7 @@ impl Prober {
             }
             return Err(error);
         }
-        state
-            .update(&self.upstream, worker, &self.config.health)
-            .await;
+        state.update(self, worker).await;
         match state {
             SleepState::Asleep => Err(Fault::Asleep.into()),
             SleepState::Awake | SleepState::CannotSleep => Ok(()),
@@ -197,7 +168,7 @@ impl Prober {
     /// For another daemon's worker. It is probed after a failed leg, while it is down with legs of
     /// ours still open, and by the daemons in turns if its own daemon's reports cannot be relied on.
     async fn wait_for_a_reason_to_probe(&self, worker: &Worker) {
-        let interval = self.config.health.interval;
+        let interval = self.checks().interval;
         while timeout(interval, worker.probe_now.notified())
             .await
             .is_err()

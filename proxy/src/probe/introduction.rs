@@ -2,7 +2,6 @@
 //! decides whom it may pair with, so it comes before the worker is admitted.
 
 use std::{
-    rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -10,15 +9,13 @@ use std::{
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use super::{fingerprints::FingerprintCheck, moriio_checks, reports, worker_metrics};
+use super::{Prober, fingerprints::FingerprintCheck, moriio_checks, reports, worker_metrics};
 use crate::{
-    config::Config,
     connector,
     error::{Deadline, Fault},
-    fleet::{Capabilities, Fleet, MoriioMode, Worker},
+    fleet::{Capabilities, MoriioMode, Worker},
     request::learn_models,
     role::Role,
-    upstream::Upstream,
 };
 
 /// LoRA adapters come and go while a worker runs.
@@ -47,21 +44,16 @@ pub(super) struct Learned {
     ends_drain: bool,
 }
 
-pub(super) struct Introducer {
-    pub config: Arc<Config>,
-    pub fleet: Arc<Fleet>,
-    pub upstream: Rc<Upstream>,
-}
-
-impl Introducer {
+impl Prober {
     /// Whether a worker whose health check passes must go on waiting to be admitted.
     pub fn must_wait(&self, worker: &Worker, learned: &Learned) -> bool {
+        let flags = &self.fleet.config.workers;
         // A worker that comes back may have other weights, so its old root must not pair it.
         let has_old_root = learned.models.is_none() && worker.is_down_with_known_root();
         let is_patient = learned
             .since
             .is_some_and(|since| since.elapsed() < ADMIT_AFTER);
-        let may_yet_say = self.config.workers.disaggregated && !learned.is_complete && is_patient;
+        let may_yet_say = flags.disaggregated && !learned.is_complete && is_patient;
         has_old_root || (may_yet_say && !worker.health().passes_probes())
     }
 
@@ -97,11 +89,8 @@ impl Introducer {
         learned: &mut Learned,
         needs_engines: bool,
     ) {
-        let Self {
-            config,
-            fleet,
-            upstream,
-        } = self;
+        let Self { fleet, upstream } = self;
+        let flags = &fleet.config.workers;
         learned.since.get_or_insert_with(Instant::now);
         if !learned.version {
             learned.version = self.learn_version(worker).await;
@@ -116,11 +105,9 @@ impl Introducer {
             learned.is_complete = false;
             return;
         }
-        let is_due = |at: Instant| {
-            !fleet.config.workers.chosen_by_gateway && at.elapsed() > RELIST_MODELS_AFTER
-        };
+        let is_due = |at: Instant| !flags.chosen_by_gateway && at.elapsed() > RELIST_MODELS_AFTER;
         if learned.models.is_none_or(is_due)
-            && learn_models(fleet, upstream, worker, &config.health).await
+            && learn_models(fleet, upstream, worker, self.checks()).await
         {
             learned.models = Some(Instant::now());
             if std::mem::take(&mut learned.ends_drain) {
@@ -128,15 +115,14 @@ impl Introducer {
             }
         }
         // A sidecar cannot tell beforehand whether its workers run READ.
-        let may_read =
-            worker.spec.mode() == Some(MoriioMode::Read) || config.workers.chosen_by_gateway;
+        let may_read = worker.spec.mode() == Some(MoriioMode::Read) || flags.chosen_by_gateway;
         let needs_hold = may_read && worker.spec.role == Role::Prefill;
         if needs_hold && !learned.hold {
-            learned.hold = moriio_checks::learn_hold(fleet, upstream, worker, &config.health).await;
+            learned.hold = moriio_checks::learn_hold(self, worker).await;
         }
         let needs_fingerprint = learned.version && self.can_be_fingerprinted(worker);
         if needs_fingerprint {
-            learned.fingerprint.advance(fleet, upstream, worker).await;
+            learned.fingerprint.advance(self, worker).await;
         }
         learned.is_complete = learned.version
             && learned.metrics.and(learned.models).is_some()
@@ -146,7 +132,7 @@ impl Introducer {
 
     /// A request without params can hang or end an old MoRI-IO engine.
     fn can_be_fingerprinted(&self, worker: &Worker) -> bool {
-        let flags = &self.config.workers;
+        let flags = &self.fleet.config.workers;
         let version = flags.assume_vllm_version.or(worker.version());
         let can = Capabilities::of(version, worker.spec.moriio.as_ref());
         let is_safe = if flags.chosen_by_gateway {
@@ -158,11 +144,8 @@ impl Introducer {
     }
 
     async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
-        let Some(answer) = self
-            .upstream
-            .get_json(worker, "/version", &self.config.health)
-            .await
-        else {
+        let answer = self.upstream.get_json(worker, "/version", self.checks());
+        let Some(answer) = answer.await else {
             return false;
         };
         let release = answer["version"].as_str();
@@ -176,7 +159,7 @@ impl Introducer {
         });
         if version.is_none()
             && worker.spec.moriio.is_some()
-            && self.config.workers.assume_vllm_version.is_none()
+            && self.fleet.config.workers.assume_vllm_version.is_none()
         {
             warn!(
                 "worker {} names no release at /version, so it is treated as an old one: see --assume-vllm-version",
@@ -193,20 +176,20 @@ impl Introducer {
         learned: &mut Learned,
         needs_engines: bool,
     ) {
-        let Some(excerpt) = reports::read(&self.config, &self.fleet, &self.upstream, worker).await
-        else {
+        let Some(excerpt) = reports::read(self, worker).await else {
             return;
         };
-        let cache = worker_metrics::cache_config(&excerpt.text());
+        let text = excerpt.text();
+        let cache = worker_metrics::cache_config(&text);
         self.fleet.learn(worker, |info| info.cache = cache);
         learned.metrics = Some(Instant::now());
         let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
         if gets_rank_header {
-            let ranks = worker_metrics::owned_ranks(&excerpt.text());
+            let ranks = worker_metrics::owned_ranks(&text);
             learned.lacks_ranks =
                 ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
             self.fleet.learn(worker, |info| info.ranks = ranks);
-            if !self.config.workers.chosen_by_gateway {
+            if !self.fleet.config.workers.chosen_by_gateway {
                 learned.lacks_ranks |=
                     moriio_checks::learn_ranks_elsewhere(&self.fleet, worker).await;
             }
@@ -215,28 +198,25 @@ impl Introducer {
 
     /// A restart gives new engine ids and shows in no other way, so every probe asks again.
     pub async fn learn_engines(&self, worker: &Arc<Worker>, probe: Result<(), Fault>) {
-        let query = self
-            .upstream
-            .query_bootstrap(worker, connector::bootstrap_port(&worker.spec));
+        let port = connector::bootstrap_port(&worker.spec);
+        let query = self.upstream.query_bootstrap(worker, port);
         let answer = match probe {
-            Ok(()) => timeout(self.config.health.timeout, query)
-                .await
-                .map_or(Err(Fault::Late(Deadline::Probe)), |answer| {
-                    answer.map_err(|error| error.fault)
-                }),
+            Ok(()) => match timeout(self.checks().timeout, query).await {
+                Ok(answer) => answer.map_err(|error| error.fault),
+                Err(_) => Err(Fault::Late(Deadline::Probe)),
+            },
             Err(fault) => Err(fault),
         };
         let mut engines = match answer {
+            Ok(answer) => connector::read_bootstrap(&answer).unwrap_or_default(),
             // Slowness is no sign of a restart.
             Err(Fault::Late(_) | Fault::NoSockets) => return,
-            answer => answer
-                .ok()
-                .and_then(|answer| connector::read_bootstrap(&answer))
-                .unwrap_or_default(),
+            Err(_) => Vec::new(),
         };
         // Servers with one rank each still share their pod's bootstrap server.
-        let (sidecar, port) = (self.config.sidecar.as_ref(), worker.spec.endpoint.port);
-        if let Some(rank) = sidecar.and_then(|flags| flags.rank_at_port(port)) {
+        if let Some(flags) = &self.fleet.config.sidecar
+            && let Some(rank) = flags.rank_at_port(worker.spec.endpoint.port)
+        {
             engines = Vec::from_iter(engines.into_iter().nth(rank.into()));
         }
         self.fleet.learn(worker, |info| info.engines = engines);

@@ -10,3 +10,20 @@ mod moriio_checks;
 mod reports;
 mod sleep;
 mod worker_metrics;
+
+use std::{rc::Rc, sync::Arc};
+
+use crate::{config::HealthChecks, fleet::Fleet, upstream::Upstream};
+
+/// What every question to a worker needs. `health.rs` and `introduction.rs` add its methods.
+#[derive(Clone)]
+struct Prober {
+    fleet: Arc<Fleet>,
+    upstream: Rc<Upstream>,
+}
+
+impl Prober {
+    fn checks(&self) -> &HealthChecks {
+        &self.fleet.config.health
+    }
+}

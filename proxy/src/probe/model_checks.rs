@@ -7,19 +7,16 @@ use hyper::HeaderMap;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use crate::{
-    config::Config,
-    fleet::{Fleet, Worker},
-    request::learn_models,
-    upstream::Upstream,
-};
+use super::Prober;
+use crate::{fleet::Worker, request::learn_models};
 
 /// The least time between two checks of one worker.
 const PAUSE: Duration = Duration::from_millis(250);
 /// A worker may have to download an adapter, and gives up if we close the connection.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) async fn run(config: &Config, fleet: &Fleet, upstream: &Upstream, worker: &Arc<Worker>) {
+pub(super) async fn run(prober: &Prober, worker: &Arc<Worker>) {
+    let Prober { fleet, upstream } = prober;
     loop {
         let check = worker.model_checks.next().await;
         let done = check.done.drop_guard();
@@ -27,15 +24,11 @@ pub(super) async fn run(config: &Config, fleet: &Fleet, upstream: &Upstream, wor
         // Its answer does not matter, because the worker lists an adapter that it has found.
         let headers = HeaderMap::new();
         let loads = check.adapters.iter().map(|adapter| {
-            upstream.post(
-                worker,
-                "/tokenize",
-                json!({"model": adapter, "prompt": "a"}),
-                &headers,
-            )
+            let body = json!({"model": adapter, "prompt": "a"});
+            upstream.post(worker, "/tokenize", body, &headers)
         });
         let _ = timeout(LOAD_TIMEOUT, join_all(loads)).await;
-        learn_models(fleet, upstream, worker, &config.health).await;
+        learn_models(fleet, upstream, worker, prober.checks()).await;
         fleet.snapshots.until_all_published().await;
         drop(done);
         sleep(PAUSE).await;

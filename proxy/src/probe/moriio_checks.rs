@@ -2,20 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
+use super::Prober;
 use crate::{
-    config::HealthChecks,
     fleet::{Fleet, USUAL_HOLD, Worker},
-    upstream::{self, Upstream},
+    upstream,
 };
 
 /// Only a worker in vLLM's development mode says. Returns false if asking again might get an answer.
-pub(super) async fn learn_hold(
-    fleet: &Fleet,
-    upstream: &Upstream,
-    worker: &Arc<Worker>,
-    checks: &HealthChecks,
-) -> bool {
-    let answer = upstream.get_json(worker, "/server_info?config_format=json", checks);
+pub(super) async fn learn_hold(prober: &Prober, worker: &Arc<Worker>) -> bool {
+    let Prober { fleet, upstream } = prober;
+    let answer = upstream.get_json(worker, "/server_info?config_format=json", prober.checks());
     let Some(answer) = answer.await else {
         return false;
     };

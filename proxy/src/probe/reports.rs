@@ -5,12 +5,10 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
-use super::{adoption, excerpt::Excerpt, worker_metrics::Reading};
+use super::{Prober, adoption, excerpt::Excerpt, worker_metrics::Reading};
 use crate::{
-    config::Config,
-    fleet::{AdminState, Fleet, MoriioMode, Worker, health::restarts, record_load_reports},
+    fleet::{AdminState, MoriioMode, Worker, health::restarts, record_load_reports},
     role::Role,
-    upstream::Upstream,
     util::NEVER,
 };
 
@@ -20,33 +18,26 @@ const MIN_PAUSE: Duration = Duration::from_millis(250);
 const BYTES_PER_SECOND: f64 = 32e6;
 
 /// Does nothing for another daemon's worker, whose load that daemon reports.
-pub(super) async fn follow(
-    config: &Config,
-    fleet: &Fleet,
-    upstream: &Upstream,
-    worker: &Arc<Worker>,
-) {
+pub(super) async fn follow(prober: &Prober, worker: &Arc<Worker>) {
+    let fleet = &prober.fleet;
     if worker.is_remote() {
         return;
     }
     // The planner must know whether a READ decode worker has a prefix cache to warm.
     let is_needed =
         (worker.spec.role, worker.spec.mode()) == (Role::Decode, Some(MoriioMode::Read));
-    let interval = config
-        .routing
-        .load_check_interval(worker.spec.role, is_needed)
-        .filter(|_| !worker.is_named_by_header());
-    let (shortest, mut pause) = (
-        interval.map_or(MIN_PAUSE, |interval| interval.min(MIN_PAUSE)),
-        Duration::ZERO,
-    );
+    let routing = &fleet.config.routing;
+    let interval = routing.load_check_interval(worker.spec.role, is_needed);
+    let interval = interval.filter(|_| !worker.is_named_by_header());
+    let shortest = interval.map_or(MIN_PAUSE, |interval| interval.min(MIN_PAUSE));
+    let mut pause = Duration::ZERO;
     loop {
         let rest = interval.map_or(NEVER, |interval| {
             interval.max(pause).saturating_sub(shortest)
         });
         let _ = timeout(rest, worker.scrape_now.notified()).await;
         let excerpt = if worker.health().passes_probes() {
-            read(config, fleet, upstream, worker).await
+            read(prober, worker).await
         } else {
             None
         };
@@ -62,14 +53,10 @@ pub(super) async fn follow(
 
 /// Reads the metrics once, and tells the fleet what they say. Returns `None` if asking again might
 /// get an answer.
-pub(super) async fn read(
-    config: &Config,
-    fleet: &Fleet,
-    upstream: &Upstream,
-    worker: &Arc<Worker>,
-) -> Option<Excerpt> {
+pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Excerpt> {
+    let fleet = &prober.fleet;
     let asked = worker.leg_counts();
-    let excerpt = Excerpt::fetch(upstream, worker, &config.health).await?;
+    let excerpt = Excerpt::fetch(prober, worker).await?;
     let reading = Reading::of(&excerpt.text(), asked.len());
     adoption::check_age(worker, reading.process.started_at);
     if worker.adopted_renewal().is_none() {
@@ -77,14 +64,11 @@ pub(super) async fn read(
     }
     // With no later reading to replace it, a report must not go on counting as load.
     let is_followed =
-        !worker.is_remote() && !worker.is_named_by_header() && config.routing.checks_load();
-    let is_drained = || {
-        fleet
-            .snapshot()
-            .view(worker.id)
-            .is_some_and(|view| view.admin_state != AdminState::Active)
-    };
-    let reports = if is_followed || is_drained() {
+        !worker.is_remote() && !worker.is_named_by_header() && fleet.config.routing.checks_load();
+    let snapshot = fleet.snapshot();
+    let view = snapshot.view(worker.id);
+    let is_drained = view.is_some_and(|view| view.admin_state != AdminState::Active);
+    let reports = if is_followed || is_drained {
         reading.ranks
     } else {
         Vec::new()

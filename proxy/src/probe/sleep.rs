@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{excerpt::Excerpt, worker_metrics};
-use crate::{config::HealthChecks, fleet::Worker, upstream::Upstream};
+use super::{Prober, excerpt::Excerpt, worker_metrics};
+use crate::fleet::Worker;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum SleepState {
@@ -16,24 +16,19 @@ pub(super) enum SleepState {
 
 impl SleepState {
     /// Asks the worker. Without an answer, the state stays as it was.
-    pub async fn update(
-        &mut self,
-        upstream: &Upstream,
-        worker: &Arc<Worker>,
-        checks: &HealthChecks,
-    ) {
+    pub async fn update(&mut self, prober: &Prober, worker: &Arc<Worker>) {
         if *self == Self::CannotSleep {
             return;
         }
-        let Some(answer) = upstream.get_json(worker, "/is_sleeping", checks).await else {
+        let upstream = &prober.upstream;
+        let answer = upstream.get_json(worker, "/is_sleeping", prober.checks());
+        let Some(answer) = answer.await else {
             return;
         };
         *self = match answer["is_sleeping"].as_bool() {
             None => Self::CannotSleep,
             Some(false) => Self::Awake,
-            Some(true)
-                if *self == Self::Awake && is_only_paused(upstream, worker, checks).await =>
-            {
+            Some(true) if *self == Self::Awake && is_only_paused(prober, worker).await => {
                 Self::Awake
             }
             Some(true) => Self::Asleep,
@@ -43,7 +38,7 @@ impl SleepState {
 
 /// `/is_sleeping` is also true during a pause for new weights, when an engine may queue requests
 /// on purpose. Only its metrics tell the two apart.
-async fn is_only_paused(upstream: &Upstream, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
-    let excerpt = Excerpt::fetch(upstream, worker, checks).await;
+async fn is_only_paused(prober: &Prober, worker: &Arc<Worker>) -> bool {
+    let excerpt = Excerpt::fetch(prober, worker).await;
     excerpt.is_some_and(|excerpt| worker_metrics::says_awake(&excerpt.text()))
 }

@@ -11,7 +11,6 @@ use crate::fleet::{CacheConfig, LoadReport, OwnedRanks, ProcessReading};
 /// Far above any real engine's gauges, and low enough that no sum of loads overflows.
 const MAX_GAUGE: f64 = 1e6;
 
-#[derive(Default)]
 pub(super) struct Reading {
     pub ranks: Vec<LoadReport>,
     pub process: ProcessReading,
@@ -29,11 +28,8 @@ fn sample(line: &str) -> Option<(&str, &str, f64)> {
     let line = line.strip_prefix("vllm:")?;
     let (series, value) = line.rsplit_once(' ')?;
     let (name, labels) = series.split_once('{').unwrap_or((series, ""));
-    let value = value
-        .parse()
-        .ok()
-        .filter(|value: &f64| value.is_finite() && *value >= 0.0)?;
-    Some((name, labels.trim_end_matches('}'), value))
+    let value: f64 = value.parse().ok()?;
+    (value.is_finite() && value >= 0.0).then_some((name, labels.trim_end_matches('}'), value))
 }
 
 /// Whether a worker's metrics give the sleep state of its engines, and all of them are awake.
@@ -95,10 +91,8 @@ impl Reading {
                     engines.entry(engine()).or_default().kv_usage = value.min(1.0)
                 }
                 "cache_config_info" => {
-                    let (report, size) = (
-                        engines.entry(engine()).or_default(),
-                        number("num_gpu_blocks").zip(number("block_size")),
-                    );
+                    let report = engines.entry(engine()).or_default();
+                    let size = number("num_gpu_blocks").zip(number("block_size"));
                     report.kv_tokens = size
                         .and_then(|(blocks, tokens)| blocks.checked_mul(tokens))
                         .filter(|&tokens| tokens > 0);
@@ -124,10 +118,8 @@ impl Reading {
         let mut ranks: Vec<_> = engines.by_ref().take(ranks).collect();
         if let [only] = &mut ranks[..] {
             for engine in engines {
-                only.requests = only
-                    .requests
-                    .saturating_add(engine.requests)
-                    .min(MAX_GAUGE as u32);
+                let requests = only.requests.saturating_add(engine.requests);
+                only.requests = requests.min(MAX_GAUGE as u32);
                 only.kv_usage = only.kv_usage.min(engine.kv_usage);
             }
         }
