@@ -89,8 +89,7 @@ impl Node {
             }
             if let Some(port) = self.ports.discovery {
                 let registrations = tokio::net::TcpListener::from_std(port.listen()?)?;
-                let discovery =
-                    discovery::serve(registrations, server.config.clone(), server.fleet.clone());
+                let discovery = discovery::serve(registrations, server.fleet.clone());
                 let discovery = stop.clone().run_until_cancelled_owned(discovery);
                 supervisor::spawn("the registration listener", discovery);
             }

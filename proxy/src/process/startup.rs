@@ -158,14 +158,14 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     kv_events::start(server.clone())?;
     let peer_address = ports.peers.map(|port| port.address);
     let shared = server.shared.clone();
-    let start = |address| PeersHandle::start(address, config.clone(), fleet.clone(), shared);
+    let start = |address| PeersHandle::start(address, fleet.clone(), shared);
     let peers = peer_address.map(start).transpose()?;
 
     // Until the ports are ours, no worker expires and the Lease is left to the predecessor.
     fleet.registry.set_receives_heartbeats(false);
     let pod_listings = TaskTracker::new();
     if let Some(api_server) = &api_server {
-        kubernetes::start(api_server, &config, &fleet, &pod_listings, peer_address);
+        kubernetes::start(api_server, &fleet, &pod_listings, peer_address);
     }
     pod_listings.close();
     if let Some(sidecar) = sidecar {
@@ -173,8 +173,7 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         supervisor::spawn_forever("the resolver of nodes", sidecar.follow_nodes());
     }
     supervisor::spawn_forever("the snapshot publisher", publish_snapshots(fleet.clone()));
-    let prober = health::run(config.clone(), fleet, server.upstream());
-    supervisor::spawn_forever("the prober", prober);
+    supervisor::spawn_forever("the prober", health::run(fleet, server.upstream()));
     if inherited.is_ready && !config.takeover.wait.is_zero() {
         tokio::select! {
             ready = readiness::wait(&server, &ownership, &pod_listings) => ready?,
