@@ -7,10 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashSet;
 
-use crate::fleet::{
-    snapshot::WorkerView,
-    worker::{AdminState, Trial},
-};
+use crate::fleet::{snapshot::WorkerView, worker::Trial};
 
 const BLAMED: &str = "its first transfer was followed by its partner's death, so it was drained: \
     compare its flags with its peers', and then restart or undrain it";
@@ -27,7 +24,7 @@ pub(crate) fn mark(views: &mut [WorkerView]) {
             Trial::Undecided if !view.health.passes_probes() => Trial::Undecided,
             Trial::Undecided if has_stand_in => Trial::Pending,
             Trial::Undecided => Trial::Over,
-            Trial::Blamed if view.admin_state == AdminState::Active => Trial::Over,
+            Trial::Blamed if !view.is_draining() => Trial::Over,
             other => other,
         };
         match state.trial {

@@ -73,14 +73,11 @@ pub(crate) fn expire(fleet: &Fleet) {
             Origin::Header => {
                 state.last_heard.elapsed() > NAMED_LIFETIME && worker.open_legs() == 0
             }
-            _ if state.admin_state != AdminState::Leaving => false,
-            // A pod leaves every daemon at once, and a drain must go on counting their streams.
-            Origin::Pod if fleet.daemons.count() > 1 => {
+            Origin::Pod | Origin::Flag | Origin::Api => {
+                let is_leaving = state.admin_state == AdminState::Leaving;
                 drop(state);
-                worker.open_legs() == 0 && drains::may_stop(fleet, worker)
+                is_leaving && drains::may_drop(fleet, worker)
             }
-            Origin::Pod => worker.requests() == 0,
-            Origin::Flag | Origin::Api => worker.open_legs() == 0,
         }
     };
     let mut table = lock(&fleet.registry.table);

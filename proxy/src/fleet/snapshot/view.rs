@@ -8,6 +8,7 @@ use crate::{
     fleet::{
         health::HealthStatus,
         pairing::{Group, KvFormat, PortReport},
+        registry::drains,
         worker::{AdminState, Capabilities, MoriioMode, NEEDS_BASELINE, Worker, WorkerInfo},
     },
     role::Role,
@@ -77,10 +78,7 @@ impl WorkerView {
         let mut view = Self {
             worker: worker.clone(),
             health: state.health.status,
-            admin_state: match state.admin_state {
-                AdminState::Active if settings.drain.is_some() => AdminState::Drained,
-                other => other,
-            },
+            admin_state: drains::admin_state(&state, &settings),
             group: Group::new(
                 spec.group.clone().or(settings.group),
                 state.info.root.clone(),
@@ -105,7 +103,7 @@ impl WorkerView {
         };
         let unusable_reason = view.unusable_reason();
         view.serving = view.health.passes_probes()
-            && view.admin_state == AdminState::Active
+            && !view.is_draining()
             && view.weight > 0.0
             && unusable_reason.is_none();
         view.warnings.extend(
@@ -115,6 +113,10 @@ impl WorkerView {
                 .chain(view.moriio_warnings()),
         );
         view
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.admin_state != AdminState::Active
     }
 
     pub fn has_several_ranks(&self) -> bool {

@@ -122,7 +122,7 @@ fn entry(fleet: &Fleet, snapshot: &Snapshot, view: &WorkerView, url: &str, load:
     if view.weight != 1.0 {
         entry["weight"] = groups::number(view.weight).into();
     }
-    if view.admin_state != AdminState::Active {
+    if view.is_draining() {
         entry["may_stop"] = drains::may_stop(fleet, &view.worker).into();
     }
     if spec.role == Role::Prefill {
