@@ -11,7 +11,7 @@ use crate::{
     config::ConnectorName,
     fleet::{
         AdminState, Fleet, Health, HealthStatus, LoadReport, Origin, Reporter, Worker, WorkerSpec,
-        health::restarts, record_load_reports,
+        health::restarts, record_load_reports, registry::drains,
     },
     util::lock,
 };
@@ -43,10 +43,10 @@ pub(crate) fn local_worker_reports(fleet: &Fleet) -> Vec<WorkerReport> {
         .filter(|worker| matches!(worker.origin, Origin::Heartbeat { .. } | Origin::Pod));
     own.map(|worker| {
         let state = worker.state();
+        let settings = fleet.settings.of_worker(&worker.name);
         let status = InLease {
             passes_probes: state.health.status.passes_probes(),
-            drained: state.admin_state != AdminState::Active
-                || fleet.settings.of_worker(&worker.name).drain.is_some(),
+            drained: drains::admin_state(&state, &settings) != AdminState::Active,
             reports: state.reports.clone(),
         };
         WorkerReport {
