@@ -54,7 +54,8 @@ pub(crate) enum Setting {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The shorter drain comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum DrainEnd {
     /// The worker restarts or leaves the fleet.
@@ -111,21 +112,21 @@ impl Setting {
 
     pub fn check(&self) -> Result<(), &'static str> {
         let check_weight = |weight: &f32| {
-            let is_weight = (0.0..=MAX_WEIGHT).contains(weight);
-            is_weight
-                .then_some(())
-                .ok_or("a weight is a number from 0 to 1000000")
+            if !(0.0..=MAX_WEIGHT).contains(weight) {
+                return Err("a weight is a number from 0 to 1000000");
+            }
+            Ok(())
         };
         match self {
             Self::GroupWeights(weights) => {
-                weights
-                    .keys()
-                    .try_for_each(|name| groups::check_name(name))?;
+                for name in weights.keys() {
+                    groups::check_name(name)?;
+                }
                 weights.values().try_for_each(check_weight)?;
-                let fits =
-                    serde_json::to_vec(weights).is_ok_and(|json| json.len() < MAX_EDIT - 100);
-                fits.then_some(())
-                    .ok_or("the groups' names and weights take more than 8,000 bytes")
+                match serde_json::to_vec(weights) {
+                    Ok(json) if json.len() < MAX_EDIT - 100 => Ok(()),
+                    _ => Err("the groups' names and weights take more than 8,000 bytes"),
+                }
             }
             _ if !(1..=MAX_WORKER_NAME).contains(&self.worker().len()) => Err("it names no worker"),
             Self::Group { name, .. } => name.as_deref().map_or(Ok(()), groups::check_name),
@@ -138,9 +139,8 @@ impl Setting {
 impl SettingEdit {
     /// Returns `None` for an edit that is invalid, or of a kind that a later release has added.
     pub fn read<'a>(from: impl serde::Deserializer<'a>) -> Option<Self> {
-        Self::deserialize(from)
-            .ok()
-            .filter(|edit| edit.setting.check().is_ok())
+        let edit = Self::deserialize(from).ok()?;
+        edit.setting.check().is_ok().then_some(edit)
     }
 }
 
@@ -204,10 +204,10 @@ impl SettingTable {
         }
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let version = known.map_or(now, |known| now.max(known.version.saturating_add(1)));
-        let is_taken = self.apply(SettingEdit { version, setting }, true);
-        is_taken
-            .then_some(true)
-            .ok_or("there is no room for another setting")
+        if !self.apply(SettingEdit { version, setting }, true) {
+            return Err("there is no room for another setting");
+        }
+        Ok(true)
     }
 
     /// Returns whether any of the edits was news.
@@ -219,26 +219,19 @@ impl SettingTable {
     }
 
     pub fn all_edits(&self) -> Vec<SettingEdit> {
-        self.0
-            .values()
-            .flatten()
-            .map(|entry| entry.edit.clone())
-            .collect()
+        let entries = self.0.values().flatten();
+        entries.map(|entry| entry.edit.clone()).collect()
     }
 
     pub fn edits_to_repeat(&self, is_own_worker: impl Fn(&str) -> bool) -> Vec<SettingEdit> {
-        let of_workers = self.0.iter().filter(|(name, _)| !name.is_empty());
-        let mut entries: Vec<_> = of_workers
-            .flat_map(|(name, entries)| {
-                entries
-                    .iter()
-                    .filter(|entry| entry.is_own || is_own_worker(name))
-            })
-            .collect();
+        let mut entries: Vec<_> = self.0.values().flatten().collect();
+        entries.retain(|entry| {
+            let name = entry.edit.setting.worker();
+            !name.is_empty() && (entry.is_own || is_own_worker(name))
+        });
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.edit.version));
-        let entries = self
-            .entries_of("")
-            .chain(entries.into_iter().take(MAX_REPEATED));
+        entries.truncate(MAX_REPEATED);
+        let entries = self.entries_of("").chain(entries);
         entries.map(|entry| entry.edit.clone()).collect()
     }
 
@@ -252,10 +245,8 @@ impl SettingTable {
                 if is_present && !setting.is_cleared() {
                     entry.last_needed = now;
                 }
-                if entry.is_own
-                    && !is_present
-                    && matches!(setting, Setting::Drain { until: Some(_), .. })
-                {
+                let is_drain = matches!(setting, Setting::Drain { until: Some(_), .. });
+                if is_drain && entry.is_own && !is_present {
                     departed.push(name.clone());
                 }
                 now < entry.last_needed + KEPT_FOR
@@ -288,12 +279,8 @@ mod tests {
             {"version": 9, "setting": {"cache_epoch": {"worker": "10.0.0.3:8000", "epoch": 7}}},
         ]);
         let read = |edits: &serde_json::Value| -> Vec<_> {
-            edits
-                .as_array()
-                .unwrap()
-                .iter()
-                .filter_map(SettingEdit::read)
-                .collect()
+            let edits = edits.as_array().unwrap().iter();
+            edits.filter_map(SettingEdit::read).collect()
         };
         let others = read(&json!([
             {"version": 6, "setting": {"drain": {"worker": "10.0.0.1:8000", "until": "restart"}}},

@@ -74,17 +74,14 @@ impl SharedSettings {
     /// asked for, so a drain is never shortened and an evacuation never stopped.
     pub fn drain_everywhere(
         &self,
-        worker: &Worker,
+        name: &str,
         until: DrainEnd,
         moves: bool,
     ) -> Result<bool, &'static str> {
-        let known = self.of_worker(&worker.name);
+        let known = self.of_worker(name);
         self.change(Setting::Drain {
-            worker: worker.name.clone(),
-            until: known
-                .drain
-                .filter(|&end| end == DrainEnd::Undrain)
-                .or(Some(until)),
+            worker: name.to_owned(),
+            until: known.drain.max(Some(until)),
             moves: moves || known.moves_streams,
         })
     }
@@ -106,12 +103,7 @@ impl SharedSettings {
     /// The groups' weights, and the latest edits that were made here or are about our own workers.
     pub fn edits_to_repeat(&self, registry: &Registry) -> Vec<SettingEdit> {
         let table = lock(&registry.table);
-        let is_ours = |name: &str| {
-            table
-                .workers
-                .get(name)
-                .is_some_and(|worker| !worker.is_remote())
-        };
+        let is_ours = |name: &str| table.workers.get(name).is_some_and(|own| !own.is_remote());
         lock(&self.table).edits_to_repeat(is_ours)
     }
 }

@@ -25,6 +25,7 @@ const ASK_EVERY: Duration = Duration::from_millis(200);
 /// Longer than the proxy waits for a change to be published.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(35);
 const MAX_ANSWER: u64 = 64 << 10;
+const NOT_MOVED: &str = "the daemon runs without --resume-streams, so its streams are not moved";
 
 /// Have every daemon stop sending requests to a worker, until it restarts or leaves the fleet.
 #[derive(Parser)]
@@ -82,17 +83,14 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     loop {
         let answer = send(&options.proxy, &tls, &request)
             .with_context(|| format!("no pdproxy answers on {}", options.proxy));
-        if let Ok((200, body)) = &answer
-            && options.moves
-            && !is_drained
-            && body["resumes_streams"] != true
-        {
-            let warning = "the daemon runs without --resume-streams, so its streams are not moved";
-            let _ = writeln!(io::stderr(), "warning: {warning}");
-        }
         let waiting_for = match answer {
-            Ok((200, body)) if !options.wait || body["may_stop"] == true => break,
             Ok((200, body)) => {
+                if options.moves && !is_drained && body["resumes_streams"] != true {
+                    let _ = writeln!(io::stderr(), "warning: {NOT_MOVED}");
+                }
+                if !options.wait || body["may_stop"] == true {
+                    break;
+                }
                 ensure!(
                     body["may_stop"] == false,
                     "the daemon is too old to say when a worker may be stopped"
@@ -153,16 +151,12 @@ fn request(options: &Options) -> Result<Vec<u8>> {
 /// Returns the answer's status and its body.
 fn send(proxy: &Endpoint, tls: &Tls, request: &[u8]) -> Result<(u16, Value)> {
     let host = proxy.host.to_string();
-    let stream = TcpStream::connect_timeout(
-        &ListenAddress::new(&host, proxy.port).resolve()?,
-        ANSWER_TIMEOUT,
-    )?;
+    let address = ListenAddress::new(&host, proxy.port).resolve()?;
+    let stream = TcpStream::connect_timeout(&address, ANSWER_TIMEOUT)?;
     stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     let answer = if proxy.tls {
-        let session = ClientConnection::new(
-            tls.connector().config().clone(),
-            ServerName::try_from(host)?,
-        )?;
+        let config = tls.connector().config().clone();
+        let session = ClientConnection::new(config, ServerName::try_from(host)?)?;
         round_trip(StreamOwned::new(session, stream), request)?
     } else {
         round_trip(stream, request)?
@@ -182,9 +176,6 @@ fn round_trip(mut stream: impl Read + Write, request: &[u8]) -> io::Result<Strin
 
 fn message_in(body: &Value) -> String {
     let error = &body["error"];
-    error
-        .as_str()
-        .or(error["message"].as_str())
-        .unwrap_or("the request was refused")
-        .to_owned()
+    let message = error.as_str().or(error["message"].as_str());
+    message.unwrap_or("the request was refused").to_owned()
 }

@@ -41,7 +41,7 @@ impl Fleet {
 
     /// Do not hold the result across an `await`. Clone the `Arc` for that.
     pub fn snapshot(&self) -> Guard<Arc<Snapshot>> {
-        self.snapshots.current()
+        self.snapshots.current.load()
     }
 
     /// Has the snapshot brought up to date.

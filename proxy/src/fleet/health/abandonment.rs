@@ -14,7 +14,6 @@ use crate::{
     error::Fault,
     fleet::{
         parts::Fleet,
-        snapshot::WorkerView,
         worker::{Silence, Worker},
     },
 };
@@ -27,7 +26,6 @@ const MAX_DOUBLINGS: u32 = 5;
 /// Call this twice a second.
 pub(crate) fn eject_abandoned(fleet: &Fleet) {
     let (snapshot, now) = (fleet.snapshot(), Instant::now());
-    let kind = |view: &WorkerView| (view.worker.spec.role, view.family);
     let mut last_outputs = HashMap::default();
     for view in snapshot.views() {
         let (worker, mut state) = (&view.worker, view.worker.state());
@@ -38,11 +36,11 @@ pub(crate) fn eject_abandoned(fleet: &Fleet) {
                 ..Silence::default()
             };
         }
-        let latest: &mut Option<Instant> = last_outputs.entry(kind(view)).or_default();
+        let latest: &mut Option<Instant> = last_outputs.entry(view.job()).or_default();
         *latest = state.silence.last_output.max(*latest);
     }
     for view in snapshot.views() {
-        if let Some(doublings) = is_abandoned(fleet, &view.worker, last_outputs[&kind(view)], now) {
+        if let Some(doublings) = is_abandoned(fleet, &view.worker, last_outputs[&view.job()], now) {
             let breaker = &fleet.config.breaker;
             let extra = breaker.ejection * ((1 << doublings) - 1);
             let error = Fault::Abandoned.into();

@@ -110,9 +110,8 @@ impl Known {
         if has_restarted {
             // The worker's clock may be wrong, but the restart came between our two readings.
             let at = reading.started_at.unwrap_or(u64::MAX);
-            self.start = self
-                .start
-                .followed_by(reading.started_at, at.max(last_read).min(self.last_read));
+            let restarted = at.max(last_read).min(self.last_read);
+            self.start = self.start.followed_by(reading.started_at, restarted);
         }
         self.start.at = self.start.at.or(reading.started_at);
         has_restarted
@@ -130,10 +129,8 @@ impl Starts {
     }
 
     pub fn note_refusal(&mut self, spec: &WorkerSpec) {
-        for key in handshake_key(spec)
-            .into_iter()
-            .chain([spec.endpoint.to_string()])
-        {
+        let name = spec.endpoint.to_string();
+        for key in handshake_key(spec).into_iter().chain([name]) {
             if let Some(known) = self.0.get_mut(&key) {
                 known.was_refused = true;
             }

@@ -5,10 +5,11 @@ use tokio::time::Instant;
 
 use crate::config::{Breaker, HealthChecks};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum HealthStatus {
     /// The worker's `/health` has not answered 200 yet.
+    #[default]
     Starting,
     Healthy,
     /// The worker's probes fail.
@@ -32,7 +33,7 @@ impl HealthStatus {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Health {
     pub status: HealthStatus,
     /// The number of probes in a row that contradict `status`.
@@ -51,26 +52,13 @@ pub(crate) struct Health {
 }
 
 impl Health {
-    pub fn new() -> Self {
-        Self {
-            status: HealthStatus::Starting,
-            contrary_probes: 0,
-            failed_legs: 0,
-            last_failed_leg: None,
-            latest_failure: None,
-            probation: 0,
-            healthy_since: None,
-            refused_last_probe: false,
-        }
-    }
-
     /// Starts from the status that another process found. An ejection runs its full time again.
     pub fn inherited(status: HealthStatus) -> Self {
         let last_failed_leg = (status == HealthStatus::Ejected).then(Instant::now);
         Self {
             status,
             last_failed_leg,
-            ..Self::new()
+            ..Self::default()
         }
     }
 
@@ -83,7 +71,7 @@ impl Health {
             HealthStatus::Down => {
                 self.contrary_probes += 1;
                 if self.contrary_probes >= checks.success_threshold {
-                    *self = Self::new();
+                    *self = Self::default();
                     self.become_healthy(now);
                 }
             }
@@ -173,7 +161,7 @@ mod tests {
     /// `S` and `F` are legs that ended at the start, and are only reported now.
     fn after(flags: &str, events: &str) -> HealthStatus {
         let config = Config::for_test(flags);
-        let (mut health, mut now) = (Health::new(), Instant::now());
+        let (mut health, mut now) = (Health::default(), Instant::now());
         let start = now;
         for event in events.chars() {
             match event {

@@ -13,12 +13,12 @@ const BLAMED: &str = "its first transfer was followed by its partner's death, so
     compare its flags with its peers', and then restart or undrain it";
 
 pub(crate) fn mark(views: &mut [WorkerView]) {
-    let job = |view: &WorkerView| (view.worker.spec.role, view.family);
     let is_proven = |view: &&WorkerView| view.serving && view.worker.is_proven.load(Relaxed);
-    let covered: HashSet<_> = views.iter().filter(is_proven).map(job).collect();
+    let proven = views.iter().filter(is_proven);
+    let covered: HashSet<_> = proven.map(WorkerView::job).collect();
     for view in views {
         // A worker that has no stand-in is better than none.
-        let has_stand_in = covered.contains(&job(view));
+        let has_stand_in = covered.contains(&view.job());
         let mut state = view.worker.state();
         state.trial = match state.trial {
             Trial::Undecided if !view.health.passes_probes() => Trial::Undecided,

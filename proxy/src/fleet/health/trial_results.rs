@@ -63,11 +63,9 @@ pub(crate) fn judge_trials(fleet: &Fleet) {
                 || partner.worker.restarts.load(Relaxed) != partners_restarts
         });
         if has_died {
-            if let Err(problem) = fleet
-                .settings
-                .drain_everywhere(worker, DrainEnd::Restart, false)
-            {
-                warn!("worker {} cannot be drained: {problem}", worker.name);
+            let (settings, name) = (&fleet.settings, &worker.name);
+            if let Err(problem) = settings.drain_everywhere(name, DrainEnd::Restart, false) {
+                warn!("worker {name} cannot be drained: {problem}");
             }
             worker.state().trial = Trial::Blamed;
         } else if at.elapsed() > time_to_notice {

@@ -7,7 +7,6 @@ use tracing::{info, warn};
 
 use super::status::{Health, HealthStatus};
 use crate::{
-    config::Config,
     error::{Fault, LegError},
     fleet::{parts::Fleet, worker::Worker},
     role::Role,
@@ -21,11 +20,7 @@ pub(crate) fn probed(fleet: &Fleet, worker: &Worker, result: Result<(), &LegErro
     if result.is_err_and(|error| error.fault.is_refusal()) {
         lock(&fleet.starts).note_refusal(&worker.spec);
     }
-    let Config {
-        health: checks,
-        breaker,
-        ..
-    } = &*fleet.config;
+    let (checks, breaker) = (&fleet.config.health, &fleet.config.breaker);
     update_health(fleet, worker, result.err(), |health| match result {
         Ok(()) => health.probe_passed(checks, breaker, Instant::now()),
         Err(error) => health.probe_failed(checks, error.fault.is_refusal()),

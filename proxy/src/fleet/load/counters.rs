@@ -17,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use super::{
     prefix_cache::PrefixCache,
     progress::{Now, Progress},
-    speed::Pace,
 };
 
 /// This many tokens of a running sequence's context weigh as much as one token to prefill.
@@ -46,6 +45,7 @@ pub(crate) struct LoadReport {
 
 /// One slot's counters, shared by all threads. Those that policies read for every slot come first,
 /// so that they share a cache line.
+#[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Load {
     /// A hash of the worker's address and the rank.
@@ -56,7 +56,7 @@ pub(crate) struct Load {
     /// Work that the engine reports beyond this process's legs and its peers'.
     external_work: AtomicU64,
     /// Work that is added to a new worker's slots, so that they are not flooded.
-    warm_up_work: AtomicU64,
+    pub(super) warm_up_work: AtomicU64,
     legs: AtomicU32,
     peer_legs: AtomicU32,
     external_requests: AtomicU32,
@@ -67,7 +67,7 @@ pub(crate) struct Load {
     pub cache: PrefixCache,
     progress: Progress,
     /// The prompt tokens that this process's legs have yet to compute. They are part of `own_work`.
-    own_backlog: AtomicU64,
+    pub(super) own_backlog: AtomicU64,
     peer_backlog: AtomicU64,
     legs_begun: AtomicU64,
     peer_legs_begun: AtomicU64,
@@ -145,26 +145,9 @@ impl Load {
     pub fn new(hash: u64) -> Self {
         Self {
             hash,
-            own_work: 0.into(),
-            peer_work: 0.into(),
-            external_work: 0.into(),
-            warm_up_work: 0.into(),
-            legs: 0.into(),
             slowness: TYPICAL_SLOWNESS.into(),
-            peer_legs: 0.into(),
-            external_requests: 0.into(),
             cache: PrefixCache::new(hash),
-            sessions: 0.into(),
-            progress: Progress::default(),
-            own_backlog: 0.into(),
-            peer_backlog: 0.into(),
-            legs_begun: 0.into(),
-            peer_legs_begun: 0.into(),
-            work_begun: 0.into(),
-            first_output: 0.into(),
-            has_changed: false.into(),
-            unexplained_requests: 0.into(),
-            sibling_legs: 0.into(),
+            ..Self::default()
         }
     }
 
@@ -176,12 +159,11 @@ impl Load {
     /// The work, less what a prefill slot has probably done of it.
     #[inline]
     pub fn work_left(&self, now: Now) -> u64 {
-        match self.known_work() {
-            0 => self.work(),
-            known => self
-                .work()
-                .saturating_sub(self.progress.work_done(now).min(known)),
-        }
+        let done = match self.known_work() {
+            0 => 0,
+            known => self.progress.work_done(now).min(known),
+        };
+        self.work().saturating_sub(done)
     }
 
     fn restart_progress(&self) {
@@ -211,14 +193,6 @@ impl Load {
     /// The backlog, less what a prefill slot has probably done of it.
     pub fn backlog_left(&self, now: Now) -> u64 {
         self.backlog().saturating_sub(self.progress.work_done(now))
-    }
-
-    pub(super) fn add_backlog(&self, tokens: u64) {
-        self.own_backlog.fetch_add(tokens, Relaxed);
-    }
-
-    pub(super) fn remove_backlog(&self, tokens: u64) {
-        self.own_backlog.fetch_sub(tokens, Relaxed);
     }
 
     /// The legs of this process and its peers.
@@ -254,9 +228,10 @@ impl Load {
         self.time_for(self.work())
     }
 
-    pub fn set_pace(&self, pace: Pace) {
-        self.progress.set_pace(pace.micros_per_unit);
-        let slowness = pace.slowness * f64::from(TYPICAL_SLOWNESS);
+    /// `slowness` is how much longer the slot takes than a typical one.
+    pub(super) fn set_pace(&self, micros_per_unit: Option<f64>, slowness: f64) {
+        self.progress.set_pace(micros_per_unit);
+        let slowness = slowness * f64::from(TYPICAL_SLOWNESS);
         self.slowness.store(slowness as u32, Relaxed);
     }
 
@@ -300,12 +275,10 @@ impl Load {
     /// Like [`Self::requests`], but with all that the engine reports, and with our siblings' legs.
     /// Those legs may be in the hints or the report too, so they only set a lower limit.
     pub fn all_requests(&self) -> u32 {
-        let elsewhere = self
-            .peer_legs
-            .load(Relaxed)
-            .saturating_add(self.unexplained_requests.load(Relaxed));
-        self.legs()
-            .saturating_add(elsewhere.max(self.sibling_legs.load(Relaxed)))
+        let unexplained = self.unexplained_requests.load(Relaxed);
+        let elsewhere = self.peer_legs.load(Relaxed).saturating_add(unexplained);
+        let siblings = self.sibling_legs.load(Relaxed);
+        self.legs().saturating_add(elsewhere.max(siblings))
     }
 
     pub fn legs_begun(&self) -> u64 {
@@ -314,33 +287,22 @@ impl Load {
 
     /// How long the slot's recent legs waited for their first output.
     pub fn first_output(&self) -> Option<Duration> {
-        Some(self.first_output.load(Relaxed))
-            .filter(|&micros| micros > 0)
-            .map(Duration::from_micros)
+        let micros = self.first_output.load(Relaxed);
+        (micros > 0).then(|| Duration::from_micros(micros))
     }
 
     pub fn record_first_output(&self, waited: Duration) {
-        let (mean, micros) = (
-            self.first_output.load(Relaxed),
-            (waited.as_micros() as u64).max(1),
-        );
-        self.first_output.store(
-            if mean == 0 {
-                micros
-            } else {
-                (7 * mean + micros) / 8
-            },
-            Relaxed,
-        );
+        let micros = (waited.as_micros() as u64).max(1);
+        let mean = match self.first_output.load(Relaxed) {
+            0 => micros,
+            mean => (7 * mean + micros) / 8,
+        };
+        self.first_output.store(mean, Relaxed);
     }
 
     #[inline]
     pub fn is_warming_up(&self) -> bool {
         self.warm_up_work.load(Relaxed) > 0
-    }
-
-    pub(super) fn set_warm_up_work(&self, work: u64) {
-        self.warm_up_work.store(work, Relaxed);
     }
 
     pub fn leg_counts(&self) -> LegCounts {
@@ -373,10 +335,8 @@ impl Load {
         let pressure = (report.kv_usage - KV_PRESSURE_FROM).max(0.0) / (1.0 - KV_PRESSURE_FROM);
         let delay = (pressure * LEGS_WHEN_FULL * mean_leg as f64) as u64;
 
-        self.external_work.store(
-            (requests * mean_leg).max(by_memory) / u64::from(routers) + delay,
-            Relaxed,
-        );
+        let work = (requests * mean_leg).max(by_memory) / u64::from(routers) + delay;
+        self.external_work.store(work, Relaxed);
         self.external_requests
             .store(requests as u32 / routers, Relaxed);
         self.unexplained_requests.store(requests as u32, Relaxed);

@@ -17,15 +17,12 @@ pub(crate) struct OutputPace(AtomicU64);
 impl OutputPace {
     pub fn record(&self, tokens: u64, took: Duration) {
         if tokens >= MIN_TOKENS {
-            let (old, new) = (self.0.load(Relaxed), took.as_nanos() as u64 / tokens);
-            self.0.store(
-                if old == 0 {
-                    new
-                } else {
-                    old - old / 8 + new / 8
-                },
-                Relaxed,
-            );
+            let new = took.as_nanos() as u64 / tokens;
+            let mean = match self.0.load(Relaxed) {
+                0 => new,
+                old => old - old / 8 + new / 8,
+            };
+            self.0.store(mean, Relaxed);
         }
     }
 

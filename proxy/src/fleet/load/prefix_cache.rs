@@ -12,6 +12,7 @@ use std::sync::{
 
 use super::reported::Reported;
 
+#[derive(Default)]
 #[repr(C)]
 pub(crate) struct PrefixCache {
     id: AtomicU32,
@@ -41,11 +42,8 @@ impl PrefixCache {
         Self {
             id: fresh_id(slot_hash).into(),
             capacity_tokens: u32::MAX.into(),
-            clock: 0.into(),
-            peak_clock: 0.into(),
-            has_events: false.into(),
-            reported: None.into(),
             slot_hash,
+            ..Self::default()
         }
     }
 

@@ -1,7 +1,7 @@
 //! Adds a leg's work to its slot for as long as the leg is open. Dropping the reservation removes
 //! the work, so no way of ending a request can leave it behind.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::counters::{CONTEXT_PER_UNIT, Load, WORK_PER_LEG};
 use crate::fleet::worker::Worker;
@@ -26,25 +26,22 @@ pub(crate) struct Reservation {
 
 impl Reservation {
     pub fn new(worker: Arc<Worker>, rank: u16, cost: Cost) -> Self {
-        let (prefill_work, decode_work) = (
-            cost.uncached,
-            WORK_PER_LEG + cost.context / CONTEXT_PER_UNIT,
-        );
         let reservation = Self {
             worker,
             rank,
-            prefill_work,
-            decode_work,
+            prefill_work: cost.uncached,
+            decode_work: WORK_PER_LEG + cost.context / CONTEXT_PER_UNIT,
         };
-        reservation.load().begin_leg(prefill_work + decode_work);
-        if prefill_work > 0 {
-            reservation.load().add_backlog(prefill_work);
+        let load = reservation.load();
+        load.begin_leg(cost.uncached + reservation.decode_work);
+        if cost.uncached > 0 {
+            load.own_backlog.fetch_add(cost.uncached, Relaxed);
         }
         reservation.note_change();
         reservation
     }
 
-    fn load(&self) -> &Load {
+    fn load(&self) -> &Arc<Load> {
         &self.worker.loads[usize::from(self.rank)]
     }
 
@@ -52,7 +49,7 @@ impl Reservation {
         if let Some(changes) = self.worker.load_changes.get()
             && self.load().mark_changed()
         {
-            let _ = changes.send(self.worker.loads[usize::from(self.rank)].clone());
+            let _ = changes.send(self.load().clone());
         }
     }
 
@@ -61,7 +58,7 @@ impl Reservation {
         let work = std::mem::take(&mut self.prefill_work);
         if work > 0 {
             self.load().remove_work(work);
-            self.load().remove_backlog(work);
+            self.load().own_backlog.fetch_sub(work, Relaxed);
             self.note_change();
         }
     }
@@ -76,9 +73,10 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.load().end_leg(self.prefill_work + self.decode_work);
+        let load = self.load();
+        load.end_leg(self.prefill_work + self.decode_work);
         if self.prefill_work > 0 {
-            self.load().remove_backlog(self.prefill_work);
+            load.own_backlog.fetch_sub(self.prefill_work, Relaxed);
         }
         self.note_change();
     }
@@ -93,24 +91,27 @@ mod tests {
     };
 
     fn worker() -> Arc<Worker> {
-        Arc::new(Worker::new(
-            WorkerSpec::for_test("10.0.0.1:8100", 1, 1, 0),
-            Origin::Flag,
-            None,
-        ))
+        let spec = WorkerSpec::for_test("10.0.0.1:8100", 1, 1, 0);
+        Arc::new(Worker::new(spec, Origin::Flag, None))
+    }
+
+    fn reserve(worker: &Arc<Worker>, uncached: u64, context: u64) -> Reservation {
+        Reservation::new(worker.clone(), 0, Cost { uncached, context })
+    }
+
+    fn report(requests: u32, kv_usage: f64) -> LoadReport {
+        LoadReport {
+            requests,
+            kv_usage,
+            kv_tokens: Some(160_000),
+            ..LoadReport::default()
+        }
     }
 
     #[test]
     fn a_leg_weighs_its_prompt_until_its_first_output_and_then_its_growing_context() {
         let worker = worker();
-        let mut leg = Reservation::new(
-            worker.clone(),
-            0,
-            Cost {
-                uncached: 1000,
-                context: 1600,
-            },
-        );
+        let mut leg = reserve(&worker, 1000, 1600);
         let load = &worker.loads[0];
         let figures = || [load.work(), load.backlog(), load.known_context()];
         assert_eq!(figures(), [1164, 1000, 1600]);
@@ -124,31 +125,12 @@ mod tests {
     #[test]
     fn a_report_adds_only_what_our_own_legs_cannot_explain() {
         let worker = worker();
-        let (load, leg) = (&worker.loads[0], || {
-            Reservation::new(
-                worker.clone(),
-                0,
-                Cost {
-                    uncached: 960,
-                    context: 0,
-                },
-            )
-        });
+        let (load, leg) = (&worker.loads[0], || reserve(&worker, 960, 0));
         let before = leg();
         let counts = load.leg_counts();
         drop((before, leg()));
         let work = |requests, kv_usage, decodes| {
-            load.apply_report(
-                &LoadReport {
-                    requests,
-                    kv_usage,
-                    kv_tokens: Some(160_000),
-                    ..LoadReport::default()
-                },
-                counts,
-                decodes,
-                1,
-            );
+            load.apply_report(&report(requests, kv_usage), counts, decodes, 1);
             load.work()
         };
         assert_eq!(work(2, 0.5, false), 0);
@@ -167,13 +149,7 @@ mod tests {
         peer.set(3000, 3, 0);
         peer.set(1000, 1, 0);
         let totals = |requests, decodes| {
-            let report = LoadReport {
-                requests,
-                kv_usage: 0.5,
-                kv_tokens: Some(160_000),
-                ..LoadReport::default()
-            };
-            load.apply_report(&report, counts, decodes, 1);
+            load.apply_report(&report(requests, 0.5), counts, decodes, 1);
             (load.work(), load.requests())
         };
         assert_eq!(totals(5, false), (1000 + 2 * 1024, 3));

@@ -1,7 +1,6 @@
 //! Measures how fast each prefill worker computes, so that work on a slow one counts for more.
 
 use std::{
-    collections::HashMap,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
@@ -34,45 +33,19 @@ impl Speed {
     }
 
     /// Returns the microseconds for each unit of work, if enough was measured, and ages the sums.
-    fn step(&self) -> Option<f64> {
+    pub(super) fn step(&self) -> Option<f64> {
         let [work, micros] =
             [&self.work, &self.micros].map(|sum| sum.fetch_sub(sum.load(Relaxed) / DECAY, Relaxed));
         (work >= MIN_MEASURED_WORK).then(|| micros.max(1) as f64 / work as f64)
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Pace {
-    /// `None` until enough has been measured.
-    pub micros_per_unit: Option<f64>,
-    /// How much longer the worker takes than a typical one.
-    pub slowness: f64,
-}
-
-/// Compares each worker with the median of those that serve the same model. Each speed comes with a hash of its model.
-pub(crate) fn compare<'a>(workers: impl Iterator<Item = (u64, &'a Speed)>) -> Vec<Pace> {
-    let paces: Vec<_> = workers
-        .map(|(model, speed)| (model, speed.step()))
-        .collect();
-    let mut by_model = HashMap::<_, Vec<_>>::new();
-    for &(model, pace) in &paces {
-        by_model.entry(model).or_default().extend(pace);
+/// How much longer a worker takes than the median of `sorted_paces`, which include its own.
+pub(super) fn slowness(pace: f64, sorted_paces: &[f64]) -> f64 {
+    let ratio = pace / sorted_paces[(sorted_paces.len() - 1) / 2];
+    if ratio.max(ratio.recip()) < NOISE {
+        1.0
+    } else {
+        ratio.clamp(MAX_SLOWNESS.recip(), MAX_SLOWNESS)
     }
-    for paces in by_model.values_mut() {
-        paces.sort_by(f64::total_cmp);
-    }
-    let with_slowness = |(model, pace): (u64, Option<f64>)| {
-        let all = &by_model[&model];
-        let ratio = pace.map_or(1.0, |pace| pace / all[(all.len() - 1) / 2]);
-        let slowness = if ratio.max(ratio.recip()) < NOISE {
-            1.0
-        } else {
-            ratio.clamp(MAX_SLOWNESS.recip(), MAX_SLOWNESS)
-        };
-        Pace {
-            micros_per_unit: pace,
-            slowness,
-        }
-    };
-    paces.into_iter().map(with_slowness).collect()
 }

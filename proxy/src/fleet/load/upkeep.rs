@@ -1,5 +1,7 @@
 //! Brings the slots' loads up to date with their engines' reports, their warm-ups and their speeds.
 
+use std::collections::HashMap;
+
 use super::{
     counters::{LegCounts, LoadReport},
     speed, warm_up,
@@ -17,16 +19,12 @@ pub(crate) fn record_load_reports(
     reports: Vec<LoadReport>,
     counts: &[LegCounts],
 ) {
+    let decodes = worker.spec.role != Role::Prefill;
+    let has_hints = fleet.config.peers.address.is_some();
+    let routers = fleet.daemons.separate_routers(has_hints);
     for (rank, load) in worker.loads.iter().enumerate() {
         match reports.get(rank).zip(counts.get(rank)) {
-            Some((report, &counts)) => load.apply_report(
-                report,
-                counts,
-                worker.spec.role != Role::Prefill,
-                fleet
-                    .daemons
-                    .separate_routers(fleet.config.peers.address.is_some()),
-            ),
+            Some((report, &counts)) => load.apply_report(report, counts, decodes, routers),
             None => load.forget_report(),
         }
     }
@@ -39,13 +37,22 @@ pub(crate) fn continue_warm_ups(fleet: &Fleet) {
     }
 }
 
+/// Compares each worker with those that serve the same model.
 pub(crate) fn compare_speeds(fleet: &Fleet) {
     let snapshot = fleet.snapshot();
     let views = snapshot.views().iter();
-    let speeds = views.clone().map(|view| (view.family, &view.worker.speed));
-    for (view, pace) in views.zip(speed::compare(speeds)) {
+    let paces: Vec<_> = views.map(|view| (view, view.worker.speed.step())).collect();
+    let mut by_model = HashMap::<_, Vec<_>>::new();
+    for &(view, pace) in &paces {
+        by_model.entry(view.family).or_default().extend(pace);
+    }
+    for paces in by_model.values_mut() {
+        paces.sort_by(f64::total_cmp);
+    }
+    for (view, pace) in paces {
+        let slowness = pace.map_or(1.0, |pace| speed::slowness(pace, &by_model[&view.family]));
         for load in &view.worker.loads {
-            load.set_pace(pace);
+            load.set_pace(pace, slowness);
         }
     }
 }

@@ -28,8 +28,9 @@ pub(crate) struct SlotsByModel {
     subsets: HashMap<String, Option<Arc<Subset>>>,
 }
 
+#[derive(Default)]
 struct Subset {
-    /// Positions in the list of all members.
+    /// Positions in the list of all workers.
     indices: Vec<usize>,
     slots: OnceLock<EligibleSlots>,
     is_used: AtomicBool,
@@ -47,13 +48,18 @@ impl SlotsByModel {
                 listers.entry(name).or_default().push(index);
             }
         }
-        let mut by_workers = HashMap::default();
+        let mut by_workers = HashMap::<Vec<usize>, _>::default();
         let subsets = listers.into_iter().map(|(name, mut indices)| {
             indices.extend(&unknown);
             indices.sort_unstable();
             indices.dedup();
             let subset = (indices.len() < all.views.len()).then(|| {
-                let subset = by_workers.entry(indices).or_insert_with_key(Subset::new);
+                let subset = by_workers.entry(indices).or_insert_with_key(|indices| {
+                    Arc::new(Subset {
+                        indices: indices.clone(),
+                        ..Subset::default()
+                    })
+                });
                 subset.clone()
             });
             (name.clone(), subset)
@@ -73,11 +79,8 @@ impl SlotsByModel {
             let (Some(subset), Some(Some(old))) = (subset, previous.subsets.get(name)) else {
                 continue;
             };
-            let last_used = old
-                .is_used
-                .load(Relaxed)
-                .then_some(&now)
-                .or(old.last_used.get());
+            let is_used = old.is_used.load(Relaxed);
+            let last_used = is_used.then_some(&now).or(old.last_used.get());
             if let Some(&last_used) = last_used.filter(|&&at| now < at + RECENT) {
                 let _ = subset.last_used.set(last_used);
                 self.slots_of(subset, old.slots.get());
@@ -120,18 +123,6 @@ impl SlotsByModel {
     }
 }
 
-impl Subset {
-    #[expect(clippy::ptr_arg, reason = "a map's key is passed as it is")]
-    fn new(indices: &Vec<usize>) -> Arc<Self> {
-        Arc::new(Self {
-            indices: indices.clone(),
-            slots: OnceLock::new(),
-            is_used: AtomicBool::new(false),
-            last_used: OnceLock::new(),
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use crate::fleet::{models::list::Models, parts::Fleet};
@@ -150,15 +141,11 @@ mod tests {
         let sorted = || {
             let snapshot = fleet.snapshot();
             let subsets = snapshot.by_model.subsets.values().flatten();
-            subsets
-                .filter(|subset| subset.slots.get().is_some())
-                .count()
+            subsets.filter_map(|subset| subset.slots.get()).count()
         };
         assert_eq!(sorted(), 0);
-        assert_eq!(
-            fleet.snapshot().eligible_for(Some("b")).serving.slots.len(),
-            1
-        );
+        let slots = fleet.snapshot().eligible_for(Some("b")).serving.slots.len();
+        assert_eq!(slots, 1);
         for _ in 0..2 {
             fleet.published();
             assert_eq!(sorted(), 1);

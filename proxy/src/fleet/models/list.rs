@@ -68,7 +68,8 @@ impl Models {
 
     /// The names that are not adapters.
     pub fn aliases(&self) -> impl Iterator<Item = &String> {
-        self.names.iter().filter(|name| self.is_alias(name))
+        let is_alias = |name: &&String| self.bases.contains(&hash::of(name.as_bytes()));
+        self.names.iter().filter(is_alias)
     }
 
     /// The hashes of those names.
@@ -76,13 +77,9 @@ impl Models {
         self.bases.iter().copied()
     }
 
-    fn is_alias(&self, name: &str) -> bool {
-        self.bases.contains(&hash::of(name.as_bytes()))
-    }
-
     /// A hash of the base models. Workers with the same hash can pair with the same other workers.
     pub fn family(&self) -> u64 {
-        self.bases.iter().copied().fold(0, hash::join)
+        self.bases().fold(0, hash::join)
     }
 
     /// Whether KV that one worker computed can be valid on the other.

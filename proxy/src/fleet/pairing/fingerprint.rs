@@ -35,19 +35,10 @@ impl Weights {
         let likeliest = logprobs["top_logprobs"].as_array()?;
         let (mut margins, mut places) = (Vec::new(), Vec::new());
         // The first token has no score, and the last was sampled.
-        for (own, top) in own
-            .split_last()?
-            .1
-            .iter()
-            .zip(likeliest)
-            .skip(1)
-            .take(MAX_TOKENS)
-        {
-            let top: Vec<_> = top
-                .as_object()?
-                .values()
-                .filter_map(Value::as_f64)
-                .collect();
+        let (_, prompt) = own.split_last()?;
+        for (own, top) in prompt.iter().zip(likeliest).skip(1).take(MAX_TOKENS) {
+            let top = top.as_object()?.values();
+            let top: Vec<_> = top.filter_map(Value::as_f64).collect();
             let best = top.iter().copied().reduce(f64::max)?;
             margins.push(((best - own.as_f64()?) * 100.0).round() as u16);
             places.push(top.iter().map(|other| places_of(best - other)).max()?);
@@ -99,10 +90,8 @@ pub(crate) enum Rendering {
 impl Rendering {
     /// `answer` is that of `/tokenize`, for a chat that has no time of day in it.
     pub fn read(answer: &Value) -> Option<Self> {
-        let ids = answer["tokens"]
-            .as_array()?
-            .iter()
-            .filter_map(Value::as_u64);
+        let tokens = answer["tokens"].as_array()?;
+        let ids = tokens.iter().filter_map(Value::as_u64);
         let pieces = answer["token_strs"].as_array().into_iter().flatten();
         let text: String = pieces.filter_map(Value::as_str).collect();
         let is_time = |text: &[u8]| matches!(text, [b'0'..=b'9', b':', b'0'..=b'5', b'0'..=b'9']);
@@ -125,10 +114,8 @@ impl Weights {
             let total = 20.0 + kernel.f64();
             let logprob = |name: &str| {
                 let logit = 8.0 + 8.0 * model.f64() + noise * kernel.f64();
-                (
-                    name.to_owned(),
-                    f64::from(((logit * scale).round() / scale - total) as f32),
-                )
+                let logprob = ((logit * scale).round() / scale - total) as f32;
+                (name.to_owned(), f64::from(logprob))
             };
             Value::from_iter(["own", "a", "b", "c"].map(logprob))
         });

@@ -33,14 +33,14 @@ fn groups_of(views: &[WorkerView]) -> Groups {
     let mut groups = Groups::default();
     for view in views {
         for alias in view.info.models.bases() {
-            let of_role = groups.entry((alias, view.worker.spec.role)).or_default();
+            let of_role = groups.entry((alias, view.role())).or_default();
             of_role.insert(view.group.key);
         }
     }
     groups
 }
 
-/// The groups of the workers that have this role and share an alias with the member.
+/// The groups of the workers that have this role and share an alias with this one.
 fn beside<'a>(groups: &'a Groups, view: &WorkerView, role: Role) -> Vec<&'a GroupKey> {
     let aliases = view.info.models.bases();
     aliases
@@ -66,7 +66,7 @@ impl GroupMemory {
         }
     }
 
-    /// Completes the members' groups, each of which depends on the others.
+    /// Completes the workers' groups, each of which depends on the others.
     pub fn complete(&mut self, views: &mut [WorkerView]) {
         self.find_strict_models(views);
         for view in views.iter_mut() {
@@ -82,11 +82,8 @@ impl GroupMemory {
             let key = view.group.key;
             let [prefill, decode, regular] = [Role::Prefill, Role::Decode, Role::Regular]
                 .map(|role| beside(&groups, view, role));
-            let is_one_of_several = prefill
-                .iter()
-                .chain(&decode)
-                .chain(&regular)
-                .any(|other| other.hash != key.hash);
+            let mut others = prefill.iter().chain(&decode).chain(&regular);
+            let is_one_of_several = others.any(|other| other.hash != key.hash);
             if (is_one_of_several || key.source == GroupSource::Operator)
                 && self.counted.len() < MAX_COUNTED
             {
@@ -94,7 +91,7 @@ impl GroupMemory {
             }
             view.group.is_one_of_several = is_one_of_several;
             view.group.is_counted = self.counted.contains(&key.hash);
-            let warning = match view.worker.spec.role {
+            let warning = match view.role() {
                 Role::Prefill => warning(key, &decode, Role::Decode),
                 Role::Decode => warning(key, &prefill, Role::Prefill),
                 Role::Regular => None,
@@ -111,13 +108,11 @@ impl GroupMemory {
         self.strict.retain(|_, seen| seen.elapsed() < STRICT_FOR);
         let groups = groups_of(views);
         for (&(alias, role), prefill) in &groups {
-            let decode = groups
-                .get(&(alias, Role::Decode))
-                .filter(|_| role == Role::Prefill);
-            let mut shared = decode
-                .into_iter()
-                .flat_map(|decode| prefill.intersection(decode));
-            if shared.any(|key| key.source == GroupSource::LooseRoot) {
+            if role == Role::Prefill
+                && let Some(decode) = groups.get(&(alias, Role::Decode))
+                && let mut shared = prefill.intersection(decode)
+                && shared.any(|key| key.source == GroupSource::LooseRoot)
+            {
                 self.note_strict(alias);
                 self.paired.push(alias);
             }

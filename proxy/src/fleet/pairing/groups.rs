@@ -10,10 +10,10 @@ use crate::util::hash;
 const MAX_NAME: usize = 256;
 
 pub(crate) fn check_name(name: &str) -> Result<(), &'static str> {
-    let is_name = (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control);
-    is_name
-        .then_some(())
-        .ok_or("a group's name is 1 to 256 bytes of printable text")
+    if !(1..=MAX_NAME).contains(&name.len()) || name.contains(char::is_control) {
+        return Err("a group's name is 1 to 256 bytes of printable text");
+    }
+    Ok(())
 }
 
 pub(crate) fn name_for_root(root: &str) -> Arc<str> {

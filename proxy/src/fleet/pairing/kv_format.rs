@@ -77,13 +77,10 @@ impl KvFormat {
         Self {
             mode: spec.mode(),
             block_size: cache.and_then(|cache| cache.block_size),
-            cache_type: cache_type.map(|name| {
-                if *name == *"fp8_e4m3" {
-                    "fp8".into()
-                } else {
-                    name
-                }
-            }),
+            cache_type: match cache_type.as_deref() {
+                Some("fp8_e4m3") => Some("fp8".into()),
+                _ => cache_type,
+            },
             has_handshake,
             release: info.release.clone().filter(|_| compares_releases),
             tp_size: (spec.moriio.as_ref().map(|moriio| moriio.tp_size))
@@ -132,14 +129,9 @@ impl KvFormat {
     /// `None` unless both have a fingerprint.
     pub fn has_weights_of(&self, other: &Self) -> Option<bool> {
         let own = self.weights.iter().flatten();
-        let pairs = own.flat_map(|own| {
-            other
-                .weights
-                .iter()
-                .flatten()
-                .map(|other| own.agrees_with(other))
-        });
-        pairs.max()
+        let others = || other.weights.iter().flatten();
+        own.flat_map(|own| others().map(|other| own.agrees_with(other)))
+            .max()
     }
 
     /// Unless a worker names a cache type, its cache has the model's own.

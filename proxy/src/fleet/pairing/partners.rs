@@ -47,21 +47,16 @@ impl Partners {
     ) -> Self {
         let mut partners = Self::default();
         let mut kinds = HashSet::default();
-        let first_of_kind = prefill
-            .iter()
-            .filter(|slot| kinds.insert(partners.key(slot)));
-        let has_sure_pair = first_of_kind.into_iter().any(|slot| {
-            decode
-                .iter()
-                .any(|decode| rule::obstacle(&slot.view, slot.rank, decode).is_none())
+        let has_sure_pair = prefill.iter().any(|slot| {
+            let obstacle = |decode| rule::obstacle(&slot.view, slot.rank, decode);
+            kinds.insert(partners.key(slot)) && decode.iter().any(|view| obstacle(view).is_none())
         });
         let obstacle = |slot: &Slot, decode: &WorkerView| {
             let obstacle = rule::obstacle(&slot.view, slot.rank, decode);
             obstacle.filter(|obstacle| has_sure_pair || !obstacle.is_only_a_doubt())
         };
-        partners.trials = trials(prefill, decode, |slot, decode| {
-            obstacle(slot, decode).is_none()
-        });
+        let can_pair = |slot: &Slot, decode: &WorkerView| obstacle(slot, decode).is_none();
+        partners.trials = trials(prefill, decode, can_pair);
 
         // Prefill slots with the same partners share one set, and so one round-robin counter.
         let mut sets: HashMap<Vec<WorkerId>, Arc<SlotSet>> = HashMap::default();
@@ -71,7 +66,7 @@ impl Partners {
                 continue;
             }
             let is_usable = |decode: &&Arc<WorkerView>| {
-                obstacle(slot, decode).is_none() && partners.may_meet(&slot.view, decode)
+                can_pair(slot, decode) && partners.may_meet(&slot.view, decode)
             };
             let usable: Vec<_> = decode.iter().copied().filter(is_usable).collect();
             // If a set has split in two, only one of them may keep its counter.
@@ -85,31 +80,20 @@ impl Partners {
         }
 
         let paired: HashSet<_> = sets.keys().flatten().collect();
-        let lone_prefill = prefill.iter().filter(|slot| !partners.has_any(slot));
-        let lone_prefill = lone_prefill.map(|slot| {
-            (
-                &slot.view,
-                closest(decode.iter().map(|decode| obstacle(slot, decode))),
-            )
-        });
-        let lone_decode = decode
-            .iter()
-            .filter(|view| !paired.contains(&view.worker.id));
-        let lone_decode = lone_decode.map(|&view| {
-            (
-                view,
-                closest(prefill.iter().map(|slot| obstacle(slot, view))),
-            )
-        });
-        let lone = lone_prefill.chain(lone_decode);
-        let mut unpaired: Vec<_> = lone
-            .filter_map(|(view, obstacle)| Some((view.clone(), obstacle?)))
-            .collect();
-        unpaired.dedup_by_key(|(view, _)| view.worker.id);
-        Self {
-            unpaired,
-            ..partners
+        let mut unpaired = Vec::new();
+        for slot in prefill.iter().filter(|slot| !partners.has_any(slot)) {
+            let cause = closest(decode.iter().map(|decode| obstacle(slot, decode)));
+            unpaired.extend(cause.map(|cause| (slot.view.clone(), cause)));
         }
+        for &view in decode {
+            if !paired.contains(&view.worker.id) {
+                let cause = closest(prefill.iter().map(|slot| obstacle(slot, view)));
+                unpaired.extend(cause.map(|cause| (view.clone(), cause)));
+            }
+        }
+        unpaired.dedup_by_key(|(view, _)| view.worker.id);
+        partners.unpaired = unpaired;
+        partners
     }
 
     pub fn of(&self, prefill: &Slot) -> Option<&SlotSet> {
@@ -158,24 +142,16 @@ fn trials(
         let partner = others.min_by_key(|other| (other.is_on_trial, name(own) ^ name(other)))?;
         Some((own.worker.id, partner.worker.id))
     };
-    let new_prefill = prefill
-        .iter()
-        .filter(|slot| slot.view.is_on_trial && slot.rank == 0);
-    let new_prefill = new_prefill.filter_map(|slot| {
-        choose(
-            &slot.view,
-            &mut decode
-                .iter()
-                .copied()
-                .filter(|decode| can_pair(slot, decode)),
-        )
-    });
-    let new_decode = decode
-        .iter()
-        .filter(|view| view.is_on_trial)
-        .filter_map(|view| {
-            let able = prefill.iter().filter(|slot| can_pair(slot, view));
-            choose(view, &mut able.map(|slot| &slot.view))
-        });
-    new_prefill.chain(new_decode).collect()
+    let mut trials = Vec::new();
+    for slot in prefill {
+        if slot.view.is_on_trial && slot.rank == 0 {
+            let able = decode.iter().filter(|view| can_pair(slot, view));
+            trials.extend(choose(&slot.view, &mut able.copied()));
+        }
+    }
+    for view in decode.iter().filter(|view| view.is_on_trial) {
+        let able = prefill.iter().filter(|slot| can_pair(slot, view));
+        trials.extend(choose(view, &mut able.map(|slot| &slot.view)));
+    }
+    trials
 }

@@ -46,26 +46,19 @@ pub(crate) fn find_collisions(specs: &[&WorkerSpec]) -> Vec<PortReport> {
                 reports[index].notify_is_unsafe = true;
                 continue;
             };
-            let bases = [
-                ("handshake_port", moriio.handshake_port),
-                ("notify_port", moriio.notify_port),
-            ];
-            hosts
-                .entry(host)
-                .or_default()
-                .extend(bases.map(|(setting, base)| {
-                    let range = |ranks| {
-                        u32::from(base)
-                            ..u32::from(base) + u32::from(ranks) * u32::from(moriio.tp_size)
-                    };
-                    PortRange {
-                        index,
-                        endpoint: &spec.endpoint,
-                        setting,
-                        certain: range(least),
-                        possible: range(most),
-                    }
-                }));
+            for (setting, base) in [
+                ("handshake_port", u32::from(moriio.handshake_port)),
+                ("notify_port", u32::from(moriio.notify_port)),
+            ] {
+                let range = |ranks| base..base + u32::from(ranks) * u32::from(moriio.tp_size);
+                hosts.entry(host).or_default().push(PortRange {
+                    index,
+                    endpoint: &spec.endpoint,
+                    setting,
+                    certain: range(least),
+                    possible: range(most),
+                });
+            }
         }
     }
 
@@ -102,10 +95,8 @@ mod tests {
 
     /// The first worker's report, beside a second one with its bases `distance` higher.
     fn beside(first: &WorkerSpec, host: &str, distance: u16) -> (usize, bool) {
-        let report = &find_collisions(&[
-            first,
-            &WorkerSpec::for_test(&format!("{host}:8200"), 1, 1, distance),
-        ])[0];
+        let second = WorkerSpec::for_test(&format!("{host}:8200"), 1, 1, distance);
+        let report = &find_collisions(&[first, &second])[0];
         (report.warnings.len(), report.notify_is_unsafe)
     }
 

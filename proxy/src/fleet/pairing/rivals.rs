@@ -11,7 +11,7 @@ use super::fingerprint::Weights;
 use crate::fleet::snapshot::WorkerView;
 
 /// Gives fingerprints that agree one value, so that their workers share one set of partners. Then
-/// completes what follows from each member's format.
+/// completes what follows from each worker's format.
 pub(crate) fn mark(views: &mut [WorkerView]) {
     let hasher = FixedState::default();
     let mut known = Vec::<Weights>::new();

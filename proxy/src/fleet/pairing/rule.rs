@@ -3,7 +3,7 @@
 use super::{kv_format::Difference, stale_pairs};
 use crate::fleet::{
     snapshot::WorkerView,
-    worker::{MoriioMode, NEEDS_BASELINE},
+    worker::{Capabilities, MoriioMode, NEEDS_BASELINE},
 };
 
 /// Why a transfer could hang, give wrong text or end an engine. Clients see these texts.
@@ -50,7 +50,7 @@ pub(super) struct Addressing {
     is_first_rank: bool,
     has_dp_and_tp: bool,
     spans_nodes: bool,
-    capabilities: crate::fleet::worker::Capabilities,
+    capabilities: Capabilities,
 }
 
 impl Addressing {

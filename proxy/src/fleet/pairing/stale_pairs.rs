@@ -32,17 +32,13 @@ pub(crate) fn mark(views: &mut [WorkerView]) {
         let (mut movers, mut peers): (Vec<_>, Vec<_>) = views
             .iter_mut()
             .filter(|view| view.worker.spec.mode() == Some(mode))
-            .partition(|view| view.worker.spec.role == mover);
+            .partition(|view| view.role() == mover);
         let first_used = |view: &WorkerView| view.info.start?.first_used;
         let Some(earliest_use) = movers.iter().filter_map(|view| first_used(view)).min() else {
             continue;
         };
-        let reuse = |view: &WorkerView| {
-            view.info
-                .start?
-                .port_reused_at
-                .filter(|&at| at > earliest_use)
-        };
+        let reused_at = |view: &WorkerView| view.info.start?.port_reused_at;
+        let reuse = |view: &WorkerView| reused_at(view).filter(|&at| at > earliest_use);
         let mut reuses: Vec<_> = peers.iter().filter_map(|view| reuse(view)).collect();
         reuses.sort_unstable();
         for mover in &mut movers {
@@ -69,7 +65,7 @@ fn count_and_warn(peer: &mut WorkerView, movers: &[&mut WorkerView]) {
     };
     peer.stale_peers = movers.iter().filter(|mover| is_stale(mover)).count();
     if let (1.., [mover, ..]) = (peer.stale_peers, movers) {
-        let role = mover.worker.spec.role;
+        let role = mover.role();
         peer.warnings.push(format!(
             "it has restarted at its old handshake_port, so it is kept apart from the {role} workers that ran before: \
              restart it with a new port from `pdproxy worker-config`, or restart those workers"

@@ -33,21 +33,18 @@ pub(crate) fn add_worker(
     spec: WorkerSpec,
     settings: Vec<Setting>,
 ) -> Result<Arc<Worker>, EditRefusal> {
-    let mut table = lock(&fleet.registry.table);
+    let registry = &fleet.registry;
+    let mut table = lock(&registry.table);
     let known = table.workers.get(&spec.endpoint.to_string());
     if known.is_some_and(|known| known.state().admin_state != AdminState::Leaving) {
         return Err(EditRefusal::Exists);
     }
-    fleet.registry.check_can_insert(&table, &spec)?;
+    registry.check_can_insert(&table, &spec)?;
     for setting in settings {
-        fleet
-            .settings
-            .change(setting)
-            .map_err(EditRefusal::ConfigConflict)?;
+        let changed = fleet.settings.change(setting);
+        changed.map_err(EditRefusal::ConfigConflict)?;
     }
-    let worker = fleet
-        .registry
-        .insert_worker(&mut table, spec, Origin::Api)?;
+    let worker = registry.insert_worker(&mut table, spec, Origin::Api)?;
     info!("{} worker {} was added", worker.spec.role, worker.name);
     drop(table);
     fleet.publish();
@@ -89,10 +86,8 @@ pub(crate) fn expire(fleet: &Fleet) {
     drop(table);
     for (name, worker) in &gone {
         if let Origin::Heartbeat { .. } = worker.origin {
-            warn!(
-                "{} worker {name} expired: its heartbeat stopped",
-                worker.spec.role
-            );
+            let role = worker.spec.role;
+            warn!("{role} worker {name} expired: its heartbeat stopped");
         }
         worker.depart();
         if !worker.is_remote() {

@@ -70,7 +70,7 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub fn watch_loads_of(&self, worker: &Worker) {
+    fn watch_loads_of(&self, worker: &Worker) {
         if let Some(sender) = &self.load_changes {
             let _ = worker.load_changes.set(sender.clone());
         }
@@ -98,9 +98,10 @@ impl Registry {
             return Err(EditRefusal::ConfigConflict(conflict));
         }
         let has_room = table.workers.len() < self.config.limits.max_workers as usize;
-        (has_room || table.workers.contains_key(&spec.endpoint.to_string()))
-            .then_some(())
-            .ok_or(EditRefusal::Full)
+        if !has_room && !table.workers.contains_key(&spec.endpoint.to_string()) {
+            return Err(EditRefusal::Full);
+        }
+        Ok(())
     }
 
     /// False while another process has the ports, and so gets the workers' heartbeats.
@@ -131,25 +132,14 @@ impl Registry {
             Some(known) if known.spec != spec => "changed its registration",
             _ => "registered",
         };
-        let worker = self.insert_worker(
-            &mut table,
-            spec,
-            Origin::Heartbeat {
-                lifetime_ms: lifetime.as_millis() as u32,
-            },
-        )?;
-        let spec = &worker.spec;
-        let moriio = spec
-            .moriio
-            .as_ref()
-            .map(|moriio| format!(", TP {}, {}", moriio.tp_size, moriio.mode));
-        info!(
-            "{} worker {} {event}: DP {}{}",
-            spec.role,
-            worker.name,
-            spec.dp_size,
-            moriio.unwrap_or_default()
-        );
+        let lifetime_ms = lifetime.as_millis() as u32;
+        let worker = self.insert_worker(&mut table, spec, Origin::Heartbeat { lifetime_ms })?;
+        let (name, role, dp_size) = (&worker.name, worker.spec.role, worker.spec.dp_size);
+        let moriio = match &worker.spec.moriio {
+            Some(moriio) => format!(", TP {}, {}", moriio.tp_size, moriio.mode),
+            None => String::new(),
+        };
+        info!("{role} worker {name} {event}: DP {dp_size}{moriio}");
         drop(table);
         self.changes.note();
         Ok(())
@@ -205,18 +195,15 @@ impl Registry {
     ) -> Result<Arc<Worker>, EditRefusal> {
         self.check_can_insert(table, &spec)?;
         let name = spec.endpoint.to_string();
-        let worker = Arc::new(Worker::new(
-            spec,
-            origin,
-            self.traffic.as_ref().and_then(Traffic::new_counter),
-        ));
+        let traffic = self.traffic.as_ref().and_then(Traffic::new_counter);
+        let worker = Arc::new(Worker::new(spec, origin, traffic));
         table.watch_loads_of(&worker);
         if let Some(replaced) = table.workers.insert(name, worker.clone()) {
             replaced.depart();
             let (old, mut new) = (replaced.state(), worker.state());
             if old.admin_state == AdminState::Drained {
-                (new.admin_state, new.reported_as_drained) =
-                    (old.admin_state, old.reported_as_drained);
+                new.admin_state = AdminState::Drained;
+                new.reported_as_drained = old.reported_as_drained;
             }
         }
         Ok(worker)
@@ -225,11 +212,10 @@ impl Registry {
     /// `name` is a [`Worker::name`].
     pub fn set_admin_state(&self, name: &str, admin_state: AdminState) -> Result<(), EditRefusal> {
         let mut table = lock(&self.table);
-        let worker = table
-            .workers
-            .get(name)
-            .filter(|worker| worker.state().admin_state != AdminState::Leaving);
-        let worker = worker.ok_or(EditRefusal::Unknown)?.clone();
+        let worker = match table.workers.get(name) {
+            Some(worker) if worker.state().admin_state != AdminState::Leaving => worker.clone(),
+            _ => return Err(EditRefusal::Unknown),
+        };
         match (admin_state, worker.origin) {
             (AdminState::Leaving, Origin::Heartbeat { .. } | Origin::Lease) => {
                 return Err(EditRefusal::SendsHeartbeats);
@@ -258,10 +244,9 @@ impl Registry {
     pub fn set_receives_heartbeats(&self, receives: bool) {
         self.receives_heartbeats.store(receives, Relaxed);
         let mut table = lock(&self.table);
-        table
-            .workers
-            .values()
-            .for_each(|worker| worker.state().last_heard = Instant::now());
+        for worker in table.workers.values() {
+            worker.state().last_heard = Instant::now();
+        }
         for worker in table.borrowed.extract_if(.., |_| receives) {
             worker.state().admin_state = AdminState::Leaving;
             self.changes.note();

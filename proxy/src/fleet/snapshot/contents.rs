@@ -45,11 +45,8 @@ impl Snapshot {
         previous: Option<&Self>,
     ) -> Self {
         let build_slots = |exclude_ejected| {
-            EligibleSlots::of(
-                describe(exclude_ejected),
-                &config.routing,
-                previous.map(|old| &*old.all_models),
-            )
+            let old = previous.map(|old| &*old.all_models);
+            EligibleSlots::of(describe(exclude_ejected), &config.routing, old)
         };
         let mut all_models = build_slots(true);
         // The healthy workers may be unable to pair, and then the ejected ones are better than
@@ -63,16 +60,10 @@ impl Snapshot {
             all_models = build_slots(false);
         }
         let all_models = Arc::new(all_models);
-        let by_model = SlotsByModel::of(
-            all_models.clone(),
-            config,
-            previous.map(|old| &old.by_model),
-        );
-        let unknown_models = all_models
-            .views
-            .iter()
-            .filter(|view| view.info.models.is_unknown());
+        let old_by_model = previous.map(|old| &old.by_model);
+        let by_model = SlotsByModel::of(all_models.clone(), config, old_by_model);
         let views = all_models.views.iter();
+        let unknown_models = views.clone().filter(|view| view.info.models.is_unknown());
         Self {
             has_groups: views.clone().any(|view| view.group.is_one_of_several),
             own_workers: views.filter(|view| !view.worker.is_remote()).count(),
@@ -94,17 +85,12 @@ impl Snapshot {
 
     fn models_absent_from(&self, present: &SlotsByModel) -> HashMap<String, Instant> {
         let now = Instant::now();
-        let served = self
-            .views()
-            .iter()
-            .flat_map(|view| view.info.models.aliases());
-        let already_departed = self
-            .departed_models
-            .iter()
-            .map(|(name, &until)| (name, until));
+        let views = self.views().iter();
+        let served = views.flat_map(|view| view.info.models.aliases());
+        let departed = self.departed_models.iter();
         served
             .map(|name| (name, now + REMEMBER_MODELS_FOR))
-            .chain(already_departed)
+            .chain(departed.map(|(name, &until)| (name, until)))
             .filter(|&(name, until)| until > now && !present.contains(name))
             .map(|(name, until)| (name.clone(), until))
             .take(MAX_DEPARTED_MODELS)

@@ -52,54 +52,46 @@ fn split_by_group(
             slots[index].push(slot.clone());
         }
     }
-    let groups = groups
-        .into_iter()
-        .map(|(hash, (weight, [prefill, standalone]))| {
-            let old = previous.iter().find(|old| old.hash == hash);
-            let set = |slots, old| SlotSet::new(slots, old).prepared(flags, old);
-            GroupSlots {
-                hash,
-                weight,
-                prefill: set(prefill, old.map(|old| &old.prefill)),
-                standalone: set(standalone, old.map(|old| &old.standalone)),
-            }
+    let mut split = Vec::new();
+    for (hash, (weight, [prefill, standalone])) in groups {
+        let old = previous.iter().find(|old| old.hash == hash);
+        let set = |slots, old| SlotSet::new(slots, old).prepared(flags, old);
+        split.push(GroupSlots {
+            hash,
+            weight,
+            prefill: set(prefill, old.map(|old| &old.prefill)),
+            standalone: set(standalone, old.map(|old| &old.standalone)),
         });
-    groups.collect()
+    }
+    split
 }
 
 impl EligibleSlots {
     pub fn of(views: Vec<Arc<WorkerView>>, flags: &Routing, previous: Option<&Self>) -> Self {
         let serving = || views.iter().filter(|view| view.serving);
-        let serving_as = |role| serving().filter(move |view| view.worker.spec.role == role);
+        let serving_as = |role| serving().filter(move |view| view.role() == role);
 
-        let mut prefill = SlotSet::of(serving_as(Role::Prefill), previous.map(|old| &old.prefill));
+        let old_prefill = previous.map(|old| &old.prefill);
+        let mut prefill = SlotSet::of(serving_as(Role::Prefill), old_prefill);
         let decode: Vec<_> = serving_as(Role::Decode).collect();
-        let partners = Partners::find(
-            &prefill.slots,
-            &decode,
-            flags,
-            previous.map(|old| &old.partners),
-        );
+        let old_partners = previous.map(|old| &old.partners);
+        let partners = Partners::find(&prefill.slots, &decode, flags, old_partners);
         prefill.slots.retain(|slot| partners.has_any(slot));
 
         let serves_alone = |view: &&Arc<WorkerView>| {
-            view.worker.spec.role != Role::Prefill && view.capabilities.serves_without_params
+            view.role() != Role::Prefill && view.capabilities.serves_without_params
         };
         let old_standalone = previous.map(|old| &old.standalone);
         let standalone = SlotSet::of(serving().filter(serves_alone), old_standalone);
         let groups = if serving().any(|view| view.group.is_one_of_several) {
-            split_by_group(
-                &prefill,
-                &standalone,
-                flags,
-                previous.map_or(&[], |old| &old.groups),
-            )
+            let old_groups = previous.map_or(&[][..], |old| &old.groups);
+            split_by_group(&prefill, &standalone, flags, old_groups)
         } else {
             Vec::new()
         };
         Self {
             groups,
-            prefill: prefill.prepared(flags, previous.map(|old| &old.prefill)),
+            prefill: prefill.prepared(flags, old_prefill),
             standalone: standalone.prepared(flags, old_standalone),
             serving: SlotSet::of(serving(), previous.map(|old| &old.serving)),
             views,
@@ -120,13 +112,11 @@ impl EligibleSlots {
     /// Why some prefill slot has no partner.
     pub fn pairing_problem(&self) -> Option<&Obstacle> {
         let (view, obstacle) = self.unpaired().first()?;
-        (view.worker.spec.role == Role::Prefill).then_some(obstacle)
+        (view.role() == Role::Prefill).then_some(obstacle)
     }
 
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Arc<WorkerView>> {
-        self.views
-            .iter()
-            .filter(move |view| view.worker.spec.role == role)
+        self.views.iter().filter(move |view| view.role() == role)
     }
 
     pub fn serving_count(&self, role: Role) -> usize {
@@ -135,18 +125,17 @@ impl EligibleSlots {
 
     /// Explains why no prefill slot has a partner. Clients see the text, so it names no address.
     pub fn why_no_pair(&self) -> String {
-        let missing = [Role::Prefill, Role::Decode]
-            .into_iter()
-            .filter_map(|role| {
+        if let Some(obstacle) = self.pairing_problem() {
+            return obstacle.to_string();
+        }
+        let mut missing = Vec::new();
+        for role in [Role::Prefill, Role::Decode] {
+            if self.serving_count(role) == 0 {
                 let reason = self.with_role(role).find_map(|view| view.unusable_reason());
-                let detail = reason
-                    .map(|reason| format!(" ({reason})"))
-                    .unwrap_or_default();
-                (self.serving_count(role) == 0)
-                    .then(|| format!("no healthy {role} workers{detail}"))
-            });
-        self.pairing_problem()
-            .map(Obstacle::to_string)
-            .unwrap_or_else(|| missing.collect::<Vec<_>>().join(", "))
+                let detail = reason.map_or_else(String::new, |reason| format!(" ({reason})"));
+                missing.push(format!("no healthy {role} workers{detail}"));
+            }
+        }
+        missing.join(", ")
     }
 }

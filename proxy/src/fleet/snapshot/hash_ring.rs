@@ -30,16 +30,13 @@ impl HashRing {
         let new_indices: Vec<_> = old_slots.map(|hash| added.remove(hash)).collect();
 
         let mut points = Vec::with_capacity(slot_hashes.len() * POINTS_PER_SLOT as usize);
-        points.extend(
-            previous
-                .points
-                .iter()
-                .filter_map(|&(position, index)| Some((position, new_indices[index as usize]?))),
-        );
+        for &(position, index) in &previous.points {
+            points.extend(new_indices[index as usize].map(|index| (position, index)));
+        }
         for (slot, index) in added {
-            points.extend(
-                (0..POINTS_PER_SLOT).map(|point| (position(hash::join(slot, point)), index)),
-            );
+            for point in 0..POINTS_PER_SLOT {
+                points.push((position(hash::join(slot, point)), index));
+            }
         }
         // The stable sort is quick on the part that is in order already.
         points.sort();

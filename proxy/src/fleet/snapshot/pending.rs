@@ -92,13 +92,9 @@ impl PendingChanges {
     /// runs from the latest of them, so a stalled control thread does not slow every later request.
     pub async fn until_published(&self, limit: Duration) -> bool {
         let mut updates = self.counts.subscribe();
-        let Counts {
-            urgent,
-            last_urgent_at,
-            ..
-        } = *updates.borrow();
-        let deadline = last_urgent_at.unwrap_or_else(Instant::now) + limit;
-        let published = updates.wait_for(|counts| counts.published >= urgent);
+        let before = *updates.borrow();
+        let deadline = before.last_urgent_at.unwrap_or_else(Instant::now) + limit;
+        let published = updates.wait_for(|counts| counts.published >= before.urgent);
         timeout_at(deadline, published).await.is_ok()
     }
 

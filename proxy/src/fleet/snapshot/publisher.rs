@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use arc_swap::{ArcSwap, Guard};
+use arc_swap::ArcSwap;
 use tokio::{sync::Notify, time::Instant};
 use tracing::{info, warn};
 
@@ -27,7 +27,7 @@ const PAUSE_FACTOR: u32 = 9;
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Snapshots {
-    current: ArcSwap<Snapshot>,
+    pub(in crate::fleet) current: ArcSwap<Snapshot>,
     pub pending: Arc<PendingChanges>,
     /// What each snapshot leaves for the next to know about the groups.
     pub groups: Mutex<GroupMemory>,
@@ -46,10 +46,6 @@ impl Snapshots {
         }
     }
 
-    pub fn current(&self) -> Guard<Arc<Snapshot>> {
-        self.current.load()
-    }
-
     /// Waits until the snapshot holds every change that any thread has made so far.
     pub async fn until_all_published(&self) {
         self.pending.until_all_published().await;
@@ -60,18 +56,14 @@ impl Snapshots {
     pub async fn until_published(&self) {
         if self.pending.is_pending() {
             // Boxed, so that every request's future need not have room for the wait.
-            Box::pin(self.is_published_within(REQUEST_WAIT_LIMIT)).await;
+            Box::pin(self.pending.until_published(REQUEST_WAIT_LIMIT)).await;
         }
-    }
-
-    /// The same wait with another limit. Returns false if the limit ended it.
-    pub async fn is_published_within(&self, limit: Duration) -> bool {
-        self.pending.until_published(limit).await
     }
 }
 
 /// Runs on the control thread for as long as the process lives.
 pub(crate) async fn publish_snapshots(fleet: Arc<Fleet>) {
+    let pending = &fleet.snapshots.pending;
     let mut not_before = Instant::now();
     loop {
         let earliest = not_before;
@@ -82,34 +74,19 @@ pub(crate) async fn publish_snapshots(fleet: Arc<Fleet>) {
             rebuild(&fleet);
             not_before = Instant::now() + LONGEST_PAUSE.min(began.elapsed() * PAUSE_FACTOR);
         };
-        fleet
-            .snapshots
-            .pending
-            .publish_next(earliest, publish)
-            .await;
+        pending.publish_next(earliest, publish).await;
         // Shards could keep this loop busy, and probes and heartbeats share its thread.
         tokio::task::yield_now().await;
     }
 }
 
 pub(crate) fn rebuild(fleet: &Fleet) {
-    let (workers, admissions): (Vec<_>, _) = {
-        let mut table = lock(&fleet.registry.table);
-        (
-            table.workers.values().cloned().collect(),
-            std::mem::take(&mut table.admissions),
-        )
-    };
+    let mut table = lock(&fleet.registry.table);
+    let workers: Vec<_> = table.workers.values().cloned().collect();
+    let admissions = std::mem::take(&mut table.admissions);
+    drop(table);
     let previous = fleet.snapshots.current.load_full();
-    let describe = |exclude_ejected| {
-        describe_all(
-            &workers,
-            &fleet.config,
-            &fleet.settings,
-            &fleet.snapshots.groups,
-            exclude_ejected,
-        )
-    };
+    let describe = |exclude_ejected| describe_all(fleet, &workers, exclude_ejected);
     let fresh = Arc::new(Snapshot::build(describe, &fleet.config, Some(&previous)));
     warm_up::begin(&previous, &fresh, fleet.config.routing.warm_up);
     fleet.snapshots.current.store(fresh.clone());
@@ -125,7 +102,7 @@ pub(crate) fn rebuild(fleet: &Fleet) {
         .map(|(view, obstacle)| (view.worker.id, obstacle))
         .collect();
     for (view, obstacle) in fresh.all_models.unpaired() {
-        let (worker, role) = (&view.worker, view.worker.spec.role);
+        let (worker, role) = (&view.worker, view.role());
         if known.get(&worker.id) != Some(&obstacle) {
             warn!("{role} worker {} has no partner: {obstacle}", worker.name);
         }
@@ -153,23 +130,16 @@ mod tests {
         let idle_wait = || assert!(fleet.snapshots.until_published().now_or_never().is_some());
         assert_eq!(allocation_counter::measure(idle_wait).count_total, 0);
 
-        let drain = || {
-            fleet
-                .registry
-                .set_admin_state("10.0.0.1:8000", AdminState::Drained)
-        };
+        let registry = &fleet.registry;
+        let drain = || registry.set_admin_state("10.0.0.1:8000", AdminState::Drained);
         thread::scope(|scope| scope.spawn(drain).join().unwrap()).unwrap();
         // Nothing publishes yet, so only the limit can end this wait.
         fleet.snapshots.until_published().await;
         assert_eq!(serving(), 2);
 
         tokio::spawn(publish_snapshots(fleet.clone()));
-        assert!(
-            fleet
-                .snapshots
-                .is_published_within(Duration::from_secs(60))
-                .await
-        );
+        let pending = &fleet.snapshots.pending;
+        assert!(pending.until_published(Duration::from_secs(60)).await);
         assert_eq!(serving(), 1);
     }
 }

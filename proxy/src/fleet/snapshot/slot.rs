@@ -54,11 +54,8 @@ impl Slot {
     }
 
     pub fn engine(&self) -> Option<&str> {
-        self.view
-            .info
-            .engines
-            .get(usize::from(self.rank))?
-            .as_deref()
+        let engines = &self.view.info.engines;
+        engines.get(usize::from(self.rank))?.as_deref()
     }
 
     /// What an amount of load on this slot would be on a slot of full weight.
@@ -141,11 +138,8 @@ impl SlotSet {
 
     /// Adds the weights, and a hash ring if the policy needs one. The slots must not change after this.
     pub fn prepared(mut self, flags: &Routing, previous: Option<&Self>) -> Self {
-        let highest = self
-            .slots
-            .iter()
-            .map(|slot| slot.view.weight)
-            .fold(0.0, f32::max);
+        let weights = self.slots.iter().map(|slot| slot.view.weight);
+        let highest = weights.fold(0.0, f32::max);
         for slot in &mut self.slots {
             slot.weight = MIN_WEIGHT.max(slot.view.weight / highest);
         }
@@ -156,13 +150,11 @@ impl SlotSet {
             });
             self.weight_sums = sums.collect();
         }
-        let role = self.slots.first().map(|slot| slot.worker().spec.role);
+        let role = self.slots.first().map(|slot| slot.view.role());
         if role.is_some_and(|role| flags.policy(role) == PolicyName::ConsistentHash) {
             let hashes = self.slots.iter().map(|slot| slot.load.hash).collect();
-            self.ring = Some(HashRing::new(
-                hashes,
-                previous.and_then(|set| set.ring.as_ref()),
-            ));
+            let old = previous.and_then(|set| set.ring.as_ref());
+            self.ring = Some(HashRing::new(hashes, old));
         }
         self
     }

@@ -19,16 +19,12 @@ pub(crate) struct SlotsByHash {
 impl SlotsByHash {
     pub fn of(fleet: &Fleet) -> Self {
         let snapshot = Arc::clone(&fleet.snapshot());
-        let slots = snapshot
-            .views()
-            .iter()
-            .flat_map(|view| (0..view.worker.spec.dp_size).map(move |rank| Slot::new(view, rank)));
-        let slots = slots.map(|slot| (slot.load.hash, slot)).collect();
-        let groups = snapshot
-            .views()
-            .iter()
-            .map(|view| view.group.key.hash)
-            .collect();
+        let (mut slots, mut groups) = (HashMap::new(), HashSet::new());
+        for view in snapshot.views() {
+            let ranks = (0..view.worker.spec.dp_size).map(|rank| Slot::new(view, rank));
+            slots.extend(ranks.map(|slot| (slot.load.hash, slot)));
+            groups.insert(view.group.key.hash);
+        }
         Self {
             snapshot,
             slots,

@@ -9,13 +9,19 @@ use crate::{
         health::HealthStatus,
         pairing::{Group, KvFormat, PortReport},
         registry::drains,
-        worker::{AdminState, Capabilities, MoriioMode, NEEDS_BASELINE, Worker, WorkerInfo},
+        worker::{
+            AdminState, Capabilities, MoriioMode, MoriioSpec, NEEDS_BASELINE, Worker, WorkerInfo,
+        },
     },
     role::Role,
 };
 
 /// vLLM's default `defer_timeout`.
 pub(crate) const USUAL_HOLD: Duration = Duration::from_secs(60);
+
+const UNNAMED_NODES: &str = "its ranks span nodes that no --moriio-nodes names, so its peers' own remote_hosts setting must";
+const UNCONFIRMED_HOLD: &str = "--kv-hold-secs is above vLLM's default and the worker does not confirm it: unless its defer_timeout is as long, a late READ gives wrong text";
+const SLOW_START: &str = "it registers but does not start: if it has --data-parallel-size, MoRI-IO's DP needs a model with experts";
 
 pub(crate) struct WorkerView {
     pub worker: Arc<Worker>,
@@ -67,14 +73,9 @@ impl WorkerView {
         config: &Config,
     ) -> Self {
         let (spec, state, flags) = (&worker.spec, worker.state(), &config.workers);
-        let own_hold = state
-            .info
-            .hold_ms
-            .map_or(Duration::MAX, Duration::from_millis);
-        let capabilities = Capabilities::of(
-            flags.assume_vllm_version.or(state.info.version),
-            spec.moriio.as_ref(),
-        );
+        let own_hold = state.info.hold_ms.map(Duration::from_millis);
+        let version = flags.assume_vllm_version.or(state.info.version);
+        let capabilities = Capabilities::of(version, spec.moriio.as_ref());
         let mut view = Self {
             worker: worker.clone(),
             health: state.health.status,
@@ -93,7 +94,10 @@ impl WorkerView {
             format_hash: 0,
             rivals: None,
             is_on_trial: false,
-            hold: config.deadlines.kv_hold.min(own_hold),
+            hold: config
+                .deadlines
+                .kv_hold
+                .min(own_hold.unwrap_or(Duration::MAX)),
             cache_epoch: settings.cache_epoch,
             serving: false,
             notifiable: capabilities.takes_notify_messages && !ports.notify_is_unsafe,
@@ -106,13 +110,19 @@ impl WorkerView {
             && !view.is_draining()
             && view.weight > 0.0
             && unusable_reason.is_none();
-        view.warnings.extend(
-            unusable_reason
-                .into_iter()
-                .chain(view.flag_warnings(flags))
-                .chain(view.moriio_warnings()),
-        );
+        view.warnings.extend(unusable_reason);
+        view.warn_of_flags(flags);
+        view.warn_of_moriio();
         view
+    }
+
+    pub fn role(&self) -> Role {
+        self.worker.spec.role
+    }
+
+    /// Workers with the same job can stand in for each other.
+    pub fn job(&self) -> (Role, u64) {
+        (self.role(), self.family)
     }
 
     pub fn is_draining(&self) -> bool {
@@ -143,45 +153,18 @@ impl WorkerView {
         if !self.health.passes_probes() {
             return None;
         }
-        let mut engines = self
-            .info
-            .engines
-            .iter()
-            .take(self.worker.spec.dp_size.into());
-        match self.needs_engines && !engines.any(Option::is_some) {
-            true => Some(
-                "its Mooncake bootstrap server names no engine: check the port after its URL"
-                    .to_owned(),
-            ),
-            false if self.info.has_ranks_elsewhere => Some(
-                "some of its ranks are on another node: name its nodes with --moriio-nodes"
-                    .to_owned(),
-            ),
-            false => {
-                let moriio = self.worker.spec.moriio.as_ref()?;
-                (moriio.has_dp_and_tp() && !self.capabilities.spaces_ports_by_tp)
-                    .then(|| format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}"))
-            }
-        }
-    }
-
-    fn moriio_warnings(&self) -> impl Iterator<Item = String> + use<> {
         let spec = &self.worker.spec;
-        let is_hold_unconfirmed = (spec.role, spec.mode())
-            == (Role::Prefill, Some(MoriioMode::Read))
-            && self.health.passes_probes()
-            && self.capabilities.hold_expires
-            && self.info.hold_ms.is_none()
-            && self.hold > USUAL_HOLD;
-        let warnings = [
-            is_hold_unconfirmed.then_some(
-                "--kv-hold-secs is above vLLM's default and the worker does not confirm it: unless its defer_timeout is as long, a late READ gives wrong text",
-            ),
-            (self.info.is_slow_to_start && self.health == HealthStatus::Starting).then_some(
-                "it registers but does not start: if it has --data-parallel-size, MoRI-IO's DP needs a model with experts",
-            ),
-        ];
-        warnings.into_iter().flatten().map(str::to_owned)
+        let mut engines = self.info.engines.iter().take(spec.dp_size.into());
+        let reason = if self.needs_engines && !engines.any(Option::is_some) {
+            "its Mooncake bootstrap server names no engine: check the port after its URL"
+        } else if self.info.has_ranks_elsewhere {
+            "some of its ranks are on another node: name its nodes with --moriio-nodes"
+        } else if spec.moriio.as_ref()?.has_dp_and_tp() && !self.capabilities.spaces_ports_by_tp {
+            &format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}")
+        } else {
+            return None;
+        };
+        Some(reason.to_owned())
     }
 
     pub fn has_recurrent_state(&self) -> bool {
@@ -192,33 +175,44 @@ impl WorkerView {
     }
 
     /// Warns of flags that do not seem to match the worker.
-    fn flag_warnings(&self, flags: &Workers) -> impl Iterator<Item = String> + use<> {
-        let (spec, engines) = (&self.worker.spec, self.info.engines.len());
-        let unused_ranks = (engines > spec.dp_size.into()).then(|| {
-            format!(
-                "it has {engines} DP ranks, of which {} get traffic: set --prefill-dp-size",
-                spec.dp_size
-            )
-        });
-        let missing_ranks = (self.rank_count() < spec.dp_size).then(|| {
-            let (owned, stated) = (self.rank_count(), spec.dp_size);
-            format!("its /metrics shows {owned} of {stated} DP ranks, and only those get traffic")
-        });
-        let moriio = spec.moriio.as_ref();
-        let unnamed_nodes = moriio.and_then(|moriio| moriio.span.as_ref()).filter(|span| span.hosts.is_empty()).map(|_| {
-            "its ranks span nodes that no --moriio-nodes names, so its peers' own remote_hosts setting must".to_owned()
-        });
-        let other_size = moriio
-            .zip(flags.moriio_dp_size)
-            .filter(|(moriio, expected)| moriio.dp_size != *expected)
-            .map(|(moriio, expected)| {
-                format!(
-                    "it registered DP {}, which is used although --moriio-dp-size says {expected}",
-                    moriio.dp_size
-                )
-            });
-        [unused_ranks, missing_ranks, unnamed_nodes, other_size]
-            .into_iter()
-            .flatten()
+    fn warn_of_flags(&mut self, flags: &Workers) {
+        let (stated, owned) = (self.worker.spec.dp_size, self.rank_count());
+        let engines = self.info.engines.len();
+        if engines > stated.into() {
+            self.warnings.push(format!(
+                "it has {engines} DP ranks, of which {stated} get traffic: set --prefill-dp-size"
+            ));
+        }
+        if owned < stated {
+            self.warnings.push(format!(
+                "its /metrics shows {owned} of {stated} DP ranks, and only those get traffic"
+            ));
+        }
+        let Some(MoriioSpec { span, dp_size, .. }) = &self.worker.spec.moriio else {
+            return;
+        };
+        if span.as_ref().is_some_and(|span| span.hosts.is_empty()) {
+            self.warnings.push(UNNAMED_NODES.to_owned());
+        }
+        if let Some(expected) = flags.moriio_dp_size.filter(|size| size != dp_size) {
+            self.warnings.push(format!(
+                "it registered DP {dp_size}, which is used although --moriio-dp-size says {expected}"
+            ));
+        }
+    }
+
+    fn warn_of_moriio(&mut self) {
+        if self.role() == Role::Prefill
+            && self.worker.spec.mode() == Some(MoriioMode::Read)
+            && self.health.passes_probes()
+            && self.capabilities.hold_expires
+            && self.info.hold_ms.is_none()
+            && self.hold > USUAL_HOLD
+        {
+            self.warnings.push(UNCONFIRMED_HOLD.to_owned());
+        }
+        if self.info.is_slow_to_start && self.health == HealthStatus::Starting {
+            self.warnings.push(SLOW_START.to_owned());
+        }
     }
 }

@@ -206,10 +206,8 @@ impl Worker {
 
     /// The requests that the worker has from anywhere.
     pub fn requests(&self) -> u32 {
-        self.loads
-            .iter()
-            .map(|load| load.all_requests())
-            .fold(0, u32::saturating_add)
+        let ranks = self.loads.iter().map(|load| load.all_requests());
+        ranks.fold(0, u32::saturating_add)
     }
 
     /// The number of legs that this process has open on all of the worker's ranks.
@@ -249,10 +247,7 @@ impl Worker {
     }
 
     pub fn is_reported_by(&self, daemon: &str) -> bool {
-        self.state()
-            .reporter
-            .as_ref()
-            .is_some_and(|reporter| *reporter.daemon == *daemon)
+        self.daemon().as_deref() == Some(daemon)
     }
 
     /// Why a worker that has left the fleet did so.
@@ -290,10 +285,7 @@ impl Worker {
     }
 
     pub fn daemon(&self) -> Option<Arc<str>> {
-        self.state()
-            .reporter
-            .as_ref()
-            .map(|reporter| reporter.daemon.clone())
+        Some(self.state().reporter.as_ref()?.daemon.clone())
     }
 
     /// Whether a live daemon reports on the worker, and nothing seen here contradicts that daemon.

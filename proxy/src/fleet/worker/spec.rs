@@ -26,7 +26,7 @@ pub(crate) struct WorkerSpec {
     /// The `host:port` where P2pNccl listens, if the worker's registration gave one.
     pub p2p_address: Option<String>,
     /// The group that its pod's label names.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<Arc<str>>,
     /// A request to a sidecar gave its name, so no public address of that name is dialled.
     #[serde(skip)]
@@ -91,14 +91,10 @@ impl WorkerSpec {
     }
 
     pub fn named(worker: NamedWorker, flags: &Workers) -> Self {
-        let NamedWorker {
-            role,
-            endpoint,
-            bootstrap_port,
-        } = worker;
+        let dp_size = flags.ranks_per_node(worker.role);
         Self {
-            bootstrap_port,
-            ..Self::new(role, endpoint, flags.ranks_per_node(role))
+            bootstrap_port: worker.bootstrap_port,
+            ..Self::new(worker.role, worker.endpoint, dp_size)
         }
     }
 
@@ -111,21 +107,17 @@ impl WorkerSpec {
         let (Some(own), Some(others)) = (&self.moriio, &other.moriio) else {
             return false;
         };
-        let handshake_port = own.handshake_port;
-        (&self.endpoint, self.role) == (&other.endpoint, other.role)
-            && *own
-                == MoriioSpec {
-                    handshake_port,
-                    ..others.clone()
-                }
+        let but_for_handshake = || MoriioSpec {
+            handshake_port: own.handshake_port,
+            ..others.clone()
+        };
+        self.endpoint == other.endpoint && self.role == other.role && *own == but_for_handshake()
     }
 
     /// Why the worker cannot be part of a fleet with these flags.
     pub fn config_conflict(&self, flags: &Workers) -> Option<&'static str> {
-        let sizes = self
-            .moriio
-            .iter()
-            .flat_map(|moriio| [moriio.tp_size, moriio.ranks_per_node()]);
+        let is_empty = |moriio: &MoriioSpec| moriio.tp_size == 0 || moriio.ranks_per_node() == 0;
+        let has_no_ranks = self.dp_size == 0 || self.moriio.as_ref().is_some_and(is_empty);
         match (flags.disaggregated, self.role) {
             (true, Role::Regular) => Some("worker_type must be prefill or decode"),
             (false, Role::Prefill | Role::Decode) => {
@@ -137,10 +129,7 @@ impl WorkerSpec {
             _ if !flags.uses_moriio() && self.moriio.is_some() => {
                 Some("it needs --kv-connector moriio")
             }
-            _ => sizes
-                .chain([self.dp_size])
-                .any(|size| size == 0)
-                .then_some("it has no ranks"),
+            _ => has_no_ranks.then_some("it has no ranks"),
         }
     }
 }
@@ -164,14 +153,10 @@ impl MoriioSpec {
     /// The node that runs one of this API server's ranks, if it is known, and the rank's place there.
     pub fn locate(&self, rank: u16) -> Option<(&Host, u16)> {
         let (rank, per_node) = (self.first_rank + rank, self.ranks_per_node());
-        let named = self
-            .span
-            .as_ref()
-            .and_then(|span| span.hosts.get(usize::from(rank / per_node)));
-        Some((
-            named.or((rank < per_node).then_some(&self.host))?,
-            rank % per_node,
-        ))
+        let hosts = self.span.as_ref().map(|span| &span.hosts);
+        let named = hosts.and_then(|hosts| hosts.get(usize::from(rank / per_node)));
+        let host = named.or((rank < per_node).then_some(&self.host))?;
+        Some((host, rank % per_node))
     }
 }
 

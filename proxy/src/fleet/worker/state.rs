@@ -53,40 +53,40 @@ pub(crate) struct WorkerInfo {
     pub models: Models,
     /// The engine of each rank. A concurrent decode leg must name the engine that runs its prefill.
     pub engines: Vec<Option<Arc<str>>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub ranks: Option<OwnedRanks>,
     /// vLLM's Rust API server reads the rank header as a rank of the whole instance. The Python one
     /// counts from its own first rank.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub takes_global_ranks: bool,
     /// Where the model's weights came from.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub root: Option<Arc<str>>,
     /// Only MoRI-IO workers have this.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub start: Option<Start>,
     /// Its version as it gives it, which is how NIXL compares it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub release: Option<Arc<str>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_model_len: Option<u32>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cache: Option<CacheConfig>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub weights: Option<Weights>,
     /// The weights that it had until a moment ago, and that its peers may still be known by.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub earlier_weights: Option<Weights>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub rendering: Option<Rendering>,
     /// As its answers show it. A registration is the better source.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tp_size: Option<NonZeroU16>,
     /// It returns routed experts, and so computes a prompt whether or not it is given the KV.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub returns_routed_experts: bool,
     /// A MoRI-IO prefill worker's `defer_timeout`, if it says.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub hold_ms: Option<u64>,
     /// Some of its ranks are not at its own address, and no flag says where they are.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -153,7 +153,7 @@ pub(crate) struct WorkerState {
 impl WorkerState {
     pub fn new() -> Self {
         Self {
-            health: Health::new(),
+            health: Health::default(),
             admin_state: AdminState::Active,
             info: WorkerInfo::default(),
             last_heard: Instant::now(),

@@ -5,60 +5,52 @@ use hyper::{Response, StatusCode};
 use serde_json::json;
 use tracing::info;
 
-use super::worker_api::{as_json, find, not_found};
+use super::worker_api::{failure, find, not_found, success};
 use crate::{
     cluster::settings::DrainEnd,
-    fleet::{AdminState, may_stop},
+    fleet::{AdminState, Fleet, may_stop},
     respond,
     server::state::Server,
 };
 
-/// Without `until` or `move` in the query, only this daemon drains the worker. Asking again changes nothing,
-/// so a script can repeat the request until `may_stop` is true.
+/// The end of a drain at every daemon, and whether it moves streams. `None` drains only at this one.
+fn read_query(query: &str) -> Result<Option<(DrainEnd, bool)>, &'static str> {
+    let option = |name: &str| {
+        let mut options = form_urlencoded::parse(query.as_bytes());
+        options.find_map(|(key, value)| (key == name).then_some(value))
+    };
+    let moves = option("move").map_or(Ok(false), |value| value.parse());
+    let moves = moves.map_err(|_| "move must be true or false")?;
+    match option("until").as_deref() {
+        None if !moves => Ok(None),
+        None | Some("restart") => Ok(Some((DrainEnd::Restart, moves))),
+        Some("undrain") => Ok(Some((DrainEnd::Undrain, moves))),
+        Some(_) => Err("until must be restart or undrain"),
+    }
+}
+
+/// Asking again changes nothing, so a script can repeat the request until `may_stop` is true.
 pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> {
-    let (fleet, Some(view)) = (&server.fleet, find(server, url)) else {
+    let fleet = &server.fleet;
+    let Some(view) = find(fleet, url) else {
         return not_found(url);
     };
-    let worker = &view.worker;
-    let mut options = form_urlencoded::parse(query.as_bytes());
-    let until = options.clone().find(|(name, _)| name == "until");
-    let moves = match options.find(|(name, _)| name == "move") {
-        None => Ok(false),
-        Some((_, value)) => value.parse().map_err(|_| "move must be true or false"),
-    };
-    let has_changed = match (until.as_ref().map(|(_, value)| &**value), moves) {
-        (_, Err(problem)) => Err(problem),
-        (None, Ok(false)) => match fleet
-            .registry
-            .set_admin_state(&worker.name, AdminState::Drained)
-        {
-            Ok(_) => Ok(false),
+    let (worker, name) = (&view.worker, &view.worker.name);
+    let has_changed = match read_query(query) {
+        Ok(Some((until, moves))) => fleet.settings.drain_everywhere(name, until, moves),
+        Ok(None) => match fleet.registry.set_admin_state(name, AdminState::Drained) {
+            Ok(()) => Ok(false),
             Err(_) => return not_found(url),
         },
-        (None | Some("restart"), Ok(moves)) => {
-            fleet
-                .settings
-                .drain_everywhere(worker, DrainEnd::Restart, moves)
-        }
-        (Some("undrain"), Ok(moves)) => {
-            fleet
-                .settings
-                .drain_everywhere(worker, DrainEnd::Undrain, moves)
-        }
-        (Some(_), _) => Err("until must be restart or undrain"),
+        Err(problem) => Err(problem),
     };
     match has_changed {
-        Err(problem) => {
-            return as_json(
-                Err(format!("Worker {url} cannot be drained: {problem}")),
-                "DRAIN_FAILED",
-            );
-        }
-        Ok(true) => info!(
-            "{} worker {} was drained at every daemon",
-            worker.spec.role, worker.name
-        ),
+        Ok(true) => info!("{} worker {name} was drained at every daemon", view.role()),
         Ok(false) => {}
+        Err(problem) => {
+            let error = format!("Worker {url} cannot be drained: {problem}");
+            return failure(StatusCode::BAD_REQUEST, &error, "DRAIN_FAILED");
+        }
     }
     let body = json!({
         "success": true, "message": format!("Worker {url} drained"),
@@ -69,18 +61,14 @@ pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> 
 }
 
 /// Ends both kinds of drain.
-pub(super) fn undrain(server: &Server, url: &str) -> Response<Bytes> {
-    let undrained = find(server, url).and_then(|view| {
-        let worker = view.worker.name.clone();
-        server
-            .fleet
-            .registry
-            .set_admin_state(&worker, AdminState::Active)
-            .ok()?;
-        server.fleet.settings.undrain_everywhere(&worker).ok()
-    });
-    match undrained {
-        Some(_) => as_json(Ok(format!("Worker {url} undrained")), ""),
-        None => not_found(url),
+pub(super) fn undrain(fleet: &Fleet, url: &str) -> Response<Bytes> {
+    if let Some(view) = find(fleet, url)
+        && let name = &view.worker.name
+        && let Ok(()) = fleet.registry.set_admin_state(name, AdminState::Active)
+        && fleet.settings.undrain_everywhere(name).is_ok()
+    {
+        success(&format!("Worker {url} undrained"))
+    } else {
+        not_found(url)
     }
 }

@@ -8,8 +8,8 @@ use tracing::info;
 
 use crate::{
     cluster::settings::{GroupWeights, Setting},
+    fleet::Fleet,
     role::Role,
-    server::state::Server,
 };
 
 #[derive(Deserialize)]
@@ -19,16 +19,14 @@ pub(super) struct NewWeights {
 }
 
 /// Each group that has a worker or a weight, with the number of its workers that serve.
-pub(super) fn list(server: &Server) -> Value {
-    let (snapshot, weights) = (
-        server.fleet.snapshot(),
-        server.fleet.settings.group_weights(),
-    );
+pub(super) fn list(fleet: &Fleet) -> Value {
+    let snapshot = fleet.snapshot();
+    let weights = fleet.settings.group_weights();
     let mut groups: BTreeMap<&str, Vec<Role>> =
         weights.keys().map(|name| (&**name, Vec::new())).collect();
     for view in snapshot.views() {
         if let Some(name) = &view.group.name {
-            let serving = view.serving.then_some(view.worker.spec.role);
+            let serving = view.serving.then_some(view.role());
             groups.entry(name).or_default().extend(serving);
         }
     }
@@ -47,30 +45,18 @@ pub(super) fn number(weight: f32) -> f64 {
     weight.to_string().parse().unwrap_or_default()
 }
 
-pub(super) fn weigh(server: &Server, NewWeights { weights }: NewWeights) -> Result<String, String> {
-    let snapshot = server.fleet.snapshot();
-    let has_worker = |name: &str| {
-        snapshot
-            .views()
-            .iter()
-            .any(|view| view.group.name.as_deref() == Some(name))
-    };
-    let empty: Vec<_> = weights
-        .keys()
-        .filter(|name| !has_worker(name))
-        .cloned()
-        .collect();
+pub(super) fn weigh(fleet: &Fleet, NewWeights { weights }: NewWeights) -> Result<String, String> {
+    let mut empty: Vec<_> = weights.keys().cloned().collect();
+    for view in fleet.snapshot().views() {
+        empty.retain(|name| view.group.name.as_deref() != Some(name));
+    }
     let described = format!("{weights:?}");
-    let has_changed = server.fleet.settings.change(Setting::GroupWeights(weights));
+    let has_changed = fleet.settings.change(Setting::GroupWeights(weights));
     if has_changed.map_err(|problem| format!("The weights cannot be set: {problem}"))? {
         info!("the groups' weights are now {described}");
     }
-    Ok(if empty.is_empty() {
-        "The weights are set".to_owned()
-    } else {
-        format!(
-            "The weights are set, but no worker is in {} yet",
-            empty.join(" or ")
-        )
+    Ok(match empty.join(" or ").as_str() {
+        "" => "The weights are set".to_owned(),
+        names => format!("The weights are set, but no worker is in {names} yet"),
     })
 }

@@ -7,26 +7,24 @@ use bytes::Bytes;
 use hyper::{Response, StatusCode};
 use serde_json::json;
 
-use crate::{fleet::WorkerView, net::Endpoint, respond, server::state::Server};
+use crate::{
+    fleet::{Fleet, WorkerView},
+    net::Endpoint,
+    respond,
+};
 
-pub(super) fn as_json(result: Result<String, String>, code: &str) -> Response<Bytes> {
-    match result {
-        Ok(message) => respond::json(
-            StatusCode::OK,
-            &json!({"success": true, "message": message}),
-        ),
-        Err(error) => respond::json(
-            StatusCode::BAD_REQUEST,
-            &json!({"error": error, "code": code}),
-        ),
-    }
+pub(super) fn failure(status: StatusCode, error: &str, code: &str) -> Response<Bytes> {
+    respond::json(status, &json!({"error": error, "code": code}))
+}
+
+pub(super) fn success(message: &str) -> Response<Bytes> {
+    let body = json!({"success": true, "message": message});
+    respond::json(StatusCode::OK, &body)
 }
 
 pub(super) fn not_found(url: &str) -> Response<Bytes> {
-    respond::json(
-        StatusCode::NOT_FOUND,
-        &json!({"error": format!("Worker {url} not found"), "code": "WORKER_NOT_FOUND"}),
-    )
+    let error = format!("Worker {url} not found");
+    failure(StatusCode::NOT_FOUND, &error, "WORKER_NOT_FOUND")
 }
 
 /// Returns the name that the fleet knows a worker by. A rank after the URL, as `/workers`
@@ -39,13 +37,10 @@ pub(super) fn name_of(url: &str) -> Result<String, String> {
     parse(without_rank, false).map(|endpoint| endpoint.to_string())
 }
 
-pub(super) fn find(server: &Server, url: &str) -> Option<Arc<WorkerView>> {
-    let (name, snapshot) = (name_of(url).ok()?, server.fleet.snapshot());
-    snapshot
-        .views()
-        .iter()
-        .find(|view| view.worker.name == name)
-        .cloned()
+pub(super) fn find(fleet: &Fleet, url: &str) -> Option<Arc<WorkerView>> {
+    let (name, snapshot) = (name_of(url).ok()?, fleet.snapshot());
+    let mut views = snapshot.views().iter();
+    views.find(|view| view.worker.name == name).cloned()
 }
 
 pub(super) fn parse(url: &str, tls: bool) -> Result<Endpoint, String> {

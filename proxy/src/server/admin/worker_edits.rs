@@ -11,12 +11,12 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     drains, groups,
-    worker_api::{as_json, find, name_of, not_found, parse},
+    worker_api::{failure, find, name_of, not_found, parse, success},
 };
 use crate::{
     cluster::settings::Setting,
     config::{MAX_PARALLEL_SIZE, NamedWorker},
-    fleet::{AdminState, EditRefusal, WorkerSpec, WorkerView, registry::membership},
+    fleet::{AdminState, EditRefusal, Fleet, WorkerSpec, WorkerView, registry::membership},
     respond,
     role::Role,
     server::{routes::AdminRoute, state::Server},
@@ -28,7 +28,7 @@ const MAX_BODY: usize = 64 << 10;
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// vllm-router's other members (`model_id`, `priority`, `cost`, `labels`) are ignored.
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 struct NewWorker {
     url: String,
     worker_type: Option<Role>,
@@ -78,6 +78,7 @@ pub(crate) async fn apply(
     query: &str,
     body: &[u8],
 ) -> Response<Bytes> {
+    let fleet = &server.fleet;
     let answer = match edit {
         AdminRoute::Add => as_json(
             add(server, from_body(body, "a worker")).await,
@@ -85,42 +86,37 @@ pub(crate) async fn apply(
         ),
         AdminRoute::AddByQuery => as_text(add(server, from_query(query)).await),
         AdminRoute::Remove => as_json(
-            remove(server, url).map(|()| format!("Worker {url} removed successfully")),
+            remove(fleet, url).map(|()| format!("Worker {url} removed successfully")),
             "REMOVE_WORKER_FAILED",
         ),
-        AdminRoute::RemoveByQuery => {
-            let removed = from_query(query)
-                .and_then(|NewWorker { url, .. }| remove(server, &url).map(|()| url));
-            as_text(removed.map(|url| format!("Successfully removed worker: {url}")))
-        }
+        AdminRoute::RemoveByQuery => as_text(from_query(query).and_then(|worker| {
+            remove(fleet, &worker.url)?;
+            Ok(format!("Successfully removed worker: {}", worker.url))
+        })),
         AdminRoute::Drain => drains::drain(server, url, query),
-        AdminRoute::Undrain => drains::undrain(server, url),
-        AdminRoute::Change => match find(server, url) {
-            Some(view) => as_json(change(server, &view, body), "CHANGE_WORKER_FAILED"),
+        AdminRoute::Undrain => drains::undrain(fleet, url),
+        AdminRoute::Change => match find(fleet, url) {
+            Some(view) => as_json(change(fleet, &view, body), "CHANGE_WORKER_FAILED"),
             None => not_found(url),
         },
-        AdminRoute::WeighGroups => {
-            let weights = from_body(body, "the groups' weights");
-            as_json(
-                weights.and_then(|weights| groups::weigh(server, weights)),
-                "SET_WEIGHTS_FAILED",
-            )
-        }
+        AdminRoute::WeighGroups => as_json(
+            from_body(body, "the groups' weights").and_then(|new| groups::weigh(fleet, new)),
+            "SET_WEIGHTS_FAILED",
+        ),
     };
-    if answer.status().is_success()
-        && !server
-            .fleet
-            .snapshots
-            .is_published_within(PUBLISH_TIMEOUT)
-            .await
-    {
+    let pending = &fleet.snapshots.pending;
+    if answer.status().is_success() && !pending.until_published(PUBLISH_TIMEOUT).await {
         let error = "The change was made, but routing does not reflect it yet";
-        return respond::json(
-            StatusCode::SERVICE_UNAVAILABLE,
-            &json!({"error": error, "code": "CHANGE_PENDING"}),
-        );
+        return failure(StatusCode::SERVICE_UNAVAILABLE, error, "CHANGE_PENDING");
     }
     answer
+}
+
+fn as_json(result: Result<String, String>, code: &str) -> Response<Bytes> {
+    match result {
+        Ok(message) => success(&message),
+        Err(error) => failure(StatusCode::BAD_REQUEST, &error, code),
+    }
 }
 
 fn as_text(result: Result<String, String>) -> Response<Bytes> {
@@ -131,13 +127,12 @@ fn as_text(result: Result<String, String>) -> Response<Bytes> {
 }
 
 fn from_body<T: DeserializeOwned>(body: &[u8], what: &str) -> Result<T, String> {
-    if body.len() > MAX_BODY {
-        return Err(format!(
-            "The body does not describe {what}: it is over {MAX_BODY} bytes"
-        ));
-    }
-    serde_json::from_slice(body)
-        .map_err(|error| format!("The body does not describe {what}: {error}"))
+    let parsed = if body.len() > MAX_BODY {
+        Err(format!("it is over {MAX_BODY} bytes"))
+    } else {
+        serde_json::from_slice(body).map_err(|error| error.to_string())
+    };
+    parsed.map_err(|problem| format!("The body does not describe {what}: {problem}"))
 }
 
 fn from_query(query: &str) -> Result<NewWorker, String> {
@@ -151,50 +146,37 @@ fn from_query(query: &str) -> Result<NewWorker, String> {
 }
 
 /// Waits up to one probe timeout for the worker to get traffic, because scripts send requests next.
-async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<String, String> {
-    let NewWorker {
-        url,
-        worker_type,
-        bootstrap_port,
-        dp_size,
-        group,
-        weight,
-    } = worker?;
+async fn add(server: &Server, new: Result<NewWorker, String>) -> Result<String, String> {
+    let (fleet, new) = (&server.fleet, new?);
+    let url = new.url;
     let named = NamedWorker {
-        role: worker_type.unwrap_or(Role::Regular),
+        role: new.worker_type.unwrap_or(Role::Regular),
         endpoint: parse(&url, server.config.access.worker_tls)?,
-        bootstrap_port,
+        bootstrap_port: new.bootstrap_port,
     };
     let mut spec = WorkerSpec::named(named, &server.config.workers);
-    spec.dp_size = dp_size.unwrap_or(spec.dp_size);
+    spec.dp_size = new.dp_size.unwrap_or(spec.dp_size);
     if spec.dp_size > MAX_PARALLEL_SIZE {
         return Err(format!("dp_size is over {MAX_PARALLEL_SIZE}"));
     }
     // What was set for an earlier worker at this address is cleared.
-    let settings = WorkerChange {
-        group: Some(group),
-        weight: Some(weight),
-    }
-    .settings_for(&spec.endpoint.to_string());
-    let settings =
-        settings.map_err(|problem| format!("Worker {url} cannot be added: {problem}"))?;
+    let change = WorkerChange {
+        group: Some(new.group),
+        weight: Some(new.weight),
+    };
+    let settings = change
+        .settings_for(&spec.endpoint.to_string())
+        .map_err(|problem| format!("Worker {url} cannot be added: {problem}"))?;
     let worker =
-        membership::add_worker(&server.fleet, spec, settings).map_err(|refusal| match refusal {
+        membership::add_worker(fleet, spec, settings).map_err(|refusal| match refusal {
             EditRefusal::Exists => format!("Worker {url} already exists"),
             refusal => format!("Worker {url} cannot be added: {refusal}"),
         })?;
     let admitted = async {
-        server
-            .fleet
-            .snapshots
-            .is_published_within(PUBLISH_TIMEOUT)
-            .await;
-        while server
-            .fleet
-            .snapshot()
-            .view(worker.id)
-            .is_some_and(|view| !view.serving)
-        {
+        let pending = &fleet.snapshots.pending;
+        pending.until_published(PUBLISH_TIMEOUT).await;
+        let is_waiting = |view: &Arc<WorkerView>| !view.serving;
+        while fleet.snapshot().view(worker.id).is_some_and(is_waiting) {
             sleep(Duration::from_millis(10)).await;
         }
     };
@@ -203,25 +185,22 @@ async fn add(server: &Server, worker: Result<NewWorker, String>) -> Result<Strin
 }
 
 /// Removing an unknown worker succeeds, so that a script can be run twice.
-fn remove(server: &Server, url: &str) -> Result<(), String> {
-    match server
-        .fleet
-        .registry
-        .set_admin_state(&name_of(url)?, AdminState::Leaving)
-    {
+fn remove(fleet: &Fleet, url: &str) -> Result<(), String> {
+    let name = name_of(url)?;
+    match fleet.registry.set_admin_state(&name, AdminState::Leaving) {
         Ok(()) | Err(EditRefusal::Unknown) => Ok(()),
         Err(refusal) => Err(format!("Worker {url} cannot be removed: {refusal}")),
     }
 }
 
-fn change(server: &Server, view: &WorkerView, body: &[u8]) -> Result<String, String> {
+fn change(fleet: &Fleet, view: &WorkerView, body: &[u8]) -> Result<String, String> {
     let (worker, change): (_, WorkerChange) = (&view.worker, from_body(body, "a change")?);
     let refuse = |problem| format!("Worker {} cannot be changed: {problem}", worker.name);
     if change.group.is_some() && worker.spec.group.is_some() {
         return Err(refuse("its pod's label names its group"));
     }
     for setting in change.settings_for(&worker.name).map_err(refuse)? {
-        server.fleet.settings.change(setting).map_err(refuse)?;
+        fleet.settings.change(setting).map_err(refuse)?;
     }
     Ok(format!("Worker {} changed", worker.name))
 }

@@ -14,17 +14,16 @@ use crate::{
 
 /// `url` is the part of the path that names a worker, decoded.
 pub(crate) fn show(server: &Server, listing: Listing, url: &str) -> Response<Bytes> {
-    let snapshot = server.fleet.snapshot();
-    let staying = snapshot
-        .views()
-        .iter()
-        .filter(|view| view.admin_state != AdminState::Leaving);
-    let all_ranks = staying
-        .flat_map(|view| ranks(view).map(move |(url, load)| (view.worker.spec.role, url, load)));
+    let fleet = &server.fleet;
+    let snapshot = fleet.snapshot();
+    let views = snapshot.views().iter();
+    let staying = views.filter(|view| view.admin_state != AdminState::Leaving);
+    let all_ranks =
+        staying.flat_map(|view| ranks(view).map(move |(url, load)| (view.role(), url, load)));
     let body = match listing {
-        Listing::All => all(&server.fleet, &snapshot),
-        Listing::Groups => groups::list(server),
-        Listing::One => match one(server, url) {
+        Listing::All => all(fleet, &snapshot),
+        Listing::Groups => groups::list(fleet),
+        Listing::One => match one(fleet, url) {
             Some(entry) => entry,
             None => return worker_api::not_found(url),
         },
@@ -45,16 +44,14 @@ pub(crate) fn show(server: &Server, listing: Listing, url: &str) -> Response<Byt
 /// Each DP rank's URL and load.
 fn ranks(view: &WorkerView) -> impl Iterator<Item = (String, u32)> {
     let spec = &view.worker.spec;
-    view.worker
-        .loads
-        .iter()
-        .take(view.rank_count().into())
-        .map(|load| load.all_requests())
-        .enumerate()
-        .map(|(rank, load)| match spec.dp_size {
-            1 => (spec.endpoint.url(), load),
-            _ => (format!("{}@{rank}", spec.endpoint.url()), load),
-        })
+    let ranks = (0..view.rank_count()).zip(&view.worker.loads);
+    ranks.map(|(rank, load)| {
+        let url = match spec.dp_size {
+            1 => spec.endpoint.url(),
+            _ => format!("{}@{rank}", spec.endpoint.url()),
+        };
+        (url, load.all_requests())
+    })
 }
 
 /// Launchers wait on `stats`, so it counts only ranks that serve.
@@ -63,33 +60,20 @@ fn all(fleet: &Fleet, snapshot: &Snapshot) -> Value {
     let workers: Vec<_> = views
         .flat_map(|view| ranks(view).map(|(url, load)| entry(fleet, snapshot, view, &url, load)))
         .collect();
-    let count = |role| {
-        snapshot
-            .all_models
-            .serving
-            .slots
-            .iter()
-            .filter(|slot| slot.worker().spec.role == role)
-            .count()
-    };
+    let slots = &snapshot.all_models.serving.slots;
+    let count = |role| slots.iter().filter(|slot| slot.view.role() == role).count();
     let stats = json!({"prefill_count": count(Role::Prefill), "decode_count": count(Role::Decode), "regular_count": count(Role::Regular)});
     json!({"total": workers.len(), "workers": workers, "stats": stats})
 }
 
 /// A URL without a rank gets the load of all the worker's ranks.
-fn one(server: &Server, url: &str) -> Option<Value> {
-    let view = worker_api::find(server, url)?;
+fn one(fleet: &Fleet, url: &str) -> Option<Value> {
+    let view = worker_api::find(fleet, url)?;
     let rank = ranks(&view).find(|(rank, _)| {
         rank == url || rank.split_once("://").is_some_and(|(_, rest)| rest == url)
     });
     let load = rank.map_or_else(|| view.worker.requests(), |(_, load)| load);
-    Some(entry(
-        &server.fleet,
-        &server.fleet.snapshot(),
-        &view,
-        url,
-        load,
-    ))
+    Some(entry(fleet, &fleet.snapshot(), &view, url, load))
 }
 
 fn entry(fleet: &Fleet, snapshot: &Snapshot, view: &WorkerView, url: &str, load: u32) -> Value {
