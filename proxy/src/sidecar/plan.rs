@@ -6,12 +6,12 @@ use std::sync::Arc;
 use crate::{
     body::DecodeOnlyReason,
     error::Error,
-    fleet::{Difference, Slot, Snapshot, WorkerView},
+    fleet::{Slot, Snapshot, WorkerView},
     routing::{
         Placement, Reason,
         planner::{
-            History, Need, NextStep, Plan, PlanRequest, PlannedLeg, Planner, TextRequest,
-            decode_cost, too_old_for,
+            History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, Planner, decode_cost,
+            no_workers, too_old_for,
         },
     },
 };
@@ -34,59 +34,30 @@ impl Planner {
             |view: &Arc<WorkerView>| least_busy_rank(snapshot.view(view.worker.id).unwrap_or(view));
         let tokens = request.prompt_tokens();
         let decode = PlannedLeg {
-            placement: place(&choice.decode).ok_or_else(crate::routing::planner::no_workers)?,
+            placement: place(&choice.decode).ok_or_else(no_workers)?,
             cost: decode_cost(tokens),
         };
-        let (text, prefill) = match (request.need, &choice.prefill) {
-            (Need::Generation(text), Some(prefill)) => (text, prefill),
-            (Need::Generation(_), None) => {
-                return Ok(alone(decode, Some(DecodeOnlyReason::NoPrefill)));
-            }
-            _ => return Ok(alone(decode, None)),
+        let Need::Generation(text) = request.need else {
+            return Ok(alone(decode, None));
         };
-        let slot = &decode.placement.slot;
+        let rules = self.rules_for(text, tokens, history);
+        let Some(prefill) = &choice.prefill else {
+            return Ok(alone(decode, rules.why_not(Offer::NamedDecode)));
+        };
         if let Some(prefilled) = &history.prefilled_on {
-            let warms_decode = self.transfers().warms_decode(prefilled, slot, text);
-            return Ok(NextStep::Attempt(Plan::Fetch {
-                decode,
-                warms_decode,
-            }));
+            return Ok(rules.fetch(prefilled, decode));
         }
         let no_engine =
             "has no Mooncake bootstrap server that names its engine (--mooncake-bootstrap-port)";
         let prefill = place(prefill).ok_or(Error::PrefillUnusable(no_engine))?;
-        let reason = self.why_no_transfer(&prefill.slot, slot, text, tokens);
-        match history.decode_only.or(reason) {
-            None => Ok(self.transfers().plan(prefill, decode, text, tokens)),
+        let slot = &decode.placement.slot;
+        match rules.why_not(Offer::NamedPair(&prefill.slot, slot)) {
+            None => Ok(rules.plan(prefill, decode)),
             Some(reason) if slot.view.capabilities.serves_without_params => {
                 Ok(alone(decode, Some(reason)))
             }
             Some(reason) => Err(too_old_for(reason.describe())),
         }
-    }
-
-    fn why_no_transfer(
-        &self,
-        prefill: &Slot,
-        decode: &Slot,
-        text: TextRequest<'_>,
-        tokens: u64,
-    ) -> Option<DecodeOnlyReason> {
-        let can_warm = text.gains_from_warming(decode, tokens)
-            && decode.view.capabilities.serves_without_params;
-        let in_body = text.decode_only;
-        // The gateway offers no other pair, and NIXL can move KV between some block sizes.
-        let (own, other) = (&prefill.view.format, &decode.view.format);
-        let is_unlike = match own.difference_from(other) {
-            None | Some(Difference::BlockSize { may_work: true, .. }) => {
-                self.transfers().is_timed_read(prefill) && !own.suits_read_by(other)
-            }
-            Some(_) => true,
-        };
-        in_body
-            .filter(|&reason| reason != DecodeOnlyReason::SeveralChoices || !can_warm)
-            .or(is_unlike.then_some(DecodeOnlyReason::UnlikeWorkers))
-            .or_else(|| self.transfers().why_not(prefill, decode, text))
     }
 }
 

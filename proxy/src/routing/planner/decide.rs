@@ -6,6 +6,7 @@ use std::{collections::HashSet, sync::Arc};
 use super::{
     groups,
     plan::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest},
+    reasons::Offer,
     transfer::TransferRules,
 };
 use crate::{
@@ -13,14 +14,9 @@ use crate::{
     config::Config,
     connector::{self, Connector, WorkerMark},
     error::Error,
-    fleet::{Cost, EligibleSlots, HealthStatus, NEEDS_BASELINE, Slot, SlotSet, Snapshot, WorkerId},
+    fleet::{Cost, EligibleSlots, NEEDS_BASELINE, Slot, SlotSet, Snapshot, WorkerId},
     role::Role,
-    routing::{
-        self,
-        placement::{Placement, Reason},
-        request::PlacementRequest,
-        router::Router,
-    },
+    routing::{self, Placement, PlacementRequest, Reason, Router},
 };
 
 /// Longer than any id of ours or of vLLM's.
@@ -42,10 +38,18 @@ impl Planner {
         }
     }
 
-    pub fn transfers(&self) -> TransferRules<'_> {
+    /// `tokens` is the prompt's length.
+    pub fn rules_for<'a>(
+        &'a self,
+        text: TextRequest<'a>,
+        tokens: u64,
+        history: &'a History,
+    ) -> TransferRules<'a> {
         TransferRules {
-            config: &self.config,
-            connector: self.connector,
+            planner: self,
+            text,
+            tokens,
+            history,
         }
     }
 
@@ -108,13 +112,6 @@ struct Decision<'a> {
     history: &'a History,
 }
 
-/// Two slots that can pair, and why they should not for this request.
-struct Unsuited {
-    prefill: Slot,
-    decode: Slot,
-    reason: DecodeOnlyReason,
-}
-
 impl Decision<'_> {
     fn serve(&self, need: Need<'_>) -> Result<NextStep, Error> {
         match need {
@@ -125,11 +122,8 @@ impl Decision<'_> {
             }
             Need::AnyWorker => {
                 let placement = routing::in_turn(&self.eligible.serving, &self.history.failed);
-                Ok(single(
-                    placement.ok_or_else(no_workers)?,
-                    Cost::default(),
-                    None,
-                ))
+                let placement = placement.ok_or_else(no_workers)?;
+                Ok(single(placement, Cost::default(), None))
             }
             Need::StoredResponse(id) => Ok(match self.storing_worker(id) {
                 Some(placement) => single(placement, Cost::default(), None),
@@ -142,121 +136,100 @@ impl Decision<'_> {
         if !self.planner.config.workers.disaggregated {
             return self.without_transfer(text, None);
         }
-        if let Some(fetch) = self.fetch(text) {
+        let tokens = self.request.prompt.tokens;
+        let rules = &self.planner.rules_for(text, tokens, self.history);
+        if let Some(fetch) = self.fetch(rules) {
             return Ok(fetch);
         }
-        if let Some(reason) = self.decode_only_reason(text) {
+        if let Some(reason) = rules.why_not(Offer::Fleet {
+            eligible: self.eligible,
+            prefill: self.prefill,
+            standalone: self.standalone,
+        }) {
             return self.without_transfer(text, Some(reason));
         }
-        if let Some(placement) = self.decode_that_lacks_little() {
-            let reason = DecodeOnlyReason::CachedOnDecode;
-            return Ok(self.alone_on(placement, text, Some(reason)));
+        if let Some(alone) = self.decode_that_lacks_little(rules) {
+            return Ok(alone);
         }
         let no_pair = || {
             let why = self.eligible.why_no_pair();
             Error::Unavailable(format!("no usable prefill/decode pair: {why}"))
         };
-        let prefill = self.place_prefill(text.api, &[]).ok_or_else(no_pair)?;
+        let prefill = self.place_prefill(rules, &[]).ok_or_else(no_pair)?;
         let decode = self.partner_of(&prefill.slot, &[]).ok_or_else(no_pair)?;
-        let pair = self
-            .keep_if_suited(prefill, decode, text)
-            .or_else(|unsuited| self.other_pair(unsuited, text));
-        let (transfers, tokens) = (self.planner.transfers(), self.request.prompt.tokens);
-        match pair {
-            Ok((prefill, decode)) => Ok(transfers.plan(prefill, decode, text, tokens)),
-            Err(unsuited) => self.without_transfer(text, Some(unsuited.reason)),
+        let Some(reason) = self.retract_if_unsuited(rules, &prefill, &decode.placement) else {
+            return Ok(rules.plan(prefill, decode));
+        };
+        match self.other_pair(rules, &prefill.slot, &decode.placement.slot) {
+            Some(transfer) => Ok(transfer),
+            None => self.without_transfer(text, Some(reason)),
         }
     }
 
-    fn keep_if_suited(
+    fn retract_if_unsuited(
         &self,
-        prefill: Placement,
-        decode: PlannedLeg,
-        text: TextRequest<'_>,
-    ) -> Result<(Placement, PlannedLeg), Unsuited> {
-        let transfers = self.planner.transfers();
-        let Some(reason) = transfers.why_not(&prefill.slot, &decode.placement.slot, text) else {
-            return Ok((prefill, decode));
-        };
-        self.planner.router.retract(&prefill);
-        self.planner.router.retract(&decode.placement);
-        Err(Unsuited {
-            decode: decode.placement.slot,
-            prefill: prefill.slot,
-            reason,
-        })
+        rules: &TransferRules<'_>,
+        prefill: &Placement,
+        decode: &Placement,
+    ) -> Option<DecodeOnlyReason> {
+        let reason = rules.why_not(Offer::Pair(&prefill.slot, &decode.slot))?;
+        self.planner.router.retract(prefill);
+        self.planner.router.retract(decode);
+        Some(reason)
     }
 
     /// One worker with an odd template or length limit must not cost the others their transfers.
     fn other_pair(
         &self,
-        first: Unsuited,
-        text: TextRequest<'_>,
-    ) -> Result<(Placement, PlannedLeg), Unsuited> {
-        let find = || {
-            let transfers = self.planner.transfers();
-            let suit =
-                |prefill: &Slot, decode: &Slot| transfers.why_not(prefill, decode, text).is_none();
-            let partners = self.eligible.partners_of(&first.prefill)?;
-            let model = partners
-                .slots
-                .iter()
-                .find(|decode| suit(&first.prefill, decode));
-            let model = model.unwrap_or(&first.decode);
-            let avoid = unsuited_in(self.prefill, |prefill| suit(prefill, model))?;
-            let prefill = self.place_prefill(text.api, &avoid)?;
-            let partners = self.eligible.partners_of(&prefill.slot);
-            let avoid =
-                partners.and_then(|set| unsuited_in(set, |decode| suit(&prefill.slot, decode)));
-            let Some(decode) = avoid.and_then(|avoid| self.partner_of(&prefill.slot, &avoid))
-            else {
-                self.planner.router.retract(&prefill);
-                return None;
-            };
-            self.keep_if_suited(prefill, decode, text).ok()
+        rules: &TransferRules<'_>,
+        first_prefill: &Slot,
+        first_decode: &Slot,
+    ) -> Option<NextStep> {
+        let suit = |from: &Slot, to: &Slot| rules.why_not(Offer::Pair(from, to)).is_none();
+        let mut partners = self.eligible.partners_of(first_prefill)?.slots.iter();
+        let model = partners.find(|decode| suit(first_prefill, decode));
+        let model = model.unwrap_or(first_decode);
+        let avoid = unsuited_in(self.prefill, |prefill| suit(prefill, model))?;
+        let prefill = self.place_prefill(rules, &avoid)?;
+        let partners = self.eligible.partners_of(&prefill.slot);
+        let avoid = partners.and_then(|set| unsuited_in(set, |decode| suit(&prefill.slot, decode)));
+        let Some(decode) = avoid.and_then(|avoid| self.partner_of(&prefill.slot, &avoid)) else {
+            self.planner.router.retract(&prefill);
+            return None;
         };
-        find().ok_or(first)
+        let reason = self.retract_if_unsuited(rules, &prefill, &decode.placement);
+        reason.is_none().then(|| rules.plan(prefill, decode))
     }
 
-    /// The policy's choice of a decode slot, if that lacks less than `--min-prefill-tokens`.
-    fn decode_that_lacks_little(&self) -> Option<Placement> {
-        let (router, set) = (&self.planner.router, self.standalone);
-        let limit = self.planner.config.routing.min_prefill_tokens;
-        let is_enough = |cached| self.request.prompt.tokens - cached < limit;
-        if limit == 0 || !is_enough(router.most_cached(set, self.request)) {
+    /// The policy's choice of a decode slot serves alone, if it lacks less than `--min-prefill-tokens`.
+    fn decode_that_lacks_little(&self, rules: &TransferRules<'_>) -> Option<NextStep> {
+        if self.planner.config.routing.min_prefill_tokens == 0 {
             return None;
         }
+        let (router, set) = (&self.planner.router, self.standalone);
+        // The policy is asked only if some slot has enough.
+        rules.why_not(Offer::DecodeWith(router.most_cached(set, self.request)))?;
         let placement = self.place(set)?;
-        if !is_enough(placement.cached) {
+        let Some(reason) = rules.why_not(Offer::DecodeWith(placement.cached)) else {
             router.retract(&placement);
             return None;
-        }
-        Some(placement)
+        };
+        Some(self.alone_on(placement, rules.text, Some(reason)))
     }
 
     /// Chooses a slot with an unpinned rank only if no other is left.
-    fn place_prefill(&self, api: Api, unsuited: &[WorkerId]) -> Option<Placement> {
+    fn place_prefill(&self, rules: &TransferRules<'_>, unsuited: &[WorkerId]) -> Option<Placement> {
+        let slots = &self.prefill.slots;
         let mut avoid = [&self.history.failed, unsuited].concat();
-        if matches!(api, Api::Responses | Api::Generate) {
-            let unpinned = self
-                .prefill
-                .slots
-                .iter()
-                .filter(|slot| self.planner.transfers().has_unpinned_rank(slot, api));
+        if matches!(rules.text.api, Api::Responses | Api::Generate) {
+            let unpinned = slots.iter().filter(|slot| rules.has_unpinned_rank(slot));
             avoid.extend(unpinned.map(|slot| slot.worker().id));
         }
         let mut doubted = self.history.suspected.clone();
         if !self.history.failed.is_empty() {
-            let stranded = self
-                .prefill
-                .slots
-                .iter()
-                .filter(|slot| !self.has_untried_partner(slot));
-            doubted.extend(
-                stranded
-                    .map(|slot| slot.worker().id)
-                    .collect::<HashSet<_>>(),
-            );
+            let stranded = slots.iter().filter(|slot| !self.has_untried_partner(slot));
+            let stranded: HashSet<_> = stranded.map(|slot| slot.worker().id).collect();
+            doubted.extend(stranded);
         }
         self.place_avoiding(self.prefill, &avoid, &doubted)
     }
@@ -266,81 +239,31 @@ impl Decision<'_> {
     }
 
     /// Saves a second prefill when the first one's decode worker could not be reached.
-    fn fetch(&self, text: TextRequest<'_>) -> Option<NextStep> {
+    fn fetch(&self, rules: &TransferRules<'_>) -> Option<NextStep> {
         let prefill = self.history.prefilled_on.as_ref()?;
         // Another group may have a decode worker that has not failed, though this one has none.
         let mut others = self.eligible.prefill.slots.iter();
         if !self.has_untried_partner(prefill) && others.any(|slot| self.has_untried_partner(slot)) {
             return None;
         }
-        let (decode, transfers) = (self.partner_of(prefill, &[])?, self.planner.transfers());
-        if transfers
-            .why_not(prefill, &decode.placement.slot, text)
-            .is_some()
-        {
+        let decode = self.partner_of(prefill, &[])?;
+        let pair = Offer::Pair(prefill, &decode.placement.slot);
+        if rules.why_not(pair).is_some() {
             self.planner.router.retract(&decode.placement);
             return None;
         }
-        let warms_decode = transfers.warms_decode(prefill, &decode.placement.slot, text);
-        Some(NextStep::Attempt(Plan::Fetch {
-            decode,
-            warms_decode,
-        }))
+        Some(rules.fetch(prefill, decode))
     }
 
     fn partner_of(&self, prefill: &Slot, unsuited: &[WorkerId]) -> Option<PlannedLeg> {
         let avoid = [&self.history.failed, unsuited].concat();
         let partners = self.eligible.partners_of(prefill)?;
-        let broken_pairs = prefill
-            .worker()
-            .failed_pairs
-            .to_avoid(&self.planner.config.breaker);
+        let breaker = &self.planner.config.breaker;
+        let broken_pairs = prefill.worker().failed_pairs.to_avoid(breaker);
         Some(PlannedLeg {
             placement: self.place_avoiding(partners, &avoid, &broken_pairs)?,
             cost: decode_cost(self.request.prompt.tokens),
         })
-    }
-
-    /// Whether several choices can share one transfer. If in doubt, decode computes the prompt.
-    fn gains_from_warming(&self, text: TextRequest<'_>) -> bool {
-        let gains = |slot| text.gains_from_warming(slot, self.request.prompt.tokens);
-        let can_hand_off = |prefill: &Slot| {
-            self.history.is_untried(prefill) && prefill.view.health == HealthStatus::Healthy
-        };
-        let mut decode = self
-            .eligible
-            .with_role(Role::Decode)
-            .filter(|view| view.serving);
-        self.prefill.slots.iter().any(can_hand_off)
-            && self.standalone.slots.iter().all(gains)
-            && decode.all(|view| view.capabilities.serves_without_params)
-    }
-
-    fn decode_only_reason(&self, text: TextRequest<'_>) -> Option<DecodeOnlyReason> {
-        let in_body = text.decode_only.filter(|&reason| {
-            reason != DecodeOnlyReason::SeveralChoices || !self.gains_from_warming(text)
-        });
-        if let Some(reason) = in_body.or(self.history.decode_only) {
-            return Some(reason);
-        }
-        // The reasons below are preferences, so they yield if no decode worker can serve alone.
-        if self.standalone.slots.is_empty() {
-            return None;
-        }
-        let flags = &self.planner.config.routing;
-        let mut prefill = self.prefill.slots.iter();
-        // A worker that has just failed this request may be dead before its probes say so.
-        let is_healthy = |slot: &Slot| {
-            slot.view.health == HealthStatus::Healthy
-                && !self.history.failed.contains(&slot.worker().id)
-        };
-        if self.request.prompt.tokens < flags.min_prefill_tokens {
-            Some(DecodeOnlyReason::ShortPrompt)
-        } else if flags.decode_fallback && !prefill.any(is_healthy) {
-            Some(DecodeOnlyReason::NoPrefill)
-        } else {
-            None
-        }
     }
 
     /// `reason` is `None` in a fleet that is not disaggregated.
@@ -434,11 +357,8 @@ impl Decision<'_> {
     ) -> Option<Placement> {
         if !doubted.is_empty() {
             let both = [avoid, doubted].concat();
-            if set
-                .slots
-                .iter()
-                .any(|slot| !both.contains(&slot.worker().id))
-            {
+            let is_left = |slot: &Slot| !both.contains(&slot.worker().id);
+            if set.slots.iter().any(is_left) {
                 return self.planner.router.place(set, self.request, &both);
             }
         }

@@ -7,6 +7,7 @@
 mod decide;
 mod groups;
 mod plan;
+mod reasons;
 mod suited;
 #[cfg(test)]
 mod tests;
@@ -15,5 +16,6 @@ mod transfer;
 pub(crate) use self::{
     decide::{Planner, decode_cost, no_workers, too_old_for},
     plan::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest, TransferPlan},
+    reasons::Offer,
     suited::Suited,
 };

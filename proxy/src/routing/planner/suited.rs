@@ -6,7 +6,6 @@ use super::{
     plan::{History, Need, PlanRequest},
 };
 use crate::{
-    body::DecodeOnlyReason,
     fleet::{SlotSet, Snapshot},
     util::hash,
 };
@@ -29,18 +28,15 @@ impl<'a> Suited<'a> {
         let placement = &request.placement;
         let model = placement.model.as_deref();
         let eligible = snapshot.eligible_for(model);
+        let history = History::default();
         let are_prefill = match request.need {
             Need::Generation(text) => {
-                matches!(
-                    text.decode_only,
-                    None | Some(DecodeOnlyReason::SeveralChoices)
-                ) && placement.prompt.tokens >= planner.config.routing.min_prefill_tokens
-                    && !eligible.prefill.slots.is_empty()
+                let rules = planner.rules_for(text, placement.prompt.tokens, &history);
+                rules.may_transfer() && !eligible.prefill.slots.is_empty()
             }
             Need::OneEngine { .. } => false,
             Need::AnyWorker | Need::StoredResponse(_) => return None,
         };
-        let history = History::default();
         let group = groups::choose(&planner.router, eligible, placement, &history, are_prefill);
         Some(Self {
             model,
@@ -62,11 +58,8 @@ impl<'a> Suited<'a> {
 
     /// Names these slots alike at every daemon. A model and its adapters share one name.
     pub fn pool(&self, snapshot: &Snapshot) -> u64 {
-        let family = self
-            .slots(snapshot)
-            .slots
-            .first()
-            .map(|slot| slot.view.family);
+        let first = self.slots(snapshot).slots.first();
+        let family = first.map(|slot| slot.view.family);
         let parts = [family, self.group, Some(self.are_prefill.into())];
         parts.into_iter().flatten().fold(0, hash::join)
     }
