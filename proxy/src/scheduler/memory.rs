@@ -126,9 +126,9 @@ impl Charge {
         let freed = self.bytes.saturating_sub(total);
         self.bytes -= freed;
         self.budget.used.fetch_sub(freed, Relaxed);
-        self.tenant
-            .iter()
-            .for_each(|tenant| tenant.update(|account| account.memory -= freed));
+        if let Some(tenant) = &self.tenant {
+            tenant.update(|account| account.memory -= freed);
+        }
     }
 
     /// The charge then lasts as long as any slice of the result.
@@ -148,12 +148,12 @@ impl Charge {
     /// How full the budget may be after this many more bytes.
     fn ceiling(&self, more: usize) -> usize {
         let limit = self.budget.limit;
-        let of_tenant = |tenant: &Tenant| {
-            tenant.ceiling(|account, _| account.memory.saturating_add(more) as f64 / limit as f64)
+        let Some(tenant) = &self.tenant else {
+            return limit;
         };
-        self.tenant
-            .as_deref()
-            .map_or(limit, |tenant| (limit as f64 * of_tenant(tenant)) as usize)
+        let part =
+            tenant.ceiling(|account, _| account.memory.saturating_add(more) as f64 / limit as f64);
+        (limit as f64 * part) as usize
     }
 
     /// For memory that will outlast this charge.
@@ -168,9 +168,9 @@ impl Charge {
         let fits = self.budget.used.fetch_update(Relaxed, Relaxed, add).is_ok();
         if fits {
             self.bytes += bytes;
-            self.tenant
-                .iter()
-                .for_each(|tenant| tenant.update(|account| account.memory += bytes));
+            if let Some(tenant) = &self.tenant {
+                tenant.update(|account| account.memory += bytes);
+            }
         }
         fits
     }

@@ -103,12 +103,8 @@ impl Lane {
         let may_go = |waiter: &Arc<Waiter>| {
             waiter.times_passed_over.load(Relaxed) >= LOOK_AHEAD || (waiter.suits_room)()
         };
-        let place = self
-            .own
-            .iter()
-            .take(LOOK_AHEAD)
-            .position(may_go)
-            .unwrap_or(0);
+        let mut first_few = self.own.iter().take(LOOK_AHEAD);
+        let place = first_few.position(may_go).unwrap_or(0);
         for waiter in self.own.range(..place) {
             waiter.times_passed_over.fetch_add(1, Relaxed);
         }
@@ -153,11 +149,8 @@ impl FairQueue {
     }
 
     fn rank(&self, key: LaneKey, lane: &Lane, arrived: Instant) -> Precedence {
-        (
-            Reverse(key.priority),
-            lane.start.max(self.clock(key)),
-            arrived,
-        )
+        let start = lane.start.max(self.clock(key));
+        (Reverse(key.priority), start, arrived)
     }
 
     /// The lane of this daemon's first request.
@@ -308,10 +301,8 @@ impl FairQueue {
 
     fn report(&self, pool: u64, key: LaneKey, now: Instant) -> LaneReport {
         let lane = &self.lanes[&key];
-        let waited = lane
-            .own
-            .front()
-            .map_or(Duration::ZERO, |first| now - first.arrived);
+        let first = lane.own.front();
+        let waited = first.map_or(Duration::ZERO, |first| now - first.arrived);
         LaneReport {
             pool,
             tenant: key.tenant,

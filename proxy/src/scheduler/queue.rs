@@ -143,14 +143,10 @@ impl Queue {
     ) -> Result<Box<Place>, Error> {
         let mut orders = lock(&self.orders);
         self.check_size_in(&orders, resource, &claim, 0)?;
-        let (lane, waiter) = (
-            claim.lane(),
-            Waiter::new(claim.request, Instant::now(), suits_room),
-        );
-        orders
-            .entry(resource)
-            .or_default()
-            .enter(lane, waiter.clone());
+        let lane = claim.lane();
+        let waiter = Waiter::new(claim.request, Instant::now(), suits_room);
+        let order = orders.entry(resource).or_default();
+        order.enter(lane, waiter.clone());
         self.waiting_for_permits
             .fetch_add((resource == Resource::Permit).into(), Relaxed);
         self.changed.notify_one();
@@ -240,18 +236,14 @@ impl Place {
     /// Returns whether the request is to look again.
     fn look_if_next(&self, room: impl Fn() -> usize) -> bool {
         let mut orders = lock(&self.queue.orders);
-        let is_next = |order: &FairQueue| {
-            order
-                .next()
-                .is_some_and(|next| Arc::ptr_eq(next, &self.waiter))
-        };
-        orders
-            .get_mut(&self.resource)
-            .filter(|order| is_next(order))
-            .is_some_and(|order| {
+        let is_self = |next: &Arc<Waiter>| Arc::ptr_eq(next, &self.waiter);
+        match orders.get_mut(&self.resource) {
+            Some(order) if order.next().is_some_and(is_self) => {
                 order.offer_room(room(), Instant::now());
-                is_next(order)
-            })
+                order.next().is_some_and(is_self)
+            }
+            _ => false,
+        }
     }
 
     /// `tokens` are those that it has given a slot to compute.

@@ -56,13 +56,8 @@ mod tests {
     fn the_bucket_holds_one_second_and_refills_evenly() {
         let (limit, start) = (RateLimit::new(Some(10)), Instant::now());
         let granted = |millis| {
-            (0..100)
-                .filter(|_| {
-                    limit
-                        .take(None, start + Duration::from_millis(millis))
-                        .is_ok()
-                })
-                .count()
+            let now = start + Duration::from_millis(millis);
+            (0..100).filter(|_| limit.take(None, now).is_ok()).count()
         };
         assert_eq!([granted(0), granted(350), granted(60_000)], [10, 3, 10]);
     }

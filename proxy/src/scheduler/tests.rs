@@ -113,13 +113,10 @@ fn room_is_left_for_a_peers_better_requests_but_not_for_long() {
 #[test]
 fn a_request_whose_slots_are_full_is_passed_over_but_only_so_often_and_never_for_nobody() {
     for (others, expected) in [(0, 0), (3, 3), (2 * LOOK_AHEAD, LOOK_AHEAD)] {
-        let (mut daemon, waiter, tenant) = (
-            Daemon::default(),
-            Waiter::new(0, Instant::now(), || false),
-            'a'.into(),
-        );
+        let mut daemon = Daemon::default();
+        let waiter = Waiter::new(0, Instant::now(), || false);
         let lane = LaneKey {
-            tenant,
+            tenant: 'a'.into(),
             priority: 0,
         };
         daemon.pool.enter(lane, waiter.clone());

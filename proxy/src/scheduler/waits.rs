@@ -16,7 +16,7 @@ use crate::{
     config::Config,
     error::Error,
     observe::Awaiting,
-    request::{Input, Request, ShardContext},
+    request::{Input, Request},
     routing::planner::{History, PlanRequest, Suited},
     scheduler::tenants::Tenants,
 };
@@ -57,26 +57,22 @@ impl Scheduler {
 
     /// A list of prompts is checked as a whole, so that it does not fail half-way for its own parts.
     pub fn admit_list(&self, request: &Request) -> Result<(), Error> {
-        match self.max_backlog {
-            Some(_) => self
-                .queue
-                .check_size(Resource::Prefill(0), &claim(request, true), 1),
-            None => Ok(()),
+        if self.max_backlog.is_none() {
+            return Ok(());
         }
+        self.queue
+            .check_size(Resource::Prefill(0), &claim(request, true), 1)
     }
 
     /// Gives the request one of `--max-concurrent-requests`.
     pub async fn until_permit(&self, request: &Request) -> Result<(), Error> {
-        let take = || self.permits.clone().try_acquire_owned().ok();
-        let mut permit = (self.permits.available_permits() > self.queue.waiting_for_permits())
-            .then(take)
-            .flatten();
+        let mut permit = None;
+        if self.permits.available_permits() > self.queue.waiting_for_permits() {
+            permit = self.permits.clone().try_acquire_owned().ok();
+        }
         if permit.is_none() {
-            let _waiting = request
-                .context
-                .metrics
-                .waiting
-                .enter(Awaiting::Turn, request.arrived);
+            let metrics = &request.context.metrics;
+            let _waiting = metrics.waiting.enter(Awaiting::Turn, request.arrived);
             let place = self
                 .queue
                 .enter(Resource::Permit, claim(request, true), || true)?;
@@ -107,13 +103,9 @@ impl Scheduler {
         let Some(limit) = self.max_backlog.filter(|_| !input.is_continuation()) else {
             return Ok(None);
         };
-        let ShardContext {
-            fleet,
-            shared,
-            metrics,
-            ..
-        } = &*request.context;
-        let Some(suited) = Suited::of(&shared.planner, wanted, &fleet.snapshot()) else {
+        let context = &request.context;
+        let (fleet, planner) = (&context.fleet, &context.shared.planner);
+        let Some(suited) = Suited::of(planner, wanted, &fleet.snapshot()) else {
             return Ok(None);
         };
         history.queued_for_group = suited.group;
@@ -122,14 +114,15 @@ impl Scheduler {
         if self.queue.is_idle(slots) && room() > 0 {
             return Ok(None);
         }
+        let metrics = &context.metrics;
         let _waiting = metrics.waiting.enter(Awaiting::Turn, request.arrived);
-        let homes =
-            (shared.planner.router).homes_of(suited.slots(&fleet.snapshot()), &wanted.placement);
+        let homes = planner
+            .router
+            .homes_of(suited.slots(&fleet.snapshot()), &wanted.placement);
         let suits_room =
             move || homes.is_empty() || homes.iter().any(|load| load.backlog() < limit);
-        let place =
-            self.queue
-                .enter(slots, claim(request, !request.report().is_list), suits_room)?;
+        let claim = claim(request, !request.report().is_list);
+        let place = self.queue.enter(slots, claim, suits_room)?;
         let turn = Box::pin(timeout(self.max_wait, place.until_turn(room))).await;
         turn.map_err(|_| Error::Overloaded("no worker had room within --queue-timeout-secs"))?;
         Ok(Some(place))
@@ -142,11 +135,8 @@ impl Scheduler {
         let Ok(place) = self.queue.enter(of_shard, claim(request, false), || true) else {
             return false;
         };
-        let _ = timeout_at(
-            deadline,
-            place.until_turn(|| budget.has_room(Instant::now()).into()),
-        )
-        .await;
+        let turn = place.until_turn(|| budget.has_room(Instant::now()).into());
+        let _ = timeout_at(deadline, turn).await;
         place.end_turn(0);
         budget.withdraw(Instant::now())
     }

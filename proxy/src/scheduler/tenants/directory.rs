@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 use super::{
     account::{PeerRequests, TenantReport},
-    file::{self, Entry, KeyHash, TenantSettings},
+    file::{self, KeyHash, TenantSettings},
     tenant::{Standing, Tenant},
 };
 use crate::{config::Config, util::sha256};
@@ -75,12 +75,8 @@ impl Tenants {
 
     /// Applies a peer's report, unless it is about a tenant that this daemon does not know.
     pub fn hear(&self, report: TenantReport, known: Option<i64>) -> Option<PeerRequests> {
-        Some(
-            self.current()
-                .by_hash
-                .get(&report.tenant)?
-                .hear(report, known),
-        )
+        let directory = self.current();
+        Some(directory.by_hash.get(&report.tenant)?.hear(report, known))
     }
 }
 
@@ -100,24 +96,13 @@ impl Directory {
                 has_top_priority: Some(settings.priority) >= top,
                 share: settings.weight() / weights.max(settings.weight()),
             };
-            let previous = previous.and_then(|old| old.named(name));
-            Arc::new(Tenant::new(
-                name,
-                settings,
-                standing,
-                previous.map(|old| &**old),
-                changed,
-            ))
+            let previous = previous.and_then(|old| old.named(name)).map(Arc::as_ref);
+            Arc::new(Tenant::new(name, settings, standing, previous, changed))
         };
         let (mut by_name, mut by_key) = (BTreeMap::new(), HashMap::new());
-        for Entry {
-            name,
-            keys,
-            settings,
-        } in entries
-        {
-            let tenant = tenant(&name, settings);
-            by_key.extend(keys.into_iter().map(|key| (key, tenant.clone())));
+        for entry in entries {
+            let tenant = tenant(&entry.name, entry.settings);
+            by_key.extend(entry.keys.into_iter().map(|key| (key, tenant.clone())));
             by_name.insert(tenant.name.clone(), tenant);
         }
         let default = by_name.entry(DEFAULT.into());

@@ -60,19 +60,16 @@ pub(super) struct Mistake {
 }
 
 pub(super) fn parse(text: &str) -> Result<Vec<Entry>, Mistake> {
-    let mistake = |place: Range<usize>, problem: &str| Mistake {
-        line: 1 + text
-            .bytes()
-            .take(place.start)
-            .filter(|&byte| byte == b'\n')
-            .count(),
-        problem: problem.to_owned(),
+    let mistake = |place: Range<usize>, problem: &str| {
+        let before = text.bytes().take(place.start);
+        Mistake {
+            line: 1 + before.filter(|&byte| byte == b'\n').count(),
+            problem: problem.to_owned(),
+        }
     };
     let file: File = toml::from_str(text).map_err(|error| {
-        mistake(
-            error.span().unwrap_or(0..0),
-            &without_input(error.message()),
-        )
+        let problem = without_input(error.message());
+        mistake(error.span().unwrap_or(0..0), &problem)
     })?;
     // An editor or a shell empties the file before it writes it.
     if file.tenants.is_empty() {

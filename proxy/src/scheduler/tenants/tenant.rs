@@ -47,8 +47,7 @@ impl Tenant {
         previous: Option<&Self>,
         changed: &Arc<Notify>,
     ) -> Self {
-        let account: Arc<Mutex<Account>> =
-            previous.map(|old| old.account.clone()).unwrap_or_default();
+        let account = previous.map_or_else(Arc::default, |old| old.account.clone());
         lock(&account).per_minute = settings
             .max_tokens_per_minute
             .map_or(0.0, |limit| limit.get() as f64);
@@ -56,10 +55,10 @@ impl Tenant {
             name: name.into(),
             hash: hash::of(name.as_bytes()),
             // No tenant's name has a colon.
-            cache_scope: (settings.shared_cache.as_ref()).map_or_else(
-                || name.to_owned(),
-                |shared| format!("shared:{}", shared.get_ref()),
-            ),
+            cache_scope: match &settings.shared_cache {
+                Some(shared) => format!("shared:{}", shared.get_ref()),
+                None => name.to_owned(),
+            },
             settings,
             standing,
             account,
@@ -79,12 +78,10 @@ impl Tenant {
     /// How full this tenant may make a limit that all share, from 0 to 1. A quarter is kept for the highest
     /// priority, and an eighth for those within their share. `part_used` is also given that share.
     pub fn ceiling(&self, part_used: impl FnOnce(&mut Account, f64) -> f64) -> f64 {
-        let Standing {
-            has_top_priority,
-            share,
-        } = self.standing;
+        let share = self.standing.share;
         let is_within_share = part_used(&mut lock(&self.account), share) <= share;
-        let for_priority = if has_top_priority { 0.0 } else { 0.25 };
+        let is_top = self.standing.has_top_priority;
+        let for_priority = if is_top { 0.0 } else { 0.25 };
         1.0 - for_priority - if is_within_share { 0.0 } else { 0.125 }
     }
 
@@ -146,15 +143,11 @@ impl Tenant {
         } else {
             (account.requests > 0 || owed > 0, spent)
         };
-        let (spent_tokens, totals) = (
-            spent.wrapping_sub(earlier),
-            Some(SpentTotals { spent, owed }),
-        );
         is_due.then_some(TenantReport {
             tenant: self.hash,
             requests: account.requests,
-            spent_tokens,
-            totals,
+            spent_tokens: spent.wrapping_sub(earlier),
+            totals: Some(SpentTotals { spent, owed }),
         })
     }
 
@@ -226,6 +219,14 @@ mod tests {
         Tenant::new("a", settings, standing, previous, &Arc::default()).into()
     }
 
+    fn count_prompt(request: &mut OpenRequest, prompt: u64) {
+        let tokens = Tokens {
+            prompt,
+            ..Tokens::default()
+        };
+        request.count("m", CountedBy::Worker, tokens);
+    }
+
     #[test]
     fn the_bucket_holds_a_minute_and_an_overdraft_is_paid_off_at_its_rate() {
         let (account, start) = (&mut limited_to(600, None).account(), Instant::now());
@@ -254,14 +255,7 @@ mod tests {
     fn a_refund_is_no_more_than_its_charge_and_a_debt_is_kept_in_tokens() {
         let tenant = limited_to(1, None);
         let [mut served, mut refused] = [(); 2].map(|()| tenant.admit(true).unwrap());
-        served.count(
-            "m",
-            CountedBy::Worker,
-            Tokens {
-                prompt: 50,
-                ..Tokens::default()
-            },
-        );
+        count_prompt(&mut served, 50);
         tenant.update(|account| refused.charge(account, 1 << 40));
         drop(refused);
         assert!(tenant.admit(true).is_err());
@@ -271,16 +265,7 @@ mod tests {
     #[test]
     fn a_later_report_mends_those_that_were_lost() {
         let (sender, receiver) = (limited_to(100, None), limited_to(100, None));
-        let spend = |prompt| {
-            sender.admit(true).unwrap().count(
-                "m",
-                CountedBy::Worker,
-                Tokens {
-                    prompt,
-                    ..Tokens::default()
-                },
-            )
-        };
+        let spend = |prompt| count_prompt(&mut sender.admit(true).unwrap(), prompt);
         spend(10);
         drop(receiver.hear(sender.report(true).unwrap(), None));
         spend(1000);
