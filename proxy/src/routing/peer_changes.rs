@@ -40,7 +40,7 @@ impl PeerChanges {
             }
             RoutingChange::Retracted { id } => {
                 if let Some((load, recorded)) = self.retractable.pop(&id) {
-                    router.index().retract(&recorded, &load.cache);
+                    router.index.retract(&recorded, &load.cache);
                 }
             }
             RoutingChange::Cleared { slot } => {

@@ -3,14 +3,10 @@
 
 use tokio::sync::mpsc;
 
-use super::{
-    changes::RoutingChange, peer_changes::PeerChanges, placement::Placement,
-    request::PlacementRequest, router::Router,
-};
+use super::{PeerChanges, Placement, Router, RoutingChange, request::with_request};
 use crate::{
-    body::{api::Api, json_body::JsonBody},
-    config::command_line::Config,
-    fleet::{parts::Fleet, snapshot::slots_by_hash::SlotsByHash, worker::id::WorkerId},
+    config::Config,
+    fleet::{Fleet, SlotsByHash, WorkerId},
 };
 
 const STICKY: &str = "--policy sticky_least_loaded";
@@ -37,11 +33,10 @@ impl Daemon {
     }
 
     fn place(&self, session: u64, prompt: &str, avoid: &[WorkerId]) -> Placement {
-        let body = serde_json::json!({"prompt": prompt}).to_string();
-        let body = JsonBody::scan(body.into()).unwrap();
-        let request = PlacementRequest::new(None, Some(session), body.prompt(Api::Completions));
         let slots = &self.fleet.published().all_models.standalone;
-        self.router.place(slots, &request, avoid).unwrap()
+        with_request(Some(session), prompt, |request| {
+            self.router.place(slots, request, avoid).unwrap()
+        })
     }
 
     fn slot_of(&self, session: u64) -> u64 {
@@ -169,12 +164,8 @@ fn a_prefix_keeps_its_age_in_a_takeover() {
         slot.load.cache.admit(3000);
         let new = hand_over(&old, flags);
         let slots = SlotsByHash::of(&new.fleet);
-        slots
-            .get(slot.load.hash)
-            .unwrap()
-            .load
-            .cache
-            .admit(tokens_since);
+        let same_slot = slots.get(slot.load.hash).unwrap();
+        same_slot.load.cache.admit(tokens_since);
         assert_eq!(new.place(0, &prompt, &[]).cached > 0, is_cached);
     }
 }

@@ -57,7 +57,7 @@ impl Router {
             };
             caches.insert(load.cache.id(), (&load.cache, record));
         }
-        for (prefix, entry) in self.index().entries() {
+        for (prefix, entry) in self.index.entries() {
             if let Some((cache, record)) = caches.get_mut(&entry.cache())
                 && let age = entry.age(cache)
                 && age < capacity_of(cache, &self.flags)
@@ -94,7 +94,7 @@ impl Router {
                 continue;
             };
             for (prefix, age) in prefixes {
-                self.index().restore(prefix, &slot.load.cache, age.into());
+                self.index.restore(prefix, &slot.load.cache, age.into());
             }
         }
         for (session, model, slot, moves, idle_ms) in record.sessions {

@@ -84,3 +84,16 @@ impl<'a> PlacementRequest<'a> {
         self.session.unwrap_or_else(|| self.prefixes().prompt_hash)
     }
 }
+
+/// Shows `read` the request for a completion of this prompt.
+#[cfg(test)]
+pub(super) fn with_request<T>(
+    session: Option<u64>,
+    prompt: &str,
+    read: impl FnOnce(&PlacementRequest<'_>) -> T,
+) -> T {
+    let body = serde_json::json!({"prompt": prompt}).to_string();
+    let body = JsonBody::scan(body.into()).unwrap();
+    let prompt = body.prompt(crate::body::Api::Completions);
+    read(&PlacementRequest::new(None, session, prompt))
+}

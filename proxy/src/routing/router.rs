@@ -9,28 +9,27 @@ use tokio::sync::mpsc;
 
 use super::{
     changes::{ChangeQueue, RoutingChange, SessionUse},
-    placement::{Placement, Reason},
+    placement::Placement,
+    policies::{
+        Candidates, backlog,
+        cache_aware::{self, Missing},
+        consistent_hash, least_loaded, power_of_two, random, rendezvous_hash, round_robin,
+    },
+    prefix_index::{Matches, PrefixIndex, Prefixes, RecordedPrompt, capacity_of},
     request::PlacementRequest,
     sessions::Sessions,
 };
 use crate::{
     config::{PolicyName, Routing},
-    fleet::{Load, PrefixCache, Slot, SlotSet, Worker, WorkerId},
+    fleet::{Load, PrefixCache, SlotSet, Worker, WorkerId},
     role::Role,
-    routing::{
-        policies::{
-            CacheAware, Candidates, Missing, backlog, consistent_hash, least_loaded, power_of_two,
-            random, rendezvous_hash, round_robin,
-        },
-        prefix_index::{PrefixIndex, Prefixes, RecordedPrompt, matches},
-    },
     util::hash,
 };
 
 /// The policies and their state. All shards share one router.
 pub(crate) struct Router {
     pub(super) flags: Routing,
-    cache_aware: CacheAware,
+    pub(super) index: PrefixIndex,
     pub(super) sessions: Sessions,
     pub(super) changes: ChangeQueue,
     /// Whether the proxy keeps track of decode's caches, although decode's policy is not `cache_aware`.
@@ -40,7 +39,7 @@ pub(crate) struct Router {
 impl Router {
     pub fn new(flags: &Routing) -> Self {
         Self {
-            cache_aware: CacheAware::new(flags),
+            index: PrefixIndex::new(flags.prefix_index_bytes as usize),
             sessions: Sessions::new(flags.session_idle),
             tracks_decode: (flags.min_prefill_tokens > 0).into(),
             changes: ChangeQueue::default(),
@@ -62,30 +61,33 @@ impl Router {
     ) -> Option<Placement> {
         let role = set.slots.first()?.worker().spec.role;
         let candidates = Candidates::new(set, avoid);
-        let (flags, cache_aware) = (&self.flags, &self.cache_aware);
+        let flags = &self.flags;
         let is_tracked = self.is_tracked_decode(role);
         let spill = |chosen: &Placement| {
             let limit = flags
                 .max_prefill_backlog_tokens
                 .filter(|_| role != Role::Decode)?;
-            Some(Placement::new(
-                backlog::spill(chosen, candidates, limit.into())?,
-                Reason::Backlog,
-            ))
+            backlog::spill(chosen, candidates, limit.into())
+        };
+        let by_cache = |missing| {
+            let matches = self.matches(request);
+            cache_aware::choose(flags, candidates, &matches, request.prompt.tokens, missing)
+        };
+        // Adds what the slot has cached to another policy's choice.
+        let assess = |placement: Placement| {
+            let cached = self.matches(request).cached(&placement.slot.load);
+            placement.with_cached(cached)
         };
         let placement = match flags.policy(role) {
             PolicyName::CacheAware => {
-                let mut placement =
-                    cache_aware.choose(flags, candidates, request, Missing::Compute)?;
-                if let Some(other) = spill(&placement) {
-                    placement = cache_aware.assess(flags, other, request);
-                }
+                let chosen = by_cache(Missing::Compute)?;
+                let mut placement = spill(&chosen).map_or(chosen, assess);
                 // Recording it before its leg is sent makes the next request with this prefix follow.
                 self.record(&mut placement, request);
                 return Some(placement);
             }
             PolicyName::LeastLoaded if is_tracked && flags.has_default_decode_policy() => {
-                return cache_aware.choose(flags, candidates, request, Missing::Fetch);
+                return by_cache(Missing::Fetch);
             }
             PolicyName::LeastLoaded => least_loaded::choose(candidates),
             PolicyName::RoundRobin => round_robin::choose(candidates),
@@ -99,7 +101,7 @@ impl Router {
             }
         }?;
         Some(if is_tracked {
-            cache_aware.assess(flags, placement, request)
+            assess(placement)
         } else {
             spill(&placement).unwrap_or(placement)
         })
@@ -121,10 +123,8 @@ impl Router {
 
     /// Notes in the index that the slot is given the prompt, and tells the peers.
     fn record(&self, placement: &mut Placement, request: &PlacementRequest<'_>) {
-        let (load, new_tokens) = (
-            &placement.slot.load,
-            request.prompt.tokens - placement.cached,
-        );
+        let load = &placement.slot.load;
+        let new_tokens = request.prompt.tokens - placement.cached;
         let mut recorded = self.record_prefixes(request.prefixes(), &load.cache, new_tokens);
         self.changes.push(|| recorded.placed_on(load.hash));
         placement.recorded = Some(recorded);
@@ -136,24 +136,26 @@ impl Router {
         cache: &PrefixCache,
         new_tokens: u64,
     ) -> RecordedPrompt {
-        let capacity = matches::capacity_of(cache, &self.flags);
-        self.index().record(prefixes, cache, new_tokens, capacity)
+        let capacity = capacity_of(cache, &self.flags);
+        self.index.record(prefixes, cache, new_tokens, capacity)
     }
 
-    pub(super) fn index(&self) -> &PrefixIndex {
-        &self.cache_aware.index
+    fn matches<'a>(&'a self, request: &'a PlacementRequest<'_>) -> Matches<'a> {
+        Matches::find(&self.index, &self.flags, request.prefixes())
     }
 
     /// The most of the prompt that any of these slots is known to have.
     pub fn most_cached(&self, set: &SlotSet, request: &PlacementRequest<'_>) -> u64 {
-        self.cache_aware.most_cached(&self.flags, set, request)
+        cache_aware::most_cached(set, &self.matches(request))
     }
 
     /// The few slots that have the most of the prompt. It is empty if one slot is as good as another.
     pub fn homes_of(&self, set: &SlotSet, request: &PlacementRequest<'_>) -> Vec<Arc<Load>> {
         let role = set.slots.first().map(|slot| slot.worker().spec.role);
         match role.map(|role| self.flags.policy(role)) {
-            Some(PolicyName::CacheAware) => self.cache_aware.homes_of(&self.flags, set, request),
+            Some(PolicyName::CacheAware) => {
+                cache_aware::homes(set, &self.matches(request), request.prompt.tokens)
+            }
             _ => Vec::new(),
         }
     }
@@ -163,16 +165,11 @@ impl Router {
         self.tracks_decode.fetch_or(role == Role::Decode, Relaxed);
     }
 
-    /// Makes a cache a candidate for prompts with a prefix that its events have reported.
-    pub fn list_reported(&self, prefix: u64, cache: &PrefixCache, events_since: Option<u64>) {
-        self.index().list_reported(prefix, cache, events_since);
-    }
-
     /// Undoes what a placement told the prefix index, because its slot refused the prompt or was
     /// never reached. Call this at most once for a placement, however much later.
     pub fn retract(&self, placement: &Placement) {
         if let Some(recorded) = &placement.recorded {
-            self.index().retract(recorded, &placement.slot.load.cache);
+            self.index.retract(recorded, &placement.slot.load.cache);
             self.changes.push(|| recorded.retracted());
         }
     }
@@ -197,16 +194,6 @@ impl Router {
                     ConsistentHash | RendezvousHash | StickyLeastLoaded
                 )
             })
-    }
-
-    pub fn group_of_session(&self, request: &PlacementRequest<'_>) -> Option<u64> {
-        self.sessions.group_of(request)
-    }
-
-    /// Keeps the request's session, if it has one, in this slot's group.
-    pub fn note_group_of_session(&self, request: &PlacementRequest<'_>, slot: &Slot) {
-        self.sessions
-            .keep_in_group(request, slot.view.group.key.hash, &self.changes);
     }
 
     pub fn finish_session(&self, name: &str) {

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Past this, the session that has been idle longest is forgotten.
-pub(super) const MAX_SESSIONS: usize = 131_072;
+const MAX_SESSIONS: usize = 131_072;
 /// A session has one assignment for each role and model that it uses, up to this many.
 const MAX_ASSIGNMENTS: usize = 8;
 
@@ -117,8 +117,8 @@ impl Session {
         self.assignments.truncate(MAX_ASSIGNMENTS - 1);
     }
 
-    /// Call [`Self::unassign`] first.
     fn assign(&mut self, assignment: Assignment) -> &Assignment {
+        self.unassign(assignment.role(), assignment.model);
         self.assignments.insert(0, assignment);
         &self.assignments[0]
     }
@@ -162,16 +162,14 @@ impl Sessions {
             (assignment, Placement::new(slot, Reason::Session))
         } else {
             let moves = known.map_or(0, |known| known.moves.saturating_add(1));
+            // The session must not count against its old slot.
             session.unassign(Some(role), model);
             let slot = candidates.in_turn().min_by_key(|slot| {
                 [slot.load.sessions.load(Relaxed).into(), slot.load.work()]
                     .map(|load| slot.weigh(load))
             })?;
-            let placement = Placement::new(slot, Reason::NewSession);
-            (
-                session.assign(Assignment::to_slot(slot, model, moves)),
-                placement,
-            )
+            let assignment = session.assign(Assignment::to_slot(slot, model, moves));
+            (assignment, Placement::new(slot, Reason::NewSession))
         };
         // Peers hear of every use, or they would take the session for idle.
         let used = assignment.describe(name, Duration::ZERO);
@@ -187,13 +185,11 @@ impl Sessions {
         self.expire(&mut table, Instant::now());
         let assignments = table.peek(&name)?.assignments.iter();
         let for_model = assignments.filter(|assignment| assignment.model == model);
-        Some(
-            for_model
-                .min_by_key(|assignment| assignment.slot.is_some())?
-                .group,
-        )
+        let assignment = for_model.min_by_key(|assignment| assignment.slot.is_some())?;
+        Some(assignment.group)
     }
 
+    /// Keeps the request's session, if it has one, in this group.
     pub fn keep_in_group(&self, request: &PlacementRequest<'_>, group: u64, changes: &ChangeQueue) {
         let Some(name) = request.session else { return };
         let (mut table, now, model) = (lock(&self.table), Instant::now(), request.model_hash());
@@ -203,10 +199,8 @@ impl Sessions {
         let moves = known.map_or(0, |known| {
             known.moves.saturating_add((known.group != group).into())
         });
-        session.unassign(None, model);
-        let used = session
-            .assign(Assignment::to_group(group, model, moves))
-            .describe(name, Duration::ZERO);
+        let assignment = session.assign(Assignment::to_group(group, model, moves));
+        let used = assignment.describe(name, Duration::ZERO);
         drop(table);
         changes.push(|| RoutingChange::SessionUsed(used));
     }
@@ -240,14 +234,12 @@ impl Sessions {
         };
         session.last_used = session.last_used.max(last_used);
 
-        let role = assignment.role();
-        if let Some(ours) = session.assignment(role, theirs.model) {
+        if let Some(ours) = session.assignment(assignment.role(), theirs.model) {
             let ours = ours.describe(theirs.session, now - session.last_used);
             if rank(&ours) > rank(&theirs) {
                 return Some(ours);
             }
         }
-        session.unassign(role, theirs.model);
         session.assign(assignment);
         None
     }

@@ -4,14 +4,13 @@
 use std::sync::Arc;
 
 use crate::{
-    body::DecodeOnlyReason,
     error::Error,
     fleet::{Slot, Snapshot, WorkerView},
     routing::{
         Placement, Reason,
         planner::{
-            History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, Planner, decode_cost,
-            no_workers, too_old_for,
+            History, Need, NextStep, Offer, PlanRequest, PlannedLeg, Planner, decode_cost,
+            no_workers, single, too_old_for,
         },
     },
 };
@@ -37,6 +36,7 @@ impl Planner {
             placement: place(&choice.decode).ok_or_else(no_workers)?,
             cost: decode_cost(tokens),
         };
+        let alone = |leg: PlannedLeg, reason| single(leg.placement, leg.cost, reason);
         let Need::Generation(text) = request.need else {
             return Ok(alone(decode, None));
         };
@@ -70,13 +70,4 @@ fn least_busy_rank(view: &Arc<WorkerView>) -> Option<Placement> {
         .filter(|slot| !view.needs_engines || slot.engine().is_some())
         .min_by_key(|slot| slot.load.legs())?;
     Some(Placement::new(&slot, Reason::Gateway))
-}
-
-/// vLLM sees all of its ranks' loads, so it chooses the rank.
-fn alone(leg: PlannedLeg, decode_only: Option<DecodeOnlyReason>) -> NextStep {
-    NextStep::Attempt(Plan::Single {
-        leg,
-        pins_rank: false,
-        decode_only,
-    })
 }

@@ -10,7 +10,7 @@ use std::collections::hash_map::Entry;
 use super::message::{BlockHash, Event};
 use crate::{
     fleet::{HeldPrefix, Tier},
-    routing::prefix_index::Tag,
+    routing::prefix_index::{Prefix, Tag},
     util::hash,
 };
 
@@ -113,16 +113,14 @@ impl Blocks {
             _ if !is_followed || !event.keeps_every_block() => {}
             ("BlockStored", Tier::Gpu) => self.store(event),
             ("BlockStored", tier) => {
-                event
-                    .block_hashes
-                    .iter()
-                    .for_each(|&hash| self.add_copy(hash, tier));
+                for &hash in &event.block_hashes {
+                    self.add_copy(hash, tier);
+                }
             }
             ("BlockRemoved", tier) => {
-                event
-                    .block_hashes
-                    .iter()
-                    .for_each(|&hash| self.remove_copy(hash, tier));
+                for &hash in &event.block_hashes {
+                    self.remove_copy(hash, tier);
+                }
             }
             _ => {}
         }
@@ -215,29 +213,25 @@ impl Blocks {
                 (u64::from(chain.length) * tag.prefixes[index].tokens / tag.tokens.max(1)) as u32
             }
         };
+        let tie_of = |prefix: &Prefix| self.ties.get(&prefix.hash);
         let is_settled = |tie: &Tie| ![this_prompt, Basis::Remainder].contains(&tie.basis);
         let settled = tag
             .prefixes
             .iter()
-            .rposition(|prefix| self.ties.get(&prefix.hash).is_some_and(is_settled));
+            .rposition(|prefix| tie_of(prefix).is_some_and(is_settled));
         let first_own = settled.map_or(0, |index| index + 1);
         // Prefixes that no other prompt had lie beyond the blocks that it shares with this one.
         let shared = settled.map_or(0, |_| chain.common);
         // vLLM reports a long prompt in several events, and then each block of its output.
-        let last_tie = tag
-            .prefixes
-            .last()
-            .and_then(|prefix| self.ties.get(&prefix.hash));
+        let last_tie = tag.prefixes.last().and_then(tie_of);
         let is_later_part =
             last_tie.is_some_and(|tie| tie.basis == this_prompt && Some(tie.block) == chain.parent);
         let is_output = is_later_part && chain.length - chain.common == 1;
         let mut block = chain.last;
 
         for (index, prefix) in tag.prefixes.iter().enumerate().rev() {
-            let (old, is_last) = (
-                self.ties.get(&prefix.hash).copied(),
-                index + 1 == tag.prefixes.len(),
-            );
+            let old = self.ties.get(&prefix.hash).copied();
+            let is_last = index + 1 == tag.prefixes.len();
             let floor = share(index.checked_sub(1));
             let (depth, floor, basis) = match old {
                 Some(old) if old.basis == this_prompt && index >= first_own => (
@@ -265,15 +259,13 @@ impl Blocks {
             };
             let depth = depth.min(chain.length);
             block = self.ancestor(block, depth);
-            self.tie(
-                prefix.hash,
-                Tie {
-                    block,
-                    depth,
-                    floor,
-                    basis,
-                },
-            );
+            let tie = Tie {
+                block,
+                depth,
+                floor,
+                basis,
+            };
+            self.tie(prefix.hash, tie);
             if is_output {
                 break;
             }
@@ -340,9 +332,8 @@ impl Blocks {
                 let parent = entry.remove().parent;
                 self.unseen_parents.remove(&hash);
                 self.untied.1 = parent;
-                self.untied
-                    .0
-                    .extend(self.tied_to.remove(&hash).unwrap_or_default());
+                let prefixes = self.tied_to.remove(&hash).unwrap_or_default();
+                self.untied.0.extend(prefixes);
                 parent.inspect(|&parent| self.note_lost_child(parent));
             }
             after if after != before => {
@@ -368,11 +359,10 @@ impl Blocks {
         for prefix in prefixes {
             let moved = self.untie(prefix).and_then(|tie| {
                 let (block, depth) = (parent?, self.blocks.get(&parent?)?.depth);
-                let basis = Basis::Remainder;
                 (depth > tie.floor).then_some(Tie {
                     block,
                     depth: depth.min(tie.depth),
-                    basis,
+                    basis: Basis::Remainder,
                     ..tie
                 })
             });

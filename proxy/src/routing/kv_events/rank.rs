@@ -7,13 +7,13 @@ use anyhow::{Context, Result, ensure};
 use super::{blocks::Blocks, message};
 use crate::{
     fleet::{PrefixCache, Reported},
-    routing::router::Router,
+    routing::prefix_index::PrefixIndex,
 };
 
 /// What is known of one rank. Dropping it returns the slot to the estimate.
 pub(crate) struct Rank<'a> {
     cache: &'a PrefixCache,
-    router: &'a Router,
+    index: &'a PrefixIndex,
     /// What all ranks together have left of `--kv-events-bytes`.
     free_bytes: &'a Cell<usize>,
     taken_bytes: usize,
@@ -23,10 +23,14 @@ pub(crate) struct Rank<'a> {
 }
 
 impl<'a> Rank<'a> {
-    pub fn new(cache: &'a PrefixCache, router: &'a Router, free_bytes: &'a Cell<usize>) -> Self {
+    pub fn new(
+        cache: &'a PrefixCache,
+        index: &'a PrefixIndex,
+        free_bytes: &'a Cell<usize>,
+    ) -> Self {
         Self {
             cache,
-            router,
+            index,
             free_bytes,
             taken_bytes: 0,
             blocks: Blocks::default(),
@@ -39,14 +43,11 @@ impl<'a> Rank<'a> {
     pub fn start_again(&mut self) {
         self.clock_at_first_event = Some(self.cache.clock());
         // The estimate takes over for earlier prompts, and must not vouch for these.
-        for reported in self
-            .unpublish()
-            .iter()
-            .filter(|reported| reported.cache_id == self.cache.id())
+        if let Some(reported) = self.unpublish()
+            && reported.cache_id == self.cache.id()
         {
             for &prefix in reported.prefixes.keys() {
-                self.router
-                    .list_reported(prefix, self.cache, self.clock_at_first_event);
+                self.list(prefix);
             }
         }
         self.blocks = Blocks::default();
@@ -68,10 +69,8 @@ impl<'a> Rank<'a> {
     }
 
     fn take_memory(&mut self) -> Result<()> {
-        let (available, needed) = (
-            self.free_bytes.get() + self.taken_bytes,
-            self.blocks.bytes(),
-        );
+        let available = self.free_bytes.get() + self.taken_bytes;
+        let needed = self.blocks.bytes();
         ensure!(
             needed <= available,
             "its blocks do not fit into --kv-events-bytes"
@@ -103,10 +102,15 @@ impl<'a> Rank<'a> {
         drop(guard);
         for (prefix, held) in changes {
             if held.is_some_and(|held| held.is_whole) {
-                self.router
-                    .list_reported(prefix, self.cache, self.clock_at_first_event);
+                self.list(prefix);
             }
         }
+    }
+
+    /// Makes the cache a candidate for prompts with this prefix.
+    fn list(&self, prefix: u64) {
+        self.index
+            .list_reported(prefix, self.cache, self.clock_at_first_event);
     }
 
     /// The caller frees the table, after the lock has been released.
@@ -118,7 +122,6 @@ impl<'a> Rank<'a> {
 impl Drop for Rank<'_> {
     fn drop(&mut self) {
         self.unpublish();
-        self.free_bytes
-            .set(self.free_bytes.get() + self.taken_bytes);
+        self.free_bytes.update(|free| free + self.taken_bytes);
     }
 }

@@ -21,12 +21,10 @@ pub(super) async fn find(
     let endpoint = &worker.spec.endpoint;
     let sources = match config.routing.kv_events.sources_of(endpoint) {
         Some(named) => named.into_iter().map(Some).collect(),
-        None => read(
-            upstream
-                .get_json(worker, "/kv_event_sources", &config.health)
-                .await?,
-            endpoint,
-        ),
+        None => {
+            let answer = upstream.get_json(worker, "/kv_event_sources", &config.health);
+            read(answer.await?, endpoint)
+        }
     };
     // Such a worker gets no rank header, so no one rank says what a request will find.
     let chooses_rank_itself = worker.spec.dp_size == 1 && sources.len() > 1;

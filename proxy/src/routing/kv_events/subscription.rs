@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use metrics::{counter, gauge};
 use tokio::time::timeout;
 
@@ -87,13 +87,12 @@ impl Subscription<'_> {
 }
 
 fn number_and_payload(frames: &[Vec<u8>]) -> Result<(u64, &[u8])> {
-    let [.., number, payload] = frames else {
-        bail!("it sent a message with no number");
-    };
-    let number = number[..]
-        .try_into()
-        .context("it sent a message with no number")?;
-    Ok((u64::from_be_bytes(number), payload))
+    if let [.., number, payload] = frames
+        && let Ok(number) = number[..].try_into()
+    {
+        return Ok((u64::from_be_bytes(number), payload));
+    }
+    bail!("it sent a message with no number")
 }
 
 /// Counts in the gauge of connected sources until it is dropped.

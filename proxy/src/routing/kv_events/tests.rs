@@ -7,13 +7,10 @@ use serde_json::{Value, json};
 
 use super::rank::Rank;
 use crate::{
-    body::{api::Api, json_body::JsonBody},
-    config::command_line::Config,
-    fleet::{health::verdicts, parts::Fleet, snapshot::slot::Slot, worker::spec::WorkerSpec},
+    config::Config,
+    fleet::{Fleet, Slot, WorkerSpec, health::verdicts},
     role::Role,
-    routing::{
-        placement::Placement, prefix_index::tag::Tag, request::PlacementRequest, router::Router,
-    },
+    routing::{Placement, Router, Tag, request::with_request},
     util::hash,
 };
 
@@ -23,6 +20,7 @@ const BLOCK_TOKENS: u64 = 32;
 
 struct Case {
     fleet: Fleet,
+    slot: Slot,
     router: Router,
     free_bytes: Cell<usize>,
 }
@@ -41,24 +39,21 @@ impl Case {
         verdicts::probed(&fleet, &worker, Ok(()));
         worker.loads[0].cache.set_has_events(true);
         Self {
+            slot: Slot::new(&fleet.published().views()[0], 0),
             fleet,
             router: Router::new(&config.routing),
             free_bytes: Cell::new(1 << 20),
         }
     }
 
-    fn slot(&self) -> Slot {
-        Slot::new(&self.fleet.published().views()[0], 0)
-    }
-
-    fn rank<'a>(&'a self, slot: &'a Slot) -> Rank<'a> {
-        Rank::new(&slot.load.cache, &self.router, &self.free_bytes)
+    fn rank(&self) -> Rank<'_> {
+        Rank::new(&self.slot.load.cache, &self.router.index, &self.free_bytes)
     }
 
     fn place(&self, prompt: &str) -> Placement {
         let snapshot = self.fleet.published();
         let set = &snapshot.eligible_for(None).serving;
-        with_request(prompt, |request| self.router.place(set, request, &[])).unwrap()
+        with_request(None, prompt, |request| self.router.place(set, request, &[])).unwrap()
     }
 
     /// Places the prompt and takes it back.
@@ -71,15 +66,6 @@ impl Case {
     fn predict(&self, prompt: &str) -> u64 {
         self.expect(prompt).predicted_hits
     }
-}
-
-fn with_request<T>(prompt: &str, read: impl FnOnce(&PlacementRequest<'_>) -> T) -> T {
-    let body = JsonBody::scan(json!({"prompt": prompt}).to_string().into()).unwrap();
-    read(&PlacementRequest::new(
-        None,
-        None,
-        body.prompt(Api::Completions),
-    ))
 }
 
 fn text(seed: u64, blocks: usize) -> String {
@@ -98,7 +84,7 @@ fn stored(prompt: &str, blocks: std::ops::Range<usize>) -> Value {
     json!({
         "type": "BlockStored", "parent_block_hash": blocks.start.checked_sub(1).map(|at| hashes[at]),
         "block_hashes": hashes[blocks], "token_ids": [1, 2], "block_size": BLOCK_TOKENS, "medium": "GPU",
-        "group_idx": 0, "session_id": with_request(prompt, Tag::of).to_string(),
+        "group_idx": 0, "session_id": with_request(None, prompt, Tag::of).to_string(),
     })
 }
 
@@ -124,8 +110,8 @@ fn send(rank: &mut Rank<'_>, events: &[Value]) {
 #[test]
 fn a_follow_up_finds_exactly_the_blocks_that_are_left() {
     let (case, first) = (Case::new(), text(1, 40));
-    let (slot, follow_up) = (case.slot(), first.clone() + &text(2, 10));
-    let mut rank = case.rank(&slot);
+    let follow_up = first.clone() + &text(2, 10);
+    let mut rank = case.rank();
     send(&mut rank, &[stored(&first, 0..15), stored(&first, 15..40)]);
     for left in (0..=40).rev() {
         assert_eq!(case.predict(&follow_up), left as u64 * BLOCK_TOKENS);
@@ -138,8 +124,7 @@ fn a_follow_up_finds_exactly_the_blocks_that_are_left() {
 fn two_prompts_that_part_show_the_boundary_and_it_outlives_them() {
     let (case, system) = (Case::new(), text(1, 13));
     let [first, second, third] = [2, 3, 4].map(|seed| system.clone() + &text(seed, 9));
-    let slot = case.slot();
-    let mut rank = case.rank(&slot);
+    let mut rank = case.rank();
     send(
         &mut rank,
         &[
@@ -162,8 +147,7 @@ fn two_prompts_that_part_show_the_boundary_and_it_outlives_them() {
 #[test]
 fn a_block_is_gone_with_its_last_copy_and_an_offloaded_one_is_worth_less() {
     let (case, prompt) = (Case::new(), text(1, 40));
-    let slot = case.slot();
-    let mut rank = case.rank(&slot);
+    let mut rank = case.rank();
     let (store, remove) = (stored(&prompt, 0..40), removed(&prompt, 0..40));
     send(&mut rank, &[store.clone(), store.clone(), remove.clone()]);
     let on_gpu = case.expect(&prompt).cached;
@@ -181,8 +165,7 @@ fn a_block_is_gone_with_its_last_copy_and_an_offloaded_one_is_worth_less() {
 #[test]
 fn a_partial_block_and_a_parent_that_was_never_stored_leave_nothing_behind() {
     let (case, prompt, other) = (Case::new(), text(1, 40), text(2, 40));
-    let slot = case.slot();
-    let mut rank = case.rank(&slot);
+    let mut rank = case.rank();
     let partial = with(stored(&prompt, 39..40), "block_size", BLOCK_TOKENS / 4);
     send(
         &mut rank,
@@ -203,8 +186,7 @@ fn a_partial_block_and_a_parent_that_was_never_stored_leave_nothing_behind() {
 #[test]
 fn other_groups_of_a_hybrid_model_change_nothing_and_a_clear_removes_all() {
     let (case, prompt) = (Case::new(), text(1, 40));
-    let slot = case.slot();
-    let mut rank = case.rank(&slot);
+    let mut rank = case.rank();
     let window = with(
         stored(&prompt, 30..40),
         "kv_cache_spec_kind",
@@ -220,8 +202,7 @@ fn other_groups_of_a_hybrid_model_change_nothing_and_a_clear_removes_all() {
 #[test]
 fn the_estimate_covers_what_events_cannot_have_reported() {
     let (case, [early, reported, late]) = (Case::new(), [1, 2, 3].map(|seed| text(seed, 40)));
-    let slot = case.slot();
-    let mut rank = case.rank(&slot);
+    let mut rank = case.rank();
     case.place(&early);
     case.place(&reported);
     // Events without tags, as from an old release, replace nothing.
@@ -244,10 +225,9 @@ fn the_estimate_covers_what_events_cannot_have_reported() {
 #[test]
 fn a_rank_that_outgrows_the_memory_fails_and_gives_it_back() {
     let (case, prompt) = (Case::new(), text(1, 400));
-    let slot = case.slot();
     case.free_bytes.set(10_000);
     let error = case
-        .rank(&slot)
+        .rank()
         .apply(&payload(&[stored(&prompt, 0..400)]))
         .unwrap_err();
     assert!(error.to_string().contains("--kv-events-bytes"));
@@ -277,13 +257,12 @@ proptest! {
         damage in any::<(prop::sample::Index, u8)>(),
     ) {
         let case = Case::new();
-        let slot = case.slot();
-        let mut rank = case.rank(&slot);
+        let mut rank = case.rank();
         send(&mut rank, &events);
         let all = json!({"type": "BlockRemoved", "block_hashes": (0..8).cycle().take(8 * 160).collect::<Value>()});
         send(&mut rank, &[all.clone(), with(all, "medium", "CPU")]);
         prop_assert_eq!(case.free_bytes.get(), 1 << 20);
-        prop_assert_ne!(slot.load.cache.read_reported(|left| left.prefixes.is_empty()), Some(false));
+        prop_assert_ne!(case.slot.load.cache.read_reported(|left| left.prefixes.is_empty()), Some(false));
 
         let mut damaged = payload(&events);
         *damage.0.get_mut(&mut damaged) = damage.1;

@@ -35,10 +35,8 @@ pub(crate) fn start(server: Arc<Server>) -> Result<()> {
     } else {
         &[Role::Regular]
     };
-    if !roles
-        .iter()
-        .any(|&role| config.routing.uses_kv_events(role))
-    {
+    let uses_events = |&role: &Role| config.routing.uses_kv_events(role);
+    if !roles.iter().any(uses_events) {
         return Ok(());
     }
     const NAME: &str = "the follower of KV events";
@@ -65,17 +63,14 @@ async fn run(server: Arc<Server>) {
     loop {
         let snapshot = server.fleet.snapshot().clone();
         let workers = snapshot.views().iter().map(|view| &view.worker);
-        for worker in workers
-            .clone()
-            .filter(|worker| !followed.contains(&worker.id))
-        {
-            if server.config.routing.uses_kv_events(worker.spec.role) {
+        for worker in workers.clone() {
+            if !followed.contains(&worker.id)
+                && server.config.routing.uses_kv_events(worker.spec.role)
+            {
                 let (follower, worker) = (follower.clone(), worker.clone());
                 supervisor::spawn(format!("the follower of {}", worker.name), async move {
-                    worker
-                        .departed
-                        .run_until_cancelled(follower.follow_worker(&worker))
-                        .await
+                    let follow = follower.follow_worker(&worker);
+                    worker.departed.run_until_cancelled(follow).await
                 });
             }
         }
@@ -89,15 +84,12 @@ async fn run(server: Arc<Server>) {
 impl Follower {
     async fn follow_worker(&self, worker: &Arc<Worker>) {
         loop {
-            let (sources, incarnation) =
-                (self.find_sources(worker).await, worker.loads[0].cache.id());
+            let sources = self.find_sources(worker).await;
+            let incarnation = worker.loads[0].cache.id();
             if sources.iter().any(Option::is_some) {
                 info!("worker {} publishes KV events", worker.name);
-                self.server
-                    .shared
-                    .planner
-                    .router
-                    .note_events_from(worker.spec.role);
+                let router = &self.server.shared.planner.router;
+                router.note_events_from(worker.spec.role);
                 let first_sources = sources.into_iter().chain(std::iter::repeat(None));
                 let ranks = (0..worker.loads.len()).zip(first_sources);
                 join_all(ranks.map(|(rank, source)| self.follow_rank(worker, rank, source))).await;
@@ -130,17 +122,15 @@ impl Follower {
         rank: usize,
         mut source: Option<EventSource>,
     ) {
-        let (cache, router) = (
-            &worker.loads[rank].cache,
-            &self.server.shared.planner.router,
-        );
+        let cache = &worker.loads[rank].cache;
+        let index = &self.server.shared.planner.router.index;
         let mut pause = TICK;
         loop {
             cache.set_has_events(source.is_some());
             let began = Instant::now();
             if let Some(source) = &source {
                 let Err(error) =
-                    subscription::run(source, Rank::new(cache, router, &self.free_bytes)).await;
+                    subscription::run(source, Rank::new(cache, index, &self.free_bytes)).await;
                 if began.elapsed() > MAX_PAUSE {
                     pause = TICK;
                 }
@@ -157,12 +147,8 @@ impl Follower {
                 sleep(TICK).await;
             }
             pause = MAX_PAUSE.min(pause * 2);
-            source = self
-                .find_sources(worker)
-                .await
-                .into_iter()
-                .nth(rank)
-                .flatten();
+            let sources = self.find_sources(worker).await;
+            source = sources.into_iter().nth(rank).flatten();
         }
     }
 }

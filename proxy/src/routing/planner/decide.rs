@@ -93,7 +93,10 @@ impl Planner {
             && history.failed.is_empty()
             && history.group.is_none()
         {
-            router.note_group_of_session(placement, plan.first_slot());
+            let group = plan.first_slot().view.group.key.hash;
+            router
+                .sessions
+                .keep_in_group(placement, group, &router.changes);
         }
         Ok(step)
     }
@@ -383,9 +386,14 @@ pub(crate) fn decode_cost(tokens: u64) -> Cost {
     }
 }
 
-fn single(placement: Placement, cost: Cost, decode_only: Option<DecodeOnlyReason>) -> NextStep {
+pub(crate) fn single(
+    placement: Placement,
+    cost: Cost,
+    decode_only: Option<DecodeOnlyReason>,
+) -> NextStep {
     NextStep::Attempt(Plan::Single {
-        pins_rank: placement.reason != Reason::StoredState,
+        // Behind a gateway, vLLM chooses the rank because it sees all of its ranks' loads.
+        pins_rank: !matches!(placement.reason, Reason::StoredState | Reason::Gateway),
         leg: PlannedLeg { placement, cost },
         decode_only,
     })

@@ -3,7 +3,7 @@
 use super::plan::History;
 use crate::{
     fleet::{EligibleSlots, GroupSlots},
-    routing::{policies::weighted_score, request::PlacementRequest, router::Router},
+    routing::{PlacementRequest, Router, policies::weighted_score},
     util::hash,
 };
 
@@ -19,26 +19,21 @@ pub(super) fn choose<'a>(
         return None;
     }
     let is_untried = |slot| history.is_untried(slot);
-    let has_partner = |slot| history.has_untried_partner(slot, eligible);
+    let has_pair = |slot| is_untried(slot) && history.has_untried_partner(slot, eligible);
     let has_weights = eligible.groups.iter().any(|group| group.weight > 0.0);
-    let able = eligible.groups.iter().filter(|group| {
+    let mut able = eligible.groups.iter().filter(|group| {
         if needs_pair {
-            group
-                .prefill
-                .slots
-                .iter()
-                .any(|slot| is_untried(slot) && has_partner(slot))
+            group.prefill.slots.iter().any(has_pair)
         } else {
             group.standalone.slots.iter().any(is_untried)
         }
     });
     if let Some(began_in) = history.group {
-        return able.into_iter().find(|group| group.hash == began_in.hash);
+        return able.find(|group| group.hash == began_in.hash);
     }
     let open = able.filter(|group| group.weight > 0.0 || !has_weights);
-    if let Some(known) = router
-        .group_of_session(request)
-        .or(history.queued_for_group)
+    let of_session = router.sessions.group_of(request);
+    if let Some(known) = of_session.or(history.queued_for_group)
         && let Some(group) = open.clone().find(|group| group.hash == known)
     {
         return Some(group);

@@ -14,7 +14,7 @@ mod tests;
 mod transfer;
 
 pub(crate) use self::{
-    decide::{Planner, decode_cost, no_workers, too_old_for},
+    decide::{Planner, decode_cost, no_workers, single, too_old_for},
     plan::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest, TransferPlan},
     reasons::Offer,
     suited::Suited,

@@ -2,25 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{
-    decide::Planner,
-    plan::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest},
-};
+use super::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, Planner, TextRequest};
 use crate::{
-    body::{api::Api, json_body::JsonBody, shape::DecodeOnlyReason},
-    config::command_line::Config,
-    connector::ids::WorkerMark,
-    fleet::{
-        health::verdicts,
-        parts::Fleet,
-        snapshot::{slot::Slot, view::WorkerView},
-        worker::{
-            spec::{MoriioMode, WorkerSpec},
-            state::AdminState,
-        },
-    },
+    body::{Api, DecodeOnlyReason, JsonBody},
+    config::Config,
+    connector::WorkerMark,
+    fleet::{AdminState, Fleet, MoriioMode, Slot, WorkerSpec, WorkerView, health::verdicts},
     role::Role,
-    routing::request::PlacementRequest,
+    routing::PlacementRequest,
 };
 
 /// The usual prompt's length.
@@ -64,10 +53,8 @@ impl Case {
             "d" => spec.role = Role::Decode,
             _ => (spec.role, spec.moriio) = (Role::Regular, None),
         }
-        if let Some(moriio) = spec
-            .moriio
-            .as_mut()
-            .filter(|_| description.contains(":write"))
+        if description.contains(":write")
+            && let Some(moriio) = &mut spec.moriio
         {
             moriio.mode = MoriioMode::Write;
         }
@@ -102,6 +89,11 @@ impl Case {
             .map(|name| self.view(name).worker.id);
         self.history.failed = ids.collect();
         self
+    }
+
+    fn drain(&self, name: &str) {
+        let registry = &self.fleet.registry;
+        registry.set_admin_state(name, AdminState::Drained).unwrap();
     }
 
     fn id_stored_on(&self, name: &str) -> String {
@@ -309,12 +301,8 @@ fn what_prefill_did_decides_the_next_plan() {
     case.history.prefilled_on = Some(Slot::new(&case.view("p1"), 0));
     assert_eq!(case.plan(text), "d3 fetches");
 
-    for name in ["d1:80", "d3:80"] {
-        case.fleet
-            .registry
-            .set_admin_state(name, AdminState::Drained)
-            .unwrap();
-    }
+    case.drain("d1:80");
+    case.drain("d3:80");
     assert_eq!(case.plan(text), "p2 to d2, Concurrent");
 
     case.history.decode_only = Some(DecodeOnlyReason::PrefillKeptNothing);
@@ -324,10 +312,7 @@ fn what_prefill_did_decides_the_next_plan() {
 #[test]
 fn a_stored_response_is_served_only_by_the_worker_that_has_it() {
     let mut case = Case::new("", "p1 d1 d2 d3:old d4:starting").after_failures_of("d2");
-    case.fleet
-        .registry
-        .set_admin_state("d2:80", AdminState::Drained)
-        .unwrap();
+    case.drain("d2:80");
     let [on_d2, on_d3] = ["d2", "d3"].map(|name| case.id_stored_on(name));
     let follow_up = |id| {
         Need::Generation(TextRequest {

@@ -2,7 +2,7 @@
 
 use super::candidates::Candidates;
 use crate::{
-    fleet::{Now, Slot},
+    fleet::Now,
     routing::placement::{Placement, Reason},
 };
 
@@ -11,11 +11,11 @@ use crate::{
 const BACKLOGS_WITH_AFFINITY: u64 = 2;
 
 /// The slot to use instead, if the chosen one is too full.
-pub(crate) fn spill<'a>(
+pub(crate) fn spill(
     chosen: &Placement,
-    candidates: Candidates<'a>,
+    candidates: Candidates<'_>,
     limit: u64,
-) -> Option<&'a Slot> {
+) -> Option<Placement> {
     let has_affinity = chosen.cached > 0 || matches!(chosen.reason, Reason::Hash | Reason::Session);
     let allowed = if has_affinity {
         BACKLOGS_WITH_AFFINITY * limit
@@ -26,6 +26,6 @@ pub(crate) fn spill<'a>(
     if chosen.slot.load.backlog_left(Now::read()) < allowed {
         return None;
     }
-    let emptiest = candidates.iter().min_by_key(|slot| slot.load.backlog());
-    emptiest.filter(|slot| slot.load.backlog() < limit)
+    let emptiest = candidates.iter().min_by_key(|slot| slot.load.backlog())?;
+    (emptiest.load.backlog() < limit).then(|| Placement::new(emptiest, Reason::Backlog))
 }

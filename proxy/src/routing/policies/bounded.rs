@@ -19,22 +19,15 @@ pub(super) fn choose<'a>(
     if preferred.load.requests() < MIN_REQUESTS_TO_OVERFLOW {
         return Some(Placement::new(preferred, Reason::Hash));
     }
-    let mean = candidates
-        .iter()
-        .map(|slot| slot.weigh(slot.load.work()))
-        .sum::<u64>()
-        / candidates.count() as u64;
+    let work = |slot: &Slot| slot.weigh(slot.load.work());
+    let mean = candidates.iter().map(work).sum::<u64>() / candidates.count() as u64;
     let has_room = |slot: &Slot| {
-        slot.load.requests() < MIN_REQUESTS_TO_OVERFLOW
-            || slot.weigh(slot.load.work()) <= mean + mean / 4
+        slot.load.requests() < MIN_REQUESTS_TO_OVERFLOW || work(slot) <= mean + mean / 4
     };
-    Some(
-        match Some(preferred)
-            .filter(|slot| !has_room(slot))
-            .and_then(|_| best_among(&has_room))
-        {
-            Some(next_best) => Placement::new(next_best, Reason::HashOverflow),
-            None => Placement::new(preferred, Reason::Hash),
-        },
-    )
+    if !has_room(preferred)
+        && let Some(next_best) = best_among(&has_room)
+    {
+        return Some(Placement::new(next_best, Reason::HashOverflow));
+    }
+    Some(Placement::new(preferred, Reason::Hash))
 }

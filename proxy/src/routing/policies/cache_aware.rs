@@ -13,8 +13,7 @@ use crate::{
     fleet::{Load, Now, Slot, SlotSet},
     routing::{
         placement::{Placement, Reason},
-        prefix_index::{Matches, PrefixIndex},
-        request::PlacementRequest,
+        prefix_index::Matches,
     },
 };
 
@@ -27,10 +26,6 @@ const WORTH_WAITING_FOR: u64 = 8;
 const WEIGHT_SCALE: u64 = 16;
 const MAX_WEIGHT: u64 = 8;
 
-pub(crate) struct CacheAware {
-    pub index: PrefixIndex,
-}
-
 /// What a slot must do for the tokens that it lacks.
 #[derive(Clone, Copy)]
 pub(crate) enum Missing {
@@ -39,151 +34,112 @@ pub(crate) enum Missing {
     Fetch,
 }
 
-impl CacheAware {
-    pub fn new(flags: &Routing) -> Self {
-        Self {
-            index: PrefixIndex::new(flags.prefix_index_bytes as usize),
+/// `tokens` is the prompt's length.
+pub(crate) fn choose(
+    flags: &Routing,
+    candidates: Candidates<'_>,
+    matches: &Matches<'_>,
+    tokens: u64,
+    missing: Missing,
+) -> Option<Placement> {
+    let min_match = (tokens as f64 * flags.cache_threshold) as u64;
+    let above_threshold = |cached: u64| if cached >= min_match { cached } else { 0 };
+
+    let weight = match missing {
+        Missing::Compute => weight_of_new_work(candidates.set),
+        Missing::Fetch => 1,
+    };
+    let cost = |uncached: u64| uncached * weight / WEIGHT_SCALE;
+    let now = Now::read();
+
+    // Among equal waits, the slot that has the prefix saves the work.
+    let (mut best, mut best_rank) = (None, (u64::MAX, u64::MAX, u64::MAX));
+    let (mut most_cached, mut fewest_requests, mut busy) = (0, u32::MAX, 0);
+    let (full_cost, mut least_work) = (cost(tokens), u64::MAX);
+    let (sample, mut compared) = (PromptSample::new(candidates, matches), 0);
+    for slot in sample.iter() {
+        let work = slot.weigh(slot.load.work_left(now));
+        let (mut cached, mut new_work) = (0, full_cost);
+        if matches.may_list(&slot.load.cache) {
+            cached = above_threshold(matches.cached(&slot.load).worth);
+            new_work = cost(tokens - cached);
+            most_cached = most_cached.max(cached);
         }
-    }
-
-    pub fn choose(
-        &self,
-        flags: &Routing,
-        candidates: Candidates<'_>,
-        request: &PlacementRequest<'_>,
-        missing: Missing,
-    ) -> Option<Placement> {
-        let (prefixes, tokens) = (request.prefixes(), request.prompt.tokens);
-        let matches = Matches::find(&self.index, flags, prefixes);
-        let min_match = (tokens as f64 * flags.cache_threshold) as u64;
-        let above_threshold = |cached: u64| if cached >= min_match { cached } else { 0 };
-
-        let weight = match missing {
-            Missing::Compute => weight_of_new_work(candidates.set),
-            Missing::Fetch => 1,
-        };
-        let cost = |uncached: u64| uncached * weight / WEIGHT_SCALE;
-        let now = Now::read();
-
-        // Among equal waits, the slot that has the prefix saves the work.
-        let (mut best, mut best_rank) = (None, (u64::MAX, u64::MAX, u64::MAX));
-        let (mut most_cached, mut fewest_requests, mut busy) = (0, u32::MAX, 0);
-        let (full_cost, mut least_work) = (cost(tokens), u64::MAX);
-        let (sample, mut compared) = (PromptSample::new(candidates, &matches), 0);
-        for slot in sample.iter() {
-            let work = slot.weigh(slot.load.work_left(now));
-            let (mut cached, mut new_work) = (0, full_cost);
-            if matches.may_list(&slot.load.cache) {
-                cached = above_threshold(matches.cached(&slot.load).worth);
-                new_work = cost(tokens - cached);
-                most_cached = most_cached.max(cached);
-            }
-            let wait = slot.load.time_for(work + new_work);
-            if wait <= best_rank.0 {
-                let rank = (
-                    wait,
-                    tokens - cached,
-                    rendezvous_hash::score(matches.first_new_block, slot, candidates.is_weighted()),
-                );
-                if rank < best_rank {
-                    (best, best_rank) = (Some(slot), rank);
-                }
-            }
-            least_work = least_work.min(work);
-            let requests = slot.weighed_requests();
-            if !slot.load.is_warming_up() {
-                fewest_requests = fewest_requests.min(requests);
-            }
-            busy += usize::from(requests > 0);
-            compared += 1;
-        }
-        let mut slot = best?;
-        note_busy_slots(candidates.set, busy, compared);
-
-        if let Some(widespread) = matches
-            .widespread
-            .filter(|prefix| above_threshold(prefix.tokens) > 0)
-        {
-            let cost_if_held = cost(tokens - widespread.tokens);
-            let wait_if_held = |slot: &Slot| {
-                slot.load
-                    .time_for(slot.weigh(slot.load.work_left(now)) + cost_if_held)
-            };
-            let (mut wait_to_beat, mut lookups) = (best_rank.0, 0);
-            let mut others = candidates.in_turn().take(MAX_COMPARED);
-            while wait_to_beat > least_work + cost_if_held
-                && lookups < MAX_LOOKUPS
-                && let Some(other) = others.find(|other| wait_if_held(other) < wait_to_beat)
-            {
-                if matches.cached(&other.load).worth >= widespread.tokens {
-                    (slot, wait_to_beat) = (other, wait_if_held(other));
-                }
-                lookups += 1;
+        let wait = slot.load.time_for(work + new_work);
+        if wait <= best_rank.0 {
+            let score =
+                rendezvous_hash::score(matches.first_new_block, slot, candidates.is_weighted());
+            let rank = (wait, tokens - cached, score);
+            if rank < best_rank {
+                (best, best_rank) = (Some(slot), rank);
             }
         }
-
+        least_work = least_work.min(work);
         let requests = slot.weighed_requests();
-        let is_imbalanced = requests.saturating_sub(fewest_requests) > flags.balance_abs_threshold
-            && f64::from(requests) > f64::from(fewest_requests) * flags.balance_rel_threshold;
-        if is_imbalanced {
-            slot = candidates
-                .in_turn()
-                .min_by_key(|slot| (slot.load.is_warming_up(), slot.weighed_requests()))?;
+        if !slot.load.is_warming_up() {
+            fewest_requests = fewest_requests.min(requests);
         }
-        let cached = matches.cached(&slot.load);
-        let reason = match above_threshold(cached.worth) {
-            _ if is_imbalanced => Reason::Imbalance,
-            0 if most_cached == 0 => Reason::NewPrefix,
-            counted if counted < most_cached => Reason::Spill,
-            _ => Reason::CachedPrefix,
+        busy += usize::from(requests > 0);
+        compared += 1;
+    }
+    let mut slot = best?;
+    note_busy_slots(candidates.set, busy, compared);
+
+    if let Some(widespread) = matches.widespread
+        && above_threshold(widespread.tokens) > 0
+    {
+        let cost_if_held = cost(tokens - widespread.tokens);
+        let wait_if_held = |slot: &Slot| {
+            slot.load
+                .time_for(slot.weigh(slot.load.work_left(now)) + cost_if_held)
         };
-        Some(Placement::new(slot, reason).with_cached(cached))
+        let (mut wait_to_beat, mut lookups) = (best_rank.0, 0);
+        let mut others = candidates.in_turn().take(MAX_COMPARED);
+        while wait_to_beat > least_work + cost_if_held
+            && lookups < MAX_LOOKUPS
+            && let Some(other) = others.find(|other| wait_if_held(other) < wait_to_beat)
+        {
+            if matches.cached(&other.load).worth >= widespread.tokens {
+                (slot, wait_to_beat) = (other, wait_if_held(other));
+            }
+            lookups += 1;
+        }
     }
 
-    /// Adds what the slot has cached to another policy's choice.
-    pub fn assess(
-        &self,
-        flags: &Routing,
-        placement: Placement,
-        request: &PlacementRequest<'_>,
-    ) -> Placement {
-        let cached =
-            Matches::find(&self.index, flags, request.prefixes()).cached(&placement.slot.load);
-        placement.with_cached(cached)
+    let requests = slot.weighed_requests();
+    let is_imbalanced = requests.saturating_sub(fewest_requests) > flags.balance_abs_threshold
+        && f64::from(requests) > f64::from(fewest_requests) * flags.balance_rel_threshold;
+    if is_imbalanced {
+        slot = candidates
+            .in_turn()
+            .min_by_key(|slot| (slot.load.is_warming_up(), slot.weighed_requests()))?;
     }
+    let cached = matches.cached(&slot.load);
+    let reason = match above_threshold(cached.worth) {
+        _ if is_imbalanced => Reason::Imbalance,
+        0 if most_cached == 0 => Reason::NewPrefix,
+        counted if counted < most_cached => Reason::Spill,
+        _ => Reason::CachedPrefix,
+    };
+    Some(Placement::new(slot, reason).with_cached(cached))
+}
 
-    /// The most of the prompt that any of these slots is known to have.
-    pub fn most_cached(
-        &self,
-        flags: &Routing,
-        set: &SlotSet,
-        request: &PlacementRequest<'_>,
-    ) -> u64 {
-        let matches = Matches::find(&self.index, flags, request.prefixes());
-        listed_slots(set, &matches)
-            .map(|slot| matches.cached(&slot.load).worth)
-            .max()
-            .unwrap_or(0)
-    }
+/// The most of the prompt that any of these slots is known to have.
+pub(crate) fn most_cached(set: &SlotSet, matches: &Matches<'_>) -> u64 {
+    let cached = listed_slots(set, matches).map(|slot| matches.cached(&slot.load).worth);
+    cached.max().unwrap_or(0)
+}
 
-    pub fn homes_of(
-        &self,
-        flags: &Routing,
-        set: &SlotSet,
-        request: &PlacementRequest<'_>,
-    ) -> Vec<Arc<Load>> {
-        let matches = Matches::find(&self.index, flags, request.prefixes());
-        let cached = |slot: &Slot| matches.cached(&slot.load).worth;
-        let listed: Vec<_> = listed_slots(set, &matches)
-            .map(|slot| (slot, cached(slot)))
-            .collect();
-        let most = listed.iter().map(|&(_, cached)| cached).max().unwrap_or(0);
-        let margin = request.prompt.tokens / WORTH_WAITING_FOR;
-        let anywhere = matches.widespread.map_or(0, |prefix| prefix.tokens);
-        let is_home = |cached: u64| most > anywhere + margin && cached + margin >= most;
-        let homes = listed.into_iter().filter(|&(_, cached)| is_home(cached));
-        homes.map(|(slot, _)| slot.load.clone()).collect()
-    }
+pub(crate) fn homes(set: &SlotSet, matches: &Matches<'_>, tokens: u64) -> Vec<Arc<Load>> {
+    let listed: Vec<_> = listed_slots(set, matches)
+        .map(|slot| (slot, matches.cached(&slot.load).worth))
+        .collect();
+    let most = listed.iter().map(|&(_, cached)| cached).max().unwrap_or(0);
+    let margin = tokens / WORTH_WAITING_FOR;
+    let anywhere = matches.widespread.map_or(0, |prefix| prefix.tokens);
+    let is_home = |cached: u64| most > anywhere + margin && cached + margin >= most;
+    let homes = listed.into_iter().filter(|&(_, cached)| is_home(cached));
+    homes.map(|(slot, _)| slot.load.clone()).collect()
 }
 
 /// A token that is computed again also delays every request that reaches its slot before the slot

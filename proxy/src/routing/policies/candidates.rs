@@ -37,10 +37,8 @@ impl<'a> Candidates<'a> {
     }
 
     pub fn iter(self) -> impl Iterator<Item = &'a Slot> {
-        self.set
-            .slots
-            .iter()
-            .filter(move |slot| self.includes(slot))
+        let slots = self.set.slots.iter();
+        slots.filter(move |slot| self.includes(slot))
     }
 
     #[inline]

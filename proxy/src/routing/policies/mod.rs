@@ -2,7 +2,7 @@
 
 pub(crate) mod backlog;
 mod bounded;
-mod cache_aware;
+pub(crate) mod cache_aware;
 mod candidates;
 pub(crate) mod consistent_hash;
 pub(crate) mod least_loaded;
@@ -14,8 +14,4 @@ mod sample;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::{
-    cache_aware::{CacheAware, Missing},
-    candidates::Candidates,
-    rendezvous_hash::weighted_score,
-};
+pub(crate) use self::{candidates::Candidates, rendezvous_hash::weighted_score};

@@ -14,8 +14,6 @@ pub(crate) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
         [first, second].map(|index| candidates.nth(index))
     };
     let drawn = drawn.into_iter().flatten();
-    Some(Placement::new(
-        drawn.min_by_key(|slot| slot.weigh(slot.load.wait()))?,
-        Reason::BetterOfTwo,
-    ))
+    let slot = drawn.min_by_key(|slot| slot.weigh(slot.load.wait()))?;
+    Some(Placement::new(slot, Reason::BetterOfTwo))
 }

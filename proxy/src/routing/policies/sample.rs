@@ -62,12 +62,8 @@ impl<'a> PromptSample<'a> {
             slots.extend(set.slots_from_hash(matches.first_new_block).take(SAMPLE));
             // Without these, a flood of equal prompts could never leave the same few slots.
             // Counting the idle ones, rather than stopping at the first, lets cache misses overlap.
-            if slots
-                .iter()
-                .filter(|slot| slot.load.requests() == 0)
-                .count()
-                == 0
-            {
+            let idle = slots.iter().filter(|slot| slot.load.requests() == 0);
+            if idle.count() == 0 {
                 slots.extend(random_slots(candidates).take(SAMPLE));
             }
             slots.extend(listed_slots(set, matches));

@@ -2,22 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::json;
-
 use crate::{
-    body::{api::Api, json_body::JsonBody},
-    config::command_line::Config,
-    fleet::{
-        load::reservation::{Cost, Reservation},
-        parts::Fleet,
-        worker::{id::WorkerId, state::AdminState},
-    },
+    config::Config,
+    fleet::{AdminState, Cost, Fleet, Reservation, WorkerId},
     role::Role,
-    routing::{
-        placement::{Placement, Reason},
-        request::PlacementRequest,
-        router::Router,
-    },
+    routing::{Placement, Reason, Router, request::with_request},
     util::hash,
 };
 
@@ -55,19 +44,11 @@ impl Fixture {
     }
 
     fn place_avoiding(&self, session: Option<&str>, prompt: &str, avoid: &[WorkerId]) -> Placement {
-        let body = JsonBody::scan(json!({"prompt": prompt}).to_string().into()).unwrap();
-        let request = PlacementRequest::new(
-            None,
-            session.map(|name| hash::of(name.as_bytes())),
-            body.prompt(Api::Completions),
-        );
-        self.router
-            .place(
-                &self.fleet.published().all_models.standalone,
-                &request,
-                avoid,
-            )
-            .unwrap()
+        let session = session.map(|name| hash::of(name.as_bytes()));
+        let slots = &self.fleet.published().all_models.standalone;
+        with_request(session, prompt, |request| {
+            self.router.place(slots, request, avoid).unwrap()
+        })
     }
 
     fn prompt(&self, prompt: &str) -> Placement {
@@ -95,33 +76,23 @@ fn every_policy_spreads_unrelated_requests_and_keeps_off_a_failed_worker_if_it_c
     fastrand::seed(1);
     for policy in POLICIES {
         let fixture = Fixture::new(&format!("--policy {policy}"), 4);
+        let place = |index: usize, avoid: &[WorkerId]| {
+            fixture.place_avoiding(Some(&index.to_string()), &text(index, 100), avoid)
+        };
         let mut counts = HashMap::<_, u32>::new();
         for index in 0..2000 {
-            *counts
-                .entry(port(&fixture.place_avoiding(
-                    Some(&index.to_string()),
-                    &text(index, 100),
-                    &[],
-                )))
-                .or_default() += 1;
+            *counts.entry(port(&place(index, &[]))).or_default() += 1;
         }
         assert!(
             counts.len() == 4 && counts.values().all(|count| (380..620).contains(count)),
             "{policy}: {counts:?}"
         );
 
-        let ids: Vec<_> = fixture
-            .fleet
-            .published()
-            .views()
-            .iter()
-            .map(|view| view.worker.id)
-            .collect();
+        let snapshot = fixture.fleet.published();
+        let ids: Vec<_> = snapshot.views().iter().map(|view| view.worker.id).collect();
         for index in 0..20 {
-            let place =
-                |avoid| fixture.place_avoiding(Some(&index.to_string()), &text(index, 100), avoid);
-            assert_eq!(place(&ids[1..]).slot.worker().id, ids[0], "{policy}");
-            assert!(ids.contains(&place(&ids).slot.worker().id));
+            assert_eq!(place(index, &ids[1..]).slot.worker().id, ids[0], "{policy}");
+            assert!(ids.contains(&place(index, &ids).slot.worker().id));
         }
     }
 }
@@ -225,14 +196,8 @@ fn a_hot_prefix_spills_just_when_waiting_costs_more_than_recomputing() {
 
     let _more = occupy(&home, 400);
     let spilled = fixture.prompt(&prompt(2));
-    assert_eq!(
-        (
-            port(&spilled) != port(&home),
-            spilled.reason,
-            spilled.cached
-        ),
-        (true, Reason::Spill, 0)
-    );
+    assert_ne!(port(&spilled), port(&home));
+    assert_eq!((spilled.reason, spilled.cached), (Reason::Spill, 0));
     let follower = fixture.prompt(&prompt(3));
     assert_eq!(
         (port(&follower), follower.reason),
@@ -252,14 +217,8 @@ fn a_prefix_on_more_slots_than_a_bucket_lists_still_hits_on_all_of_them() {
     };
     drop(fill(0));
     let placed = fill(1);
-    assert_eq!(
-        placed
-            .iter()
-            .map(|(_, placement)| port(placement))
-            .collect::<HashSet<_>>()
-            .len(),
-        64
-    );
+    let ports: HashSet<_> = placed.iter().map(|(_, placed)| port(placed)).collect();
+    assert_eq!(ports.len(), 64);
     assert!(placed.iter().all(|(_, placement)| placement.cached > 1900));
 
     // The latest holders have a short queue, and should not be waited for.
@@ -320,11 +279,10 @@ fn a_prefix_is_forgotten_when_a_cache_or_the_index_has_turned_over() {
 
 #[test]
 fn a_long_match_that_has_expired_does_not_hide_a_short_one_that_is_in_use() {
-    let fixture = Fixture::new("--max-tree-size 40000", 1);
+    let fixture = one_small_cache();
     let prompt = |index| text("system", 2000) + &text(index, 1000);
     (0..12).for_each(|index| drop(fixture.prompt(&prompt(index))));
-    let cached = fixture.prompt(&prompt(0)).cached;
-    assert!((1900..=2000).contains(&cached), "{cached}");
+    assert_only_system_text_is_cached(&fixture, &prompt(0));
 }
 
 /// A worker whose cache holds 10,000 tokens.
@@ -409,8 +367,7 @@ fn text_before_an_image_is_worth_its_tokens() {
     let fixture = Fixture::new("", 1);
     let prompt = |image: &str| text("system", 2000) + &image.repeat(100_000);
     fixture.prompt(&prompt("iVBORw0KGgo+"));
-    let cached = fixture.prompt(&prompt("R0lGODlhAQAB")).cached;
-    assert!((1900..=2000).contains(&cached), "{cached}");
+    assert_only_system_text_is_cached(&fixture, &prompt("R0lGODlhAQAB"));
 }
 
 #[test]

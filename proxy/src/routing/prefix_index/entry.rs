@@ -1,5 +1,7 @@
 //! Packs an entry of the prefix index into one word, so that shards can read and write it atomically.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use crate::fleet::PrefixCache;
 
 /// Stamps count in units of this many tokens, and so wrap after a billion tokens.
@@ -37,6 +39,10 @@ pub(crate) struct Entry(pub u64);
 impl Entry {
     pub fn new(key: u64, cache: u32, stamp: Stamp) -> Self {
         Self(key << TAG_SHIFT | u64::from(cache) << CACHE_SHIFT | ONE_USE).with_stamp(stamp)
+    }
+
+    pub fn read(word: &AtomicU64) -> Self {
+        Self(word.load(Relaxed))
     }
 
     pub fn has_key(self, key: u64) -> bool {
@@ -78,10 +84,6 @@ impl Entry {
 
     pub fn with_stamp(self, stamp: Stamp) -> Self {
         Self(self.0 & !STAMP_MASK | u64::from(stamp.0))
-    }
-
-    pub fn has_same_stamp(self, other: Self) -> bool {
-        self.stamp() == other.stamp()
     }
 
     /// How many tokens have entered the cache since the stamp. A retraction can wind the clock back

@@ -62,7 +62,7 @@ impl<'a> Matches<'a> {
             for entry in index.holders(prefix.hash) {
                 holders += 1;
                 let longer = matches.entries_of(entry.cache()).next_back();
-                if longer.is_none_or(|(longer, _)| !longer.has_same_stamp(entry)) {
+                if longer.is_none_or(|(longer, _)| longer.stamp() != entry.stamp()) {
                     let (word, bit) = filter_bit(entry.cache());
                     matches.filter[word] |= bit;
                     matches.held.push((entry, prefix.tokens));
@@ -153,17 +153,13 @@ impl<'a> Matches<'a> {
             let age = entry.age(cache);
             age < capacity_of(cache, self.flags) && counts(age)
         };
-        let listed = self
-            .entries_of(cache.id())
-            .find(|&&(entry, _)| is_held(entry));
+        let mut entries = self.entries_of(cache.id());
+        let listed = entries.find(|&&(entry, _)| is_held(entry));
         let listed = listed.map_or(0, |&(_, tokens)| tokens);
-        let widespread = self.widespread.filter(|prefix| {
-            prefix.tokens > listed
-                && self
-                    .index
-                    .earlier_holder(prefix.hash, cache.id())
-                    .is_some_and(is_held)
-        });
+        let holder = |prefix: &Prefix| self.index.earlier_holder(prefix.hash, cache.id());
+        let widespread = self
+            .widespread
+            .filter(|prefix| prefix.tokens > listed && holder(prefix).is_some_and(is_held));
         let tokens = widespread.map_or(listed, |prefix| prefix.tokens);
         Cached {
             worth: tokens,

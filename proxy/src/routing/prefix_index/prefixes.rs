@@ -47,11 +47,9 @@ impl Prefixes {
             while !rest.is_empty() && done < MAX_HASHED && count < MAX_BLOCKS {
                 let size = MIN_BLOCK_BYTES.max(done / GROWTH);
                 let (block, after) = rest.split_at(size.min(rest.len()));
-                (chain, done, rest) = (
-                    hash::join(chain, hash::of(block)),
-                    done + block.len(),
-                    after,
-                );
+                chain = hash::join(chain, hash::of(block));
+                done += block.len();
+                rest = after;
                 tokens += block_tokens(block);
                 // The last block holds the closing bracket, which a longer prompt will not have.
                 if done < length {

@@ -10,7 +10,7 @@ use std::{
 
 use super::{
     entry::{Entry, Stamp, TOKENS_PER_TICK},
-    prefixes::Prefixes,
+    prefixes::{Prefix, Prefixes},
 };
 use crate::{fleet::PrefixCache, routing::changes::RoutingChange, util::hash};
 
@@ -85,20 +85,15 @@ impl PrefixIndex {
     /// Brings a prompt's buckets into the CPU's cache. No branch depends on these reads, so their
     /// misses overlap.
     pub fn prefetch(&self, prefixes: &Prefixes) {
-        let buckets = prefixes
-            .blocks()
-            .iter()
-            .map(|prefix| self.bucket(prefix.hash));
-        black_box(buckets.fold(0, |all, bucket| all | bucket[0].load(Relaxed)));
+        let first_word = |prefix: &Prefix| self.bucket(prefix.hash)[0].load(Relaxed);
+        let words = prefixes.blocks().iter().map(first_word);
+        black_box(words.fold(0, |all, word| all | word));
     }
 
     /// The caches that were last given a prefix. If they fill the bucket, [`Self::earlier_holder`]
     /// can find others.
     pub fn holders(&self, prefix: u64) -> impl Iterator<Item = Entry> {
-        let entries = self
-            .bucket(prefix)
-            .iter()
-            .map(|word| Entry(word.load(Relaxed)));
+        let entries = self.bucket(prefix).iter().map(Entry::read);
         entries.filter(move |entry| entry.has_key(prefix))
     }
 
@@ -156,7 +151,7 @@ impl PrefixIndex {
     /// lowest bits, so an index of another size finds only some of the prefixes by these.
     pub fn entries(&self) -> impl Iterator<Item = (u64, Entry)> {
         let words = &self.words[self.start..][..self.buckets * WAYS];
-        let entries = words.iter().map(|word| Entry(word.load(Relaxed)));
+        let entries = words.iter().map(Entry::read);
         let used = entries.enumerate().filter(|(_, entry)| entry.0 != 0);
         used.map(|(position, entry)| {
             let middle_of_bucket =
@@ -192,7 +187,7 @@ impl PrefixIndex {
     fn push(&self, key: u64, entry: Entry) -> Entry {
         let mut carried = entry;
         for word in self.bucket(key) {
-            let found = Entry(word.load(Relaxed));
+            let found = Entry::read(word);
             word.store(carried.0, Relaxed);
             carried = found;
             if found.0 == 0 || found.has_same_key_and_cache(entry) {
@@ -210,11 +205,10 @@ impl PrefixIndex {
         }
         cache.retract(recorded.admitted);
         for (block, prefix) in recorded.prefixes.blocks().iter().enumerate() {
-            let keys = [prefix.hash, overflow_key(prefix.hash, recorded.cache)];
-            let Some((entry, words)) = keys
-                .into_iter()
-                .find_map(|key| self.find(key, recorded.cache))
-            else {
+            let find = |key| self.find(key, recorded.cache);
+            let found =
+                find(prefix.hash).or_else(|| find(overflow_key(prefix.hash, recorded.cache)));
+            let Some((entry, words)) = found else {
                 continue;
             };
             let is_latest_use = entry.stamp() == recorded.stamp;
@@ -234,7 +228,7 @@ impl PrefixIndex {
     fn find(&self, key: u64, cache: u32) -> Option<(Entry, &[AtomicU64])> {
         let bucket = self.bucket(key);
         (0..WAYS)
-            .map(|way| (Entry(bucket[way].load(Relaxed)), &bucket[way..]))
+            .map(|way| (Entry::read(&bucket[way]), &bucket[way..]))
             .find(|(entry, _)| entry.has_key(key) && entry.cache() == cache)
     }
 }
@@ -247,9 +241,7 @@ fn overflow_key(prefix: u64, cache: u32) -> u64 {
 /// Moves the later entries up, because `push` takes an empty entry for the end of the bucket.
 fn remove_first(words: &[AtomicU64]) {
     for (way, word) in words.iter().enumerate() {
-        word.store(
-            words.get(way + 1).map_or(0, |next| next.load(Relaxed)),
-            Relaxed,
-        );
+        let next = words.get(way + 1).map_or(0, |next| next.load(Relaxed));
+        word.store(next, Relaxed);
     }
 }

@@ -4,7 +4,7 @@
 //! Version 1 is `pdp1-TOKENS`, and then `-HASH.TOKENS` for each prefix from the shortest. The numbers
 //! are in hex, and the tokens are estimates.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use super::prefixes::{MAX_BLOCKS, Prefix};
 use crate::routing::request::PlacementRequest;
@@ -50,17 +50,17 @@ impl Tag {
 impl fmt::Display for Tag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{VERSION}-{:x}", self.tokens)?;
-        self.prefixes.iter().try_for_each(|prefix| {
-            f.write_char('-')?;
-            write!(f, "{:x}.{:x}", prefix.hash, prefix.tokens)
-        })
+        for Prefix { hash, tokens } in &self.prefixes {
+            write!(f, "-{hash:x}.{tokens:x}")?;
+        }
+        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::body::{api::Api, json_body::JsonBody};
+    use crate::body::{Api, JsonBody};
 
     /// Daemons of different releases read each other's tags, so the hashes may not change either.
     #[test]
