@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
-use crate::body::json::{
+use super::json::{
     BodyEdit, Chunks, Contents, Key, Object, ScanError, Summary, known_members, scan, splice,
     unquote,
 };
@@ -25,11 +25,10 @@ pub(crate) struct JsonBody {
 impl JsonBody {
     /// This is the only step whose time grows with the body without limit, so a huge body is scanned
     /// off the shard. Every other method reads a bounded part of the body.
-    pub fn scan(bytes: Bytes) -> Result<Self, ScanError> {
-        let bytes = match bytes.starts_with("\u{feff}".as_bytes()) {
-            true => bytes.slice(3..),
-            false => bytes,
-        };
+    pub fn scan(mut bytes: Bytes) -> Result<Self, ScanError> {
+        if bytes.starts_with("\u{feff}".as_bytes()) {
+            bytes.advance(3);
+        }
         let (root, contents) = known_members::find(&bytes)?;
         Ok(Self {
             bytes,
@@ -110,13 +109,13 @@ impl JsonBody {
         if self.overrides.is_empty() {
             return apply(edit);
         }
-        let overrides = self
-            .overrides
-            .iter()
-            .map(|(key, value)| (*key, value.as_deref()));
-        let unedited =
-            overrides.filter(|(key, _)| edit.members.iter().all(|(other, _)| other != key));
-        let members: Vec<_> = edit.members.iter().copied().chain(unedited).collect();
+        let mut members = Vec::with_capacity(edit.members.len() + self.overrides.len());
+        members.extend(edit.members);
+        for (key, value) in &self.overrides {
+            if edit.members.iter().all(|(other, _)| other != key) {
+                members.push((*key, value.as_deref()));
+            }
+        }
         apply(&BodyEdit {
             members: &members,
             ..*edit
@@ -136,12 +135,17 @@ impl JsonBody {
         self.root.last(key)?.summary.as_ref()
     }
 
+    /// See [`Summary::InnerValue`].
+    pub(super) fn inner_value(&self, key: Key) -> Option<&[u8]> {
+        match self.summary(key)? {
+            Summary::InnerValue(value) => Some(&self.bytes[value.clone()]),
+            _ => None,
+        }
+    }
+
     /// Whether a top-level member is an object with this `type`.
     pub(super) fn has_type(&self, key: Key, wanted: &str) -> bool {
-        let Some(Summary::Type(value)) = self.summary(key) else {
-            return false;
-        };
-        let name = unquote(&self.bytes[value.clone()], scan::MAX_WORD);
+        let name = (self.inner_value(key)).and_then(|value| unquote(value, scan::MAX_WORD));
         name.is_some_and(|name| *name == *wanted.as_bytes())
     }
 }

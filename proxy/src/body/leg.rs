@@ -62,23 +62,21 @@ impl JsonBody {
         let (mut members, mut sampling_params) = (Vec::with_capacity(MAX_CHANGES), Vec::new());
         if output != Output::AsAsked {
             members.extend([(Key::Stream, Some("false")), (Key::StreamOptions, None)]);
-            match api {
-                Api::Generate => sampling_params.extend(ONE_TOKEN),
-                Api::Responses => members.extend(ONE_RESPONSE_TOKEN),
-                Api::Completions | Api::Chat | Api::Messages => {
-                    members.extend(ONE_TOKEN);
-                    members.extend(
-                        self.root
-                            .last(Key::MaxCompletionTokens)
-                            .map(|member| (member.key, Some("1"))),
-                    );
-                }
+            let sampling = match api {
+                Api::Generate => &mut sampling_params,
+                _ => &mut members,
+            };
+            sampling.extend(match api {
+                Api::Responses => ONE_RESPONSE_TOKEN,
+                _ => ONE_TOKEN,
+            });
+            if matches!(api, Api::Completions | Api::Chat | Api::Messages)
+                && self.root.last(Key::MaxCompletionTokens).is_some()
+            {
+                sampling.push((Key::MaxCompletionTokens, Some("1")));
             }
-        }
-        if output != Output::AsAsked && self.has_several_choices(api) {
-            match api {
-                Api::Generate => sampling_params.extend(ONE_CHOICE),
-                _ => members.extend(ONE_CHOICE),
+            if self.has_several_choices(api) {
+                sampling.extend(ONE_CHOICE);
             }
         }
         let is_shortened = output == Output::AsAsked && changes.kept_tokens > 0;
@@ -116,15 +114,12 @@ impl JsonBody {
         }
         let salt = self.salt_in(changes.cache_epoch);
         members.extend(salt.as_deref().map(|salt| (Key::CacheSalt, Some(salt))));
-        let params = (
-            Key::KvTransferParams,
-            params_with_ids.as_deref().or(changes.params),
-        );
-        members.extend([(Key::RequestId, changes.request_id), params]);
+        let params = params_with_ids.as_deref().or(changes.params);
+        members.push((Key::RequestId, changes.request_id));
+        members.push((Key::KvTransferParams, params));
 
-        let nested = changes
-            .params
-            .filter(|_| api == Api::Generate && changes.nests_params);
+        let is_nested = api == Api::Generate && changes.nests_params;
+        let nested = changes.params.filter(|_| is_nested);
         let new_extra_args = nested
             .filter(|_| !self.has_extra_args())
             .map(|params| format!(r#"{{"kv_transfer_params":{params}}}"#));
@@ -152,14 +147,11 @@ impl JsonBody {
         let Some(salt) = self.salt_in(cache_epoch) else {
             return self.sanitized();
         };
-        let members = &[(Key::CacheSalt, Some(&*salt))];
-        self.splice(
-            &BodyEdit {
-                members,
-                inner: None,
-            },
-            None,
-        )
+        let edit = BodyEdit {
+            members: &[(Key::CacheSalt, Some(&salt))],
+            inner: None,
+        };
+        self.splice(&edit, None)
     }
 
     fn salt_in(&self, cache_epoch: Option<u64>) -> Option<String> {

@@ -3,8 +3,8 @@
 
 use serde::Deserialize;
 
-use super::{api::Api, contents::MAX_MEDIA_IDS, json_body::JsonBody};
-use crate::{body::json::Key, util::sha256};
+use super::{api::Api, contents::MAX_MEDIA_IDS, json::Key, json_body::JsonBody};
+use crate::util::sha256;
 
 /// No longer `stream_options` or `cache_salt` is read.
 const MAX_VALUE: usize = 4 << 10;
@@ -66,15 +66,11 @@ impl JsonBody {
         if matches!(api, Api::Messages | Api::Responses) {
             return Ok(false);
         }
-        let read = |json: &[u8]| {
-            Some(json)
-                .filter(|json| json.len() <= MAX_VALUE && json.starts_with(b"{"))
-                .and_then(|json| serde_json::from_slice(json).ok())
-        };
-        let options: Option<StreamOptions> = read(self.value(Key::StreamOptions).unwrap_or(b"{}"));
-        let is_unasked = !options
-            .ok_or("stream_options must be a short object whose include_usage is true or false")?
-            .asks_for_usage();
+        let options: StreamOptions = Some(self.value(Key::StreamOptions).unwrap_or(b"{}"))
+            .filter(|json| json.len() <= MAX_VALUE && json.starts_with(b"{"))
+            .and_then(|json| serde_json::from_slice(json).ok())
+            .ok_or("stream_options must be a short object whose include_usage is true or false")?;
+        let is_unasked = !options.asks_for_usage();
         if is_unasked {
             self.set(Key::StreamOptions, Some(r#"{"include_usage":true}"#.into()));
         }

@@ -58,9 +58,8 @@ impl<'a> Prompt<'a> {
 
     /// Text that only looks like base64 makes more tokens than other text, not fewer.
     pub fn tokens_to_charge(&self, may_have_media: bool) -> u64 {
-        let length: usize = self.parts.iter().map(|part| part.len()).sum();
         if self.has_media && !may_have_media {
-            length as u64 / BYTES_PER_TOKEN
+            self.length() as u64 / BYTES_PER_TOKEN
         } else {
             self.tokens
         }
@@ -68,13 +67,17 @@ impl<'a> Prompt<'a> {
 
     /// Estimates the tokens in one block of its parts.
     pub fn block_tokens(&self) -> impl Fn(&[u8]) -> f64 + use<> {
-        let length: usize = self.parts.iter().map(|part| part.len()).sum();
-        let (even_share, has_media) = (self.tokens as f64 / length as f64, self.has_media);
+        let even_share = self.tokens as f64 / self.length() as f64;
+        let has_media = self.has_media;
         move |block| match has_media {
             false => block.len() as f64 * even_share,
             true if is_media(block) => block.len() as f64 / MEDIA_BYTES_PER_TOKEN as f64,
             true => block.len() as f64 / BYTES_PER_TOKEN as f64,
         }
+    }
+
+    fn length(&self) -> usize {
+        self.parts.iter().map(|part| part.len()).sum()
     }
 }
 
@@ -99,11 +102,8 @@ impl JsonBody {
         };
         // Skip opening brackets, so that a list of one prompt hashes like the prompt itself.
         let parts = parts.map(|part| {
-            let opening = part
-                .iter()
-                .take(WINDOW)
-                .take_while(|byte| b"[ \t\r\n".contains(byte));
-            &part[opening.count()..]
+            let is_opening = |byte: &&u8| b"[ \t\r\n".contains(byte);
+            &part[part.iter().take(WINDOW).take_while(is_opening).count()..]
         });
         let salt = value(Key::CacheSalt);
         let mut prompt = Prompt {
@@ -138,22 +138,17 @@ fn media_bytes(part: &[u8]) -> u64 {
     if part.len() < SAMPLE_FROM {
         return 0;
     }
-    let sections = part.chunks_exact(part.len() / WINDOWS);
-    sections
-        .filter(|section| is_media(section))
-        .map(|section| section.len() as u64)
-        .sum()
+    let length = part.len() / WINDOWS;
+    let sections = part.chunks_exact(length);
+    (sections.filter(|section| is_media(section)).count() * length) as u64
 }
 
 /// Whether the middle of these bytes looks like base64.
 fn is_media(section: &[u8]) -> bool {
-    let window = section[section.len() / 2..]
-        .get(..WINDOW)
-        .unwrap_or_default();
-    window
-        .iter()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte))
-        && window.iter().any(u8::is_ascii_uppercase)
+    let middle = &section[section.len() / 2..];
+    let window = middle.get(..WINDOW).unwrap_or_default();
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/".contains(byte);
+    window.iter().all(is_base64) && window.iter().any(u8::is_ascii_uppercase)
 }
 
 #[cfg(test)]
@@ -163,36 +158,23 @@ mod tests {
     use super::*;
 
     fn tokens(api: Api, body: Value) -> u64 {
-        JsonBody::scan(body.to_string().into())
-            .unwrap()
-            .prompt(api)
-            .tokens
+        let body = JsonBody::scan(body.to_string().into()).unwrap();
+        body.prompt(api).tokens
     }
 
     #[test]
     fn ids_are_counted_text_is_measured_and_media_is_discounted() {
-        assert_eq!(
-            tokens(Api::Generate, json!({"token_ids": [5, 123_456, 7]})),
-            3
-        );
+        let few = json!({"token_ids": [5, 123_456, 7]});
+        assert_eq!(tokens(Api::Generate, few), 3);
         let ids = tokens(Api::Completions, json!({"prompt": [vec![12_345; 100_000]]}));
         assert!((99_000..101_000).contains(&ids), "{ids}");
-        assert_eq!(
-            tokens(Api::Completions, json!({"prompt": "one ".repeat(9000)})),
-            9000
-        );
-        assert_eq!(
-            tokens(
-                Api::Responses,
-                json!({"instructions": "one ".repeat(10), "input": "two ".repeat(20)})
-            ),
-            30
-        );
+        let text = json!({"prompt": "one ".repeat(9000)});
+        assert_eq!(tokens(Api::Completions, text), 9000);
+        let parts = json!({"instructions": "one ".repeat(10), "input": "two ".repeat(20)});
+        assert_eq!(tokens(Api::Responses, parts), 30);
         let image = format!("data:image/png;base64,{}", "iVBORw0KGgo+".repeat(100_000));
-        let media = tokens(
-            Api::Chat,
-            json!({"messages": [{"content": [{"image_url": {"url": image}}]}]}),
-        );
+        let chat = json!({"messages": [{"content": [{"image_url": {"url": image}}]}]});
+        let media = tokens(Api::Chat, chat);
         assert!((4000..5000).contains(&media), "{media}");
         assert_eq!(tokens(Api::Chat, json!({"prompt": "not chat's"})), 0);
     }

@@ -65,11 +65,7 @@ impl PromptList {
 
     /// The pieces of the body that has only this prompt.
     pub fn body_of(&self, index: usize) -> [&[u8]; 3] {
-        let (body, prompt) = (&self.body, self.prompts[index].clone());
-        [
-            &body[..self.list.start],
-            &body[prompt],
-            &body[self.list.end..],
-        ]
+        let (before, after) = (&self.body[..self.list.start], &self.body[self.list.end..]);
+        [before, &self.body[self.prompts[index].clone()], after]
     }
 }

@@ -3,8 +3,7 @@
 
 use serde::Deserialize;
 
-use super::{api::Api, json_body::JsonBody, overrides::StreamOptions};
-use crate::body::json::Key;
+use super::{api::Api, json::Key, json_body::JsonBody, overrides::StreamOptions};
 
 /// No longer `stop` or `stream_options` is parsed.
 const MAX_SETTING: usize = 4 << 10;
@@ -197,13 +196,12 @@ impl JsonBody {
     }
 
     fn setting<'a, T: Deserialize<'a>>(&'a self, key: Key) -> Result<Option<T>, Unresumable> {
-        let parse = |value: &'a [u8]| match value.len() {
-            ..=MAX_SETTING => serde_json::from_slice(value).ok(),
-            _ => None,
-        };
-        let parsed = self
-            .value(key)
-            .map(|value| parse(value).ok_or(Unresumable::OtherSetting));
-        parsed.transpose()
+        match self.value(key) {
+            None => Ok(None),
+            Some(value) if value.len() > MAX_SETTING => Err(Unresumable::OtherSetting),
+            Some(value) => serde_json::from_slice(value)
+                .map(Some)
+                .or(Err(Unresumable::OtherSetting)),
+        }
     }
 }

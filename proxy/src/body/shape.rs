@@ -172,10 +172,8 @@ impl JsonBody {
             Api::Chat => value(Key::MaxCompletionTokens).or(value(Key::MaxTokens)),
             Api::Completions | Api::Messages | Api::Generate => value(Key::MaxTokens),
         };
-        str::from_utf8(limit.filter(|digits| digits.len() < 20)?)
-            .ok()?
-            .parse()
-            .ok()
+        let digits = limit.filter(|digits| digits.len() < 20)?;
+        str::from_utf8(digits).ok()?.parse().ok()
     }
 
     /// Whether a long prompt is to be cut to whatever fits beside the answer.

@@ -3,9 +3,16 @@
 use bytes::Bytes;
 use proptest::prelude::*;
 
-use super::{shape::DecodeOnlyReason::*, *};
+use super::{
+    Api::{Chat, Completions, Generate, Messages, Responses},
+    shape::DecodeOnlyReason::*,
+    *,
+};
 use crate::{
-    body::json::{oracle, scan::MAX_DEPTH},
+    body::json::{
+        oracle,
+        scan::{MAX_DEPTH, WINDOW},
+    },
     util::testing::seeded,
 };
 
@@ -15,6 +22,12 @@ fn scan(text: &str) -> Result<JsonBody, ScanError> {
 
 fn text(chunks: Chunks) -> String {
     String::from_utf8(chunks.flatten().collect()).unwrap()
+}
+
+#[track_caller]
+fn assert_reason(api: Api, body: &str, expected: Option<DecodeOnlyReason>) {
+    let found = scan(body).unwrap().decode_only_reason(api);
+    assert_eq!(found, expected, "{body}");
 }
 
 fn space() -> impl Strategy<Value = &'static str> {
@@ -42,13 +55,8 @@ fn object_of(value: impl Strategy<Value = String>) -> impl Strategy<Value = Stri
         r#"a\"b"#,
         "",
     ];
-    let member = (
-        space(),
-        prop::sample::select(keys.to_vec()),
-        space(),
-        value,
-        space(),
-    )
+    let key = prop::sample::select(keys.to_vec());
+    let member = (space(), key, space(), value, space())
         .prop_map(|(a, key, b, value, c)| format!("{a}\"{key}\"{b}:{b}{value}{c}"));
     (prop::collection::vec(member, 0..6), space())
         .prop_map(|(members, end)| format!("{{{}{end}}}", members.join(",")))
@@ -110,7 +118,7 @@ proptest! {
 
 #[test]
 fn a_value_may_end_anywhere_near_the_edge_of_a_window() {
-    for length in crate::body::json::scan::WINDOW - 3..crate::body::json::scan::WINDOW + 3 {
+    for length in WINDOW - 3..WINDOW + 3 {
         let text = "a".repeat(length);
         let ids = format!("[1{}{}]", "0".repeat(length % 2), ",7".repeat(length / 2));
         for prompt in [format!(r#""{text}""#), format!(r#""\"{text}\"""#), ids] {
@@ -128,18 +136,14 @@ fn a_body_with_nothing_to_remove_stays_byte_for_byte() {
 
 #[test]
 fn a_long_prompt_is_shared_rather_than_copied() {
-    let source = Bytes::from(format!(
-        r#"{{"prompt":"{}","stream":true}}"#,
-        "x".repeat(5000)
-    ));
+    let prompt = "x".repeat(5000);
+    let source = Bytes::from(format!(r#"{{"prompt":"{prompt}","stream":true}}"#));
     let changes = Changes {
         params: Some("{}"),
         ..Changes::default()
     };
-    let mut leg =
-        JsonBody::scan(source.clone())
-            .unwrap()
-            .leg(Api::Completions, Output::Prefill, changes);
+    let body = JsonBody::scan(source.clone()).unwrap();
+    let mut leg = body.leg(Completions, Output::Prefill, changes);
     assert!(leg.any(|chunk| chunk.len() > 5000 && source.as_ptr_range().contains(&chunk.as_ptr())));
 }
 
@@ -154,149 +158,88 @@ fn nesting_and_repeats_are_bounded() {
 
 #[test]
 fn only_single_sequences_without_prompt_logprobs_get_a_transfer() {
-    let cases = [
-        (
-            Api::Responses,
-            r#"{"tools":[{"\u0074ype" : "\u0077eb_search_preview"}]}"#,
-            Some(ServerTools),
-        ),
-        (
-            Api::Responses,
-            r#"{"tools":[{"type":"function","type":"mcp"}]}"#,
-            Some(ServerTools),
-        ),
-        (
-            Api::Responses,
-            r#"{"tools":[{"type":7}]}"#,
-            Some(ServerTools),
-        ),
-        (
-            Api::Responses,
-            r#"{"tools":["function"]}"#,
-            Some(ServerTools),
-        ),
-        (Api::Responses, r#"{"tools":{}}"#, Some(ServerTools)),
-        (
-            Api::Responses,
-            r#"{"tools":[ {}, {"parameters":{"type":"mcp"}} ]}"#,
-            None,
-        ),
-        (Api::Responses, r#"{"tools":[]}"#, None),
-        (Api::Responses, r#"{"tools":null}"#, None),
-        (
-            Api::Responses,
-            r#"{"tools":[{"type":"function"},{"type":"mcp"}]}"#,
-            Some(ServerTools),
-        ),
-        (
-            Api::Responses,
-            r#"{"tools":[{"type":"function","name":"mcp"}]}"#,
-            None,
-        ),
-        (
-            Api::Completions,
-            r#"{"prompt":"a,b","n":1,"echo":true,"logprobs":null}"#,
-            None,
-        ),
-        (
-            Api::Completions,
-            r#"{"prompt":[1,2,3],"n":null,"logprobs":2}"#,
-            None,
-        ),
-        (
-            Api::Completions,
-            r#"{"prompt":[ [1,2] ],"use_beam_search":false}"#,
-            None,
-        ),
-        (
-            Api::Completions,
-            r#"{"prompt":["a\",\"b"],"n":2,"n":1}"#,
-            None,
-        ),
-        (
-            Api::Completions,
-            r#"{"prompt":["a" , "b"]}"#,
-            Some(PromptList),
-        ),
-        (
-            Api::Completions,
-            r#"{"prompt":[[1],[2]]}"#,
-            Some(PromptList),
-        ),
-        (
-            Api::Completions,
-            r#"{"prompt":"a","prompt_embeds":"QQ=="}"#,
-            Some(PromptList),
-        ),
-        (Api::Completions, r#"{"n":"2"}"#, Some(SeveralChoices)),
-        (Api::Completions, r#"{"\u006e":2.0}"#, Some(SeveralChoices)),
-        (
-            Api::Completions,
-            r#"{"echo":1,"logprobs":0}"#,
-            Some(PromptLogprobs),
-        ),
-        (Api::Chat, r#"{"prompt_logprobs":0}"#, Some(PromptLogprobs)),
-        (Api::Chat, r#"{"echo":true}"#, Some(PromptLogprobs)),
-        (Api::Chat, r#"{"use_beam_search":"yes"}"#, Some(BeamSearch)),
-        (
-            Api::Generate,
-            r#"{"sampling_params":{"n":3}}"#,
-            Some(SeveralChoices),
-        ),
-        (
-            Api::Generate,
-            r#"{"sampling_params":{"prompt_logprobs":1}}"#,
-            Some(PromptLogprobs),
-        ),
-        (
-            Api::Responses,
-            r#"{"previous_response_id":"resp_1"}"#,
-            Some(StoredState),
-        ),
-        (
-            Api::Responses,
-            r#"{"previous_response_id":null,"background":false}"#,
-            None,
-        ),
-    ];
-    for (api, body, reason) in cases {
-        assert_eq!(
-            scan(body).unwrap().decode_only_reason(api),
-            reason,
-            "{body}"
-        );
+    for body in [
+        r#"{"tools":[{"\u0074ype" : "\u0077eb_search_preview"}]}"#,
+        r#"{"tools":[{"type":"function","type":"mcp"}]}"#,
+        r#"{"tools":[{"type":7}]}"#,
+        r#"{"tools":["function"]}"#,
+        r#"{"tools":{}}"#,
+        r#"{"tools":[{"type":"function"},{"type":"mcp"}]}"#,
+    ] {
+        assert_reason(Responses, body, Some(ServerTools));
     }
+    for body in [
+        r#"{"tools":[ {}, {"parameters":{"type":"mcp"}} ]}"#,
+        r#"{"tools":[]}"#,
+        r#"{"tools":null}"#,
+        r#"{"tools":[{"type":"function","name":"mcp"}]}"#,
+        r#"{"previous_response_id":null,"background":false}"#,
+    ] {
+        assert_reason(Responses, body, None);
+    }
+    assert_reason(
+        Responses,
+        r#"{"previous_response_id":"resp_1"}"#,
+        Some(StoredState),
+    );
+    for body in [
+        r#"{"prompt":"a,b","n":1,"echo":true,"logprobs":null}"#,
+        r#"{"prompt":[1,2,3],"n":null,"logprobs":2}"#,
+        r#"{"prompt":[ [1,2] ],"use_beam_search":false}"#,
+        r#"{"prompt":["a\",\"b"],"n":2,"n":1}"#,
+    ] {
+        assert_reason(Completions, body, None);
+    }
+    for body in [
+        r#"{"prompt":["a" , "b"]}"#,
+        r#"{"prompt":[[1],[2]]}"#,
+        r#"{"prompt":"a","prompt_embeds":"QQ=="}"#,
+    ] {
+        assert_reason(Completions, body, Some(PromptList));
+    }
+    for body in [r#"{"n":"2"}"#, r#"{"\u006e":2.0}"#] {
+        assert_reason(Completions, body, Some(SeveralChoices));
+    }
+    assert_reason(
+        Completions,
+        r#"{"echo":1,"logprobs":0}"#,
+        Some(PromptLogprobs),
+    );
+    for body in [r#"{"prompt_logprobs":0}"#, r#"{"echo":true}"#] {
+        assert_reason(Chat, body, Some(PromptLogprobs));
+    }
+    assert_reason(Chat, r#"{"use_beam_search":"yes"}"#, Some(BeamSearch));
+    let body = r#"{"sampling_params":{"n":3}}"#;
+    assert_reason(Generate, body, Some(SeveralChoices));
+    let body = r#"{"sampling_params":{"prompt_logprobs":1}}"#;
+    assert_reason(Generate, body, Some(PromptLogprobs));
 }
 
 #[test]
 fn only_a_named_tool_in_messages_forgoes_the_transfer() {
     #[rustfmt::skip]
     let cases = [
-        (Api::Messages, r#"{"tool_choice":{"name":"f","type":"t\u006fol"}}"#, Some(ForcedTool)),
-        (Api::Messages, r#"{"tool_choice":{"type":"auto","name":"tool"}}"#, None),
-        (Api::Messages, r#"{"tool_choice":"tool"}"#, None),
-        (Api::Chat, r#"{"tool_choice":{"type":"tool"}}"#, None),
+        (Messages, r#"{"tool_choice":{"name":"f","type":"t\u006fol"}}"#, Some(ForcedTool)),
+        (Messages, r#"{"tool_choice":{"type":"auto","name":"tool"}}"#, None),
+        (Messages, r#"{"tool_choice":"tool"}"#, None),
+        (Chat, r#"{"tool_choice":{"type":"tool"}}"#, None),
     ];
     for (api, body, reason) in cases {
-        assert_eq!(
-            scan(body).unwrap().decode_only_reason(api),
-            reason,
-            "{body}"
-        );
+        assert_reason(api, body, reason);
     }
 }
 
 #[test]
 fn only_truncation_to_what_fits_depends_on_the_leg() {
     for (api, body, depends) in [
-        (Api::Completions, r#"{"truncate_prompt_tokens":-1}"#, true),
-        (Api::Chat, r#"{"truncate_prompt_tokens":"-1"}"#, true),
-        (Api::Chat, r#"{"truncate_prompt_tokens":100}"#, false),
-        (Api::Chat, r#"{"truncate_prompt_tokens":null}"#, false),
-        (Api::Responses, r#"{"truncation":"auto"}"#, true),
-        (Api::Responses, r#"{"truncation":null}"#, true),
-        (Api::Responses, r#"{"truncation":"disabled"}"#, false),
-        (Api::Responses, "{}", false),
+        (Completions, r#"{"truncate_prompt_tokens":-1}"#, true),
+        (Chat, r#"{"truncate_prompt_tokens":"-1"}"#, true),
+        (Chat, r#"{"truncate_prompt_tokens":100}"#, false),
+        (Chat, r#"{"truncate_prompt_tokens":null}"#, false),
+        (Responses, r#"{"truncation":"auto"}"#, true),
+        (Responses, r#"{"truncation":null}"#, true),
+        (Responses, r#"{"truncation":"disabled"}"#, false),
+        (Responses, "{}", false),
     ] {
         assert_eq!(scan(body).unwrap().truncates_to_fit(api), depends, "{body}");
     }
@@ -306,12 +249,12 @@ fn only_truncation_to_what_fits_depends_on_the_leg() {
 fn the_limit_on_output_is_read_where_each_api_has_it() {
     let body = r#"{"max_tokens":1,"max_completion_tokens":2,"max_output_tokens":3,
                    "sampling_params":{"max_tokens":4}}"#;
-    let limits = [Api::Completions, Api::Chat, Api::Responses, Api::Generate]
-        .map(|api| scan(body).unwrap().max_tokens(api));
+    let limits =
+        [Completions, Chat, Responses, Generate].map(|api| scan(body).unwrap().max_tokens(api));
     assert_eq!(limits, [1, 2, 3, 4].map(Some));
-    assert_eq!(scan("{}").unwrap().max_tokens(Api::Completions), Some(16));
+    assert_eq!(scan("{}").unwrap().max_tokens(Completions), Some(16));
     for body in ["{}", r#"{"max_tokens":null}"#, r#"{"max_tokens":"9"}"#] {
-        assert_eq!(scan(body).unwrap().max_tokens(Api::Chat), None);
+        assert_eq!(scan(body).unwrap().max_tokens(Chat), None);
     }
 }
 
@@ -338,7 +281,7 @@ fn a_setting_that_would_start_afresh_keeps_a_stream_from_being_resumed() {
         (r#"{"max_tokens":"9"}"#, "other_setting"),
         (r#"{"stop":[1]}"#, "other_setting"),
     ] {
-        let settings = scan(body).unwrap().stream_settings(Api::Chat);
+        let settings = scan(body).unwrap().stream_settings(Chat);
         let result = settings.map_or_else(Unresumable::label, |_| "ok");
         assert_eq!(result, expected, "{body}");
     }
@@ -352,7 +295,7 @@ fn text_lags_by_one_character_less_than_the_longest_stop_string() {
         (r#"{"stop":["a","abc"]}"#, 2),
         (r#"{"stop":"abc","include_stop_str_in_output":true}"#, 0),
     ] {
-        let settings = scan(body).unwrap().stream_settings(Api::Chat);
+        let settings = scan(body).unwrap().stream_settings(Chat);
         assert_eq!(settings.unwrap().lag, lag, "{body}");
     }
 }

@@ -40,12 +40,13 @@ impl Scanner<'_> {
                     inner = Some(self.object(depth + 1)?)
                 }
                 (Some(Key::SessionParams), Some(b'{')) => {
-                    summary = self
-                        .find_member(depth + 1, "session_id")?
-                        .map(Summary::SessionId);
+                    let id = self.find_member(depth + 1, "session_id")?;
+                    summary = id.map(Summary::InnerValue);
                 }
                 (Some(Key::ResponseFormat | Key::Thinking | Key::ToolChoice), Some(b'{')) => {
-                    summary = self.find_member(depth + 1, "type")?.map(Summary::Type);
+                    summary = self
+                        .find_member(depth + 1, "type")?
+                        .map(Summary::InnerValue);
                 }
                 (Some(Key::Tools), Some(b'[')) => summary = self.tools(depth + 1)?,
                 (Some(Key::Prompt | Key::PromptEmbeds), Some(b'[')) => {

@@ -9,12 +9,10 @@ pub(crate) fn unquote(value: &[u8], limit: usize) -> Option<Cow<'_, [u8]>> {
     match value {
         _ if value.len() > limit => None,
         [b'"', plain @ .., b'"'] if !plain.contains(&b'\\') => Some(plain.into()),
-        _ => Some(
-            serde_json::from_slice::<String>(value)
-                .ok()?
-                .into_bytes()
-                .into(),
-        ),
+        _ => {
+            let text: String = serde_json::from_slice(value).ok()?;
+            Some(text.into_bytes().into())
+        }
     }
 }
 
@@ -152,10 +150,9 @@ pub(crate) enum Summary {
     SeveralPrompts,
     /// `tools` is a list, and the client runs every tool in it.
     OnlyClientTools,
-    /// A member such as `tool_choice` is an object with a `type`, whose value lies here.
-    Type(Range<usize>),
-    /// `session_params` has a `session_id`, whose value lies here.
-    SessionId(Range<usize>),
+    /// Where the one value lies that is read in this object: the `session_id` of `session_params`,
+    /// or the `type` of a member such as `tool_choice`.
+    InnerValue(Range<usize>),
 }
 
 impl Object {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::member::{Key, Summary};
+use super::member::Key;
 use crate::body::json_body::JsonBody;
 
 /// A longer value is not treated as a name, and is never decoded.
@@ -27,13 +27,10 @@ impl JsonBody {
     /// Takes the session from the members that vllm-router reads, in the same order, and then
     /// from the one in which coding agents name their conversation.
     pub fn session(&self) -> Option<Cow<'_, str>> {
-        let nested = match self.summary(Key::SessionParams) {
-            Some(Summary::SessionId(value)) => Some(&self.bytes[value.clone()]),
-            _ => None,
-        };
-        let others = [Key::User, Key::SessionId, Key::UserId, Key::PromptCache];
-        let others = others.map(|key| self.value(key));
-        [nested].into_iter().chain(others).flatten().find_map(name)
+        let nested = self.inner_value(Key::SessionParams);
+        let keys = [Key::User, Key::SessionId, Key::UserId, Key::PromptCache];
+        let others = keys.into_iter().filter_map(|key| self.value(key));
+        nested.into_iter().chain(others).find_map(name)
     }
 }
 
@@ -59,11 +56,8 @@ mod tests {
             ),
             (r#"{"user":{},"messages":[{"user":"x"}]}"#, None),
         ] {
-            assert_eq!(
-                JsonBody::scan(body.into()).unwrap().session().as_deref(),
-                session,
-                "{body}"
-            );
+            let scanned = JsonBody::scan(body.into()).unwrap();
+            assert_eq!(scanned.session().as_deref(), session, "{body}");
         }
     }
 }

@@ -47,10 +47,8 @@ pub(crate) fn check(input: &[u8]) {
         }
         extra_args["kv_transfer_params"] = json!({"transfer_id": "tx"});
     }
-    assert_eq!(
-        parse(body.leg(Api::Generate, Output::Prefill, changes)),
-        tree
-    );
+    let prefill = body.leg(Api::Generate, Output::Prefill, changes);
+    assert_eq!(parse(prefill), tree);
     body.decode_only_reason(Api::Completions);
 }
 
