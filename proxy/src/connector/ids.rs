@@ -42,15 +42,8 @@ impl AttemptId {
     /// The form that MoRI-IO and P2pNccl parse their peer's address out of.
     pub(super) fn with_addresses(self, prefill: &str, decode: &str) -> String {
         let digits = self.digits();
-        [
-            Self::ADDRESSES_START,
-            prefill,
-            "___decode_addr_",
-            decode,
-            "_",
-            as_text(&digits),
-        ]
-        .concat()
+        let (start, id) = (Self::ADDRESSES_START, as_text(&digits));
+        [start, prefill, "___decode_addr_", decode, "_", id].concat()
     }
 
     /// Splits a leg's id into the addresses, if it has any, and the digits.
@@ -164,14 +157,10 @@ mod tests {
 
     #[test]
     fn a_response_id_that_a_client_has_kept_still_names_its_worker() {
-        assert_eq!(
-            WorkerMark::named("foobar").response_id("id", None),
-            "id-w85944171f73967e8-"
-        );
-        assert_eq!(
-            WorkerMark::in_response_id("a-w1_b-w85944171f73967e8-"),
-            Some(WorkerMark::named("foobar"))
-        );
+        let worker = WorkerMark::named("foobar");
+        assert_eq!(worker.response_id("id", None), "id-w85944171f73967e8-");
+        let kept = "a-w1_b-w85944171f73967e8-";
+        assert_eq!(WorkerMark::in_response_id(kept), Some(worker));
         assert_eq!(WorkerMark::in_response_id("resp_85944171f73967e8"), None);
     }
 }

@@ -61,7 +61,8 @@ pub(crate) trait Connector: Sync {
     /// Whether a decode worker other than the pair's can serve the request from these blocks.
     fn any_partner_can_fetch(&self, pair: &Pair, answer: &PrefillParams) -> bool;
 
-    /// What an answer says about the engine that gave it, if later legs can use that.
+    /// What an answer says about the engine that gave it, if later legs can use that. The pair
+    /// must already have the answer's release ports.
     fn engine_in(&self, _pair: &Pair, _answer: &PrefillParams) -> Option<String> {
         None
     }

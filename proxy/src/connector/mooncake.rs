@@ -33,11 +33,8 @@ pub(crate) fn read_bootstrap(answer: &[u8]) -> Option<Vec<Option<Arc<str>>>> {
     let mut ranks: BTreeMap<u16, Rank> = serde_json::from_slice(answer).ok()?;
     ranks.retain(|&rank, engine| rank < MAX_PARALLEL_SIZE && engine.engine_id.len() <= 256);
     let count = ranks.last_key_value().map_or(0, |(last, _)| last + 1);
-    Some(
-        (0..count)
-            .map(|rank| ranks.remove(&rank).map(|rank| rank.engine_id.into()))
-            .collect(),
-    )
+    let engine_of = |rank| Some(ranks.remove(&rank)?.engine_id.into());
+    Some((0..count).map(engine_of).collect())
 }
 
 impl Connector for Mooncake {

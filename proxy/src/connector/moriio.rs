@@ -19,11 +19,8 @@ use crate::{
 pub(super) struct Moriio;
 
 fn instance(slot: &Slot) -> &MoriioSpec {
-    slot.worker()
-        .spec
-        .moriio
-        .as_ref()
-        .expect("a MoRI-IO fleet admits no other worker")
+    let moriio = slot.worker().spec.moriio.as_ref();
+    moriio.expect("a MoRI-IO fleet admits no other worker")
 }
 
 /// Params count ranks over the whole instance, while the rank header counts them within one API server.
@@ -47,7 +44,7 @@ impl Connector for Moriio {
     }
 
     fn prefill_params(&self, pair: &Pair) -> String {
-        to_json(&Params::new(pair, &pair.prefill, &pair.decode, None))
+        to_json(&Params::new(pair, None))
     }
 
     fn read_answer(&self, pair: &Pair, answer: &[u8]) -> Result<Option<PrefillParams>, Fault> {
@@ -63,23 +60,23 @@ impl Connector for Moriio {
     }
 
     fn decode_params(&self, pair: &Pair, answer: Option<&PrefillParams>) -> Option<String> {
-        if let (Delivery::MoriioRead, Some(answer)) = (self.delivery(&pair.prefill), answer) {
-            return Some(read_params(pair, answer));
-        }
-        // Prefill's own params would tie decode's rank to prefill's, so only the count is taken.
-        let cached = answer.and_then(PrefillParams::cached_tokens);
-        let decode = DecodeParams {
-            remote_dp_rank: instance_rank(&pair.prefill),
-            is_request_leader: true,
-            remote_prefill_cached_tokens: cached.unwrap_or(0),
-        };
-        Some(to_json(&Params::new(
-            pair,
-            &pair.decode,
-            &pair.prefill,
-            Some(decode),
-        )))
+        Some(match (self.delivery(&pair.prefill), answer) {
+            (Delivery::MoriioRead, Some(answer)) => read_params(pair, answer),
+            _ => to_json(&write_params(pair, answer)),
+        })
     }
+}
+
+/// Decode's params in WRITE.
+pub(super) fn write_params(pair: &Pair, answer: Option<&PrefillParams>) -> impl Serialize {
+    // Prefill's own params would tie decode's rank to prefill's, so only the count is taken.
+    let cached = answer.and_then(PrefillParams::cached_tokens);
+    let decode = DecodeParams {
+        remote_dp_rank: instance_rank(&pair.prefill),
+        is_request_leader: true,
+        remote_prefill_cached_tokens: cached.unwrap_or(0),
+    };
+    Params::new(pair, Some(decode))
 }
 
 /// Every `remote_*` member describes the other worker.
@@ -122,7 +119,12 @@ struct DecodeParams {
 }
 
 impl<'a> Params<'a> {
-    fn new(pair: &Pair, recipient: &Slot, peer: &'a Slot, decode: Option<DecodeParams>) -> Self {
+    fn new(pair: &'a Pair, decode: Option<DecodeParams>) -> Self {
+        let (recipient, peer) = match decode {
+            Some(_) => (&pair.decode, &pair.prefill),
+            None => (&pair.prefill, &pair.decode),
+        };
+        let numeric_ports = recipient.view.capabilities.needs_numeric_ports;
         let theirs = instance(peer);
         let named_nodes = theirs.span.as_ref().filter(|span| !span.hosts.is_empty());
         Self {
@@ -134,11 +136,7 @@ impl<'a> Params<'a> {
             remote_host: &theirs.host,
             remote_handshake_port: theirs.handshake_port,
             remote_notify_port: theirs.notify_port,
-            remote_port: recipient
-                .view
-                .capabilities
-                .needs_numeric_ports
-                .then_some(peer.worker().spec.endpoint.port),
+            remote_port: numeric_ports.then_some(peer.worker().spec.endpoint.port),
             remote_tp_size: theirs.tp_size,
             tp_size: theirs.tp_size,
             remote_dp_size: theirs.dp_size,
@@ -158,10 +156,8 @@ fn read_params(pair: &Pair, answer: &PrefillParams) -> String {
     let transfer_id = format_args!("\"{}\"", pair.id.transfer_id());
     let host = format_args!("\"{}\"", theirs.host);
     let lacks = |name| answer.get(name).is_none();
-    let (rank, port) = (
-        instance_rank(&pair.prefill),
-        pair.prefill.worker().spec.endpoint.port,
-    );
+    let rank = instance_rank(&pair.prefill);
+    let port = pair.prefill.worker().spec.endpoint.port;
     let members: [(_, &dyn Display); _] = [
         ("transfer_id", &transfer_id),
         ("remote_host", &host),

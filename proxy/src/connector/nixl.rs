@@ -6,7 +6,7 @@ use std::{
     fmt::{Display, Write},
 };
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{
     interface::{Connector, Delivery, Pair},
@@ -40,11 +40,8 @@ impl Connector for Nixl {
     fn prefill_params(&self, pair: &Pair) -> String {
         const PARAMS: &str = r#"{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,"remote_block_ids":null,"remote_host":null,"remote_port":null"#;
         let mut params = String::with_capacity(PARAMS.len() + 64);
-        let _ = write!(
-            params,
-            r#"{PARAMS},"transfer_id":"{}"}}"#,
-            pair.id.transfer_id()
-        );
+        let id = pair.id.transfer_id();
+        let _ = write!(params, r#"{PARAMS},"transfer_id":"{id}"}}"#);
         params
     }
 
@@ -59,23 +56,19 @@ impl Connector for Nixl {
         let id = pair.id.transfer_id();
         match answer {
             Some(params) if is_push(params) => {
-                return Some(params.with(&[("transfer_id", &format_args!("\"{id}\""))]));
+                Some(params.with(&[("transfer_id", &format_args!("\"{id}\""))]))
             }
-            Some(params) => return params.as_json().map(str::to_owned),
-            None => {}
+            Some(params) => params.as_json().map(str::to_owned),
+            None => {
+                let mut params = Value::Object(serde_json::from_str(pair.prefill.engine()?).ok()?);
+                params["do_remote_prefill"] = true.into();
+                params["do_remote_decode"] = false.into();
+                params["remote_request_id"] = self.request_id(pair).into();
+                params["remote_prefill_cached_tokens"] = 0.into();
+                params["transfer_id"] = id.to_string().into();
+                Some(to_json(&params))
+            }
         }
-        let mut params: Map<String, Value> = serde_json::from_str(pair.prefill.engine()?).ok()?;
-        params.extend(
-            [
-                ("do_remote_prefill", true.into()),
-                ("do_remote_decode", false.into()),
-                ("remote_request_id", self.request_id(pair).into()),
-                ("remote_prefill_cached_tokens", 0.into()),
-                ("transfer_id", id.to_string().into()),
-            ]
-            .map(|(key, value): (&str, Value)| (key.to_owned(), value)),
-        );
-        Some(to_json(&params))
     }
 
     /// P2pNccl sends the KV to the address in the request's id. Push pairs the legs by an id that,
@@ -90,11 +83,9 @@ impl Connector for Nixl {
         let is_unpinned = pair.prefill.worker().spec.dp_size == 1
             && answer.get("remote_engine_id")?.contains("_dp");
         (is_push(answer) && !is_unpinned).then(|| {
-            let members = answer
-                .members()
-                .filter(|(key, _)| ENGINE_KEYS.contains(key));
+            let is_engines = |(key, _): &(_, _)| ENGINE_KEYS.contains(key);
             // Daemons compare this text, so its members are sorted.
-            let sorted: BTreeMap<_, _> = members.collect();
+            let sorted: BTreeMap<_, _> = answer.members().filter(is_engines).collect();
             let members = sorted
                 .iter()
                 .map(|(&key, value)| (key, value as &dyn Display));

@@ -45,7 +45,7 @@ impl Connector for NixlOrRead {
     }
 
     fn engine_in(&self, pair: &Pair, answer: &PrefillParams) -> Option<String> {
-        match answer.notify_ports() {
+        match pair.release_ports {
             Some(_) => Some(READ.to_owned()),
             None => Nixl.engine_in(pair, answer),
         }

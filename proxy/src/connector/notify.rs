@@ -35,21 +35,16 @@ impl NotifyMessage {
     pub fn destination(self, pair: &Pair) -> Option<(&Host, Range<u32>)> {
         let slot = self.recipient(pair);
         let spec = &slot.worker().spec;
+        let moriio = spec.moriio.as_ref();
+        let node = moriio.and_then(|moriio| moriio.locate(slot.rank));
         if let (Self::Release, Some(ports)) = (self, &pair.release_ports) {
-            let node = spec
-                .moriio
-                .as_ref()
-                .and_then(|moriio| moriio.locate(slot.rank));
-            return Some((
-                node.map_or(&spec.endpoint.host, |(host, _)| host),
-                ports.clone(),
-            ));
+            let host = node.map_or(&spec.endpoint.host, |(host, _)| host);
+            return Some((host, ports.clone()));
         }
-        let moriio = spec.moriio.as_ref()?;
-        let (host, rank_on_node) = moriio.locate(slot.rank)?;
-        let first =
-            u32::from(moriio.notify_port) + u32::from(rank_on_node) * u32::from(moriio.tp_size);
-        Some((host, first..first + u32::from(moriio.tp_size)))
+        let (host, rank_on_node) = node?;
+        let tp_size = u32::from(moriio?.tp_size);
+        let first = u32::from(moriio?.notify_port) + u32::from(rank_on_node) * tp_size;
+        Some((host, first..first + tp_size))
     }
 
     pub fn encode(self, pair: &Pair) -> Vec<u8> {

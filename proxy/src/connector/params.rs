@@ -66,14 +66,9 @@ impl PrefillParams {
     }
 
     /// Each member's name and raw value.
-    pub(super) fn members(&self) -> impl DoubleEndedIterator<Item = (&str, &str)> {
-        let members = self.members.iter();
-        members.map(|member| {
-            (
-                &self.text[member.name.clone()],
-                &self.text[member.value.clone()],
-            )
-        })
+    pub(super) fn members(&self) -> impl Iterator<Item = (&str, &str)> {
+        let text = |place: &Range<usize>| &self.text[place.clone()];
+        (self.members.iter()).map(move |member| (text(&member.name), text(&member.value)))
     }
 
     /// A member's raw value, unless it is absent or null. Of a repeated member the last counts.
@@ -139,19 +134,16 @@ mod tests {
 
     fn find(params: &str) -> Result<Option<PrefillParams>, Fault> {
         let inner = r#"{"kv_transfer_params":{"inner":1}}"#;
-        PrefillParams::find(
-            format!(r#"{{"kv_transfer_params": {params}, "a":{inner}}}"#).as_bytes(),
-        )
+        let answer = format!(r#"{{"kv_transfer_params": {params}, "a":{inner}}}"#);
+        PrefillParams::find(answer.as_bytes())
     }
 
     #[test]
     fn values_pass_on_as_they_were_written_unless_they_are_replaced() {
         let text = r#"{ "a": 0.70, "b":null, "c":[1, {"b":"é,"}], "b": 1e3 }"#;
         let params = find(text).unwrap().unwrap();
-        assert_eq!(
-            (params.as_json(), params.get("b")),
-            (Some(text), Some("1e3"))
-        );
+        assert_eq!(params.as_json(), Some(text));
+        assert_eq!(params.get("b"), Some("1e3"));
         assert_eq!(
             params.with(&[("b", &2), ("d", &"null")]),
             r#"{"a":0.70,"c":[1, {"b":"é,"}],"b":2,"d":null}"#

@@ -3,11 +3,9 @@
 
 use std::ops::Range;
 
-use serde_json::{Map, Value};
-
 use super::{
     interface::{Connector, Delivery, Pair},
-    moriio::Moriio,
+    moriio::{Moriio, write_params},
     params::{PrefillParams, to_json},
 };
 use crate::{error::Fault, fleet::Slot};
@@ -45,15 +43,16 @@ impl Connector for SidecarWrite {
     }
 
     fn decode_params(&self, pair: &Pair, answer: Option<&PrefillParams>) -> Option<String> {
-        let from_flags = Moriio.decode_params(pair, answer)?;
+        let from_flags = write_params(pair, answer);
         let Some(answer) = answer else {
-            return Some(from_flags);
+            return Some(to_json(&from_flags));
         };
-        let mut params: Map<String, Value> = serde_json::from_str(&from_flags).ok()?;
-        params.extend(FROM_ANSWER.into_iter().filter_map(|(name, in_answer)| {
-            let value = serde_json::from_str(answer.get(in_answer)?).ok()?;
-            Some((name.to_owned(), value))
-        }));
+        let mut params = serde_json::to_value(from_flags).ok()?;
+        for (name, in_answer) in FROM_ANSWER {
+            if let Some(Ok(value)) = answer.get(in_answer).map(serde_json::from_str) {
+                params[name] = value;
+            }
+        }
         Some(to_json(&params))
     }
 
