@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 use super::{
-    list::{Failure, List, unusable},
+    list::{Failure, List, WRONG_KIND, unusable},
     totals,
 };
 use crate::{
@@ -59,9 +59,8 @@ pub(super) async fn merge_streams(list: List) -> Result<Response<Content>, Failu
                 let _ = sender.send(Message::Failed(failure)).await;
             }
         };
-        stream::iter(0..count)
-            .for_each_concurrent(MAX_FAN_OUT, &run)
-            .await;
+        let indexes = stream::iter(0..count);
+        indexes.for_each_concurrent(MAX_FAN_OUT, &run).await;
     });
     let headers = match messages.recv().await {
         Some(Message::Began(headers)) => headers,
@@ -81,9 +80,7 @@ pub(super) async fn merge_streams(list: List) -> Result<Response<Content>, Failu
 
 async fn pass_on(list: &List, index: usize, to: &mpsc::Sender<Message>) -> Result<(), Failure> {
     let (head, content) = list.answer(index).await?.into_parts();
-    let mut events = content
-        .into_events()
-        .map_err(|_| unusable("another kind of answer than was asked for"))?;
+    let mut events = content.into_events().map_err(|_| unusable(WRONG_KIND))?;
     let _ = to.send(Message::Began(head.headers)).await;
     while let Some(events) = events.next().await {
         let _ = to.send(Message::Events(index, events)).await;
@@ -99,10 +96,8 @@ impl Merger {
             Some(Message::Failed(failure)) => failure,
             None => unusable("a stream without an end"),
         };
-        content::as_events(*failure, Api::Completions, self.id)
-            .next()
-            .await
-            .unwrap_or_default()
+        let mut events = content::as_events(*failure, Api::Completions, self.id);
+        events.next().await.unwrap_or_default()
     }
 
     fn pass(&mut self, index: usize, events: &Events) -> Events {
@@ -119,11 +114,9 @@ impl Merger {
         }
         if let Some(outcome) = events.outcome {
             self.unfinished -= 1;
-            self.outcome = if outcome == Outcome::Ok {
-                self.outcome
-            } else {
-                outcome
-            };
+            if outcome != Outcome::Ok {
+                self.outcome = outcome;
+            }
         }
         if self.unfinished > 0 {
             return Events::new(out);

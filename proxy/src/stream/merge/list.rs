@@ -14,6 +14,8 @@ use crate::{
     stream::content::{Content, Served},
 };
 
+pub(super) const WRONG_KIND: &str = "another kind of answer than was asked for";
+
 /// What the generations of one list have in common.
 pub(super) struct List {
     pub request: Rc<Request>,
@@ -37,10 +39,8 @@ pub(crate) async fn serve_list(request: &Rc<Request>, input: &Rc<Input>) -> Serv
     let context = &request.context;
     context.shared.scheduler.admit_list(request)?;
     request.report().begin_list(request);
-    let _waiting = context
-        .metrics
-        .waiting
-        .enter(input.awaiting(), request.arrived);
+    let waiting = &context.metrics.waiting;
+    let _waiting = waiting.enter(input.awaiting(), request.arrived);
     let span = request.span.as_ref().map(|span| span.part("prompts"));
     let list = List {
         request: request.clone(),
@@ -64,12 +64,8 @@ impl List {
         let body = self.prompts.body_of(index).concat();
         let mut charge = request.charge();
         charge.add(body.len()).map_err(Err)?;
-        let input = Rc::new(
-            self.input
-                .with_body(charge.attach(body.into()))
-                .await
-                .map_err(Err)?,
-        );
+        let body = charge.attach(body.into());
+        let input = Rc::new(self.input.with_body(body).await.map_err(Err)?);
         let span = self.span.as_ref().map(|span| span.part("prompt"));
         match forward::serve_prompt(request, &input, Generation::another(request, span)).await {
             Ok(answer) if answer.status().is_success() => Ok(answer),

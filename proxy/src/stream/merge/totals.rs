@@ -30,11 +30,7 @@ fn add(total: &mut Value, more: Value) {
 
 /// vLLM numbers the choices of all prompts in one run. `first` is the number of this prompt's first.
 pub(super) fn renumber(choice: &Choice<'_>, first: usize, edits: &mut Edits<'_>) {
-    let own = choice
-        .index
-        .and_then(|index| index.get().parse::<usize>().ok());
-    edits.replace(
-        choice.index,
-        first.saturating_add(own.unwrap_or(0)).to_string(),
-    );
+    let own = choice.index.and_then(|index| index.get().parse().ok());
+    let number = first.saturating_add(own.unwrap_or(0));
+    edits.replace(choice.index, number.to_string());
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, value::RawValue};
 use tokio::task::spawn_blocking;
 
 use super::{
-    list::{Failure, List, unusable},
+    list::{Failure, List, WRONG_KIND, unusable},
     totals,
 };
 use crate::{
@@ -42,26 +42,20 @@ pub(super) async fn merge_answers(list: List) -> Result<Response<Content>, Failu
     let bodies: Vec<_> = answers.iter().map(|(.., body)| body.clone()).collect();
     // With logprobs, the answers can be far too long to read on a shard.
     let choices = list.prompts.choices;
-    let joined = spawn_blocking(move || join(&bodies, choices))
-        .await
-        .ok()
-        .flatten();
-    let ((_, mut head, _), (pieces, outcome)) = (answers.into_iter().next().zip(joined))
+    let joined = spawn_blocking(move || join(&bodies, choices)).await;
+    let ((_, mut head, _), (pieces, outcome)) = (answers.into_iter().next())
+        .zip(joined.ok().flatten())
         .ok_or_else(|| unusable("an answer that is not a completion"))?;
 
-    head.headers.insert(
-        CONTENT_LENGTH,
-        pieces.iter().map(Bytes::len).sum::<usize>().into(),
-    );
+    let length: usize = pieces.iter().map(Bytes::len).sum();
+    head.headers.insert(CONTENT_LENGTH, length.into());
     let last = pieces.len() - 1;
     let pieces = (0..).zip(pieces).map(move |(place, data)| Piece {
         data: Ok(data),
         outcome: (place == last).then_some(outcome),
     });
-    Ok(Response::from_parts(
-        head,
-        Content::Pieces(stream::iter(pieces).boxed_local()),
-    ))
+    let content = Content::Pieces(stream::iter(pieces).boxed_local());
+    Ok(Response::from_parts(head, content))
 }
 
 /// A list has many answers, so even the short ones count against the memory budget.
@@ -78,9 +72,7 @@ async fn hold(content: Content, mut charge: Charge) -> Result<Bytes, Failure> {
             }
             body.into()
         }
-        Content::Relay(_) | Content::Events(_) => {
-            return Err(unusable("another kind of answer than was asked for"));
-        }
+        Content::Relay(_) | Content::Events(_) => return Err(unusable(WRONG_KIND)),
     };
     Ok(charge.attach(body))
 }
@@ -97,11 +89,8 @@ fn join(answers: &[Bytes], choices_of_each: usize) -> Option<(Vec<Bytes>, Outcom
         totals::add_usage(&mut usage, completion.usage);
         for json in completion.choices {
             let mut edits = Edits::of(json.get().as_bytes());
-            totals::renumber(
-                &serde_json::from_str(json.get()).ok()?,
-                index * choices_of_each,
-                &mut edits,
-            );
+            let choice = serde_json::from_str(json.get()).ok()?;
+            totals::renumber(&choice, index * choices_of_each, &mut edits);
             choices.extend((!choices.is_empty()).then_some(Bytes::from_static(b",")));
             edits.slice(answer, &mut choices);
         }
@@ -112,20 +101,11 @@ fn join(answers: &[Bytes], choices_of_each: usize) -> Option<(Vec<Bytes>, Outcom
         edits.slice(first, &mut pieces);
         pieces
     };
-    let mut pieces = [
-        around(&first[..start]),
-        choices,
-        around(&first[place(last) + last.get().len()..]),
-    ]
-    .concat();
+    let end = place(last) + last.get().len();
+    let mut pieces = [around(&first[..start]), choices, around(&first[end..])].concat();
     pieces.retain(|piece| !piece.is_empty());
-    let has_abort = answers.iter().any(|answer| event::has_abort(answer));
-    Some((
-        pieces,
-        if has_abort {
-            Outcome::EngineAborted
-        } else {
-            Outcome::Ok
-        },
-    ))
+    if answers.iter().any(|answer| event::has_abort(answer)) {
+        return Some((pieces, Outcome::EngineAborted));
+    }
+    Some((pieces, Outcome::Ok))
 }

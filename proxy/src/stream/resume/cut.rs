@@ -51,12 +51,8 @@ pub(super) async fn find(
     }
 
     let before = detokenize(context).await?;
-    let least = if keeps_all {
-        most
-    } else {
-        most.saturating_sub(MAX_DROPPED)
-    };
-    for kept in (least..=most).rev() {
+    let may_drop = if keeps_all { 0 } else { MAX_DROPPED };
+    for kept in (most.saturating_sub(may_drop)..=most).rev() {
         let text = detokenize(&[context, &output[..kept]].concat()).await?;
         if is_unfinished(&text) {
             continue;
@@ -72,11 +68,8 @@ pub(super) async fn find(
             // vLLM would have sent some of this by now, so it must hold a special token.
             return Err(Unresumable::NoSafeCut);
         }
-        if !settings
-            .stop
-            .iter()
-            .any(|stop| ends_with_start_of(text, stop))
-        {
+        let may_have_begun = |stop: &String| ends_with_start_of(text, stop);
+        if !settings.stop.iter().any(may_have_begun) {
             let unsent = unsent.to_owned();
             return Ok(Cut { kept, unsent });
         }

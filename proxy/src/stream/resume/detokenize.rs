@@ -30,29 +30,22 @@ pub(super) async fn ask_worker(
     avoided: &[WorkerId],
     ids: &[u32],
 ) -> Result<String, Unresumable> {
-    let (body, mut avoided) = (
-        json!({"model": input.model(), "tokens": ids}),
-        avoided.to_vec(),
-    );
+    let body = json!({"model": input.model(), "tokens": ids});
+    let (upstream, mut avoided) = (&context.upstream, avoided.to_vec());
     let ask = async {
         for _ in 0..MAX_WORKERS {
             let slot = in_turn(&eligible.serving, &avoided)?.slot;
-            match context
-                .upstream
-                .post(slot.worker(), "/detokenize", body.clone(), &input.headers)
-                .await
-            {
-                Ok((StatusCode::OK, json)) => {
-                    return serde_json::from_slice::<Detokenized>(&json).ok();
-                }
+            let answer = upstream.post(slot.worker(), "/detokenize", body.clone(), &input.headers);
+            match answer.await {
+                Ok((StatusCode::OK, json)) => return serde_json::from_slice(&json).ok(),
                 Ok((status, _)) if status.is_client_error() => break,
                 _ => avoided.push(slot.worker().id),
             }
         }
         None
     };
-    let found = timeout(ANSWER_WITHIN, ask).await.ok().flatten();
-    found
-        .map(|found| found.prompt)
-        .ok_or(Unresumable::NoTokenizer)
+    match timeout(ANSWER_WITHIN, ask).await {
+        Ok(Some(Detokenized { prompt })) => Ok(prompt),
+        _ => Err(Unresumable::NoTokenizer),
+    }
 }

@@ -46,9 +46,10 @@ impl NewLeg {
         if self.held.len() > 2 * MAX_EVENT {
             return Err(Unresumable::NoAnswer);
         }
-        (self.output_ids.len() <= MAX_SILENT_TOKENS)
-            .then_some(false)
-            .ok_or(Unresumable::Parser)
+        if self.output_ids.len() > MAX_SILENT_TOKENS {
+            return Err(Unresumable::Parser);
+        }
+        Ok(false)
     }
 
     fn note(
@@ -60,10 +61,8 @@ impl NewLeg {
         let chunk: Chunk<'_> = event::parse_data(event).ok_or(Unresumable::NoAnswer)?;
         // In some cases chat ignores the ids without a word, and begins its answer again.
         if !std::mem::replace(&mut self.has_used_ids, true) {
-            let used = chunk
-                .prompt_ids()
-                .map(|used| serde_json::from_str::<Vec<u32>>(used.get()));
-            if !matches!(used, Some(Ok(used)) if used == ids) {
+            let used = chunk.prompt_ids().ok_or(Unresumable::IdsIgnored)?;
+            if !serde_json::from_str::<Vec<u32>>(used.get()).is_ok_and(|used| used == ids) {
                 return Err(Unresumable::IdsIgnored);
             }
         }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{
-    successor::{Current, NextLeg, Occasion, Search},
+    successor::{Current, NextLeg, Occasion, Search, decode_of},
     transcript::Transcript,
 };
 use crate::{
@@ -21,8 +21,6 @@ use crate::{
     stream::{chunk::DONE, content::Content, event::Kind, events::Events, stages::Stage},
 };
 
-/// A move is given up after this long, and the stream goes on where it is.
-const MOVE_WITHIN: Duration = Duration::from_secs(30);
 /// The wait before a move is tried again. It doubles each time.
 const MOVE_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
@@ -48,7 +46,7 @@ impl Stage for Start {
                     request: relay.generation.request.clone(),
                     charge: relay.generation.request.charge(),
                     relay: Some(relay),
-                    transcript: Transcript::new(settings.into()),
+                    transcript: Transcript::new(settings),
                     input: Some(input),
                     arrivals: 0,
                     next_move: None,
@@ -101,11 +99,8 @@ impl Resumable {
             match Box::pin(self.recover(&mut out)).await {
                 Ok(next) => events = next,
                 Err(why) => {
-                    warn!(
-                        "request {}: its stream was not resumed ({})",
-                        self.request.id,
-                        why.label()
-                    );
+                    let (id, why) = (self.request.id, why.label());
+                    warn!("request {id}: its stream was not resumed ({why})");
                     out.extend_from_slice(&error);
                     break;
                 }
@@ -123,10 +118,8 @@ impl Resumable {
                 Kind::Output => transcript.pass(event, out),
                 Kind::Error if events.outcome.is_some_and(Outcome::is_our_failure) => {
                     // vLLM follows its own error with this.
-                    let is_workers = self
-                        .relay
-                        .as_ref()
-                        .is_some_and(|relay| relay.fault() == Some(Fault::ErrorEvent));
+                    let fault = self.relay.as_ref().and_then(Relay::fault);
+                    let is_workers = fault == Some(Fault::ErrorEvent);
                     error = Some([event, if is_workers { DONE } else { b"" }].concat());
                     break;
                 }
@@ -149,15 +142,12 @@ impl Resumable {
     async fn recover(&mut self, out: &mut Vec<u8>) -> Result<Events, Unresumable> {
         // The broken leg is closed, and its worker judged, before another is sought.
         let mut relay = self.relay.take().ok_or(Unresumable::NoAnswer)?;
-        let (is_workers_fault, current) = (
-            !matches!(relay.fault(), Some(Fault::Unusable(_))),
-            Current::of(&mut relay),
-        );
+        let is_workers_fault = !matches!(relay.fault(), Some(Fault::Unusable(_)));
+        let current = Current::of(&mut relay);
         drop(relay);
         let result = if self.transcript.has_last_token {
-            self.transcript
-                .close(out)
-                .map(|()| Events::default().ending(Some(Outcome::Ok)))
+            let closed = self.transcript.close(out);
+            closed.map(|()| Events::default().ending(Some(Outcome::Ok)))
         } else if let Some(obstacle) = self.transcript.obstacle {
             Err(obstacle)
         } else if is_workers_fault && self.arrivals < MAX_ARRIVALS {
@@ -165,50 +155,32 @@ impl Resumable {
         } else {
             Err(Unresumable::Limit)
         };
-        series::count_result(
-            series::STREAM_RESUMES,
-            result.as_ref().map(drop).map_err(|&why| why),
-        );
+        count(series::STREAM_RESUMES, &result);
         result
     }
 
     fn is_due_to_move(&self) -> bool {
-        let Some(decode) = self
-            .relay
-            .as_ref()
-            .and_then(|relay| relay.generation.record.decode.as_ref())
+        let Some(decode) = (self.relay.as_ref()).and_then(|relay| decode_of(&relay.generation))
         else {
             return false;
         };
-        let (worker, transcript) = (decode.slot.worker(), &self.transcript);
+        let (worker, transcript) = (&decode.worker, &self.transcript);
+        let fleet = &self.request.context.fleet;
         worker.evacuation.take_turn(|| {
             transcript.has_begun()
                 && transcript.obstacle.is_none()
                 && !transcript.has_last_token
                 && self.next_move.is_none_or(|(at, _)| at <= Instant::now())
-                && self
-                    .request
-                    .context
-                    .fleet
-                    .settings
-                    .of_worker(&worker.name)
-                    .moves_streams
+                && fleet.settings.of_worker(&worker.name).moves_streams
         })
     }
 
     /// The current leg stays open until the new one has proved itself, so a move that fails loses nothing.
     async fn move_away(&mut self, out: &mut Vec<u8>) -> Option<Events> {
         let current = Current::of(self.relay.as_mut()?);
-        let result = self
-            .replace_leg(current, Occasion::Move(MOVE_WITHIN), out)
-            .await;
-        series::count_result(
-            series::STREAM_MOVES,
-            result.as_ref().map(drop).map_err(|&why| why),
-        );
-        let wait = self
-            .next_move
-            .map_or(MOVE_AGAIN_AFTER, |(_, wait)| 2 * wait);
+        let result = self.replace_leg(current, Occasion::Move, out).await;
+        count(series::STREAM_MOVES, &result);
+        let wait = (self.next_move).map_or(MOVE_AGAIN_AFTER, |(_, wait)| 2 * wait);
         self.next_move = result.is_err().then(|| (Instant::now() + wait, wait));
         result.ok()
     }
@@ -238,11 +210,15 @@ impl Resumable {
         info!(attempt = %record.id, "request {}: its stream goes on after {} tokens", request.id, cut.kept);
         metrics::histogram!(series::STREAM_PAUSE).record(began.elapsed());
         request.report().note_resume(record);
-        if matches!(occasion, Occasion::Break) {
+        if occasion == Occasion::Break {
             self.arrivals = relay.generation.retries.arrivals;
         }
         self.relay = Some(relay);
         self.transcript.begin_leg(cut.kept, &cut.unsent, out);
         Ok(first)
     }
+}
+
+fn count(name: &'static str, result: &Result<Events, Unresumable>) {
+    series::count_result(name, result.as_ref().map(drop).map_err(|&why| why));
 }

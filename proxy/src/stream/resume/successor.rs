@@ -19,11 +19,13 @@ use crate::{
     stream::{content::Content, correct::PromptCounts, events::Events},
 };
 
-#[derive(Clone, Copy)]
+/// A move is given up after this long, and the stream goes on where it is.
+const MOVE_WITHIN: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Occasion {
     Break,
-    /// With the time after which it is given up.
-    Move(Duration),
+    Move,
 }
 
 /// What must be known of the leg that is to be replaced.
@@ -36,18 +38,16 @@ pub(super) struct Current {
 
 impl Current {
     pub fn of(relay: &mut Relay) -> Self {
-        let (counts, generation) = (relay.prompt_counts(), &relay.generation);
-        let decode = generation
-            .record
-            .decode
-            .as_ref()
-            .map(|decode| decode.slot.view.clone());
         Self {
-            decode,
-            failed: generation.history.failed.clone(),
-            counts,
+            counts: relay.prompt_counts(),
+            decode: decode_of(&relay.generation).cloned(),
+            failed: relay.generation.history.failed.clone(),
         }
     }
+}
+
+pub(super) fn decode_of(generation: &Generation) -> Option<&Arc<WorkerView>> {
+    Some(&generation.record.decode.as_ref()?.slot.view)
 }
 
 pub(super) struct Search {
@@ -69,27 +69,21 @@ impl Search {
     pub async fn run(&self, occasion: Occasion) -> Result<NextLeg, Unresumable> {
         let context = &self.request.context;
         let find_until = async |deadline| {
-            timeout_at(deadline, self.find())
-                .await
-                .unwrap_or(Err(Unresumable::NoAnswer))
+            let found = timeout_at(deadline, self.find()).await;
+            found.unwrap_or(Err(Unresumable::NoAnswer))
         };
-        if let Occasion::Move(within) = occasion {
-            return find_until(Instant::now() + within).await;
+        if occasion == Occasion::Move {
+            return find_until(Instant::now() + MOVE_WITHIN).await;
         }
-        let (deadline, budget) = (
-            Instant::now() + context.config.deadlines.first_token,
-            &context.retry_budget,
-        );
-        if !context
-            .shared
-            .scheduler
-            .until_retry(&self.request, deadline)
-            .await
-        {
+        let deadline = Instant::now() + context.config.deadlines.first_token;
+        let scheduler = &context.shared.scheduler;
+        if !scheduler.until_retry(&self.request, deadline).await {
             return Err(Unresumable::Limit);
         }
+        let found = find_until(deadline).await?;
         // The budget is there for a fleet that fails everywhere, and this one has not.
-        find_until(deadline).await.inspect(|_| budget.refund(1.0))
+        context.retry_budget.refund(1.0);
+        Ok(found)
     }
 
     async fn find(&self) -> Result<NextLeg, Unresumable> {
@@ -98,19 +92,14 @@ impl Search {
             input,
             transcript,
             current,
-            ..
+            arrivals,
         } = self;
-        let (old, is_chat) = (
-            current.decode.as_ref().ok_or(Unresumable::NoAnswer)?,
-            transcript.settings.is_chat,
-        );
+        let old = current.decode.as_ref().ok_or(Unresumable::NoAnswer)?;
+        let is_chat = transcript.settings.is_chat;
         let snapshot = request.context.fleet.snapshot().clone();
         let eligible = snapshot.eligible_for(input.model().as_deref());
-        let avoided = [
-            &current.failed[..],
-            &fitness::unfit_workers(eligible, old, is_chat)?,
-        ]
-        .concat();
+        let unfit = fitness::unfit_workers(eligible, old, is_chat)?;
+        let avoided = [&current.failed[..], &unfit].concat();
         let detokenize = async |ids: &[u32]| {
             detokenize::ask_worker(&request.context, input, eligible, &avoided, ids).await
         };
@@ -118,26 +107,17 @@ impl Search {
         let cut = cut::find(transcript, &ids, &detokenize).await?;
         ids.extend(&transcript.output_ids[..cut.kept]);
 
-        let mut generation = Generation::another(
-            request,
-            request.span.as_ref().map(|span| span.part("resume")),
-        );
+        let span = request.span.as_ref().map(|span| span.part("resume"));
+        let mut generation = Generation::another(request, span);
         generation.history.failed.clone_from(&avoided);
         generation.history.group = Some(old.group.key);
-        generation.retries.arrivals = self.arrivals;
+        generation.retries.arrivals = *arrivals;
         let answer = generation
             .run(&Rc::new(input.continued(&ids, cut.kept)))
             .await;
         let mut answer = answer.map_err(|_| Unresumable::NoAnswer)?;
         answer::correct_usage(&mut answer, current.counts.into()).await;
-        let new = generation
-            .record
-            .decode
-            .as_ref()
-            .ok_or(Unresumable::NoAnswer)?
-            .slot
-            .view
-            .clone();
+        let new = decode_of(&generation).ok_or(Unresumable::NoAnswer)?.clone();
         let Content::Relay(mut relay) = generation.into_content(answer).into_body() else {
             return Err(Unresumable::NoAnswer);
         };
@@ -158,10 +138,7 @@ impl Search {
             }
         }
         leg.check_text(&ids, transcript, &detokenize).await?;
-        Ok(NextLeg {
-            relay,
-            cut,
-            first: Events::new(leg.held).ending(leg.outcome),
-        })
+        let first = Events::new(leg.held).ending(leg.outcome);
+        Ok(NextLeg { relay, cut, first })
     }
 }

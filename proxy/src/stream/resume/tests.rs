@@ -1,14 +1,15 @@
 //! Tests cuts and new legs of chats with a parser for tools or reasoning, which the simulator lacks.
 
-use std::rc::Rc;
-
 use futures_util::FutureExt;
 use serde_json::{Value, json};
 
 use super::{cut, new_leg::NewLeg, transcript::Transcript};
-use crate::body::resume::{
-    StreamSettings,
-    Unresumable::{self, *},
+use crate::{
+    body::{
+        StreamSettings,
+        Unresumable::{self, *},
+    },
+    stream::events::Events,
 };
 
 /// A token's text, the field that the worker sent it in, and what it sent. With no field, a parser
@@ -54,7 +55,7 @@ fn transcript_of(settings: StreamSettings, tokens: &[Token]) -> (Transcript, Str
         is_chat: true,
         ..settings
     };
-    let (mut transcript, mut out) = (Transcript::new(Rc::new(settings)), Vec::new());
+    let (mut transcript, mut out) = (Transcript::new(settings), Vec::new());
     for event in events(&[PROMPT], tokens, 1) {
         transcript.pass(event.as_bytes(), &mut out);
     }
@@ -63,10 +64,9 @@ fn transcript_of(settings: StreamSettings, tokens: &[Token]) -> (Transcript, Str
 
 fn detokenizer(tokens: &[Token]) -> impl cut::Detokenize {
     async |ids: &[u32]| {
-        let text = |&id: &u32| {
-            (id as usize)
-                .checked_sub(1)
-                .map_or("Hi", |place| tokens[place].0)
+        let text = |&id: &u32| match id {
+            PROMPT => "Hi",
+            _ => tokens[id as usize - 1].0,
         };
         Ok(ids.iter().map(text).collect())
     }
@@ -117,13 +117,9 @@ fn a_cut_keeps_no_text_that_the_client_lacks_unless_it_can_be_sent() {
     ];
     for (settings, tokens, expected) in table {
         let (transcript, _) = transcript_of(settings, tokens);
-        let found = cut::find(&transcript, &[PROMPT], &detokenizer(tokens))
-            .now_or_never()
-            .unwrap();
-        let found = found
-            .as_ref()
-            .map(|cut| (cut.kept, &*cut.unsent))
-            .map_err(|&why| why);
+        let found = cut::find(&transcript, &[PROMPT], &detokenizer(tokens)).now_or_never();
+        let found = found.unwrap().map(|cut| (cut.kept, cut.unsent));
+        let expected = expected.map(|(kept, unsent)| (kept, unsent.to_owned()));
         assert_eq!(found, expected, "{tokens:?}");
     }
 }
@@ -143,17 +139,10 @@ fn a_new_leg_is_refused_if_its_parser_reads_the_tokens_otherwise() {
     ];
     for (next, expected) in table {
         let (transcript, _) = transcript_of(with_tools(), &answering);
-        let (ids, all, mut leg) = (
-            [PROMPT, 1, 2, 3, 4],
-            [&answering, next].concat(),
-            NewLeg::default(),
-        );
-        let result = leg.push(
-            &crate::stream::events::Events::new(events(&ids, next, 5).concat()),
-            &ids,
-            &transcript,
-        );
-        let result = result.and_then(|has_enough| {
+        let (ids, all) = ([PROMPT, 1, 2, 3, 4], [&answering, next].concat());
+        let first = Events::new(events(&ids, next, 5).concat());
+        let mut leg = NewLeg::default();
+        let result = leg.push(&first, &ids, &transcript).and_then(|has_enough| {
             assert!(has_enough, "{next:?}");
             leg.check_text(&ids, &transcript, &detokenizer(&all))
                 .now_or_never()

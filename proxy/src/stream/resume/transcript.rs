@@ -1,6 +1,6 @@
 //! Notes what a stream has told its client, and makes the events of all its legs read as one stream.
 
-use std::{ops::Range, rc::Rc};
+use std::ops::Range;
 
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct Transcript {
-    pub settings: Rc<StreamSettings>,
+    pub settings: StreamSettings,
     envelope: Option<Envelope>,
     /// As JSON, because most streams never need them parsed.
     prompt_ids: Box<str>,
@@ -39,7 +39,7 @@ pub(super) struct Transcript {
 }
 
 impl Transcript {
-    pub fn new(settings: Rc<StreamSettings>) -> Self {
+    pub fn new(settings: StreamSettings) -> Self {
         Self {
             settings,
             ..Self::default()
@@ -143,12 +143,11 @@ impl Transcript {
                 *count = change(old).into();
             }
         };
-        change("/prompt_tokens", &|count| count.saturating_sub(kept as u64));
-        change("/completion_tokens", &|count| {
-            count.saturating_add(kept as u64)
-        });
+        let (kept, reasoning) = (kept as u64, self.reasoning.len() as u64);
+        change("/prompt_tokens", &|count| count.saturating_sub(kept));
+        change("/completion_tokens", &|count| count.saturating_add(kept));
         change("/completion_tokens_details/reasoning_tokens", &|_| {
-            self.reasoning.len() as u64
+            reasoning
         });
         usage
     }
@@ -199,11 +198,9 @@ impl Transcript {
             let usage = json!({
                 "prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output,
             });
-            let event = self
-                .envelope
-                .iter()
-                .map(|envelope| envelope.usage_event(&usage));
-            out.extend(event.flat_map(String::into_bytes));
+            if let Some(envelope) = &self.envelope {
+                out.extend_from_slice(envelope.usage_event(&usage).as_bytes());
+            }
         }
         out.extend_from_slice(DONE);
         Ok(())
