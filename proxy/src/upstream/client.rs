@@ -65,7 +65,8 @@ impl Upstream {
         if reuse == Reuse::Allowed
             && let Some(http) = self.pool.take(worker.id)
         {
-            return Ok(Connection::new(http, self.pool.clone()));
+            let pool = self.pool.clone();
+            return Ok(Connection { http, pool });
         }
         self.open(worker).await
     }
@@ -85,18 +86,14 @@ impl Upstream {
         let credentials = self.credentials.load_full();
         Box::pin(async move {
             let http = dial::open(&worker, &credentials.tls).await?;
-            Ok(Connection::new(http, pool))
+            Ok(Connection { http, pool })
         })
     }
 
     /// The `Authorization` header that `--api-key` puts on every request.
     pub fn authorization(&self) -> Option<HeaderValue> {
         let credentials = self.credentials.load();
-        credentials
-            .api_key
-            .as_ref()
-            .map(Key::authorization)
-            .cloned()
+        Some(credentials.api_key.as_ref()?.authorization().clone())
     }
 
     /// The headers of `own` that have a value take the place of those in `passed`.
@@ -140,10 +137,8 @@ impl Upstream {
         checks: &HealthChecks,
     ) -> Result<Bytes, LegError> {
         let mut body = Vec::new();
-        self.get_in_pieces(worker, target, checks, |piece| {
-            body.extend_from_slice(piece)
-        })
-        .await?;
+        let take = |piece: &[u8]| body.extend_from_slice(piece);
+        self.get_in_pieces(worker, target, checks, take).await?;
         Ok(body.into())
     }
 
@@ -156,11 +151,8 @@ impl Upstream {
         take: impl FnMut(&[u8]),
     ) -> Result<(), LegError> {
         let headers = HeaderMap::new();
-        let answer = timeout(
-            checks.timeout,
-            self.fetch(worker, target, None, &headers, take),
-        )
-        .await;
+        let answer = self.fetch(worker, target, None, &headers, take);
+        let answer = timeout(checks.timeout, answer).await;
         match answer.map_err(|_| Fault::Late(Deadline::Probe))?? {
             StatusCode::OK => Ok(()),
             status => Err(Fault::Status(status).into()),
@@ -174,10 +166,8 @@ impl Upstream {
         path: &'static str,
         checks: &HealthChecks,
     ) -> Option<Bytes> {
-        match self
-            .get(worker, &PathAndQuery::from_static(path), checks)
-            .await
-        {
+        let target = PathAndQuery::from_static(path);
+        match self.get(worker, &target, checks).await {
             Ok(body) => Some(body),
             Err(error) => error.fault.is_final_answer().then(Bytes::new),
         }
@@ -205,9 +195,8 @@ impl Upstream {
         let passed = HeaderMap::from_iter([(PROBE, HeaderValue::from_static("weights"))]);
         match self.post(worker, path, body, &passed).await.ok()? {
             (StatusCode::OK, answer) => Some(serde_json::from_slice(&answer).unwrap_or_default()),
-            (status, _) => Fault::Status(status)
-                .is_final_answer()
-                .then_some(Value::Null),
+            (status, _) if Fault::Status(status).is_final_answer() => Some(Value::Null),
+            _ => None,
         }
     }
 
@@ -219,13 +208,8 @@ impl Upstream {
         body: Value,
         headers: &HeaderMap,
     ) -> Result<(StatusCode, Bytes), LegError> {
-        self.call(
-            worker,
-            &PathAndQuery::from_static(path),
-            Some(body),
-            headers,
-        )
-        .await
+        let target = PathAndQuery::from_static(path);
+        self.call(worker, &target, Some(body), headers).await
     }
 
     /// The same, and a GET if there is no body.
@@ -260,14 +244,8 @@ impl Upstream {
         let mut reuse = Reuse::Allowed;
         loop {
             let body = json.clone().unwrap_or_default().into();
-            let request = self.request(
-                worker,
-                &method,
-                target,
-                body,
-                [(CONTENT_TYPE, content_type)],
-                headers,
-            );
+            let own = [(CONTENT_TYPE, content_type)];
+            let request = self.request(worker, &method, target, body, own, headers);
             match self.connect(worker, reuse).await?.send(request, None).await {
                 Err(error) if error.fault == Fault::Stale => reuse = Reuse::Never,
                 Err(error) => return Err(error),
@@ -309,9 +287,8 @@ impl Upstream {
         let mut request = WireRequest::new(&Method::GET, &target, Chunks::default());
         request.add_header(&HOST, &worker.host_header);
         // The connection gets a pool of its own, so that no leg is ever sent to this port.
-        let mut response = Connection::new(http, Rc::default())
-            .send(request, None)
-            .await?;
+        let pool = Rc::default();
+        let mut response = Connection { http, pool }.send(request, None).await?;
         response.body_mut().read_up_to(MAX_ANSWER).await
     }
 

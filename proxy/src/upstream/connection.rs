@@ -140,11 +140,7 @@ impl HttpConnection {
 
     /// Whether [`Self::poll_data`] has returned all of the body.
     pub fn has_ended(&self) -> bool {
-        self.first_data.is_none()
-            && matches!(
-                self.body_status(),
-                BodyProgress::Ended | BodyProgress::EndedLast
-            )
+        self.first_data.is_none() && self.body_status().is_whole()
     }
 
     /// Whether the connection can take another request.

@@ -9,10 +9,8 @@ use std::{
 use bytes::Buf;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::{
-    upstream::http1::Encoded,
-    util::{NextTurn, bytes_per_turn},
-};
+use super::http1::Encoded;
+use crate::util::{NextTurn, bytes_per_turn};
 
 pub(super) struct Outgoing {
     unsent: Encoded,

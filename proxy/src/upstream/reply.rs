@@ -21,19 +21,11 @@ use crate::{
 
 /// A connection that is ready for a request.
 pub(crate) struct Connection {
-    http: Box<HttpConnection>,
-    pool: Rc<IdleConnections>,
+    pub(super) http: Box<HttpConnection>,
+    pub(super) pool: Rc<IdleConnections>,
 }
 
 impl Connection {
-    pub(super) fn new(http: Box<HttpConnection>, pool: Rc<IdleConnections>) -> Self {
-        Self { http, pool }
-    }
-
-    pub(super) fn is_quiet(&mut self) -> bool {
-        self.http.is_quiet()
-    }
-
     /// The span ends when the reply is dropped.
     pub async fn send(
         mut self,
@@ -84,15 +76,13 @@ impl Reply {
             Some(Err(_)) => self.connection = None,
             Some(Ok(_)) if !connection.http.has_ended() => {}
             // A reader that knows the body's length does not ask again after the last byte.
-            Some(Ok(_)) | None => self.return_connection(),
+            Some(Ok(_)) | None => {
+                if let Some(Connection { http, pool }) = self.connection.take() {
+                    pool.put(http);
+                }
+            }
         }
         Poll::Ready(next)
-    }
-
-    fn return_connection(&mut self) {
-        if let Some(Connection { http, pool }) = self.connection.take() {
-            pool.put(http);
-        }
     }
 
     pub async fn next(&mut self) -> Option<Result<Bytes, LegError>> {

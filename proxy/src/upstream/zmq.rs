@@ -3,10 +3,8 @@
 use anyhow::Result;
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{
-    net::{Host, zmtp},
-    upstream::connect::{CONNECT_TIMEOUT, dial},
-};
+use super::connect::{CONNECT_TIMEOUT, dial};
+use crate::net::{Host, zmtp};
 
 pub(crate) async fn connect(
     host: &Host,

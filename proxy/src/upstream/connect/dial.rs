@@ -17,7 +17,7 @@ use crate::{
     error::{Fault, LegError},
     fleet::Worker,
     kernel::{CountedSocket, WorkerCounter},
-    net::{Host, check_worker_ip, networks},
+    net::{Endpoint, Host, check_worker_ip, networks},
     upstream::connection::HttpConnection,
 };
 
@@ -30,27 +30,19 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(2));
 
 pub(crate) async fn open(worker: &Arc<Worker>, tls: &Tls) -> Result<Box<HttpConnection>, LegError> {
-    let endpoint = &worker.spec.endpoint;
+    let (spec, counter) = (&worker.spec, worker.traffic.as_ref());
+    let Endpoint { host, port, .. } = &spec.endpoint;
     let open = async {
-        let (stream, counted) = tcp(
-            &endpoint.host,
-            endpoint.port,
-            worker.spec.must_be_private,
-            worker.traffic.as_ref(),
-        )
-        .await?;
+        let (stream, counted) = tcp(host, *port, spec.must_be_private, counter).await?;
         if let Ok(address) = stream.peer_addr() {
             worker.reached_at(address);
         }
-        if !endpoint.tls {
+        if !spec.endpoint.tls {
             return Ok(HttpConnection::over(Either::Left(stream), worker, counted));
         }
-        let name = ServerName::try_from(endpoint.host.to_string())
+        let name = ServerName::try_from(host.to_string())
             .map_err(|error| Fault::Handshake.caused_by(error))?;
-        let handshake = tls
-            .connector_for(worker.spec.role)
-            .connect(name, stream)
-            .await;
+        let handshake = tls.connector_for(spec.role).connect(name, stream).await;
         let stream = handshake.map_err(|error| Fault::Handshake.caused_by(error))?;
         let stream = Either::Right(Box::new(stream));
         Ok(HttpConnection::over(stream, worker, counted))
@@ -72,9 +64,9 @@ pub(crate) async fn tcp(
             let found = names::resolve(name).await;
             let found = found.map_err(|error| classify(&error, Fault::Unresolved).caused_by(error));
             let mut addresses = found?.to_vec();
-            addresses
-                .iter_mut()
-                .for_each(|address| address.set_port(port));
+            for address in &mut addresses {
+                address.set_port(port);
+            }
             addresses
         }
     };
@@ -91,10 +83,8 @@ pub(crate) async fn tcp(
 
 /// `None` if the host neither accepts nor refuses, as behind a firewall.
 pub(crate) async fn listens(host: &Host, port: u16) -> Option<bool> {
-    match timeout(CONNECT_TIMEOUT, tcp(host, port, false, None))
-        .await
-        .ok()?
-    {
+    let connected = timeout(CONNECT_TIMEOUT, tcp(host, port, false, None));
+    match connected.await.ok()? {
         Ok(_) => Some(true),
         Err(error) => error.fault.is_refusal().then_some(false),
     }

@@ -38,7 +38,7 @@ impl EarlyConnection {
             Self::Absent => None,
             Self::Connecting(connecting) => Some(connecting.await),
             Self::Open(mut connection, since) => {
-                (since.elapsed() < MAX_IDLE && connection.is_quiet()).then_some(Ok(connection))
+                (since.elapsed() < MAX_IDLE && connection.http.is_quiet()).then_some(Ok(connection))
             }
         }
     }

@@ -124,10 +124,7 @@ impl Lookup {
                 addresses: addresses.clone(),
                 expires: now + MAX_STALE,
             }),
-            _ => self
-                .fallback
-                .clone()
-                .filter(|fallback| now < fallback.expires),
+            _ => self.fallback.clone().filter(|old| now < old.expires),
         }
     }
 }

@@ -42,32 +42,20 @@ impl ServerCertVerifier for Verifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if let Some(Authorities {
-            roots,
-            certificates,
-        }) = &self.authorities
-        {
-            let (parsed, is_listed) = (
-                ParsedCertificate::try_from(given)?,
-                certificates.contains(given),
-            );
-            let excuse = |error, is_excused: fn(&Error) -> bool| {
-                if is_listed && is_excused(&error) {
-                    Ok(())
-                } else {
-                    Err(error)
-                }
-            };
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                roots,
-                chain,
-                now,
-                self.algorithms.all,
-            )
-            .or_else(|error| excuse(error, is_for_an_authority))?;
-            verify_server_name(&parsed, name).or_else(|error| excuse(error, has_no_names))?;
-        }
+        let Some(authorities) = &self.authorities else {
+            return Ok(ServerCertVerified::assertion());
+        };
+        let parsed = ParsedCertificate::try_from(given)?;
+        let is_listed = authorities.certificates.contains(given);
+        let excuse = |result, is_excused: fn(&Error) -> bool| match result {
+            Err(error) if is_listed && is_excused(&error) => Ok(()),
+            result => result,
+        };
+        let (roots, algorithms) = (&authorities.roots, self.algorithms.all);
+        let signed =
+            verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, algorithms);
+        excuse(signed, is_for_an_authority)?;
+        excuse(verify_server_name(&parsed, name), has_no_names)?;
         Ok(ServerCertVerified::assertion())
     }
 

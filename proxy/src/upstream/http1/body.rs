@@ -22,6 +22,12 @@ pub(crate) enum BodyProgress {
     BadChunk,
 }
 
+impl BodyProgress {
+    pub fn is_whole(self) -> bool {
+        matches!(self, Self::Ended | Self::EndedLast)
+    }
+}
+
 /// What comes next. A `u64` is the size of the body or the chunk, or what is left of it. A `u8` is
 /// the number of trailers so far.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,19 +50,14 @@ enum State {
 }
 
 impl BodyDecoder {
+    pub const CHUNKED: Self = Self::expecting(State::FirstDigit);
+    pub const UNTIL_CLOSE: Self = Self::expecting(State::UntilClose);
+
     pub fn with_length(length: u64) -> Self {
         Self::expecting(State::Sized(length).after_data(0))
     }
 
-    pub fn chunked() -> Self {
-        Self::expecting(State::FirstDigit)
-    }
-
-    pub fn until_close() -> Self {
-        Self::expecting(State::UntilClose)
-    }
-
-    fn expecting(state: State) -> Self {
+    const fn expecting(state: State) -> Self {
         Self {
             state,
             framing_bytes: 0,

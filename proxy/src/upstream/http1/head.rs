@@ -2,7 +2,7 @@
 
 use std::mem::{MaybeUninit, take};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bytes::{Buf, Bytes, BytesMut};
 use hyper::{
     HeaderMap, Response, StatusCode,
@@ -59,17 +59,16 @@ impl HeadParser {
                 BodyDecoder::with_length(0)
             } else if let Some(coding) = items(headers, TRANSFER_ENCODING).last() {
                 ensure!(is_http_11, "HTTP/1.0 has no Transfer-Encoding");
-                let is_chunked = is("chunked")(coding);
+                let is_chunked = coding.eq_ignore_ascii_case(b"chunked");
                 // A length beside a coding is void, and must not reach the client.
                 keeps_alive &= headers.remove(CONTENT_LENGTH).is_none();
                 if is_chunked {
-                    BodyDecoder::chunked()
+                    BodyDecoder::CHUNKED
                 } else {
-                    BodyDecoder::until_close()
+                    BodyDecoder::UNTIL_CLOSE
                 }
             } else {
-                content_length(headers)?
-                    .map_or_else(BodyDecoder::until_close, BodyDecoder::with_length)
+                content_length(headers)?.map_or(BodyDecoder::UNTIL_CLOSE, BodyDecoder::with_length)
             };
             return Ok(Some(Head {
                 response,
@@ -89,11 +88,8 @@ fn take_head(input: &mut BytesMut) -> Result<Option<(Response<()>, bool)>> {
     let mut fields = [const { MaybeUninit::uninit() }; MAX_HEADERS];
     let mut parsed = httparse::Response::new(&mut []);
     let start = &input[..input.len().min(MAX_HEAD)];
-    let length = match httparse::ParserConfig::default().parse_response_with_uninit_headers(
-        &mut parsed,
-        start,
-        &mut fields,
-    )? {
+    let config = httparse::ParserConfig::default();
+    let length = match config.parse_response_with_uninit_headers(&mut parsed, start, &mut fields)? {
         httparse::Status::Complete(length) => length,
         httparse::Status::Partial if start.len() < MAX_HEAD => return Ok(None),
         httparse::Status::Partial => bail!("its head has more than 64 KiB"),
@@ -115,10 +111,8 @@ fn take_head(input: &mut BytesMut) -> Result<Option<(Response<()>, bool)>> {
     for field in parsed.headers.iter() {
         let offset = field.value.as_ptr().addr() - input.as_ptr().addr();
         let value = copy.slice(offset..offset + field.value.len());
-        headers.append(
-            HeaderName::try_from(field.name)?,
-            HeaderValue::from_maybe_shared(value)?,
-        );
+        let name = HeaderName::try_from(field.name)?;
+        headers.append(name, HeaderValue::from_maybe_shared(value)?);
     }
     let is_http_11 = parsed.version == Some(1);
     input.advance(length);
@@ -126,7 +120,7 @@ fn take_head(input: &mut BytesMut) -> Result<Option<(Response<()>, bool)>> {
 }
 
 pub(crate) fn says_close(headers: &HeaderMap) -> bool {
-    items(headers, CONNECTION).any(is("close"))
+    items(headers, CONNECTION).any(|item| item.eq_ignore_ascii_case(b"close"))
 }
 
 /// The items of a header that is a list, over all its lines.
@@ -137,23 +131,16 @@ fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
         .map(<[u8]>::trim_ascii)
 }
 
-fn is(word: &str) -> impl Fn(&[u8]) -> bool {
-    move |item| item.eq_ignore_ascii_case(word.as_bytes())
-}
-
 /// The length may be repeated, as long as it is the same each time.
 fn content_length(headers: &HeaderMap) -> Result<Option<u64>> {
     let mut length = None;
     for item in items(headers, CONTENT_LENGTH) {
-        let digits = str::from_utf8(item)
-            .ok()
-            .filter(|text| !text.starts_with('+'));
-        let number = digits.and_then(|digits| digits.parse().ok());
-        let number = number.context("its Content-Length is not a number")?;
-        ensure!(
-            *length.get_or_insert(number) == number,
-            "it has two different lengths"
-        );
+        let number = match str::from_utf8(item).map(str::parse) {
+            Ok(Ok(number)) if !item.starts_with(b"+") => number,
+            _ => bail!("its Content-Length is not a number"),
+        };
+        let first = *length.get_or_insert(number);
+        ensure!(first == number, "it has two different lengths");
     }
     Ok(length)
 }

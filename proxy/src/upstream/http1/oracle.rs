@@ -58,7 +58,7 @@ pub(super) fn read<'a>(mut pieces: impl Iterator<Item = &'a [u8]>) -> (Reading, 
     }
     head.decoder.close();
     let status = head.decoder.status();
-    reading.is_whole = matches!(status, BodyProgress::Ended | BodyProgress::EndedLast);
+    reading.is_whole = status.is_whole();
     (reading, head.keeps_alive && status == BodyProgress::Ended)
 }
 

@@ -94,10 +94,8 @@ fn heads_and_framing_are_bounded() {
     let is_whole = |answer: String| read(answer.as_bytes().chunks(1000)).0.is_whole;
     for (spare, fits) in [(100, true), (0, false)] {
         let value = "a".repeat(MAX_HEAD - spare);
-        assert_eq!(
-            is_whole(format!("HTTP/1.1 200 OK\r\nx: {value}\r\n\r\n")),
-            fits
-        );
+        let head = format!("HTTP/1.1 200 OK\r\nx: {value}\r\n\r\n");
+        assert_eq!(is_whole(head), fits);
         let value = "a".repeat(MAX_FRAMING - spare);
         assert_eq!(is_whole(format!("{CHUNKED}0;{value}\r\n\r\n")), fits);
         assert_eq!(is_whole(format!("{CHUNKED}0\r\nx: {value}\r\n\r\n")), fits);
