@@ -6,6 +6,7 @@ mod contents;
 mod form;
 pub(crate) mod json;
 pub(crate) mod json_body;
+mod labelled;
 mod leg;
 mod overrides;
 mod prompt;

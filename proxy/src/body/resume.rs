@@ -3,68 +3,31 @@
 
 use serde::Deserialize;
 
-use super::{api::Api, json::Key, json_body::JsonBody, overrides::StreamOptions};
+use super::{
+    api::Api, json::Key, json_body::JsonBody, labelled::labelled, overrides::StreamOptions,
+};
 
 /// No longer `stop` or `stream_options` is parsed.
 const MAX_SETTING: usize = 4 << 10;
 
-/// Why a stream is not resumed. The first few follow from the request alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unresumable {
-    Api,
-    SeveralSequences,
-    Penalty,
-    Grammar,
-    Media,
-    OtherSetting,
-    NoIds,
-    ToolCall,
-    Memory,
-    Limit,
-    NoTokenizer,
-    NoSafeCut,
-    NoAnswer,
-    IdsIgnored,
-    Parser,
-}
-
-impl Unresumable {
-    pub const ALL: [Self; 15] = [
-        Self::Api,
-        Self::SeveralSequences,
-        Self::Penalty,
-        Self::Grammar,
-        Self::Media,
-        Self::OtherSetting,
-        Self::NoIds,
-        Self::ToolCall,
-        Self::Memory,
-        Self::Limit,
-        Self::NoTokenizer,
-        Self::NoSafeCut,
-        Self::NoAnswer,
-        Self::IdsIgnored,
-        Self::Parser,
-    ];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Api => "api",
-            Self::SeveralSequences => "several_sequences",
-            Self::Penalty => "penalty",
-            Self::Grammar => "grammar",
-            Self::Media => "media",
-            Self::OtherSetting => "other_setting",
-            Self::NoIds => "no_ids",
-            Self::ToolCall => "tool_call",
-            Self::Memory => "memory",
-            Self::Limit => "limit",
-            Self::NoTokenizer => "no_tokenizer",
-            Self::NoSafeCut => "no_safe_cut",
-            Self::NoAnswer => "no_answer",
-            Self::IdsIgnored => "ids_ignored",
-            Self::Parser => "parser",
-        }
+labelled! {
+    /// Why a stream is not resumed. The first few follow from the request alone.
+    enum Unresumable {
+        Api = "api",
+        SeveralSequences = "several_sequences",
+        Penalty = "penalty",
+        Grammar = "grammar",
+        Media = "media",
+        OtherSetting = "other_setting",
+        NoIds = "no_ids",
+        ToolCall = "tool_call",
+        Memory = "memory",
+        Limit = "limit",
+        NoTokenizer = "no_tokenizer",
+        NoSafeCut = "no_safe_cut",
+        NoAnswer = "no_answer",
+        IdsIgnored = "ids_ignored",
+        Parser = "parser",
     }
 }
 

@@ -3,7 +3,7 @@
 //! vLLM coerces values, so `"n": "2"` asks for two choices. A request with a doubtful value is
 //! therefore served without a transfer, which is always correct.
 
-use super::{api::Api, json_body::JsonBody};
+use super::{api::Api, json_body::JsonBody, labelled::labelled};
 use crate::body::json::{Key, Object, Summary};
 
 /// No more of a response's id is read. Even if it is all escapes, such an id is too long to look up.
@@ -13,80 +13,33 @@ const MAX_TEMPLATE: usize = 256 << 10;
 /// Only completions have a default limit.
 const DEFAULT_COMPLETION_TOKENS: u64 = 16;
 
-/// Why decode serves a request without a transfer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum DecodeOnlyReason {
-    SeveralChoices,
-    PromptList,
-    BeamSearch,
-    PromptLogprobs,
-    StoredState,
-    ServerTools,
-    PrefillKeptNothing,
-    ShortPrompt,
-    NoPrefill,
-    HiddenReasoning,
-    ForcedTool,
-    Truncation,
-    UnpinnedRank,
-    HoldEnded,
-    CachedOnDecode,
-    RemoteMedia,
-    UnlikePrompts,
-    UnlikeWorkers,
-    RecurrentState,
-    RoutedExperts,
+labelled! {
+    /// Why decode serves a request without a transfer.
+    enum DecodeOnlyReason {
+        SeveralChoices = "n",
+        PromptList = "prompt_list",
+        BeamSearch = "beam_search",
+        PromptLogprobs = "prompt_logprobs",
+        StoredState = "stored_state",
+        ServerTools = "server_tools",
+        PrefillKeptNothing = "no_params",
+        ShortPrompt = "short_prompt",
+        NoPrefill = "no_prefill",
+        HiddenReasoning = "hidden_reasoning",
+        ForcedTool = "forced_tool",
+        Truncation = "truncation",
+        UnpinnedRank = "unpinned_rank",
+        HoldEnded = "hold_ended",
+        CachedOnDecode = "cached_on_decode",
+        RemoteMedia = "remote_media",
+        UnlikePrompts = "unlike_prompts",
+        UnlikeWorkers = "unlike_workers",
+        RecurrentState = "recurrent_state",
+        RoutedExperts = "routed_experts",
+    }
 }
 
 impl DecodeOnlyReason {
-    pub const ALL: [Self; 20] = [
-        Self::SeveralChoices,
-        Self::PromptList,
-        Self::BeamSearch,
-        Self::PromptLogprobs,
-        Self::StoredState,
-        Self::ServerTools,
-        Self::PrefillKeptNothing,
-        Self::ShortPrompt,
-        Self::NoPrefill,
-        Self::HiddenReasoning,
-        Self::ForcedTool,
-        Self::Truncation,
-        Self::UnpinnedRank,
-        Self::HoldEnded,
-        Self::CachedOnDecode,
-        Self::RemoteMedia,
-        Self::UnlikePrompts,
-        Self::UnlikeWorkers,
-        Self::RecurrentState,
-        Self::RoutedExperts,
-    ];
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::SeveralChoices => "n",
-            Self::PromptList => "prompt_list",
-            Self::BeamSearch => "beam_search",
-            Self::PromptLogprobs => "prompt_logprobs",
-            Self::StoredState => "stored_state",
-            Self::ServerTools => "server_tools",
-            Self::PrefillKeptNothing => "no_params",
-            Self::ShortPrompt => "short_prompt",
-            Self::NoPrefill => "no_prefill",
-            Self::HiddenReasoning => "hidden_reasoning",
-            Self::ForcedTool => "forced_tool",
-            Self::Truncation => "truncation",
-            Self::UnpinnedRank => "unpinned_rank",
-            Self::HoldEnded => "hold_ended",
-            Self::CachedOnDecode => "cached_on_decode",
-            Self::RemoteMedia => "remote_media",
-            Self::UnlikePrompts => "unlike_prompts",
-            Self::UnlikeWorkers => "unlike_workers",
-            Self::RecurrentState => "recurrent_state",
-            Self::RoutedExperts => "routed_experts",
-        }
-    }
-
     pub fn describe(self) -> &'static str {
         match self {
             Self::SeveralChoices => "a request with n > 1",
