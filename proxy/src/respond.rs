@@ -10,42 +10,38 @@ use hyper::{
 
 use crate::error::Error;
 
-fn with_body(status: StatusCode, content_type: &'static str, body: String) -> Response<Bytes> {
-    let mut response = Response::new(Bytes::from(body));
+pub(crate) fn with_body(status: StatusCode, format: &'static str, body: Bytes) -> Response<Bytes> {
+    let mut response = Response::new(body);
     *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    if matches!(
-        status,
-        StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS
-    ) {
-        response
-            .headers_mut()
-            .insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(format));
+    if status == StatusCode::SERVICE_UNAVAILABLE || status == StatusCode::TOO_MANY_REQUESTS {
+        headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }
     response
 }
 
 pub(crate) fn text(status: StatusCode, text: impl Into<String>) -> Response<Bytes> {
-    with_body(status, "text/plain; charset=utf-8", text.into())
+    with_body(
+        status,
+        "text/plain; charset=utf-8",
+        Bytes::from(text.into()),
+    )
 }
 
 pub(crate) fn json(status: StatusCode, value: &serde_json::Value) -> Response<Bytes> {
-    with_body(status, "application/json", value.to_string())
+    with_body(status, "application/json", value.to_string().into())
 }
 
 pub(crate) fn error(error: &Error, id: impl Display) -> Response<Bytes> {
     let mut response = json(error.status(), &error.to_json(id));
-    let extra = match error {
-        Error::WrongMethod(allowed) => Some((ALLOW, allowed.clone())),
-        Error::Unauthorized => Some((WWW_AUTHENTICATE, "Bearer".to_owned())),
-        Error::OutOfTokens(wait) => Some((RETRY_AFTER, (wait.as_secs() + 1).to_string())),
-        _ => None,
+    let (name, value) = match error {
+        Error::WrongMethod(allowed) => (ALLOW, allowed.clone()),
+        Error::Unauthorized => (WWW_AUTHENTICATE, "Bearer".to_owned()),
+        Error::OutOfTokens(wait) => (RETRY_AFTER, (wait.as_secs() + 1).to_string()),
+        _ => return response,
     };
-    if let Some((name, value)) = extra
-        && let Ok(value) = value.try_into()
-    {
+    if let Ok(value) = value.try_into() {
         response.headers_mut().insert(name, value);
     }
     response

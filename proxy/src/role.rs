@@ -12,6 +12,8 @@ pub(crate) enum Role {
 }
 
 impl Role {
+    pub const ALL: [Self; 3] = [Self::Prefill, Self::Decode, Self::Regular];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Prefill => "prefill",

@@ -4,10 +4,7 @@
 //! which costs too much for each token. The control thread copies these buckets into one instead.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -42,28 +39,19 @@ impl GapRecorder {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct GapReader {
-    recorder: Arc<GapRecorder>,
     seen: [u64; BUCKETS],
     /// The number of events that have been published so far.
     pub events: u64,
 }
 
 impl GapReader {
-    pub fn new(recorder: Arc<GapRecorder>) -> Self {
-        let seen = [0; BUCKETS];
-        Self {
-            recorder,
-            seen,
-            events: 0,
-        }
-    }
-
     /// Moves what is new into the histogram. A bucket's mean lies within the bucket, so recording
     /// it for each sample keeps both the counts and the sum exact.
-    pub fn publish(&mut self) {
+    pub fn publish(&mut self, recorder: &GapRecorder) {
         let histogram = metrics::histogram!(series::EVENT_GAP);
-        for (word, seen) in self.recorder.0.iter().zip(&mut self.seen) {
+        for (word, seen) in recorder.0.iter().zip(&mut self.seen) {
             let now = word.load(Relaxed);
             let fresh = now.wrapping_sub(std::mem::replace(seen, now));
             let (count, micros) = (fresh >> SUM_BITS, fresh & ((1 << SUM_BITS) - 1));

@@ -5,7 +5,7 @@ mod gaps;
 mod handles;
 pub(crate) mod log;
 pub(crate) mod series;
-pub(crate) mod shard;
+mod shard;
 mod span;
 mod waiting;
 

@@ -268,7 +268,7 @@ fn export_zeros() {
     for fault in Fault::RETRIED_LABELS {
         counter!(RETRIES, "fault" => fault).increment(0);
     }
-    for role in [Role::Prefill, Role::Decode, Role::Regular] {
+    for role in Role::ALL {
         counter!(WORKER_RESTARTS, "role" => role.name()).increment(0);
     }
     for name in [STREAM_RESUMES, STREAM_MOVES] {

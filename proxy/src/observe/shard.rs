@@ -11,12 +11,15 @@ use std::{
 use metrics::{Counter, Histogram};
 
 use super::{
-    gaps::{GapReader, GapRecorder},
+    gaps::GapRecorder,
     handles::Handles,
     series,
     waiting::{Awaiting, LongestWaits, WaitingRequests},
 };
-use crate::error::{Error, Outcome};
+use crate::{
+    error::{Error, Outcome},
+    util::lock,
+};
 
 /// Sums since the start, from which the status page draws its trends.
 #[derive(Default)]
@@ -33,20 +36,16 @@ pub(crate) struct Totals {
 /// The part of a shard's metrics that the control thread reads.
 #[derive(Clone, Default)]
 pub(crate) struct SharedMetrics {
-    gaps: Arc<GapRecorder>,
-    pub waits: Arc<LongestWaits>,
+    pub gaps: Arc<GapRecorder>,
+    waits: LongestWaits,
     pub totals: Arc<Totals>,
 }
 
 impl SharedMetrics {
-    pub fn gap_reader(&self) -> GapReader {
-        GapReader::new(self.gaps.clone())
-    }
-
     /// With a `worker`, only the legs that wait for that one count.
     pub fn longest_wait(shards: &[Self], awaiting: Awaiting, worker: Option<u64>) -> Duration {
-        let waits = shards.iter().map(|shard| shard.waits.get(awaiting, worker));
-        waits.max().unwrap_or_default()
+        let longest = |shard: &Self| lock(&shard.waits).get(&(awaiting, worker)).copied();
+        shards.iter().filter_map(longest).max().unwrap_or_default()
     }
 }
 
@@ -67,16 +66,10 @@ pub(crate) struct ShardMetrics {
 }
 
 impl ShardMetrics {
-    pub fn new(
-        SharedMetrics {
-            gaps,
-            waits,
-            totals,
-        }: SharedMetrics,
-    ) -> Self {
+    pub fn new(shared: SharedMetrics) -> Self {
         Self {
-            gaps,
-            waiting: WaitingRequests::new(waits),
+            gaps: shared.gaps,
+            waiting: WaitingRequests::new(shared.waits),
             placements: Handles::new(series::PLACEMENTS, &["role", "reason"]),
             prompt_tokens: Handles::new(series::PROMPT_TOKENS, &["expected"]),
             prefill_duration: metrics::histogram!(series::PREFILL_DURATION),
@@ -87,25 +80,23 @@ impl ShardMetrics {
             durations: Handles::new(series::REQUEST_DURATION, &["route"]),
             pd_requests: Handles::new(series::PD_REQUESTS, &["route"]),
             pd_durations: Handles::new(series::PD_DURATION, &["route"]),
-            totals,
+            totals: shared.totals,
         }
     }
 
     pub fn first_token(&self, waited: Duration) {
         self.first_token.record(waited);
         self.totals.first_tokens.fetch_add(1, Relaxed);
-        self.totals
-            .first_token_micros
-            .fetch_add(waited.as_micros() as u64, Relaxed);
+        let micros = waited.as_micros() as u64;
+        self.totals.first_token_micros.fetch_add(micros, Relaxed);
     }
 
     /// The counts are added together, so that they always cover the same requests.
     pub fn prefill_hits(&self, predicted: u64, actual: u64, prompt: Option<u64>) {
         if let Some(prompt) = prompt {
             self.totals.prompt_tokens.fetch_add(prompt, Relaxed);
-            self.totals
-                .cached_tokens
-                .fetch_add(actual.min(prompt), Relaxed);
+            let cached = actual.min(prompt);
+            self.totals.cached_tokens.fetch_add(cached, Relaxed);
         }
         self.prefill_cached_tokens.add(&["predicted"], predicted);
         self.prefill_cached_tokens.add(&["actual"], actual);

@@ -13,7 +13,7 @@ use opentelemetry_sdk::trace::SdkTracer;
 pub(crate) const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
 #[derive(Clone)]
-pub(crate) struct Tracer(SdkTracer);
+pub(crate) struct Tracer(pub(super) SdkTracer);
 
 pub(crate) struct Span {
     tracer: Tracer,
@@ -35,10 +35,6 @@ fn read_traceparent(header: &HeaderValue) -> Option<(u128, u64, bool)> {
 }
 
 impl Tracer {
-    pub fn new(tracer: SdkTracer) -> Self {
-        Self(tracer)
-    }
-
     /// Starts a request's span. Returns `None` if neither the caller nor the sampler wants the
     /// trace. If only the sampler declines, the span is not exported, but its legs still tell
     /// workers not to sample.

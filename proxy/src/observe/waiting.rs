@@ -36,32 +36,22 @@ impl Awaiting {
 }
 
 /// One shard's longest waits when it last published them.
-#[derive(Default)]
-pub(crate) struct LongestWaits(Mutex<HashMap<Wait, Duration>>);
+pub(super) type LongestWaits = Arc<Mutex<HashMap<Wait, Duration>>>;
 
 /// What is awaited, and for a leg the number of its worker's id.
 type Wait = (Awaiting, Option<u64>);
 
-impl LongestWaits {
-    pub fn get(&self, awaiting: Awaiting, worker: Option<u64>) -> Duration {
-        lock(&self.0)
-            .get(&(awaiting, worker))
-            .copied()
-            .unwrap_or_default()
-    }
-}
-
 /// One shard's waiting requests.
 pub(crate) struct WaitingRequests {
     requests: RefCell<Slab<(Wait, Instant)>>,
-    longest: Arc<LongestWaits>,
+    longest: LongestWaits,
 }
 
 /// Counts a request as waiting until it is dropped.
 pub(crate) struct WaitGuard<'a>(&'a WaitingRequests, usize);
 
 impl WaitingRequests {
-    pub fn new(longest: Arc<LongestWaits>) -> Self {
+    pub(super) fn new(longest: LongestWaits) -> Self {
         Self {
             requests: RefCell::default(),
             longest,
@@ -69,19 +59,16 @@ impl WaitingRequests {
     }
 
     pub fn enter(&self, awaiting: Awaiting, since: Instant) -> WaitGuard<'_> {
-        WaitGuard(
-            self,
-            self.requests.borrow_mut().insert(((awaiting, None), since)),
-        )
+        self.insert((awaiting, None), since)
     }
 
     /// The request waits for this worker from now on.
     pub fn enter_leg(&self, worker: u64, awaiting: Awaiting) -> WaitGuard<'_> {
-        let wait = (awaiting, Some(worker));
-        WaitGuard(
-            self,
-            self.requests.borrow_mut().insert((wait, Instant::now())),
-        )
+        self.insert((awaiting, Some(worker)), Instant::now())
+    }
+
+    fn insert(&self, wait: Wait, since: Instant) -> WaitGuard<'_> {
+        WaitGuard(self, self.requests.borrow_mut().insert((wait, since)))
     }
 
     pub fn publish(&self) {
@@ -90,7 +77,7 @@ impl WaitingRequests {
             let length = longest.entry(wait).or_default();
             *length = (now - since).max(*length);
         }
-        *lock(&self.longest.0) = longest;
+        *lock(&self.longest) = longest;
     }
 }
 

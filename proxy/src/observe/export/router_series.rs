@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use metrics::{counter, gauge};
 
 use crate::{
+    body::Api,
     config::Config,
     error::Outcome,
     fleet::{HealthStatus, Snapshot, WorkerView},
@@ -14,49 +15,29 @@ use crate::{
     role::Role,
 };
 
-/// One of our series, its name in vllm-router, and which of its samples belong there.
-type Alias = (&'static str, &'static str, fn(&str) -> bool);
-
-const ALIASES: [Alias; 6] = [
-    (series::REQUESTS, series::ROUTER_REQUESTS, |_| true),
-    (series::REQUESTS, series::ROUTER_REQUEST_ERRORS, |sample| {
-        !sample.contains(&format!("outcome=\"{}\"", Outcome::Ok.label()))
-    }),
-    (
-        series::REQUEST_DURATION,
-        series::ROUTER_REQUEST_DURATION,
-        |_| true,
-    ),
-    (
-        series::REQUEST_DURATION,
-        series::ROUTER_GENERATE_DURATION,
-        |sample| {
-            crate::body::Api::ALL
-                .iter()
-                .any(|api| sample.contains(&format!("\"{}\"", api.path())))
-        },
-    ),
-    (series::RETRIES, series::ROUTER_RETRIES, |_| true),
-    (
-        series::RETRY_BUDGET_EXHAUSTED,
-        series::ROUTER_RETRIES_EXHAUSTED,
-        |_| true,
-    ),
-];
-
 /// Repeats some series of a scrape under vllm-router's names.
 pub(super) fn aliases(scrape: &str) -> String {
+    let ok = format!("outcome=\"{}\"", Outcome::Ok.label());
+    let apis = Api::ALL.map(|api| format!("\"{}\"", api.path()));
+    let all = |_: &str| true;
+    let failed = |sample: &str| !sample.contains(&ok);
+    let generating = |sample: &str| apis.iter().any(|api| sample.contains(api));
+
     let mut text = String::new();
-    for (own, theirs, is_wanted) in ALIASES {
-        for line in scrape.lines() {
-            let Some((before, after)) = line.split_once(own) else {
-                continue;
-            };
+    let mut repeat = |own: &str, theirs: &str, is_wanted: &dyn Fn(&str) -> bool| {
+        for (before, after) in scrape.lines().filter_map(|line| line.split_once(own)) {
             if before.starts_with('#') || (before.is_empty() && is_wanted(after)) {
                 let _ = writeln!(text, "{before}{theirs}{after}");
             }
         }
-    }
+    };
+    let (duration, exhausted) = (series::REQUEST_DURATION, series::RETRY_BUDGET_EXHAUSTED);
+    repeat(series::REQUESTS, series::ROUTER_REQUESTS, &all);
+    repeat(series::REQUESTS, series::ROUTER_REQUEST_ERRORS, &failed);
+    repeat(duration, series::ROUTER_REQUEST_DURATION, &all);
+    repeat(duration, series::ROUTER_GENERATE_DURATION, &generating);
+    repeat(series::RETRIES, series::ROUTER_RETRIES, &all);
+    repeat(exhausted, series::ROUTER_RETRIES_EXHAUSTED, &all);
     text
 }
 
@@ -71,10 +52,8 @@ pub(super) fn record_fleet(snapshot: &Snapshot) {
 
 pub(super) fn record_worker(view: &WorkerView, config: &Config) {
     let worker = &view.worker;
-    let (url, legs) = (
-        [("worker", worker.spec.endpoint.url())],
-        worker.legs.load(Relaxed),
-    );
+    let url = [("worker", worker.spec.endpoint.url())];
+    let legs = worker.legs.load(Relaxed);
     let failures = worker.failures.load(Relaxed);
     gauge!(series::ROUTER_WORKER_HEALTH, &url).set(u8::from(view.health.passes_probes()));
     gauge!(series::ROUTER_WORKER_LOAD, &url).set(worker.requests());

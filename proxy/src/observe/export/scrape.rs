@@ -5,46 +5,54 @@ use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::{
-    Request, Response,
+    Request, Response, StatusCode,
     body::Incoming,
-    header::{ACCEPT, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderValue},
+    header::{ACCEPT, CONTENT_SECURITY_POLICY, HeaderValue},
     server::conn::http1,
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
 use metrics::{counter, gauge};
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::{net::TcpListener, sync::Semaphore, task::JoinError, time::timeout};
+use pdproxy_ebpf::Arrivals;
+use tokio::{
+    net::TcpListener,
+    sync::Semaphore,
+    task::{JoinError, spawn_blocking},
+    time::timeout,
+};
 use tokio_util::sync::CancellationToken;
 
-use super::{router_series, status, tenant_series, utilization::Utilization, worker_series};
+use super::{
+    router_series,
+    status::{self, Status, StatusHistory},
+    tenant_series, worker_series,
+};
 use crate::{
-    fleet::{HealthStatus, Worker},
+    fleet::{HealthStatus, Worker, WorkerView},
     kernel::{Kernel, XdpGuard},
     listen,
-    observe::{
-        export::status::{Status, StatusHistory},
-        gaps::GapReader,
-        log, series,
-        shard::SharedMetrics,
-        waiting::Awaiting,
-    },
+    observe::{Awaiting, SharedMetrics, gaps::GapReader, log, series},
+    respond,
     server::Server,
 };
 
 const MAX_CONNECTIONS: usize = 64;
 /// Each connection serves one scrape, within this time.
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
+const SCRAPE_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// The page can load nothing from elsewhere.
-const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
+const PAGE_POLICY: HeaderValue = HeaderValue::from_static(
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:",
+);
 
 pub(crate) struct Exporter {
     pub server: Arc<Server>,
     pub kernel: Rc<RefCell<Kernel>>,
     shards: Vec<SharedMetrics>,
+    /// One for each of `shards`.
     gaps: RefCell<Vec<GapReader>>,
     history: RefCell<StatusHistory>,
-    utilization: RefCell<Utilization>,
     recorder: PrometheusHandle,
 }
 
@@ -55,24 +63,21 @@ impl Exporter {
         shards: Vec<SharedMetrics>,
         recorder: PrometheusHandle,
     ) -> Self {
-        let gaps = RefCell::new(shards.iter().map(SharedMetrics::gap_reader).collect());
         Self {
             server,
             kernel: Rc::new(RefCell::new(kernel)),
+            gaps: RefCell::new(shards.iter().map(|_| GapReader::default()).collect()),
             shards,
-            gaps,
             history: RefCell::default(),
-            utilization: RefCell::default(),
             recorder,
         }
     }
 
     /// Moves recorded samples into their histograms. They pile up unless this is called regularly.
     pub fn upkeep(&self) {
-        self.gaps
-            .borrow_mut()
-            .iter_mut()
-            .for_each(GapReader::publish);
+        for (reader, shard) in self.gaps.borrow_mut().iter_mut().zip(&self.shards) {
+            reader.publish(&shard.gaps);
+        }
         self.recorder.run_upkeep();
     }
 
@@ -85,13 +90,13 @@ impl Exporter {
     /// Call this twice a second.
     pub fn sample_fleet(&self) {
         let snapshot = self.server.fleet.snapshot();
-        self.utilization.borrow_mut().sample(&snapshot);
-        self.history.borrow_mut().departures.follow(&snapshot);
+        let mut history = self.history.borrow_mut();
+        history.utilization.sample(&snapshot);
+        history.departures.follow(&snapshot);
     }
 
     fn status(&self) -> String {
-        let (history, utilization) = (&mut self.history.borrow_mut(), self.utilization.borrow());
-        let status = Status::new(&self.server, &self.shards, history, &utilization);
+        let status = Status::new(&self.server, &self.shards, &mut self.history.borrow_mut());
         serde_json::to_string(&status).unwrap_or_default()
     }
 
@@ -106,11 +111,8 @@ impl Exporter {
                 let service = service_fn(|request| exporter.respond(request));
                 let mut http = http1::Builder::new();
                 http.keep_alive(false).header_read_timeout(None);
-                let _ = timeout(
-                    SCRAPE_TIMEOUT,
-                    http.serve_connection(TokioIo::new(stream), service),
-                )
-                .await;
+                let connection = http.serve_connection(TokioIo::new(stream), service);
+                let _ = timeout(SCRAPE_TIMEOUT, connection).await;
                 drop(permit);
             });
         })
@@ -122,29 +124,19 @@ impl Exporter {
         &self,
         request: Request<Incoming>,
     ) -> Result<Response<Full<Bytes>>, JoinError> {
-        let accepted = request
-            .headers()
-            .get(ACCEPT)
-            .and_then(|value| value.to_str().ok())
-            .unwrap_or_default();
+        let accept = request.headers().get(ACCEPT);
+        let accepted = accept.map_or("", |value| value.to_str().unwrap_or_default());
         let is_scraper = accepted.contains("text/plain") || accepted.contains("openmetrics");
         let (format, body) = match request.uri().path() {
-            "/" if !is_scraper => ("text/html; charset=utf-8", Full::from(status::PAGE)),
+            "/" if !is_scraper => ("text/html; charset=utf-8", status::PAGE.into()),
             status::PATH => ("application/json", self.status().into()),
-            _ => (
-                "text/plain; version=0.0.4; charset=utf-8",
-                self.scrape().await?.into(),
-            ),
+            _ => (SCRAPE_FORMAT, self.scrape().await?.into()),
         };
-        let mut response = Response::new(body);
-        let headers = [
-            (CONTENT_TYPE, format),
-            (CONTENT_SECURITY_POLICY, PAGE_POLICY),
-        ];
+        let mut response = respond::with_body(StatusCode::OK, format, body);
         response
             .headers_mut()
-            .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        Ok(response)
+            .insert(CONTENT_SECURITY_POLICY, PAGE_POLICY);
+        Ok(response.map(Full::new))
     }
 
     async fn scrape(&self) -> Result<String, JoinError> {
@@ -152,27 +144,36 @@ impl Exporter {
         let recorded = self.recorder.render();
         let aliases = router_series::aliases(&recorded);
         let text = recorded + &aliases + &series::render_once(|| self.record_current_state());
-        let workers = {
-            let own_only = self.server.config.telemetry.own_worker_metrics;
-            let is_exported_elsewhere =
-                |worker: &Worker| own_only && worker.is_remote() && worker.needs_no_probe();
-            // A header's text becomes a label only once a worker has answered at that address.
-            let is_unproven = |worker: &Worker| {
-                worker.is_named_by_header() && worker.health() == HealthStatus::Starting
-            };
-            let snapshot = self.server.fleet.snapshot();
-            let views = snapshot
-                .views()
-                .iter()
-                .filter(|view| !is_exported_elsewhere(&view.worker) && !is_unproven(&view.worker));
-            worker_series::render(
-                views,
-                self.kernel.borrow().guard.as_ref(),
-                self.server.config.clone(),
-            )
+        let (server, workers) = (self.server.clone(), self.exported_workers());
+        // A thousand slots, or many tenants with many models, take milliseconds.
+        let rest = spawn_blocking(move || {
+            series::render_once(|| {
+                for (view, arrivals) in workers {
+                    worker_series::record(&view, arrivals);
+                    router_series::record_worker(&view, &server.config);
+                }
+                tenant_series::record(&server.shared.scheduler);
+            })
+        });
+        Ok(text + &rest.await?)
+    }
+
+    fn exported_workers(&self) -> Vec<(Arc<WorkerView>, Option<Arrivals>)> {
+        let own_only = self.server.config.telemetry.own_worker_metrics;
+        let is_exported_elsewhere =
+            |worker: &Worker| own_only && worker.is_remote() && worker.needs_no_probe();
+        // A header's text becomes a label only once a worker has answered at that address.
+        let is_unproven = |worker: &Worker| {
+            worker.is_named_by_header() && worker.health() == HealthStatus::Starting
         };
-        let tenants = tenant_series::render(&self.server.shared).await?;
-        Ok(text + &workers.await? + &tenants)
+        let guard = &self.kernel.borrow().guard;
+        let arrivals = |worker: &Worker| guard.as_ref()?.arrivals_from(worker.last_address()?);
+        let snapshot = self.server.fleet.snapshot();
+        let views = snapshot.views().iter();
+        views
+            .filter(|view| !is_exported_elsewhere(&view.worker) && !is_unproven(&view.worker))
+            .map(|view| (view.clone(), arrivals(&view.worker)))
+            .collect()
     }
 
     fn record_current_state(&self) {
@@ -186,18 +187,14 @@ impl Exporter {
         gauge!(series::CLEANUPS_PENDING).set(server.shared.cleanups.len() as f64);
         gauge!(series::BUFFERED_BYTES).set(server.shared.scheduler.memory.used() as f64);
         gauge!(series::QUEUED).set(server.shared.scheduler.queue.waiting_for_permits() as f64);
-        self.utilization.borrow().record();
+        self.history.borrow().utilization.record();
         counter!(series::LOG_DROPPED).absolute(log::dropped_lines());
         for awaiting in Awaiting::ALL {
             gauge!(series::OLDEST_WAITING, "awaiting" => awaiting.label())
                 .set(SharedMetrics::longest_wait(&self.shards, awaiting, None));
         }
-        for (shard, pinned) in kernel
-            .pinning()
-            .iter()
-            .flat_map(|pinning| pinning.pinned())
-            .enumerate()
-        {
+        let pinned = kernel.pinning().into_iter().flat_map(|all| all.pinned());
+        for (shard, pinned) in pinned.enumerate() {
             counter!(series::EBPF_PINNED, "shard" => shard.to_string()).absolute(pinned);
         }
         for (reason, dropped) in kernel.guard.iter().flat_map(XdpGuard::drops) {

@@ -47,12 +47,8 @@ impl Sums {
     fn add(&mut self, view: &WorkerView) {
         let (worker, reports) = (&view.worker, view.worker.reports());
         self.workers += 1;
-        for (rank, load) in worker
-            .loads
-            .iter()
-            .enumerate()
-            .take(view.rank_count().into())
-        {
+        let loads = worker.loads.iter().take(view.rank_count().into());
+        for (rank, load) in loads.enumerate() {
             self.slots += 1.0;
             self.busy_slots += f64::from(load.requests().min(1));
             self.legs += f64::from(load.known_legs());
@@ -92,9 +88,8 @@ impl Utilization {
         let mut sums = BTreeMap::<_, Sums>::new();
         for view in snapshot.views().iter().filter(|view| view.serving) {
             if let Some(model) = &view.info.model {
-                sums.entry((model, view.worker.spec.role.name()))
-                    .or_default()
-                    .add(view);
+                let role = view.worker.spec.role.name();
+                sums.entry((model, role)).or_default().add(view);
             }
         }
         let prefill = Role::Prefill.name();
@@ -105,11 +100,8 @@ impl Utilization {
                 own.as_decode(sums.get(&(model, prefill)).map_or(0.0, |sums| sums.legs))
             };
             let key = (model.clone(), role);
-            let averaged = self
-                .0
-                .get(&key)
-                .map_or(now, |before| now.averaged_with(*before));
-            (key, averaged)
+            let before = self.0.get(&key).copied().unwrap_or(now);
+            (key, now.averaged_with(before))
         });
         self.0 = sampled.collect();
     }
@@ -125,8 +117,9 @@ impl Utilization {
             let labels = [("model", model.to_owned()), ("role", role.to_owned())];
             gauge!(series::ROLE_WORKERS, &labels).set(load.workers);
             gauge!(series::ROLE_REQUESTS, &labels).set(load.requests);
-            load.ratio
-                .inspect(|&ratio| gauge!(series::ROLE_UTILIZATION, &labels).set(ratio));
+            if let Some(ratio) = load.ratio {
+                gauge!(series::ROLE_UTILIZATION, &labels).set(ratio);
+            }
         }
     }
 }

@@ -1,41 +1,28 @@
-//! Renders the Prometheus series of each worker and slot.
+//! Records the Prometheus series of each worker and slot.
 //!
 //! They are recorded anew for every scrape, so a worker's series disappear when the worker does.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use metrics::{Label, counter, gauge};
+use metrics::{Label, SharedString, counter, gauge};
 use pdproxy_ebpf::Arrivals;
-use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::router_series;
 use crate::{
-    config::Config,
     fleet::{Worker, WorkerView},
-    kernel::{WorkerCounter, XdpGuard},
+    kernel::WorkerCounter,
     observe::series,
     role::Role,
 };
 
-/// Renders on a helper thread, because a thousand slots take milliseconds.
-pub(super) fn render<'a>(
-    views: impl Iterator<Item = &'a Arc<WorkerView>>,
-    guard: Option<&XdpGuard>,
-    config: Arc<Config>,
-) -> JoinHandle<String> {
-    let arrivals = |view: &WorkerView| guard?.arrivals_from(view.worker.last_address()?);
-    let views: Vec<_> = views.map(|view| (view.clone(), arrivals(view))).collect();
-    spawn_blocking(move || {
-        series::render_once(|| {
-            for (view, arrivals) in views {
-                record_worker(&view, arrivals);
-                router_series::record_worker(&view, &config);
-            }
-        })
-    })
+pub(super) fn with(
+    labels: &[Label],
+    name: &'static str,
+    value: impl Into<SharedString>,
+) -> Vec<Label> {
+    [labels, &[Label::new(name, value)]].concat()
 }
 
-fn record_worker(view: &WorkerView, arrivals: Option<Arrivals>) {
+pub(super) fn record(view: &WorkerView, arrivals: Option<Arrivals>) {
     let worker = &view.worker;
     let labels = [
         Label::new("worker", worker.name.clone()),
@@ -46,14 +33,11 @@ fn record_worker(view: &WorkerView, arrivals: Option<Arrivals>) {
     counter!(series::WORKER_FAILURES, labels.iter()).absolute(worker.failures.load(Relaxed));
     counter!(series::WORKER_EJECTIONS, labels.iter()).absolute(worker.ejections.load(Relaxed));
     gauge!(series::WORKER_WARNINGS, labels.iter()).set(view.warnings.len() as f64);
-    let state = [
-        Label::new("state", view.state()),
-        Label::new("cause", worker.cause().unwrap_or("none")),
-    ];
-    gauge!(series::WORKER_STATE, [&labels[..], &state].concat()).set(1);
+    let state = with(&labels, "state", view.state());
+    let cause = worker.cause().unwrap_or("none");
+    gauge!(series::WORKER_STATE, with(&state, "cause", cause)).set(1);
     if let Some(group) = &view.group.name {
-        let group = [Label::new("group", group.clone())];
-        gauge!(series::WORKER_GROUP, [&labels[..], &group].concat()).set(1);
+        gauge!(series::WORKER_GROUP, with(&labels, "group", group.clone())).set(1);
     }
     if worker.spec.moriio.is_some() {
         gauge!(series::WORKER_STALE_PEERS, labels.iter()).set(view.stale_peers as f64);
@@ -79,7 +63,7 @@ fn record_slots(worker: &Worker, labels: &[Label]) {
         if worker.is_remote() && load.legs_begun() == 0 {
             continue;
         }
-        let labels = [labels, &[Label::new("rank", rank.to_string())]].concat();
+        let labels = with(labels, "rank", rank.to_string());
         gauge!(series::SLOT_INFLIGHT, labels.iter()).set(load.legs());
         gauge!(series::SLOT_WORK, labels.iter()).set(load.work() as f64);
         if worker.spec.role != Role::Decode {
@@ -100,8 +84,7 @@ fn record_traffic(counter: &WorkerCounter, labels: &[Label]) {
     let Some(traffic) = counter.read() else {
         return;
     };
-    let with_direction =
-        |direction: &'static str| [labels, &[Label::new("direction", direction)]].concat();
+    let with_direction = |direction| with(labels, "direction", direction);
     counter!(series::EBPF_BYTES, with_direction("tx")).absolute(traffic.tx_bytes);
     counter!(series::EBPF_BYTES, with_direction("rx")).absolute(traffic.rx_bytes);
     counter!(series::EBPF_SEGMENTS, with_direction("rx")).absolute(traffic.rx_segments);

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::document::GoneWorker;
+use super::{document::GoneWorker, trends::push};
 use crate::fleet::{AdminState, Snapshot};
 
 const MAX_REMEMBERED: usize = 256;
@@ -37,9 +37,6 @@ impl Departures {
             if present.contains(&worker.name) {
                 continue;
             }
-            if self.gone.len() == MAX_REMEMBERED {
-                self.gone.pop_front();
-            }
             let gone = GoneWorker {
                 name: worker.name.clone(),
                 role: worker.spec.role.name().to_owned(),
@@ -48,7 +45,7 @@ impl Departures {
                 at: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
                 was_expected: view.admin_state != AdminState::Active && worker.cause().is_none(),
             };
-            self.gone.push_back((Instant::now(), gone));
+            push(&mut self.gone, (Instant::now(), gone), MAX_REMEMBERED);
         }
     }
 

@@ -13,9 +13,9 @@ use super::{
 use crate::{
     error::Outcome,
     fleet::{Fleet, WorkerView},
-    observe::{export::utilization::Utilization, shard::SharedMetrics, waiting::Awaiting},
-    request,
+    observe::{Awaiting, SharedMetrics, export::utilization::Utilization},
     role::Role,
+    scheduler::Scheduler,
     server::Server,
     util::lock,
 };
@@ -25,17 +25,13 @@ use crate::{
 pub(crate) struct StatusHistory {
     pub trends: Trends,
     pub departures: Departures,
+    pub utilization: Utilization,
 }
 
 impl Status {
-    pub fn new(
-        server: &Server,
-        shards: &[SharedMetrics],
-        history: &mut StatusHistory,
-        utilization: &Utilization,
-    ) -> Self {
+    pub fn new(server: &Server, shards: &[SharedMetrics], history: &mut StatusHistory) -> Self {
         let fleet = &server.fleet;
-        let longest_wait = |awaiting| SharedMetrics::longest_wait(shards, awaiting, None);
+        let wait_ms = |awaiting| longest_wait_ms(shards, awaiting, None);
         let snapshot = fleet.snapshot();
         history.departures.follow(&snapshot);
         let gone: Vec<_> = history.departures.gone().cloned().collect();
@@ -51,21 +47,18 @@ impl Status {
                 "{host} may not register: add its network to --discovery-allow if it is a worker"
             )
         });
-        let utilization = utilization
-            .iter()
-            .map(|(model, role, load)| RoleUtilization {
-                model: model.to_owned(),
-                role: role.to_owned(),
-                requests: load.requests,
-                ratio: load.ratio,
-            });
+        let loads = history.utilization.iter();
+        let utilization = loads.map(|(model, role, load)| RoleUtilization {
+            model: model.to_owned(),
+            role: role.to_owned(),
+            requests: load.requests,
+            ratio: load.ratio,
+        });
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             unready: server.unready_reason(),
             daemons: fleet.daemons.count(),
-            oldest_wait_ms: longest_wait(Awaiting::Turn)
-                .max(longest_wait(Awaiting::FirstToken))
-                .as_millis() as u64,
+            oldest_wait_ms: wait_ms(Awaiting::Turn).max(wait_ms(Awaiting::FirstToken)),
             warnings: obstacle.chain(refused).chain(worker_warnings).collect(),
             trends: history.trends.samples.iter().copied().collect(),
             workers: views
@@ -76,9 +69,13 @@ impl Status {
             utilization: utilization.collect(),
             other_daemons: other_daemons(fleet),
             groups: groups(snapshot.views()),
-            tenants: tenants(&server.shared),
+            tenants: tenants(&server.shared.scheduler),
         }
     }
+}
+
+fn longest_wait_ms(shards: &[SharedMetrics], awaiting: Awaiting, worker: Option<u64>) -> u64 {
+    SharedMetrics::longest_wait(shards, awaiting, worker).as_millis() as u64
 }
 
 fn count_roles(views: &[Arc<WorkerView>], gone: &[GoneWorker]) -> Vec<RoleStatus> {
@@ -93,7 +90,7 @@ fn count_roles(views: &[Arc<WorkerView>], gone: &[GoneWorker]) -> Vec<RoleStatus
             total: present.count() + lost.count(),
         }
     };
-    let roles = [Role::Prefill, Role::Decode, Role::Regular].map(count);
+    let roles = Role::ALL.map(count);
     roles.into_iter().filter(|role| role.total > 0).collect()
 }
 
@@ -103,17 +100,14 @@ fn other_daemons(fleet: &Fleet) -> Vec<DaemonStatus> {
         known_by: known_by.to_owned(),
         is_up,
     };
-    let (leases, links) = (
-        lock(&fleet.daemons.leases).clone(),
-        lock(&fleet.daemons.peer_links).clone(),
-    );
-    let leases = leases
-        .into_iter()
-        .map(|(name, is_up)| daemon(name.to_string(), "lease", is_up));
-    let links = links
-        .into_iter()
-        .map(|(address, is_up)| daemon(address.to_string(), "hints", is_up));
-    leases.chain(links).collect()
+    let mut daemons = Vec::new();
+    for (name, is_up) in lock(&fleet.daemons.leases).iter() {
+        daemons.push(daemon(name.to_string(), "lease", *is_up));
+    }
+    for (address, is_up) in lock(&fleet.daemons.peer_links).iter() {
+        daemons.push(daemon(address.to_string(), "hints", *is_up));
+    }
+    daemons
 }
 
 /// A model whose workers are all in one group is left out.
@@ -135,16 +129,12 @@ fn groups(views: &[Arc<WorkerView>]) -> Vec<GroupStatus> {
     groups.into_values().map(describe).collect()
 }
 
-fn tenants(shared: &request::Shared) -> Vec<TenantStatus> {
-    let Some(directory) = shared
-        .scheduler
-        .tenants
-        .as_ref()
-        .map(|tenants| tenants.current())
-    else {
+fn tenants(scheduler: &Scheduler) -> Vec<TenantStatus> {
+    let Some(tenants) = &scheduler.tenants else {
         return Vec::new();
     };
-    let queues = shared.scheduler.queue.by_tenant();
+    let directory = tenants.current();
+    let queues = scheduler.queue.by_tenant();
     let tenants = directory.all().map(|tenant| {
         let (queued, waited) = queues.get(&tenant.hash).copied().unwrap_or_default();
         let account = tenant.account();
@@ -171,19 +161,14 @@ fn describe(view: &WorkerView, shards: &[SharedMetrics], trends: &Trends) -> Wor
         .as_ref()
         .filter(|counter| counter.watches_senders())
         .and_then(|counter| counter.read());
-    let ranks = worker
-        .loads
-        .iter()
-        .enumerate()
-        .map(|(rank, load)| RankStatus {
-            legs: load.legs(),
-            work: load.work(),
-            kv_usage: reports.get(rank).map(|report| report.kv_usage),
-            first_output_ms: load.first_output().map(|waited| waited.as_secs_f64() * 1e3),
-        });
-    let wait_ms = |awaiting| {
-        SharedMetrics::longest_wait(shards, awaiting, Some(worker.id.number())).as_millis() as u64
-    };
+    let loads = worker.loads.iter().enumerate();
+    let ranks = loads.map(|(rank, load)| RankStatus {
+        legs: load.legs(),
+        work: load.work(),
+        kv_usage: reports.get(rank).map(|report| report.kv_usage),
+        first_output_ms: load.first_output().map(|waited| waited.as_secs_f64() * 1e3),
+    });
+    let wait_ms = |awaiting| longest_wait_ms(shards, awaiting, Some(worker.id.number()));
     WorkerStatus {
         name: worker.name.clone(),
         role: worker.spec.role.name().to_owned(),

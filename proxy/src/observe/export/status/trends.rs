@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::document::Sample;
 use crate::{
     fleet::{Fleet, Worker, WorkerId},
-    observe::shard::SharedMetrics,
+    observe::{SharedMetrics, shard::Totals},
 };
 
 const SAMPLES: usize = 150;
@@ -31,7 +31,8 @@ struct WorkerTrend {
     failures: VecDeque<u64>,
 }
 
-fn push<T>(samples: &mut VecDeque<T>, sample: T, limit: usize) {
+/// Drops the oldest sample if there are `limit` already.
+pub(super) fn push<T>(samples: &mut VecDeque<T>, sample: T, limit: usize) {
     if samples.len() == limit {
         samples.pop_front();
     }
@@ -41,34 +42,31 @@ fn push<T>(samples: &mut VecDeque<T>, sample: T, limit: usize) {
 impl Trends {
     /// `events` is the number of stream events that have been relayed since the start.
     pub fn sample(&mut self, shards: &[SharedMetrics], events: u64, fleet: &Fleet) {
-        let sum = |total: fn(&SharedMetrics) -> &AtomicU64| {
-            shards
-                .iter()
-                .map(|shard| total(shard).load(Relaxed))
-                .fold(0, u64::wrapping_add)
+        let sum = |total: fn(&Totals) -> &AtomicU64| {
+            let values = shards.iter().map(|one| total(&one.totals).load(Relaxed));
+            values.fold(0, u64::wrapping_add)
         };
         let totals = [
-            sum(|shard| &shard.totals.requests),
-            sum(|shard| &shard.totals.failures),
+            sum(|totals| &totals.requests),
+            sum(|totals| &totals.failures),
             events,
-            sum(|shard| &shard.totals.first_tokens),
-            sum(|shard| &shard.totals.first_token_micros),
-            sum(|shard| &shard.totals.prompt_tokens),
-            sum(|shard| &shard.totals.cached_tokens),
+            sum(|totals| &totals.first_tokens),
+            sum(|totals| &totals.first_token_micros),
+            sum(|totals| &totals.prompt_tokens),
+            sum(|totals| &totals.cached_tokens),
         ];
         let Some((then, before)) = self.last.replace((Instant::now(), totals)) else {
             return;
         };
-        let rate = |index: usize| {
-            totals[index].wrapping_sub(before[index]) as f64 / then.elapsed().as_secs_f64()
-        };
-        let first_token_ms = (totals[3] > before[3]).then(|| rate(4) / rate(3) / 1e3);
+        let seconds = then.elapsed().as_secs_f64();
+        let [requests, failures, events, streams, micros, prompt, cached] =
+            std::array::from_fn(|at| totals[at].wrapping_sub(before[at]) as f64 / seconds);
         let sample = Sample {
-            requests: rate(0),
-            failures: rate(1),
-            events: rate(2),
-            first_token_ms,
-            hit_rate: (totals[5] > before[5]).then(|| rate(6) / rate(5)),
+            requests,
+            failures,
+            events,
+            first_token_ms: (streams > 0.0).then(|| micros / streams / 1e3),
+            hit_rate: (prompt > 0.0).then(|| cached / prompt),
         };
         push(&mut self.samples, sample, SAMPLES);
 
@@ -78,20 +76,15 @@ impl Trends {
             let mut trend = before.remove(&worker.id).unwrap_or_default();
             let legs = worker.open_legs().try_into().unwrap_or(u16::MAX);
             push(&mut trend.legs, legs, SAMPLES);
-            push(
-                &mut trend.failures,
-                worker.failures.load(Relaxed),
-                SAMPLES_IN_A_MINUTE,
-            );
+            let failures = worker.failures.load(Relaxed);
+            push(&mut trend.failures, failures, SAMPLES_IN_A_MINUTE);
             self.workers.insert(worker.id, trend);
         }
     }
 
     pub(super) fn legs_of(&self, worker: &Worker) -> Vec<u16> {
         let trend = self.workers.get(&worker.id);
-        trend
-            .map(|trend| trend.legs.iter().copied().collect())
-            .unwrap_or_default()
+        trend.map_or(Vec::new(), |trend| trend.legs.clone().into())
     }
 
     /// The worker's legs that have failed in the last minute.

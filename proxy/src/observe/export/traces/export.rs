@@ -75,7 +75,7 @@ impl TraceExport {
     }
 
     pub fn tracer(&self) -> Tracer {
-        Tracer::new(self.0.tracer("pdproxy"))
+        Tracer(self.0.tracer("pdproxy"))
     }
 
     /// Sends the spans that are still queued. The SDK's call blocks, and this thread has to stay

@@ -123,10 +123,12 @@ impl Environment<'_> {
             url.filter(|url| matches!(url.scheme_str(), Some("http" | "https")))
                 .with_context(|| format!("{name} must be a URL such as http://HOST:4317"))
         };
-        let text = match value.contains("://") {
-            true => value,
-            false if is(self.exporter("INSECURE"), "true") => format!("http://{value}"),
-            false => format!("https://{value}"),
+        let text = if value.contains("://") {
+            value
+        } else if is(self.exporter("INSECURE"), "true") {
+            format!("http://{value}")
+        } else {
+            format!("https://{value}")
         };
         let url = parse(&text)?;
         let protocol = protocol.unwrap_or(match (url.path(), url.port_u16()) {
@@ -161,7 +163,7 @@ fn number(variable: Option<Variable>, default: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::command_line::Config;
+    use crate::config::Config;
 
     /// `variables` holds words such as `ENDPOINT=x`, without the exporter's common prefix.
     fn collector(flags: &str, variables: &str) -> Result<String> {

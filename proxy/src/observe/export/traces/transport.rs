@@ -78,11 +78,8 @@ fn tls(settings: &TraceSettings) -> Result<ClientConfig> {
                 .with_client_auth_cert(certificates(chain)?, secret)
                 .with_context(|| format!("cannot use {} with {}", key.name, chain.name))?
         }
-        (Some(only), None) | (None, Some(only)) => {
-            bail!(
-                "{} is set, but a client needs both a certificate and a key",
-                only.name
-            )
+        (Some(Variable { name, .. }), None) | (None, Some(Variable { name, .. })) => {
+            bail!("{name} is set, but a client needs both a certificate and a key")
         }
         (None, None) => builder.with_no_client_auth(),
     };
