@@ -89,14 +89,12 @@ impl<'a> Rules<'a> {
         headers: &HeaderMap,
     ) -> Result<Option<&'a Arc<Tenant>>, Error> {
         let flags = &self.config.tenancy;
-        let Some(header) = flags
-            .tenant_header
-            .as_ref()
-            .filter(|_| networks::contain(&flags.trusted_gateways, peer))
-        else {
-            return Ok(None);
+        let mut values = match &flags.tenant_header {
+            Some(name) if networks::contain(&flags.trusted_gateways, peer) => {
+                headers.get_all(name).iter()
+            }
+            _ => return Ok(None),
         };
-        let mut values = headers.get_all(header).into_iter();
         match (values.next(), values.next()) {
             (None, _) => Ok(None),
             (Some(name), None) => {
@@ -150,11 +148,10 @@ mod tests {
         };
         let mut headers =
             HeaderMap::from_iter([(AUTHORIZATION, format!("Bearer {token}").parse().unwrap())]);
-        let (config, tenants) = (&Config::for_test(flags), None);
         let rules = Rules {
-            config,
+            config: &Config::for_test(flags),
             keys,
-            tenants,
+            tenants: None,
         };
         let checked = rules.check(needed, peer.parse().unwrap(), &mut headers);
         checked.is_ok()

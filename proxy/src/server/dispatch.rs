@@ -1,5 +1,7 @@
 //! Takes a request from its head to its route, whichever version of HTTP it came in.
 
+use std::net::IpAddr;
+
 use futures_util::future::LocalBoxFuture;
 use hyper::{
     Response, Version,
@@ -13,14 +15,21 @@ use super::{
     routes::{self, Handler},
     shard::Shard,
 };
-use crate::{
-    request::{Caller, ClientBody, REQUEST_ID, Request, Upload, answer_locally, forward, headers},
-    server::http::Ends,
+use crate::request::{
+    Caller, ClientBody, REQUEST_ID, Request, Upload, answer_locally, forward, headers,
 };
 
 pub(crate) const MAX_HEAD: usize = 64 << 10;
 
 pub(crate) type Handling<'a> = LocalBoxFuture<'a, Response<ClientBody>>;
+
+/// Who is at the two ends of a client's connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    pub peer: IpAddr,
+    /// The proxy's own port.
+    pub port: u16,
+}
 
 /// A router's routes, or a sidecar's. Start-up chooses one.
 pub(crate) trait Routes: Send + Sync {
@@ -78,11 +87,8 @@ impl Routes for RouterRoutes {
                 let origin = head.headers.get(ORIGIN).and_then(headers::copy);
                 let mut response = respond(shard, caller, head, upload).await;
                 if let Some(origin) = origin {
-                    cors::add_headers(
-                        &shard.server.config.serving.cors_allowed_origins,
-                        &origin,
-                        response.headers_mut(),
-                    );
+                    let allowed = &shard.server.config.serving.cors_allowed_origins;
+                    cors::add_headers(allowed, &origin, response.headers_mut());
                 }
                 response
             },
@@ -98,11 +104,8 @@ async fn respond(
 ) -> Response<ClientBody> {
     let (server, peer) = (&shard.server, caller.peer);
     routes::strip_final_slash(&mut head.uri);
-    let found = routes::find(
-        &head.method,
-        head.uri.path(),
-        &server.config.routing.pass_route,
-    );
+    let passed = &server.config.routing.pass_route;
+    let found = routes::find(&head.method, head.uri.path(), passed);
     let route = found.as_ref().map_or("unknown", |found| found.route.name);
     let mut request = Request::begin(&shard.context, shard.router_mode.clone(), route, caller);
     if let Some(preflight) = cors::preflight(&head) {

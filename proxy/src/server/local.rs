@@ -41,12 +41,8 @@ pub(super) async fn answer(
         }
         Local::Edit(edit) => {
             check_is_uncompressed(&head.headers)?;
-            let body = upload
-                .read(
-                    &server.shared.uploads,
-                    Charge::new(&server.shared.scheduler.memory, None),
-                )
-                .await?;
+            let charge = Charge::new(&server.shared.scheduler.memory, None);
+            let body = upload.read(&server.shared.uploads, charge).await?;
             if server.is_fleet_offered() {
                 return Err(Error::Unavailable(
                     "another process is taking over: ask again".into(),

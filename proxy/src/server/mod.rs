@@ -17,8 +17,7 @@ mod thread;
 
 pub(crate) use self::{
     credentials::Credentials,
-    dispatch::{Handling, RouterRoutes, Routes},
-    http::Ends,
+    dispatch::{Ends, Handling, RouterRoutes, Routes},
     shard::Shard,
     state::Server,
     thread::ShardHandle,

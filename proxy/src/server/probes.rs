@@ -17,27 +17,23 @@ const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 pub(super) async fn answer(shard: &Shard, probe: Probe, names_workers: bool) -> Response<Bytes> {
     let server = &shard.server;
     let snapshot = server.fleet.snapshot().clone();
+    let fleet = &snapshot.all_models;
     let discovers = server.config.workers.vllm_discovery_address.is_some();
     match (probe, server.unready_reason()) {
         (Probe::Health, None) if !discovers && snapshot.views().iter().all(|view| view.serving) => {
             respond::text(StatusCode::OK, "All servers healthy")
         }
         (Probe::Liveness, _) | (Probe::Health, None) => respond::text(StatusCode::OK, "OK"),
-        (Probe::Readiness, unready) => readiness(server, &snapshot.all_models, unready),
-        (Probe::HealthGenerate, None) => {
-            Box::pin(probe_a_pair(shard, &snapshot.all_models, names_workers)).await
-        }
+        (Probe::Readiness, unready) => readiness(server, fleet, unready),
+        (Probe::HealthGenerate, None) => Box::pin(probe_a_pair(shard, fleet, names_workers)).await,
         (_, Some(reason)) if server.is_terminating() || !discovers => {
             respond::text(UNAVAILABLE, reason)
         }
         (_, Some(_)) => {
-            let [prefill, decode] =
-                [Role::Prefill, Role::Decode].map(|role| snapshot.all_models.serving_count(role));
-            let obstacle = snapshot
-                .all_models
-                .pairing_problem()
-                .map(|text| format!(" ({text})"))
-                .unwrap_or_default();
+            let prefill = fleet.serving_count(Role::Prefill);
+            let decode = fleet.serving_count(Role::Decode);
+            let problem = fleet.pairing_problem();
+            let obstacle = problem.map_or(String::new(), |text| format!(" ({text})"));
             let text = format!(
                 "Waiting for discovered workers: {prefill} prefill, {decode} decode{obstacle}"
             );
@@ -53,21 +49,21 @@ fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) ->
     } else {
         json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.views.len()})
     };
-    let has_stale_pair = fleet.views.iter().any(|view| view.stale_peers > 0);
-    let refused = server.fleet.registry.refused_registration();
-    let warnings = [
-        has_stale_pair.then_some(stale_pairs::PROBLEM),
-        refused.and(Some(
-            "a registration was refused: add the worker's network to --discovery-allow",
-        )),
-    ];
-    if warnings.iter().any(Option::is_some) {
-        body["warnings"] = warnings.into_iter().flatten().collect();
+    let mut warnings = Vec::new();
+    if fleet.views.iter().any(|view| view.stale_peers > 0) {
+        warnings.push(stale_pairs::PROBLEM);
+    }
+    if server.fleet.registry.refused_registration().is_some() {
+        warnings.push("a registration was refused: add the worker's network to --discovery-allow");
+    }
+    if !warnings.is_empty() {
+        body["warnings"] = warnings.into();
     }
     let Some(reason) = unready else {
         return respond::json(StatusCode::OK, &body);
     };
-    (body["status"], body["reason"]) = ("not_ready".into(), reason.into());
+    body["status"] = "not_ready".into();
+    body["reason"] = reason.into();
     respond::json(UNAVAILABLE, &body)
 }
 
@@ -86,29 +82,19 @@ async fn probe_a_pair(
         .chain(last.and_then(|set| set.slots.first()))
         .map(|slot| slot.worker())
         .collect();
-    let probes = workers.iter().map(|worker| {
-        shard
-            .context
-            .upstream
-            .can_generate(worker, &shard.server.config.health)
-    });
-    let (status, verdict) = if !workers.is_empty() && !join_all(probes).await.contains(&false) {
-        (StatusCode::OK, "passed")
-    } else {
-        (UNAVAILABLE, "failed")
-    };
-    if status != StatusCode::OK || !names_workers {
-        return respond::text(status, format!("Health generate {verdict}"));
+    let (upstream, health) = (&shard.context.upstream, &shard.server.config.health);
+    let probes = workers.iter().map(|one| upstream.can_generate(one, health));
+    if workers.is_empty() || join_all(probes).await.contains(&false) {
+        return respond::text(UNAVAILABLE, "Health generate failed");
+    }
+    if !names_workers {
+        return respond::text(StatusCode::OK, "Health generate passed");
     }
     let names: Vec<_> = workers
         .iter()
         .map(|worker| format!("{}={}", worker.spec.role, worker.spec.endpoint.url()))
         .collect();
-    respond::text(
-        status,
-        format!(
-            "Health generate {verdict} on selected pair: {}",
-            names.join(", ")
-        ),
-    )
+    let pair = names.join(", ");
+    let text = format!("Health generate passed on selected pair: {pair}");
+    respond::text(StatusCode::OK, text)
 }

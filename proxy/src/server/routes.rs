@@ -64,23 +64,8 @@ pub(super) enum AdminRoute {
     WeighGroups,
 }
 
-impl Handler {
-    /// Whatever changes workers or the fleet is for administrators.
-    fn access_level(&self) -> Option<AccessLevel> {
-        match self {
-            Self::Local(Local::Probe(_) | Local::Unsupported(_)) => None,
-            Self::Local(Local::Edit(_)) | Self::Forward(Forward::All(_)) => {
-                Some(AccessLevel::Admin)
-            }
-            Self::Local(Local::View(_)) => Some(AccessLevel::Fleet),
-            Self::Local(Local::FinishSession) | Self::Forward(_) => Some(AccessLevel::Client),
-        }
-    }
-}
-
 const ANY_WORKER: Handler = Handler::Forward(Forward::AnyWorker);
 const ONE_ENGINE: Handler = Handler::Forward(Forward::OneEngine);
-
 const FORM: Handler = Handler::Forward(Forward::Form);
 /// [`Match::handler`] fills in the id.
 const STORED: Handler = Handler::Forward(Forward::Stored(String::new()));
@@ -209,11 +194,16 @@ pub(super) struct Match {
 }
 
 impl Match {
-    /// `None` needs no key.
+    /// `None` needs no key. Whatever changes workers or the fleet is for administrators.
     pub fn access_level(&self) -> Option<AccessLevel> {
         match self.route.handler {
             Handler::Forward(Forward::Passed) => Some(passed::access_level(&self.variable)),
-            _ => self.route.handler.access_level(),
+            Handler::Local(Local::Probe(_) | Local::Unsupported(_)) => None,
+            Handler::Local(Local::Edit(_)) | Handler::Forward(Forward::All(_)) => {
+                Some(AccessLevel::Admin)
+            }
+            Handler::Local(Local::View(_)) => Some(AccessLevel::Fleet),
+            Handler::Local(Local::FinishSession) | Handler::Forward(_) => Some(AccessLevel::Client),
         }
     }
 
@@ -274,36 +264,20 @@ pub(super) fn find(
     path: &str,
     pass_prefixes: &[PathAndQuery],
 ) -> Result<Match, Error> {
-    match find_own(method, path) {
-        Err(Error::NotFound) => {}
-        found => return found,
+    let fitting = || ROUTES.iter().filter_map(|route| route.fit(path));
+    if let Some(found) = fitting().find(|found| found.route.takes(method)) {
+        return Ok(found);
+    }
+    let methods: Vec<_> = fitting().map(|found| found.route.method).collect();
+    if !methods.is_empty() {
+        return Err(Error::WrongMethod(methods.join(", ")));
     }
     let variable = passed::covered_path(pass_prefixes, path)
         .filter(|path| ROUTES.iter().all(|route| route.fit(path).is_none()))
         .ok_or(Error::NotFound)?;
-    match PASSED
-        .method
-        .split(", ")
-        .any(|name| name == method.as_str())
-    {
-        true => Ok(Match {
-            route: &PASSED,
-            variable,
-        }),
-        false => Err(Error::WrongMethod(PASSED.method.into())),
+    let route = &PASSED;
+    if !route.method.split(", ").any(|name| name == method.as_str()) {
+        return Err(Error::WrongMethod(route.method.into()));
     }
-}
-
-fn find_own(method: &Method, path: &str) -> Result<Match, Error> {
-    let fitting = || ROUTES.iter().filter_map(|route| route.fit(path));
-    fitting()
-        .find(|found| found.route.takes(method))
-        .ok_or_else(|| {
-            let methods: Vec<_> = fitting().map(|found| found.route.method).collect();
-            if methods.is_empty() {
-                Error::NotFound
-            } else {
-                Error::WrongMethod(methods.join(", "))
-            }
-        })
+    Ok(Match { route, variable })
 }

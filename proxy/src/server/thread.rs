@@ -10,11 +10,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{shard::Shard, state::Server};
+use super::{http::connection, shard::Shard, state::Server};
 use crate::{
     kernel::{self, Pinning, ShardLoad},
     observe::SharedMetrics,
-    server::http::connection,
     util::{runtime, supervisor},
 };
 

@@ -208,11 +208,8 @@ impl Body for BodyHandle {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0
-            .body
-            .borrow()
-            .as_ref()
-            .is_none_or(Body::is_end_stream)
+        let body = self.0.body.borrow();
+        body.as_ref().is_none_or(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -19,11 +19,11 @@ use tokio::{
 
 use super::connection::serve;
 use crate::{
-    config::command_line::Config,
-    fleet::parts::Fleet,
-    observe::shard::SharedMetrics,
+    config::Config,
+    fleet::Fleet,
+    observe::SharedMetrics,
     role::Role,
-    server::{credentials::Credentials, dispatch::RouterRoutes, shard::Shard, state::Server},
+    server::{Credentials, Ends, RouterRoutes, Server, Shard},
     util::runtime,
 };
 
@@ -36,29 +36,17 @@ fn shard(step_ms: u32) -> (Rc<Shard>, [Sim; 2]) {
         (Role::Prefill, sim::Role::Prefill),
         (Role::Decode, sim::Role::Decode),
     ];
+    let pace = format!("--step-ms {step_ms}");
     let workers = roles.map(|(role, simulated)| {
-        let sim = Sim::start(worker(
-            simulated,
-            Mode::NixlPull,
-            &format!("--step-ms {step_ms}"),
-        ))
-        .unwrap();
+        let sim = Sim::start(worker(simulated, Mode::NixlPull, &pace)).unwrap();
         fleet.add_example(role, &sim.config.address().to_string(), 1);
         sim
     });
     let credentials = Credentials::read(&config).unwrap();
-    let server = Server::new(
-        config,
-        fleet,
-        credentials,
-        None,
-        None,
-        Arc::new(RouterRoutes),
-    );
-    (
-        Shard::new(Arc::new(server), SharedMetrics::default(), None),
-        workers,
-    )
+    let routes = Arc::new(RouterRoutes);
+    let server = Server::new(config, fleet, credentials, None, None, routes);
+    let shard = Shard::new(Arc::new(server), SharedMetrics::default(), None);
+    (shard, workers)
 }
 
 fn request(tokens: usize, connection: &str) -> String {
@@ -70,15 +58,8 @@ fn request(tokens: usize, connection: &str) -> String {
 async fn serve_next(shard: &Rc<Shard>, listener: &TcpListener) {
     let (stream, peer) = listener.accept().unwrap();
     stream.set_nonblocking(true).unwrap();
-    serve(
-        shard,
-        stream.try_into().unwrap(),
-        super::ends::Ends {
-            peer: peer.ip(),
-            port: 0,
-        },
-    )
-    .await;
+    let peer = peer.ip();
+    serve(shard, stream.try_into().unwrap(), Ends { peer, port: 0 }).await;
 }
 
 /// Counts the allocations of a shard that serves streams of two legs, one after another on one

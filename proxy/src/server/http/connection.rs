@@ -26,13 +26,12 @@ use tokio_util::sync::CancellationToken;
 use super::{
     client_io::ClientIo,
     detached::{ChunkWriter, Detachable},
-    ends::Ends,
     http2, tls,
 };
 use crate::{
     listen,
     server::{
-        dispatch::MAX_HEAD,
+        dispatch::{Ends, MAX_HEAD},
         shard::{OpenConnection, Shard},
     },
     util::LazyTimer,
@@ -57,16 +56,9 @@ pub(crate) async fn accept(shard: &Rc<Shard>, listener: TcpListener, stop: &Canc
     let port = listener.local_addr().map_or(0, |address| address.port());
     listen::accept_until(listener, stop, |stream, peer| {
         let open = OpenConnection::new(shard.clone());
+        let peer = peer.ip();
         spawn_local(async move {
-            let io = serve(
-                &open.shard,
-                stream,
-                Ends {
-                    peer: peer.ip(),
-                    port,
-                },
-            )
-            .await;
+            let io = serve(&open.shard, stream, Ends { peer, port }).await;
             drop(open);
             if let Some(mut io) = io {
                 let _ = Box::pin(timeout(LINGER, copy(&mut io, &mut sink()))).await;
@@ -126,13 +118,11 @@ async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
         let announced = request.body().size_hint().lower();
         activity.request_began(server.shared.work.token(), announced);
         let allowed = Detachable::for_request(&request);
-        server
-            .routes
-            .handle(shard, ends, request)
-            .map(move |response| {
-                detachable.set(allowed.and_then(|allowed| allowed.with_response(&response)));
-                Ok::<_, Infallible>(response.map(|body| activity.response_began(body)))
-            })
+        let handling = server.routes.handle(shard, ends, request);
+        handling.map(move |response| {
+            detachable.set(allowed.and_then(|allowed| allowed.with_response(&response)));
+            Ok::<_, Infallible>(response.map(|body| activity.response_began(body)))
+        })
     });
     let mut http = http1::Builder::new()
         .max_header_size(MAX_HEAD)

@@ -29,10 +29,10 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval_at},
 };
 
-use super::{activity::KEEP_ALIVE, ends::Ends};
+use super::activity::KEEP_ALIVE;
 use crate::{
     request::ClientBody,
-    server::{dispatch::MAX_HEAD, shard::Shard},
+    server::{Ends, Shard, dispatch::MAX_HEAD},
     util::LazyTimer,
 };
 

@@ -6,8 +6,5 @@ mod allocation_tests;
 mod client_io;
 pub(crate) mod connection;
 mod detached;
-mod ends;
 mod http2;
 pub(crate) mod tls;
-
-pub(crate) use self::ends::Ends;

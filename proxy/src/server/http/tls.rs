@@ -21,6 +21,7 @@ use tokio_util::either::Either;
 use crate::{
     config::{Authorities, Config, SidecarSettings, pem},
     server::state::Server,
+    util::crypto_provider,
 };
 
 pub(crate) fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
@@ -34,14 +35,14 @@ pub(crate) fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
         None if sidecar.is_some_and(|flags| flags.signs_own_certificate) => self_signed()?,
         None => return Ok(None),
     };
-    let provider = sidecar.map_or_else(|| Ok(crate::util::crypto_provider()), provider_for)?;
-    let verifier =
-        match pem::authorities(("--tls-client-ca-path", access.tls_client_ca_path.as_deref()))? {
-            Some(Authorities { roots, .. }) => {
-                WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build()?
-            }
-            None => WebPkiClientVerifier::no_client_auth(),
-        };
+    let provider = sidecar.map_or_else(|| Ok(crypto_provider()), provider_for)?;
+    let client_ca = ("--tls-client-ca-path", access.tls_client_ca_path.as_deref());
+    let verifier = match pem::authorities(client_ca)? {
+        Some(Authorities { roots, .. }) => {
+            WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build()?
+        }
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
     let mut tls = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
@@ -55,23 +56,20 @@ pub(crate) fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
 fn self_signed() -> Result<Arc<CertifiedKey>> {
     let made = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
     let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-    let (chain, provider) = (vec![made.cert.into()], crate::util::crypto_provider());
+    let (chain, provider) = (vec![made.cert.into()], crypto_provider());
     Ok(CertifiedKey::from_der(chain, key.into(), &provider)?.into())
 }
 
 /// As in Go, the list of suites does not limit TLS 1.3.
 fn provider_for(flags: &SidecarSettings) -> Result<Arc<CryptoProvider>> {
-    let mut provider = Arc::unwrap_or_clone(crate::util::crypto_provider());
+    let mut provider = Arc::unwrap_or_clone(crypto_provider());
     let is_tls_1_3 = |suite: &SupportedCipherSuite| suite.tls13().is_some();
     // Go also knows the ChaCha20 suites without their `_SHA256`.
     let is_listed = |suite: &SupportedCipherSuite| {
         let name = suite.suite().as_str().unwrap_or_default();
         let names = [name, name.trim_end_matches("_SHA256")];
-        flags.cipher_suites.is_empty()
-            || flags
-                .cipher_suites
-                .iter()
-                .any(|listed| names.contains(&&**listed))
+        let listed = &flags.cipher_suites;
+        listed.is_empty() || listed.iter().any(|one| names.contains(&one.as_str()))
     };
     let suites = &mut provider.cipher_suites;
     suites.retain(|suite| is_tls_1_3(suite) || (!flags.needs_tls_1_3 && is_listed(suite)));
@@ -91,7 +89,6 @@ pub(super) async fn accept(
         return Some(Either::Left(stream));
     };
     let handshake = timeout(server.config.deadlines.client, tls.accept(stream));
-    Some(Either::Right(Box::new(
-        Box::pin(handshake).await.ok()?.ok()?,
-    )))
+    let stream = Box::pin(handshake).await.ok()?.ok()?;
+    Some(Either::Right(Box::new(stream)))
 }
