@@ -58,6 +58,10 @@ impl Ports {
             let claim = |address| Port::claim_resolved(purpose, address, inherited);
             addresses.into_iter().map(claim).collect::<Result<Vec<_>>>()
         };
+        let claim_if_set = |purpose, address: &Option<ListenAddress>| {
+            let claim = |address| Port::claim(purpose, address, inherited);
+            address.as_ref().map(claim).transpose()
+        };
         let mut clients = claim_all("clients", client_addresses(config)?)?;
         for port in &mut clients {
             port.max_silence = Some(max_silence.min(MAX_SILENCE));
@@ -72,14 +76,9 @@ impl Ports {
         };
         let ports = Self {
             clients,
-            discovery: discovery
-                .as_ref()
-                .map(|address| Port::claim("worker registrations", address, inherited))
-                .transpose()?,
+            discovery: claim_if_set("worker registrations", discovery)?,
             metrics: claim_all("metrics", metrics)?,
-            peers: (config.peers.address.as_ref())
-                .map(|address| Port::claim("hints", address, inherited))
-                .transpose()?,
+            peers: claim_if_set("hints", &config.peers.address)?,
         };
         let addresses = ports.addresses();
         for (index, a) in addresses.iter().enumerate() {
@@ -99,11 +98,8 @@ impl Ports {
     /// The main client address comes first.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         let ports = self.clients.iter().chain(&self.discovery);
-        ports
-            .chain(&self.metrics)
-            .chain(&self.peers)
-            .map(|port| port.address)
-            .collect()
+        let ports = ports.chain(&self.metrics).chain(&self.peers);
+        ports.map(|port| port.address).collect()
     }
 
     pub fn client_addresses(&self) -> Vec<SocketAddr> {
@@ -169,15 +165,13 @@ impl Port {
         resolved: SocketAddr,
         inherited: &[SocketAddr],
     ) -> Result<Self> {
-        let port = Self {
-            purpose,
-            address: resolved,
-            max_silence: None,
-        };
         let bound = bind(resolved, inherited.contains(&resolved))
             .and_then(|socket| TcpListener::from(socket).local_addr());
-        let address = bound.map_err(|error| port.explain(&error))?;
-        Ok(Self { address, ..port })
+        Ok(Self {
+            purpose,
+            address: bound.map_err(|error| explain(purpose, resolved, &error))?,
+            max_silence: None,
+        })
     }
 
     /// Opens one more listener on this port.
@@ -199,20 +193,16 @@ impl Port {
             socket.listen(BACKLOG)?;
             Ok(socket.into())
         };
-        listen().map_err(|error| self.explain(&error))
+        listen().map_err(|error| explain(self.purpose, self.address, &error))
     }
+}
 
-    fn explain(&self, error: &io::Error) -> anyhow::Error {
-        let cause = match error.kind() {
-            io::ErrorKind::AddrInUse => PORT_IN_USE.to_owned(),
-            _ => error.to_string(),
-        };
-        anyhow!(
-            "cannot listen for {} on {}: {cause}",
-            self.purpose,
-            self.address
-        )
-    }
+fn explain(purpose: &str, address: SocketAddr, error: &io::Error) -> anyhow::Error {
+    let cause = match error.kind() {
+        io::ErrorKind::AddrInUse => PORT_IN_USE.to_owned(),
+        _ => error.to_string(),
+    };
+    anyhow!("cannot listen for {purpose} on {address}: {cause}")
 }
 
 fn bind(address: SocketAddr, shared: bool) -> io::Result<Socket> {
@@ -263,9 +253,8 @@ pub(crate) async fn accept_until(
         Err(_) => Vec::new(),
     };
     for (stream, peer) in queued {
-        if let Ok(stream) = stream
-            .set_nonblocking(true)
-            .and_then(|()| TcpStream::from_std(stream))
+        if stream.set_nonblocking(true).is_ok()
+            && let Ok(stream) = TcpStream::from_std(stream)
         {
             serve(stream, peer);
         }

@@ -51,18 +51,13 @@ fn octets(ip: IpAddr) -> [u8; 16] {
 }
 
 fn padded(ip: IpAddr) -> PaddedAddress {
-    let octets = octets(ip);
-    std::array::from_fn(|index| {
-        index
-            .checked_sub(1)
-            .map_or(0, |index| u32::from_ne_bytes(octets.as_chunks().0[index]))
-    })
+    let [first, second, third, fourth]: [u32; 4] = bytemuck::cast(octets(ip));
+    [0, first, second, third, fourth]
 }
 
 fn tcp_end(address: SocketAddr) -> TcpEnd {
-    let octets = octets(address.ip());
     TcpEnd {
-        address: std::array::from_fn(|index| u64::from_ne_bytes(octets.as_chunks().0[index])),
+        address: bytemuck::cast(octets(address.ip())),
         port: address.port().to_be().into(),
     }
 }
@@ -78,26 +73,20 @@ impl GuardedPorts {
     /// Expands a wildcard to the host's own addresses, so that packets which the node forwards to
     /// its pods are left alone.
     fn on_this_host(&self) -> std::io::Result<Table<TcpEnd, u32>> {
-        let own: Vec<_> = if_addrs::get_if_addrs()?
-            .iter()
-            .map(if_addrs::Interface::ip)
-            .collect();
+        let own = if_addrs::get_if_addrs()?;
         let mut table = Table::new();
         let discovery = self.discovery.map(|bound| (bound, rule::ALLOW_LIST));
         let clients = self.clients.iter().map(|&bound| (bound, rule::RATE));
         for (bound, rule) in discovery.into_iter().chain(clients) {
             let ips = if bound.ip().is_unspecified() {
-                own.iter()
-                    .copied()
-                    .filter(|ip| bound.is_ipv6() || ip.is_ipv4())
-                    .collect()
+                let ips = own.iter().map(if_addrs::Interface::ip);
+                ips.filter(|ip| bound.is_ipv6() || ip.is_ipv4()).collect()
             } else {
                 vec![bound.ip()]
             };
-            table.extend(
-                ips.into_iter()
-                    .map(|ip| (tcp_end((ip, bound.port()).into()), rule)),
-            );
+            for ip in ips {
+                table.insert(tcp_end((ip, bound.port()).into()), rule);
+            }
         }
         Ok(table)
     }
@@ -130,19 +119,11 @@ impl XdpGuard {
         let mut allowed: LpmTrie<MapData, PaddedAddress, u8> = take_map(ebpf, "ALLOWED")?;
         for network in &config.workers.discovery_allow {
             let mapping = if let IpNet::V4(_) = network { 96 } else { 0 };
-            allowed.insert(
-                &Key::new(
-                    PADDING_BITS + mapping + u32::from(network.prefix_len()),
-                    padded(network.network()),
-                ),
-                1,
-                0,
-            )?;
+            let length = PADDING_BITS + mapping + u32::from(network.prefix_len());
+            allowed.insert(&Key::new(length, padded(network.network())), 1, 0)?;
         }
-        let syn_cost = config
-            .xdp
-            .syn_rate
-            .map_or(0, |rate| 1_000_000_000 / u64::from(rate));
+        let syn_rate = config.xdp.syn_rate;
+        let syn_cost = syn_rate.map_or(0, |rate| 1_000_000_000 / u64::from(rate));
         take_map::<Array<MapData, u64>>(ebpf, "SYN_COST")?.set(0, syn_cost, 0)?;
         let mut guarded = take_map(ebpf, "GUARDED")?;
         update_guarded(&mut guarded, ports)?;
@@ -186,11 +167,8 @@ impl XdpGuard {
         }
         for new in wanted {
             if !self.counted.contains(&new) {
-                self.arrivals.insert(
-                    new,
-                    PerCpuValues::try_from(vec![Arrivals::default(); self.cpus])?,
-                    0,
-                )?;
+                let zeros = PerCpuValues::try_from(vec![Arrivals::default(); self.cpus])?;
+                self.arrivals.insert(new, zeros, 0)?;
                 self.counted.insert(new);
             }
         }
@@ -224,9 +202,10 @@ fn update_guarded(map: &mut HashMap<MapData, TcpEnd, u32>, ports: &GuardedPorts)
     for gone in present.iter().filter(|end| !wanted.contains_key(end)) {
         map.remove(gone)?;
     }
-    Ok(wanted
-        .into_iter()
-        .try_for_each(|(end, rule)| map.insert(end, rule, 0))?)
+    for (end, rule) in wanted {
+        map.insert(end, rule, 0)?;
+    }
+    Ok(())
 }
 
 /// Tries native mode and then generic mode, because a driver may not support XDP, or not at the
@@ -236,11 +215,8 @@ fn link(program: BorrowedFd<'_>, interface: &Interface) -> Result<XdpLink> {
     let attached = attach(XdpMode::Native).or_else(|_| attach(XdpMode::Generic));
     let (descriptor, mode) =
         attached.with_context(|| format!("cannot attach to {}", interface.name))?;
-    info!(
-        "XDP attached to {} in {} mode",
-        interface.name,
-        format!("{mode:?}").to_lowercase()
-    );
+    let mode = format!("{mode:?}").to_lowercase();
+    info!("XDP attached to {} in {mode} mode", interface.name);
     Ok(XdpLink {
         interface: interface.index,
         descriptor,

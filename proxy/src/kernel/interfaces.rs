@@ -42,13 +42,18 @@ pub(crate) fn list() -> io::Result<Vec<Interface>> {
 fn request_dump() -> io::Result<Socket> {
     let socket = Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, None)?;
     socket.set_read_timeout(Some(READ_TIMEOUT))?;
-    let mut request = NetlinkMessage::from(RouteNetlinkMessage::GetLink(LinkMessage::default()));
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    request.finalize();
-    let mut bytes = vec![0; request.buffer_len()];
-    request.serialize(&mut bytes);
-    socket.send(&bytes)?;
+    let request = RouteNetlinkMessage::GetLink(LinkMessage::default());
+    socket.send(&encode(request.into(), NLM_F_REQUEST | NLM_F_DUMP))?;
     Ok(socket)
+}
+
+fn encode(payload: NetlinkPayload<RouteNetlinkMessage>, flags: u16) -> Vec<u8> {
+    let mut message = NetlinkMessage::new(NetlinkHeader::default(), payload);
+    message.header.flags = flags;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
 }
 
 fn read_complete_dump<R: Read>(
@@ -141,11 +146,8 @@ fn rdma_device(class: &Path, interface: &str, depth: u8) -> Option<String> {
         parent.is_ok_and(|name| name.trim() == interface)
     };
     let lower = |entry: String| {
-        rdma_device(
-            class,
-            entry.strip_prefix("lower_").filter(|_| depth < MAX_DEPTH)?,
-            depth + 1,
-        )
+        let lower = entry.strip_prefix("lower_").filter(|_| depth < MAX_DEPTH)?;
+        rdma_device(class, lower, depth + 1)
     };
     names_in(&folder.join("device/infiniband"))
         .next()
@@ -164,15 +166,6 @@ mod tests {
     use netlink_packet_route::link::LinkAttribute;
 
     use super::*;
-
-    fn encode(payload: NetlinkPayload<RouteNetlinkMessage>, flags: u16) -> Vec<u8> {
-        let mut message = NetlinkMessage::new(NetlinkHeader::default(), payload);
-        message.header.flags = flags;
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
-        bytes
-    }
 
     fn link(name: &str, xdp: XdpAttached, flags: u16) -> Vec<u8> {
         let mut link = LinkMessage::default();

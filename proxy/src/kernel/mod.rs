@@ -52,9 +52,11 @@ struct AttachFailures(Vec<String>);
 impl AttachFailures {
     fn check<T>(&mut self, program: &'static str, result: Result<T>) -> Option<T> {
         set_attached(program, result.is_ok());
-        result
-            .map_err(|error| self.0.push(format!("{program}: {}", explain(&error))))
-            .ok()
+        result.map_err(|error| self.add(program, &error)).ok()
+    }
+
+    fn add(&mut self, what: &str, error: &anyhow::Error) {
+        self.0.push(format!("{what}: {}", explain(error)));
     }
 }
 
@@ -76,16 +78,13 @@ impl Kernel {
                 mode != EbpfMode::Off,
                 "--xdp-interface cannot work with --ebpf off"
             );
-            let found = interfaces::list()?
-                .into_iter()
-                .find(|interface| interface.name == *name);
+            let mut interfaces = interfaces::list()?.into_iter();
+            let found = interfaces.find(|interface| interface.name == *name);
             found.with_context(|| format!("--xdp-interface: there is no interface {name}"))
         });
         let interface = interface.transpose()?;
-        for program in [PINNING, ARRIVALS, SENDER]
-            .into_iter()
-            .chain(interface.as_ref().map(|_| GUARD))
-        {
+        let guard = interface.is_some().then_some(GUARD);
+        for program in [PINNING, ARRIVALS, SENDER].into_iter().chain(guard) {
             set_attached(program, false);
         }
         let (mut kernel, mut failures) = (Self::default(), AttachFailures::default());
@@ -94,9 +93,7 @@ impl Kernel {
         }
 
         match object::load(config.serving.shards(), interface.is_some()) {
-            Err(error) => failures
-                .0
-                .push(format!("the programs: {}", explain(&error))),
+            Err(error) => failures.add("the programs", &error),
             Ok(mut ebpf) => {
                 kernel.steering = failures.check(PINNING, Steering::load(&mut ebpf));
                 kernel.traffic = failures.check(ARRIVALS, Traffic::load(&mut ebpf).map(Arc::new));
@@ -104,10 +101,8 @@ impl Kernel {
                     failures.check(SENDER, traffic.watch_senders(&mut ebpf));
                 }
                 if let Some(interface) = &interface {
-                    kernel.guard = failures.check(
-                        GUARD,
-                        XdpGuard::attach(&mut ebpf, config, interface, ports, inherited),
-                    );
+                    let guard = XdpGuard::attach(&mut ebpf, config, interface, ports, inherited);
+                    kernel.guard = failures.check(GUARD, guard);
                 }
                 kernel.programs = Some(ebpf);
             }

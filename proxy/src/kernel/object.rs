@@ -2,11 +2,11 @@
 
 use std::{io, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Map, MapError},
-    programs::{Program, ProgramError, SkReuseport, SockOps, SocketFilter, Xdp},
+    programs::{Program, ProgramError},
 };
 use aya_log::EbpfLogger;
 
@@ -56,34 +56,31 @@ pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
 /// Loads each program to see whether the verifier accepts it, and attaches none.
 pub(crate) fn trial_load() -> Result<[(&'static str, Result<()>); 4]> {
     let ebpf = &mut open(1, false)?;
-    Ok([
-        (
-            PINNING,
-            program::<SkReuseport>(ebpf, "pin_connection").and_then(|program| Ok(program.load()?)),
-        ),
-        (
-            ARRIVALS,
-            program::<SocketFilter>(ebpf, "count_arrivals").and_then(|program| Ok(program.load()?)),
-        ),
-        (
-            SENDER,
-            program::<SockOps>(ebpf, "watch_sender").and_then(|program| Ok(program.load()?)),
-        ),
-        (
-            GUARD,
-            program::<Xdp>(ebpf, "guard_node").and_then(|program| Ok(program.load()?)),
-        ),
-    ])
+    let programs = [
+        (PINNING, "pin_connection"),
+        (ARRIVALS, "count_arrivals"),
+        (SENDER, "watch_sender"),
+        (GUARD, "guard_node"),
+    ];
+    Ok(programs.map(|(label, name)| (label, load_program(ebpf, name))))
+}
+
+pub(super) fn load_program(ebpf: &mut Ebpf, name: &str) -> Result<()> {
+    match ebpf.program_mut(name) {
+        Some(Program::SkReuseport(program)) => program.load()?,
+        Some(Program::SocketFilter(program)) => program.load()?,
+        Some(Program::SockOps(program)) => program.load()?,
+        Some(Program::Xdp(program)) => program.load()?,
+        _ => bail!("no program {name}"),
+    }
+    Ok(())
 }
 
 /// Describes a failure to load. EPERM means a missing capability. Any other error is shown in full,
 /// with the verifier's log.
 pub(crate) fn explain(error: &anyhow::Error) -> String {
     let cause = error.root_cause();
-    match cause
-        .downcast_ref::<io::Error>()
-        .and_then(io::Error::raw_os_error)
-    {
+    match cause.downcast_ref().and_then(io::Error::raw_os_error) {
         Some(libc::EPERM) => format!("{cause} (eBPF needs CAP_BPF and CAP_NET_ADMIN)"),
         _ => format!("{error:#}"),
     }
@@ -94,9 +91,8 @@ where
     &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
 {
     let program = ebpf.program_mut(name);
-    Ok(program
-        .with_context(|| format!("no program {name}"))?
-        .try_into()?)
+    let program = program.with_context(|| format!("no program {name}"))?;
+    Ok(program.try_into()?)
 }
 
 pub(super) fn take_map<M: TryFrom<Map, Error = MapError>>(

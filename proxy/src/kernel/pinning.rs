@@ -17,7 +17,7 @@ use aya::{
 };
 use tracing::Level;
 
-use super::object::{PER_SHARD_MAPS, program, take_map};
+use super::object::{PER_SHARD_MAPS, load_program, program, take_map};
 use crate::util::lock;
 
 pub(crate) struct Pinning {
@@ -34,12 +34,11 @@ pub(super) struct Steering {
 
 impl Steering {
     pub fn load(ebpf: &mut Ebpf) -> Result<Self> {
-        let mut load =
-            |name| anyhow::Ok(program::<SkReuseport>(ebpf, name)?.load().map(|()| name)?);
-        let logging = tracing::enabled!(Level::DEBUG).then(|| load("pin_and_log").ok());
-        let program = logging
-            .flatten()
-            .map_or_else(|| load("pin_connection"), Ok)?;
+        let mut program = "pin_and_log";
+        if !tracing::enabled!(Level::DEBUG) || load_program(ebpf, program).is_err() {
+            program = "pin_connection";
+            load_program(ebpf, program)?;
+        }
         let [listeners, pinned, released] = PER_SHARD_MAPS;
         let pinning = Pinning {
             pinned: take_map(ebpf, pinned)?,

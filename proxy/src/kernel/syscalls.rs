@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "this is the kernel boundary")]
 
 use std::{
+    ffi::c_int,
     io,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     time::Duration,
@@ -10,20 +11,11 @@ use std::{
 
 /// aya attaches only through the loader's own handle, which the shards cannot share.
 pub(super) fn attach_filter(socket: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
-    set_option(
-        socket.as_raw_fd(),
-        libc::SOL_SOCKET,
-        libc::SO_ATTACH_BPF,
-        program.as_raw_fd(),
-    )
+    let (socket, program) = (socket.as_raw_fd(), program.as_raw_fd());
+    set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_BPF, program)
 }
 
-fn set_option(
-    socket: RawFd,
-    level: libc::c_int,
-    name: libc::c_int,
-    value: libc::c_int,
-) -> io::Result<()> {
+fn set_option(socket: RawFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
     // SAFETY: the kernel reads only the `int` whose address and size it is given.
     let result = unsafe {
         libc::setsockopt(
@@ -62,7 +54,7 @@ pub(crate) fn is_peer_full(socket: RawFd) -> bool {
 
 /// socket2 needs to borrow the socket, which is not possible once hyper owns it.
 pub(crate) fn set_user_timeout(socket: RawFd, timeout: Option<Duration>) -> io::Result<()> {
-    let milliseconds = timeout.unwrap_or_default().as_millis() as libc::c_int;
+    let milliseconds = timeout.unwrap_or_default().as_millis() as c_int;
     set_option(
         socket,
         libc::IPPROTO_TCP,
@@ -91,8 +83,8 @@ pub(crate) fn shorten_time_slice() {
     }
 }
 
-const BPF_LINK_CREATE: libc::c_int = 28;
-const BPF_LINK_UPDATE: libc::c_int = 29;
+const BPF_LINK_CREATE: c_int = 28;
+const BPF_LINK_UPDATE: c_int = 29;
 const BPF_XDP: u32 = 37;
 
 #[derive(Clone, Copy, Debug)]
@@ -108,25 +100,20 @@ pub(super) fn link_xdp(
     interface: u32,
     mode: XdpMode,
 ) -> io::Result<OwnedFd> {
-    let link = bpf(
-        BPF_LINK_CREATE,
-        [program.as_raw_fd() as u32, interface, BPF_XDP, mode as u32],
-    )?;
+    let attributes = [program.as_raw_fd() as u32, interface, BPF_XDP, mode as u32];
+    let link = bpf(BPF_LINK_CREATE, attributes)?;
     // SAFETY: the call has just opened this descriptor, and nothing else knows it.
     Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
 /// Swaps a link's program with no packet in between.
 pub(super) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
-    bpf(
-        BPF_LINK_UPDATE,
-        [link.as_raw_fd() as u32, program.as_raw_fd() as u32, 0, 0],
-    )
-    .map(drop)
+    let attributes = [link.as_raw_fd() as u32, program.as_raw_fd() as u32, 0, 0];
+    bpf(BPF_LINK_UPDATE, attributes).map(drop)
 }
 
 /// Both commands take four 32-bit fields, and read the rest of `bpf_attr` as zero.
-fn bpf(command: libc::c_int, attributes: [u32; 4]) -> io::Result<RawFd> {
+fn bpf(command: c_int, attributes: [u32; 4]) -> io::Result<RawFd> {
     // SAFETY: the kernel reads the given number of bytes, and these commands follow no pointer.
     let result = unsafe {
         libc::syscall(
