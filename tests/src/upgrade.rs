@@ -136,6 +136,9 @@ pub async fn take_over(
         }
         for mut old in replaced {
             assert_eq!(old.process.exit().await.code(), Some(0));
+            if tally.lost() != [0; 4] {
+                eprintln!("{}", old.process.log());
+            }
         }
     };
     tally.during(address, changes).await;

@@ -80,6 +80,15 @@ pub(crate) struct Correction {
     unchecked: Option<(Rc<ShardContext>, Arc<Worker>)>,
 }
 
+impl From<PromptCounts> for Correction {
+    fn from(counts: PromptCounts) -> Self {
+        Self {
+            counts,
+            ..Self::default()
+        }
+    }
+}
+
 impl Correction {
     pub fn channel() -> (oneshot::Sender<PromptCounts>, Self) {
         let (sender, report) = oneshot::channel();
@@ -230,8 +239,7 @@ mod tests {
                 Events::new(stream(7, 288)),
                 &mut Context::from_waker(Waker::noop()),
             );
-            let (report, mut correction) = Correction::channel();
-            let _ = report.send(PromptCounts {
+            let mut correction = Correction::from(PromptCounts {
                 cached: 256,
                 written: 32,
                 length: 300,
