@@ -8,10 +8,10 @@ use criterion::{Criterion, Throughput};
 use serde_json::{Value, json};
 
 use crate::{
-    body::{api::Api, json_body::JsonBody},
-    config::command_line::Config,
-    fleet::{load::reservation::Cost, parts::Fleet},
-    routing::{request::PlacementRequest, router::Router},
+    body::{Api, JsonBody},
+    config::Config,
+    fleet::{Cost, Fleet},
+    routing::{PlacementRequest, Router},
 };
 
 const LINE: &str =

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::body::json::{Gap, MAX_WORD, Result, Scanner, unquote};
+use super::json::{Gap, MAX_WORD, Result, Scanner, unquote};
 
 pub(super) const MAX_MEDIA_IDS: usize = 4096;
 /// Later gaps are hashed with the prompt, which at worst costs a cache hit.

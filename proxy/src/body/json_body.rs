@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
-use super::json::{
-    BodyEdit, Chunks, Contents, Key, Object, ScanError, Summary, known_members, scan, splice,
-    unquote,
+use super::{
+    Chunks, ScanError,
+    json::{BodyEdit, Contents, Key, Object, Summary, known_members, scan, splice, unquote},
 };
 
 /// A JSON object, with the places of the few members that the proxy reads or changes.

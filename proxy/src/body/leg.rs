@@ -1,7 +1,9 @@
 //! Makes the changes that each API needs in the body of a leg.
 
-use super::{api::Api, json_body::JsonBody};
-use crate::body::json::{BodyEdit, Chunks, Key};
+use super::{
+    Api, Chunks, JsonBody,
+    json::{BodyEdit, Key},
+};
 
 /// How much a leg asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 
 use serde::Deserialize;
 
-use super::{api::Api, contents::MAX_MEDIA_IDS, json::Key, json_body::JsonBody};
+use super::{Api, JsonBody, contents::MAX_MEDIA_IDS, json::Key};
 use crate::util::sha256;
 
 /// No longer `stream_options` or `cache_salt` is read.

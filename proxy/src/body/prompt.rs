@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::{api::Api, json_body::JsonBody};
-use crate::body::json::{Gap, Key};
+use super::{
+    Api, JsonBody,
+    json::{Gap, Key},
+};
 
 /// This is about right for English and for code.
 pub(crate) const BYTES_PER_TOKEN: u64 = 4;

@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{api::Api, json_body::JsonBody};
-use crate::body::json::{Key, scan};
+use super::{
+    Api, JsonBody,
+    json::{Key, scan},
+};
 
 /// A longer list is left whole.
 const MAX_PROMPTS: usize = 4096;

@@ -3,9 +3,7 @@
 
 use serde::Deserialize;
 
-use super::{
-    api::Api, json::Key, json_body::JsonBody, labelled::labelled, overrides::StreamOptions,
-};
+use super::{Api, JsonBody, json::Key, labelled::labelled, overrides::StreamOptions};
 
 /// No longer `stop` or `stream_options` is parsed.
 const MAX_SETTING: usize = 4 << 10;

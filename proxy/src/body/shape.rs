@@ -3,8 +3,11 @@
 //! vLLM coerces values, so `"n": "2"` asks for two choices. A request with a doubtful value is
 //! therefore served without a transfer, which is always correct.
 
-use super::{api::Api, json_body::JsonBody, labelled::labelled};
-use crate::body::json::{Key, Object, Summary};
+use super::{
+    Api, JsonBody,
+    json::{Key, Object, Summary},
+    labelled::labelled,
+};
 
 /// No more of a response's id is read. Even if it is all escapes, such an id is too long to look up.
 const MAX_RESPONSE_ID: usize = 8 << 10;

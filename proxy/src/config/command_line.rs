@@ -6,14 +6,12 @@ use std::ffi::OsString;
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use super::{compat, compat_variables, environment, sidecar::SidecarSettings};
-use crate::{
-    config::flags::{
-        Access, Breaker, Deadlines, HealthChecks, Kubernetes, Limits, Peers, RetryFlags, Routing,
-        Serving, Takeover, Telemetry, Tenancy, Workers, Xdp,
-    },
-    net::networks,
+use super::{
+    Breaker, Deadlines, HealthChecks, RetryFlags, Routing, SidecarSettings, Telemetry, Workers,
+    compat, compat_variables, environment,
+    flags::{Access, Kubernetes, Limits, Peers, Serving, Takeover, Tenancy, Xdp},
 };
+use crate::net::networks;
 
 /// The node-level data plane for disaggregated vLLM.
 #[derive(Debug, Parser)]

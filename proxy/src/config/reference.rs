@@ -6,7 +6,7 @@ use std::{env, fs};
 use clap::{Arg, Command, CommandFactory};
 
 use super::{
-    command_line::Config,
+    Config,
     compat::{self, Handling},
     environment::variable_name,
 };

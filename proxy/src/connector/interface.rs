@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{ids::AttemptId, params::PrefillParams};
+use super::{AttemptId, PrefillParams};
 use crate::{config::WriteOrder, error::Fault, fleet::Slot};
 
 /// The two slots of one attempt.

@@ -6,10 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{
-    interface::{Connector, Delivery, Pair},
-    params::PrefillParams,
-};
+use super::{Connector, Delivery, Pair, PrefillParams};
 use crate::{
     config::MAX_PARALLEL_SIZE,
     error::Fault,

@@ -5,11 +5,7 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-use super::{
-    ids::TransferId,
-    interface::{Connector, Delivery, Pair},
-    params::{PrefillParams, to_json},
-};
+use super::{Connector, Delivery, Pair, PrefillParams, ids::TransferId, params::to_json};
 use crate::{
     error::Fault,
     fleet::{MoriioMode, MoriioSpec, Slot},

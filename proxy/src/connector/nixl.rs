@@ -8,10 +8,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::{
-    interface::{Connector, Delivery, Pair},
-    params::{PrefillParams, to_json},
-};
+use super::{Connector, Delivery, Pair, PrefillParams, params::to_json};
 use crate::{error::Fault, fleet::Slot};
 
 pub(super) struct Nixl;

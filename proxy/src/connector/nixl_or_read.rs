@@ -3,11 +3,7 @@
 
 use std::ops::Range;
 
-use super::{
-    interface::{Connector, Delivery, Pair},
-    nixl::Nixl,
-    params::PrefillParams,
-};
+use super::{Connector, Delivery, Pair, PrefillParams, nixl::Nixl};
 use crate::{error::Fault, fleet::Slot};
 
 pub(super) struct NixlOrRead;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::{ids::TransferId, interface::Pair};
+use super::{Pair, ids::TransferId};
 use crate::{fleet::Slot, net::Host};
 
 /// A message that reaches a worker of the wrong role ends that worker's listener for good.

@@ -4,9 +4,9 @@
 use std::ops::Range;
 
 use super::{
-    interface::{Connector, Delivery, Pair},
+    Connector, Delivery, Pair, PrefillParams,
     moriio::{Moriio, write_params},
-    params::{PrefillParams, to_json},
+    params::to_json,
 };
 use crate::{error::Fault, fleet::Slot};
 

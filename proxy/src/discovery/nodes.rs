@@ -3,7 +3,7 @@
 //! Such an instance registers only once, from its first node. The other nodes come from
 //! `--moriio-nodes`.
 
-use super::registration::Invalid;
+use super::Invalid;
 use crate::{
     config::{Nodes, Workers},
     fleet::{MoriioSpec, NodeSpan, WorkerSpec},

@@ -2,15 +2,8 @@
 
 use std::sync::Arc;
 
-use super::parts::Fleet;
-use crate::{
-    config::command_line::Config,
-    fleet::{
-        health::verdicts, registry::membership, snapshot::publisher, worker::spec::WorkerSpec,
-    },
-    net::endpoint::Endpoint,
-    role::Role,
-};
+use super::{Fleet, WorkerSpec, health::verdicts, registry::membership, snapshot::publisher};
+use crate::{config::Config, net::Endpoint, role::Role};
 
 impl Fleet {
     /// Healthy workers that serve whole requests.

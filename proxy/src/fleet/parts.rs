@@ -4,15 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::Guard;
 
+use super::{
+    PendingChanges, Registry, Snapshot, Worker, WorkerInfo, health::Starts, snapshot::Snapshots,
+};
 use crate::{
     cluster::{daemons::Daemons, shared_settings::SharedSettings},
     config::Config,
-    fleet::{
-        health::Starts,
-        registry::Registry,
-        snapshot::{PendingChanges, Snapshot, Snapshots},
-        worker::{Worker, WorkerInfo},
-    },
     kernel::Traffic,
 };
 

@@ -15,14 +15,9 @@ use hyper::Response;
 use tokio::time::Instant;
 
 use super::{
-    answer::{self, Answer, AnswerBody},
-    blame,
+    Answer, AnswerBody, LegSender, Record, Relay, Retries, TimeLimit, answer, blame,
     failure::LegFailure,
-    leg::{LegSender, TimeLimit},
     pieces,
-    record::Record,
-    relay::Relay,
-    retry::Retries,
     stale_models::StaleModels,
     transfer::{Attempt, Transfer, cleanup},
 };

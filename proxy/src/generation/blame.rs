@@ -9,7 +9,7 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::Instant;
 
-use super::{failure::LegFailure, record::Record};
+use super::{Record, failure::LegFailure};
 use crate::{
     connector::Pair,
     error::{Blame, Fault, Outcome},

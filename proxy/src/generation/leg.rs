@@ -12,10 +12,7 @@ use hyper::{
 };
 use tokio::time::{Instant, timeout_at};
 
-use super::{
-    answer::{Answer, Reading},
-    failure::LegFailure,
-};
+use super::{Answer, answer::Reading, failure::LegFailure};
 use crate::{
     body::{Changes, Chunks, Output},
     config::Deadlines,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::Response;
 
-use super::retry::{FailedAttempt, Retries};
+use super::{FailedAttempt, Retries};
 use crate::{
     connector::AttemptId,
     error::Error,

@@ -10,10 +10,10 @@ use futures_util::{
 use hyper::StatusCode;
 use tokio::time::{Instant, timeout_at};
 
-use super::{answer::Unfinished, attempts::Generation};
+use super::{Generation, answer::Unfinished};
 use crate::{
     error::{Deadline, Fault, Outcome},
-    stream::content::Piece,
+    stream::Piece,
 };
 
 pub(super) fn relay(

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::Stream;
 use tokio::time::Instant;
 
-use super::attempts::Generation;
+use super::Generation;
 use crate::{
     error::{Deadline, Fault, LegError, Outcome},
     fleet::Reservation,

@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use memchr::memmem;
 use tokio::time::timeout;
 
-use super::answer::Answer;
+use super::Answer;
 use crate::request::ShardContext;
 
 /// How long a request waits for the other half of a pair to load its adapter.

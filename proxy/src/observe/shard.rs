@@ -11,10 +11,11 @@ use std::{
 use metrics::{Counter, Histogram};
 
 use super::{
+    Awaiting,
     gaps::GapRecorder,
     handles::Handles,
     series,
-    waiting::{Awaiting, LongestWaits, WaitingRequests},
+    waiting::{LongestWaits, WaitingRequests},
 };
 use crate::{
     error::{Error, Outcome},

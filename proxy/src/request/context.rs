@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
 
+use super::{
+    Feature,
+    feature::{Serve, chosen},
+    upload::{UploadLimits, spare_buffers},
+};
 use crate::{
     config::Config,
     connector::Connector,
     fleet::Fleet,
     observe::{ShardMetrics, Tracer},
-    request::{
-        feature::{Feature, Serve, chosen},
-        upload::{UploadLimits, spare_buffers},
-    },
     routing::{Router, planner::Planner},
     scheduler::{RetryBudget, Scheduler, Tenants},
     upstream::Upstream,

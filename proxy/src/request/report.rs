@@ -6,7 +6,7 @@ use hyper::{
 };
 use tokio::time::Instant;
 
-use super::{headers, state::Request};
+use super::{Request, headers};
 use crate::{
     error::{Error, Outcome},
     generation::{Record, blame},

@@ -14,7 +14,7 @@ use hyper::{
     body::{Body, Frame, SizeHint},
 };
 
-use super::state::Request;
+use super::Request;
 use crate::{
     error::{Error, Fault},
     stream::{Content, Events, Piece, Served},

@@ -12,12 +12,11 @@ use hyper::header::HeaderValue;
 use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{context::ShardContext, report::Report};
+use super::{Bill, ShardContext, report::Report};
 use crate::{
     connector::AttemptId,
     generation::Mode,
     observe::Span,
-    request::feature::Bill,
     scheduler::{Charge, OpenRequest, Tenant},
 };
 

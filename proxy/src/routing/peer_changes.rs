@@ -4,11 +4,11 @@ use std::{num::NonZeroUsize, sync::Arc};
 
 use lru::LruCache;
 
-use super::{changes::RoutingChange, router::Router};
-use crate::{
-    fleet::{Load, SlotsByHash},
-    routing::prefix_index::{Prefixes, RecordedPrompt},
+use super::{
+    Router, RoutingChange,
+    prefix_index::{Prefixes, RecordedPrompt},
 };
+use crate::fleet::{Load, SlotsByHash};
 
 /// How many of the peers' latest placements can still be retracted. Each takes at most 4 KiB.
 const MAX_RETRACTABLE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();

@@ -1,9 +1,7 @@
 //! The result of a policy's choice: a slot, and the reason for it.
 
-use crate::{
-    fleet::Slot,
-    routing::prefix_index::{Cached, RecordedPrompt},
-};
+use super::prefix_index::{Cached, RecordedPrompt};
+use crate::fleet::Slot;
 
 /// Why a slot was chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,11 +5,8 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{changes::SessionUse, router::Router};
-use crate::{
-    fleet::{PrefixCache, SlotsByHash},
-    routing::prefix_index::capacity_of,
-};
+use super::{Router, SessionUse, prefix_index::capacity_of};
+use crate::fleet::{PrefixCache, SlotsByHash};
 
 /// With these two bounds, a record fits into one message of a takeover.
 const MAX_PREFIXES: usize = 1_000_000;

@@ -4,9 +4,9 @@ use std::{borrow::Cow, cell::OnceCell};
 
 use hyper::HeaderMap;
 
+use super::prefix_index::Prefixes;
 use crate::{
     body::{JsonBody, Prompt},
-    routing::prefix_index::Prefixes,
     util::hash,
 };
 

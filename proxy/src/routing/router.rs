@@ -8,15 +8,14 @@ use std::sync::{
 use tokio::sync::mpsc;
 
 use super::{
-    changes::{ChangeQueue, RoutingChange, SessionUse},
-    placement::Placement,
+    Placement, PlacementRequest, RoutingChange, SessionUse,
+    changes::ChangeQueue,
     policies::{
         Candidates, backlog,
         cache_aware::{self, Missing},
         consistent_hash, least_loaded, power_of_two, random, rendezvous_hash, round_robin,
     },
     prefix_index::{Matches, PrefixIndex, Prefixes, RecordedPrompt, capacity_of},
-    request::PlacementRequest,
     sessions::Sessions,
 };
 use crate::{

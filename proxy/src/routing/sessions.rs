@@ -14,14 +14,13 @@ use std::{
 use lru::LruCache;
 
 use super::{
-    changes::{ChangeQueue, RoutingChange, SessionUse},
-    placement::{Placement, Reason},
-    request::PlacementRequest,
+    Placement, PlacementRequest, Reason, RoutingChange, SessionUse,
+    changes::ChangeQueue,
+    policies::{Candidates, least_loaded},
 };
 use crate::{
     fleet::{Load, Slot, SlotsByHash},
     role::Role,
-    routing::policies::{Candidates, least_loaded},
     util::{hash, lock},
 };
 

@@ -14,7 +14,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{error::Error, scheduler::tenants::Tenant};
+use super::Tenant;
+use crate::error::Error;
 
 /// How long an answer waits for room.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);

@@ -18,8 +18,11 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::order::{FairQueue, LaneKey, LaneReport, Waiter};
-use crate::{error::Error, scheduler::tenants::Tenant, util::lock};
+use super::{
+    LaneReport, Tenant,
+    order::{FairQueue, LaneKey, Waiter},
+};
+use crate::{error::Error, util::lock};
 
 const LOOK_EVERY: Duration = Duration::from_millis(1);
 /// Peers' reports make no more lanes than this.

@@ -4,8 +4,8 @@ use std::sync::Mutex;
 
 use tokio::time::Instant;
 
-use super::bucket::TokenBucket;
-use crate::{error::Error, scheduler::tenants::Tenant, util::lock};
+use super::{Tenant, bucket::TokenBucket};
+use crate::{error::Error, util::lock};
 
 pub(crate) struct RateLimit {
     per_second: f64,

@@ -8,8 +8,9 @@ use tokio::{
 };
 
 use super::{
+    Place, Tenants,
     memory::BufferBudget,
-    queue::{Claim, Place, Queue, Resource},
+    queue::{Claim, Queue, Resource},
     rate::RateLimit,
 };
 use crate::{
@@ -18,7 +19,6 @@ use crate::{
     observe::Awaiting,
     request::{Input, Request},
     routing::planner::{History, PlanRequest, Suited},
-    scheduler::tenants::Tenants,
 };
 
 pub(crate) struct Scheduler {

@@ -6,9 +6,9 @@ use anyhow::Result;
 use arc_swap::ArcSwap;
 use tokio_rustls::TlsAcceptor;
 
+use super::http::tls;
 use crate::{
     config::{Config, Keys, pem},
-    server::http::tls,
     upstream::{Tls, WorkerCredentials},
 };
 

@@ -11,9 +11,8 @@ use hyper::{
 };
 
 use super::{
-    cors, local,
+    Shard, cors, local,
     routes::{self, Handler},
-    shard::Shard,
 };
 use crate::request::{
     Caller, ClientBody, REQUEST_ID, Request, Upload, answer_locally, forward, headers,

@@ -8,13 +8,18 @@ use hyper::{Response, StatusCode, http::request::Parts};
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::{auth::AccessLevel, probes, routes::Local, shard::Shard, state::Server};
+use super::{
+    Server, Shard,
+    admin::{worker_edits, worker_lists},
+    auth::AccessLevel,
+    probes,
+    routes::Local,
+};
 use crate::{
     error::Error,
     request::{Upload, check_is_uncompressed},
     respond,
     scheduler::Charge,
-    server::admin::{worker_edits, worker_lists},
 };
 
 /// `variable` is the part of the path that the client chose, such as a worker's URL.

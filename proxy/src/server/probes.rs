@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use hyper::{Response, StatusCode};
 use serde_json::json;
 
-use super::{routes::Probe, shard::Shard, state::Server};
+use super::{Server, Shard, routes::Probe};
 use crate::{
     fleet::{EligibleSlots, pairing::stale_pairs},
     respond,

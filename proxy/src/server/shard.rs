@@ -5,7 +5,7 @@ use std::{rc::Rc, sync::Arc};
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::state::Server;
+use super::Server;
 use crate::{
     generation::{Mode, RouterMode},
     kernel::ShardLoad,

@@ -17,9 +17,8 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::{
+    Credentials, Routes,
     auth::{AccessLevel, Rules},
-    credentials::Credentials,
-    dispatch::Routes,
 };
 use crate::{
     config::Config,

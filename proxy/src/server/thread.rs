@@ -10,7 +10,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{http::connection, shard::Shard, state::Server};
+use super::{Server, Shard, http::connection};
 use crate::{
     kernel::{self, Pinning, ShardLoad},
     observe::SharedMetrics,

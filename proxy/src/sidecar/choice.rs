@@ -16,11 +16,11 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
+    PoolPods,
     headers::{GatewayHeaders, no_such_rank},
     named,
     nodes::Nodes,
     plan::GatewayChoice,
-    pool::PoolPods,
     specs,
 };
 use crate::{

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use hyper::{Method, Response, body::Incoming, http::request::Parts};
 use percent_encoding::percent_decode_str;
 
-use super::{choice::Sidecar, headers::GatewayHeaders, mode::SidecarMode};
+use super::{Sidecar, headers::GatewayHeaders, mode::SidecarMode};
 use crate::{
     body::Api,
     error::Error,

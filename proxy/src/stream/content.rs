@@ -8,10 +8,7 @@ use futures_util::{
 use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
-use super::{
-    event,
-    events::{EventStream, Events},
-};
+use super::{Events, event, events::EventStream};
 use crate::{
     body::Api,
     connector::AttemptId,

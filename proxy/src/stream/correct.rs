@@ -22,8 +22,8 @@ use tokio::{
 use tracing::warn;
 
 use super::{
+    Events,
     edits::Edits,
-    events::Events,
     usage::{Document, Usage},
 };
 use crate::{body::Api, fleet::Worker, observe::series, request::ShardContext};

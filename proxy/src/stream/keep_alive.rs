@@ -17,10 +17,7 @@ use hyper::{
 };
 use tokio::time::{Instant, timeout};
 
-use super::{
-    content::{self, Content, Served},
-    events::{EventStream, Events},
-};
+use super::{Content, Events, Served, content, events::EventStream};
 use crate::{
     request::{Input, Request, forward},
     util::LazyTimer,

@@ -11,12 +11,10 @@ use serde::{Deserialize, de::IgnoredAny};
 use tokio::time::Instant;
 
 use super::{
+    Content, Events, Piece, Stage,
     background::Background,
-    content::{Content, Piece},
     event::{self, Kind},
-    events::Events,
     output_estimate,
-    stages::Stage,
     usage::Usage,
 };
 use crate::{

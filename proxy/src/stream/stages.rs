@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use hyper::Response;
 
-use super::content::{Content, Served};
+use super::{Content, Served};
 use crate::{
     error::Error,
     generation::{Answer, Generation, Record},

@@ -15,16 +15,15 @@ use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::either::Either;
 
-use super::{connection::HttpConnection, pool::IdleConnections, reply::Connection};
+use super::{
+    Connection, EarlyConnection, Tls, connect::dial, connection::HttpConnection,
+    http1::WireRequest, pool::IdleConnections,
+};
 use crate::{
     body::Chunks,
     config::{HealthChecks, Key},
     error::{Deadline, Fault, LegError},
     fleet::Worker,
-    upstream::{
-        connect::{EarlyConnection, Tls, dial},
-        http1::WireRequest,
-    },
 };
 
 /// The longest answer to one of the proxy's own requests. `/metrics` has about 60 KiB for each rank.

@@ -20,15 +20,17 @@ use tokio::{net::TcpStream, task::unconstrained};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::{outgoing::Outgoing, read_buffer, silence::SilenceTimer};
+use super::{
+    connect::UserTimeout,
+    http1::{BodyDecoder, BodyProgress, HeadParser, WireRequest},
+    outgoing::Outgoing,
+    read_buffer,
+    silence::SilenceTimer,
+};
 use crate::{
     error::{Fault, LegError},
     fleet::Worker,
     kernel::CountedSocket,
-    upstream::{
-        connect::UserTimeout,
-        http1::{BodyDecoder, BodyProgress, HeadParser, WireRequest},
-    },
 };
 
 /// If a pooled connection closes this soon after a request was sent, the worker had most likely

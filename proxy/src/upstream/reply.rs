@@ -12,11 +12,10 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use hyper::Response;
 
-use super::{connection::HttpConnection, pool::IdleConnections};
+use super::{connection::HttpConnection, http1::WireRequest, pool::IdleConnections};
 use crate::{
     error::{Fault, LegError},
     observe::Span,
-    upstream::http1::WireRequest,
 };
 
 /// A connection that is ready for a request.

@@ -1,9 +1,10 @@
 //! Finds the members of a body that have a [`Key`], in the one pass that checks its grammar.
 
 use super::{
-    member::{Contents, Key, Member, Object, Summary, unquote},
-    scan::{MAX_KNOWN_MEMBERS, MAX_WORD, Result, ScanError, Scanner},
+    Contents, Key, MAX_WORD, Object, Result, Scanner, Summary, member::Member,
+    scan::MAX_KNOWN_MEMBERS, unquote,
 };
+use crate::body::ScanError;
 
 pub(crate) fn find(bytes: &[u8]) -> Result<(Object, Contents)> {
     Scanner::new(bytes).yielding().whole_object(|scanner| {

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::member::Key;
-use crate::body::json_body::JsonBody;
+use super::Key;
+use crate::body::JsonBody;
 
 /// A longer value is not treated as a name, and is never decoded.
 const MAX_NAME: usize = 4096;

@@ -3,12 +3,7 @@
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use super::{scan::ScanError, splice::Chunks};
-use crate::body::{
-    api::Api,
-    json_body::JsonBody,
-    leg::{Changes, Output},
-};
+use crate::body::{Api, Changes, Chunks, JsonBody, Output, ScanError};
 
 /// Panics if the scanner refuses what `serde_json` takes, or a leg differs from the same edits
 /// made on a tree.

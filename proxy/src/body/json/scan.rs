@@ -5,10 +5,7 @@
 
 use std::ops::Range;
 
-use super::{
-    member::{Contents, unquote},
-    skip,
-};
+use super::{Contents, skip, unquote};
 
 /// A body of this size is scanned on a helper thread, as that takes a quarter of a millisecond.
 pub(crate) const HUGE: usize = 2 << 20;

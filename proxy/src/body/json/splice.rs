@@ -4,7 +4,7 @@ use std::{collections::VecDeque, io::IoSlice, ops::Range};
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::member::{Key, Object};
+use super::{Key, Object};
 
 /// Shorter slices are copied beside their neighbours, which is cheaper than another `iovec`.
 const SHARE_FROM: usize = 1024;

@@ -24,7 +24,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{cluster::record::FleetRecord, config::MAX_EXTRA_ADDRESSES};
+use crate::{cluster::FleetRecord, config::MAX_EXTRA_ADDRESSES};
 
 pub(super) const VERSION: u32 = 1;
 

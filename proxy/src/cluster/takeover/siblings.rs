@@ -24,11 +24,7 @@ use tokio::{
 
 use super::message::Channel;
 use crate::{
-    cluster::{
-        record::{FleetRecord, known_edits},
-        settings::SettingEdit,
-        takeover,
-    },
+    cluster::{FleetRecord, record::known_edits, settings::SettingEdit, takeover},
     fleet::Fleet,
     util::supervisor,
 };

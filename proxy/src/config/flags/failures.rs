@@ -5,8 +5,11 @@ use std::time::Duration;
 use clap::Args;
 use hyper::http::uri::PathAndQuery;
 
-use crate::config::values::{
-    at_least_one, fraction, milliseconds, multiplier, positive_seconds, seconds, seconds_or_never,
+use crate::config::{
+    seconds,
+    values::{
+        at_least_one, fraction, milliseconds, multiplier, positive_seconds, seconds_or_never,
+    },
 };
 
 #[derive(Clone, Debug, Args)]

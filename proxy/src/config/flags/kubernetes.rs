@@ -5,9 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::workers::Workers;
 use crate::{
-    config::values::{port, positive_seconds},
+    config::{Workers, port, values::positive_seconds},
     role::Role,
 };
 

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::config::values::{at_least_one, seconds, size_from};
+use crate::config::{
+    seconds,
+    values::{at_least_one, size_from},
+};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct Limits {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::kubernetes::Kubernetes;
-use crate::config::values::ListenAddress;
+use super::Kubernetes;
+use crate::config::ListenAddress;
 
 /// The most daemons that exchange hints with each other. Each sends every hint to all the others,
 /// so their total work grows with the square of their number.

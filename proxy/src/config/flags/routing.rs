@@ -8,8 +8,9 @@ use hyper::http::uri::PathAndQuery;
 
 use super::kv_events::KvEvents;
 use crate::{
-    config::values::{
-        at_least_one, count_or_off, fraction, multiplier, positive_seconds, seconds, size_from,
+    config::{
+        seconds,
+        values::{at_least_one, count_or_off, fraction, multiplier, positive_seconds, size_from},
     },
     net::parse_path_prefix,
     role::Role,

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use hyper::header::{HeaderName, HeaderValue, InvalidHeaderValue};
 
-use crate::config::values::ListenAddress;
+use crate::config::ListenAddress;
 
 /// A takeover passes a descriptor for each client address, and makes room for this many.
 pub(crate) const MAX_EXTRA_ADDRESSES: usize = 8;

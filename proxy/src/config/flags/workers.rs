@@ -7,10 +7,7 @@ use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 
 use crate::{
-    config::{
-        values::{self, ListenAddress},
-        version::VllmVersion,
-    },
+    config::{ListenAddress, VllmVersion, values},
     net::{Endpoint, Host, parse_port},
     role::Role,
 };

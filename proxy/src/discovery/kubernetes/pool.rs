@@ -17,7 +17,7 @@ use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
 use super::{
-    calls::CallFailures,
+    CallFailures,
     pods::{PodStatus, PodTable, SlimPod, with_labels},
 };
 use crate::{

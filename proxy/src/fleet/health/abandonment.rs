@@ -9,13 +9,10 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::{status::HealthStatus, verdicts};
+use super::verdicts;
 use crate::{
     error::Fault,
-    fleet::{
-        parts::Fleet,
-        worker::{Silence, Worker},
-    },
+    fleet::{Fleet, HealthStatus, Worker, worker::Silence},
 };
 
 /// How long a worker must stay silent after the first client has left.

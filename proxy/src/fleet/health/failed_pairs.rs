@@ -8,7 +8,7 @@ use std::sync::{
 
 use tokio::time::Instant;
 
-use crate::{config::Breaker, fleet::worker::WorkerId, util::lock};
+use crate::{config::Breaker, fleet::WorkerId, util::lock};
 
 /// Past this, the pair that failed longest ago is forgotten.
 const MAX_PAIRS: usize = 16;

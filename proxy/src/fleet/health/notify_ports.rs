@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::status::HealthStatus;
-use crate::fleet::{parts::Fleet, snapshot::WorkerView, worker::Worker};
+use crate::fleet::{Fleet, HealthStatus, Worker, WorkerView};
 
 /// Whether a notify message would reach this worker, and no other, if sent now.
 pub(crate) fn can_notify(fleet: &Fleet, worker: &Worker) -> bool {

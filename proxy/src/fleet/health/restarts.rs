@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::info;
 
-use super::starts::{ProcessReading, Start, handshake_key, now};
+use super::{
+    Start,
+    starts::{handshake_key, now},
+};
 use crate::{
-    fleet::{
-        parts::Fleet,
-        worker::{Worker, WorkerSpec},
-    },
+    fleet::{Fleet, ProcessReading, Worker, WorkerSpec},
     observe::series,
     util::lock,
 };

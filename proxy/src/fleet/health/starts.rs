@@ -7,7 +7,7 @@ use std::{num::NonZeroUsize, time::UNIX_EPOCH};
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 
-use crate::fleet::worker::WorkerSpec;
+use crate::fleet::WorkerSpec;
 
 const MAX_ADDRESSES: NonZeroUsize = NonZeroUsize::new(32_768).unwrap();
 /// Start times that are closer than this differ only by rounding.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashSet;
 
-use crate::fleet::{snapshot::WorkerView, worker::Trial};
+use crate::fleet::{WorkerView, worker::Trial};
 
 const BLAMED: &str = "its first transfer was followed by its partner's death, so it was drained: \
     compare its flags with its peers', and then restart or undrain it";

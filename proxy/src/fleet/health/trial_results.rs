@@ -7,10 +7,7 @@ use tracing::warn;
 
 use crate::{
     cluster::settings::DrainEnd,
-    fleet::{
-        parts::Fleet,
-        worker::{Trial, Worker},
-    },
+    fleet::{Fleet, Worker, worker::Trial},
 };
 
 /// Call this for both workers of a transfer that gave output. It is usually one atomic load.

@@ -5,10 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::status::{Health, HealthStatus};
 use crate::{
     error::{Fault, LegError},
-    fleet::{parts::Fleet, worker::Worker},
+    fleet::{Fleet, Health, HealthStatus, Worker},
     role::Role,
     util::lock,
 };

@@ -14,10 +14,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    prefix_cache::PrefixCache,
-    progress::{Now, Progress},
-};
+use super::progress::Progress;
+use crate::fleet::{Now, PrefixCache};
 
 /// This many tokens of a running sequence's context weigh as much as one token to prefill.
 pub(super) const CONTEXT_PER_UNIT: u64 = 16;

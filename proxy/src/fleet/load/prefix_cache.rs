@@ -10,7 +10,7 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
-use super::reported::Reported;
+use crate::fleet::Reported;
 
 #[derive(Default)]
 #[repr(C)]

@@ -3,8 +3,8 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use super::counters::{CONTEXT_PER_UNIT, Load, WORK_PER_LEG};
-use crate::fleet::worker::Worker;
+use super::counters::{CONTEXT_PER_UNIT, WORK_PER_LEG};
+use crate::fleet::{Load, Worker};
 
 /// What a leg adds to its slot's work.
 #[derive(Clone, Copy, Default)]

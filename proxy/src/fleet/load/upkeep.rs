@@ -2,12 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{
-    counters::{LegCounts, LoadReport},
-    speed, warm_up,
-};
+use super::{LegCounts, speed, warm_up};
 use crate::{
-    fleet::{parts::Fleet, worker::Worker},
+    fleet::{Fleet, LoadReport, Worker},
     role::Role,
 };
 

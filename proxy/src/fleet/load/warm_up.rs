@@ -6,10 +6,7 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use crate::fleet::{
-    snapshot::Snapshot,
-    worker::{WarmUp, Worker},
-};
+use crate::fleet::{Snapshot, Worker, worker::WarmUp};
 
 /// Starts a warm-up for each worker that serves in `fresh` and did not serve in `previous`.
 pub(crate) fn begin(previous: &Snapshot, fresh: &Snapshot, length: Duration) {

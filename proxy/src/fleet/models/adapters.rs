@@ -12,8 +12,10 @@ use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::list::Models;
-use crate::{fleet::snapshot::WorkerView, util::hash};
+use crate::{
+    fleet::{Models, WorkerView},
+    util::hash,
+};
 
 /// While requests name an adapter, the workers that lack it are asked at pauses that double from the
 /// first of these to the second.

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::{
     config::Config,
-    fleet::snapshot::{EligibleSlots, WorkerView},
+    fleet::{EligibleSlots, WorkerView},
 };
 
 const RECENT: Duration = Duration::from_secs(60);

@@ -6,8 +6,11 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use super::groups::{GroupKey, GroupSource};
-use crate::{fleet::snapshot::WorkerView, role::Role};
+use super::groups::GroupSource;
+use crate::{
+    fleet::{GroupKey, WorkerView},
+    role::Role,
+};
 
 /// Roots keep a model's workers apart for this long after its last pair with one root has gone.
 /// Otherwise a roll-out that loses its last old prefill worker would mix the versions after all.

@@ -3,10 +3,9 @@
 
 use std::sync::Arc;
 
-use super::fingerprint::Weights;
 use crate::{
     config::{ConnectorName, Workers},
-    fleet::worker::{MoriioMode, WorkerInfo, WorkerSpec},
+    fleet::{MoriioMode, Weights, WorkerInfo, WorkerSpec},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

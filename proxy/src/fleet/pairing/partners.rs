@@ -5,15 +5,12 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::{
-    groups::GroupKey,
-    rule::{self, Addressing, Obstacle},
+    Obstacle,
+    rule::{self, Addressing},
 };
 use crate::{
     config::Routing,
-    fleet::{
-        snapshot::{Slot, SlotSet, StaleMark, WorkerView},
-        worker::WorkerId,
-    },
+    fleet::{GroupKey, Slot, SlotSet, WorkerId, WorkerView, snapshot::StaleMark},
     util::hash,
 };
 

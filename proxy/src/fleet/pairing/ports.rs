@@ -4,7 +4,7 @@
 use std::{collections::HashMap, ops::Range};
 
 use crate::{
-    fleet::worker::WorkerSpec,
+    fleet::WorkerSpec,
     net::{Endpoint, Host},
 };
 

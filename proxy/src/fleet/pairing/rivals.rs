@@ -7,8 +7,7 @@ use std::hash::BuildHasher;
 
 use foldhash::{HashMap, HashSet, fast::FixedState};
 
-use super::fingerprint::Weights;
-use crate::fleet::snapshot::WorkerView;
+use crate::fleet::{Weights, WorkerView};
 
 /// Gives fingerprints that agree one value, so that their workers share one set of partners. Then
 /// completes what follows from each worker's format.

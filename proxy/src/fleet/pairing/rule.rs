@@ -1,10 +1,7 @@
 //! Decides which prefill slots and decode workers can transfer KV between them.
 
-use super::{kv_format::Difference, stale_pairs};
-use crate::fleet::{
-    snapshot::WorkerView,
-    worker::{Capabilities, MoriioMode, NEEDS_BASELINE},
-};
+use super::stale_pairs;
+use crate::fleet::{Capabilities, Difference, MoriioMode, NEEDS_BASELINE, WorkerView};
 
 /// Why a transfer could hang, give wrong text or end an engine. Clients see these texts.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -5,10 +5,7 @@
 //! at that address, every transfer between the two fails or hangs until the other restarts too.
 
 use crate::{
-    fleet::{
-        snapshot::{StaleMark, WorkerView},
-        worker::MoriioMode,
-    },
+    fleet::{MoriioMode, WorkerView, snapshot::StaleMark},
     role::Role,
 };
 

@@ -10,10 +10,7 @@ use tokio::time::Instant;
 
 use crate::{
     cluster::settings::WorkerSettings,
-    fleet::{
-        parts::Fleet,
-        worker::{AdminState, Origin, Worker, state::WorkerState},
-    },
+    fleet::{AdminState, Fleet, Origin, Worker, worker::state::WorkerState},
     role::Role,
     util::lock,
 };

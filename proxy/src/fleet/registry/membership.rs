@@ -6,17 +6,10 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{
-    drains,
-    table::{EditRefusal, Table},
-};
+use super::drains;
 use crate::{
     cluster::settings::Setting,
-    fleet::{
-        health::HealthStatus,
-        parts::Fleet,
-        worker::{AdminState, Origin, Worker, WorkerSpec},
-    },
+    fleet::{AdminState, EditRefusal, Fleet, HealthStatus, Origin, Table, Worker, WorkerSpec},
     util::lock,
 };
 

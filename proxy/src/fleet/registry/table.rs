@@ -15,11 +15,7 @@ use tracing::{info, warn};
 
 use crate::{
     config::Config,
-    fleet::{
-        load::Load,
-        snapshot::PendingChanges,
-        worker::{AdminState, Origin, Worker, WorkerSpec},
-    },
+    fleet::{AdminState, Load, Origin, PendingChanges, Worker, WorkerSpec},
     kernel::Traffic,
     role::Role,
     util::lock,

@@ -5,13 +5,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{eligible::EligibleSlots, view::WorkerView};
 use crate::{
     config::Config,
     fleet::{
-        health::HealthStatus,
+        EligibleSlots, HealthStatus, WorkerId, WorkerView,
         models::{PartialAdapters, SlotsByModel, adapters},
-        worker::WorkerId,
     },
 };
 

@@ -2,14 +2,12 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::view::WorkerView;
 use crate::{
     config::ConnectorName,
     fleet::{
-        health::{HealthStatus, trial},
+        Fleet, HealthStatus, Worker, WorkerView,
+        health::trial,
         pairing::{PortReport, ports, rivals, stale_pairs},
-        parts::Fleet,
-        worker::Worker,
     },
     util::lock,
 };

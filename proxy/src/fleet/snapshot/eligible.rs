@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::{
-    slot::{Slot, SlotSet},
-    view::WorkerView,
-};
 use crate::{
     config::Routing,
-    fleet::pairing::{Obstacle, Partners},
+    fleet::{
+        Slot, SlotSet, WorkerView,
+        pairing::{Obstacle, Partners},
+    },
     role::Role,
 };
 

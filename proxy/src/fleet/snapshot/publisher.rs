@@ -13,10 +13,12 @@ use arc_swap::ArcSwap;
 use tokio::{sync::Notify, time::Instant};
 use tracing::{info, warn};
 
-use super::{contents::Snapshot, describe::describe_all, pending::PendingChanges};
+use super::describe::describe_all;
 use crate::{
     config::Config,
-    fleet::{load::warm_up, pairing::GroupMemory, parts::Fleet, registry::membership},
+    fleet::{
+        Fleet, PendingChanges, Snapshot, load::warm_up, pairing::GroupMemory, registry::membership,
+    },
     util::lock,
 };
 

@@ -5,13 +5,10 @@ use std::sync::{
     atomic::{AtomicU32, AtomicUsize},
 };
 
-use super::{hash_ring::HashRing, view::WorkerView};
+use super::hash_ring::HashRing;
 use crate::{
     config::{PolicyName, Routing},
-    fleet::{
-        load::{Cost, Load, Reservation},
-        worker::Worker,
-    },
+    fleet::{Cost, Load, Reservation, Worker, WorkerView},
 };
 
 /// Keeps weighed loads far from overflowing.

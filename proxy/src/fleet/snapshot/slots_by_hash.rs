@@ -6,8 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{contents::Snapshot, slot::Slot};
-use crate::fleet::parts::Fleet;
+use crate::fleet::{Fleet, Slot, Snapshot};
 
 /// Every rank of every worker in one snapshot, whatever its health.
 pub(crate) struct SlotsByHash {

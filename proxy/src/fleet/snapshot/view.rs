@@ -6,12 +6,10 @@ use crate::{
     cluster::settings::WorkerSettings,
     config::{Config, ConnectorName, Workers},
     fleet::{
-        health::HealthStatus,
+        AdminState, Capabilities, HealthStatus, MoriioMode, MoriioSpec, NEEDS_BASELINE, Worker,
+        WorkerInfo,
         pairing::{Group, KvFormat, PortReport},
         registry::drains,
-        worker::{
-            AdminState, Capabilities, MoriioMode, MoriioSpec, NEEDS_BASELINE, Worker, WorkerInfo,
-        },
     },
     role::Role,
 };

@@ -1,7 +1,6 @@
 //! Lists what each vLLM release can do. This is the only place that compares versions.
 
-use super::spec::MoriioSpec;
-use crate::{body::Api, config::VllmVersion};
+use crate::{body::Api, config::VllmVersion, fleet::MoriioSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Capabilities {

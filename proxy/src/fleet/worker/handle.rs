@@ -16,17 +16,13 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    evacuation::Evacuation,
-    id::WorkerId,
-    spec::{MoriioSpec, WorkerSpec},
-    state::{Origin, Trial, WorkerState},
-};
+use super::{Trial, evacuation::Evacuation, state::WorkerState};
 use crate::{
     config::VllmVersion,
     fleet::{
-        health::{FailedPairs, HealthStatus},
-        load::{LegCounts, Load, LoadReport, OutputPace, Speed},
+        HealthStatus, Load, LoadReport, MoriioSpec, Origin, WorkerId, WorkerSpec,
+        health::FailedPairs,
+        load::{LegCounts, OutputPace, Speed},
         models::ModelChecks,
     },
     kernel::WorkerCounter,

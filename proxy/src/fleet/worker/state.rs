@@ -5,14 +5,10 @@ use std::{net::SocketAddr, num::NonZeroU16, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::id::WorkerId;
 use crate::{
     config::VllmVersion,
     fleet::{
-        health::{Health, HealthStatus, Start},
-        load::LoadReport,
-        models::Models,
-        pairing::{Rendering, Weights},
+        Health, HealthStatus, LoadReport, Models, Rendering, Weights, WorkerId, health::Start,
     },
 };
 

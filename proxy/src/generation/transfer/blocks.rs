@@ -3,11 +3,11 @@
 use tokio::time::Instant;
 
 use super::{
+    Transfer,
     hold::Hold,
     leg_state::{Decode, Prefill},
-    legs::Transfer,
 };
-use crate::{body::Api, connector::Delivery, generation::answer::Answer, stream::event};
+use crate::{body::Api, connector::Delivery, generation::Answer, stream::event};
 
 impl Transfer {
     /// Call this once prefill may have answered. Some connectors learn only then that a transfer is a READ.

@@ -12,8 +12,8 @@ use tokio::{
 };
 
 use super::{
+    Transfer,
     leg_state::{Decode, Prefill},
-    legs::Transfer,
     notify::{self, count_cleanup},
 };
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
     connector::{Delivery, NotifyMessage, Order},
     error::LegError,
     fleet::{Cost, Slot, health::notify_ports},
-    generation::leg::LegSender,
+    generation::LegSender,
     request::{Input, Request, ShardContext},
     upstream::{Connection, Reuse, connect::spare_sockets},
 };

@@ -13,7 +13,7 @@ use tokio::{
 use crate::{
     error::{Deadline, Fault, LegError},
     fleet::{Slot, Worker},
-    generation::answer::Answer,
+    generation::Answer,
     observe::series,
     request::ShardContext,
 };

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::{
     connector::PrefillParams,
     error::{Fault, LegError, Outcome},
-    generation::{answer::Answer, relay::EventReader},
+    generation::{Answer, relay::EventReader},
 };
 
 /// An open leg. Dropping it closes the connection, which aborts the request on the worker.

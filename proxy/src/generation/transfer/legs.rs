@@ -22,11 +22,7 @@ use crate::{
         Cost, Now, Reservation, Slot,
         health::{restarts, trial_results},
     },
-    generation::{
-        answer::Answer,
-        failure::LegFailure,
-        leg::{LegSender, TimeLimit},
-    },
+    generation::{Answer, LegSender, TimeLimit, failure::LegFailure},
     observe::Awaiting,
     request::ShardContext,
     routing::planner::{PlannedLeg, TransferPlan},

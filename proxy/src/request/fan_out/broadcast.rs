@@ -6,12 +6,11 @@ use futures_util::{StreamExt, stream};
 use hyper::StatusCode;
 use serde_json::Value;
 
-use super::models::learn_models;
 use crate::{
     error::Error,
     fleet::WorkerView,
     generation::{Answer, AnswerBody, LegSender, MAX_FAN_OUT, TimeLimit},
-    request::{context::ShardContext, kind::Effect},
+    request::{Effect, ShardContext, learn_models},
     respond,
     routing::planner::no_workers,
 };

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use tracing::{field, info};
 
-use super::chosen::Feature;
 use crate::{
     generation::Record,
     observe::log,
-    request::{report::Report, state::Request},
+    request::{Feature, Request, report::Report},
 };
 
 pub(super) struct AccessLog;

@@ -6,11 +6,10 @@ use std::{
     time::Duration,
 };
 
-use super::chosen::Feature;
 use crate::{
     error::Error,
     fleet::WorkerView,
-    request::{input::Input, state::Request},
+    request::{Feature, Input, Request},
     scheduler::{CountedBy, OpenRequest, Tokens},
     stream::{Meter, Stage},
 };

@@ -17,7 +17,7 @@ use crate::{
     config::Config,
     error::Error,
     observe::Tracer,
-    request::{forward, input::Input, kind::Forward, report::Report, state::Request},
+    request::{Forward, Input, Request, forward, report::Report},
     stream::{Served, Stage, keep_alive, resume::Resuming},
 };
 

@@ -3,10 +3,9 @@
 use hyper::http::request::Parts;
 use tokio::time::Instant;
 
-use super::chosen::Feature;
 use crate::{
     error::{Error, Outcome},
-    request::{kind::Forward, report::Report, state::Request},
+    request::{Feature, Forward, Request, report::Report},
 };
 
 pub(super) struct RateLimiting;

@@ -2,12 +2,11 @@
 
 use hyper::http::request::Parts;
 
-use super::chosen::Feature;
 use crate::{
     body::Api,
     connector::TenantMark,
     error::Error,
-    request::{headers, input::Input, kind::Forward, state::Request},
+    request::{Feature, Forward, Input, Request, headers},
     scheduler::Tenant,
 };
 

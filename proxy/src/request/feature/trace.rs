@@ -2,11 +2,10 @@
 
 use hyper::http::request::Parts;
 
-use super::chosen::Feature;
 use crate::{
     error::Error,
     observe::{TRACEPARENT, Tracer},
-    request::{kind::Forward, report::Report, state::Request},
+    request::{Feature, Forward, Request, report::Report},
 };
 
 pub(super) struct Tracing(pub Tracer);

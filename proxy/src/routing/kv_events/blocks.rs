@@ -10,7 +10,7 @@ use std::collections::hash_map::Entry;
 use super::message::{BlockHash, Event};
 use crate::{
     fleet::{HeldPrefix, Tier},
-    routing::prefix_index::{Prefix, Tag},
+    routing::{Tag, prefix_index::Prefix},
     util::hash,
 };
 

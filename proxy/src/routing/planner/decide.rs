@@ -4,9 +4,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    groups,
-    plan::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest},
-    reasons::Offer,
+    History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, TextRequest, groups,
     transfer::TransferRules,
 };
 use crate::{

@@ -1,6 +1,6 @@
 //! Chooses the group that serves a request, where a model's workers are in several.
 
-use super::plan::History;
+use super::History;
 use crate::{
     fleet::{EligibleSlots, GroupSlots},
     routing::{PlacementRequest, Router, policies::weighted_score},

@@ -6,7 +6,7 @@ use crate::{
     body::{Api, DecodeOnlyReason},
     connector::{Delivery, Order},
     fleet::{Cost, EligibleSlots, GroupKey, Reservation, Slot, WorkerId, WorkerView},
-    routing::{placement::Placement, request::PlacementRequest},
+    routing::{Placement, PlacementRequest},
 };
 
 pub(crate) struct PlanRequest<'a> {

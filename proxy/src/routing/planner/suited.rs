@@ -1,10 +1,6 @@
 //! Says which slots a queued request waits for.
 
-use super::{
-    decide::Planner,
-    groups,
-    plan::{History, Need, PlanRequest},
-};
+use super::{History, Need, PlanRequest, Planner, groups};
 use crate::{
     fleet::{SlotSet, Snapshot},
     util::hash,

@@ -1,9 +1,6 @@
 //! Decides how a transfer between two given slots is run.
 
-use super::{
-    decide::Planner,
-    plan::{History, NextStep, Plan, PlannedLeg, TextRequest, TransferPlan},
-};
+use super::{History, NextStep, Plan, PlannedLeg, Planner, TextRequest, TransferPlan};
 use crate::{
     body::DecodeOnlyReason,
     connector::Order,

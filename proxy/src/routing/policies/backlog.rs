@@ -1,9 +1,9 @@
 //! Keeps a policy from filling one slot beyond `--max-prefill-backlog-tokens` while another has room.
 
-use super::candidates::Candidates;
+use super::Candidates;
 use crate::{
     fleet::Now,
-    routing::placement::{Placement, Reason},
+    routing::{Placement, Reason},
 };
 
 /// A slot that has the request's prefix or session may take this many backlogs. Waiting a little

@@ -1,9 +1,9 @@
 //! Limits the load that the hash policies put on one slot, so that a popular key cannot swamp it.
 
-use super::candidates::Candidates;
+use super::Candidates;
 use crate::{
     fleet::Slot,
-    routing::placement::{Placement, Reason},
+    routing::{Placement, Reason},
 };
 
 /// A slot with fewer requests is never passed over. In an idle fleet any work at all is far above

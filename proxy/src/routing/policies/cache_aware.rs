@@ -4,17 +4,13 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{
-    candidates::Candidates,
-    rendezvous_hash,
+    Candidates, rendezvous_hash,
     sample::{MAX_COMPARED, PromptSample, listed_slots},
 };
 use crate::{
     config::Routing,
     fleet::{Load, Now, Slot, SlotSet},
-    routing::{
-        placement::{Placement, Reason},
-        prefix_index::Matches,
-    },
+    routing::{Placement, Reason, prefix_index::Matches},
 };
 
 /// The most slots that are looked up one by one for a widespread prefix.

@@ -1,8 +1,8 @@
 //! The `consistent_hash` policy. Slots own points on a ring, and a key goes to the owner of the next
 //! point that is not overloaded.
 
-use super::{bounded, candidates::Candidates};
-use crate::{fleet::Slot, routing::placement::Placement, util::hash};
+use super::{Candidates, bounded};
+use crate::{fleet::Slot, routing::Placement, util::hash};
 
 pub(crate) fn choose(candidates: Candidates<'_>, key: u64) -> Option<Placement> {
     let set = candidates.set;

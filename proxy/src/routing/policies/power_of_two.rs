@@ -1,8 +1,8 @@
 //! The `power_of_two` policy takes the less busy of two random slots. This keeps daemons that have
 //! the same stale view of the load from all choosing the same slot.
 
-use super::candidates::Candidates;
-use crate::routing::placement::{Placement, Reason};
+use super::Candidates;
+use crate::routing::{Placement, Reason};
 
 pub(crate) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
     let drawn = if candidates.is_weighted() {

@@ -1,7 +1,7 @@
 //! The `random` policy gives every slot a chance in proportion to its weight.
 
-use super::candidates::Candidates;
-use crate::routing::placement::{Placement, Reason};
+use super::Candidates;
+use crate::routing::{Placement, Reason};
 
 pub(crate) fn choose(candidates: Candidates<'_>) -> Option<Placement> {
     let slot = if candidates.is_weighted() {

@@ -1,8 +1,8 @@
 //! The `rendezvous_hash` policy. A key gives every slot a score, and goes to the best slot that is not
 //! overloaded.
 
-use super::{bounded, candidates::Candidates};
-use crate::{fleet::Slot, routing::placement::Placement, util::hash};
+use super::{Candidates, bounded};
+use crate::{fleet::Slot, routing::Placement, util::hash};
 
 /// Lower is better.
 #[inline]

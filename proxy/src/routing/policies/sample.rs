@@ -3,7 +3,7 @@
 
 use std::iter::repeat_with;
 
-use super::candidates::Candidates;
+use super::Candidates;
 use crate::{
     fleet::{PrefixCache, Slot, SlotSet},
     routing::prefix_index::Matches,

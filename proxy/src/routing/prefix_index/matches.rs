@@ -1,10 +1,6 @@
 //! Works out how much of one prompt each slot has cached, from the index and from KV events.
 
-use super::{
-    entry::Entry,
-    prefixes::{Prefix, Prefixes},
-    table::{PrefixIndex, WAYS},
-};
+use super::{Prefix, PrefixIndex, Prefixes, entry::Entry, table::WAYS};
 use crate::{
     body::BYTES_PER_TOKEN,
     config::Routing,

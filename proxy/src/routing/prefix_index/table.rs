@@ -9,10 +9,10 @@ use std::{
 };
 
 use super::{
+    Prefix, Prefixes,
     entry::{Entry, Stamp, TOKENS_PER_TICK},
-    prefixes::{Prefix, Prefixes},
 };
-use crate::{fleet::PrefixCache, routing::changes::RoutingChange, util::hash};
+use crate::{fleet::PrefixCache, routing::RoutingChange, util::hash};
 
 /// The number of entries in a bucket, which fills one cache line.
 pub(super) const WAYS: usize = 8;

@@ -6,8 +6,8 @@
 
 use std::fmt;
 
-use super::prefixes::{MAX_BLOCKS, Prefix};
-use crate::routing::request::PlacementRequest;
+use super::Prefix;
+use crate::routing::{MAX_BLOCKS, PlacementRequest};
 
 const VERSION: &str = "pdp1";
 

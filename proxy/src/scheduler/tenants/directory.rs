@@ -12,11 +12,14 @@ use arc_swap::{ArcSwap, Guard};
 use tokio::sync::Notify;
 
 use super::{
-    account::{PeerRequests, TenantReport},
     file::{self, KeyHash, TenantSettings},
-    tenant::{Standing, Tenant},
+    tenant::Standing,
 };
-use crate::{config::Config, util::sha256};
+use crate::{
+    config::Config,
+    scheduler::{PeerRequests, Tenant, TenantReport},
+    util::sha256,
+};
 
 /// The tenant of callers that have the client key or the admin key, or that need none.
 const DEFAULT: &str = "default";

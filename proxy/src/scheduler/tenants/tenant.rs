@@ -8,12 +8,12 @@ use std::{
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    account::{Account, MAX_DEBT_MINUTES, PeerRequests, SpentTotals, TenantReport},
+    account::{Account, MAX_DEBT_MINUTES},
     file::TenantSettings,
-    token_counts::{CountedBy, Tokens},
 };
 use crate::{
     error::{Error, Outcome},
+    scheduler::{CountedBy, PeerRequests, SpentTotals, TenantReport, Tokens},
     util::{hash, lock},
 };
 

@@ -10,7 +10,7 @@ use crate::{
     cluster::settings::DrainEnd,
     fleet::{AdminState, Fleet, may_stop},
     respond,
-    server::state::Server,
+    server::Server,
 };
 
 /// The end of a drain at every daemon, and whether it moves streams. `None` drains only at this one.

@@ -19,7 +19,7 @@ use crate::{
     fleet::{AdminState, EditRefusal, Fleet, WorkerSpec, WorkerView, registry::membership},
     respond,
     role::Role,
-    server::{routes::AdminRoute, state::Server},
+    server::{Server, routes::AdminRoute},
 };
 
 /// A description of a worker is far shorter. A longer body is not parsed, as that would copy it.

@@ -9,7 +9,7 @@ use crate::{
     fleet::{AdminState, Fleet, Snapshot, WorkerView, registry::drains},
     respond,
     role::Role,
-    server::{routes::Listing, state::Server},
+    server::{Server, routes::Listing},
 };
 
 /// `url` is the part of the path that names a worker, decoded.

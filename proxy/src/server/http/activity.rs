@@ -17,7 +17,7 @@ use hyper::body::{Body, Frame, SizeHint};
 use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::{request::ClientBody, server::state::Server, util::LazyTimer};
+use crate::{request::ClientBody, server::Server, util::LazyTimer};
 
 /// Longer than the ten minutes of common load balancers, so that they close first.
 pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(620);

@@ -30,10 +30,7 @@ use super::{
 };
 use crate::{
     listen,
-    server::{
-        dispatch::{Ends, MAX_HEAD},
-        shard::{OpenConnection, Shard},
-    },
+    server::{Ends, Shard, dispatch::MAX_HEAD, shard::OpenConnection},
     util::LazyTimer,
 };
 

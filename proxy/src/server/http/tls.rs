@@ -20,7 +20,7 @@ use tokio_util::either::Either;
 
 use crate::{
     config::{Authorities, Config, SidecarSettings, pem},
-    server::state::Server,
+    server::Server,
     util::crypto_provider,
 };
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{proxy_flags, translate::load};
+use super::{load, proxy_flags};
 use crate::{
     config::{Config, SidecarSettings},
     role::Role,

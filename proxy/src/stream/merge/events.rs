@@ -15,11 +15,11 @@ use crate::{
     error::Outcome,
     generation::MAX_FAN_OUT,
     stream::{
+        Content, Events,
         chunk::{Chunk, DONE, Envelope},
-        content::{self, Content},
+        content,
         edits::Edits,
         event::{self, Kind},
-        events::Events,
     },
 };
 

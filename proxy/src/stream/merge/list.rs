@@ -11,7 +11,7 @@ use crate::{
     generation::Generation,
     observe::Span,
     request::{Input, Request, forward},
-    stream::content::{Content, Served},
+    stream::{Content, Served},
 };
 
 pub(super) const WRONG_KIND: &str = "another kind of answer than was asked for";

@@ -15,11 +15,7 @@ use crate::{
     error::{Error, Outcome},
     generation::{MAX_FAN_OUT, UNCOUNTED_ANSWER},
     scheduler::Charge,
-    stream::{
-        content::{Content, Piece},
-        edits::Edits,
-        event,
-    },
+    stream::{Content, Piece, edits::Edits, event},
 };
 
 #[derive(Deserialize)]

@@ -8,9 +8,9 @@ use crate::{
     body::Unresumable,
     error::Outcome,
     stream::{
+        Events, MAX_EVENT,
         chunk::Chunk,
         event::{self, Kind},
-        events::{Events, MAX_EVENT},
     },
 };
 

@@ -18,7 +18,7 @@ use crate::{
     observe::series,
     request::{Feature, Input, Request},
     scheduler::Charge,
-    stream::{chunk::DONE, content::Content, event::Kind, events::Events, stages::Stage},
+    stream::{Content, Events, Stage, chunk::DONE, event::Kind},
 };
 
 /// The wait before a move is tried again. It doubles each time.

@@ -16,7 +16,7 @@ use crate::{
     fleet::{WorkerId, WorkerView},
     generation::{Generation, Relay, answer},
     request::{Input, Request},
-    stream::{content::Content, correct::PromptCounts, events::Events},
+    stream::{Content, Events, PromptCounts},
 };
 
 /// A move is given up after this long, and the stream goes on where it is.

@@ -12,13 +12,13 @@ use tokio::{
 };
 use tokio_util::either::Either;
 
-use super::{addresses, names, tls::Tls, user_timeout::VANISHED_AFTER};
+use super::{addresses, names, user_timeout::VANISHED_AFTER};
 use crate::{
     error::{Fault, LegError},
     fleet::Worker,
     kernel::{CountedSocket, WorkerCounter},
     net::{Endpoint, Host, check_worker_ip, networks},
-    upstream::connection::HttpConnection,
+    upstream::{Tls, connection::HttpConnection},
 };
 
 /// Leaves room for one lost SYN, which is sent again after a second.

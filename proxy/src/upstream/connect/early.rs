@@ -9,7 +9,7 @@ use futures_util::future::LocalBoxFuture;
 
 use crate::{
     error::LegError,
-    upstream::{pool::MAX_IDLE, reply::Connection},
+    upstream::{Connection, pool::MAX_IDLE},
 };
 
 pub(crate) enum EarlyConnection {

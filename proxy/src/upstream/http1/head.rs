@@ -10,7 +10,7 @@ use hyper::{
     header::{CONNECTION, CONTENT_LENGTH, HeaderName, HeaderValue, TRANSFER_ENCODING},
 };
 
-use super::body::BodyDecoder;
+use super::BodyDecoder;
 
 pub(super) const MAX_HEAD: usize = 64 << 10;
 const MAX_HEADERS: usize = 100;

@@ -18,10 +18,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, duplex};
 
-use super::{
-    body::{BodyProgress, MAX_FRAMING},
-    head::HeadParser,
-};
+use super::{BodyProgress, HeadParser, body::MAX_FRAMING};
 use crate::util::pieces::pieces;
 
 /// What a client makes of all that a worker sent before it closed the connection.

@@ -7,10 +7,10 @@ use hyper::{
 use proptest::prelude::*;
 
 use super::{
-    body::{BodyProgress, MAX_FRAMING, MAX_TRAILERS},
-    head::{HeadParser, MAX_HEAD},
+    BodyProgress, HeadParser, WireRequest,
+    body::{MAX_FRAMING, MAX_TRAILERS},
+    head::MAX_HEAD,
     oracle::{check_any_split, read},
-    request::WireRequest,
 };
 
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n";

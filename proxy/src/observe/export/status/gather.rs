@@ -3,10 +3,11 @@
 use std::{collections::BTreeMap, env, sync::Arc};
 
 use super::{
+    Status, WorkerStatus,
     departures::Departures,
     document::{
-        DaemonStatus, GoneWorker, GroupStatus, RankStatus, RoleStatus, RoleUtilization, Status,
-        TenantStatus, WorkerStatus,
+        DaemonStatus, GoneWorker, GroupStatus, RankStatus, RoleStatus, RoleUtilization,
+        TenantStatus,
     },
     trends::Trends,
 };

@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     config::Telemetry,
-    observe::{series, span::Tracer},
+    observe::{Tracer, series},
     util::lock,
 };
 
