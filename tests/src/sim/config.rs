@@ -184,7 +184,10 @@ pub struct SimConfig {
     /// Time between the comments that a stalled stream sends [default: none]
     #[arg(long = "keep-alive-ms", value_parser = milliseconds)]
     pub keep_alive: Option<Duration>,
-    /// How long prefill holds blocks that nobody takes
+    /// Also close a connection that brings no first request in 5 s, as a gateway may. uvicorn does not
+#[arg(long)]
+pub closes_unused: bool,
+/// How long prefill holds blocks that nobody takes
     #[arg(long = "defer-timeout-ms", default_value = "60000", value_parser = milliseconds)]
     pub defer_timeout: Duration,
     /// How long the process claims to have run before it started

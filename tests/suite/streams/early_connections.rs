@@ -21,9 +21,8 @@ async fn decode_is_connected_but_gets_nothing_until_prefill_has_answered() {
 
 #[tokio::test]
 async fn a_prefill_that_outlasts_decodes_keep_alive_needs_no_retry() {
-    // A worker closes a connection that has been idle for 5 s.
-    let flags = "--disable-retries";
-    let cluster = cluster(Mode::NixlPull, &["--prefill-ms 6000"], &[""], flags).await;
+    let (decode, flags) = ("--closes-unused", "--disable-retries");
+    let cluster = cluster(Mode::NixlPull, &["--prefill-ms 6000"], &[decode], flags).await;
     cluster.assert_serves(Api::Completions, true).await;
     assert_eq!(leg_count(&cluster.prefill), 1);
 }

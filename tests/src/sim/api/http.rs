@@ -64,7 +64,12 @@ pub(crate) async fn serve_bootstrap(engine: Rc<Engine>, listener: TcpListener) {
 async fn connection(engine: Rc<Engine>, stream: TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     engine.shared.observed.connections.add(1);
-    let counted = Counted {
+    let mut listening = engine.shared.listening.subscribe();
+let terminated = listening.wait_for(|&listens| !listens && engine.has(Fault::Terminate));
+let mut terminated = pin!(terminated);
+// uvicorn's keep-alive begins only after an answer, and hyper's at once.
+if !engine.config.closes_unused && let Race::Right(_) = select(pin!(stream.peek(&mut [0])), terminated.as_mut()).await { return Ok(()); }
+let counted = Counted {
         stream,
         engine: engine.clone(),
     };
@@ -77,9 +82,7 @@ async fn connection(engine: Rc<Engine>, stream: TcpStream) -> io::Result<()> {
     http.timer(TokioTimer::new())
         .header_read_timeout(KEEP_ALIVE);
     let mut served = pin!(http.serve_connection(TokioIo::new(io), service));
-    let mut listening = engine.shared.listening.subscribe();
-    let terminated = listening.wait_for(|&listens| !listens && engine.has(Fault::Terminate));
-    if let Race::Left((result, _)) = select(served.as_mut(), pin!(terminated)).await {
+    if let Race::Left((result, _)) = select(served.as_mut(), terminated).await {
         return result.map_err(io::Error::other);
     }
     served.as_mut().graceful_shutdown();
