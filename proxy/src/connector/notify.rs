@@ -42,9 +42,7 @@ impl NotifyMessage {
             return Some((host, ports.clone()));
         }
         let (host, rank_on_node) = node?;
-        let tp_size = u32::from(moriio?.tp_size);
-        let first = u32::from(moriio?.notify_port) + u32::from(rank_on_node) * tp_size;
-        Some((host, first..first + tp_size))
+        Some((host, moriio?.notify_ports(rank_on_node)))
     }
 
     pub fn encode(self, pair: &Pair) -> Vec<u8> {

@@ -34,7 +34,7 @@ pub(super) async fn learn_ranks_elsewhere(fleet: &Fleet, worker: &Worker) -> boo
         return false;
     };
     let listens = async |rank: u16| {
-        let port = u32::from(moriio.notify_port) + u32::from(rank) * u32::from(moriio.tp_size);
+        let port = moriio.notify_ports(rank).start;
         upstream::listens(&moriio.host, port.try_into().ok()?).await
     };
     let are_elsewhere =

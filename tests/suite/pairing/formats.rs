@@ -187,3 +187,17 @@ async fn a_sidecar_sends_no_read_between_unequal_tp_sizes() {
     );
     assert!(leg_count(&pod.prefill) < 3);
 }
+
+#[tokio::test]
+async fn a_worker_with_several_ranks_and_no_partner_is_logged_once() {
+    let (odd, cause) = ODD[0];
+    let odd = &*format!("--dp 2 {odd}");
+    let cluster = cluster(Mode::Read, &["--dp 2", odd, odd], &["--dp 2"], "").await;
+    serve(&cluster, 5).await;
+    for sim in &cluster.prefill[1..] {
+        assert_cannot_pair(&cluster, sim, cause).await;
+        let line = format!("{} has no partner", sim.config.address());
+        cluster.proxy.process.logs(&line).await;
+        assert_eq!(cluster.proxy.process.log().matches(&line).count(), 1);
+    }
+}

@@ -88,7 +88,8 @@ impl Partners {
                 unpaired.extend(cause.map(|cause| (view.clone(), cause)));
             }
         }
-        unpaired.dedup_by_key(|(view, _)| view.worker.id);
+        let mut listed = HashSet::default();
+        unpaired.retain(|(view, _)| listed.insert(view.worker.id));
         partners.unpaired = unpaired;
         partners
     }

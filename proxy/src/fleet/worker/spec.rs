@@ -1,7 +1,7 @@
 //! Describes a worker as it was registered or configured. A takeover passes these types to the next
 //! process, so `cluster::takeover` limits how they may change.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -135,6 +135,13 @@ impl WorkerSpec {
 }
 
 impl MoriioSpec {
+    /// One for each TP rank of this DP rank.
+    pub fn notify_ports(&self, rank_on_node: u16) -> Range<u32> {
+        let tp_size = u32::from(self.tp_size);
+        let first = u32::from(self.notify_port) + u32::from(rank_on_node) * tp_size;
+        first..first + tp_size
+    }
+
     pub fn zmq_address(&self) -> String {
         let (host, handshake, notify) = (&self.host, self.handshake_port, self.notify_port);
         format!("host:{host},handshake:{handshake},notify:{notify}")
