@@ -108,8 +108,10 @@ impl Running<'_> {
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         self.generation.end_transfer();
-        let (record, mut report) = (&self.generation.record, self.generation.request.report());
-        report.note_attempts(record, self.input.api().is_some());
+        let (request, record) = (&self.generation.request, &self.generation.record);
+        request
+            .report()
+            .note_attempts(record, self.input.api().is_some());
         self.stages.note(record);
     }
 }

@@ -1,9 +1,9 @@
 //! Runs a shard on a thread of its own. The control thread gives it listeners, and takes them away
 //! again in a takeover.
 
-use std::{net::TcpListener, rc::Rc, sync::Arc, thread, time::Duration};
+use std::{net::TcpListener, rc::Rc, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::{
     sync::{mpsc, oneshot},
     time::{MissedTickBehavior, interval},
@@ -14,7 +14,7 @@ use super::{Server, Shard, http::connection};
 use crate::{
     kernel::{self, Pinning, ShardLoad},
     observe::SharedMetrics,
-    util::{runtime, supervisor},
+    util::supervisor,
 };
 
 /// A listener to accept from until told to stop.
@@ -41,21 +41,12 @@ impl ShardHandle {
         let reader = metrics.clone();
         // The channel gets one message for each client address when the process takes the ports.
         let (listeners, inbox) = mpsc::unbounded_channel();
-        let (report, started) = std::sync::mpsc::sync_channel(1);
-        let main = move || {
+        let main = async move || {
             kernel::shorten_time_slice();
-            let Ok(runtime) = runtime::build().map_err(|error| report.send(Err(error))) else {
-                return;
-            };
-            let _ = report.send(Ok(()));
             let load = pinning.map(|pinning| ShardLoad::new(pinning, index));
-            let serve = async { run(Shard::new(server, metrics, load), inbox).await };
-            runtime.block_on(supervisor::run_forever(format!("shard {index}"), serve));
+            run(Shard::new(server, metrics, load), inbox).await
         };
-        thread::Builder::new()
-            .name(format!("shard-{index}"))
-            .spawn(main)?;
-        started.recv()?.context("cannot start a shard")?;
+        supervisor::spawn_thread(&format!("shard-{index}"), format!("shard {index}"), main)?;
         Ok((Self { listeners }, reader))
     }
 

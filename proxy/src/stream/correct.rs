@@ -164,6 +164,7 @@ impl Correction {
         let differs = |length: &u64| ![0, prefill].contains(length);
         // The quick search can be misled by a tool's input, so a difference is confirmed.
         if prefill > 0
+            && self.unchecked.is_some()
             && Usage::prompt_tokens_in(json).filter(differs).is_some()
             && let Some(decode) = Usage::in_document(json).and_then(|usage| usage.prompt())
             && differs(&decode)
@@ -182,24 +183,29 @@ impl Correction {
     pub fn known(&mut self) -> PromptCounts {
         match self.report.as_mut().map(oneshot::Receiver::try_recv) {
             None | Some(Err(TryRecvError::Empty)) => {}
-            Some(reported) => (self.counts, self.report) = (reported.unwrap_or_default(), None),
+            Some(reported) => self.stop_waiting(reported.ok()),
         }
         self.counts
     }
 
     fn poll_counts(&mut self, cx: &mut Context<'_>) -> Poll<PromptCounts> {
-        if let Some(report) = &mut self.report {
-            if let Poll::Ready(reported) = Pin::new(report).poll(cx) {
-                self.counts = reported.unwrap_or_default();
-            } else {
+        match self.report.as_mut().map(|report| Pin::new(report).poll(cx)) {
+            None => {}
+            Some(Poll::Ready(reported)) => self.stop_waiting(reported.ok()),
+            Some(Poll::Pending) => {
                 let patience = self
                     .patience
                     .get_or_insert_with(|| Box::pin(sleep(MAX_WAIT)));
                 ready!(patience.as_mut().poll(cx));
+                self.stop_waiting(None);
             }
-            self.report = None;
         }
         Poll::Ready(self.counts)
+    }
+
+    fn stop_waiting(&mut self, counts: Option<PromptCounts>) {
+        self.counts = counts.unwrap_or_default();
+        (self.report, self.patience) = (None, None);
     }
 }
 

@@ -5,12 +5,20 @@
 //! module. A task that serves a single connection is not supervised, so that no client can end the
 //! process.
 
-use std::{fmt::Display, panic::AssertUnwindSafe, sync::LazyLock};
+use std::{
+    fmt::Display,
+    panic::AssertUnwindSafe,
+    sync::{LazyLock, mpsc},
+    thread,
+};
 
+use anyhow::Context;
 use futures_util::FutureExt;
 use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
 use tracing::error;
+
+use super::runtime;
 
 static FAILED: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
 
@@ -24,8 +32,29 @@ pub(crate) fn spawn_forever(name: impl Display + 'static, task: impl Future + 's
     spawn_local(run_forever(name, task));
 }
 
-/// Like [`spawn_forever`], for the future that a thread blocks on. Returns only after a failure.
-pub(crate) async fn run_forever(name: impl Display, task: impl Future) {
+/// Like [`spawn_forever`], on a new thread with a runtime of its own. Returns once that runs.
+pub(crate) fn spawn_thread(
+    thread_name: &str,
+    name: String,
+    task: impl AsyncFnOnce() + Send + 'static,
+) -> anyhow::Result<()> {
+    let (report, started) = mpsc::sync_channel(1);
+    let failure = format!("cannot start {name}");
+    let main = move || match runtime::build() {
+        Ok(runtime) => {
+            let _ = report.send(Ok(()));
+            runtime.block_on(run_forever(name, task()));
+        }
+        Err(error) => drop(report.send(Err(error))),
+    };
+    thread::Builder::new()
+        .name(thread_name.into())
+        .spawn(main)?;
+    started.recv()?.context(failure)
+}
+
+/// Returns only after a failure.
+async fn run_forever(name: impl Display, task: impl Future) {
     if run(&name, task).await {
         fail(name, "stopped");
     }

@@ -5,10 +5,9 @@ use std::{
     net::{SocketAddr, TcpListener},
     rc::Rc,
     sync::Arc,
-    thread,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -16,13 +15,7 @@ use tracing::warn;
 use super::{
     addresses, inbound::Receiver, outbound, publisher, signature::PeerKey, state::HintState,
 };
-use crate::{
-    fleet::Fleet,
-    kernel,
-    observe::series,
-    request,
-    util::{runtime, supervisor},
-};
+use crate::{fleet::Fleet, kernel, observe::series, request, util::supervisor};
 
 type Listening = (TcpListener, CancellationToken);
 
@@ -51,27 +44,19 @@ impl PeersHandle {
         let changes = shared.planner.router.subscribe();
         let loads = fleet.registry.watch_loads();
         let (listeners, inbox) = mpsc::unbounded_channel();
-        let (report, started) = std::sync::mpsc::sync_channel(1);
-        let main = move || {
+        let main = async move || {
             kernel::shorten_time_slice();
-            let Ok(runtime) = runtime::build().map_err(|error| report.send(Err(error))) else {
-                return;
-            };
             let state = Rc::new(HintState::new(address, key, fleet, shared));
             let receiver = Rc::new(Receiver::new(state.clone()));
-            let _ = report.send(Ok(()));
-            let run = async {
-                tokio::select! {
-                    () = publisher::run(&state, changes, loads) => {}
-                    () = addresses::follow(&state) => {}
-                    () = outbound::run(state.clone()) => {}
-                    () = accept(receiver, inbox) => {}
-                }
-            };
-            runtime.block_on(supervisor::run_forever("the exchange of hints", run));
+
+            tokio::select! {
+                () = publisher::run(&state, changes, loads) => {}
+                () = addresses::follow(&state) => {}
+                () = outbound::run(state.clone()) => {}
+                () = accept(receiver, inbox) => {}
+            }
         };
-        thread::Builder::new().name("peers".into()).spawn(main)?;
-        started.recv()?.context("cannot start the peers' thread")?;
+        supervisor::spawn_thread("peers", "the exchange of hints".into(), main)?;
         Ok(Self { listeners })
     }
 

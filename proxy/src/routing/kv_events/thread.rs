@@ -1,6 +1,6 @@
 //! Runs the thread that follows events, with a task for each worker, and reconnects what fails.
 
-use std::{cell::Cell, collections::HashSet, rc::Rc, sync::Arc, thread, time::Duration};
+use std::{cell::Cell, collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::future::join_all;
@@ -39,18 +39,11 @@ pub(crate) fn start(server: Arc<Server>) -> Result<()> {
     if !roles.iter().any(uses_events) {
         return Ok(());
     }
-    const NAME: &str = "the follower of KV events";
-    let main = move || match runtime::build() {
-        Ok(runtime) => {
-            runtime::lower_priority();
-            runtime.block_on(supervisor::run_forever(NAME, run(server)));
-        }
-        Err(error) => supervisor::fail(NAME, format_args!("cannot start: {error}")),
+    let main = async move || {
+        runtime::lower_priority();
+        run(server).await
     };
-    thread::Builder::new()
-        .name("kv-events".into())
-        .spawn(main)?;
-    Ok(())
+    supervisor::spawn_thread("kv-events", "the follower of KV events".into(), main)
 }
 
 async fn run(server: Arc<Server>) {
