@@ -68,6 +68,7 @@ pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Excerp
     let snapshot = fleet.snapshot();
     let view = snapshot.view(worker.id);
     let is_drained = view.is_some_and(|view| view.admin_state != AdminState::Active);
+    drop(snapshot);
     let reports = if is_followed || is_drained {
         reading.ranks
     } else {

@@ -13,7 +13,8 @@ pub(super) fn record(scheduler: &Scheduler) {
         return;
     };
     let queues = scheduler.max_backlog.map(|_| scheduler.queue.by_tenant());
-    for tenant in tenants.current().all() {
+    let directory = tenants.current().clone();
+    for tenant in directory.all() {
         let queued = queues
             .as_ref()
             .map(|queues| queues.get(&tenant.hash).map_or(0, |&(count, _)| count));
