@@ -39,7 +39,9 @@ fn build_earlier() -> Result<PathBuf> {
             format!("this checkout lacks {COMMIT}: run `git fetch --unshallow`")
         })?;
         tar::Archive::new(fs::File::open(target_dir().join("released.tar"))?).unpack(&folder)?;
+        // The workspace's manifest says why valgrind needs this.
         run(cargo(BUILD)
+            .args(["--features", "rustix/use-libc-auxv"])
             .current_dir(&folder)
             .env("CARGO_TARGET_DIR", target_dir()))?;
         fs::copy(target_dir().join("tools/pdproxy"), &binary)?;

@@ -2,17 +2,15 @@
 //! more than an earlier binary does.
 
 use std::{
-    fs,
     path::{Path, PathBuf},
-    process::{Command, ExitCode},
+    process::ExitCode,
 };
 
 use clap::Parser;
 use pdproxy_testkit::{
-    harness::{Cluster, Layout, request_body},
+    harness::{Callgrind, Cluster, Layout, request_body},
     sim::{Api, Mode},
 };
-use rustix::process::Signal;
 
 /// Whether two events arrive in one read is up to the kernel, so counts differ by this much between runs.
 const NOISE: f64 = 0.03;
@@ -29,14 +27,7 @@ struct Options {
 
 /// The instructions of all threads but the control thread, for these streams one after another.
 async fn count(proxy: &Path, mode: Mode, streams: &[u64]) -> f64 {
-    let folder = tempfile::tempdir().expect("a folder");
-    let mut valgrind = Command::new("valgrind");
-    valgrind.args(["--tool=callgrind", "--separate-threads=yes", "--quiet"]);
-    valgrind.arg(format!(
-        "--callgrind-out-file={}/counts",
-        folder.path().display()
-    ));
-    valgrind.arg(proxy).args(["--ebpf", "off", "--shards", "1"]);
+    let (callgrind, valgrind) = Callgrind::of(proxy);
     // The pauses have each part of an answer arrive by itself.
     let layout =
         Layout::new(mode, &["--prefill-ms 4"], &["--queue-ms 4 --step-ms 4"]).without_records();
@@ -56,20 +47,8 @@ async fn count(proxy: &Path, mode: Mode, streams: &[u64]) -> f64 {
         assert_eq!(text.matches("data: ").count() as u64, tokens + 1);
     }
     drop(client);
-    cluster.proxy.process.signal(Signal::TERM);
-    assert!(cluster.proxy.process.exit().await.success());
-    let files = fs::read_dir(folder.path())
-        .expect("the folder")
-        .map(|file| file.expect("a file").path());
-    let total = |file: PathBuf| {
-        let text = fs::read_to_string(file).ok()?;
-        text.lines()
-            .find_map(|line| line.strip_prefix("totals: ")?.parse::<f64>().ok())
-    };
-    files
-        .filter(|file| !file.ends_with("counts-01"))
-        .filter_map(total)
-        .sum()
+    let counts = callgrind.count(&mut cluster.proxy).await;
+    counts.shard + counts.helpers
 }
 
 /// For a request of two tokens, and for each further token.
@@ -83,10 +62,7 @@ async fn measure(proxy: &Path, mode: Mode) -> [f64; 2] {
     )
     .await;
     let tokens = count(proxy, mode, &[&warm_up[1..], &[2 + TOKENS]].concat()).await;
-    assert!(
-        0.0 < base && base < requests.min(tokens),
-        "callgrind counted nothing"
-    );
+    assert!(base < requests.min(tokens));
     [
         (requests - base) / REQUESTS as f64,
         (tokens - base) / TOKENS as f64,

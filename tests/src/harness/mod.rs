@@ -1,6 +1,7 @@
 //! Starts the built proxy beside simulated workers, and talks to it over real sockets.
 
 mod answer;
+mod callgrind;
 pub mod cgroup;
 mod client;
 mod cluster;
@@ -21,6 +22,7 @@ use tokio::net::TcpSocket;
 
 pub use self::{
     answer::{Ending, Generated, expected_text, request_body},
+    callgrind::{Callgrind, Instructions},
     client::{Client, Reply},
     cluster::{Cluster, Layout, worker},
     process::Process,

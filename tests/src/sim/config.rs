@@ -185,9 +185,9 @@ pub struct SimConfig {
     #[arg(long = "keep-alive-ms", value_parser = milliseconds)]
     pub keep_alive: Option<Duration>,
     /// Also close a connection that brings no first request in 5 s, as a gateway may. uvicorn does not
-#[arg(long)]
-pub closes_unused: bool,
-/// How long prefill holds blocks that nobody takes
+    #[arg(long)]
+    pub closes_unused: bool,
+    /// How long prefill holds blocks that nobody takes
     #[arg(long = "defer-timeout-ms", default_value = "60000", value_parser = milliseconds)]
     pub defer_timeout: Duration,
     /// How long the process claims to have run before it started

@@ -62,11 +62,27 @@ async fn no_part_of_a_body_is_copied_or_parsed_into_memory() {
     assert!(copied.is_empty(), "{copied:#?}");
 }
 
+/// Sends a body that is just large enough to go to a helper, and counts the instructions.
+async fn instructions(path: &str, body: String, status: u16) -> Instructions {
+    let (callgrind, command) = Callgrind::of(BINARY);
+    let flags = "--worker-urls --policy consistent_hash";
+    let mut proxy = Proxy::spawn(command, Ports::free(), flags).started().await;
+    let reply = proxy.send(&format!("POST {path}"), &[], body).await;
+    assert_eq!(reply.status, status);
+    drop(reply);
+    callgrind.count(&mut proxy).await
+}
+
 /// A helper thread scans each of these bodies once. A shard that read the same bytes again would
-/// use CPU of the same order as the helper.
+/// do work of the same order as the helper.
 #[tokio::test]
 async fn a_shard_does_not_read_a_body_again_after_a_helper_has_scanned_it() {
-    let mut read_again = Vec::new();
+    if !has_programs(&["valgrind"]) {
+        return;
+    }
+    const HUGE: usize = 3 << 20;
+    // Nobody reads beyond this one's first byte, so it costs only its upload.
+    let upload = instructions("/v1/completions", "x".repeat(HUGE), 400).await;
     for (path, start, filler, end) in [
         ("/v1/responses", r#"{"tools":[{"a":["#, "0.5,", "0]}]}"),
         ("/v1/completions", r#"{"prompt":[["#, "0.5,", "0],[1]]}"),
@@ -78,20 +94,12 @@ async fn a_shard_does_not_read_a_body_again_after_a_helper_has_scanned_it() {
         ),
         ("/v1/embeddings", "{", " ", r#""input":"a"}"#),
     ] {
-        // A shard's time includes the kernel's for new pages, which a busy machine can multiply. That
-        // only ever adds, so the least of a few tries is the true cost.
-        let mut times = Vec::new();
-        let reads_again = |&[shard, helper]: &[std::time::Duration; 2]| shard > helper / 6;
-        while times.len() < 5 && times.iter().all(reads_again) {
-            let proxy = proxy("--worker-urls --policy consistent_hash").await;
-            let body = body(start, filler.as_bytes(), end);
-            let reply = proxy.send(&format!("POST {path}"), &[], body).await;
-            assert_eq!(reply.status, 503, "{start}");
-            times.push(["shard", "helper"].map(|name| proxy.process.cpu_time_of(name)));
-        }
-        if times.iter().all(reads_again) {
-            read_again.push(format!("{start} took {times:?} on shards and on helpers"));
-        }
+        let body = [start, &filler.repeat(HUGE / filler.len()), end].concat();
+        let all = instructions(path, body, 503).await;
+        let (shard, helper) = (all.shard - upload.shard, all.helpers - upload.helpers);
+        assert!(
+            shard.max(0.0) < helper / 6.0,
+            "{start}: {all:?}, {upload:?}"
+        );
     }
-    assert!(read_again.is_empty(), "{read_again:#?}");
 }

@@ -25,12 +25,12 @@ async fn add_wide_worker(proxy: &Proxy, role: Role, flags: &str) -> Sim {
     sim
 }
 
-/// One prefill and two decode workers, beside 24,576 slots for a model that no request names.
+/// One prefill and two decode workers, beside 49,152 slots for a model that no request names.
 async fn large_fleet(prefill: &str, flags: &str) -> (Cluster, Vec<Sim>) {
     let flags = format!("{NO_BACKGROUND_WORK} {flags}");
     let cluster = cluster(Mode::NixlPush, &[prefill], &["", ""], &flags).await;
     let mut others = Vec::new();
-    for _ in 0..24 {
+    for _ in 0..48 {
         others.push(add_wide_worker(&cluster.proxy, Role::Decode, "--model other").await);
     }
     for sim in &others {
@@ -117,8 +117,11 @@ async fn the_hash_ring_is_built_by_the_control_thread() {
     ))
     .await;
     assert_control_thread_does_the_work(&proxy, async {
-        // The worker has only one real rank, so it must refuse before it looks at the rank header.
-        let _sim = add_wide_worker(&proxy, Role::Regular, "--fault 4xx").await;
+        // A worker has only one real rank, so it must refuse before it looks at the rank header.
+        let mut sims = Vec::new();
+        for _ in 0..4 {
+            sims.push(add_wide_worker(&proxy, Role::Regular, "--fault 4xx").await);
+        }
         proxy.until_status("/readiness", 200).await;
         let body = request_body(Api::Completions, "hello", 1, false);
         proxy.post("/v1/completions", &body).await.error(400).await;

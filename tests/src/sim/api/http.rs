@@ -65,11 +65,15 @@ async fn connection(engine: Rc<Engine>, stream: TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     engine.shared.observed.connections.add(1);
     let mut listening = engine.shared.listening.subscribe();
-let terminated = listening.wait_for(|&listens| !listens && engine.has(Fault::Terminate));
-let mut terminated = pin!(terminated);
-// uvicorn's keep-alive begins only after an answer, and hyper's at once.
-if !engine.config.closes_unused && let Race::Right(_) = select(pin!(stream.peek(&mut [0])), terminated.as_mut()).await { return Ok(()); }
-let counted = Counted {
+    let terminated = listening.wait_for(|&listens| !listens && engine.has(Fault::Terminate));
+    let mut terminated = pin!(terminated);
+    // uvicorn's keep-alive begins only after an answer, and hyper's at once.
+    if !engine.config.closes_unused
+        && let Race::Right(_) = select(pin!(stream.peek(&mut [0])), terminated.as_mut()).await
+    {
+        return Ok(());
+    }
+    let counted = Counted {
         stream,
         engine: engine.clone(),
     };
