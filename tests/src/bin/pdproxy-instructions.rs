@@ -3,7 +3,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    process::ExitCode,
+    process::{Command, ExitCode},
 };
 
 use clap::Parser;
@@ -14,7 +14,8 @@ use pdproxy_testkit::{
 
 /// Whether two events arrive in one read is up to the kernel, so counts differ by this much between runs.
 const NOISE: f64 = 0.03;
-const REQUESTS: u64 = 200;
+const WARM_UP: usize = 20;
+const REQUESTS: usize = 200;
 const TOKENS: u64 = 1000;
 
 #[derive(Parser)]
@@ -25,7 +26,7 @@ struct Options {
     baseline: PathBuf,
 }
 
-/// The instructions of all threads but the control thread, for these streams one after another.
+/// A warm shard's instructions for streams of these lengths, one after another.
 async fn count(proxy: &Path, mode: Mode, streams: &[u64]) -> f64 {
     let (callgrind, valgrind) = Callgrind::of(proxy);
     // The pauses have each part of an answer arrive by itself.
@@ -33,7 +34,12 @@ async fn count(proxy: &Path, mode: Mode, streams: &[u64]) -> f64 {
         Layout::new(mode, &["--prefill-ms 4"], &["--queue-ms 4 --step-ms 4"]).without_records();
     let mut cluster = Cluster::launch(valgrind, layout, "").await.ready().await;
     let mut client = cluster.proxy.connect().await;
-    for (number, &tokens) in streams.iter().enumerate() {
+    for (number, &tokens) in [2; WARM_UP].iter().chain(streams).enumerate() {
+        if number == WARM_UP {
+            let process = format!("--pid={}", cluster.proxy.process.id());
+            let zeroed = Command::new("vgdb").args([&process, "zero"]).output();
+            assert!(zeroed.expect("vgdb runs").status.success());
+        }
         let body = request_body(
             Api::Completions,
             &format!("{number:4} {}", "word ".repeat(800)),
@@ -47,26 +53,14 @@ async fn count(proxy: &Path, mode: Mode, streams: &[u64]) -> f64 {
         assert_eq!(text.matches("data: ").count() as u64, tokens + 1);
     }
     drop(client);
-    let counts = callgrind.count(&mut cluster.proxy).await;
-    counts.shard + counts.helpers
+    callgrind.count(&mut cluster.proxy).await.shard
 }
 
 /// For a request of two tokens, and for each further token.
 async fn measure(proxy: &Path, mode: Mode) -> [f64; 2] {
-    let warm_up = [2; 20];
-    let base = count(proxy, mode, &warm_up).await;
-    let requests = count(
-        proxy,
-        mode,
-        &[&warm_up[..], &[2; REQUESTS as usize]].concat(),
-    )
-    .await;
-    let tokens = count(proxy, mode, &[&warm_up[1..], &[2 + TOKENS]].concat()).await;
-    assert!(base < requests.min(tokens));
-    [
-        (requests - base) / REQUESTS as f64,
-        (tokens - base) / TOKENS as f64,
-    ]
+    let request = count(proxy, mode, &[2; REQUESTS]).await / REQUESTS as f64;
+    let stream = count(proxy, mode, &[2 + TOKENS]).await;
+    [request, (stream - request) / TOKENS as f64]
 }
 
 #[tokio::main(flavor = "current_thread")]
