@@ -19,7 +19,7 @@ mod tests;
 pub(crate) use self::{
     api::Api,
     form::model_in_form,
-    json::{Chunks, HUGE, RawMember, ScanError, each_member},
+    json::{Chunks, HUGE, RawMember, ScanError, each_member, inner_members},
     json_body::JsonBody,
     leg::{Changes, Output},
     prompt::{BYTES_PER_TOKEN, Prompt},

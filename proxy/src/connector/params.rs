@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    body::{RawMember, each_member},
+    body::{RawMember, inner_members},
     config::MAX_PARALLEL_SIZE,
     error::Fault,
 };
@@ -30,24 +30,17 @@ pub(crate) struct PrefillParams {
 
 impl PrefillParams {
     pub(super) fn find(answer: &[u8]) -> Result<Option<Self>, Fault> {
-        let mut found = None;
-        let scanned = each_member(answer, |member| {
-            if &answer[member.name] == b"kv_transfer_params" {
-                found = Some(&answer[member.value]);
-            }
-        });
-        scanned.map_err(|_| NOT_JSON)?;
-        let Some(object) = found.filter(|&value| value != b"null") else {
-            return Ok(None);
-        };
         let mut members = Vec::with_capacity(USUAL_MEMBERS);
-        let scanned = each_member(object, |member| {
-            if members.len() <= MAX_MEMBERS {
-                members.push(member);
-            }
-        });
-        let (Ok(()), Ok(text)) = (scanned, str::from_utf8(object)) else {
-            return Err(NOT_JSON);
+        let found = inner_members(
+            answer,
+            br#""kv_transfer_params""#,
+            &mut members,
+            MAX_MEMBERS + 1,
+        );
+        let text = match found.map_err(|_| NOT_JSON)?.map(|value| &answer[value]) {
+            None | Some(b"null") => return Ok(None),
+            Some(object @ [b'{', ..]) => str::from_utf8(object).map_err(|_| NOT_JSON)?,
+            Some(_) => return Err(NOT_JSON),
         };
         if members.len() > MAX_MEMBERS {
             return Err(TOO_MANY);

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 const MAX_PATH: usize = 256;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(try_from = "String")]
 pub(crate) enum Host {
     Ip(IpAddr),
     /// A name has letters, digits, dots and dashes. Underscores could imitate the markers in a
@@ -212,9 +212,9 @@ impl fmt::Display for Endpoint {
     }
 }
 
-impl From<Host> for String {
-    fn from(host: Host) -> Self {
-        host.to_string()
+impl Serialize for Host {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 

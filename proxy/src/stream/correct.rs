@@ -47,18 +47,12 @@ impl PromptCounts {
     /// `in_params` are the hits that the answer's params give. Also returns whether any were given.
     pub fn read(api: Api, answer: &[u8], in_params: Option<u64>) -> (Self, bool) {
         // These answers repeat objects that the client or the model wrote, so no quick search will do.
-        let may_mislead = matches!(api, Api::Responses | Api::Messages);
-        let must_parse = may_mislead || CACHE_COUNT.find(answer).is_some();
-        let usage = must_parse.then(|| Usage::in_document(answer)).flatten();
-        let [cached, written] = usage
-            .as_ref()
-            .map(Usage::cached_and_written)
-            .unwrap_or_default();
-        let length = if must_parse {
-            usage.and_then(|usage| usage.prompt())
-        } else {
-            Usage::prompt_tokens_in(answer)
+        let usage = match api {
+            Api::Responses | Api::Messages => Usage::in_document(answer),
+            _ => Usage::first_in(answer),
         };
+        let [cached, written] = usage.as_ref().map_or([None; 2], Usage::cached_and_written);
+        let length = usage.and_then(|usage| usage.prompt());
         let cached = in_params.or(cached);
         let counts = Self {
             cached: cached.unwrap_or(0),
@@ -117,10 +111,16 @@ impl Correction {
     }
 
     /// Corrects whole events in place. It is pending only if one of them has a cache count.
+    #[inline]
     pub fn poll_correct(&mut self, cx: &mut Context<'_>, events: &mut Events) -> Poll<()> {
-        if !Usage::may_be_in(&events.bytes) {
-            return Poll::Ready(());
+        if Usage::may_be_in(&events.bytes) {
+            self.poll_rewrite(cx, events)
+        } else {
+            Poll::Ready(())
         }
+    }
+
+    fn poll_rewrite(&mut self, cx: &mut Context<'_>, events: &mut Events) -> Poll<()> {
         let mut corrected = Vec::with_capacity(events.bytes.len());
         for line in events.bytes.split_inclusive(|&byte| byte == b'\n') {
             let edits = match line.strip_prefix(b"data:") {

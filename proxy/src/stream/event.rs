@@ -79,6 +79,7 @@ fn field<'a>(event: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
 }
 
 /// Looks only at how an event begins, as this runs for every token.
+#[inline]
 pub(crate) fn classify(event: &[u8]) -> Kind {
     if !event.starts_with(b"data:")
         && let Some(name) = name(event)

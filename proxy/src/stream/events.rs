@@ -99,6 +99,7 @@ pub(crate) struct Framer(BytesMut);
 
 impl Framer {
     /// Returns the events that `chunk` completes. Workers send whole events, and those are not copied.
+    #[inline]
     pub fn push(&mut self, chunk: Bytes) -> Result<Bytes, Fault> {
         let held = self.0.len();
         if held == 0 && chunk.ends_with(b"\n\n") {

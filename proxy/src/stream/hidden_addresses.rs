@@ -3,7 +3,10 @@
 //! MoRI-IO and P2pNccl find their peer in the request's id, which vLLM repeats in every chunk. Those
 //! ports have no key, and one stray message there ends a worker's listener.
 
-use std::{cell::RefCell, sync::LazyLock};
+use std::{
+    cell::{Cell, RefCell},
+    sync::LazyLock,
+};
 
 use bytes::{Bytes, BytesMut};
 use memchr::memmem::Finder;
@@ -20,29 +23,41 @@ thread_local! {
 }
 
 /// The part of a leg's id that names the workers.
-pub(crate) struct HiddenAddresses(Box<str>);
+pub(crate) struct HiddenAddresses {
+    text: Box<str>,
+    /// Where the last event first had it.
+    first_place: Cell<usize>,
+}
 
 impl HiddenAddresses {
     pub fn in_id(id: &str) -> Option<Self> {
         let (addresses, _) = AttemptId::split(id);
-        (!addresses.is_empty()).then(|| Self(addresses.into()))
+        (!addresses.is_empty()).then(|| Self {
+            text: addresses.into(),
+            first_place: Cell::new(0),
+        })
     }
 
     pub fn remove_from(&self, text: Bytes) -> Bytes {
-        let hidden = self.0.as_bytes();
-        let mut places = (START.find_iter(&text))
-            .filter(|&at| text[at..].starts_with(hidden))
-            .peekable();
-        if places.peek().is_none() {
-            drop(places);
+        let hidden = self.text.as_bytes();
+
+        // Chunks begin alike, which saves one of a token's two searches.
+        let usual = self.first_place.get();
+        let is_usual = usual < hidden.len()
+            && text
+                .get(usual..)
+                .is_some_and(|rest| rest.starts_with(hidden));
+        let Some(first) = is_usual.then_some(usual).or_else(|| self.find(&text, 0)) else {
             return text;
-        }
+        };
+        self.first_place.set(first);
         let copy = |out: &mut BytesMut| {
             out.reserve(text.len());
-            let mut from = 0;
-            for at in places {
-                out.extend_from_slice(&text[from..at.max(from)]);
+            let (mut from, mut place) = (0, Some(first));
+            while let Some(at) = place {
+                out.extend_from_slice(&text[from..at]);
                 from = at + hidden.len();
+                place = self.find(&text, from);
             }
             out.extend_from_slice(&text[from..]);
             out.split().freeze()
@@ -50,6 +65,17 @@ impl HiddenAddresses {
         match text.len() {
             ..=SMALL => BUFFER.with_borrow_mut(copy),
             _ => copy(&mut BytesMut::new()),
+        }
+    }
+
+    #[inline]
+    fn find(&self, text: &[u8], mut from: usize) -> Option<usize> {
+        loop {
+            let at = from + START.find(&text[from..])?;
+            if text[at..].starts_with(self.text.as_bytes()) {
+                return Some(at);
+            }
+            from = at + 1;
         }
     }
 }

@@ -9,6 +9,8 @@ use serde_json::value::RawValue;
 use super::edits::Edits;
 use crate::scheduler::Tokens;
 
+const USAGE: &[u8] = b"\"usage\":";
+
 /// A whole answer, or an event. Responses and Messages wrap the answer in their events.
 #[derive(Deserialize)]
 pub(super) struct Document<'a> {
@@ -73,10 +75,18 @@ impl<'a> Usage<'a> {
         Document::parse(json)?.usage
     }
 
-    /// Reads the last `usage` in a piece of JSON, and nothing else of it.
+    /// Reads the first `usage` in a piece of JSON, and nothing else of it.
+    pub fn first_in(json: &'a [u8]) -> Option<Self> {
+        static FINDER: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(USAGE));
+        Self::at(json, FINDER.find(json)?)
+    }
+
     pub fn last_in(json: &'a [u8]) -> Option<Self> {
-        const NAME: &[u8] = b"\"usage\":";
-        let value = &json[memmem::rfind(json, NAME)? + NAME.len()..];
+        Self::at(json, memmem::rfind(json, USAGE)?)
+    }
+
+    fn at(json: &'a [u8], name: usize) -> Option<Self> {
+        let value = &json[name + USAGE.len()..];
         Self::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
     }
 

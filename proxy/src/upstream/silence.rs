@@ -3,15 +3,15 @@
 //! It counts the ticks of a slow timer instead of reading the clock, so a token costs almost nothing.
 
 use std::{
-    pin::{Pin, pin},
-    task::Context,
+    future::poll_fn,
+    pin::pin,
+    task::{Context, Poll},
     time::Duration,
 };
 
-use tokio::{
-    task::unconstrained,
-    time::{Instant, Sleep, sleep},
-};
+use tokio::{task::unconstrained, time::Instant};
+
+use crate::util::LazyTimer;
 
 /// How long a leg on a worker that has stopped may be silent. It is also the timer's period.
 pub(crate) const MAX_SILENCE: Duration = Duration::from_secs(2);
@@ -19,14 +19,16 @@ pub(crate) const MAX_SILENCE: Duration = Duration::from_secs(2);
 const SILENT_AFTER_TICKS: u8 = 2;
 
 pub(super) struct SilenceTimer {
-    timer: Pin<Box<Sleep>>,
+    timer: LazyTimer,
+    next_tick: Instant,
     ticks: u8,
 }
 
 impl SilenceTimer {
     pub fn new() -> Self {
         Self {
-            timer: Box::pin(sleep(MAX_SILENCE)),
+            timer: LazyTimer::default(),
+            next_tick: Instant::now() + MAX_SILENCE,
             ticks: 0,
         }
     }
@@ -34,13 +36,18 @@ impl SilenceTimer {
     /// Counts a tick that is due, and returns whether there was one. `cx` is woken at the next tick.
     pub fn advance(&mut self, cx: &mut Context<'_>) -> bool {
         let mut has_ticked = false;
-        // Tokio would not arm the timer if this task had used up its share of polls.
-        while pin!(unconstrained(self.timer.as_mut())).poll(cx).is_ready() {
+        while self.poll_tick(cx).is_ready() {
             self.ticks = self.ticks.saturating_add(1);
-            self.timer.as_mut().reset(Instant::now() + MAX_SILENCE);
+            self.next_tick = Instant::now() + MAX_SILENCE;
             has_ticked = true;
         }
         has_ticked
+    }
+
+    /// Tokio would not arm the timer if this task had used up its share of polls.
+    fn poll_tick(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let tick = poll_fn(|cx| self.timer.poll_until(cx, self.next_tick));
+        pin!(unconstrained(tick)).poll(cx)
     }
 
     pub fn restart(&mut self) {

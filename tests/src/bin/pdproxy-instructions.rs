@@ -12,8 +12,8 @@ use pdproxy_testkit::{
     sim::{Api, Mode},
 };
 
-/// Whether two events arrive in one read is up to the kernel, so counts differ by this much between runs.
-const NOISE: f64 = 0.03;
+/// Whether two events arrive in one read is up to the kernel, so counts differ by up to this much between runs.
+const NOISE: f64 = 0.01;
 const WARM_UP: usize = 20;
 const REQUESTS: usize = 200;
 const TOKENS: u64 = 1000;

@@ -1,4 +1,4 @@
-//! Requests for several sequences, which keep their hand-off.
+//! Requests for several sequences, which keep their transfer.
 
 use std::collections::BTreeMap;
 

@@ -11,6 +11,6 @@ pub(crate) mod splice;
 
 pub(crate) use self::{
     member::{Contents, Gap, Key, Object, Summary, unquote},
-    scan::{HUGE, MAX_WORD, RawMember, Result, ScanError, Scanner, each_member},
+    scan::{HUGE, MAX_WORD, RawMember, Result, ScanError, Scanner, each_member, inner_members},
     splice::{BodyEdit, Chunks},
 };

@@ -41,13 +41,48 @@ pub(crate) struct RawMember {
     pub value: Range<usize>,
 }
 
+impl RawMember {
+    fn new(quoted: Range<usize>, value: Range<usize>) -> Self {
+        let name = quoted.start + 1..quoted.end - 1;
+        Self { name, value }
+    }
+}
+
 /// Checks the grammar of an object, and shows each of its own members to `see`.
 pub(crate) fn each_member(bytes: &[u8], mut see: impl FnMut(RawMember)) -> Result<()> {
     Scanner::new(bytes).whole_object(|scanner| {
-        scanner.each_member(1, |quoted, value| {
-            let name = quoted.start + 1..quoted.end - 1;
-            see(RawMember { name, value });
-        })
+        scanner.each_member(1, |quoted, value| see(RawMember::new(quoted, value)))
+    })
+}
+
+/// Checks the grammar of an object, and returns where its last member with this quoted name has its value.
+/// If that is an object, `members` gets up to `limit` of its members, with their places within it.
+pub(crate) fn inner_members(
+    bytes: &[u8],
+    name: &[u8],
+    members: &mut Vec<RawMember>,
+    limit: usize,
+) -> Result<Option<Range<usize>>> {
+    Scanner::new(bytes).whole_object(|scanner| {
+        let (mut more, mut found) = (scanner.enter(1, b'}')?, None);
+        while more {
+            let is_it = bytes[scanner.key()?] == *name;
+            let (first, start) = (scanner.peek_token(), scanner.at);
+            if is_it && first == Some(b'{') {
+                members.clear();
+                let within = |span: Range<usize>| span.start - start..span.end - start;
+                scanner.each_member(2, |quoted, value| {
+                    if members.len() < limit {
+                        members.push(RawMember::new(within(quoted), within(value)));
+                    }
+                })?;
+            } else {
+                scanner.value(1)?;
+            }
+            found = is_it.then_some(start..scanner.at).or(found);
+            more = scanner.has_more(b'}')?;
+        }
+        Ok(found)
     })
 }
 
@@ -121,6 +156,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    #[inline]
     fn window(&mut self, from: usize) -> &'a [u8] {
         self.yield_if_due(from);
         &self.bytes[from..self.bytes.len().min(from + WINDOW)]
@@ -269,8 +305,10 @@ impl<'a> Scanner<'a> {
                 from += WINDOW;
                 continue;
             };
-            let before = self.bytes[start..quote].iter().rev();
-            if before.take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
+            let before = || self.bytes[start..quote].iter().rev();
+            if self.bytes[quote - 1] != b'\\'
+                || before().take_while(|&&byte| byte == b'\\').count() % 2 == 0
+            {
                 self.at = quote + 1;
                 return Ok(());
             }

@@ -3,6 +3,8 @@
 
 use std::rc::Rc;
 
+use smallvec::SmallVec;
+
 use crate::{body::Prompt, util::hash};
 
 const MIN_BLOCK_BYTES: usize = 256;
@@ -41,10 +43,10 @@ impl Prefixes {
             };
         }
         let (block_tokens, mut tokens) = (prompt.block_tokens(), 0.0);
-        let (mut blocks, mut count) = ([Prefix::default(); MAX_BLOCKS], 0);
+        let mut blocks = SmallVec::<[Prefix; MAX_BLOCKS]>::new();
         let (mut chain, mut done) = (hash::join(model, hash::of(prompt.salt)), 0);
         for mut rest in parts.iter().map(|part| &**part) {
-            while !rest.is_empty() && done < MAX_HASHED && count < MAX_BLOCKS {
+            while !rest.is_empty() && done < MAX_HASHED && blocks.len() < MAX_BLOCKS {
                 let size = MIN_BLOCK_BYTES.max(done / GROWTH);
                 let (block, after) = rest.split_at(size.min(rest.len()));
                 chain = hash::join(chain, hash::of(block));
@@ -53,16 +55,16 @@ impl Prefixes {
                 tokens += block_tokens(block);
                 // The last block holds the closing bracket, which a longer prompt will not have.
                 if done < length {
-                    blocks[count] = Prefix {
+                    let tokens = (tokens as u64).min(prompt.tokens);
+                    blocks.push(Prefix {
                         hash: chain,
-                        tokens: (tokens as u64).min(prompt.tokens),
-                    };
-                    count += 1;
+                        tokens,
+                    });
                 }
             }
         }
         Self {
-            blocks: (count > 0).then(|| blocks[..count].into()),
+            blocks: (!blocks.is_empty()).then(|| blocks[..].into()),
             prompt_hash: chain,
         }
     }

@@ -141,9 +141,9 @@ impl ChunkWriter {
 fn add_chunk(output: &mut Vec<u8>, data: &[u8]) {
     let places = (0..=data.len().ilog2() / 4).rev();
     output.extend(places.map(|place| b"0123456789ABCDEF"[data.len() >> (4 * place) & 15]));
-    for part in [b"\r\n", data, b"\r\n"] {
-        output.extend_from_slice(part);
-    }
+    output.extend_from_slice(b"\r\n");
+    output.extend_from_slice(data);
+    output.extend_from_slice(b"\r\n");
 }
 
 #[cfg(test)]

@@ -1,6 +1,8 @@
 //! Takes the framing out of a response's body, in place. It keeps no bytes between reads, so a
 //! quiet stream needs no buffer.
 
+use std::ops::Range;
+
 use bytes::{Buf, BytesMut};
 
 /// The most framing between two pieces of data. Only extensions and trailers, which are skipped,
@@ -80,6 +82,13 @@ impl BodyDecoder {
 
     /// Leaves only the body's own bytes in `input`. Those before a bad chunk are kept.
     pub fn decode(&mut self, input: &mut BytesMut) {
+        if self.state == State::FirstDigit
+            && let Some(data) = only_chunk(input)
+        {
+            input.truncate(data.end);
+            self.framing_bytes = 2;
+            return input.advance(data.start);
+        }
         let (mut read, mut data) = (0, 0..0);
         while let Some(&byte) = input.get(read) {
             let available = input.len() - read;
@@ -112,6 +121,22 @@ impl BodyDecoder {
         }
         input.truncate(data.end);
         input.advance(data.start);
+    }
+}
+
+/// Where the data lie if this is one whole, short chunk, as nearly every token is.
+fn only_chunk(input: &[u8]) -> Option<Range<usize>> {
+    let (mut size, mut digits) = (0, 0);
+    while digits < 4
+        && let Some(digit) = char::from(*input.get(digits)?).to_digit(16)
+    {
+        (size, digits) = (size * 16 + digit as usize, digits + 1);
+    }
+    match &input[digits..] {
+        [b'\r', b'\n', data @ .., b'\r', b'\n'] if size > 0 && data.len() == size => {
+            Some(digits + 2..digits + 2 + size)
+        }
+        _ => None,
     }
 }
 
