@@ -109,9 +109,8 @@ fn e2e(rest: &Rest) -> Result<()> {
     if only_manual {
         return Ok(());
     }
-    run(&mut cargo("build --locked --package pdproxy"))?;
     run(command(shell::root().join("tests/e2e/run"))
-        .arg(target_dir().join("debug/pdproxy"))
+        .arg(shell::build("pdproxy")?)
         .args(&rest.arguments))
 }
 

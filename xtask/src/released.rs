@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::shell::{cargo, command, output, run, target_dir};
+use crate::shell::{build, cargo, command, output, run, target_dir};
 
 /// 0.1.0.
 const COMMIT: &str = "e6f131c";
@@ -16,13 +16,11 @@ pub fn check() -> Result<()> {
     let tests = "test --locked --package pdproxy --package xtask released:: -- --ignored";
     run(cargo(tests).env("EARLIER_PDPROXY", &earlier))?;
     run(&mut cargo(BUILD))?;
-    run(
-        cargo("run --locked --package pdproxy-testkit --bin pdproxy-instructions --")
-            .arg("--proxy")
-            .arg(target_dir().join("tools/pdproxy"))
-            .arg("--baseline")
-            .arg(earlier),
-    )
+    run(command(build("pdproxy-instructions")?)
+        .arg("--proxy")
+        .arg(target_dir().join("tools/pdproxy"))
+        .arg("--baseline")
+        .arg(earlier))
 }
 
 /// It shares the target folder, so that the dependencies are built once.

@@ -52,3 +52,11 @@ pub fn output(command: &mut Command) -> Result<String> {
     ensure!(output.status.success(), "{program}: {}", output.status);
     Ok(String::from_utf8(output.stdout)?.trim().to_owned())
 }
+
+/// Builds a program of the proxy or of its test kit, and returns its path. With both packages named, the
+/// dependencies get the features that they have in the tests, and so are built only once.
+pub fn build(program: &str) -> Result<PathBuf> {
+    let build = "build --locked --package pdproxy --package pdproxy-testkit --bin";
+    run(cargo(build).arg(program))?;
+    Ok(target_dir().join("debug").join(program))
+}
