@@ -380,4 +380,11 @@ async fn mooncakes_blocks_are_fetched_after_a_refusal_only_if_decode_did_not_rel
     refused(Api::Generate, 1000, 1.0).await;
     cluster.decode[0].fail_once(Fault::BadRequest);
     refused(Api::Chat, 5, 2.0).await;
+    let body = json!({"prompt": "hello", "stream_options": {"include_usage": true}});
+    assert_eq!(
+        cluster.proxy.post("/v1/completions", &body).await.status,
+        400
+    );
+    cluster.until_settled().await;
+    assert_eq!(cleanups(&cluster, "one_token_leg", "ok").await, 3.0);
 }

@@ -106,7 +106,13 @@ impl Transfer {
 pub(super) fn leaves_prefill_untold(api: Option<Api>, refusal: &Answer) -> bool {
     let is_of_schema = |message: Box<str>| {
         let rest = message.trim_start_matches(|digit: char| digit.is_ascii_digit());
-        rest.starts_with(" validation error:") || rest.starts_with(" validation errors:")
+        // Of the validators with a message of their own, prefill's leg passes only this one.
+        let starts = [
+            " validation error:",
+            " validation errors:",
+            "Stream options can only be defined",
+        ];
+        starts.iter().any(|start| rest.starts_with(start))
     };
     let message = refusal.body().whole().and_then(event::error_message);
     api == Some(Api::Generate) || message.is_some_and(is_of_schema)

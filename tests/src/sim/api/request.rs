@@ -161,7 +161,9 @@ impl Request {
         }
         let stream = body["stream"] == true;
         if !stream && !body["stream_options"].is_null() {
-            return Err(bad_request("stream_options needs stream"));
+            return Err(bad_request(
+                "Stream options can only be defined when `stream=True`.",
+            ));
         }
         if api == Api::Messages
             && body["thinking"]["budget_tokens"].as_u64() >= Some(max_tokens)
