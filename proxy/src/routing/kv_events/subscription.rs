@@ -61,8 +61,10 @@ impl Subscription<'_> {
             self.rank.start_again();
         }
         self.next = number.saturating_add(1);
+        let applied = self.rank.apply(payload);
+        // Only now, so that whoever sees the count also sees the effect.
         counter!(series::KV_EVENT_MESSAGES).increment(1);
-        self.rank.apply(payload)
+        applied
     }
 
     /// A replay that cannot be had is not an error. It shows as a gap at the next message.
