@@ -51,6 +51,17 @@ async fn a_long_serial_prefill_is_closed_when_its_client_leaves() {
 }
 
 #[tokio::test]
+async fn mooncakes_serial_prefill_runs_on_after_its_client_leaves_and_is_then_fetched() {
+    let (prefill, flags) = (["--prefill-ms 2500"], "--write-order serial");
+    let cluster = cluster(Mode::Mooncake, &prefill, &[""], flags).await;
+    let client = begin(&cluster.proxy, 5, true).await;
+    until_blocks_held(&cluster.prefill[0]).await;
+    drop(client);
+    cluster.until_settled().await;
+    assert_eq!(cleanups(&cluster, "one_token_leg", "ok").await, 1.0);
+}
+
+#[tokio::test]
 async fn when_decode_is_unreachable_another_fetches_in_read_but_never_in_write() {
     for (mode, action) in [(Mode::Read, "one_token_leg"), (Mode::Write, "release")] {
         let flags = format!("{ONE_ATTEMPT} --write-order serial");

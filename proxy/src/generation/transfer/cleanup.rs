@@ -76,11 +76,12 @@ async fn free_blocks(mut transfer: Transfer, input: Rc<Input>) {
 /// Gives each open leg the time that it needs, and then closes it.
 async fn close_legs(transfer: &mut Transfer) {
     let (prefill, decode) = (&mut transfer.prefill, &mut transfer.decode);
-    let patience = match transfer.order {
-        // Only prefill's write frees a concurrent decode leg's blocks, so prefill must finish.
-        Order::Concurrent => transfer.context.config.deadlines.request,
-        // Nobody needs this prefill, but one that is closed just as it finishes keeps its blocks.
-        Order::Serial => ENGINE_DELAY,
+    // Only prefill's write frees a concurrent decode leg's blocks. A serial prefill that is closed just
+    // as it finishes keeps its own blocks for its hold, which with Mooncake is eight minutes.
+    let patience = if transfer.order == Order::Concurrent || transfer.delivery == Delivery::Mooncake {
+        transfer.context.config.deadlines.request
+    } else {
+        ENGINE_DELAY
     };
     let close_prefill = async {
         let deadline = transfer.limit.at.min(Instant::now() + patience);
