@@ -188,7 +188,7 @@ impl JsonBody {
         }
     }
 
-    pub(super) fn has_several_sequences(&self, api: Api) -> bool {
+    pub fn has_several_sequences(&self, api: Api) -> bool {
         self.uses_beam_search(api) || self.has_several_choices(api) || self.has_prompt_list()
     }
 

@@ -18,11 +18,7 @@ use super::{
     usage::Usage,
 };
 use crate::{
-    body::{
-        Api,
-        DecodeOnlyReason::{BeamSearch, PromptList, SeveralChoices},
-        JsonBody,
-    },
+    body::{Api, JsonBody},
     error::{Error, Outcome},
     fleet::Worker,
     generation::Record,
@@ -63,12 +59,7 @@ struct UsageChunk {
 impl Meter {
     pub fn new(request: &Rc<Request>, bill: &Rc<Bill>, input: &Input) -> Self {
         let text = input.generation();
-        let is_one_sequence = text.is_none_or(|(api, body)| {
-            !matches!(
-                body.decode_only_reason(api),
-                Some(SeveralChoices | PromptList | BeamSearch)
-            )
-        });
+        let is_one_sequence = text.is_none_or(|(api, body)| !body.has_several_sequences(api));
         // The engine may then generate for long without the answer showing it.
         let hides = |(api, body): (Api, &JsonBody)| {
             body.hides_reasoning() || body.sets_stream_interval(api)

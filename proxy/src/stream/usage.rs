@@ -90,7 +90,7 @@ impl<'a> Usage<'a> {
         Self::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
     }
 
-    /// The prompt's length in a whole answer. Every transfer asks this, so the usual name is read directly.
+    /// The prompt's length in a whole answer. The usual name is read directly, which spares a parse.
     pub fn prompt_tokens_in(json: &'a [u8]) -> Option<u64> {
         static NAME: LazyLock<FinderRev<'_>> =
             LazyLock::new(|| FinderRev::new(b"\"prompt_tokens\":"));

@@ -60,6 +60,7 @@ async fn count(proxy: &Path, mode: Mode, streams: &[u64]) -> f64 {
 async fn measure(proxy: &Path, mode: Mode) -> [f64; 2] {
     let request = count(proxy, mode, &[2; REQUESTS]).await / REQUESTS as f64;
     let stream = count(proxy, mode, &[2 + TOKENS]).await;
+    assert!(0.0 < request && request < stream, "callgrind did not count the shard");
     [request, (stream - request) / TOKENS as f64]
 }
 
