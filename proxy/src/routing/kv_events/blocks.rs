@@ -250,8 +250,11 @@ impl Blocks {
                 {
                     (chain.length, old.floor, this_prompt)
                 }
+                // A known boundary only falls. What this prompt has beyond it may be left from its own last turn.
                 Some(old)
-                    if !is_later_part && (old.depth > chain.common || Some(index) == settled) =>
+                    if !is_later_part
+                        && (old.depth > chain.common
+                            || (Some(index) == settled && old.basis != Basis::Boundary)) =>
                 {
                     (chain.common, old.floor, Basis::Boundary)
                 }

@@ -121,6 +121,23 @@ fn a_follow_up_finds_exactly_the_blocks_that_are_left() {
 }
 
 #[test]
+fn what_is_left_of_one_conversation_does_not_count_for_another() {
+    let (case, system) = (Case::new(), text(1, 13));
+    let [first, second, third] = [2, 3, 4].map(|seed| system.clone() + &text(seed, 9));
+    let mut rank = case.rank();
+    send(
+        &mut rank,
+        &[
+            stored(&first, 0..22),
+            stored(&second, 13..22),
+            removed(&second, 14..22),
+        ],
+    );
+    send(&mut rank, &[stored(&(second + &text(5, 8)), 14..30)]);
+    assert_eq!(case.predict(&third), 13 * BLOCK_TOKENS);
+}
+
+#[test]
 fn two_prompts_that_part_show_the_boundary_and_it_outlives_them() {
     let (case, system) = (Case::new(), text(1, 13));
     let [first, second, third] = [2, 3, 4].map(|seed| system.clone() + &text(seed, 9));
