@@ -97,7 +97,7 @@ fn policies(criterion: &mut Criterion) {
                 let uncached = request.prompt.tokens - placement.cached;
                 open.push_back(placement.slot.reserve(Cost {
                     uncached,
-                    context: 0,
+                    ..Cost::default()
                 }));
                 (open.len() > 2048).then(|| open.pop_front())
             });

@@ -24,6 +24,8 @@ mod net;
 mod observe;
 mod probe;
 mod process;
+#[doc(hidden)]
+pub mod replay;
 mod request;
 mod respond;
 mod role;

@@ -19,6 +19,7 @@ from rig import engines, network
 from rig.servers import LOGS, Failure
 from runs import (
     compare,
+    engine_model,
     full_decode,
     kv_events,
     modes,
@@ -27,6 +28,7 @@ from runs import (
     prompt_ids,
     resume,
     rollouts,
+    scheduler,
     shapes,
     sidecar,
     tenants,
@@ -73,6 +75,8 @@ RUNS = {
     },
     "upgrade": Run(rollouts.check_upgrade, BOTH_RELEASES),
     "new-weights": Run(rollouts.check_new_weights),
+    "engine-model": Run(engine_model.check),
+    "scheduler": Run(scheduler.check),
     "compare": Run(partial(compare.check, "moriio-read")),
     **{
         f"compare-{mode}": Run(partial(compare.check, mode), ["rdma"] if mode == "mooncake" else [])

@@ -6,4 +6,5 @@ pub mod bench;
 pub mod chaos;
 pub mod harness;
 pub mod sim;
+pub mod traffic;
 pub mod upgrade;

@@ -41,6 +41,8 @@ enum Task {
     Dist(dist::Options),
     /// Measure the proxy: `micro` for criterion, or one of the suites that `bench -- --help` lists
     Bench(Rest),
+    /// Replay a trace in virtual time, on modelled engines; `replay -- --help` lists the options
+    Replay(Rest),
     /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write, --scenario kills|day-two and --combinations N
     Chaos(Rest),
     /// Check the proxy against real vLLM engines on the CPU, which takes 9 GB of disk; takes runs such as `quick`, or `manual` for the tutorial
@@ -79,6 +81,7 @@ fn main() -> Result<()> {
                 .arg(python::environment()?)
                 .args(rest.arguments))
         }
+        Task::Replay(rest) => run(cargo("run --locked --profile tools --package pdproxy --example replay --").args(rest.arguments)),
         Task::Chaos(rest) => run(release_tool("pdproxy-chaos")?.args(rest.arguments)),
         Task::E2e(rest) => e2e(&rest),
         Task::Released => released::check(),

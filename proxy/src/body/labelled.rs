@@ -21,4 +21,4 @@ macro_rules! labelled {
     };
 }
 
-pub(super) use labelled;
+pub(crate) use labelled;

@@ -21,6 +21,7 @@ pub(crate) use self::{
     form::model_in_form,
     json::{Chunks, HUGE, RawMember, ScanError, each_member, inner_members},
     json_body::JsonBody,
+    labelled::labelled,
     leg::{Changes, Output},
     prompt::{BYTES_PER_TOKEN, Prompt},
     prompt_list::PromptList,

@@ -94,7 +94,6 @@ impl Config {
         Ok((config, warnings))
     }
 
-    #[cfg(any(test, feature = "benchmarks"))]
     pub fn for_plain_workers(flags: &str) -> Self {
         Self::parse_from(["pdproxy"].into_iter().chain(flags.split_whitespace()))
     }

@@ -109,6 +109,13 @@ pub(super) fn milliseconds(text: &str) -> Result<Duration, String> {
     seconds(text).map(|time| if is_bare { time / 1000 } else { time })
 }
 
+pub(super) fn positive_milliseconds(text: &str) -> Result<Duration, String> {
+    let time = milliseconds(text)?;
+    (!time.is_zero())
+        .then_some(time)
+        .ok_or("expected a time above 0".into())
+}
+
 /// Parses a number of bytes, or a size with a unit such as `512Mi` or `2GB`.
 pub(super) fn size_from<T: TryFrom<u64>>(least: u64, text: &str) -> Result<T, String> {
     let bytes = text.parse::<ByteSize>().map(|size| size.as_u64());

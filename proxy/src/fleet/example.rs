@@ -1,14 +1,13 @@
 //! Builds a fleet with no servers behind it, for unit tests and benchmarks.
 
-use std::sync::Arc;
-
 use super::{Fleet, WorkerSpec, health::verdicts, registry::membership, snapshot::publisher};
-use crate::{config::Config, net::Endpoint, role::Role};
+use crate::{net::Endpoint, role::Role};
 
 impl Fleet {
     /// Healthy workers that serve whole requests.
+    #[cfg(any(test, feature = "benchmarks"))]
     pub fn example(flags: &str, workers: u16, ranks: u16) -> Self {
-        let fleet = Self::new(Arc::new(Config::for_plain_workers(flags)), None);
+        let fleet = Self::new(crate::config::Config::for_plain_workers(flags).into(), None);
         for port in 8000..8000 + workers {
             fleet.add_example(Role::Regular, &format!("10.0.0.1:{port}"), ranks);
         }
@@ -26,7 +25,7 @@ impl Fleet {
 
     /// The snapshot after all changes so far. No publisher runs here.
     #[cfg(test)]
-    pub fn published(&self) -> Arc<crate::fleet::snapshot::contents::Snapshot> {
+    pub fn published(&self) -> std::sync::Arc<super::Snapshot> {
         publisher::rebuild(self);
         self.snapshot().clone()
     }

@@ -4,7 +4,6 @@
 //! [`Fleet`] holds the workers. After each change the control thread builds an immutable
 //! [`Snapshot`] of them, which shards read without a lock.
 
-#[cfg(any(test, feature = "benchmarks"))]
 mod example;
 pub(crate) mod health;
 pub(crate) mod load;
@@ -18,8 +17,9 @@ pub(crate) mod worker;
 pub(crate) use self::{
     health::{Health, HealthStatus, Known, ProcessReading},
     load::{
-        Cost, HeldPrefix, Load, LoadReport, Now, PeerLoad, PrefixCache, Reported, Reservation,
-        Tier, compare_speeds, continue_warm_ups, record_load_reports,
+        CONTEXT_PER_UNIT, CacheUse, Cost, Demand, HeldPrefix, Load, LoadReport, Now, PeerLoad,
+        PeriodRecords, PrefixCache, Reported, Reservation, Sequences, Tier, WORK_PER_LEG,
+        compare_speeds, continue_warm_ups, find_sequence_limits, record_load_reports,
     },
     models::Models,
     pairing::{Difference, GroupKey, Rendering, Weights, tp_size_in},

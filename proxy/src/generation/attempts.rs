@@ -23,14 +23,15 @@ use super::{
 };
 use crate::{
     body::DecodeOnlyReason,
+    connector::Pair,
     error::{Error, Fault, Outcome},
-    observe::Span,
+    observe::{Awaiting, Span},
     request::{Input, Request, fan_out::stored},
     routing::{
         Placement,
         planner::{History, NextStep, Plan, PlanRequest},
     },
-    scheduler::Place,
+    scheduler::{Queued, Targets},
     stream::Content,
     upstream::Reuse,
 };
@@ -46,7 +47,9 @@ pub(crate) struct Generation {
     /// The body counts as memory, so it is kept only while a leg may need it.
     pub(super) input: Option<Rc<Input>>,
     /// Present from its turn in the queue until its first legs are placed.
-    place: Option<Box<Place>>,
+    place: Option<Box<Queued>>,
+    /// Present if any target for gaps bears on it.
+    pub(super) gap_targets: Option<Box<Targets>>,
     /// The two legs of the current attempt, with the load that they put on their slots.
     pub(super) transfer: Option<Transfer>,
     /// The failed legs that have not been judged yet.
@@ -67,6 +70,7 @@ impl Generation {
             retries: Retries::default(),
             input: None,
             place: None,
+            gap_targets: None,
             transfer: None,
             failures: Vec::new(),
             unused_placements: Vec::new(),
@@ -83,7 +87,7 @@ impl Generation {
 
     /// Returns a worker's first output or its refusal, with every transfer ended.
     pub async fn run(&mut self, input: &Rc<Input>) -> Result<Answer, Error> {
-        let (request, wanted) = (self.request.clone(), input.for_planner());
+        let (request, mut wanted) = (self.request.clone(), input.for_planner());
         let (context, waiting) = (&request.context, &request.context.metrics.waiting);
         let since = if input.is_continuation() {
             Instant::now()
@@ -92,17 +96,47 @@ impl Generation {
         };
         let _waiting = input.api().map(|_| waiting.enter(input.awaiting(), since));
         self.input = Some(input.clone());
-        let scheduler = context.scheduler();
-        let turn = scheduler.until_prefill(&request, input, &wanted, &mut self.history);
-        self.place = turn.await?;
+        self.until_turn(&request, input, &mut wanted).await?;
         let result = self.run_attempts(&request, input, &wanted).await;
         self.end_transfer();
         self.input = None;
         if result.is_ok() && input.api().is_some() {
-            self.record
-                .measure(&context.metrics, wanted.placement.prompt.tokens);
+            self.record.measure(context, wanted.placement.prompt.tokens);
         }
         result
+    }
+
+    async fn until_turn(
+        &mut self,
+        request: &Request,
+        input: &Input,
+        wanted: &mut PlanRequest<'_>,
+    ) -> Result<(), Error> {
+        let (context, slots) = (&request.context, &request.context.scheduler().slots);
+        // A stream that is being resumed has had its turn.
+        if !slots.may_queue() || input.is_continuation() {
+            return Ok(());
+        }
+        let (ticket, parts) = (
+            request.ticket(input),
+            (&*context.fleet, &context.shared.planner),
+        );
+        let note_wait = || {
+            context
+                .metrics
+                .waiting
+                .enter(Awaiting::Turn, request.arrived)
+        };
+        let turn = slots.until_turn(parts, &ticket, wanted, note_wait).await?;
+        (self.place, self.history.queued_for_group, wanted.advice) =
+            (turn.queued, turn.group, turn.advice);
+        self.gap_targets = (ticket.targets.strictest_gap).map(|_| Box::new(ticket.targets));
+        self.record.note_turn(
+            turn.due.filter(|_| input.streams),
+            turn.waited_for,
+            &context.metrics,
+        );
+        Ok(())
     }
 
     /// The only retry loop.
@@ -132,8 +166,7 @@ impl Generation {
                 Err(error) => return Err(error),
             };
             input.tag_if_needed(&plan, &wanted.placement);
-            let tokens = wanted.prompt_tokens();
-            match self.attempt(plan, input, tokens, limit).await {
+            match self.attempt(plan, input, wanted, limit).await {
                 Ok(Some(mut answer)) => {
                     let correction = self.transfer.as_mut().and_then(Transfer::finish);
                     self.end_transfer();
@@ -182,7 +215,7 @@ impl Generation {
         &mut self,
         plan: Plan,
         input: &Input,
-        tokens: u64,
+        wanted: &PlanRequest<'_>,
         limit: TimeLimit,
     ) -> Attempt {
         // Whatever closed one pooled connection has probably closed the others too.
@@ -200,7 +233,7 @@ impl Generation {
         let sender = LegSender::new(&self.request, input, self.span.as_deref());
         let mut end_turn = |computing: &Placement| {
             if let Some(place) = self.place.take() {
-                place.end_turn(tokens.saturating_sub(computing.cached));
+                place.end(wanted.prompt_tokens().saturating_sub(computing.cached));
             }
         };
         match plan {
@@ -209,7 +242,18 @@ impl Generation {
                 let loads = [plan.prefill.reserve(), plan.decode.reserve()];
                 end_turn(&plan.prefill.placement);
                 let transfer = self.transfer.insert(transfer);
-                transfer.run(sender, loads, reuse).await
+                let (context, history, record) = (sender.context, &self.history, &mut self.record);
+                let mut replace_decode = |pair: &Pair| {
+                    let planner = &context.shared.planner;
+                    let other =
+                        planner.replace_decode(wanted, &context.fleet.snapshot(), history, pair)?;
+                    self.unused_placements
+                        .extend(record.decode.replace(other.placement.clone()));
+                    Some(other)
+                };
+                transfer
+                    .run(sender, loads, reuse, &mut replace_decode)
+                    .await
             }
             Plan::Fetch {
                 decode,

@@ -9,7 +9,9 @@ use crate::{
     connector::AttemptId,
     fleet::Worker,
     observe::{ShardMetrics, series},
+    request::ShardContext,
     routing::{Placement, planner::Plan},
+    scheduler::WaitReason,
     stream::PromptCounts,
 };
 
@@ -17,6 +19,9 @@ use crate::{
 pub(crate) struct Record {
     pub first_attempt: Option<Instant>,
     pub attempts: u32,
+    /// A stream's first token is on time until then.
+    pub due: Option<Instant>,
+    pub waited_for: Option<WaitReason>,
 
     // The rest describes the latest attempt.
     pub id: AttemptId,
@@ -39,6 +44,18 @@ impl Record {
         Self {
             id,
             ..Self::default()
+        }
+    }
+
+    pub(super) fn note_turn(
+        &mut self,
+        due: Option<Instant>,
+        waited_for: Option<WaitReason>,
+        metrics: &ShardMetrics,
+    ) {
+        (self.due, self.waited_for) = (due, waited_for);
+        if let Some(reason) = waited_for {
+            metrics.waits.add(&[reason.label()], 1);
         }
     }
 
@@ -93,7 +110,8 @@ impl Record {
     }
 
     /// Call this once there is an answer. `tokens` estimates the prompt.
-    pub(super) fn measure(&self, metrics: &ShardMetrics, tokens: u64) {
+    pub(super) fn measure(&self, context: &ShardContext, tokens: u64) {
+        let metrics = &context.metrics;
         let cached = self.computing_slot().map_or(0, |placed| placed.cached);
         let uncached = tokens.saturating_sub(cached);
         metrics.prompt_tokens.add(&["cached"], cached);
@@ -104,6 +122,9 @@ impl Record {
         {
             let took = first_token - could_begin;
             decode.slot.load.record_first_output(took);
+            if self.prefilled.is_some() && context.scheduler().slots.is_on {
+                context.router().estimates.note_handoff(&decode.slot, took);
+            }
         }
     }
 

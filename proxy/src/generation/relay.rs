@@ -4,6 +4,7 @@ use std::{
     mem::take,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -25,6 +26,8 @@ use crate::{
 
 /// A stream's growing context is added to its slot's load once in this many events.
 const GROWTH_STEP: u64 = 256;
+/// A shorter stream says too little about its gaps.
+const MIN_STEPS: u32 = 8;
 
 /// A stream that has had its first output. It owns its generation, which ends when this is dropped.
 pub(crate) struct Relay {
@@ -44,6 +47,8 @@ impl Stream for Relay {
             Some(Ok(events)) => {
                 if events.outcome == Some(Outcome::WorkerError) {
                     generation.note_broken_answer(Fault::ErrorEvent.into());
+                } else if let Some(targets) = &generation.gap_targets {
+                    generation.note_gaps(targets.gap, reader.events, reader.last_event);
                 }
                 events
             }
@@ -56,6 +61,22 @@ impl Stream for Relay {
         };
         generation.outcome = events.outcome;
         Poll::Ready(Some(events))
+    }
+}
+
+impl Generation {
+    /// Call this at a stream's end, to learn decode's step time and to count whether the stream kept to its target.
+    fn note_gaps(&self, target: Option<Duration>, events: u64, last_event: Instant) {
+        let (record, context) = (&self.record, &self.request.context);
+        // The events that open and close a stream take no step.
+        let steps = u32::try_from(events.saturating_sub(2)).unwrap_or(u32::MAX);
+        if let (Some(decode), Some(first), MIN_STEPS..) =
+            (&record.decode, record.first_output, steps)
+        {
+            let gap = (last_event - first) / steps;
+            context.router().estimates.note_gap(&decode.slot, gap);
+            target.inspect(|&target| context.metrics.on_time("itl", gap <= target));
+        }
     }
 }
 

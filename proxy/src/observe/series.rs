@@ -33,6 +33,16 @@ series! {
         "Where that time went, by phase.";
     describe_gauge OLDEST_WAITING = "pdproxy_oldest_waiting_request_seconds",
         "Age of the oldest request that has had no response yet, by what it awaits.";
+    describe_counter TARGETS = "pdproxy_targets_total",
+        "Streams, by whether their first token (ttft) and their mean gap (itl) were on time.";
+    describe_counter WAITS = "pdproxy_waits_total",
+        "Requests that the scheduler kept waiting, by reason.";
+    describe_gauge WAITING = "pdproxy_waiting_requests",
+        "Requests that the scheduler keeps waiting now, by model and reason.";
+    describe_gauge WORKING_SET = "pdproxy_working_set_tokens",
+        "Prompt tokens that are likely to be sent again, and those that wait for room in a cache.";
+    describe_gauge PREFIX_CACHES = "pdproxy_prefix_cache_tokens",
+        "The size of a model's prefill caches together.";
     describe_gauge READY = "pdproxy_ready",
         "1 while requests can be served.";
     describe_counter PROMPT_TOKENS = "pdproxy_prompt_tokens_total",

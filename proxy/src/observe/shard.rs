@@ -29,6 +29,9 @@ pub(crate) struct Totals {
     pub failures: AtomicU64,
     pub first_tokens: AtomicU64,
     pub first_token_micros: AtomicU64,
+    /// The targets that streams have met, and all that they had.
+    pub on_time: AtomicU64,
+    pub with_target: AtomicU64,
     /// Prefill's own counts.
     pub prompt_tokens: AtomicU64,
     pub cached_tokens: AtomicU64,
@@ -54,6 +57,8 @@ pub(crate) struct ShardMetrics {
     pub gaps: Arc<GapRecorder>,
     pub waiting: WaitingRequests,
     pub placements: Handles<Counter>,
+    pub waits: Handles<Counter>,
+    on_time: Handles<Counter>,
     pub prompt_tokens: Handles<Counter>,
     pub prefill_duration: Histogram,
     pub phases: Handles<Histogram>,
@@ -72,6 +77,8 @@ impl ShardMetrics {
             gaps: shared.gaps,
             waiting: WaitingRequests::new(shared.waits),
             placements: Handles::new(series::PLACEMENTS, &["role", "reason"]),
+            waits: Handles::new(series::WAITS, &["reason"]),
+            on_time: Handles::new(series::TARGETS, &["target", "result"]),
             prompt_tokens: Handles::new(series::PROMPT_TOKENS, &["expected"]),
             prefill_duration: metrics::histogram!(series::PREFILL_DURATION),
             phases: Handles::new(series::FIRST_TOKEN_PHASE, &["phase"]),
@@ -90,6 +97,13 @@ impl ShardMetrics {
         self.totals.first_tokens.fetch_add(1, Relaxed);
         let micros = waited.as_micros() as u64;
         self.totals.first_token_micros.fetch_add(micros, Relaxed);
+    }
+
+    pub fn on_time(&self, target: &'static str, is_met: bool) {
+        self.on_time
+            .add(&[target, if is_met { "met" } else { "missed" }], 1);
+        self.totals.on_time.fetch_add(is_met.into(), Relaxed);
+        self.totals.with_target.fetch_add(1, Relaxed);
     }
 
     /// The counts are added together, so that they always cover the same requests.

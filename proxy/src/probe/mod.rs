@@ -8,6 +8,7 @@ mod introduction;
 mod model_checks;
 mod moriio_checks;
 mod reports;
+
 mod sleep;
 mod worker_metrics;
 

@@ -7,7 +7,9 @@ use tokio::time::{sleep, timeout};
 
 use super::{Prober, adoption, excerpt::Excerpt, worker_metrics::Reading};
 use crate::{
-    fleet::{AdminState, MoriioMode, Worker, health::restarts, record_load_reports},
+    fleet::{
+        AdminState, MoriioMode, Worker, find_sequence_limits, health::restarts, record_load_reports,
+    },
     role::Role,
     util::NEVER,
 };
@@ -57,11 +59,12 @@ pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Excerp
     let fleet = &prober.fleet;
     let asked = worker.leg_counts();
     let excerpt = Excerpt::fetch(prober, worker).await?;
-    let reading = Reading::of(&excerpt.text(), asked.len());
+    let mut reading = Reading::of(&excerpt.text(), asked.len());
     adoption::check_age(worker, reading.process.started_at);
     if worker.adopted_renewal().is_none() {
         restarts::observe_process(fleet, worker, reading.process);
     }
+    find_sequence_limits(worker, &mut reading.ranks, &reading.sequences);
     // With no later reading to replace it, a report must not go on counting as load.
     let is_followed =
         !worker.is_remote() && !worker.is_named_by_header() && fleet.config.routing.checks_load();

@@ -6,13 +6,15 @@ use std::{
     time::Duration,
 };
 
-use crate::fleet::{CacheConfig, LoadReport, OwnedRanks, ProcessReading};
+use crate::fleet::{CacheConfig, LoadReport, OwnedRanks, ProcessReading, Sequences};
 
 /// Far above any real engine's gauges, and low enough that no sum of loads overflows.
 const MAX_GAUGE: f64 = 1e6;
 
 pub(super) struct Reading {
     pub ranks: Vec<LoadReport>,
+    /// One for each rank, or none if several engines are seen as one slot.
+    pub sequences: Vec<Sequences>,
     pub process: ProcessReading,
 }
 
@@ -78,7 +80,8 @@ fn start_time(text: &str) -> Option<u64> {
 impl Reading {
     pub fn of(text: &str, ranks: usize) -> Self {
         let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, LoadReport>::new(), 0.0);
-        let mut stated_sizes = BTreeMap::new();
+        let (mut stated_sizes, mut sequences) =
+            (BTreeMap::new(), BTreeMap::<u16, Sequences>::new());
         for (name, labels, value) in text.lines().filter_map(sample) {
             let number = |name| label(labels, name).and_then(|text| text.parse::<u32>().ok());
             let engine = || number("engine").unwrap_or(0) as u16;
@@ -86,6 +89,13 @@ impl Reading {
                 "num_requests_running" | "num_requests_waiting" => {
                     let report = engines.entry(engine()).or_default();
                     report.requests = (f64::from(report.requests) + value).min(MAX_GAUGE) as u32;
+                    if name == "num_requests_running" {
+                        sequences.entry(engine()).or_default().running =
+                            value.min(MAX_GAUGE) as u32;
+                    }
+                }
+                "num_requests_waiting_by_reason" if label(labels, "reason") == Some("capacity") => {
+                    sequences.entry(engine()).or_default().queued = value as u32;
                 }
                 "kv_cache_usage_perc" => {
                     engines.entry(engine()).or_default().kv_usage = value.min(1.0)
@@ -123,8 +133,12 @@ impl Reading {
                 only.kv_usage = only.kv_usage.min(engine.kv_usage);
             }
         }
+        if sequences.len() != ranks.len() {
+            sequences.clear();
+        }
         Self {
             ranks,
+            sequences: sequences.into_values().collect(),
             process: ProcessReading {
                 started_at: start_time(text),
                 prompt_tokens: prompt_tokens as u64,
@@ -175,6 +189,7 @@ vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="None",nu
             kv_usage: 0.25,
             kv_tokens: Some(800),
             lacks_prefix_cache: true,
+            max_sequences: None,
         };
         let second = LoadReport {
             requests: 5,
@@ -182,6 +197,8 @@ vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="None",nu
             ..LoadReport::default()
         };
         let reading = Reading::of(TEXT, 2);
+        let sequences = [(1, 2), (5, 0)].map(|(running, queued)| Sequences { running, queued });
+        assert_eq!(reading.sequences, sequences);
         assert_eq!(
             (reading.ranks, reading.process.prompt_tokens),
             (vec![first, second], 77)

@@ -37,8 +37,11 @@ pub(crate) async fn run(exporter: Rc<Exporter>, ports: GuardedPorts) {
         drains::follow_drains(fleet);
         membership::expire(fleet);
         continue_warm_ups(fleet);
-        compare_speeds(fleet);
-        exporter.server.shared.scheduler.queue.expire();
+        let shared = &exporter.server.shared;
+        compare_speeds(fleet, |family| {
+            shared.planner.router.estimates.of(family).timing.pace()
+        });
+        shared.scheduler.expire();
         exporter.upkeep();
         exporter.sample_fleet();
         if tick % TICKS_PER_TREND_SAMPLE == 1 {

@@ -291,19 +291,10 @@ impl Input {
                 if let Some(rest) = &self.continuation {
                     prompt.tokens += rest.kept_tokens;
                 }
-                Need::Generation(TextRequest {
-                    api,
-                    streams: self.streams,
-                    max_tokens: body.max_tokens(api),
-                    truncates: body.truncates_to_fit(api),
-                    decode_only: body.decode_only_reason(api),
-                    previous_response: self.stored_response(),
-                    starts_silently: api == Api::Responses
-                        && self.streams
-                        && body.hides_reasoning(),
-                    gains_from_ids: self.continuation.is_none() && body.gains_from_ids(api),
-                    skips_routed_experts: body.skips_routed_experts(api),
-                })
+                let mut text = TextRequest::of(api, body);
+                text.previous_response = self.stored_response();
+                text.gains_from_ids &= self.continuation.is_none();
+                Need::Generation(text)
             }
             (Forward::Passed, RequestBody::Json(body)) => {
                 // The route's API is unknown, so its prompt is looked for in the usual members.
@@ -317,10 +308,10 @@ impl Input {
             (Forward::Stored(id), _) => Need::StoredResponse(id),
             _ => Need::AnyWorker,
         };
-        PlanRequest {
+        PlanRequest::new(
             need,
-            placement: PlacementRequest::new(self.model(), self.session, prompt),
-        }
+            PlacementRequest::new(self.model(), self.session, prompt),
+        )
     }
 
     pub fn tag_if_needed(&self, plan: &Plan, placement: &PlacementRequest<'_>) {

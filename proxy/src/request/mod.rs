@@ -12,6 +12,7 @@ mod kind;
 mod report;
 mod response;
 mod state;
+mod targets;
 mod upload;
 
 pub(crate) use self::{

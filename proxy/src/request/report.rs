@@ -131,6 +131,15 @@ impl Report {
         if let Some(tenant) = request.tenant.as_ref().filter(|_| request.is_forwarded) {
             tenant.count_outcome(outcome);
         }
+        if let Some(record) = &self.first
+            && let Some(due) = record.due
+        {
+            match record.first_token() {
+                Some(first_token) => metrics.on_time("ttft", first_token <= due),
+                None if request.arrived + took > due => metrics.on_time("ttft", false),
+                None => {}
+            }
+        }
         if let Some(record) = self.first.as_ref().filter(|_| self.awaits_text) {
             blame::note_abandoned(record);
         }

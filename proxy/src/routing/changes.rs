@@ -5,19 +5,23 @@ use std::sync::OnceLock;
 
 use tokio::sync::mpsc;
 
+use super::estimates::PrefillSample;
 use crate::observe::series;
 
 /// A change takes at most 2 KiB, so the queue holds at most 8 MiB.
 const MAX_QUEUED: usize = 4096;
+/// How many parts of one prompt peers are told of.
+pub(super) const MAX_REPEATED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum RoutingChange {
-    /// A slot was given a prompt, of which it lacked `new_tokens`.
+    /// A slot was given a prompt, of which it lacked `new_tokens`. The longest of the prefixes has `tokens`.
     Placed {
         id: u64,
         slot: u64,
         new_tokens: u32,
         prefixes: Vec<u64>,
+        tokens: u32,
     },
     /// The slot never computed the prompt of the placement with this id.
     Retracted {
@@ -30,6 +34,16 @@ pub(crate) enum RoutingChange {
     SessionUsed(SessionUse),
     SessionFinished {
         session: u64,
+    },
+    /// A prompt has arrived. `repeated` are the parts that were sent before, each with its gap in milliseconds.
+    Arrived {
+        family: u64,
+        tokens: u32,
+        repeated: Vec<(u32, u32)>,
+    },
+    Prefilled {
+        slot: u64,
+        sample: PrefillSample,
     },
 }
 

@@ -2,7 +2,9 @@
 //! choose each leg's slot.
 
 mod changes;
+pub(crate) mod estimates;
 pub(crate) mod kv_events;
+mod outlook;
 mod peer_changes;
 #[cfg(test)]
 mod peer_tests;
@@ -17,8 +19,10 @@ mod sessions;
 
 pub(crate) use self::{
     changes::{RoutingChange, SessionUse},
+    outlook::{Homes, Outlook},
     peer_changes::PeerChanges,
     placement::{Placement, Reason},
+    policies::{cache_aware::new_work_weight, tie_break},
     prefix_index::{MAX_BLOCKS, Tag},
     record::RouterRecord,
     request::{PlacementRequest, SessionHeaders},

@@ -1,6 +1,6 @@
 //! Applies other daemons' changes to this router, so that their placements count as its own do.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use lru::LruCache;
 
@@ -32,15 +32,16 @@ impl PeerChanges {
                 slot,
                 new_tokens,
                 prefixes,
+                tokens,
             } => {
                 let Some(slot) = slots.get(slot) else { return };
-                let (prefixes, cache) = (Prefixes::from_hashes(&prefixes), &slot.load.cache);
-                let recorded = router.record_prefixes(&prefixes, cache, new_tokens.into());
+                let prefixes = Prefixes::from_hashes(&prefixes, tokens.into());
+                let recorded = router.record_prefixes(&prefixes, slot, new_tokens.into());
                 self.retractable.put(id, (slot.load.clone(), recorded));
             }
             RoutingChange::Retracted { id } => {
                 if let Some((load, recorded)) = self.retractable.pop(&id) {
-                    router.index.retract(&recorded, &load.cache);
+                    router.retract_prefixes(&recorded, &load.cache);
                 }
             }
             RoutingChange::Cleared { slot } => {
@@ -56,6 +57,30 @@ impl PeerChanges {
                 }
             }
             RoutingChange::SessionFinished { session } => router.sessions.finish(session),
+            RoutingChange::Arrived {
+                family,
+                tokens,
+                repeated,
+            } => {
+                let part = |(tokens, millis): (u32, u32)| {
+                    (tokens.into(), Duration::from_millis(millis.into()))
+                };
+                let repeated: Vec<_> = repeated.into_iter().map(part).collect();
+                router.estimates.with(family, |estimate| {
+                    estimate.reuse.note_prompt(tokens.into(), &repeated)
+                });
+            }
+            RoutingChange::Prefilled { slot, sample } => {
+                if let Some(slot) = slots.get(slot).filter(|_| !router.flags.place_at_once) {
+                    let work = router.estimates.with(slot.view.family, |estimate| {
+                        estimate.timing.work(sample.size)
+                    });
+                    slot.worker()
+                        .speed
+                        .record(sample.ahead + work.min(u32::MAX.into()), sample.took);
+                    router.estimates.note_prefill(slot, sample);
+                }
+            }
         }
     }
 }

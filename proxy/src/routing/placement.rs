@@ -20,7 +20,7 @@ pub(crate) enum Reason {
     /// Waiting for the slot that has the prefix would take longer than computing it again.
     Spill,
     Imbalance,
-    /// The policy's choice had `--max-prefill-backlog-tokens` to compute.
+    /// The policy's choice was full.
     Backlog,
     /// The worker stores the response that the request is about.
     StoredState,

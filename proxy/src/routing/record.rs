@@ -5,11 +5,18 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Router, SessionUse, prefix_index::capacity_of};
-use crate::fleet::{PrefixCache, SlotsByHash};
+use tokio::time::Instant;
 
-/// With these two bounds, a record fits into one message of a takeover.
+use super::{
+    Router, SessionUse,
+    estimates::Estimate,
+    prefix_index::{capacity_of, rounded_clock},
+};
+use crate::fleet::{PeriodRecords, PrefixCache, SlotsByHash};
+
+/// With these bounds, a record fits into one message of a takeover.
 const MAX_PREFIXES: usize = 1_000_000;
+const MAX_PERIODS: usize = 1 << 15;
 const MAX_SESSION_USES: usize = 1 << 18;
 
 #[derive(Serialize, Deserialize)]
@@ -17,6 +24,9 @@ pub(crate) struct RouterRecord {
     caches: Vec<CacheRecord>,
     /// Each is a session, a model, a slot, the session's moves and its idle milliseconds.
     sessions: Vec<(u64, u64, u64, u32, u32)>,
+    /// By family.
+    #[serde(default)]
+    estimates: Vec<(u64, Estimate)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -24,6 +34,9 @@ struct CacheRecord {
     slot: u64,
     /// Each is a prefix's hash, and the tokens that have entered the cache since its last use.
     prefixes: Vec<(u64, u32)>,
+    #[serde(default)]
+    periods: PeriodRecords,
+    max_sequences: Option<u32>,
 }
 
 impl Router {
@@ -42,15 +55,22 @@ impl Router {
         RouterRecord {
             caches: self.cache_records(slots),
             sessions: sessions.collect(),
+            estimates: self.estimates.to_record(),
         }
     }
 
     fn cache_records(&self, slots: &SlotsByHash) -> Vec<CacheRecord> {
-        let mut caches = HashMap::new();
+        let (mut caches, now) = (HashMap::new(), Instant::now());
+        let periods = MAX_PERIODS / slots.iter().count().max(1);
         for load in slots.iter().map(|slot| &slot.load) {
             let record = CacheRecord {
                 slot: load.hash,
                 prefixes: self.reported_prefixes(&load.cache),
+                periods: load
+                    .cache
+                    .recency()
+                    .to_record(periods, rounded_clock(&load.cache), now),
+                max_sequences: load.max_sequences(),
             };
             caches.insert(load.cache.id(), (&load.cache, record));
         }
@@ -86,10 +106,21 @@ impl Router {
 
     /// Whatever concerns a slot that this process does not have is left out.
     pub fn add_record(&self, record: RouterRecord, slots: &SlotsByHash) {
-        for CacheRecord { slot, prefixes } in record.caches {
+        self.estimates.add_record(record.estimates);
+        for CacheRecord {
+            slot,
+            prefixes,
+            periods,
+            max_sequences,
+        } in record.caches
+        {
             let Some(slot) = slots.get(slot) else {
                 continue;
             };
+            let (load, clock) = (&slot.load, rounded_clock(&slot.load.cache));
+            load.set_max_sequences(load.max_sequences().or(max_sequences));
+            load.cache
+                .change_recency(|recency, _| recency.add_record(periods, clock, Instant::now()));
             for (prefix, age) in prefixes {
                 self.index.restore(prefix, &slot.load.cache, age.into());
             }

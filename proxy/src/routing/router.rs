@@ -1,26 +1,25 @@
 //! Passes each choice to the policy that the flags name for the slots' role.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::Instant};
 
 use super::{
     Placement, PlacementRequest, RoutingChange, SessionUse,
     changes::ChangeQueue,
+    estimates::Estimates,
     policies::{
         Candidates, backlog,
         cache_aware::{self, Missing},
-        consistent_hash, least_loaded, power_of_two, random, rendezvous_hash, round_robin,
+        consistent_hash, least_loaded, listed_slots, lockstep, power_of_two, random,
+        rendezvous_hash, round_robin,
     },
-    prefix_index::{Matches, PrefixIndex, Prefixes, RecordedPrompt, capacity_of},
+    prefix_index::{Matches, PrefixIndex, Prefixes, RecordedPrompt, capacity_of, rounded_clock},
     sessions::Sessions,
 };
 use crate::{
     config::{PolicyName, Routing},
-    fleet::{Load, PrefixCache, SlotSet, Worker, WorkerId},
+    fleet::{PrefixCache, Slot, SlotSet, Worker, WorkerId},
     role::Role,
     util::hash,
 };
@@ -31,6 +30,7 @@ pub(crate) struct Router {
     pub(super) index: PrefixIndex,
     pub(super) sessions: Sessions,
     pub(super) changes: ChangeQueue,
+    pub estimates: Estimates,
     /// Whether the proxy keeps track of decode's caches, although decode's policy is not `cache_aware`.
     tracks_decode: AtomicBool,
 }
@@ -42,6 +42,7 @@ impl Router {
             sessions: Sessions::new(flags.session_idle),
             tracks_decode: (flags.min_prefill_tokens > 0).into(),
             changes: ChangeQueue::default(),
+            estimates: Estimates::default(),
             flags: flags.clone(),
         }
     }
@@ -85,8 +86,18 @@ impl Router {
                 self.record(&mut placement, request);
                 return Some(placement);
             }
-            PolicyName::LeastLoaded if is_tracked && flags.has_default_decode_policy() => {
-                return by_cache(Missing::Fetch);
+            PolicyName::LeastLoaded
+                if role == Role::Decode && flags.has_default_decode_policy() =>
+            {
+                let is_in_lockstep = set.has_several_ranks && !flags.place_at_once;
+                let with_prefix = is_tracked.then(|| by_cache(Missing::Fetch)).flatten();
+                match with_prefix {
+                    Some(placement) if placement.cached > 0 || !is_in_lockstep => {
+                        return Some(placement);
+                    }
+                    _ if is_in_lockstep => lockstep::choose(candidates, request.prompt.tokens),
+                    _ => least_loaded::choose(candidates),
+                }
             }
             PolicyName::LeastLoaded => least_loaded::choose(candidates),
             PolicyName::RoundRobin => round_robin::choose(candidates),
@@ -121,10 +132,10 @@ impl Router {
     }
 
     /// Notes in the index that the slot is given the prompt, and tells the peers.
-    fn record(&self, placement: &mut Placement, request: &PlacementRequest<'_>) {
+    pub(super) fn record(&self, placement: &mut Placement, request: &PlacementRequest<'_>) {
         let load = &placement.slot.load;
         let new_tokens = request.prompt.tokens - placement.cached;
-        let mut recorded = self.record_prefixes(request.prefixes(), &load.cache, new_tokens);
+        let mut recorded = self.record_prefixes(request.prefixes(), &placement.slot, new_tokens);
         self.changes.push(|| recorded.placed_on(load.hash));
         placement.recorded = Some(recorded);
     }
@@ -132,14 +143,32 @@ impl Router {
     pub(super) fn record_prefixes(
         &self,
         prefixes: &Prefixes,
-        cache: &PrefixCache,
+        slot: &Slot,
         new_tokens: u64,
     ) -> RecordedPrompt {
-        let capacity = capacity_of(cache, &self.flags);
-        self.index.record(prefixes, cache, new_tokens, capacity)
+        let cache = &slot.load.cache;
+        let recorded =
+            self.index
+                .record(prefixes, cache, new_tokens, capacity_of(cache, &self.flags));
+        let is_scheduled = !self.flags.place_at_once && slot.view.role() != Role::Regular;
+        if is_scheduled
+            && cache.has_known_capacity()
+            && let Some(used) = recorded.as_use_of(cache)
+        {
+            cache.change_recency(|recency, capacity| recency.add(&used, capacity, Instant::now()));
+        }
+        recorded
     }
 
-    fn matches<'a>(&'a self, request: &'a PlacementRequest<'_>) -> Matches<'a> {
+    pub(super) fn retract_prefixes(&self, recorded: &RecordedPrompt, cache: &PrefixCache) {
+        let used = recorded.as_use_of(cache);
+        self.index.retract(recorded, cache);
+        if let Some(used) = used {
+            cache.change_recency(|recency, _| recency.retract(&used, rounded_clock(cache)));
+        }
+    }
+
+    pub(super) fn matches<'a>(&'a self, request: &'a PlacementRequest<'_>) -> Matches<'a> {
         Matches::find(&self.index, &self.flags, request.prefixes())
     }
 
@@ -148,15 +177,23 @@ impl Router {
         cache_aware::most_cached(set, &self.matches(request))
     }
 
-    /// The few slots that have the most of the prompt. It is empty if one slot is as good as another.
-    pub fn homes_of(&self, set: &SlotSet, request: &PlacementRequest<'_>) -> Vec<Arc<Load>> {
-        let role = set.slots.first().map(|slot| slot.worker().spec.role);
-        match role.map(|role| self.flags.policy(role)) {
-            Some(PolicyName::CacheAware) => {
-                cache_aware::homes(set, &self.matches(request), request.prompt.tokens)
-            }
-            _ => Vec::new(),
-        }
+    /// The hash of the decode slot that surely has the most of a prompt, and how much. Decode's caches are
+    /// followed from the first call on.
+    pub fn home_on_decode(
+        &self,
+        set: &SlotSet,
+        request: &PlacementRequest<'_>,
+    ) -> Option<(u64, u64)> {
+        self.tracks_decode
+            .fetch_or(self.flags.has_default_decode_policy(), Relaxed);
+        let matches = self.matches(request);
+        let is_sure =
+            |slot: &&Slot| slot.load.cache.has_known_capacity() && !slot.view.has_recurrent_state();
+        let homes = listed_slots(set, &matches).filter(is_sure);
+        let homes = homes.map(|slot| (slot.load.hash, matches.cached(&slot.load).worth));
+        homes
+            .max_by_key(|&(_, cached)| cached)
+            .filter(|&(_, cached)| cached > request.prompt.tokens / 2)
     }
 
     /// Call this when a worker of this role turns out to publish KV events.
@@ -168,7 +205,7 @@ impl Router {
     /// never reached. Call this at most once for a placement, however much later.
     pub fn retract(&self, placement: &Placement) {
         if let Some(recorded) = &placement.recorded {
-            self.index.retract(recorded, &placement.slot.load.cache);
+            self.retract_prefixes(recorded, &placement.slot.load.cache);
             self.changes.push(|| recorded.retracted());
         }
     }

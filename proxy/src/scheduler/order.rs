@@ -1,33 +1,34 @@
-//! Orders the requests that wait for one thing, by priority and then by start-time fair queueing. It reads
-//! no clock, so it runs in virtual time too.
+//! Orders the requests that wait for one thing: by priority, then by start-time fair queueing, then by
+//! urgency. It reads no clock, so it runs in virtual time too.
 //!
 //! Each lane has a virtual *start*, which its requests advance by their tokens divided by its weight. The
 //! lowest start goes next. A *clock* follows the starts, so that an idle lane saves up no credit. Daemons
-//! add each other's advances to a start. Tags and clocks only rise, so keeping the highest mends a lost report.
+//! add each other's advances to a start. Starts and clocks only rise, so keeping the highest mends a lost report.
 
 use std::{
     cmp::Reverse,
-    collections::{HashMap, VecDeque},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    },
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
     time::Duration,
 };
 
 use tokio::{sync::Notify, time::Instant};
 
+use super::{
+    WaitReason,
+    peers::{Claim, LaneReport, MAX_CLAIMS},
+};
+use crate::util::saturate;
+
 /// How far one token at weight 1 advances a start. This keeps whole numbers exact enough at any weight.
 const TIME_PER_TOKEN: f64 = 1024.0;
-/// Room is left to peers' requests for only this long, so that a peer that hangs holds nobody up.
-pub(super) const LEAVE_ROOM_FOR: Duration = Duration::from_millis(50);
 /// A peer's requests are forgotten unless it has repeated them within this time, and so is an empty lane
 /// that owes nothing.
 pub(super) const FORGET_AFTER: Duration = Duration::from_secs(5);
 const FORGET_DEBT_AFTER: Duration = Duration::from_secs(1800);
-
-/// How far into a lane a request is sought that suits the slots with room, and how often one may be passed over.
-pub(super) const LOOK_AHEAD: usize = 64;
+/// How many requests are compared at a time: those that are not cold, and those that are. The lanes share these.
+const LOOK_AHEAD: [usize; 2] = [64, 8];
+const MAX_COMPARED: usize = 256;
 
 /// A tenant whose priority changes starts a new lane, because each priority has its own clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,106 +37,123 @@ pub(crate) struct LaneKey {
     pub priority: i16,
 }
 
-/// What a daemon tells its peers about one lane.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct LaneReport {
-    pub pool: u64,
-    pub tenant: u64,
-    pub priority: i16,
-    /// How many of the sender's requests are in the lane, and how long the first has waited.
-    pub waiting: u32,
-    pub waited_micros: u32,
-    pub start: u64,
-    /// How far the sender's own requests have advanced the start since its last report.
-    pub advance: u64,
-    pub clock: u64,
+/// The order within a lane. The lowest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Urgency {
+    /// It would evict prefixes that are in use, so it goes after all that would not.
+    pub is_cold: bool,
+    pub due: Instant,
 }
 
-pub(super) struct Waiter {
-    request: usize,
-    arrived: Instant,
-    /// False while the slots that have its prefix are all full.
-    suits_room: Box<dyn Fn() -> bool + Send + Sync>,
-    times_passed_over: AtomicUsize,
-    has_turn: AtomicBool,
-    pub wake: Notify,
+pub(super) struct Waiter<T> {
+    /// The prompts of one list have the same, and take one place.
+    pub request: usize,
+    pub entered: Instant,
+    pub urgency: Urgency,
+    /// When it is due instead, once it can no longer be on time.
+    pub due_if_late: Option<Instant>,
+    pub tokens: u64,
+    pub job: T,
+    pub wake: Arc<Notify>,
 }
 
-impl Waiter {
-    pub fn new(
-        request: usize,
-        arrived: Instant,
-        suits_room: impl Fn() -> bool + Send + Sync + 'static,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            request,
-            arrived,
-            suits_room: Box::new(suits_room),
-            times_passed_over: AtomicUsize::new(0),
-            has_turn: AtomicBool::new(false),
-            wake: Notify::new(),
-        })
-    }
-
-    /// This changes only while the queue is locked.
-    pub fn has_turn(&self) -> bool {
-        self.has_turn.load(Relaxed)
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct WaiterId {
+    pub lane: LaneKey,
+    number: u64,
 }
 
-struct Lane {
+/// One who may be next.
+pub(super) enum Contender<'a, T> {
+    Own(WaiterId, &'a Waiter<T>),
+    Peer(&'a Claim),
+}
+
+struct Lane<T> {
     start: u64,
-    own: VecDeque<Arc<Waiter>>,
-    /// The key is the peer's process.
-    peers: HashMap<u64, PeerWaiters>,
+    /// By their numbers, which follow the order of arrival.
+    waiters: BTreeMap<u64, Waiter<T>>,
+    /// Those that are not cold, and those that are.
+    by_due: [BTreeSet<(Instant, u64)>; 2],
+    cold_tokens: u64,
+    /// The slots that its first requests wait for.
+    claims: Vec<Claim>,
+    /// Each process's last report, while it has requests in the lane.
+    peers: HashMap<u64, PeerLane>,
     last_used: Instant,
     /// `None` if peers know all, or else the start's advance that they have yet to hear of.
     unreported: Option<u64>,
 }
 
-impl Lane {
-    fn is_empty(&self) -> bool {
-        self.own.is_empty() && self.peers.is_empty()
-    }
-
-    /// Giving room to whoever is first would scatter every prefix over all slots.
-    fn choose(&self) -> &Waiter {
-        let may_go = |waiter: &Arc<Waiter>| {
-            waiter.times_passed_over.load(Relaxed) >= LOOK_AHEAD || (waiter.suits_room)()
-        };
-        let mut first_few = self.own.iter().take(LOOK_AHEAD);
-        let place = first_few.position(may_go).unwrap_or(0);
-        for waiter in self.own.range(..place) {
-            waiter.times_passed_over.fetch_add(1, Relaxed);
-        }
-        &self.own[place]
-    }
-}
-
-struct PeerWaiters {
-    count: u32,
-    first_arrived: Instant,
+struct PeerLane {
+    claims: Vec<Claim>,
+    cold_tokens: u64,
     heard: Instant,
 }
 
-/// The lowest goes first.
-type Precedence = (Reverse<i16>, u64, Instant);
+impl<T> Lane<T> {
+    fn is_empty(&self) -> bool {
+        self.waiters.is_empty() && self.peers.is_empty()
+    }
 
-#[derive(Default)]
-pub(super) struct FairQueue {
-    lanes: HashMap<LaneKey, Lane>,
-    clocks: HashMap<i16, u64>,
-    /// A request has its turn, but its load is not on a slot yet.
-    is_placing: bool,
-    /// Since when every look has found room.
-    room_since: Option<Instant>,
+    fn insert(&mut self, number: u64, waiter: Waiter<T>) {
+        let Urgency { is_cold, due } = waiter.urgency;
+        self.by_due[usize::from(is_cold)].insert((due, number));
+        self.cold_tokens += u64::from(is_cold) * waiter.tokens;
+        self.waiters.insert(number, waiter);
+    }
+
+    fn remove(&mut self, number: u64) -> Option<Waiter<T>> {
+        let waiter = self.waiters.remove(&number)?;
+        let Urgency { is_cold, due } = waiter.urgency;
+        self.by_due[usize::from(is_cold)].remove(&(due, number));
+        self.cold_tokens -= u64::from(is_cold) * waiter.tokens;
+        Some(waiter)
+    }
+
+    /// The numbers of the first few of each kind, where this many lanes have requests.
+    fn first_few(&self, lanes: usize) -> impl Iterator<Item = u64> {
+        let kinds = self.by_due.iter().zip(LOOK_AHEAD);
+        let first = kinds.flat_map(move |(kind, count)| kind.iter().take(count.div_ceil(lanes)));
+        first.map(|&(_, number)| number)
+    }
 }
 
-impl FairQueue {
-    fn lane(&mut self, key: LaneKey, now: Instant) -> &mut Lane {
+pub(super) struct FairQueue<T> {
+    lanes: HashMap<LaneKey, Lane<T>>,
+    clocks: HashMap<i16, u64>,
+    entered: u64,
+    /// The request that has its turn, but whose load is not on a slot yet.
+    turn: Option<WaiterId>,
+    /// Since when every look has found room that only peers' requests stood in the way of.
+    pub left_to_peers_since: Option<Instant>,
+    /// When a request was last held for the caches' sake, and when one last found no room on decode.
+    pub last_held: Option<Instant>,
+    pub last_short_of_decode: Option<Instant>,
+}
+
+impl<T> Default for FairQueue<T> {
+    fn default() -> Self {
+        Self {
+            lanes: HashMap::new(),
+            clocks: HashMap::new(),
+            entered: 0,
+            turn: None,
+            left_to_peers_since: None,
+            last_held: None,
+            last_short_of_decode: None,
+        }
+    }
+}
+
+impl<T> FairQueue<T> {
+    fn lane(&mut self, key: LaneKey, now: Instant) -> &mut Lane<T> {
         let lane = self.lanes.entry(key).or_insert_with(|| Lane {
             start: 0,
-            own: VecDeque::new(),
+            waiters: BTreeMap::new(),
+            by_due: Default::default(),
+            cold_tokens: 0,
+            claims: Vec::new(),
             peers: HashMap::new(),
             last_used: now,
             unreported: None,
@@ -148,69 +166,106 @@ impl FairQueue {
         self.clocks.get(&key.priority).copied().unwrap_or(0)
     }
 
-    fn rank(&self, key: LaneKey, lane: &Lane, arrived: Instant) -> Precedence {
-        let start = lane.start.max(self.clock(key));
-        (Reverse(key.priority), start, arrived)
+    fn occupied_count(&self) -> usize {
+        let occupied = self.lanes.values().filter(|lane| !lane.waiters.is_empty());
+        occupied.count().max(1)
     }
 
-    /// The lane of this daemon's first request.
-    fn first_lane(&self) -> Option<(Precedence, &Lane)> {
-        let ranked = self.lanes.iter().filter_map(|(&key, lane)| {
-            Some((self.rank(key, lane, lane.own.front()?.arrived), lane))
+    /// The first requests here and at the peers, in order.
+    pub fn contenders(&self) -> Vec<Contender<'_, T>> {
+        let (mut ranked, lanes) = (Vec::new(), self.occupied_count());
+        for (&key, lane) in &self.lanes {
+            let rank = (Reverse(key.priority), lane.start.max(self.clock(key)));
+            ranked.extend(lane.first_few(lanes).map(|number| {
+                let (id, waiter) = (WaiterId { lane: key, number }, &lane.waiters[&number]);
+                ((rank, waiter.urgency, number), Contender::Own(id, waiter))
+            }));
+            let claims = lane.peers.values().flat_map(|peer| &peer.claims);
+            ranked.extend(claims.map(|claim| ((rank, claim.urgency, 0), Contender::Peer(claim))));
+        }
+        ranked.sort_by_key(|&(precedence, _)| precedence);
+        // Daemons together compare no more cold requests than one would, or more of them would slip in.
+        let mut cold_left = LOOK_AHEAD[1].max(self.lanes.len());
+        ranked.retain(|((_, urgency, _), _)| {
+            let is_compared = !urgency.is_cold || cold_left > 0;
+            cold_left -= usize::from(urgency.is_cold && is_compared);
+            is_compared
         });
-        ranked.min_by_key(|&(rank, _)| rank)
+        let first = ranked.into_iter().take(MAX_COMPARED);
+        first.map(|(_, contender)| contender).collect()
     }
 
-    /// The request that is to look for room.
-    pub fn next(&self) -> Option<&Arc<Waiter>> {
-        let (_, lane) = self.first_lane().filter(|_| !self.is_placing)?;
-        lane.own.front()
+    /// Puts those that can no longer be on time after those that can.
+    pub fn postpone_late(&mut self, now: Instant) {
+        let lanes = self.occupied_count();
+        for lane in self.lanes.values_mut() {
+            let is_late = |number: &u64| {
+                let waiter = &lane.waiters[number];
+                waiter.due_if_late.is_some() && waiter.urgency.due < now
+            };
+            let late: Vec<_> = lane.first_few(lanes).filter(is_late).collect();
+            for number in late {
+                if let Some(mut waiter) = lane.remove(number) {
+                    waiter.urgency.due = waiter.due_if_late.take().unwrap_or(now);
+                    lane.insert(number, waiter);
+                }
+            }
+        }
+    }
+
+    /// The request that has waited longest, which looks for room on behalf of all.
+    pub fn oldest(&self) -> Option<(WaiterId, &Waiter<T>)> {
+        let firsts = self.lanes.iter().filter_map(|(&lane, own)| {
+            let (&number, waiter) = own.waiters.first_key_value()?;
+            Some((WaiterId { lane, number }, waiter))
+        });
+        firsts.min_by_key(|(id, _)| id.number)
     }
 
     pub fn is_idle(&self) -> bool {
         self.lanes.values().all(Lane::is_empty)
     }
 
-    pub fn enter(&mut self, key: LaneKey, waiter: Arc<Waiter>) {
-        let lane = self.lane(key, waiter.arrived);
-        lane.own.push_back(waiter);
-        lane.unreported.get_or_insert(0);
+    pub fn enter(&mut self, lane: LaneKey, waiter: Waiter<T>) -> WaiterId {
+        self.entered += 1;
+        let number = self.entered;
+        let own = self.lane(lane, waiter.entered);
+        own.insert(number, waiter);
+        own.unreported.get_or_insert(0);
+        WaiterId { lane, number }
     }
 
-    /// Gives a request of the first lane its turn, if `room` slots are enough for it and for the peers'
-    /// requests that go before it.
-    pub fn offer_room(&mut self, room: usize, now: Instant) {
-        self.room_since = (room > 0).then(|| self.room_since.unwrap_or(now));
-        let is_unused = self
-            .room_since
-            .is_some_and(|since| now - since >= LEAVE_ROOM_FOR);
-        if let Some((rank, lane)) = self.first_lane()
-            && (is_unused || room as u64 > self.ahead_at_peers(rank))
-        {
-            let waiter = lane.choose();
-            waiter.has_turn.store(true, Relaxed);
-            waiter.wake.notify_one();
-            self.is_placing = true;
+    pub fn edit<R>(&mut self, id: WaiterId, edit: impl FnOnce(&mut Waiter<T>) -> R) -> Option<R> {
+        let lane = self.lanes.get_mut(&id.lane)?;
+        let mut waiter = lane.remove(id.number)?;
+        let result = edit(&mut waiter);
+        lane.insert(id.number, waiter);
+        Some(result)
+    }
+
+    pub fn turn(&self) -> Option<WaiterId> {
+        self.turn
+    }
+
+    pub fn give_turn(&mut self, id: WaiterId) {
+        self.edit(id, |waiter| waiter.wake.notify_one());
+        self.turn = Some(id);
+    }
+
+    /// For a thing of which one part is as good as another.
+    pub fn give_turn_to_first(&mut self) {
+        if let Some(&Contender::Own(id, _)) = self.contenders().first() {
+            self.give_turn(id);
         }
     }
 
-    /// At an equal priority, only the first of a peer's lane is sure to be ahead.
-    fn ahead_at_peers(&self, own: Precedence) -> u64 {
-        let mut ahead = 0;
-        for (&key, lane) in &self.lanes {
-            for peer in lane.peers.values() {
-                ahead += match self.rank(key, lane, peer.first_arrived) {
-                    (priority, ..) if priority < own.0 => peer.count.into(),
-                    rank => u64::from(rank < own),
-                };
-            }
+    /// Does nothing unless the request has its turn. `cost` is its tokens divided by its weight.
+    pub fn end_turn(&mut self, id: WaiterId, cost: f64, now: Instant) {
+        if self.turn.take_if(|turn| *turn == id).is_none() {
+            return;
         }
-        ahead
-    }
-
-    /// Ends the turn of one of the lane's requests. `cost` is its tokens divided by its weight.
-    pub fn end_turn(&mut self, key: LaneKey, cost: f64, now: Instant) {
         // A turn may have come before a peer's better request, whose lane must not lose by that.
+        let key = id.lane;
         let in_use = self
             .lanes
             .iter()
@@ -220,20 +275,79 @@ impl FairQueue {
         let (lane, advance) = (self.lane(key, now), (cost * TIME_PER_TOKEN) as u64);
         lane.start = lane.start.max(clock).saturating_add(advance);
         lane.unreported = Some(advance.saturating_add(lane.unreported.unwrap_or(0)));
-        self.is_placing = false;
     }
 
-    pub fn leave(&mut self, key: LaneKey, waiter: &Arc<Waiter>, now: Instant) {
-        let lane = self.lane(key, now);
-        let place = lane.own.iter().position(|other| Arc::ptr_eq(other, waiter));
-        place.map(|place| lane.own.remove(place));
+    pub fn leave(&mut self, id: WaiterId, now: Instant) {
+        let lane = self.lane(id.lane, now);
+        if let Some(waiter) = lane.remove(id.number) {
+            lane.claims.retain(|claim| claim.urgency != waiter.urgency);
+        }
         lane.unreported.get_or_insert(0);
-        if self.first_lane().is_none() {
-            self.room_since = None;
+        if self.oldest().is_none() {
+            self.left_to_peers_since = None;
         }
     }
 
-    pub fn hear(&mut self, process: u64, report: LaneReport, now: Instant) {
+    /// Replaces every lane's claims, and returns whether peers have anything to hear.
+    pub fn set_claims(&mut self, claims: &[(LaneKey, Claim)]) -> bool {
+        let mut has_changed = false;
+        for (key, lane) in &mut self.lanes {
+            let own = claims.iter().filter(|(other, _)| other == key);
+            let own: Vec<_> = own.take(MAX_CLAIMS).map(|&(_, claim)| claim).collect();
+            // Their work drifts with every answer, which is no news.
+            let gist = |claim: &Claim| (claim.slot, claim.urgency);
+            if own.iter().map(gist).ne(lane.claims.iter().map(gist)) {
+                (lane.claims, has_changed) = (own, true);
+                lane.unreported.get_or_insert(0);
+            }
+        }
+        has_changed
+    }
+
+    /// The most that has kept a request waiting.
+    pub fn reason_for(&self, waiter: &Waiter<T>) -> WaitReason {
+        if waiter.urgency.is_cold && self.last_held >= Some(waiter.entered) {
+            WaitReason::Cache
+        } else if self.last_short_of_decode >= Some(waiter.entered) {
+            WaitReason::Decode
+        } else {
+            WaitReason::Prefill
+        }
+    }
+
+    pub fn waiter(&self, id: WaiterId) -> Option<&Waiter<T>> {
+        self.lanes.get(&id.lane)?.waiters.get(&id.number)
+    }
+
+    /// This daemon's requests.
+    pub fn waiters(&self) -> impl Iterator<Item = &Waiter<T>> {
+        self.lanes.values().flat_map(|lane| lane.waiters.values())
+    }
+
+    /// The request of each of a tenant's waiters.
+    pub fn requests_of(&self, tenant: u64) -> impl Iterator<Item = usize> + Clone {
+        let lanes = self
+            .lanes
+            .iter()
+            .filter(move |(key, _)| key.tenant == tenant);
+        lanes
+            .flat_map(|(_, lane)| lane.waiters.values())
+            .map(|waiter| waiter.request)
+    }
+
+    /// The length of the cold prompts that wait, here and at the peers.
+    pub fn cold_tokens(&self) -> u64 {
+        let of_lane = |lane: &Lane<T>| {
+            let peers = lane.peers.values().map(|peer| peer.cold_tokens);
+            peers.fold(lane.cold_tokens, u64::saturating_add)
+        };
+        self.lanes
+            .values()
+            .map(of_lane)
+            .fold(0, u64::saturating_add)
+    }
+
+    pub fn hear(&mut self, process: u64, report: &LaneReport, now: Instant) {
         let (tenant, priority) = (report.tenant, report.priority);
         let clock = self.clocks.entry(priority).or_default();
         *clock = report.clock.max(*clock);
@@ -241,13 +355,13 @@ impl FairQueue {
         lane.start = lane.start.saturating_add(report.advance).max(report.start);
         lane.peers.remove(&process);
         if report.waiting > 0 {
-            let waited = Duration::from_micros(report.waited_micros.into());
-            let waiters = PeerWaiters {
-                count: report.waiting,
-                first_arrived: now.checked_sub(waited).unwrap_or(now),
+            let claims = report.claims.iter().map(|claim| claim.heard_at(now));
+            let peer = PeerLane {
+                claims: claims.collect(),
+                cold_tokens: report.cold_tokens,
                 heard: now,
             };
-            lane.peers.insert(process, waiters);
+            lane.peers.insert(process, peer);
         }
     }
 
@@ -259,7 +373,8 @@ impl FairQueue {
 
     /// Forgets silent peers and unused lanes.
     pub fn expire(&mut self, now: Instant) {
-        let is_in_use = |lane: &Lane| !lane.own.is_empty() || now - lane.last_used < FORGET_AFTER;
+        let is_in_use =
+            |lane: &Lane<T>| !lane.waiters.is_empty() || now - lane.last_used < FORGET_AFTER;
         // A prompt may compute for longer than that, and its lane must still pay for it while others wait.
         let is_contended = self.lanes.values().any(is_in_use);
         self.lanes.retain(|key, lane| {
@@ -293,7 +408,10 @@ impl FairQueue {
 
     /// The lanes in which this daemon has requests.
     pub fn occupied_lanes(&self, pool: u64, now: Instant) -> Vec<LaneReport> {
-        let occupied = self.lanes.iter().filter(|(_, lane)| !lane.own.is_empty());
+        let occupied = self
+            .lanes
+            .iter()
+            .filter(|(_, lane)| !lane.waiters.is_empty());
         occupied
             .map(|(&key, _)| self.report(pool, key, now))
             .collect()
@@ -301,29 +419,20 @@ impl FairQueue {
 
     fn report(&self, pool: u64, key: LaneKey, now: Instant) -> LaneReport {
         let lane = &self.lanes[&key];
-        let first = lane.own.front();
-        let waited = first.map_or(Duration::ZERO, |first| now - first.arrived);
+        let first = lane.waiters.values().next();
+        let waited = first.map_or(Duration::ZERO, |first| now - first.entered);
         LaneReport {
             pool,
             tenant: key.tenant,
             priority: key.priority,
-            waiting: lane.own.len() as u32,
-            waited_micros: waited.as_micros().try_into().unwrap_or(u32::MAX),
+            waiting: lane.waiters.len() as u32,
+            waited_micros: saturate(waited.as_micros()),
             // An advance that peers have yet to be told of would count twice.
             start: lane.start.saturating_sub(lane.unreported.unwrap_or(0)),
             advance: 0,
             clock: self.clock(key),
+            cold_tokens: lane.cold_tokens,
+            claims: lane.claims.iter().map(|claim| claim.told_at(now)).collect(),
         }
-    }
-
-    /// The request of each of a tenant's waiters.
-    pub fn requests_of(&self, tenant: u64) -> impl Iterator<Item = usize> + Clone {
-        let lanes = self
-            .lanes
-            .iter()
-            .filter(move |(key, _)| key.tenant == tenant);
-        lanes
-            .flat_map(|(_, lane)| &lane.own)
-            .map(|waiter| waiter.request)
     }
 }

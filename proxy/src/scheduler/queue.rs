@@ -1,11 +1,10 @@
-//! The queue that all shards share. It has a [`FairQueue`] for each thing that requests wait for.
+//! A queue that all shards share. It has a [`FairQueue`] for each thing that requests wait for.
 //!
-//! Only the first request of each is awake. It looks for room every millisecond, which covers every way
-//! in which room can come: a leg that ends, a peer's hint or silence, a new worker.
+//! Only the oldest request of each is awake. It looks for room at short intervals, which covers every way in
+//! which room can come: a leg that ends or nearly has, a peer's hint or silence, a new worker.
 
 use std::{
     collections::{HashMap, HashSet},
-    mem::discriminant,
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -15,169 +14,120 @@ use std::{
 
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep},
+    time::{Instant, timeout},
 };
 
 use super::{
-    LaneReport, Tenant,
-    order::{FairQueue, LaneKey, Waiter},
+    LaneReport, Tenant, WaitReason,
+    order::{FairQueue, LaneKey, Waiter, WaiterId},
 };
-use crate::{error::Error, util::lock};
+use crate::util::lock;
 
-const LOOK_EVERY: Duration = Duration::from_millis(1);
+pub(super) const LOOK_EVERY: Duration = Duration::from_millis(1);
 /// Peers' reports make no more lanes than this.
 const MAX_LANES: usize = 16_384;
-/// A turn counts as at least this many tokens, however much of the prompt is cached.
-const MIN_TOKENS: u64 = 64;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Resource {
-    Permit,
-    /// Room on the slots that have this name at every daemon. Only these waits concern peers.
-    Prefill(u64),
-    /// One shard's retry budget.
-    Retry(usize),
-}
-
-pub(super) struct Claim<'a> {
-    /// The prompts of one list have the same, and take one place.
-    pub request: usize,
-    pub tenant: Option<&'a Tenant>,
-    /// Otherwise it enters even a full queue.
-    pub is_bounded: bool,
-}
-
-impl Claim<'_> {
-    fn lane(&self) -> LaneKey {
-        let (tenant, priority) = self
-            .tenant
-            .map_or((0, 0), |tenant| (tenant.hash, tenant.settings.priority));
-        LaneKey { tenant, priority }
-    }
-}
-
-pub(crate) struct Queue {
-    orders: Mutex<HashMap<Resource, FairQueue>>,
+/// Each request carries a `T`, which says what it needs.
+pub(crate) struct Queue<T> {
+    /// By the name of what is waited for, which for slots is the same at every daemon.
+    orders: Mutex<HashMap<u64, FairQueue<T>>>,
     /// Every request reads this, so it takes no lock.
-    waiting_for_permits: AtomicUsize,
-    /// For a tenant that has no `max_queued_requests`.
-    default_size: u32,
+    waiting: AtomicUsize,
     /// Notified when [`Self::report`] has changes.
     pub changed: Notify,
 }
 
 /// A request's place in the queue. Once it has its turn, the next request waits until this is
 /// dropped, and so sees the load that this one has placed.
-pub(crate) struct Place {
-    queue: Arc<Queue>,
-    resource: Resource,
-    lane: LaneKey,
-    weight: f64,
-    waiter: Arc<Waiter>,
+pub(crate) struct Place<T> {
+    queue: Arc<Queue<T>>,
+    name: u64,
+    id: WaiterId,
+    wake: Arc<Notify>,
     /// What its turn counts as.
-    tokens: u64,
+    cost: f64,
 }
 
-impl Queue {
-    pub(super) fn new(default_size: u32) -> Arc<Self> {
+fn lane_of(tenant: Option<&Tenant>) -> LaneKey {
+    let (tenant, priority) =
+        tenant.map_or((0, 0), |tenant| (tenant.hash, tenant.settings.priority));
+    LaneKey { tenant, priority }
+}
+
+/// Whether the tenant has fewer than `size` requests waiting.
+fn has_space<T>(orders: &HashMap<u64, FairQueue<T>>, tenant: Option<&Tenant>, size: u32) -> bool {
+    let tenant = lane_of(tenant).tenant;
+    let requests = orders.values().flat_map(|order| order.requests_of(tenant));
+    // The prompts of a list count once, which is worked out only if it matters.
+    requests.clone().count() < size as usize
+        || requests.collect::<HashSet<_>>().len() < size as usize
+}
+
+impl<T> Queue<T> {
+    pub(super) fn new() -> Arc<Self> {
         Arc::new(Self {
             orders: Mutex::default(),
-            waiting_for_permits: AtomicUsize::new(0),
-            default_size,
+            waiting: AtomicUsize::new(0),
             changed: Notify::new(),
         })
     }
 
-    pub fn waiting_for_permits(&self) -> usize {
-        self.waiting_for_permits.load(Relaxed)
+    /// How many of this daemon's requests wait.
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Relaxed)
     }
 
     /// Whether nobody waits for this, here or at a peer.
-    pub(super) fn is_idle(&self, resource: Resource) -> bool {
-        lock(&self.orders)
-            .get(&resource)
-            .is_none_or(FairQueue::is_idle)
+    pub(super) fn is_idle(&self, name: u64) -> bool {
+        lock(&self.orders).get(&name).is_none_or(FairQueue::is_idle)
     }
 
-    /// The size is taken to be at least `least`.
-    pub(super) fn check_size(
-        &self,
-        resource: Resource,
-        claim: &Claim<'_>,
-        least: u32,
-    ) -> Result<(), Error> {
-        self.check_size_in(&lock(&self.orders), resource, claim, least)
+    pub(super) fn has_space(&self, tenant: Option<&Tenant>, size: u32) -> bool {
+        has_space(&lock(&self.orders), tenant, size)
     }
 
-    fn check_size_in(
-        &self,
-        orders: &HashMap<Resource, FairQueue>,
-        resource: Resource,
-        claim: &Claim<'_>,
-        least: u32,
-    ) -> Result<(), Error> {
-        let own_size = claim
-            .tenant
-            .and_then(|tenant| tenant.settings.max_queued_requests);
-        let alike = orders
-            .iter()
-            .filter(|(other, _)| discriminant(*other) == discriminant(&resource));
-        let requests = alike.flat_map(|(_, order)| order.requests_of(claim.lane().tenant));
-        let size = own_size.unwrap_or(self.default_size).max(least) as usize;
-        // The prompts of a list count once, which is worked out only if it matters.
-        if !claim.is_bounded
-            || requests.clone().count() < size
-            || requests.collect::<HashSet<_>>().len() < size
-        {
-            return Ok(());
-        }
-        Err(Error::Overloaded(match resource {
-            Resource::Permit => "--max-concurrent-requests are running and the queue is full",
-            _ => "the workers are busy and the tenant's queue is full",
-        }))
-    }
-
-    /// `suits_room` says whether the request would make good use of the room that there is now.
+    /// Returns `None` if the tenant has `size` requests waiting already.
     pub(super) fn enter(
         self: &Arc<Self>,
-        resource: Resource,
-        claim: Claim<'_>,
-        suits_room: impl Fn() -> bool + Send + Sync + 'static,
-    ) -> Result<Box<Place>, Error> {
+        name: u64,
+        tenant: Option<&Tenant>,
+        size: Option<u32>,
+        waiter: Waiter<T>,
+    ) -> Option<Place<T>> {
         let mut orders = lock(&self.orders);
-        self.check_size_in(&orders, resource, &claim, 0)?;
-        let lane = claim.lane();
-        let waiter = Waiter::new(claim.request, Instant::now(), suits_room);
-        let order = orders.entry(resource).or_default();
-        order.enter(lane, waiter.clone());
-        self.waiting_for_permits
-            .fetch_add((resource == Resource::Permit).into(), Relaxed);
+        if size.is_some_and(|size| !has_space(&orders, tenant, size)) {
+            return None;
+        }
+        let wake = waiter.wake.clone();
+        let id = orders
+            .entry(name)
+            .or_default()
+            .enter(lane_of(tenant), waiter);
+        self.waiting.fetch_add(1, Relaxed);
         self.changed.notify_one();
-        let weight = claim.tenant.map_or(1.0, |tenant| tenant.settings.weight());
-        Ok(Box::new(Place {
+        Some(Place {
             queue: self.clone(),
-            resource,
-            lane,
-            weight,
-            waiter,
-            tokens: 0,
-        }))
+            name,
+            id,
+            wake,
+            cost: 0.0,
+        })
     }
 
-    /// Makes a change, and wakes whichever request is then the first.
-    fn change(&self, resource: Resource, change: impl FnOnce(&mut FairQueue, Instant)) {
+    /// Makes a change, and has the oldest request look again.
+    fn change(&self, name: u64, change: impl FnOnce(&mut FairQueue<T>, Instant)) {
         let mut orders = lock(&self.orders);
-        let order = orders.entry(resource).or_default();
+        let order = orders.entry(name).or_default();
         change(order, Instant::now());
-        order.next().inspect(|waiter| waiter.wake.notify_one());
+        order
+            .oldest()
+            .inspect(|(_, waiter)| waiter.wake.notify_one());
     }
 
-    pub fn hear(&self, process: u64, report: LaneReport) {
+    pub fn hear(&self, process: u64, report: &LaneReport) {
         let lanes: usize = lock(&self.orders).values().map(FairQueue::lane_count).sum();
         if lanes < MAX_LANES {
-            self.change(Resource::Prefill(report.pool), |order, now| {
-                order.hear(process, report, now)
-            });
+            self.change(report.pool, |order, now| order.hear(process, report, now));
         }
     }
 
@@ -185,8 +135,7 @@ impl Queue {
         (lock(&self.orders).values_mut()).for_each(|order| order.forget_peer(process));
     }
 
-    /// Call this about once a second.
-    pub fn expire(&self) {
+    pub(super) fn expire(&self) {
         lock(&self.orders).retain(|_, order| {
             order.expire(Instant::now());
             order.lane_count() > 0
@@ -198,74 +147,74 @@ impl Queue {
         let (mut orders, now) = (lock(&self.orders), Instant::now());
         let reports = orders
             .iter_mut()
-            .flat_map(|(resource, order)| match *resource {
-                Resource::Prefill(pool) if only_changes => order.take_changes(pool, now),
-                Resource::Prefill(pool) => order.occupied_lanes(pool, now),
-                Resource::Permit | Resource::Retry(_) => Vec::new(),
+            .flat_map(|(&pool, order)| match only_changes {
+                true => order.take_changes(pool, now),
+                false => order.occupied_lanes(pool, now),
             });
         reports.collect()
     }
 
-    /// For each tenant that has requests here, their number and the longest wait.
-    pub fn by_tenant(&self) -> HashMap<u64, (u32, Duration)> {
-        let mut tenants = HashMap::<_, (u32, Duration)>::new();
-        for lane in lock(&self.orders)
-            .values()
-            .flat_map(|order| order.occupied_lanes(0, Instant::now()))
-        {
-            let (waiting, longest) = tenants.entry(lane.tenant).or_default();
-            *waiting += lane.waiting;
-            *longest = Duration::from_micros(lane.waited_micros.into()).max(*longest);
-        }
-        tenants
+    pub(super) fn read<R>(&self, read: impl FnOnce(&HashMap<u64, FairQueue<T>>) -> R) -> R {
+        read(&lock(&self.orders))
     }
 }
 
-impl Place {
-    /// `room` counts how many requests could go now. The caller bounds the wait.
-    pub(super) async fn until_turn(&self, room: impl Fn() -> usize) {
+impl<T> Place<T> {
+    /// `look` may give some request its turn, and says when to look again. Returns whether the request had
+    /// to wait. The caller bounds that.
+    pub(super) async fn until_turn(
+        &self,
+        look: impl Fn(&mut FairQueue<T>, Instant) -> Duration,
+    ) -> bool {
+        let mut has_waited = false;
         loop {
-            let is_next = self.look_if_next(&room);
-            if self.waiter.has_turn() {
-                return;
-            } else if is_next {
-                sleep(LOOK_EVERY).await;
-            } else {
-                self.waiter.wake.notified().await;
+            let pause = self.with_order(|order| {
+                let is_oldest = order.oldest().is_some_and(|(oldest, _)| oldest == self.id);
+                let looks = order.turn().is_none() && (is_oldest || !has_waited);
+                let pause = looks.then(|| look(order, Instant::now()));
+                (order.turn() != Some(self.id)).then_some(pause.filter(|_| is_oldest))
+            });
+            match pause {
+                None => return has_waited,
+                Some(None) => self.wake.notified().await,
+                Some(Some(pause)) => drop(timeout(pause, self.wake.notified()).await),
             }
+            has_waited = true;
         }
     }
 
-    /// Returns whether the request is to look again.
-    fn look_if_next(&self, room: impl Fn() -> usize) -> bool {
-        let mut orders = lock(&self.queue.orders);
-        let is_self = |next: &Arc<Waiter>| Arc::ptr_eq(next, &self.waiter);
-        match orders.get_mut(&self.resource) {
-            Some(order) if order.next().is_some_and(is_self) => {
-                order.offer_room(room(), Instant::now());
-                order.next().is_some_and(is_self)
-            }
-            _ => false,
-        }
+    fn with_order<R>(&self, use_it: impl FnOnce(&mut FairQueue<T>) -> R) -> R {
+        use_it(lock(&self.queue.orders).entry(self.name).or_default())
     }
 
-    /// `tokens` are those that it has given a slot to compute.
-    pub fn end_turn(mut self, tokens: u64) {
-        self.tokens = tokens.max(MIN_TOKENS);
+    pub(super) fn read<R>(&self, read: impl FnOnce(&T, WaitReason) -> R) -> Option<R> {
+        self.with_order(|order| {
+            let waiter = order.waiter(self.id)?;
+            Some(read(&waiter.job, order.reason_for(waiter)))
+        })
+    }
+
+    /// Changes what the request needs. If it has its turn, it gives that up.
+    pub(super) fn edit(&self, edit: impl FnOnce(&mut Waiter<T>)) {
+        self.queue.change(self.name, |order, now| {
+            order.edit(self.id, edit);
+            order.end_turn(self.id, 0.0, now);
+        });
+    }
+
+    /// `cost` is what it has taken, divided by its tenant's weight.
+    pub(super) fn end_turn(mut self, cost: f64) {
+        self.cost = cost;
     }
 }
 
-impl Drop for Place {
+impl<T> Drop for Place<T> {
     fn drop(&mut self) {
-        self.queue.change(self.resource, |order, now| {
-            if self.waiter.has_turn() {
-                order.end_turn(self.lane, self.tokens as f64 / self.weight, now);
-            }
-            order.leave(self.lane, &self.waiter, now);
+        self.queue.change(self.name, |order, now| {
+            order.end_turn(self.id, self.cost, now);
+            order.leave(self.id, now);
         });
-        self.queue
-            .waiting_for_permits
-            .fetch_sub((self.resource == Resource::Permit).into(), Relaxed);
+        self.queue.waiting.fetch_sub(1, Relaxed);
         self.queue.changed.notify_one();
     }
 }

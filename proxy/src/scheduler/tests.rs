@@ -1,57 +1,75 @@
 //! The order of turns, at one daemon and across two. Tenants are named by letters.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::order::{FORGET_AFTER, FairQueue, LEAVE_ROOM_FOR, LOOK_AHEAD, LaneKey, Waiter};
+use super::{
+    order::{Contender, FORGET_AFTER, FairQueue, LaneKey, Urgency, Waiter},
+    peers::Claim,
+};
 
-struct Request {
-    lane: LaneKey,
-    cost: f64,
-    waiter: Arc<Waiter>,
-}
-
+/// Each request carries its cost.
 #[derive(Default)]
-struct Daemon {
-    pool: FairQueue,
-    requests: Vec<Request>,
+struct Daemon(FairQueue<f64>);
+
+fn waiter(due: Instant, cost: f64) -> Waiter<f64> {
+    Waiter {
+        request: 0,
+        entered: Instant::now(),
+        urgency: Urgency {
+            is_cold: false,
+            due,
+        },
+        due_if_late: None,
+        tokens: 0,
+        job: cost,
+        wake: Arc::default(),
+    }
 }
 
 impl Daemon {
     fn add(&mut self, count: usize, tenant: char, priority: i16, cost: f64) {
         let tenant = tenant.into();
-        let lane = LaneKey { tenant, priority };
         for _ in 0..count {
-            let waiter = Waiter::new(0, Instant::now(), || true);
-            self.pool.enter(lane, waiter.clone());
-            self.requests.push(Request { lane, cost, waiter });
+            self.0
+                .enter(LaneKey { tenant, priority }, waiter(Instant::now(), cost));
         }
     }
 
-    /// The tenant that gets a turn, if one does.
-    fn offer(&mut self, room: usize, now: Instant) -> Option<char> {
-        self.pool.offer_room(room, now);
-        let place = self
-            .requests
-            .iter()
-            .position(|request| request.waiter.has_turn())?;
-        assert!(self.pool.next().is_none(), "one turn at a time");
-        let request = self.requests.remove(place);
-        self.pool.end_turn(request.lane, request.cost, now);
-        self.pool.leave(request.lane, &request.waiter, now);
-        char::from_u32(request.lane.tenant as u32)
+    /// The tenant that gets a turn, unless a peer's request is first.
+    fn offer(&mut self) -> Option<char> {
+        self.0.give_turn_to_first();
+        let (id, now) = (self.0.turn()?, Instant::now());
+        self.0.end_turn(id, self.0.waiter(id)?.job, now);
+        self.0.leave(id, now);
+        char::from_u32(id.lane.tenant as u32)
     }
 
     fn turns(&mut self, count: usize) -> String {
-        (0..count)
-            .filter_map(|_| self.offer(1, Instant::now()))
-            .collect()
+        (0..count).filter_map(|_| self.offer()).collect()
     }
 
     fn tell(&mut self, other: &mut Self, now: Instant) {
-        for report in self.pool.take_changes(0, now) {
-            other.pool.hear(1, report, now);
+        let claims = self
+            .0
+            .contenders()
+            .into_iter()
+            .filter_map(|contender| match contender {
+                Contender::Own(id, waiter) => Some((
+                    id.lane,
+                    Claim {
+                        slot: 0,
+                        work: 0,
+                        urgency: waiter.urgency,
+                    },
+                )),
+                Contender::Peer(_) => None,
+            });
+        let claims: Vec<_> = claims.collect();
+        self.0.set_claims(&claims);
+        for report in self.0.take_changes(0, now) {
+            other.0.hear(1, &report, now);
         }
     }
 }
@@ -60,11 +78,10 @@ impl Daemon {
 fn a_higher_priority_goes_first_however_late_it_comes_and_however_much_it_has_had() {
     let mut daemon = Daemon::default();
     daemon.add(3, 'b', -1, 1.0);
-    assert_eq!(daemon.offer(0, Instant::now()), None);
     assert_eq!(daemon.turns(1), "b");
     daemon.add(3, 'c', 0, 1e6);
     assert_eq!(daemon.turns(9), "cccbb");
-    assert!(daemon.pool.is_idle());
+    assert!(daemon.0.is_idle());
 }
 
 #[test]
@@ -77,6 +94,40 @@ fn equal_priorities_share_by_cost_and_an_idle_tenant_saves_no_credit() {
 }
 
 #[test]
+fn a_lane_goes_by_deadline_with_the_late_after_the_others_and_the_cold_last() {
+    let (mut order, start) = (FairQueue::default(), Instant::now());
+    let after = |seconds| start + Duration::from_secs(seconds);
+    // Each is its place in the order, whether it is cold, and when it is due in time and once late.
+    for (place, is_cold, due, if_late) in [
+        (5, true, 0, 0),
+        (3, false, 1, 20),
+        (2, false, 9, 40),
+        (1, false, 6, 30),
+        (4, false, 25, 90),
+        (0, false, 0, 4),
+    ] {
+        let mut waiter = waiter(after(due), place.into());
+        (waiter.urgency.is_cold, waiter.due_if_late) = (is_cold, Some(after(if_late)));
+        order.enter(
+            LaneKey {
+                tenant: 0,
+                priority: 0,
+            },
+            waiter,
+        );
+    }
+    order.postpone_late(after(5));
+    let places = order
+        .contenders()
+        .into_iter()
+        .map(|contender| match contender {
+            Contender::Own(_, waiter) => waiter.job as u8,
+            Contender::Peer(_) => u8::MAX,
+        });
+    assert_eq!(places.collect::<Vec<_>>(), [0, 1, 2, 3, 4, 5]);
+}
+
+#[test]
 fn two_daemons_keep_one_order_although_each_has_only_one_tenant() {
     let (mut first, mut second) = (Daemon::default(), Daemon::default());
     first.add(100, 'a', 0, 100.0);
@@ -85,45 +136,20 @@ fn two_daemons_keep_one_order_although_each_has_only_one_tenant() {
     for _ in 0..80 {
         first.tell(&mut second, now);
         second.tell(&mut first, now);
-        turns.extend(second.offer(1, now).or_else(|| first.offer(1, now)));
+        turns.extend(second.offer().or_else(|| first.offer()));
     }
     assert_eq!((turns.len(), turns.matches('a').count()), (80, 60));
 }
 
 #[test]
-fn room_is_left_for_a_peers_better_requests_but_not_for_long() {
+fn a_peers_better_requests_go_first_until_it_falls_silent() {
     let (mut own, mut peer, now) = (Daemon::default(), Daemon::default(), Instant::now());
     own.add(9, 'b', 0, 1.0);
     peer.add(2, 'c', 1, 1.0);
     peer.tell(&mut own, now);
-    assert_eq!(
-        [1, 2, 3].map(|room| own.offer(room, now)),
-        [None, None, Some('b')]
-    );
-
-    let later = now + LEAVE_ROOM_FOR;
-    assert_eq!(
-        [1, 0, 1].map(|room| own.offer(room, later)),
-        [Some('b'), None, None]
-    );
-    own.pool.expire(now + FORGET_AFTER);
-    assert_eq!((own.offer(1, later), own.pool.lane_count()), (Some('b'), 1));
-}
-
-#[test]
-fn a_request_whose_slots_are_full_is_passed_over_but_only_so_often_and_never_for_nobody() {
-    for (others, expected) in [(0, 0), (3, 3), (2 * LOOK_AHEAD, LOOK_AHEAD)] {
-        let mut daemon = Daemon::default();
-        let waiter = Waiter::new(0, Instant::now(), || false);
-        let lane = LaneKey {
-            tenant: 'a'.into(),
-            priority: 0,
-        };
-        daemon.pool.enter(lane, waiter.clone());
-        daemon.add(others, 'a', 0, 1.0);
-        let turns = std::iter::from_fn(|| daemon.offer(1, Instant::now())).count();
-        assert_eq!((turns, waiter.has_turn()), (expected, true));
-    }
+    assert_eq!(own.offer(), None);
+    own.0.expire(now + FORGET_AFTER);
+    assert_eq!((own.offer(), own.0.lane_count()), (Some('b'), 1));
 }
 
 #[test]
@@ -144,7 +170,7 @@ fn a_lane_pays_for_a_prompt_that_computes_for_longer_than_lanes_are_remembered()
     daemon.add(1, 'a', 0, 1000.0);
     daemon.add(20, 'b', 0, 100.0);
     assert_eq!(daemon.turns(1), "a");
-    daemon.pool.expire(Instant::now() + 2 * FORGET_AFTER);
+    daemon.0.expire(Instant::now() + 2 * FORGET_AFTER);
     daemon.add(1, 'a', 0, 1000.0);
     assert_eq!(daemon.turns(12), "bbbbbbbbbbba");
 }

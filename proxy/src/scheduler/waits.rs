@@ -1,6 +1,6 @@
-//! What a request can wait for: a permit, room on prefill, and a share of the retry budget.
+//! The scheduler, and its waits for a permit and for a share of the retry budget.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::{
     sync::Semaphore,
@@ -8,80 +8,76 @@ use tokio::{
 };
 
 use super::{
-    Place, Tenants,
+    SlotScheduler, Tenant, Tenants,
     memory::BufferBudget,
-    queue::{Claim, Queue, Resource},
+    order::{FairQueue, Urgency, Waiter},
+    queue::{LOOK_EVERY, Place, Queue},
     rate::RateLimit,
 };
-use crate::{
-    config::Config,
-    error::Error,
-    observe::Awaiting,
-    request::{Input, Request},
-    routing::planner::{History, PlanRequest, Suited},
-};
+use crate::{config::Config, error::Error, observe::Awaiting, request::Request};
+
+/// A turn counts as at least this many tokens, however little it takes.
+pub(super) const MIN_TOKENS: u64 = 64;
+const NO_PERMIT: Error =
+    Error::Overloaded("--max-concurrent-requests are running and the queue is full");
 
 pub(crate) struct Scheduler {
-    pub queue: Arc<Queue>,
+    pub slots: SlotScheduler,
     pub memory: Arc<BufferBudget>,
     pub rate: RateLimit,
     pub tenants: Option<Tenants>,
     permits: Arc<Semaphore>,
+    pub for_permits: Arc<Queue<()>>,
+    /// Each shard has a budget of its own.
+    for_retries: Arc<Queue<()>>,
+    queue_size: u32,
     max_wait: Duration,
-    /// `--max-prefill-backlog-tokens`.
-    pub max_backlog: Option<u64>,
 }
 
 impl Scheduler {
-    pub fn new(config: &Config, tenants: Option<Tenants>) -> Self {
+    pub fn new(config: &Arc<Config>, tenants: Option<Tenants>) -> Self {
         let limits = &config.limits;
         Self {
-            queue: Queue::new(limits.queue_size),
+            slots: SlotScheduler::new(config),
             memory: BufferBudget::new(limits.max_buffered_bytes),
             rate: RateLimit::new(limits.rate_limit_tokens_per_second),
             tenants,
             permits: Arc::new(Semaphore::new(limits.max_concurrent_requests as usize)),
+            for_permits: Queue::new(),
+            for_retries: Queue::new(),
+            queue_size: limits.queue_size,
             max_wait: limits.queue_timeout,
-            max_backlog: config.routing.max_prefill_backlog_tokens.map(Into::into),
         }
     }
 
     /// Refuses a request that could not be admitted now, before any of its body is read.
     pub fn check_for_room(&self, request: &Request) -> Result<(), Error> {
-        if self.permits.available_permits() > 0 {
-            return Ok(());
-        }
-        self.queue
-            .check_size(Resource::Permit, &claim(request, true), 0)
-    }
-
-    /// A list of prompts is checked as a whole, so that it does not fail half-way for its own parts.
-    pub fn admit_list(&self, request: &Request) -> Result<(), Error> {
-        if self.max_backlog.is_none() {
-            return Ok(());
-        }
-        self.queue
-            .check_size(Resource::Prefill(0), &claim(request, true), 1)
+        let tenant = request.tenant.as_deref();
+        let has_room = self.permits.available_permits() > 0
+            || (self.for_permits).has_space(tenant, queue_size_of(tenant, self.queue_size));
+        if has_room { Ok(()) } else { Err(NO_PERMIT) }
     }
 
     /// Gives the request one of `--max-concurrent-requests`.
     pub async fn until_permit(&self, request: &Request) -> Result<(), Error> {
         let mut permit = None;
-        if self.permits.available_permits() > self.queue.waiting_for_permits() {
+        if self.permits.available_permits() > self.for_permits.waiting() {
             permit = self.permits.clone().try_acquire_owned().ok();
         }
         if permit.is_none() {
-            let metrics = &request.context.metrics;
+            let (metrics, tenant) = (&request.context.metrics, request.tenant.as_deref());
             let _waiting = metrics.waiting.enter(Awaiting::Turn, request.arrived);
+            let size = Some(queue_size_of(tenant, self.queue_size));
             let place = self
-                .queue
-                .enter(Resource::Permit, claim(request, true), || true)?;
+                .for_permits
+                .enter(0, tenant, size, in_order_of_arrival(request));
+            let place = place.ok_or(NO_PERMIT)?;
             let wait = async {
-                place.until_turn(|| self.permits.available_permits()).await;
+                until_first_and(&place, || self.permits.available_permits() > 0).await;
                 self.permits.clone().acquire_owned().await.ok()
             };
             permit = Box::pin(timeout(self.max_wait, wait)).await.ok().flatten();
-            place.end_turn(0);
+            place.end_turn(MIN_TOKENS as f64 / weight_of(tenant));
         }
         let permit = permit.ok_or(Error::Overloaded(
             "no turn came within --queue-timeout-secs",
@@ -90,62 +86,77 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Returns once a slot has room for the prompt. If it had to wait, it must be placed before the result is
-    /// dropped. Inside a worker's own queue, nothing could reorder it.
-    pub async fn until_prefill(
-        &self,
-        request: &Request,
-        input: &Input,
-        wanted: &PlanRequest<'_>,
-        history: &mut History,
-    ) -> Result<Option<Box<Place>>, Error> {
-        // A stream that is being resumed has had its turn.
-        let Some(limit) = self.max_backlog.filter(|_| !input.is_continuation()) else {
-            return Ok(None);
-        };
-        let context = &request.context;
-        let (fleet, planner) = (&context.fleet, &context.shared.planner);
-        let Some(suited) = Suited::of(planner, wanted, &fleet.snapshot()) else {
-            return Ok(None);
-        };
-        history.queued_for_group = suited.group;
-        let slots = Resource::Prefill(suited.pool(&fleet.snapshot()));
-        let room = || suited.with_room(&fleet.snapshot(), limit);
-        if self.queue.is_idle(slots) && room() > 0 {
-            return Ok(None);
-        }
-        let metrics = &context.metrics;
-        let _waiting = metrics.waiting.enter(Awaiting::Turn, request.arrived);
-        let homes = planner
-            .router
-            .homes_of(suited.slots(&fleet.snapshot()), &wanted.placement);
-        let suits_room =
-            move || homes.is_empty() || homes.iter().any(|load| load.backlog() < limit);
-        let claim = claim(request, !request.report().is_list);
-        let place = self.queue.enter(slots, claim, suits_room)?;
-        let turn = Box::pin(timeout(self.max_wait, place.until_turn(room))).await;
-        turn.map_err(|_| Error::Overloaded("no worker had room within --queue-timeout-secs"))?;
-        Ok(Some(place))
-    }
-
     /// Takes one retry from the shard's budget. Returns false if none was to be had by the deadline.
     pub async fn until_retry(&self, request: &Request, deadline: Instant) -> bool {
-        let budget = &request.context.retry_budget;
-        let of_shard = Resource::Retry(std::ptr::from_ref(budget).addr());
-        let Ok(place) = self.queue.enter(of_shard, claim(request, false), || true) else {
+        let (budget, tenant) = (&request.context.retry_budget, request.tenant.as_deref());
+        let shard = std::ptr::from_ref(budget).addr() as u64;
+        let Some(place) = self
+            .for_retries
+            .enter(shard, tenant, None, in_order_of_arrival(request))
+        else {
             return false;
         };
-        let turn = place.until_turn(|| budget.has_room(Instant::now()).into());
+        let turn = until_first_and(&place, || budget.has_room(Instant::now()));
         let _ = timeout_at(deadline, turn).await;
-        place.end_turn(0);
+        place.end_turn(MIN_TOKENS as f64 / weight_of(tenant));
         budget.withdraw(Instant::now())
+    }
+
+    /// Call this about once a second.
+    pub fn expire(&self) {
+        self.for_permits.expire();
+        self.for_retries.expire();
+        self.slots.queue.expire();
+    }
+
+    /// For each tenant that has requests waiting, their number and the longest wait.
+    pub fn by_tenant(&self) -> HashMap<u64, (u32, Duration)> {
+        let mut tenants = HashMap::<_, (u32, Duration)>::new();
+        let lanes = [&self.for_permits, &self.for_retries].map(|queue| queue.report(false));
+        for lane in lanes
+            .into_iter()
+            .flatten()
+            .chain(self.slots.queue.report(false))
+        {
+            let (waiting, longest) = tenants.entry(lane.tenant).or_default();
+            *waiting += lane.waiting;
+            *longest = Duration::from_micros(lane.waited_micros.into()).max(*longest);
+        }
+        tenants
     }
 }
 
-fn claim(request: &Request, is_bounded: bool) -> Claim<'_> {
-    Claim {
+pub(super) fn queue_size_of(tenant: Option<&Tenant>, default: u32) -> u32 {
+    let own = tenant.and_then(|tenant| tenant.settings.max_queued_requests);
+    own.unwrap_or(default)
+}
+
+pub(super) fn weight_of(tenant: Option<&Tenant>) -> f64 {
+    tenant.map_or(1.0, |tenant| tenant.settings.weight())
+}
+
+fn in_order_of_arrival(request: &Request) -> Waiter<()> {
+    let now = Instant::now();
+    Waiter {
         request: std::ptr::from_ref(request).addr(),
-        tenant: request.tenant.as_deref(),
-        is_bounded,
+        entered: now,
+        urgency: Urgency {
+            is_cold: false,
+            due: now,
+        },
+        due_if_late: None,
+        tokens: 0,
+        job: (),
+        wake: Arc::default(),
     }
+}
+
+async fn until_first_and(place: &Place<()>, has_room: impl Fn() -> bool) {
+    let look = |order: &mut FairQueue<()>, _| {
+        if has_room() {
+            order.give_turn_to_first();
+        }
+        LOOK_EVERY
+    };
+    place.until_turn(look).await;
 }

@@ -3,6 +3,7 @@
 mod crypto;
 pub(crate) mod hash;
 mod mutex;
+mod number;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod pieces;
 pub(crate) mod runtime;
@@ -14,6 +15,7 @@ mod timer;
 pub(crate) use self::{
     crypto::{crypto_provider, sha256},
     mutex::lock,
+    number::saturate,
     runtime::{NextTurn, bytes_per_turn},
     timer::{LazyTimer, NEVER},
 };

@@ -14,7 +14,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    contenders::{Contender, Fleet},
+    contenders::{Contender, Fleet, Prefill},
     percentile,
     subject::Subject,
     trace,
@@ -32,17 +32,17 @@ const MAX_ORACLE_LOAD: f64 = 0.9;
 #[group(id = "routing")]
 #[command(next_help_heading = "Routing")]
 pub struct Options {
-    /// Replay this trace, in the Mooncake paper's format, instead of the seeded workloads
+    /// Replay this trace, in the Mooncake paper's format or for `scheduling` also a folder of WEKA's sessions, instead of the seeded workloads
     #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
+    pub(super) trace: Option<PathBuf>,
     /// Replay only the trace's first requests
     #[arg(long, value_name = "N", requires = "trace")]
     requests: Option<usize>,
     /// Run only these [default: all]
     #[arg(long, value_delimiter = ',')]
-    contenders: Vec<Contender>,
+    pub(super) contenders: Vec<Contender>,
     #[command(flatten)]
-    settings: Settings,
+    pub(super) settings: Settings,
 }
 
 /// A request that is ready to send, so that the client takes little CPU during a run.
@@ -255,7 +255,17 @@ pub async fn report(
             let run = Run {
                 workload: &workload,
                 contender,
-                fleet: contender.start(&workload, ours, theirs).await,
+                fleet: contender
+                    .start(
+                        Prefill {
+                            workers: workload.prefill_workers,
+                            cache_tokens: workload.cache_tokens,
+                            token_time: workload.token_time,
+                        },
+                        ours,
+                        theirs,
+                    )
+                    .await,
                 began: Instant::now(),
                 first_tokens: RefCell::default(),
                 failures: Cell::new(0),

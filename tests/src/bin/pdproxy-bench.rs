@@ -6,12 +6,14 @@ use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use pdproxy_testkit::{
     bench::{
-        cost, hints, isolation, kernel, large_fleet, routing, saturation, scaling,
+        cost, hints, isolation, kernel, large_fleet, routing, saturation, scaling, scheduling,
         subject::{Kind, Subject},
         table, tenants, upgrade,
+        workloads::positive,
     },
     harness::{netns::Netns, raise_file_limit},
     sim::Mode,
+    traffic,
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -47,6 +49,11 @@ struct Options {
     chart: Option<PathBuf>,
     #[command(flatten)]
     routing: routing::Options,
+    #[command(flatten)]
+    traffic: traffic::Options,
+    /// Play the traffic this many times as fast as life
+    #[arg(long, value_name = "FACTOR", default_value = "40", value_parser = positive)]
+    speed: f64,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -59,6 +66,8 @@ enum Suite {
     Isolation,
     /// Cache hits and first tokens under each way of placing requests
     Routing,
+    /// Turns a second and first tokens on time, for agents or for a trace
+    Scheduling,
     /// Priorities and weights beside a flood; `--only priority` or `--only weights` runs one part
     Tenants,
     /// The CPU that hints take, among 8 and 32 daemons
@@ -176,6 +185,17 @@ async fn main() -> Result<()> {
         Suite::Isolation => isolation::report(&ours, rounds).await,
         Suite::Routing => {
             routing::report(&ours, &theirs.with(theirs.name, ""), only, &options.routing).await?
+        }
+        Suite::Scheduling => {
+            let theirs = theirs.with(theirs.name, "");
+            scheduling::report(
+                &ours,
+                &theirs,
+                &options.routing,
+                &options.traffic,
+                options.speed,
+            )
+            .await?
         }
         Suite::Tenants => tenants::report(&ours, only).await,
         Suite::Hints => hints::report(&ours, rounds).await,

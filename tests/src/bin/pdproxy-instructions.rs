@@ -14,6 +14,8 @@ use pdproxy_testkit::{
 
 /// Whether two events arrive in one read is up to the kernel, so counts differ by up to this much between runs.
 const NOISE: f64 = 0.01;
+/// What scheduling, which the earlier binary lacks, may add to a request that need not wait.
+const SCHEDULING: f64 = 0.05;
 const WARM_UP: usize = 20;
 const REQUESTS: usize = 200;
 const TOKENS: u64 = 1000;
@@ -60,7 +62,10 @@ async fn count(proxy: &Path, mode: Mode, streams: &[u64]) -> f64 {
 async fn measure(proxy: &Path, mode: Mode) -> [f64; 2] {
     let request = count(proxy, mode, &[2; REQUESTS]).await / REQUESTS as f64;
     let stream = count(proxy, mode, &[2 + TOKENS]).await;
-    assert!(0.0 < request && request < stream, "callgrind did not count the shard");
+    assert!(
+        0.0 < request && request < stream,
+        "callgrind did not count the shard"
+    );
     [request, (stream - request) / TOKENS as f64]
 }
 
@@ -77,7 +82,8 @@ async fn main() -> ExitCode {
                 "{mode:?}, a {what}: {own:.0} instructions, {:.3} times the earlier {earlier:.0}",
                 own / earlier
             );
-            if own > earlier * (1.0 + NOISE) {
+            let allowed = if what == "request" { SCHEDULING } else { NOISE };
+            if own > earlier * (1.0 + allowed) {
                 code = ExitCode::FAILURE;
             }
         }

@@ -1,5 +1,6 @@
 //! Chaos where features meet. The seed chooses which are on: the queue, HTTP/2, keep-alives, resumes with
-//! moves, a peer and takeovers. Tenants, lists and clients that stop reading are always there.
+//! moves, a peer and takeovers. Tenants, lists, clients that stop reading and a decode that is short of
+//! sequences are always there.
 
 use std::{cell::RefCell, net::SocketAddr, process::Command, time::Duration};
 
@@ -24,7 +25,7 @@ use crate::{
 const CLIENTS: usize = 16;
 const PROXY_FLAGS: &str = "--ebpf off --shards 2 --log-format json --access-log --request-timeout-secs 3 \
     --first-token-timeout-secs 3 --stream-idle-timeout-secs 2 --client-timeout-secs 2 --queue-timeout-secs 3 \
-    --max-concurrent-requests 12 --admin-allow 127.0.0.1";
+    --max-concurrent-requests 12 --itl-target-ms 50 --load-check-interval-secs 0.1 --admin-allow 127.0.0.1";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Features {
@@ -66,7 +67,8 @@ impl Features {
 /// Panics at the first wrong answer or hang, if anything is left behind, or if `audit.rs` objects.
 pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally {
     let (features, mut rng) = (Features::of(seed), Rng::with_seed(seed));
-    let workers = [(); 4].map(|()| format!("{WORKER_FLAGS} --seed {}", rng.u64(..)));
+    let workers =
+        [(); 4].map(|()| format!("{WORKER_FLAGS} --max-num-seqs 4 --seed {}", rng.u64(..)));
     let [prefill, decode] = [0, 2].map(|first| [&*workers[first], &workers[first + 1]]);
     let layout = Layout::new(Mode::NixlPull, &prefill, &decode).without_records();
     let folder = tempfile::tempdir().expect("a folder");

@@ -131,6 +131,9 @@ pub struct SimConfig {
     /// KV blocks of 16 tokens on each rank
     #[arg(long, default_value_t = 1 << 22)]
     pub blocks: u32,
+    /// Sequences that each decode rank runs at once; others wait in order of arrival
+    #[arg(long, default_value_t = 1 << 20)]
+    pub max_num_seqs: u32,
     /// Prompt tokens that prefill reports as a cache hit
     #[arg(long, default_value_t = 0)]
     pub cached_tokens: u64,

@@ -30,6 +30,8 @@ use super::{
 
 pub(crate) struct Rank {
     pub pool: Arc<Semaphore>,
+    pub sequences: Arc<Semaphore>,
+    /// Requests that wait for one of those count as running here too.
     pub running: Cell<u64>,
     pub prompt_tokens: Cell<u64>,
 }
@@ -72,6 +74,7 @@ impl Engine {
         }
         let rank = |_| Rank {
             pool: Arc::new(Semaphore::new(config.blocks as usize)),
+            sequences: Arc::new(Semaphore::new(config.max_num_seqs as usize)),
             running: 0.into(),
             prompt_tokens: 0.into(),
         };

@@ -84,7 +84,7 @@ async fn the_page_shows_names_as_text_fits_a_phone_and_keeps_a_selection() {
     ];
     assert_eq!(
         facts.map(|fact| page.evaluate(&fact)),
-        [json!(0), json!(4), json!(5), json!("pdproxy")]
+        [json!(0), json!(4), json!(6), json!("pdproxy")]
     );
 
     let row = row_of(&cluster.decode[1]);

@@ -44,8 +44,13 @@ async fn first_over_target(cluster: &Cluster) -> [f64; 2] {
 }
 
 /// Also returns the share of decode's cache that it then reports as used.
-async fn measure(mode: Mode, prompt_tokens: usize, output_tokens: u64) -> ([f64; 2], f64) {
-    let cluster = cluster(mode, &[PREFILL], &[DECODE], "").await;
+async fn measure(
+    mode: Mode,
+    prompt_tokens: usize,
+    output_tokens: u64,
+    flags: &str,
+) -> ([f64; 2], f64) {
+    let cluster = cluster(mode, &[PREFILL], &[DECODE], flags).await;
     cluster
         .proxy
         .until_metric("pdproxy_role_utilization_ratio", 0.0)
@@ -58,11 +63,16 @@ async fn measure(mode: Mode, prompt_tokens: usize, output_tokens: u64) -> ([f64;
 
 #[tokio::test]
 async fn long_prompts_call_for_prefill_although_decode_looks_full() {
-    let (write, read) = tokio::join!(measure(Mode::Write, 2000, 2), measure(Mode::Read, 2000, 2));
-    for ([prefill, decode], _) in [write, read] {
+    // The scheduler keeps most of these requests off decode, which then does not look full.
+    let (write, read, scheduled) = tokio::join!(
+        measure(Mode::Write, 2000, 2, "--place-at-once"),
+        measure(Mode::Read, 2000, 2, ""),
+        measure(Mode::Write, 2000, 2, "")
+    );
+    for ([prefill, decode], _) in [write, read, scheduled] {
         assert!(
             prefill > TARGET && decode < TARGET / 2.0,
-            "{write:?} {read:?}"
+            "{write:?} {read:?} {scheduled:?}"
         );
     }
     assert!(write.1 > TARGET, "{write:?}");
@@ -71,8 +81,8 @@ async fn long_prompts_call_for_prefill_although_decode_looks_full() {
 #[tokio::test]
 async fn long_answers_call_for_decode() {
     let (write, read) = tokio::join!(
-        measure(Mode::Write, 100, 1500),
-        measure(Mode::Read, 100, 1500)
+        measure(Mode::Write, 100, 1500, ""),
+        measure(Mode::Read, 100, 1500, "")
     );
     for ([prefill, decode], _) in [write, read] {
         assert!(

@@ -6,5 +6,6 @@ mod fairness;
 mod leaks;
 mod limits;
 mod queue;
+mod scheduler;
 pub mod tenants;
 mod token_counts;

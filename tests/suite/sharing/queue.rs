@@ -19,7 +19,11 @@ const QUEUED: &str = "pdproxy_tenant_queued_requests";
 
 /// Sends a request whose prompt begins with its tenant's name. Its client leaves when the result is dropped.
 pub async fn send(proxy: &Proxy, tenant: &str, tokens: usize) -> TcpStream {
-    let prompt = format!("{tenant}{:1$x}", fastrand::u64(..), 4 * tokens);
+    let prompt = format!(
+        "{tenant}{:16x}{}",
+        fastrand::u64(..),
+        " ".repeat(4 * tokens - 16)
+    );
     let body = json!({"prompt": prompt, "max_tokens": 1}).to_string();
     send_body(proxy, tenant, &body).await
 }

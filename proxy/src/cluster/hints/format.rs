@@ -4,12 +4,18 @@
 //! that it does not know, and any bytes after the fields that it knows, so both may be added to
 //! version 1. Any other change needs a new [`VERSION`], as does a change in how prompts are hashed.
 
+use std::time::Duration;
+
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 
 use crate::{
     cluster::settings::{MAX_EDIT, SettingEdit},
-    routing::{MAX_BLOCKS, RoutingChange, SessionUse},
-    scheduler::{LaneReport, SpentTotals, TenantReport},
+    routing::{
+        MAX_BLOCKS, RoutingChange, SessionUse,
+        estimates::{PrefillSample, PromptSize},
+    },
+    scheduler::{ClaimReport, LaneReport, MAX_CLAIMS, SpentTotals, TenantReport},
+    util::saturate,
 };
 
 const MAGIC: &[u8] = b"pdproxy-hints";
@@ -18,7 +24,7 @@ pub(super) const MAX_GREETING: u64 = 1024;
 pub(super) const MAX_BATCH: usize = 64 << 10;
 /// No hint that this release writes is longer.
 const MAX_HINT: usize = 3 + MAX_EDIT;
-const _: () = assert!(32 + 8 * MAX_BLOCKS <= MAX_HINT);
+const _: () = assert!(40 + 8 * MAX_BLOCKS <= MAX_HINT);
 
 const LOAD: u8 = 1;
 const PLACED: u8 = 2;
@@ -29,6 +35,8 @@ const SESSION_FINISHED: u8 = 6;
 const SETTING: u8 = 7;
 const TENANT: u8 = 8;
 const LANE: u8 = 9;
+const ARRIVED: u8 = 10;
+const PREFILLED: u8 = 11;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Hint {
@@ -139,6 +147,14 @@ fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
             bytes.put_u64(report.start);
             bytes.put_u64(report.advance);
             bytes.put_u64(report.clock);
+            bytes.put_u64(report.cold_tokens);
+            bytes.put_u8(report.claims.len() as u8);
+            for claim in &report.claims {
+                bytes.put_u64(claim.slot);
+                bytes.put_u32(claim.work);
+                bytes.put_i64(claim.due_in_micros);
+                bytes.put_u8(claim.is_cold.into());
+            }
             LANE
         }
         Hint::Routing(RoutingChange::Placed {
@@ -146,12 +162,14 @@ fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
             slot,
             new_tokens,
             prefixes,
+            tokens,
         }) => {
             bytes.put_u64(*id);
             bytes.put_u64(*slot);
             bytes.put_u32(*new_tokens);
             bytes.put_u16(prefixes.len() as u16);
             prefixes.iter().for_each(|&prefix| bytes.put_u64(prefix));
+            bytes.put_u32(*tokens);
             PLACED
         }
         Hint::Routing(RoutingChange::Retracted { id }) => {
@@ -173,6 +191,33 @@ fn put_fields(bytes: &mut Vec<u8>, hint: &Hint) -> u8 {
         Hint::Routing(RoutingChange::SessionFinished { session }) => {
             bytes.put_u64(*session);
             SESSION_FINISHED
+        }
+        Hint::Routing(RoutingChange::Arrived {
+            family,
+            tokens,
+            repeated,
+        }) => {
+            bytes.put_u64(*family);
+            bytes.put_u32(*tokens);
+            bytes.put_u8(repeated.len() as u8);
+            for &(tokens, gap) in repeated {
+                bytes.put_u32(tokens);
+                bytes.put_u32(gap);
+            }
+            ARRIVED
+        }
+        Hint::Routing(RoutingChange::Prefilled { slot, sample }) => {
+            bytes.put_u64(*slot);
+            for count in [
+                sample.size.tokens,
+                sample.size.cached,
+                sample.ahead,
+                sample.counted,
+            ] {
+                bytes.put_u32(saturate(count));
+            }
+            bytes.put_u32(saturate(sample.took.as_micros()));
+            PREFILLED
         }
         Hint::Setting(edit) => {
             bytes.extend(serde_json::to_vec(edit).unwrap_or_default());
@@ -216,6 +261,10 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
             start: fields.try_get_u64()?,
             advance: fields.try_get_u64()?,
             clock: fields.try_get_u64()?,
+            cold_tokens: fields.try_get_u64().unwrap_or(0),
+            claims: (0..usize::from(fields.try_get_u8().unwrap_or(0)).min(MAX_CLAIMS))
+                .map(|_| read_claim(&mut fields))
+                .collect::<Result<_, _>>()?,
         }),
         SETTING => {
             let edit = SettingEdit::read(&mut serde_json::Deserializer::from_slice(fields));
@@ -231,6 +280,7 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
                     .collect::<Result<_, _>>()?,
                 _ => return Err(FormatError::Invalid),
             },
+            tokens: fields.try_get_u32().unwrap_or(0),
         }),
         RETRACTED => Hint::Routing(RoutingChange::Retracted {
             id: fields.try_get_u64()?,
@@ -248,8 +298,36 @@ fn read_fields(kind: u8, mut fields: &[u8]) -> Result<Option<Hint>, FormatError>
         SESSION_FINISHED => Hint::Routing(RoutingChange::SessionFinished {
             session: fields.try_get_u64()?,
         }),
+        ARRIVED => Hint::Routing(RoutingChange::Arrived {
+            family: fields.try_get_u64()?,
+            tokens: fields.try_get_u32()?,
+            repeated: (0..fields.try_get_u8()?)
+                .map(|_| Ok((fields.try_get_u32()?, fields.try_get_u32()?)))
+                .collect::<Result<_, TryGetError>>()?,
+        }),
+        PREFILLED => Hint::Routing(RoutingChange::Prefilled {
+            slot: fields.try_get_u64()?,
+            sample: PrefillSample {
+                size: PromptSize {
+                    tokens: fields.try_get_u32()?.into(),
+                    cached: fields.try_get_u32()?.into(),
+                },
+                ahead: fields.try_get_u32()?.into(),
+                counted: fields.try_get_u32()?.into(),
+                took: Duration::from_micros(fields.try_get_u32()?.into()),
+            },
+        }),
         _ => return Ok(None),
     }))
+}
+
+fn read_claim(fields: &mut &[u8]) -> Result<ClaimReport, TryGetError> {
+    Ok(ClaimReport {
+        slot: fields.try_get_u64()?,
+        work: fields.try_get_u32()?,
+        due_in_micros: fields.try_get_i64()?,
+        is_cold: fields.try_get_u8()? != 0,
+    })
 }
 
 /// Panics unless the bytes are refused, or give hints that survive being sent on.
@@ -283,25 +361,49 @@ mod tests {
         08 0024 00000000000000b1 00000003 fffffffffffffff6 0000000000000100 0000000000000020
         09 0032 00000000000000c1 00000000000000b1 ffff 00000004 000003e8
                 0000000000000800 0000000000000200 0000000000000400";
+    /// And this, with what the scheduler adds to version 1.
+    const FOR_SCHEDULING: &str = "
+        02 0022 0000000000000007 00000000000000a1 00000400 0001 00000000000000f1 00000500
+        09 0050 00000000000000c1 00000000000000b1 ffff 00000004 000003e8
+                0000000000000800 0000000000000200 0000000000000400 0000000000001000
+                01 00000000000000a1 00000300 fffffffffffffff6 01
+        0a 0015 00000000000000d1 00000500 01 00000400 000003e8
+        0b 001c 00000000000000a1 00000500 00000400 00000040 00000600 000003e8";
 
     fn from_hex(text: &str) -> Vec<u8> {
         hex::decode(text.split_whitespace().collect::<String>()).unwrap()
     }
 
-    fn placed(prefixes: Vec<u64>) -> RoutingChange {
+    fn placed(prefixes: Vec<u64>, tokens: u32) -> RoutingChange {
         RoutingChange::Placed {
             id: 7,
             slot: 0xa1,
             new_tokens: 1024,
             prefixes,
+            tokens,
         }
+    }
+
+    fn lane(cold_tokens: u64, claims: Vec<ClaimReport>) -> Hint {
+        Hint::Lane(LaneReport {
+            pool: 0xc1,
+            tenant: 0xb1,
+            priority: -1,
+            waiting: 4,
+            waited_micros: 1000,
+            start: 2048,
+            advance: 512,
+            clock: 1024,
+            cold_tokens,
+            claims,
+        })
     }
 
     #[test]
     fn version_1_is_read_and_written_alike() {
         let (slot, session) = (0xa1, 5);
         let changes = [
-            placed(vec![0xf1, 0xf2]),
+            placed(vec![0xf1, 0xf2], 0),
             RoutingChange::Retracted { id: 7 },
             RoutingChange::Cleared { slot },
             RoutingChange::SessionUsed(SessionUse {
@@ -334,19 +436,45 @@ mod tests {
                 spent: 256,
                 owed: 32,
             })),
-            Hint::Lane(LaneReport {
-                pool: 0xc1,
-                tenant: 0xb1,
-                priority: -1,
-                waiting: 4,
-                waited_micros: 1000,
-                start: 2048,
-                advance: 512,
-                clock: 1024,
-            }),
+            lane(0, Vec::new()),
         ]);
         assert_eq!(decode(&from_hex(VERSION_1)).unwrap(), hints);
-        assert_eq!(encode(hints)[0].bytes, from_hex(VERSION_1));
+        // The first hint and the last are always written with their optional fields.
+        let (stored, written) = (
+            from_hex(VERSION_1),
+            encode(hints[1..hints.len() - 1].to_vec()),
+        );
+        assert_eq!(written[0].bytes, stored[3 + 0x26..stored.len() - 3 - 0x32]);
+
+        let claim = ClaimReport {
+            slot,
+            work: 768,
+            due_in_micros: -10,
+            is_cold: true,
+        };
+        let hints = [
+            Hint::Routing(placed(vec![0xf1], 1280)),
+            lane(4096, vec![claim]),
+            Hint::Routing(RoutingChange::Arrived {
+                family: 0xd1,
+                tokens: 1280,
+                repeated: vec![(1024, 1000)],
+            }),
+            Hint::Routing(RoutingChange::Prefilled {
+                slot,
+                sample: PrefillSample {
+                    size: PromptSize {
+                        tokens: 1280,
+                        cached: 1024,
+                    },
+                    ahead: 64,
+                    counted: 1536,
+                    took: Duration::from_millis(1),
+                },
+            }),
+        ];
+        assert_eq!(decode(&from_hex(FOR_SCHEDULING)).unwrap(), hints);
+        assert_eq!(encode(hints)[0].bytes, from_hex(FOR_SCHEDULING));
 
         let first_message = b"pdproxy-hints\x01\0\0\0\0\0\0\0\x09";
         assert_eq!(greeting(9, &[]), first_message);
@@ -378,13 +506,13 @@ mod tests {
 
     #[test]
     fn batches_and_hints_are_bounded() {
-        let longest = Hint::Routing(placed(vec![1; MAX_BLOCKS]));
+        let longest = Hint::Routing(placed(vec![1; MAX_BLOCKS], 0));
         let batches = encode(vec![longest; 100]);
         assert_eq!(batches.iter().map(|batch| batch.hints).sum::<u64>(), 100);
         assert!(batches.iter().all(|batch| batch.bytes.len() <= MAX_BATCH));
         assert!(batches.iter().all(|batch| decode(&batch.bytes).is_ok()));
 
-        let too_long = encode([Hint::Routing(placed(vec![1; MAX_BLOCKS + 1]))]);
+        let too_long = encode([Hint::Routing(placed(vec![1; MAX_BLOCKS + 1], 0))]);
         assert!(decode(&too_long[0].bytes).is_err());
         assert!(decode(&from_hex("03 0008 00")).is_err());
         assert!(decode(&from_hex("03 0001 00")).is_err());
@@ -395,8 +523,7 @@ mod tests {
 
         #[test]
         fn damaged_batches_are_harmless(damage in vec(any::<(prop::sample::Index, u8)>(), 0..4)) {
-            let mut bytes = from_hex(VERSION_1);
-            for (index, byte) in damage {
+            let mut bytes = [VERSION_1, FOR_SCHEDULING].map(from_hex).concat(); for (index, byte) in damage {
                 *index.get_mut(&mut bytes) = byte;
             }
             check_any_bytes(&bytes);

@@ -249,7 +249,7 @@ impl<'a> Peer<'a> {
 
     fn forget_lanes(&self) {
         let scheduler = &self.receiver.state.shared.scheduler;
-        scheduler.queue.forget_peer(self.process);
+        scheduler.slots.queue.forget_peer(self.process);
     }
 
     fn apply(&mut self, hints: Vec<Hint>) {
@@ -276,7 +276,12 @@ impl<'a> Peer<'a> {
                         self.tenants.insert(report.tenant, (requests, now));
                     }
                 }
-                Hint::Lane(report) => state.shared.scheduler.queue.hear(self.process, report),
+                Hint::Lane(report) => state
+                    .shared
+                    .scheduler
+                    .slots
+                    .queue
+                    .hear(self.process, &report),
                 Hint::Load {
                     slot,
                     work,

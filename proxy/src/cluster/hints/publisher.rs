@@ -15,7 +15,7 @@ use super::{
     format::{self, Hint},
     state::{HintState, REPEAT_EVERY},
 };
-use crate::{fleet::Load, routing::RoutingChange, scheduler::Scheduler};
+use crate::{fleet::Load, routing::RoutingChange};
 
 /// The most that is taken from each queue at a time, so that connections get their turn.
 const MAX_TAKEN: usize = 1024;
@@ -37,7 +37,8 @@ pub(crate) async fn run(
         edits.into_iter().map(Hint::Setting).collect()
     };
     let mut published = 0;
-    let Scheduler { tenants, queue, .. } = &state.shared.scheduler;
+    let scheduler = &state.shared.scheduler;
+    let (tenants, queue) = (&scheduler.tenants, &scheduler.slots.queue);
     loop {
         let mut hints = tokio::select! {
             Some(change) = changes.recv() => vec![Hint::Routing(change)],
@@ -79,7 +80,8 @@ async fn notified(changed: Option<&Notify>) {
 
 /// One hint for each slot, tenant and lane in which this process has a request.
 pub(super) fn all_loads(state: &HintState) -> Vec<Hint> {
-    let Scheduler { tenants, queue, .. } = &state.shared.scheduler;
+    let scheduler = &state.shared.scheduler;
+    let (tenants, queue) = (&scheduler.tenants, &scheduler.slots.queue);
     let slots = state.slots();
     let busy = slots.iter().filter(|slot| slot.load.legs() > 0);
     let tenants = tenants.iter().flat_map(|tenants| tenants.report(false));

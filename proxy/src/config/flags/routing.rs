@@ -10,7 +10,10 @@ use super::kv_events::KvEvents;
 use crate::{
     config::{
         seconds,
-        values::{at_least_one, count_or_off, fraction, multiplier, positive_seconds, size_from},
+        values::{
+            at_least_one, count_or_off, fraction, multiplier, positive_milliseconds,
+            positive_seconds, size_from,
+        },
     },
     net::parse_path_prefix,
     role::Role,
@@ -58,7 +61,16 @@ pub(crate) struct Routing {
     /// With serial legs, give decode the token ids of a prompt of this many tokens or more, so that it need not tokenize it again; or `off`
     #[arg(long, value_name = "N", default_value = "16384", value_parser = count_or_off)]
     pub pass_prompt_ids_from: u64,
-    /// Hold a request in the proxy while every slot that suits it has this many prompt tokens to compute [default: no limit]
+    /// Send every request to the workers as it arrives, with no scheduling
+    #[arg(long)]
+    pub place_at_once: bool,
+    /// A first token is on time within this long [default: learned, as a mean prompt's time plus twice the request's own]
+    #[arg(id = "ttft-target-ms", long, value_name = "MS", value_parser = positive_milliseconds)]
+    pub ttft_target: Option<Duration>,
+    /// Give decode no more sequences than keep the mean time between a stream's tokens within this [default: none]
+    #[arg(id = "itl-target-ms", long, value_name = "MS", value_parser = positive_milliseconds)]
+    pub itl_target: Option<Duration>,
+    /// Hold a request while every slot that suits it has this many prompt tokens to compute, and refuse it beyond --queue-size or --queue-timeout-secs [default: learned, and none is refused]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     pub max_prefill_backlog_tokens: Option<u32>,
     /// While no prefill worker is healthy, let decode workers serve requests alone instead of answering 503
@@ -152,6 +164,8 @@ impl Routing {
             ("--decode-policy", self.decode_policy.is_some()),
             ("--min-prefill-tokens", self.min_prefill_tokens > 0),
             ("--decode-fallback", self.decode_fallback),
+            ("--ttft-target-ms", self.ttft_target.is_some()),
+            ("--itl-target-ms", self.itl_target.is_some()),
         ];
         let unused = need_disaggregation
             .into_iter()

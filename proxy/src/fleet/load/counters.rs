@@ -14,13 +14,13 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::progress::Progress;
+use super::{progress::Progress, room::Limits};
 use crate::fleet::{Now, PrefixCache};
 
 /// This many tokens of a running sequence's context weigh as much as one token to prefill.
-pub(super) const CONTEXT_PER_UNIT: u64 = 16;
+pub(crate) const CONTEXT_PER_UNIT: u64 = 16;
 /// What any leg costs, however short.
-pub(super) const WORK_PER_LEG: u64 = 64;
+pub(crate) const WORK_PER_LEG: u64 = 64;
 /// A slot's legs are taken to be of this size until it has had a few.
 const TYPICAL_LEG: u64 = 1024;
 const TYPICAL_SLOWNESS: u32 = 64;
@@ -39,6 +39,9 @@ pub(crate) struct LoadReport {
     pub kv_usage: f64,
     pub kv_tokens: Option<u32>,
     pub lacks_prefix_cache: bool,
+    /// Its `--max-num-seqs`, once the daemon that reads its metrics has found that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_sequences: Option<u32>,
 }
 
 /// One slot's counters, shared by all threads. Those that policies read for every slot come first,
@@ -78,6 +81,7 @@ pub(crate) struct Load {
     unexplained_requests: AtomicU32,
     /// The legs of the other processes on this node's ports, as during a takeover.
     pub sibling_legs: AtomicU32,
+    pub(super) limits: Limits,
 }
 
 /// What one peer has on a slot. It counts towards the slot's load until it is dropped.
@@ -157,11 +161,25 @@ impl Load {
     /// The work, less what a prefill slot has probably done of it.
     #[inline]
     pub fn work_left(&self, now: Now) -> u64 {
-        let done = match self.known_work() {
+        self.work().saturating_sub(self.work_done(now))
+    }
+
+    /// The same for the legs of this process and its peers alone.
+    pub fn known_work_left(&self, now: Now) -> u64 {
+        self.known_work().saturating_sub(self.work_done(now))
+    }
+
+    /// Its legs may be waiting for something other than the engine.
+    pub fn is_long_overdue(&self, now: Now) -> bool {
+        self.progress.is_long_overdue(now)
+    }
+
+    #[inline]
+    fn work_done(&self, now: Now) -> u64 {
+        match self.known_work() {
             0 => 0,
             known => self.progress.work_done(now).min(known),
-        };
-        self.work().saturating_sub(done)
+        }
     }
 
     fn restart_progress(&self) {
@@ -175,7 +193,7 @@ impl Load {
 
     /// The work of the legs that this process and its peers have placed.
     #[inline]
-    fn known_work(&self) -> u64 {
+    pub fn known_work(&self) -> u64 {
         self.own_work.load(Relaxed) + self.peer_work.load(Relaxed)
     }
 
@@ -218,6 +236,11 @@ impl Load {
     #[inline]
     pub fn time_for(&self, work: u64) -> u64 {
         work * u64::from(self.slowness.load(Relaxed)) / u64::from(TYPICAL_SLOWNESS)
+    }
+
+    /// How much longer the slot takes than a typical one.
+    pub fn slowness(&self) -> f64 {
+        f64::from(self.slowness.load(Relaxed)) / f64::from(TYPICAL_SLOWNESS)
     }
 
     /// How long the slot's present work will take.
@@ -338,6 +361,8 @@ impl Load {
         self.external_requests
             .store(requests as u32 / routers, Relaxed);
         self.unexplained_requests.store(requests as u32, Relaxed);
+        self.apply_limits(report);
+        self.set_max_sequences(report.max_sequences.or(self.max_sequences()));
         self.cache.set_capacity(if report.lacks_prefix_cache {
             Some(0)
         } else {
@@ -347,6 +372,7 @@ impl Load {
 
     /// Call this when the engine has stopped reporting.
     pub fn forget_report(&self) {
+        self.apply_limits(&LoadReport::default());
         self.external_work.store(0, Relaxed);
         self.external_requests.store(0, Relaxed);
         self.unexplained_requests.store(0, Relaxed);

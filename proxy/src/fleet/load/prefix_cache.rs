@@ -2,15 +2,16 @@
 //! prefixes the cache holds.
 //!
 //! The cache's *clock* counts the tokens that have entered it. A prefix is taken to be evicted once
-//! the clock has advanced by the cache's capacity since the prefix was last used. Where the
-//! slot's KV events are followed, what they report goes before this estimate.
+//! the clock has advanced by the cache's capacity since the prefix was last used, or once the
+//! scheduler's `recency.rs` says so. Where the slot's KV events are followed, what they report goes before both.
 
 use std::sync::{
-    PoisonError, RwLock, RwLockWriteGuard,
-    atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    Mutex, MutexGuard, PoisonError, RwLock, RwLockWriteGuard,
+    atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
-use crate::fleet::Reported;
+use super::recency::Recency;
+use crate::{fleet::Reported, util::lock};
 
 #[derive(Default)]
 #[repr(C)]
@@ -20,7 +21,12 @@ pub(crate) struct PrefixCache {
     clock: AtomicU64,
     /// The highest value that the clock has been wound back from.
     peak_clock: AtomicU64,
+    /// See [`Recency::evicted_through`].
+    evicted_through: AtomicI64,
     has_events: AtomicBool,
+    /// The bits of an `f32`: how many of the engine's tokens an estimated one makes.
+    tokens_per_estimate: AtomicU32,
+    recency: Mutex<Recency>,
     reported: RwLock<Option<Box<Reported>>>,
     slot_hash: u64,
 }
@@ -42,6 +48,8 @@ impl PrefixCache {
         Self {
             id: fresh_id(slot_hash).into(),
             capacity_tokens: u32::MAX.into(),
+            evicted_through: i64::MIN.into(),
+            tokens_per_estimate: 1_f32.to_bits().into(),
             slot_hash,
             ..Self::default()
         }
@@ -61,6 +69,39 @@ impl PrefixCache {
     /// Takes a new id, so that no entry in the index refers to this cache any more.
     pub fn forget(&self) {
         self.id.store(fresh_id(self.slot_hash), Relaxed);
+        self.change_recency(|recency, _| *recency = Recency::default());
+    }
+
+    pub fn recency(&self) -> MutexGuard<'_, Recency> {
+        lock(&self.recency)
+    }
+
+    /// `change` is also given the capacity.
+    pub fn change_recency(&self, change: impl FnOnce(&mut Recency, u64)) {
+        let (mut recency, capacity) = (self.recency(), self.estimated_capacity());
+        change(&mut recency, capacity);
+        self.evicted_through
+            .store(recency.evicted_through(capacity), Relaxed);
+    }
+
+    #[inline]
+    pub fn evicted_through(&self) -> i64 {
+        self.evicted_through.load(Relaxed)
+    }
+
+    /// The capacity in the proxy's own estimate of tokens.
+    pub fn estimated_capacity(&self) -> u64 {
+        (self.capacity() as f32 / f32::from_bits(self.tokens_per_estimate.load(Relaxed))) as u64
+    }
+
+    pub fn set_tokens_per_estimate(&self, ratio: f64) {
+        self.tokens_per_estimate
+            .store((ratio as f32).to_bits(), Relaxed);
+    }
+
+    /// Whether the worker has said how large it is.
+    pub fn has_known_capacity(&self) -> bool {
+        self.capacity() < u32::MAX.into()
     }
 
     /// Whether the slot publishes KV events, so that its legs are worth tagging.

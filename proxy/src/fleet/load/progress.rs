@@ -1,13 +1,12 @@
 //! Estimates how far a prefill slot has come with its open legs. Without this, a long prompt would
 //! count in full until the moment that it is done.
 
-use std::{
-    sync::{
-        LazyLock,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
-    },
-    time::Instant,
+use std::sync::{
+    LazyLock,
+    atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
 };
+
+use tokio::time::Instant;
 
 /// A time in microseconds, which an atomic can hold.
 #[derive(Clone, Copy)]
@@ -15,8 +14,12 @@ pub(crate) struct Now(u64);
 
 impl Now {
     pub fn read() -> Self {
+        Self::at(Instant::now())
+    }
+
+    pub fn at(time: Instant) -> Self {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        Self(START.elapsed().as_micros() as u64)
+        Self((time - *START).as_micros() as u64)
     }
 }
 
@@ -47,10 +50,19 @@ impl Progress {
     /// comes back at the same pace, or a slot that hangs would look idle.
     #[inline]
     pub fn work_done(&self, now: Now) -> u64 {
-        let micros = now.0.saturating_sub(self.since.load(Relaxed));
-        let expected = micros.saturating_mul(self.work_per_second.load(Relaxed).into()) / 1_000_000;
         let work = self.work_then.load(Relaxed);
-        work - work.abs_diff(expected).clamp(work / 16, work)
+        work - work.abs_diff(self.expected(now)).clamp(work / 16, work)
+    }
+
+    /// Whether the slot could have done its work several times over since it last finished any.
+    pub fn is_long_overdue(&self, now: Now) -> bool {
+        self.expected(now) / 4 > self.work_then.load(Relaxed)
+    }
+
+    #[inline]
+    fn expected(&self, now: Now) -> u64 {
+        let micros = now.0.saturating_sub(self.since.load(Relaxed));
+        micros.saturating_mul(self.work_per_second.load(Relaxed).into()) / 1_000_000
     }
 }
 

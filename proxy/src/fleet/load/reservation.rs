@@ -13,6 +13,8 @@ pub(crate) struct Cost {
     pub uncached: u64,
     /// Tokens that the slot holds while it decodes.
     pub context: u64,
+    /// The work that their context adds to the uncached tokens.
+    pub attention: u64,
 }
 
 pub(crate) struct Reservation {
@@ -20,6 +22,7 @@ pub(crate) struct Reservation {
     rank: u16,
     /// Work that ends with the first output.
     prefill_work: u64,
+    uncached: u64,
     /// Work that ends with the leg.
     decode_work: u64,
 }
@@ -29,16 +32,21 @@ impl Reservation {
         let reservation = Self {
             worker,
             rank,
-            prefill_work: cost.uncached,
+            prefill_work: cost.uncached + cost.attention,
+            uncached: cost.uncached,
             decode_work: WORK_PER_LEG + cost.context / CONTEXT_PER_UNIT,
         };
         let load = reservation.load();
-        load.begin_leg(cost.uncached + reservation.decode_work);
+        load.begin_leg(reservation.prefill_work + reservation.decode_work);
         if cost.uncached > 0 {
             load.own_backlog.fetch_add(cost.uncached, Relaxed);
         }
         reservation.note_change();
         reservation
+    }
+
+    pub fn work(&self) -> u64 {
+        self.prefill_work + self.decode_work
     }
 
     fn load(&self) -> &Arc<Load> {
@@ -58,7 +66,7 @@ impl Reservation {
         let work = std::mem::take(&mut self.prefill_work);
         if work > 0 {
             self.load().remove_work(work);
-            self.load().own_backlog.fetch_sub(work, Relaxed);
+            self.load().own_backlog.fetch_sub(self.uncached, Relaxed);
             self.note_change();
         }
     }
@@ -76,7 +84,7 @@ impl Drop for Reservation {
         let load = self.load();
         load.end_leg(self.prefill_work + self.decode_work);
         if self.prefill_work > 0 {
-            load.own_backlog.fetch_sub(self.prefill_work, Relaxed);
+            load.own_backlog.fetch_sub(self.uncached, Relaxed);
         }
         self.note_change();
     }
@@ -96,7 +104,15 @@ mod tests {
     }
 
     fn reserve(worker: &Arc<Worker>, uncached: u64, context: u64) -> Reservation {
-        Reservation::new(worker.clone(), 0, Cost { uncached, context })
+        Reservation::new(
+            worker.clone(),
+            0,
+            Cost {
+                uncached,
+                context,
+                attention: 0,
+            },
+        )
     }
 
     fn report(requests: u32, kv_usage: f64) -> LoadReport {

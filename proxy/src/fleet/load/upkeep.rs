@@ -34,8 +34,9 @@ pub(crate) fn continue_warm_ups(fleet: &Fleet) {
     }
 }
 
-/// Compares each worker with those that serve the same model.
-pub(crate) fn compare_speeds(fleet: &Fleet) {
+/// Compares each worker with those that serve the same model. `usual_pace` is a family's, for a prefill
+/// worker that has had too few legs of late.
+pub(crate) fn compare_speeds(fleet: &Fleet, usual_pace: impl Fn(u64) -> Option<f64>) {
     let snapshot = fleet.snapshot();
     let views = snapshot.views().iter();
     let paces: Vec<_> = views.map(|view| (view, view.worker.speed.step())).collect();
@@ -48,6 +49,8 @@ pub(crate) fn compare_speeds(fleet: &Fleet) {
     }
     for (view, pace) in paces {
         let slowness = pace.map_or(1.0, |pace| speed::slowness(pace, &by_model[&view.family]));
+        let is_prefill = view.role() == Role::Prefill;
+        let pace = pace.or_else(|| usual_pace(view.family).filter(|_| is_prefill));
         for load in &view.worker.loads {
             load.set_pace(pace, slowness);
         }

@@ -8,7 +8,7 @@ use std::sync::{
 use super::hash_ring::HashRing;
 use crate::{
     config::{PolicyName, Routing},
-    fleet::{Cost, Load, Reservation, Worker, WorkerView},
+    fleet::{Cost, Demand, Load, PrefixCache, Reservation, Worker, WorkerView},
 };
 
 /// Keeps weighed loads far from overflowing.
@@ -88,7 +88,9 @@ pub(crate) struct SlotSet {
     pub ring: Option<Arc<HashRing>>,
     /// The running sum of the slots' weights. It is empty if they are all equal.
     pub weight_sums: Vec<f64>,
-    /// Each slot's hash and index, sorted. Only sets that are sampled ever need it.
+    /// Whether any of its workers has several ranks.
+    pub has_several_ranks: bool,
+    /// Each slot's hash and index, sorted.
     by_hash: OnceLock<Vec<(u64, usize)>>,
 }
 
@@ -109,6 +111,7 @@ impl SlotSet {
     pub(super) fn new(slots: Vec<Slot>, previous: Option<&Self>) -> Self {
         Self {
             weight_sums: Vec::new(),
+            has_several_ranks: slots.iter().any(|slot| slot.rank > 0),
             slots,
             turn: previous.map(|set| set.turn.clone()).unwrap_or_default(),
             busy_share: previous
@@ -117,6 +120,27 @@ impl SlotSet {
             ring: None,
             by_hash: OnceLock::new(),
         }
+    }
+
+    pub fn slot(&self, hash: u64) -> Option<&Slot> {
+        self.slots_from_hash(hash)
+            .next()
+            .filter(|slot| slot.load.hash == hash)
+    }
+
+    /// The slot whose cache has this id in the prefix index.
+    pub fn slot_with_cache(&self, id: u32) -> Option<&Slot> {
+        self.slot(PrefixCache::slot_hash_of(id))
+            .filter(|slot| slot.load.cache.id() == id)
+    }
+
+    /// Whether these decode slots could take a request after `earlier` others like it.
+    pub fn has_room_for(&self, demand: &Demand, earlier: u32) -> bool {
+        let mut room = 0_u32;
+        self.slots.iter().any(|slot| {
+            room = room.saturating_add(slot.load.room_for(demand));
+            room > earlier
+        })
     }
 
     /// Goes once round the slots in the order of their hashes, from the first that is not below `hash`.

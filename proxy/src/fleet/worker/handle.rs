@@ -231,6 +231,10 @@ impl Worker {
     /// Forgets what held only for the process that had this address.
     pub fn forget_process(&self, state: &mut WorkerState) {
         self.forget_prefixes();
+        self.loads
+            .iter()
+            .for_each(|load| load.set_max_sequences(None));
+        state.sequence_limits.clear();
         self.is_proven.store(false, Relaxed);
         if matches!(state.trial, Trial::Pending | Trial::Over) {
             state.trial = Trial::Undecided;

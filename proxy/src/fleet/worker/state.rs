@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use crate::{
     config::VllmVersion,
+    fleet::load::SequenceLimit,
     fleet::{
         Health, HealthStatus, LoadReport, Models, Rendering, Weights, WorkerId, health::Start,
     },
@@ -135,6 +136,7 @@ pub(crate) struct WorkerState {
     /// Since when the worker has been drained and has had no request.
     pub idle_since: Option<Instant>,
     pub reports: Vec<LoadReport>,
+    pub sequence_limits: Vec<SequenceLimit>,
     pub reporter: Option<Reporter>,
     /// What the worker's own daemon last reported. This is kept when that daemon is lost, so that a
     /// later undrain is seen as a change.
@@ -161,6 +163,7 @@ impl WorkerState {
             trial: Trial::Undecided,
             idle_since: None,
             reports: Vec::new(),
+            sequence_limits: Vec::new(),
             reporter: None,
             reported_as_drained: false,
             adopted_models: Models::default(),

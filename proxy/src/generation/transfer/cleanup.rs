@@ -78,7 +78,8 @@ async fn close_legs(transfer: &mut Transfer) {
     let (prefill, decode) = (&mut transfer.prefill, &mut transfer.decode);
     // Only prefill's write frees a concurrent decode leg's blocks. A serial prefill that is closed just
     // as it finishes keeps its own blocks for its hold, which with Mooncake is eight minutes.
-    let patience = if transfer.order == Order::Concurrent || transfer.delivery == Delivery::Mooncake {
+    let patience = if transfer.order == Order::Concurrent || transfer.delivery == Delivery::Mooncake
+    {
         transfer.context.config.deadlines.request
     } else {
         ENGINE_DELAY

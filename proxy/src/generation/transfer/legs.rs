@@ -19,13 +19,16 @@ use crate::{
     connector::{AttemptId, Delivery, Order, Pair, PrefillParams, WorkerMark},
     error::{Blame, Deadline, Fault, LegError},
     fleet::{
-        Cost, Now, Reservation, Slot,
+        Now, Reservation, Slot,
         health::{restarts, trial_results},
     },
     generation::{Answer, LegSender, TimeLimit, failure::LegFailure},
     observe::Awaiting,
     request::ShardContext,
-    routing::planner::{PlannedLeg, TransferPlan},
+    routing::{
+        estimates::{PrefillSample, PromptSize},
+        planner::{PlannedLeg, TransferPlan, decode_cost},
+    },
     stream::{Correction, HiddenAddresses, PromptCounts, chunk},
     upstream::{Connection, EarlyConnection, Reuse},
 };
@@ -51,8 +54,10 @@ pub(crate) struct Transfer {
     pub(super) read: Option<UnconfirmedRead>,
     /// The cache hits that prefill was expected to have when it was chosen.
     predicted_hits: u64,
-    /// With [`TransferPlan::warms_decode`], the load of the request that follows the one-token leg.
-    after_warming: Option<Cost>,
+    /// The prompt as it was estimated then.
+    size: PromptSize,
+    /// See [`TransferPlan::warms_decode`].
+    warms_decode: bool,
     passes_ids: bool,
     /// Goes into the id of a response, on both legs.
     mark: WorkerMark,
@@ -81,7 +86,11 @@ impl Transfer {
             correction: None,
             read: None,
             predicted_hits: plan.prefill.placement.predicted_hits,
-            after_warming: plan.warms_decode.then_some(plan.decode.cost),
+            size: PromptSize {
+                tokens: plan.decode.cost.context,
+                cached: plan.prefill.placement.cached,
+            },
+            warms_decode: plan.warms_decode,
             passes_ids: plan.passes_ids,
             mark: WorkerMark::of(decode.worker()),
             pair: Pair {
@@ -93,14 +102,19 @@ impl Transfer {
         }
     }
 
-    /// Runs both legs, within the request's deadline.
+    /// Runs both legs, within the request's deadline. `replace_decode` is asked if decode is full by the time that it is needed.
     pub async fn run(
         &mut self,
         sender: LegSender<'_>,
         loads: [Reservation; 2],
         reuse: Reuse,
+        replace_decode: &mut dyn FnMut(&Pair) -> Option<PlannedLeg>,
     ) -> Attempt {
-        let result = timeout_at(self.limit.at, self.run_legs(sender, loads, reuse)).await;
+        let result = timeout_at(
+            self.limit.at,
+            self.run_legs(sender, loads, reuse, replace_decode),
+        )
+        .await;
         result.unwrap_or_else(|_| Err(self.time_out()))
     }
 
@@ -112,19 +126,24 @@ impl Transfer {
         warms_decode: bool,
         reuse: Reuse,
     ) -> Attempt {
-        self.after_warming = warms_decode.then_some(decode.cost);
-        self.pair.decode = decode.placement.slot.clone();
-        self.mark = WorkerMark::of(self.pair.decode.worker());
+        self.warms_decode = warms_decode;
+        self.turn_to(decode);
         let (deadline, early) = (self.limit.at, EarlyConnection::Absent);
         let result = timeout_at(deadline, self.fetch(sender, early, decode.reserve(), reuse)).await;
         result.unwrap_or_else(|_| Err(self.time_out()))
     }
 
+    fn turn_to(&mut self, decode: &PlannedLeg) {
+        self.pair.decode = decode.placement.slot.clone();
+        self.mark = WorkerMark::of(self.pair.decode.worker());
+    }
+
     async fn run_legs(
         &mut self,
         sender: LegSender<'_>,
-        [prefill_load, decode_load]: [Reservation; 2],
+        [prefill_load, mut decode_load]: [Reservation; 2],
         reuse: Reuse,
+        replace_decode: &mut dyn FnMut(&Pair) -> Option<PlannedLeg>,
     ) -> Attempt {
         let context = self.context.clone();
         let (waiting, prefill) = (&context.metrics.waiting, self.pair.prefill.worker());
@@ -149,6 +168,14 @@ impl Transfer {
                     return ended;
                 }
                 drop(waiting);
+                if self.pair.decode.load.is_overfull()
+                    && !self.warms_decode
+                    && self.is_fetchable()
+                    && let Some(other) = replace_decode(&self.pair)
+                {
+                    (early, decode_load) = (EarlyConnection::Absent, other.reserve());
+                    self.turn_to(&other);
+                }
                 self.fetch(sender, early, decode_load, reuse).await
             }
             Order::Concurrent => {
@@ -189,18 +216,24 @@ impl Transfer {
             let fault = Fault::Late(Deadline::KvHoldUnconfirmed);
             return Err(LegFailure::new(decode.worker(), fault));
         }
-        let Some(cost) = self.after_warming else {
+        if !self.warms_decode {
             self.send_decode(sender, to_decode, load, Output::AsAsked);
             return self.wait_for_decode(sender).await;
-        };
+        }
         self.send_decode(sender, to_decode, load, Output::OneToken);
         match self.wait_for_decode(sender).await? {
             Some(token) if token.status().is_success() => drop(token),
             refusal => return Ok(refusal),
         }
         let Pair { decode, id, .. } = &self.pair;
-        let request =
-            sender.send_single(decode, decode.reserve(cost), true, *id, reuse, self.limit);
+        let request = sender.send_single(
+            decode,
+            decode.reserve(decode_cost(self.size.tokens)),
+            true,
+            *id,
+            reuse,
+            self.limit,
+        );
         Box::pin(request).await.map(Some)
     }
 
@@ -226,6 +259,7 @@ impl Transfer {
         let (predicted_hits, hidden) = (self.predicted_hits, HiddenAddresses::in_id(&id));
         let api = input.api().unwrap_or(Api::Completions);
         let may_be_read = connector.may_be_read(&pair.prefill);
+        let (size, own_work) = (self.size, load.work());
         let reading = sender.reading(load, None, hidden);
         let response = sender.send(to, &pair.prefill, true, id, body);
         let work_ahead = pair.prefill.load.work_left(Now::read());
@@ -261,6 +295,16 @@ impl Transfer {
                 context
                     .metrics
                     .prefill_hits(predicted_hits, counts.cached, length);
+            }
+            if context.scheduler().slots.is_on {
+                let ahead = work_ahead.saturating_sub(own_work);
+                let sample = PrefillSample {
+                    size,
+                    ahead,
+                    took,
+                    counted: counts.length,
+                };
+                context.router().note_prefill(&pair.prefill, sample);
             }
             // Its load lasts until here.
             drop(reading);

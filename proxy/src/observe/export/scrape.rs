@@ -91,7 +91,7 @@ impl Exporter {
     pub fn sample_fleet(&self) {
         let snapshot = self.server.fleet.snapshot();
         let mut history = self.history.borrow_mut();
-        history.utilization.sample(&snapshot);
+        history.utilization.sample(&snapshot, &self.server.shared);
         history.departures.follow(&snapshot);
     }
 
@@ -186,7 +186,7 @@ impl Exporter {
         }
         gauge!(series::CLEANUPS_PENDING).set(server.shared.cleanups.len() as f64);
         gauge!(series::BUFFERED_BYTES).set(server.shared.scheduler.memory.used() as f64);
-        gauge!(series::QUEUED).set(server.shared.scheduler.queue.waiting_for_permits() as f64);
+        gauge!(series::QUEUED).set(server.shared.scheduler.for_permits.waiting() as f64);
         self.history.borrow().utilization.record();
         counter!(series::LOG_DROPPED).absolute(log::dropped_lines());
         for awaiting in Awaiting::ALL {

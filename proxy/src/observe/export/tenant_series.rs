@@ -12,7 +12,7 @@ pub(super) fn record(scheduler: &Scheduler) {
     let Some(tenants) = &scheduler.tenants else {
         return;
     };
-    let queues = scheduler.max_backlog.map(|_| scheduler.queue.by_tenant());
+    let queues = scheduler.slots.may_queue().then(|| scheduler.by_tenant());
     let directory = tenants.current().clone();
     for tenant in directory.all() {
         let queued = queues

@@ -8,6 +8,7 @@ use crate::{
     generation::Record,
     observe::log,
     request::{Feature, Request, report::Report},
+    scheduler::WaitReason,
 };
 
 pub(super) struct AccessLog;
@@ -44,6 +45,7 @@ impl Feature for AccessLog {
             prefill,
             decode,
             queue_ms = phase("queue"),
+            waited_for = first.waited_for.map(WaitReason::label),
             retry_ms = phase("retry"),
             prefill_ms = phase("prefill"),
             handoff_ms = phase("handoff"),

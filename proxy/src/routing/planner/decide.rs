@@ -4,15 +4,15 @@
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, TextRequest, groups,
-    transfer::TransferRules,
+    Advice, Chosen, History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, TextRequest,
+    groups, transfer::TransferRules,
 };
 use crate::{
     body::{Api, DecodeOnlyReason},
     config::Config,
-    connector::{self, Connector, WorkerMark},
+    connector::{self, Connector, Pair, WorkerMark},
     error::Error,
-    fleet::{Cost, EligibleSlots, NEEDS_BASELINE, Slot, SlotSet, Snapshot, WorkerId},
+    fleet::{Cost, Demand, EligibleSlots, NEEDS_BASELINE, Slot, SlotSet, Snapshot, WorkerId},
     role::Role,
     routing::{self, Placement, PlacementRequest, Reason, Router},
 };
@@ -48,7 +48,46 @@ impl Planner {
             text,
             tokens,
             history,
+            attention: 0.0,
         }
+    }
+
+    /// Another decode slot for a prompt that prefill has just computed, if the planned one has filled up meanwhile.
+    pub fn replace_decode(
+        &self,
+        request: &PlanRequest<'_>,
+        snapshot: &Snapshot,
+        history: &History,
+        pair: &Pair,
+    ) -> Option<PlannedLeg> {
+        let (Need::Generation(text), Some(demand)) = (request.need, request.advice.demand) else {
+            return None;
+        };
+        let rules = self.rules_for(text, demand.context, history);
+        let broken = pair
+            .prefill
+            .worker()
+            .failed_pairs
+            .to_avoid(&self.config.breaker);
+        let suits = |slot: &Slot| {
+            slot.load.hash != pair.decode.load.hash
+                && !rules.warms_decode(&pair.prefill, slot)
+                && history.is_untried(slot)
+                && !broken.contains(&slot.worker().id)
+                && rules.why_not(Offer::Pair(&pair.prefill, slot)).is_none()
+        };
+        let partners = snapshot
+            .eligible_for(request.placement.model.as_deref())
+            .partners_of(&pair.prefill)?;
+        // The move gains only if the other slot can run the request at once, so it gets no spare sequences.
+        let demand = Demand {
+            higher_priorities: demand.higher_priorities.max(1),
+            ..demand
+        };
+        Some(PlannedLeg {
+            placement: idlest_with_room(partners, &demand, suits)?,
+            cost: decode_cost(demand.context),
+        })
     }
 
     pub fn plan(
@@ -82,6 +121,8 @@ impl Planner {
             prefill: group.map_or(&eligible.prefill, |group| &group.prefill),
             standalone: standalone.unwrap_or(&eligible.standalone),
             history,
+            advice: &request.advice,
+            chosen: request.advice.chosen.take(),
         };
         let step = decision.serve(request.need)?;
         // A retry may use another group, but one failure does not move the session.
@@ -111,6 +152,8 @@ struct Decision<'a> {
     prefill: &'a SlotSet,
     standalone: &'a SlotSet,
     history: &'a History,
+    advice: &'a Advice,
+    chosen: Option<Chosen>,
 }
 
 impl Decision<'_> {
@@ -138,7 +181,10 @@ impl Decision<'_> {
             return self.without_transfer(text, None);
         }
         let tokens = self.request.prompt.tokens;
-        let rules = &self.planner.rules_for(text, tokens, self.history);
+        let rules = &TransferRules {
+            attention: self.advice.attention,
+            ..self.planner.rules_for(text, tokens, self.history)
+        };
         if let Some(fetch) = self.fetch(rules) {
             return Ok(fetch);
         }
@@ -148,6 +194,11 @@ impl Decision<'_> {
             standalone: self.standalone,
         }) {
             return self.without_transfer(text, Some(reason));
+        }
+        if let Some(Chosen::Alone(chosen)) = &self.chosen
+            && let Some(placement) = still_in(self.standalone, chosen)
+        {
+            return Ok(self.alone_on(placement, text, Some(DecodeOnlyReason::CachedOnDecode)));
         }
         if let Some(alone) = self.decode_that_lacks_little(rules) {
             return Ok(alone);
@@ -226,6 +277,13 @@ impl Decision<'_> {
             let unpinned = slots.iter().filter(|slot| rules.has_unpinned_rank(slot));
             avoid.extend(unpinned.map(|slot| slot.worker().id));
         }
+        if let Some(Chosen::Prefill(chosen)) = &self.chosen
+            && !avoid.contains(&chosen.slot.worker().id)
+            && let Some(mut placement) = still_in(self.prefill, chosen)
+        {
+            self.planner.router.record(&mut placement, self.request);
+            return Some(placement);
+        }
         let mut doubted = self.history.suspected.clone();
         if !self.history.failed.is_empty() {
             let stranded = slots.iter().filter(|slot| !self.has_untried_partner(slot));
@@ -261,10 +319,27 @@ impl Decision<'_> {
         let partners = self.eligible.partners_of(prefill)?;
         let breaker = &self.planner.config.breaker;
         let broken_pairs = prefill.worker().failed_pairs.to_avoid(breaker);
+        let placement = self.place_avoiding(partners, &avoid, &broken_pairs)?;
         Some(PlannedLeg {
-            placement: self.place_avoiding(partners, &avoid, &broken_pairs)?,
+            placement: self.unless_full(placement, partners, &[&avoid, &broken_pairs]),
             cost: decode_cost(self.request.prompt.tokens),
         })
+    }
+
+    /// The scheduler has found room on some decode slot, but the policy may have chosen another.
+    fn unless_full(&self, placement: Placement, set: &SlotSet, avoid: &[&[WorkerId]]) -> Placement {
+        let is_full = |demand: &Demand| placement.slot.load.room_for(demand) == 0;
+        let suits = |slot: &Slot| {
+            !avoid
+                .iter()
+                .any(|workers| workers.contains(&slot.worker().id))
+        };
+        let demand = self.advice.demand.filter(is_full);
+        let Some(other) = demand.and_then(|demand| idlest_with_room(set, &demand, suits)) else {
+            return placement;
+        };
+        self.planner.router.retract(&placement);
+        other
     }
 
     /// `reason` is `None` in a fleet that is not disaggregated.
@@ -304,7 +379,10 @@ impl Decision<'_> {
     /// Chooses a slot that can serve a whole request. `what` names the request in the error.
     fn one_engine(&self, what: &str) -> Result<Placement, Error> {
         let eligible = self.eligible;
-        self.place(self.standalone).ok_or_else(|| {
+        let placement = self.place(self.standalone);
+        let placement = placement
+            .map(|placement| self.unless_full(placement, self.standalone, &[&self.history.failed]));
+        placement.ok_or_else(|| {
             let mut decode = eligible.with_role(Role::Decode);
             if eligible.serving_count(Role::Decode) == 0 {
                 Error::Unavailable(self.snapshot.why_unready(eligible).unwrap_or_default())
@@ -367,6 +445,28 @@ impl Decision<'_> {
     }
 }
 
+/// The scheduler's choice as the snapshot has it now, unless its slot has left the set.
+fn still_in(set: &SlotSet, chosen: &Placement) -> Option<Placement> {
+    let slot = set.slot(chosen.slot.load.hash)?;
+    Some(Placement {
+        slot: slot.clone(),
+        ..chosen.clone()
+    })
+}
+
+fn idlest_with_room(
+    set: &SlotSet,
+    demand: &Demand,
+    suits: impl Fn(&Slot) -> bool,
+) -> Option<Placement> {
+    let open = set
+        .slots
+        .iter()
+        .filter(|slot| slot.load.room_for(demand) > 0 && suits(slot));
+    let idlest = open.min_by_key(|slot| slot.weigh(slot.load.wait()))?;
+    Some(Placement::new(idlest, Reason::Backlog))
+}
+
 /// The workers that do not suit, or `None` if none does.
 fn unsuited_in(set: &SlotSet, suits: impl Fn(&Slot) -> bool) -> Option<Vec<WorkerId>> {
     set.slots.iter().any(&suits).then(|| {
@@ -379,8 +479,8 @@ fn unsuited_in(set: &SlotSet, suits: impl Fn(&Slot) -> bool) -> Option<Vec<Worke
 
 pub(crate) fn decode_cost(tokens: u64) -> Cost {
     Cost {
-        uncached: 0,
         context: tokens,
+        ..Cost::default()
     }
 }
 

@@ -15,7 +15,10 @@ mod transfer;
 
 pub(crate) use self::{
     decide::{Planner, decode_cost, no_workers, single, too_old_for},
-    plan::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest, TransferPlan},
+    plan::{
+        Advice, Chosen, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest,
+        TransferPlan,
+    },
     reasons::Offer,
-    suited::Suited,
+    suited::{Suited, pool_name},
 };

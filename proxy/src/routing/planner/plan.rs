@@ -1,11 +1,11 @@
 //! What the planner is given, and what it returns.
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 use crate::{
-    body::{Api, DecodeOnlyReason},
+    body::{Api, DecodeOnlyReason, JsonBody},
     connector::{Delivery, Order},
-    fleet::{Cost, EligibleSlots, GroupKey, Reservation, Slot, WorkerId, WorkerView},
+    fleet::{Cost, Demand, EligibleSlots, GroupKey, Reservation, Slot, WorkerId, WorkerView},
     routing::{Placement, PlacementRequest},
 };
 
@@ -13,9 +13,18 @@ pub(crate) struct PlanRequest<'a> {
     pub need: Need<'a>,
     /// The model, session and prompt, which policies go by.
     pub placement: PlacementRequest<'a>,
+    pub advice: Advice,
 }
 
-impl PlanRequest<'_> {
+impl<'a> PlanRequest<'a> {
+    pub fn new(need: Need<'a>, placement: PlacementRequest<'a>) -> Self {
+        Self {
+            need,
+            placement,
+            advice: Advice::default(),
+        }
+    }
+
     /// An estimate.
     pub fn prompt_tokens(&self) -> u64 {
         match self.need {
@@ -58,6 +67,24 @@ pub(crate) struct TextRequest<'a> {
     pub skips_routed_experts: bool,
 }
 
+impl TextRequest<'_> {
+    /// For a request that continues nothing.
+    pub fn of(api: Api, body: &JsonBody) -> Self {
+        let streams = body.streams();
+        Self {
+            api,
+            streams,
+            max_tokens: body.max_tokens(api),
+            truncates: body.truncates_to_fit(api),
+            decode_only: body.decode_only_reason(api),
+            previous_response: None,
+            starts_silently: api == Api::Responses && streams && body.hides_reasoning(),
+            gains_from_ids: body.gains_from_ids(api),
+            skips_routed_experts: body.skips_routed_experts(api),
+        }
+    }
+}
+
 /// What a request's earlier attempts found.
 #[derive(Default)]
 pub(crate) struct History {
@@ -75,6 +102,23 @@ pub(crate) struct History {
     pub group: Option<GroupKey>,
     /// The hash of the group whose slots the request has waited for.
     pub queued_for_group: Option<u64>,
+}
+
+/// What the scheduler has found for a request.
+#[derive(Default)]
+pub(crate) struct Advice {
+    /// The first plan takes it.
+    pub chosen: Cell<Option<Chosen>>,
+    /// What some decode slot has room for.
+    pub demand: Option<Demand>,
+    /// See `Timing::attention`.
+    pub attention: f64,
+}
+
+pub(crate) enum Chosen {
+    Prefill(Placement),
+    /// A decode slot that is to serve the request with no transfer.
+    Alone(Placement),
 }
 
 impl History {

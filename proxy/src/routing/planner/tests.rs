@@ -104,7 +104,7 @@ impl Case {
         let prompt = format!(r#"{{"prompt":{:?}}}"#, vec![7; self.tokens]);
         let body = JsonBody::scan(prompt.into()).unwrap();
         let placement = PlacementRequest::new(None, None, body.prompt(Api::Completions));
-        let request = PlanRequest { need, placement };
+        let request = PlanRequest::new(need, placement);
         self.planner
             .plan(&request, &self.fleet.published(), &self.history)
     }

@@ -5,7 +5,7 @@ use crate::{
     body::DecodeOnlyReason,
     connector::Order,
     fleet::{Cost, Slot},
-    routing::Placement,
+    routing::{Placement, estimates::PromptSize},
 };
 
 /// A slow pace for decode. It is used to guess whether an answer will be whole within the hold.
@@ -20,6 +20,8 @@ pub(crate) struct TransferRules<'a> {
     /// The prompt's length.
     pub tokens: u64,
     pub history: &'a History,
+    /// See `Timing::attention`.
+    pub attention: f64,
 }
 
 impl TransferRules<'_> {
@@ -39,9 +41,14 @@ impl TransferRules<'_> {
             && (config.routing.pass_prompt_ids_from..PASS_IDS_BELOW_TOKENS).contains(&self.tokens)
             && from.view.capabilities.takes_prompt_ids
             && to.view.capabilities.takes_prompt_ids;
+        let size = PromptSize {
+            tokens: self.tokens,
+            cached: placement.cached,
+        };
         let cost = Cost {
-            uncached: self.tokens - placement.cached,
+            uncached: size.uncached(),
             context: 0,
+            attention: (self.attention * size.attended_pairs()) as u64,
         };
         NextStep::Attempt(Plan::Transfer(TransferPlan {
             order,
@@ -62,7 +69,7 @@ impl TransferRules<'_> {
     }
 
     /// A long answer is asked for after a leg that only fetches the KV.
-    fn warms_decode(&self, prefill: &Slot, decode: &Slot) -> bool {
+    pub(super) fn warms_decode(&self, prefill: &Slot, decode: &Slot) -> bool {
         // A transfer carries one sequence, and the others then find the prompt in the cache.
         self.text.decode_only == Some(DecodeOnlyReason::SeveralChoices)
             || (self.may_outlast_hold(prefill)

@@ -1,7 +1,7 @@
 //! The `cache_aware` policy takes the slot with the shortest expected wait. That wait is the work that
 //! the slot already has, plus the part of the prompt that is not in its prefix cache.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
     Candidates, rendezvous_hash,
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     config::Routing,
-    fleet::{Load, Now, Slot, SlotSet},
+    fleet::{Now, Slot, SlotSet},
     routing::{Placement, Reason, prefix_index::Matches},
 };
 
@@ -17,10 +17,9 @@ use crate::{
 const MAX_LOOKUPS: usize = 16;
 /// The value of `SlotSet::busy_share` when every slot is busy.
 const ALL_BUSY: u32 = 1 << 16;
-/// A queued request waits for a slot with its prefix only if that saves at least this fraction of the prompt.
-const WORTH_WAITING_FOR: u64 = 8;
+
 const WEIGHT_SCALE: u64 = 16;
-const MAX_WEIGHT: u64 = 8;
+const MAX_WEIGHT: f64 = 8.0;
 
 /// What a slot must do for the tokens that it lacks.
 #[derive(Clone, Copy)]
@@ -42,7 +41,7 @@ pub(crate) fn choose(
     let above_threshold = |cached: u64| if cached >= min_match { cached } else { 0 };
 
     let weight = match missing {
-        Missing::Compute => weight_of_new_work(candidates.set),
+        Missing::Compute => (new_work_weight(candidates.set) * WEIGHT_SCALE as f64) as u64,
         Missing::Fetch => 1,
     };
     let cost = |uncached: u64| uncached * weight / WEIGHT_SCALE;
@@ -126,26 +125,13 @@ pub(crate) fn most_cached(set: &SlotSet, matches: &Matches<'_>) -> u64 {
     cached.max().unwrap_or(0)
 }
 
-pub(crate) fn homes(set: &SlotSet, matches: &Matches<'_>, tokens: u64) -> Vec<Arc<Load>> {
-    let listed: Vec<_> = listed_slots(set, matches)
-        .map(|slot| (slot, matches.cached(&slot.load).worth))
-        .collect();
-    let most = listed.iter().map(|&(_, cached)| cached).max().unwrap_or(0);
-    let margin = tokens / WORTH_WAITING_FOR;
-    let anywhere = matches.widespread.map_or(0, |prefix| prefix.tokens);
-    let is_home = |cached: u64| most > anywhere + margin && cached + margin >= most;
-    let homes = listed.into_iter().filter(|&(_, cached)| is_home(cached));
-    homes.map(|(slot, _)| slot.load.clone()).collect()
-}
-
 /// A token that is computed again also delays every request that reaches its slot before the slot
 /// is next idle. In a queue that is busy for a share of the time, that multiplies the token's cost
 /// by 1 / (1 - share). Without this weight, spills would add load and so cause more spills. The second
 /// copy also evicts other prefixes, and the power of 1.5 allows for that.
-fn weight_of_new_work(set: &SlotSet) -> u64 {
+pub(crate) fn new_work_weight(set: &SlotSet) -> f64 {
     let idle_share = 1.0 - f64::from(set.busy_share.load(Relaxed)) / f64::from(ALL_BUSY);
-    let weight = WEIGHT_SCALE as f64 / (idle_share * idle_share.sqrt());
-    (weight as u64).min(MAX_WEIGHT * WEIGHT_SCALE)
+    (idle_share * idle_share.sqrt()).recip().min(MAX_WEIGHT)
 }
 
 /// One busy slot is left out, because a popular prefix's own queue says nothing about the slot that

@@ -6,6 +6,7 @@ pub(crate) mod cache_aware;
 mod candidates;
 pub(crate) mod consistent_hash;
 pub(crate) mod least_loaded;
+pub(crate) mod lockstep;
 pub(crate) mod power_of_two;
 pub(crate) mod random;
 pub(crate) mod rendezvous_hash;
@@ -14,4 +15,8 @@ mod sample;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::{candidates::Candidates, rendezvous_hash::weighted_score};
+pub(crate) use self::{
+    candidates::Candidates,
+    rendezvous_hash::{tie_break, weighted_score},
+    sample::listed_slots,
+};

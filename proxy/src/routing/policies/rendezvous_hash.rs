@@ -2,7 +2,11 @@
 //! overloaded.
 
 use super::{Candidates, bounded};
-use crate::{fleet::Slot, routing::Placement, util::hash};
+use crate::{
+    fleet::{Slot, SlotSet},
+    routing::Placement,
+    util::hash,
+};
 
 /// Lower is better.
 #[inline]
@@ -13,6 +17,11 @@ pub(super) fn score(key: u64, slot: &Slot, is_weighted: bool) -> u64 {
     } else {
         hash
     }
+}
+
+/// Chooses among equal slots as `cache_aware` does. Lower is better.
+pub(crate) fn tie_break(key: u64, slot: &Slot, set: &SlotSet) -> u64 {
+    score(key, slot, !set.weight_sums.is_empty())
 }
 
 /// Of several such scores, each is the lowest with a chance in proportion to its weight.

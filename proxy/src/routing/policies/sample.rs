@@ -5,7 +5,7 @@ use std::iter::repeat_with;
 
 use super::Candidates;
 use crate::{
-    fleet::{PrefixCache, Slot, SlotSet},
+    fleet::{Slot, SlotSet},
     routing::prefix_index::Matches,
 };
 
@@ -35,14 +35,13 @@ pub(super) fn in_turn(candidates: Candidates<'_>) -> impl Iterator<Item = &Slot>
 }
 
 /// The slots of the set that the index lists for a prompt.
-pub(super) fn listed_slots<'a>(
+pub(crate) fn listed_slots<'a>(
     set: &'a SlotSet,
     matches: &Matches<'_>,
 ) -> impl Iterator<Item = &'a Slot> {
-    matches.listed_caches().filter_map(|id| {
-        let slot = set.slots_from_hash(PrefixCache::slot_hash_of(id)).next();
-        slot.filter(|slot| slot.load.cache.id() == id)
-    })
+    matches
+        .listed_caches()
+        .filter_map(|id| set.slot_with_cache(id))
 }
 
 /// The slots to compare for one prompt.

@@ -31,7 +31,7 @@ fn port(placement: &Placement) -> u16 {
 fn occupy(placement: &Placement, uncached: u64) -> Reservation {
     placement.slot.reserve(Cost {
         uncached,
-        context: 0,
+        ..Cost::default()
     })
 }
 

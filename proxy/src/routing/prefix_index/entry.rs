@@ -94,4 +94,15 @@ impl Entry {
         let age_at_peak = peak.wrapping_sub(self.0) & STAMP_MASK;
         age_at_peak.saturating_sub(peak - now) * TOKENS_PER_TICK
     }
+
+    /// The cache's clock at the stamp. `None` if only the slot's events have listed the prefix.
+    pub fn last_use(self, cache: &PrefixCache) -> Option<i64> {
+        let age = self.age(cache);
+        (age < TOKENS_PER_TICK << (STAMP_BITS - 2)).then(|| rounded_clock(cache) - age as i64)
+    }
+}
+
+/// The clock as a stamp keeps it.
+pub(crate) fn rounded_clock(cache: &PrefixCache) -> i64 {
+    (cache.clock() / TOKENS_PER_TICK * TOKENS_PER_TICK) as i64
 }

@@ -1,10 +1,15 @@
 //! Works out how much of one prompt each slot has cached, from the index and from KV events.
 
-use super::{Prefix, PrefixIndex, Prefixes, entry::Entry, table::WAYS};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::{Prefix, PrefixIndex, Prefixes, entry::Entry, rounded_clock, table::WAYS};
 use crate::{
     body::BYTES_PER_TOKEN,
     config::Routing,
-    fleet::{Load, PrefixCache, Reported, Tier},
+    fleet::{Load, PrefixCache, Reported, SlotSet, Tier},
 };
 
 /// How much of a prompt a slot has.
@@ -81,6 +86,24 @@ impl<'a> Matches<'a> {
         self.held.iter().map(|(entry, _)| entry.cache())
     }
 
+    /// The parts of the prompt that the set was sent before, cached or not, and how long ago.
+    pub fn repeated_parts(&self, set: &SlotSet, now: Instant) -> SmallVec<[(u64, Duration); 4]> {
+        let mut parts = SmallVec::new();
+        let Some(slot) = self.listed_caches().find_map(|id| set.slot_with_cache(id)) else {
+            return parts;
+        };
+        let (cache, mut shorter) = (&slot.load.cache, 0);
+        let recency = cache.recency();
+        for &(entry, tokens) in self.entries_of(cache.id()).rev() {
+            let gap = entry
+                .last_use(cache)
+                .and_then(|clock| recency.idle_since(clock, now));
+            parts.extend(gap.map(|gap| (tokens - shorter, gap)));
+            shorter = tokens;
+        }
+        parts
+    }
+
     /// False for most caches that have nothing, or only a widespread prefix.
     #[inline]
     pub fn may_list(&self, cache: &PrefixCache) -> bool {
@@ -147,7 +170,9 @@ impl<'a> Matches<'a> {
     fn estimated(&self, cache: &PrefixCache, counts: impl Fn(u64) -> bool) -> Cached {
         let is_held = |entry: Entry| {
             let age = entry.age(cache);
-            age < capacity_of(cache, self.flags) && counts(age)
+            age < capacity_of(cache, self.flags)
+                && rounded_clock(cache) - age as i64 > cache.evicted_through()
+                && counts(age)
         };
         let mut entries = self.entries_of(cache.id());
         let listed = entries.find(|&&(entry, _)| is_held(entry));

@@ -7,6 +7,7 @@ mod table;
 mod tag;
 
 pub(crate) use self::{
+    entry::rounded_clock,
     matches::{Cached, Matches, capacity_of},
     prefixes::{MAX_BLOCKS, Prefix, Prefixes},
     table::{PrefixIndex, RecordedPrompt},

@@ -1,7 +1,7 @@
 //! Hashes the prefixes of a prompt. Where a block ends does not depend on what follows it, so prompts
 //! that begin alike get the same hashes.
 
-use std::rc::Rc;
+use std::{iter::successors, rc::Rc};
 
 use smallvec::SmallVec;
 
@@ -69,13 +69,27 @@ impl Prefixes {
         }
     }
 
-    /// The prefixes that a peer has placed. Their lengths are unknown, and the index needs none.
-    pub fn from_hashes(hashes: &[u64]) -> Self {
-        let blocks = hashes.iter().map(|&hash| Prefix { hash, tokens: 0 });
+    /// The prefixes that a peer has placed, of which the longest has `tokens`. The others' follow from how blocks grow.
+    pub fn from_hashes(hashes: &[u64], tokens: u64) -> Self {
+        let ends = || {
+            successors(Some(MIN_BLOCK_BYTES), |&done| {
+                Some(done + MIN_BLOCK_BYTES.max(done / GROWTH))
+            })
+        };
+        let longest = ends().take(hashes.len()).last().unwrap_or(1) as u64;
+        let blocks = hashes.iter().zip(ends()).map(|(&hash, end)| Prefix {
+            hash,
+            tokens: tokens * end as u64 / longest,
+        });
         Self {
             blocks: Some(blocks.collect()),
             prompt_hash: 0,
         }
+    }
+
+    /// The length of the longest.
+    pub fn tokens(&self) -> u64 {
+        self.blocks().last().map_or(0, |prefix| prefix.tokens)
     }
 
     /// One prefix for each full block, from the shortest to the longest.

@@ -8,11 +8,17 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use smallvec::SmallVec;
+
 use super::{
     Prefix, Prefixes,
     entry::{Entry, Stamp, TOKENS_PER_TICK},
 };
-use crate::{fleet::PrefixCache, routing::RoutingChange, util::hash};
+use crate::{
+    fleet::{CacheUse, PrefixCache},
+    routing::RoutingChange,
+    util::{hash, saturate},
+};
 
 /// The number of entries in a bucket, which fills one cache line.
 pub(super) const WAYS: usize = 8;
@@ -32,6 +38,8 @@ pub(crate) struct RecordedPrompt {
     stamp: Stamp,
     /// The stamps that were overwritten. Each comes with the index of the first block that had it.
     old_stamps: [Option<(u8, Stamp)>; MAX_RUNS],
+    /// The length of the prefix that the cache was given before.
+    repeated: u64,
 }
 
 impl RecordedPrompt {
@@ -42,13 +50,31 @@ impl RecordedPrompt {
         RoutingChange::Placed {
             id: self.id,
             slot,
-            new_tokens: self.admitted.try_into().unwrap_or(u32::MAX),
+            new_tokens: saturate(self.admitted),
             prefixes: blocks.map(|prefix| prefix.hash).collect(),
+            tokens: saturate(self.prefixes.tokens()),
         }
     }
 
     pub fn retracted(&self) -> RoutingChange {
         RoutingChange::Retracted { id: self.id }
+    }
+
+    /// `None` if the cache has been emptied since.
+    pub fn as_use_of(&self, cache: &PrefixCache) -> Option<CacheUse> {
+        let clock_at = |stamp| Entry::new(0, 0, stamp).last_use(cache);
+        let (mut repeated, mut end) = (SmallVec::new(), self.repeated);
+        for &(first, stamp) in self.old_stamps.iter().flatten().rev() {
+            let before = self.prefixes.blocks()[..first.into()].last();
+            let start = before.map_or(0, |prefix| prefix.tokens).min(end);
+            repeated.extend(clock_at(stamp).map(|clock| (clock, end - start)));
+            end = start;
+        }
+        Some(CacheUse {
+            clock: clock_at(self.stamp).filter(|_| cache.id() == self.cache)?,
+            tokens: self.prefixes.tokens(),
+            repeated,
+        })
     }
 
     fn old_stamp(&self, block: usize) -> Option<Stamp> {
@@ -115,11 +141,13 @@ impl PrefixIndex {
         let admitted = new_tokens.min(capacity + TOKENS_PER_TICK);
         let (id, stamp) = (cache.id(), Stamp::at(cache.admit(admitted)));
         let (mut old_stamps, mut runs, mut last_stamp) = ([None; MAX_RUNS], 0, None);
+        let mut repeated = 0;
         for (prefix, block) in prefixes.blocks().iter().zip(0..=u8::MAX) {
-            if let Some(old) = self.record_prefix(prefix.hash, id, stamp)
-                && last_stamp.replace(old) != Some(old)
-                && runs < MAX_RUNS
-            {
+            let Some(old) = self.record_prefix(prefix.hash, id, stamp) else {
+                continue;
+            };
+            repeated = prefix.tokens;
+            if last_stamp.replace(old) != Some(old) && runs < MAX_RUNS {
                 old_stamps[runs] = Some((block, old));
                 runs += 1;
             }
@@ -131,6 +159,7 @@ impl PrefixIndex {
             admitted,
             stamp,
             old_stamps,
+            repeated,
         }
     }
 

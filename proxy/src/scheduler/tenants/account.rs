@@ -21,6 +21,8 @@ pub(crate) struct Account {
     pub requests: u32,
     pub peer_requests: u32,
     pub tokens: TokenCounts,
+    /// The length of its recent answers.
+    pub(super) mean_output: Option<f64>,
     /// Requests that have ended, by the label of their outcome.
     pub outcomes: BTreeMap<&'static str, u64>,
     /// Its part of `--max-buffered-bytes`, and of `--rate-limit-tokens-per-second`.

@@ -5,6 +5,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -92,11 +93,25 @@ impl Directory {
             }
             None => Vec::new(),
         };
-        let top = entries.iter().map(|entry| entry.settings.priority).max();
+        // Each priority, with the shortest gap that any of its tenants is promised.
+        let mut priorities = BTreeMap::<_, Option<Duration>>::new();
+        for settings in entries.iter().map(|entry| &entry.settings) {
+            let gap = priorities.entry(settings.priority).or_default();
+            *gap = gap.iter().copied().chain(settings.itl_target()).min();
+        }
         let weights: f64 = entries.iter().map(|entry| entry.settings.weight()).sum();
         let tenant = |name: &str, settings: TenantSettings| {
+            let (own, higher) = (
+                settings.priority,
+                priorities
+                    .keys()
+                    .filter(|&&other| other > settings.priority)
+                    .count(),
+            );
             let standing = Standing {
-                has_top_priority: Some(settings.priority) >= top,
+                higher_priorities: higher as u32,
+                outranks_others: higher == 0 && priorities.range(..own).next().is_some(),
+                strictest_gap: priorities.range(own..).filter_map(|(_, gap)| *gap).min(),
                 share: settings.weight() / weights.max(settings.weight()),
             };
             let previous = previous.and_then(|old| old.named(name)).map(Arc::as_ref);

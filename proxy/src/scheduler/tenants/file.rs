@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, HashSet},
     num::{NonZeroU32, NonZeroU64},
     ops::{Range, RangeInclusive},
+    time::Duration,
 };
 
 use serde::Deserialize;
@@ -38,11 +39,21 @@ pub(crate) struct TenantSettings {
     pub(super) max_tokens_per_minute: Option<NonZeroU64>,
     pub max_queued_requests: Option<u32>,
     pub(super) shared_cache: Option<Spanned<String>>,
+    ttft_target_ms: Option<NonZeroU32>,
+    itl_target_ms: Option<NonZeroU32>,
 }
 
 impl TenantSettings {
     pub fn weight(&self) -> f64 {
         self.weight.as_ref().map_or(1.0, |weight| *weight.get_ref())
+    }
+
+    pub fn ttft_target(&self) -> Option<Duration> {
+        Some(Duration::from_millis(self.ttft_target_ms?.get().into()))
+    }
+
+    pub fn itl_target(&self) -> Option<Duration> {
+        Some(Duration::from_millis(self.itl_target_ms?.get().into()))
     }
 }
 

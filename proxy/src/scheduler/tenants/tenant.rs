@@ -3,6 +3,7 @@
 use std::{
     mem::{replace, take},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use tokio::{sync::Notify, time::Instant};
@@ -17,10 +18,19 @@ use crate::{
     util::{hash, lock},
 };
 
+/// An answer is taken to be this long until the tenant has had one.
+const UNKNOWN_OUTPUT: u64 = 256;
+const ANSWERS_AVERAGED: f64 = 16.0;
+
 /// How a tenant stands among the others, for the limits that all share.
-#[derive(Clone, Copy)]
-pub(super) struct Standing {
-    pub has_top_priority: bool,
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Standing {
+    /// How many different priorities are above its own.
+    pub higher_priorities: u32,
+    /// Whether it has the highest priority, and some tenant a lower one.
+    pub outranks_others: bool,
+    /// The shortest `itl_target_ms` at its priority or above.
+    pub strictest_gap: Option<Duration>,
     /// Its weight, as a part of all weights.
     pub share: f64,
 }
@@ -32,7 +42,7 @@ pub(crate) struct Tenant {
     /// Tenants with the same scope find each other's prefixes and media in the workers' caches.
     pub cache_scope: String,
     pub settings: TenantSettings,
-    standing: Standing,
+    pub standing: Standing,
     account: Arc<Mutex<Account>>,
     /// Notified when there is something to tell the peers.
     changed: Arc<Notify>,
@@ -80,7 +90,7 @@ impl Tenant {
     pub fn ceiling(&self, part_used: impl FnOnce(&mut Account, f64) -> f64) -> f64 {
         let share = self.standing.share;
         let is_within_share = part_used(&mut lock(&self.account), share) <= share;
-        let is_top = self.standing.has_top_priority;
+        let is_top = self.standing.higher_priorities == 0;
         let for_priority = if is_top { 0.0 } else { 0.25 };
         1.0 - for_priority - if is_within_share { 0.0 } else { 0.125 }
     }
@@ -108,6 +118,13 @@ impl Tenant {
 
     pub fn update(&self, change: impl FnOnce(&mut Account)) {
         change(&mut lock(&self.account));
+    }
+
+    /// How many tokens a request is likely to generate.
+    pub fn typical_output(&self, max_tokens: Option<u64>) -> u64 {
+        let mean = lock(&self.account).mean_output;
+        mean.map_or(UNKNOWN_OUTPUT, |mean| mean as u64)
+            .min(max_tokens.unwrap_or(u64::MAX))
     }
 
     pub fn count_outcome(&self, outcome: Outcome) {
@@ -182,6 +199,11 @@ impl OpenRequest {
         let tenant = self.tenant.clone();
         let mut account = lock(&tenant.account);
         account.tokens.add(model, counted_by, tokens);
+        if tokens.output > 0 {
+            let output = tokens.output.min(u32::MAX.into()) as f64;
+            let mean = account.mean_output.get_or_insert(output);
+            *mean += (output - *mean) / ANSWERS_AVERAGED;
+        }
         self.used = self.used.saturating_add(tokens.total());
         self.charge(&mut account, self.used.max(self.charged as u64));
     }
@@ -206,15 +228,14 @@ impl Drop for OpenRequest {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
 
     use super::*;
 
     fn limited_to(per_minute: u64, previous: Option<&Tenant>) -> Arc<Tenant> {
         let settings = toml::from_str(&format!("max_tokens_per_minute = {per_minute}")).unwrap();
         let standing = Standing {
-            has_top_priority: true,
             share: 1.0,
+            ..Standing::default()
         };
         Tenant::new("a", settings, standing, previous, &Arc::default()).into()
     }

@@ -37,7 +37,11 @@ pub(crate) async fn serve_list(request: &Rc<Request>, input: &Rc<Input>) -> Serv
         return forward::serve_prompt(request, input, Generation::first(request)).await;
     };
     let context = &request.context;
-    context.shared.scheduler.admit_list(request)?;
+    context
+        .shared
+        .scheduler
+        .slots
+        .admit_list(request.tenant.as_deref())?;
     request.report().begin_list(request);
     let waiting = &context.metrics.waiting;
     let _waiting = waiting.enter(input.awaiting(), request.arrived);

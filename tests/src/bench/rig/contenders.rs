@@ -1,8 +1,10 @@
 //! The ways of placing requests that the routing benchmark compares, and how each is started.
 
+use std::time::Duration;
+
 use clap::ValueEnum;
 
-use crate::bench::{hints, subject::Subject, workloads::Workload};
+use crate::bench::{hints, subject::Subject};
 use crate::{
     harness::{Layout, Ports, Proxy, cgroup::Cgroup, eventually},
     sim::{Mode, Sim},
@@ -16,6 +18,8 @@ const DECODE_WORKERS: usize = 4;
 pub enum Contender {
     /// The client reads the workers' real caches and queues
     Oracle,
+    /// One daemon, with KV events and --place-at-once
+    AtOnce,
     /// One daemon, without KV events
     One,
     /// One daemon, with KV events
@@ -28,12 +32,21 @@ pub enum Contender {
     EightHintsEvents,
     /// vllm-router's cache_aware
     VllmCacheAware,
+    /// The same with its program scheduling
+    VllmPrograms,
     /// vllm-router's kv_aware, with KV events
     VllmKvAware,
     /// One daemon with --policy least_loaded
     LeastLoaded,
     /// One daemon with --policy round_robin
     RoundRobin,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Prefill {
+    pub workers: usize,
+    pub cache_tokens: u64,
+    pub token_time: Duration,
 }
 
 /// The processes and workers of one run.
@@ -62,7 +75,7 @@ impl Contender {
     fn has_events(self) -> bool {
         matches!(
             self,
-            Self::OneEvents | Self::EightHintsEvents | Self::VllmKvAware
+            Self::AtOnce | Self::OneEvents | Self::EightHintsEvents | Self::VllmKvAware
         )
     }
 
@@ -79,6 +92,7 @@ impl Contender {
                 .chunks(1)
                 .map(|own| Layout([own, decode].concat()).urls())
                 .collect(),
+            Self::AtOnce => vec![urls + " --place-at-once"],
             Self::One | Self::OneEvents => vec![urls],
             Self::Eight => vec![urls; DAEMONS.into()],
             Self::EightHints | Self::EightHintsEvents => {
@@ -86,6 +100,22 @@ impl Contender {
                 each.map(|peers| format!("{urls} {peers}")).collect()
             }
             Self::VllmCacheAware => vec![urls + " --policy cache_aware"],
+            Self::VllmPrograms => {
+                // It keeps sessions within decode's capacity, so that is given as what prefill can cache.
+                let capacity = prefill
+                    .iter()
+                    .map(|config| config.cache_tokens)
+                    .sum::<u64>()
+                    / decode.len() as u64;
+                let config = serde_json::json!({
+                    "program_scheduling_enable_key": "auto", "token_capacity_per_dp_rank": capacity, "global_queue": true,
+                    "enable_batch_gain_admission": false, "max_active_programs_per_target": 64, "metrics_interval_seconds": 0.05,
+                    "pd": {"enabled": true, "max_prefill_requests_per_target": 4},
+                });
+                vec![format!(
+                    "{urls} --policy cache_aware --enable-program-scheduling --program-scheduling-config-json {config}"
+                )]
+            }
             Self::VllmKvAware => {
                 let mut flags = urls + " --policy kv_aware";
                 for config in prefill {
@@ -100,25 +130,24 @@ impl Contender {
     }
 
     /// Returns once every proxy has its workers, its peers and its events.
-    pub(crate) async fn start(
-        self,
-        workload: &Workload,
-        ours: &Subject,
-        theirs: &Subject,
-    ) -> Fleet {
+    pub(crate) async fn start(self, prefill: Prefill, ours: &Subject, theirs: &Subject) -> Fleet {
         let flags = format!(
             "--cache-tokens {} --token-us {} {}",
-            workload.cache_tokens,
-            workload.token_time.as_secs_f64() * 1e6,
+            prefill.cache_tokens,
+            prefill.token_time.as_secs_f64() * 1e6,
             if self.has_events() { "--kv-events" } else { "" },
         );
         let layout = Layout::new(
             Mode::NixlPull,
-            &vec![&*flags; workload.prefill_workers],
-            &["--step-ms 10"; DECODE_WORKERS],
+            &vec![&*flags; prefill.workers],
+            // Decode would compute prompts in no time, so it must not seem to have any cached.
+            &["--step-ms 10 --no-prefix-caching"; DECODE_WORKERS],
         )
         .without_records();
-        let is_ours = !matches!(self, Self::VllmCacheAware | Self::VllmKvAware);
+        let is_ours = !matches!(
+            self,
+            Self::VllmCacheAware | Self::VllmPrograms | Self::VllmKvAware
+        );
         let (subject, each) = (
             if is_ours { ours } else { theirs },
             self.proxy_flags(&layout),

@@ -1,70 +1,35 @@
 //! Turns a trace in the format of the Mooncake paper into a workload for the routing benchmark.
 
-use std::{fs, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use fastrand::Rng;
-use serde::Deserialize;
 
 use crate::bench::workloads::{Settings, Turn, Workload, text};
-use crate::sim::tokenizer::BYTES_PER_TOKEN;
+use crate::{
+    sim::tokenizer::BYTES_PER_TOKEN,
+    traffic::mooncake::{self, Line, TOKENS_PER_ID},
+};
 
 const PREFILL_WORKERS: usize = 8;
 const CACHE_TOKENS: u64 = 1_000_000;
 const LENGTH: Duration = Duration::from_secs(36);
-const TOKENS_PER_ID: usize = 512;
 
-#[derive(Deserialize)]
-struct Line {
-    timestamp: f64,
-    input_length: usize,
-    /// Each stands for a block together with all before it, so equal ids mean a shared prefix.
-    hash_ids: Vec<u64>,
-}
-
-impl Line {
-    fn prompt(&self) -> String {
-        let mut prompt = String::new();
-        for &id in &self.hash_ids {
-            prompt += &text(&mut Rng::with_seed(id), TOKENS_PER_ID);
-        }
-        prompt.truncate(self.input_length * BYTES_PER_TOKEN);
-        prompt
+fn prompt_of(line: &Line) -> String {
+    let mut prompt = String::new();
+    for &id in &line.hash_ids {
+        prompt += &text(&mut Rng::with_seed(id.into()), TOKENS_PER_ID as usize);
     }
-}
-
-/// When each request arrives, as a share of the whole trace. Timestamps come in ticks, so the
-/// requests of a tick are spread evenly until the next one.
-fn arrivals(lines: &[Line]) -> Vec<f64> {
-    let mut ticks = lines.chunk_by(|a, b| a.timestamp == b.timestamp).peekable();
-    let (mut times, mut start, mut width) = (Vec::new(), 0.0, 1.0);
-    while let Some(tick) = ticks.next() {
-        if let Some(next) = ticks.peek() {
-            width = next[0].timestamp - tick[0].timestamp;
-        }
-        let gap = width / tick.len() as f64;
-        times.extend((0..tick.len()).map(|index| start + gap * index as f64));
-        start += width;
-    }
-    times.into_iter().map(|time| time / start).collect()
+    prompt.truncate(line.input_length as usize * BYTES_PER_TOKEN);
+    prompt
 }
 
 /// Reads at most `limit` requests. Workers get the speed that gives the load with no cache.
 pub fn read(path: &Path, limit: Option<usize>, settings: &Settings) -> Result<Workload> {
-    let file = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let lines: Vec<Line> = serde_json::Deserializer::from_slice(&file)
-        .into_iter()
-        .take(limit.unwrap_or(usize::MAX))
-        .collect::<Result<_, _>>()
-        .with_context(|| format!("{} is not a trace", path.display()))?;
-    let tokens: usize = lines.iter().map(|line| line.input_length).sum();
-    ensure!(tokens > 0, "the trace has no prompts");
-    ensure!(
-        lines.is_sorted_by_key(|line| line.timestamp),
-        "the trace is not in order of time"
-    );
+    let lines = mooncake::read(path, limit)?;
+    let tokens: u64 = lines.iter().map(|(_, line)| line.input_length).sum();
 
-    let mut ids: Vec<_> = lines.iter().flat_map(|line| &line.hash_ids).collect();
+    let mut ids: Vec<_> = lines.iter().flat_map(|(_, line)| &line.hash_ids).collect();
     let blocks = ids.len();
     ids.sort_unstable();
     ids.dedup();
@@ -72,10 +37,10 @@ pub fn read(path: &Path, limit: Option<usize>, settings: &Settings) -> Result<Wo
         settings.load.unwrap_or(1.0),
         settings.length.unwrap_or(LENGTH),
     );
-    let conversations = lines.iter().zip(arrivals(&lines)).map(|(line, share)| {
+    let conversations = lines.iter().map(|(share, line)| {
         vec![Turn {
-            at: length.mul_f64(share),
-            added: vec![("user", line.prompt().into())],
+            at: length.mul_f64(*share),
+            added: vec![("user", prompt_of(line).into())],
         }]
     });
     Ok(Workload {

@@ -26,7 +26,7 @@ pub struct Settings {
     pub length: Option<Duration>,
 }
 
-fn positive(text: &str) -> Result<f64, &'static str> {
+pub fn positive(text: &str) -> Result<f64, &'static str> {
     let number = text
         .parse()
         .ok()

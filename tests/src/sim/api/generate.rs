@@ -4,6 +4,7 @@ use std::{cell::Cell, future::pending, io, rc::Rc};
 
 use hyper::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::sim::{
     Fault, Role,
@@ -43,6 +44,7 @@ struct Loaded {
     answer_params: Value,
     counts: CacheCounts,
     _blocks: Option<Blocks>,
+    _sequence: Option<OwnedSemaphorePermit>,
 }
 
 pub(crate) async fn serve(
@@ -205,6 +207,7 @@ impl Run {
             answer_params: Value::Null,
             counts: CacheCounts::default(),
             _blocks: None,
+            _sequence: None,
         };
         match (&self.transfer, engine.config.role) {
             (Some(transfer), Role::Decode) => {
@@ -245,6 +248,10 @@ impl Run {
                     }
                 }
             }
+        }
+        if engine.config.role == Role::Decode {
+            let sequences = engine.ranks[usize::from(self.rank)].sequences.clone();
+            loaded._sequence = sequences.acquire_owned().await.ok();
         }
         Some(loaded)
     }

@@ -27,10 +27,20 @@ pub(crate) fn render(engine: &Engine) -> String {
     for rank in config.ranks().filter(|_| !config.disable_log_stats) {
         let state = &engine.ranks[usize::from(rank)];
         let usage = 1.0 - state.pool.available_permits() as f64 / f64::from(config.blocks);
+        let queued = state
+            .running
+            .get()
+            .saturating_sub(config.max_num_seqs.into());
+        text += &format!(
+            "vllm:num_requests_waiting_by_reason{{engine=\"{rank}\",reason=\"capacity\"}} {queued}.0\n"
+        );
         for (name, value) in [
             ("kv_cache_usage_perc", usage),
-            ("num_requests_running", state.running.get() as f64),
-            ("num_requests_waiting", 0.0),
+            (
+                "num_requests_running",
+                (state.running.get() - queued) as f64,
+            ),
+            ("num_requests_waiting", queued as f64),
             ("prompt_tokens_total", state.prompt_tokens.get() as f64),
         ] {
             text += &format!(

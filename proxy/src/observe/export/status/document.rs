@@ -1,5 +1,7 @@
 //! The shape of `/status.json`.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -32,6 +34,8 @@ pub(crate) struct Sample {
     pub first_token_ms: Option<f64>,
     /// The share of prompt tokens that prefill says it had cached.
     pub hit_rate: Option<f64>,
+    /// The share of their targets that streams have met.
+    pub on_time: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,6 +94,12 @@ pub(crate) struct RoleUtilization {
     pub role: String,
     pub requests: f64,
     pub ratio: Option<f64>,
+    /// The requests that wait at this daemon for the role, by reason.
+    #[serde(default)]
+    pub waiting: BTreeMap<String, u32>,
+    /// Only prefill has these, in tokens.
+    pub working_set: Option<f64>,
+    pub cache_size: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -54,6 +54,13 @@ impl Status {
             role: role.to_owned(),
             requests: load.requests,
             ratio: load.ratio,
+            waiting: load
+                .waiting
+                .iter()
+                .map(|&(reason, count)| (reason.label().to_owned(), count))
+                .collect(),
+            working_set: load.working_set.map(|[tokens, _]| tokens),
+            cache_size: load.working_set.map(|[_, size]| size),
         });
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -135,7 +142,7 @@ fn tenants(scheduler: &Scheduler) -> Vec<TenantStatus> {
         return Vec::new();
     };
     let directory = tenants.current();
-    let queues = scheduler.queue.by_tenant();
+    let queues = scheduler.by_tenant();
     let tenants = directory.all().map(|tenant| {
         let (queued, waited) = queues.get(&tenant.hash).copied().unwrap_or_default();
         let account = tenant.account();

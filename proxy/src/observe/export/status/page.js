@@ -11,6 +11,7 @@ const CHARTS = [
   { key: "failures", title: "Failed requests", unit: "/s" },
   { key: "events", title: "Streamed events", unit: "/s" },
   { key: "first_token_ms", title: "Mean first token", unit: " ms" },
+  { key: "on_time", title: "On time", unit: "%", factor: 100 },
   { key: "hit_rate", title: "Cache hits", unit: "%", factor: 100 },
 ];
 const STATES = { healthy: "good", starting: "warn", drained: "warn", leaving: "warn" };
@@ -154,6 +155,8 @@ function details(status) {
       Role: ["text", (load) => load.role],
       Requests: ["", (load) => number(load.requests)],
       Busy: ["", (load) => percent(load.ratio)],
+      Waiting: ["", (load) => Object.entries(load.waiting).map(([reason, count]) => `${count} for ${reason}`).join(", ")],
+      "Working set": ["", (load) => percent(load.cache_size ? load.working_set / load.cache_size : null)],
     }),
     ...list("Tenants at this daemon", status.tenants, (tenant) => tenant.name, {
       Tenant: ["text", (tenant) => tenant.name],

@@ -21,7 +21,7 @@ const SAMPLES_IN_A_MINUTE: usize = 30;
 pub(crate) struct Trends {
     pub(super) samples: VecDeque<Sample>,
     workers: HashMap<WorkerId, WorkerTrend>,
-    last: Option<(Instant, [u64; 7])>,
+    last: Option<(Instant, [u64; 9])>,
 }
 
 #[derive(Default)]
@@ -54,19 +54,31 @@ impl Trends {
             sum(|totals| &totals.first_token_micros),
             sum(|totals| &totals.prompt_tokens),
             sum(|totals| &totals.cached_tokens),
+            sum(|totals| &totals.on_time),
+            sum(|totals| &totals.with_target),
         ];
         let Some((then, before)) = self.last.replace((Instant::now(), totals)) else {
             return;
         };
         let seconds = then.elapsed().as_secs_f64();
-        let [requests, failures, events, streams, micros, prompt, cached] =
-            std::array::from_fn(|at| totals[at].wrapping_sub(before[at]) as f64 / seconds);
+        let [
+            requests,
+            failures,
+            events,
+            streams,
+            micros,
+            prompt,
+            cached,
+            met,
+            targets,
+        ] = std::array::from_fn(|at| totals[at].wrapping_sub(before[at]) as f64 / seconds);
         let sample = Sample {
             requests,
             failures,
             events,
             first_token_ms: (streams > 0.0).then(|| micros / streams / 1e3),
             hit_rate: (prompt > 0.0).then(|| cached / prompt),
+            on_time: (targets > 0.0).then(|| met / targets),
         };
         push(&mut self.samples, sample, SAMPLES);
 
