@@ -21,7 +21,7 @@ TENANTS = "[tenants.chat]\nkeys = ['chat']\npriority = 10\n[tenants.batch]\nkeys
 BENCH_ROUNDS = 3
 BENCH_FLAGS = (
     "--dataset-name random --random-input-len 800 --random-output-len 16 --ignore-eos"
-    " --num-prompts 96 --max-concurrency 32 --disable-tqdm"
+    " --prompt-token-ids --num-prompts 96 --max-concurrency 32 --disable-tqdm"
 )
 
 
@@ -73,7 +73,8 @@ def bench(proxy: Server, seed: int) -> tuple[float, float]:
     """Returns requests a second, and the mean first token in milliseconds."""
     flags = f"bench serve --base-url {proxy.url} --model {generated_model.NAME} --seed {seed}"
     flags += f" --tokenizer {generated_model.write(0)} {BENCH_FLAGS}"
-    text = subprocess.check_output([LOAD_TESTERS["vllm-rs"], *flags.split()], text=True)
+    command = [LOAD_TESTERS["vllm-rs"], *flags.split()]
+    text = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     figures = dict(re.findall(r"^(\w[^:\n]*): +([\d.]+) *$", text, re.MULTILINE))
     if float(figures["Failed requests"]):
         raise Failure(f"some of the benchmark's requests failed: {text}")

@@ -110,7 +110,7 @@ impl Contender {
                 let config = serde_json::json!({
                     "program_scheduling_enable_key": "auto", "token_capacity_per_dp_rank": capacity, "global_queue": true,
                     "enable_batch_gain_admission": false, "max_active_programs_per_target": 64, "metrics_interval_seconds": 0.05,
-                    "pd": {"enabled": true, "max_prefill_requests_per_target": 4},
+                    "pd": {"max_prefill_requests_per_target": 4},
                 });
                 vec![format!(
                     "{urls} --policy cache_aware --enable-program-scheduling --program-scheduling-config-json {config}"
