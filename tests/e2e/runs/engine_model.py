@@ -24,7 +24,10 @@ def cached_blocks(engine: Server, session: int, blocks: int) -> float:
 
 
 def events(engine: Server) -> str:
-    """The prompts in the order of their first tokens, as digits, and of their last, as letters."""
+    """The prompts in the order of their first tokens, as digits, and of their last, as letters.
+
+    The server may reorder tokens that come close together, so the script keeps these steps apart.
+    """
     prompts = [prompt(*one) for one in SCRIPT["together"]]
     body = {"prompt": prompts, "max_tokens": SCRIPT["output"], "ignore_eos": True, "stream": True}
     order, seen = "", Counter[int]()
