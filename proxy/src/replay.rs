@@ -1,29 +1,36 @@
 //! One daemon with no sockets, for the virtual fleet in `tests/replay`. It has the real scheduler, planner and
 //! policies, and its caller plays the workers. The module is public only so that the caller can be elsewhere.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::{
     body::{Api, JsonBody},
     config::Config,
     fleet::{
-        Fleet, LoadReport, Now, Reservation, Sequences, Slot, compare_speeds, find_sequence_limits,
-        record_load_reports,
+        CacheConfig, Fleet, LoadReport, Now, Reservation, Sequences, Slot, compare_speeds,
+        find_sequence_limits, rebuild, record_load_reports,
     },
     role::Role,
     routing::{
         PlacementRequest,
-        estimates::{PrefillSample, PromptSize},
-        planner::{History, Need, NextStep, Plan, PlanRequest, PlannedLeg, Planner, TextRequest},
+        estimates::{FetchSample, PrefillSample, PromptSize},
+        planner::{
+            History, Need, NextStep, Plan, PlanRequest, PlannedLeg, Planner, PrefixFetch,
+            TextRequest,
+        },
     },
     scheduler::{CountedBy, Scheduler, Targets, Tenants, Ticket, Tokens},
 };
 
 const FIRST_PORT: u16 = 8000;
+const BLOCK_TOKENS: u32 = 16;
+
+/// A prefill leg with its load, and what it is to fetch first.
+type Prefill = (PlannedLeg, Reservation, Option<Box<PrefixFetch>>);
 
 pub struct Daemon {
     fleet: Fleet,
@@ -46,6 +53,8 @@ pub type Address = (usize, usize);
 /// The workers, as a request meets them.
 pub trait Workers {
     fn prefill(&self, on: Address) -> impl Future<Output = ()>;
+    /// Transfers the prompt's first `tokens`. Returns how many of those the source had to compute.
+    fn fetch(&self, source: Address, to: Address, tokens: u64) -> impl Future<Output = u64>;
     /// Returns at the first token. Without `is_transfer`, decode computes the prompt.
     fn begin_decoding(&self, on: Address, is_transfer: bool) -> impl Future<Output = ()>;
     /// Returns the answer's length at its end.
@@ -70,6 +79,19 @@ impl Daemon {
         for ((role, ranks), port) in workers.zip(FIRST_PORT..) {
             fleet.add_example(role, &format!("10.0.0.1:{port}"), ranks);
         }
+        for worker in fleet.snapshot().views().iter().map(|view| &view.worker) {
+            let cache = CacheConfig {
+                block_size: Some(BLOCK_TOKENS),
+                dtype: None,
+                is_hybrid: false,
+                is_consumer: true,
+            };
+            fleet.learn(worker, |info| {
+                (info.cache, info.version) = (Some(cache), "0.36.0".parse().ok())
+            });
+            worker.uses_pulls.store(true, Relaxed);
+        }
+        rebuild(&fleet);
         Ok(Self {
             fleet,
             scheduler: Scheduler::new(&config, Tenants::read(&config)?),
@@ -136,7 +158,11 @@ impl Daemon {
         };
         let (prefill, mut decode, mut load) = self.place(&ticket, &mut wanted).await?;
         let (router, is_transfer) = (&self.planner.router, prefill.is_some());
-        if let Some((leg, load)) = prefill {
+        if let Some((mut leg, mut load, fetch)) = prefill {
+            if let Some(fetch) = fetch {
+                self.fetch(*fetch, &mut leg, workers).await;
+                load = leg.reserve();
+            }
             self.prefill(&leg, load, wanted.prompt_tokens(), workers)
                 .await;
         }
@@ -172,20 +198,22 @@ impl Daemon {
         &self,
         ticket: &Ticket<'_>,
         wanted: &mut PlanRequest<'_>,
-    ) -> Result<(Option<(PlannedLeg, Reservation)>, PlannedLeg, Reservation)> {
+    ) -> Result<(Option<Prefill>, PlannedLeg, Reservation)> {
         let (slots, mut queued) = (&self.scheduler.slots, None);
         if slots.may_queue() {
             let turn = slots.until_turn((&self.fleet, &self.planner), ticket, wanted, || ());
             let turn = turn.await.map_err(|error| anyhow!("{error}"))?;
             (queued, wanted.advice) = (turn.queued, turn.advice);
         }
-        let (prefill, decode) =
+        let (prefill, fetch, decode) =
             match self
                 .planner
                 .plan(wanted, &self.fleet.snapshot(), &History::default())
             {
-                Ok(NextStep::Attempt(Plan::Transfer(plan))) => (Some(plan.prefill), plan.decode),
-                Ok(NextStep::Attempt(Plan::Single { leg, .. })) => (None, leg),
+                Ok(NextStep::Attempt(Plan::Transfer(plan))) => {
+                    (Some(plan.prefill), plan.prefix, plan.decode)
+                }
+                Ok(NextStep::Attempt(Plan::Single { leg, .. })) => (None, None, leg),
                 _ => bail!("there is no plan"),
             };
         let (loads, uncached) = (
@@ -193,9 +221,43 @@ impl Daemon {
             prefill.as_ref().unwrap_or(&decode).cost.uncached,
         );
         if let Some(queued) = queued {
-            queued.end(uncached);
+            queued.end(fetch.as_ref().map_or(uncached, |fetch| fetch.rest.uncached));
         }
-        Ok((prefill.zip(loads.0), decode, loads.1))
+        Ok((
+            prefill.zip(loads.0).map(|(leg, load)| (leg, load, fetch)),
+            decode,
+            loads.1,
+        ))
+    }
+
+    async fn fetch(&self, fetch: PrefixFetch, prefill: &mut PlannedLeg, workers: &impl Workers) {
+        let PrefixFetch {
+            legs,
+            advice,
+            rest,
+            sample,
+        } = fetch;
+        let (_loads, began) = (
+            [legs.prefill.reserve(), legs.decode.reserve()],
+            Instant::now(),
+        );
+        let [source, to] = [&advice.source, &prefill.placement.slot].map(address_of);
+        let computed = timeout(advice.limit, workers.fetch(source, to, advice.tokens))
+            .await
+            .ok();
+        let sample = FetchSample {
+            took: advice.cost(began.elapsed(), computed.is_some()),
+            computed_on_decode: computed.filter(|_| advice.source.view.role() == Role::Decode),
+            ..sample
+        };
+
+        self.planner
+            .router
+            .estimates
+            .note_fetch(&prefill.placement.slot, sample);
+        if computed.is_some() {
+            (prefill.placement.cached, prefill.cost) = (advice.cached, rest);
+        }
     }
 
     async fn prefill(

@@ -19,7 +19,9 @@ from rig import engines, network
 from rig.servers import LOGS, Failure
 from runs import (
     compare,
+    early_token,
     engine_model,
+    fetch,
     full_decode,
     kv_events,
     modes,
@@ -77,6 +79,8 @@ RUNS = {
     "new-weights": Run(rollouts.check_new_weights),
     "engine-model": Run(engine_model.check),
     "scheduler": Run(scheduler.check),
+    "fetch": Run(fetch.check),
+    "fetch-shapes": Run(fetch.check_shapes),
     "compare": Run(partial(compare.check, "moriio-read")),
     **{
         f"compare-{mode}": Run(partial(compare.check, mode), ["rdma"] if mode == "mooncake" else [])
@@ -90,7 +94,7 @@ RUNS = {
     },
     **{
         run.NAME: Run(run.check, ["model"])
-        for run in (full_decode, kv_events, resume, parsers, prompt_ids, tenants)
+        for run in (full_decode, kv_events, resume, parsers, prompt_ids, tenants, early_token)
     },
 }
 

@@ -38,6 +38,13 @@ impl Cache {
         (self.pinned + self.unhashed) as f64 / self.size as f64
     }
 
+    pub fn cached(&self, hashes: &[u64]) -> usize {
+        hashes
+            .iter()
+            .take_while(|hash| self.blocks.contains_key(hash))
+            .count()
+    }
+
     /// Pins a prompt's blocks and `unhashed` more, and returns how many were cached. `None` if they do not fit.
     pub fn allocate(&mut self, hashes: &[u64], unhashed: usize) -> Option<usize> {
         let is_unpinned = |hash: &&u64| self.blocks.get(hash).is_none_or(|block| block.pins == 0);
@@ -46,10 +53,7 @@ impl Cache {
         if taken > 0 && taken + hashes.iter().filter(is_unpinned).count() + unhashed > self.size {
             return None;
         }
-        let cached = hashes
-            .iter()
-            .take_while(|hash| self.blocks.contains_key(hash))
-            .count();
+        let cached = self.cached(hashes);
         for &hash in hashes {
             let block = self.blocks.entry(hash).or_default();
             self.pinned += usize::from(block.pins == 0);

@@ -17,12 +17,16 @@ use crate::{
     model::Model,
 };
 
+const SHORTEST_STEP: Duration = Duration::from_micros(100);
+
 pub struct Leg {
     pub hashes: Vec<u64>,
     pub prompt: u64,
     pub output: u64,
     /// Its KV comes from prefill.
     pub is_transfer: bool,
+    /// It is part of fetching a prefix, so its hits are not counted.
+    pub is_fetch: bool,
 }
 
 struct Sequence {
@@ -94,6 +98,12 @@ impl Engine {
         [first, last]
     }
 
+    /// How many of a leg's tokens the rank would have to compute.
+    pub fn lacks(&self, rank: usize, leg: &Leg) -> u64 {
+        let cached = self.ranks[rank].borrow().cache.cached(&leg.hashes);
+        leg.prompt.saturating_sub(cached as u64 * BLOCK_TOKENS)
+    }
+
     pub fn gauges(&self) -> Vec<Gauges> {
         let gauges = self.ranks.iter().map(RefCell::borrow).map(|rank| Gauges {
             running: rank.running.len() as u32,
@@ -118,7 +128,8 @@ impl Engine {
                 clock = Instant::now();
                 continue;
             }
-            clock += Duration::from_secs_f64(self.model.step + slowest);
+            // A step may cost nothing while KV is on the way, and time must still pass.
+            clock += Duration::from_secs_f64(self.model.step + slowest).max(SHORTEST_STEP);
             sleep_until(clock).await;
             ranks().for_each(|mut rank| self.emit(&mut rank));
         }
@@ -170,8 +181,13 @@ impl Engine {
             sequence.ready_at += Duration::from_secs_f64(self.model.transfer * missing as f64);
             sequence.computed = all;
         } else {
+            let found = if sequence.leg.is_fetch {
+                0
+            } else {
+                sequence.computed
+            };
             self.tokens
-                .update(|[hits, computed]| [hits + sequence.computed, computed + missing]);
+                .update(|[hits, computed]| [hits + found, computed + missing]);
         }
         rank.running.push(sequence);
         true
@@ -249,6 +265,7 @@ mod tests {
                     prompt: blocks * BLOCK_TOKENS,
                     output,
                     is_transfer: false,
+                    is_fetch: false,
                 },
             )
         };

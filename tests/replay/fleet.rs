@@ -45,21 +45,23 @@ impl Request<'_> {
         output: u64,
         is_transfer: bool,
     ) -> [oneshot::Receiver<()>; 2] {
-        let prompt = &self.turn.prompt;
+        let leg = self.leg(self.turn.prompt.tokens, output, is_transfer);
+        self.engines[worker].submit(rank, leg)
+    }
+
+    /// A leg for the prompt's first `tokens`.
+    fn leg(&self, tokens: u64, output: u64, is_transfer: bool) -> Leg {
+        let (prompt, tokens) = (&self.turn.prompt, tokens.min(self.turn.prompt.tokens));
         let per_block = (BLOCK_TOKENS / prompt.block_tokens).max(1) as usize;
         let hashes = prompt.hashes().skip(per_block - 1).step_by(per_block);
-        let hashes = hashes
-            .take((prompt.tokens / BLOCK_TOKENS) as usize)
-            .collect();
-        self.engines[worker].submit(
-            rank,
-            Leg {
-                hashes,
-                prompt: prompt.tokens.max(1),
-                output,
-                is_transfer,
-            },
-        )
+        let hashes = hashes.take((tokens / BLOCK_TOKENS) as usize).collect();
+        Leg {
+            hashes,
+            prompt: tokens.max(1),
+            output,
+            is_transfer,
+            is_fetch: false,
+        }
     }
 }
 
@@ -67,6 +69,21 @@ impl Workers for Request<'_> {
     async fn prefill(&self, on: Address) {
         let [_, end] = self.send(on, 1, false);
         let _ = end.await;
+    }
+
+    async fn fetch(&self, source: Address, to: Address, tokens: u64) -> u64 {
+        // The proxy cuts at vLLM's blocks, which are far smaller.
+        let tokens = tokens / BLOCK_TOKENS * BLOCK_TOKENS;
+        let leg = |is_transfer| Leg {
+            is_fetch: true,
+            ..self.leg(tokens, 1, is_transfer)
+        };
+        let computed = self.engines[source.0].lacks(source.1, &leg(false));
+        for ((worker, rank), is_transfer) in [(source, false), (to, true)] {
+            let [_, end] = self.engines[worker].submit(rank, leg(is_transfer));
+            let _ = end.await;
+        }
+        computed
     }
 
     async fn begin_decoding(&self, on: Address, is_transfer: bool) {

@@ -41,6 +41,12 @@ struct Options {
     /// The size of each prefill rank's cache [default: the hardware's]
     #[arg(long, value_name = "TOKENS")]
     cache_tokens: Option<u64>,
+    /// Give each decode rank a prefix cache of this size [default: the hardware's]
+    #[arg(long, value_name = "TOKENS")]
+    decode_cache_tokens: Option<u64>,
+    /// Move KV at this many tokens a second [default: the hardware's]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    transfer_speed: Option<f64>,
     /// Each decode worker's ranks
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u16).range(1..))]
     decode_ranks: Vec<u16>,
@@ -50,11 +56,17 @@ struct Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let [mut prefill, decode] = options
+    let [mut prefill, mut decode] = options
         .hardware
         .models()
         .map(|model: Model| model.faster(options.faster));
     prefill.kv_tokens = options.cache_tokens.unwrap_or(prefill.kv_tokens);
+    if let Some(tokens) = options.decode_cache_tokens {
+        (decode.kv_tokens, decode.caches_prefixes) = (tokens, true);
+    }
+    if let Some(speed) = options.transfer_speed {
+        (prefill.transfer, decode.transfer) = (speed.recip(), speed.recip());
+    }
     let layout = Layout {
         prefill: (prefill, vec![1; options.traffic.prefill_workers.into()]),
         decode: (decode, options.decode_ranks),

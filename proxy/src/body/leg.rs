@@ -37,6 +37,12 @@ pub(crate) struct Changes<'a> {
     pub kept_tokens: u64,
     /// Goes into the salt, so that the worker finds nothing that it cached before.
     pub cache_epoch: Option<u64>,
+    /// Keeps only this many tokens at the prompt's start.
+    pub cut_to: Option<u64>,
+    /// Prefill's token is the answer's first, so it must be free to end the answer.
+    pub may_stop: bool,
+    /// As JSON.
+    pub seed: Option<&'a str>,
 }
 
 type MemberChange<'a> = (Key, Option<&'a str>);
@@ -70,6 +76,7 @@ impl JsonBody {
             };
             sampling.extend(match api {
                 Api::Responses => ONE_RESPONSE_TOKEN,
+                _ if changes.may_stop => &ONE_TOKEN[..1],
                 _ => ONE_TOKEN,
             });
             if matches!(api, Api::Completions | Api::Chat | Api::Messages)
@@ -90,8 +97,21 @@ impl JsonBody {
                 (Key::MinTokens, least.as_deref()),
             ]);
         }
+        members.extend(changes.seed.map(|seed| (Key::Seed, Some(seed))));
         if changes.returns_ids {
             members.push((Key::ReturnTokenIds, Some("true")));
+        }
+        // Ids are of the prompt as it was cut.
+        let is_cut = changes.prompt_ids.is_none() || api != Api::Completions;
+        let length = changes
+            .cut_to
+            .filter(|_| is_cut)
+            .map(|tokens| tokens.to_string());
+        if let Some(length) = &length {
+            members.extend([
+                (Key::TruncatePromptTokens, Some(&**length)),
+                (Key::TruncationSide, Some(r#""right""#)),
+            ]);
         }
         let mut params_with_ids = None;
         if let Some(ids) = changes.prompt_ids {

@@ -3,6 +3,7 @@
 
 pub(crate) mod api;
 mod contents;
+mod first_token;
 mod form;
 pub(crate) mod json;
 pub(crate) mod json_body;
@@ -18,6 +19,7 @@ mod tests;
 
 pub(crate) use self::{
     api::Api,
+    first_token::{FirstTokenSettings, NotEarly},
     form::model_in_form,
     json::{Chunks, HUGE, RawMember, ScanError, each_member, inner_members},
     json_body::JsonBody,

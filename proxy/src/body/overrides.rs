@@ -14,6 +14,7 @@ const MAX_MEDIA_ID_BYTES: usize = 512 << 10;
 #[derive(Deserialize)]
 pub(super) struct StreamOptions {
     include_usage: Option<bool>,
+    pub continuous_usage_stats: Option<serde_json::Value>,
 }
 
 impl StreamOptions {

@@ -144,7 +144,7 @@ impl JsonBody {
     }
 
     /// False for the values that clients send when they mean nothing by a member.
-    fn is_set(&self, key: Key) -> bool {
+    pub(super) fn is_set(&self, key: Key) -> bool {
         let is_off =
             |value: &[u8]| matches!(value, b"false" | b"0" | b"0.0" | b"[]" | b"{}" | b"\"\"");
         // For these, 0 is a setting.
@@ -156,7 +156,10 @@ impl JsonBody {
             .is_some_and(|value| takes_zero || !is_off(value))
     }
 
-    fn setting<'a, T: Deserialize<'a>>(&'a self, key: Key) -> Result<Option<T>, Unresumable> {
+    pub(super) fn setting<'a, T: Deserialize<'a>>(
+        &'a self,
+        key: Key,
+    ) -> Result<Option<T>, Unresumable> {
         match self.value(key) {
             None => Ok(None),
             Some(value) if value.len() > MAX_SETTING => Err(Unresumable::OtherSetting),

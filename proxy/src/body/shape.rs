@@ -137,6 +137,16 @@ impl JsonBody {
         self.truncating_member(api).is_some()
     }
 
+    /// Whether a leg can ask for just the prompt's start. A cut could fall inside a picture.
+    pub fn can_be_cut(&self, api: Api) -> bool {
+        let has = |key| self.value(key).is_some();
+        matches!(api, Api::Completions | Api::Chat)
+            && !self.contents.has_media
+            && ![Key::TruncatePromptTokens, Key::PromptEmbeds, Key::MmPayload]
+                .into_iter()
+                .any(has)
+    }
+
     pub(super) fn truncating_member(&self, api: Api) -> Option<Key> {
         match api {
             // vLLM takes a null for "auto".

@@ -75,11 +75,7 @@ impl Connector for Nixl {
     }
 
     fn engine_in(&self, pair: &Pair, answer: &PrefillParams) -> Option<String> {
-        // vLLM puts `_dp` in the engine ids of a DP worker. If we send it no rank header, the next
-        // request may run on another of its engines.
-        let is_unpinned = pair.prefill.worker().spec.dp_size == 1
-            && answer.get("remote_engine_id")?.contains("_dp");
-        (is_push(answer) && !is_unpinned).then(|| {
+        (is_push(answer) && !answer.is_from_unpinned_rank(&pair.prefill)).then(|| {
             let is_engines = |(key, _): &(_, _)| ENGINE_KEYS.contains(key);
             // Daemons compare this text, so its members are sorted.
             let sorted: BTreeMap<_, _> = answer.members().filter(is_engines).collect();

@@ -5,10 +5,13 @@ use std::{
     ops::Range,
 };
 
+use bytes::Bytes;
+
 use crate::{
     body::{RawMember, inner_members},
     config::MAX_PARALLEL_SIZE,
     error::Fault,
+    fleet::Slot,
 };
 
 const NOT_JSON: Fault = Fault::Unusable("an answer that is not the expected JSON");
@@ -26,6 +29,8 @@ pub(crate) struct PrefillParams {
     members: Vec<RawMember>,
     /// The ids of the prompt that they stand for, if decode is to be given them.
     pub prompt_ids: Option<Box<str>>,
+    /// The whole answer, if its token may be sent to the client.
+    pub answer: Option<Bytes>,
 }
 
 impl PrefillParams {
@@ -50,6 +55,7 @@ impl PrefillParams {
             text,
             members,
             prompt_ids: None,
+            answer: None,
         }))
     }
 
@@ -92,6 +98,29 @@ impl PrefillParams {
     /// How many of the prompt's tokens prefill found in its cache. Releases before 0.31 do not say.
     pub fn cached_tokens(&self) -> Option<u64> {
         self.get("remote_prefill_cached_tokens")?.parse().ok()
+    }
+
+    /// How many tokens NIXL's prefill has computed. For some models it leaves the prompt's end to decode.
+    pub fn computed_tokens(&self) -> Option<u64> {
+        self.get("remote_num_tokens")?.parse().ok()
+    }
+
+    /// Whether decode can be given them with a longer prompt. NIXL's must then be for a pull, and say their length.
+    pub fn lets_decode_add_tokens(&self) -> bool {
+        let is_pull = self.get("transfer_mode") == Some("\"pull\"");
+        (is_pull && self.computed_tokens().is_some()) || self.get("remote_notify_port").is_some()
+    }
+
+    /// Whether they are NIXL's for a pull, from an engine that a rank header can choose.
+    pub fn is_pull_from(&self, slot: &Slot) -> bool {
+        self.get("transfer_mode") == Some("\"pull\"") && !self.is_from_unpinned_rank(slot)
+    }
+
+    /// vLLM puts `_dp` in the engine ids of a DP worker. If we send it no rank header, the next
+    /// request may run on another of its engines.
+    pub(super) fn is_from_unpinned_rank(&self, slot: &Slot) -> bool {
+        slot.worker().spec.dp_size == 1
+            && (self.get("remote_engine_id")).is_none_or(|id| id.contains("_dp"))
     }
 
     /// The notify port of each TP rank of the DP rank that answered, if it runs MoRI-IO.

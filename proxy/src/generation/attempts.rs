@@ -23,7 +23,6 @@ use super::{
 };
 use crate::{
     body::DecodeOnlyReason,
-    connector::Pair,
     error::{Error, Fault, Outcome},
     observe::{Awaiting, Span},
     request::{Input, Request, fan_out::stored},
@@ -211,7 +210,7 @@ impl Generation {
     }
 
     /// Sends a plan's legs and waits for the first output.
-    async fn attempt(
+    pub(super) async fn attempt(
         &mut self,
         plan: Plan,
         input: &Input,
@@ -224,48 +223,72 @@ impl Generation {
         } else {
             Reuse::Never
         };
-        if !matches!(plan, Plan::Fetch { .. }) {
+        if !matches!(plan, Plan::Redirect { .. }) {
             self.end_transfer();
         }
         self.record
             .begin_attempt(&plan, &self.request.context.metrics);
         let id = self.record.id;
-        let sender = LegSender::new(&self.request, input, self.span.as_deref());
-        let mut end_turn = |computing: &Placement| {
+        let mut end_turn = |cached: u64| {
             if let Some(place) = self.place.take() {
-                place.end(wanted.prompt_tokens().saturating_sub(computing.cached));
+                place.end(wanted.prompt_tokens().saturating_sub(cached));
             }
         };
         match plan {
-            Plan::Transfer(plan) => {
+            Plan::Transfer(mut plan) => {
+                let mut loads = [plan.prefill.reserve(), plan.decode.reserve()];
+                end_turn(
+                    plan.prefix
+                        .as_ref()
+                        .map_or(plan.prefill.placement.cached, |fetch| fetch.advice.cached),
+                );
+                if let Some(fetch) = plan.prefix.take() {
+                    let prefill = (&mut plan.prefill, &mut loads[0]);
+                    Box::pin(self.fetch_prefix(*fetch, prefill, input, wanted, limit)).await;
+                }
+                let sender = LegSender::new(&self.request, input, self.span.as_deref());
                 let transfer = Transfer::new(self.request.context.clone(), &plan, id, limit);
-                let loads = [plan.prefill.reserve(), plan.decode.reserve()];
-                end_turn(&plan.prefill.placement);
                 let transfer = self.transfer.insert(transfer);
-                let (context, history, record) = (sender.context, &self.history, &mut self.record);
-                let mut replace_decode = |pair: &Pair| {
-                    let planner = &context.shared.planner;
-                    let other =
-                        planner.replace_decode(wanted, &context.fleet.snapshot(), history, pair)?;
-                    self.unused_placements
-                        .extend(record.decode.replace(other.placement.clone()));
-                    Some(other)
+                transfer.keeps_answer = input.early.get().is_some_and(|early| early.begin(&plan));
+                let (request, history, record) =
+                    (&self.request, &mut self.history, &mut self.record);
+                let mut between_legs = |transfer: &mut Transfer| {
+                    let (planner, fleet) =
+                        (&request.context.shared.planner, &request.context.fleet);
+                    let replace = || {
+                        planner.replace_decode(wanted, &fleet.snapshot(), history, &transfer.pair)
+                    };
+                    let other = transfer.wants_other_decode().then(replace).flatten();
+                    if let Some(other) = &other {
+                        self.unused_placements
+                            .extend(record.decode.replace(other.placement.clone()));
+                    }
+                    if let Some(decode) = &record.decode
+                        && transfer.offer_token(input, &decode.slot)
+                    {
+                        // A retry must go on from that token with the same weights.
+                        history.group = Some(decode.slot.view.group.key);
+                        record.early_token = Some(Instant::now());
+                        request.report().note_attempts(record, true);
+                    }
+                    other
                 };
-                transfer
-                    .run(sender, loads, reuse, &mut replace_decode)
-                    .await
+                transfer.run(sender, loads, reuse, &mut between_legs).await
             }
-            Plan::Fetch {
+            Plan::Redirect {
                 decode,
                 warms_decode,
             } => {
+                let sender = LegSender::new(&self.request, input, self.span.as_deref());
                 let transfer = self.transfer.as_mut();
-                let transfer = transfer.expect("a fetch is planned only while a transfer is kept");
-                Box::pin(transfer.fetch_to(sender, &decode, warms_decode, reuse)).await
+                let transfer =
+                    transfer.expect("a redirect is planned only while a transfer is kept");
+                Box::pin(transfer.redirect_to(sender, &decode, warms_decode, reuse)).await
             }
             Plan::Single { leg, pins_rank, .. } => {
                 let (slot, load) = (&leg.placement.slot, leg.reserve());
-                end_turn(&leg.placement);
+                end_turn(leg.placement.cached);
+                let sender = LegSender::new(&self.request, input, self.span.as_deref());
                 let result =
                     Box::pin(sender.send_single(slot, load, pins_rank, id, reuse, limit)).await;
                 let fault = result.as_ref().err().map(|failure| failure.error.fault);

@@ -86,8 +86,10 @@ pub(super) fn judge_failures(
 pub(crate) fn note_abandoned(record: &Record) {
     let prefill = record.prefill.as_ref();
     let prefill = prefill.filter(|_| record.prefilled.is_none());
-    if let (Some(awaited), Some(began)) = (prefill.or(record.decode.as_ref()), record.began)
-        && began.elapsed() >= MIN_WAIT_TO_ABANDON
+    if let (Some(awaited), Some(began)) = (
+        prefill.or(record.decode.as_ref()),
+        record.began.max(record.early_token),
+    ) && began.elapsed() >= MIN_WAIT_TO_ABANDON
     {
         awaited.slot.worker().note_abandoned();
     }

@@ -9,6 +9,7 @@ mod failure;
 mod leg;
 mod mode;
 mod pieces;
+mod prefix;
 mod record;
 mod recovery;
 mod redact;

@@ -22,6 +22,8 @@ pub(crate) struct Record {
     /// A stream's first token is on time until then.
     pub due: Option<Instant>,
     pub waited_for: Option<WaitReason>,
+    /// When prefill's token was sent, with `--early-first-token`.
+    pub early_token: Option<Instant>,
 
     // The rest describes the latest attempt.
     pub id: AttemptId,
@@ -62,7 +64,7 @@ impl Record {
     pub(super) fn begin_attempt(&mut self, plan: &Plan, metrics: &ShardMetrics) {
         let (prefill, decode, decode_only) = match plan {
             Plan::Transfer(plan) => (Some(&plan.prefill), &plan.decode, None),
-            Plan::Fetch { decode, .. } => (None, decode, None),
+            Plan::Redirect { decode, .. } => (None, decode, None),
             Plan::Single {
                 leg, decode_only, ..
             } => (None, leg, *decode_only),
@@ -78,8 +80,8 @@ impl Record {
         self.attempts += 1;
         self.decode = Some(decode.placement.clone());
         self.decode_only = decode_only;
-        // A fetch goes on with the same prefill, and so with the same id.
-        if matches!(plan, Plan::Fetch { .. }) {
+        // A redirect goes on with the same prefill, and so with the same id.
+        if matches!(plan, Plan::Redirect { .. }) {
             self.redirected = Some(Instant::now());
             return;
         }
@@ -117,9 +119,11 @@ impl Record {
         metrics.prompt_tokens.add(&["cached"], cached);
         metrics.prompt_tokens.add(&["uncached"], uncached);
         let could_begin = self.began.max(self.prefilled).max(self.redirected);
-        if let (Some(first_token), Some(decode), Some(could_begin)) =
-            (self.first_token(), &self.decode, could_begin)
-        {
+        if let (Some(first_token), Some(decode), Some(could_begin)) = (
+            self.stream_opened.and(self.first_output),
+            &self.decode,
+            could_begin,
+        ) {
             let took = first_token - could_begin;
             decode.slot.load.record_first_output(took);
             if self.prefilled.is_some() && context.scheduler().slots.is_on {
@@ -135,7 +139,13 @@ impl Record {
 
     /// Only a stream has a first token.
     pub fn first_token(&self) -> Option<Instant> {
-        self.stream_opened.and(self.first_output)
+        self.early_token
+            .or(self.stream_opened.and(self.first_output))
+    }
+
+    /// Decode's first token, if prefill's went before it.
+    pub fn second_token(&self) -> Option<Instant> {
+        self.early_token.and(self.first_output)
     }
 
     /// The phases that have ended since `start`, with no gap between them.

@@ -87,6 +87,11 @@ impl Relay {
         correction.map(Correction::known).unwrap_or_default()
     }
 
+    /// Those up to its first output, until it is polled.
+    pub fn first_events(&self) -> &Events {
+        &self.reader.held
+    }
+
     /// Why the stream has broken off, if it has.
     pub fn fault(&self) -> Option<Fault> {
         Some(self.generation.failures.last()?.error.fault)

@@ -4,7 +4,7 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
 use crate::{
-    body::{DecodeOnlyReason, Unresumable},
+    body::{DecodeOnlyReason, NotEarly, Unresumable, labelled},
     error::Fault,
     role::Role,
 };
@@ -29,6 +29,10 @@ series! {
         "Time from sending a prefill leg to its answer.";
     describe_histogram FIRST_TOKEN = "pdproxy_time_to_first_token_seconds",
         "Time from a request's head to its stream's first output.";
+    describe_histogram SECOND_TOKEN = "pdproxy_time_to_second_token_seconds",
+        "Time from a request's head to decode's first output, for streams that began with prefill's token.";
+    describe_counter EARLY_TOKENS = "pdproxy_early_first_tokens_total",
+        "Streams under --early-first-token, by whether they began with prefill's token or why not.";
     describe_histogram FIRST_TOKEN_PHASE = "pdproxy_first_token_phase_seconds",
         "Where that time went, by phase.";
     describe_gauge OLDEST_WAITING = "pdproxy_oldest_waiting_request_seconds",
@@ -55,6 +59,10 @@ series! {
         "Requests that decode served without a transfer, by reason.";
     describe_counter PLACEMENTS = "pdproxy_placements_total",
         "Slots chosen for legs, by role and reason.";
+    describe_counter PREFIX_FETCHES = "pdproxy_prefix_fetches_total",
+        "Times that prefill was to fetch a prefix, by the source's role and by result.";
+    describe_histogram PREFIX_FETCH_DURATION = "pdproxy_prefix_fetch_seconds",
+        "Time that a request spent on such a fetch.";
     describe_gauge KV_EVENT_SOURCES = "pdproxy_kv_event_sources_connected",
         "DP ranks whose KV events are being followed.";
     describe_counter KV_EVENT_MESSAGES = "pdproxy_kv_event_messages_total",
@@ -229,6 +237,16 @@ series! {
         "Legs reserved or running on a decode worker.";
 }
 
+labelled! {
+    /// The results of [`PREFIX_FETCHES`].
+    enum FetchResult {
+        Ok = "ok",
+        SourceComputed = "source_computed",
+        TimedOut = "timed_out",
+        Failed = "failed",
+    }
+}
+
 /// The causes of [`CACHES_ABANDONED`].
 pub(crate) const LATE_READ: &str = "late_read";
 pub(crate) const UNEQUAL_PROMPTS: &str = "unequal_prompts";
@@ -289,6 +307,16 @@ fn export_zeros() {
         {
             counter!(name, "result" => result).increment(0);
         }
+    }
+    for (source, result) in [Role::Prefill, Role::Decode]
+        .into_iter()
+        .flat_map(|role| FetchResult::ALL.map(|result| (role, result)))
+    {
+        counter!(PREFIX_FETCHES, "source" => source.name(), "result" => result.label())
+            .increment(0);
+    }
+    for result in NotEarly::ALL.map(NotEarly::label).into_iter().chain(["ok"]) {
+        counter!(EARLY_TOKENS, "result" => result).increment(0);
     }
     for cause in [LATE_READ, UNEQUAL_PROMPTS] {
         counter!(CACHES_ABANDONED, "cause" => cause).increment(0);

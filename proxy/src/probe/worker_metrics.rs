@@ -66,6 +66,8 @@ pub(super) fn cache_config(text: &str) -> Option<CacheConfig> {
         block_size: number("block_size"),
         dtype: dtype.map(Into::into),
         is_hybrid: number("mamba_block_size").is_some(),
+        is_consumer: (text.lines().filter_map(sample))
+            .any(|(name, ..)| name == "num_requests_kv_fetch_by_stage"),
     })
 }
 

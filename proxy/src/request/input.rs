@@ -26,8 +26,11 @@ use crate::{
         PlacementRequest, SessionHeaders, Tag,
         planner::{Need, Plan, PlanRequest, TextRequest},
     },
-    stream::EventFormat,
+    stream::{EventFormat, early::EarlyToken},
 };
+
+/// The tag of a leg whose blocks do not match the prompt's hashes, so that its KV events teach nothing.
+const NO_PREFIXES: HeaderValue = HeaderValue::from_static("resumed");
 
 pub(crate) struct Input {
     pub how: Forward,
@@ -48,7 +51,11 @@ pub(crate) struct Input {
     tag: OnceCell<HeaderValue>,
     /// Whether its stream is to have the ids of its tokens, so that it can be resumed.
     pub returns_ids: Cell<bool>,
-    continuation: Option<Box<Continuation>>,
+    /// Present if prefill's token may be sent as its stream's first.
+    pub early: OnceCell<Box<EarlyToken>>,
+    continuation: OnceCell<Box<Continuation>>,
+    /// Its legs are only for this many tokens at the start of its prompt.
+    cut_to: Option<u64>,
 }
 
 /// Takes the place of the prompt when a stream is resumed.
@@ -177,7 +184,9 @@ impl Input {
             owner: None,
             tag: OnceCell::new(),
             returns_ids: Cell::new(false),
-            continuation: None,
+            early: OnceCell::new(),
+            continuation: OnceCell::new(),
+            cut_to: None,
         }
     }
 
@@ -204,20 +213,36 @@ impl Input {
 
     /// The request that goes on after `ids`, of which the last `kept_tokens` are this one's output.
     pub fn continued(&self, ids: &[u32], kept_tokens: usize) -> Self {
+        let next = Self {
+            tag: NO_PREFIXES.into(),
+            ..self.variant(self.body.clone())
+        };
+        next.continue_after(
+            serde_json::to_string(ids).expect("numbers are JSON"),
+            kept_tokens as u64,
+        );
+        next
+    }
+
+    /// From now on, its legs have these ids in the place of its prompt.
+    pub fn continue_after(&self, ids: String, kept_tokens: u64) {
+        self.returns_ids.set(true);
+        self.continuation
+            .get_or_init(|| Box::new(Continuation { ids, kept_tokens }));
+    }
+
+    /// The request for one token after the first `tokens` of this one's prompt.
+    pub fn cut_to(&self, tokens: u64) -> Self {
         Self {
-            // Its blocks do not match the prompt's hashes, so its KV events must teach nothing.
-            tag: HeaderValue::from_static("resumed").into(),
-            returns_ids: Cell::new(true),
-            continuation: Some(Box::new(Continuation {
-                ids: serde_json::to_string(ids).expect("numbers are JSON"),
-                kept_tokens: kept_tokens as u64,
-            })),
+            streams: false,
+            tag: NO_PREFIXES.into(),
+            cut_to: Some(tokens),
             ..self.variant(self.body.clone())
         }
     }
 
     pub fn is_continuation(&self) -> bool {
-        self.continuation.is_some()
+        self.continuation.get().is_some()
     }
 
     pub fn json_mut(&mut self) -> Option<&mut JsonBody> {
@@ -288,12 +313,12 @@ impl Input {
         let need = match (&self.how, &self.body) {
             (&Forward::Generate(api), RequestBody::Json(body)) => {
                 prompt = body.prompt(api);
-                if let Some(rest) = &self.continuation {
+                if let Some(rest) = self.continuation.get() {
                     prompt.tokens += rest.kept_tokens;
                 }
                 let mut text = TextRequest::of(api, body);
                 text.previous_response = self.stored_response();
-                text.gains_from_ids &= self.continuation.is_none();
+                text.gains_from_ids &= !self.is_continuation();
                 Need::Generation(text)
             }
             (Forward::Passed, RequestBody::Json(body)) => {
@@ -354,12 +379,19 @@ impl Input {
                     .then(|| format!("\"{}\"", mark.response_id(request_id, self.owner)));
                 let mut changes = Changes {
                     request_id: response_id.as_deref(),
+                    cut_to: self.cut_to,
                     ..changes
                 };
+                let output = match (output, self.cut_to) {
+                    (Output::AsAsked, Some(_)) => Output::OneToken,
+                    _ => output,
+                };
                 changes.returns_ids |= output == Output::AsAsked && self.returns_ids.get();
-                if let Some(continuation) = &self.continuation {
+                if let Some(continuation) = self.continuation.get() {
                     changes.prompt_ids = Some(&continuation.ids);
                     changes.kept_tokens = continuation.kept_tokens;
+                } else if let Some(early) = self.early.get() {
+                    early.change_leg(output, &mut changes);
                 }
                 body.leg(api, output, changes)
             }

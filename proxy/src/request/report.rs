@@ -71,6 +71,9 @@ impl Report {
         }
         if let Some(first_token) = record.first_token() {
             metrics.first_token(first_token - request.arrived);
+            if let Some(second) = record.second_token() {
+                metrics::histogram!(series::SECOND_TOKEN).record(second - request.arrived);
+            }
             for (phase, length) in record.phases(request.arrived) {
                 metrics.phases.record(&[phase], length);
             }

@@ -130,6 +130,14 @@ impl Router {
         }
     }
 
+    /// How many of the prompt's tokens the slot has, as its engine counts them.
+    pub fn tokens_on(&self, slot: &Slot, request: &PlacementRequest<'_>, timing: &Timing) -> u64 {
+        match self.matches(request).cached(&slot.load) {
+            cached if cached.is_reported => cached.predicted,
+            cached => (cached.worth as f64 * timing.tokens_per_estimate()) as u64,
+        }
+    }
+
     /// Describes the scheduler's choice of a slot, as `cache_aware` would its own.
     pub fn assess(&self, slot: &Slot, homes: &Homes, request: &PlacementRequest<'_>) -> Placement {
         let reason = match homes.most() {

@@ -22,6 +22,10 @@ pub(crate) enum Reason {
     Imbalance,
     /// The policy's choice was full.
     Backlog,
+    /// The slot has KV that another is to fetch.
+    Source,
+    /// The slot fetches a prefix from another.
+    Fetch,
     /// The worker stores the response that the request is about.
     StoredState,
     /// The gateway in front of a sidecar chose the worker.
@@ -44,6 +48,8 @@ impl Reason {
             Self::Spill => "spill",
             Self::Imbalance => "imbalance",
             Self::Backlog => "backlog",
+            Self::Source => "source",
+            Self::Fetch => "fetch",
             Self::StoredState => "stored_state",
             Self::Gateway => "gateway",
         }

@@ -191,9 +191,7 @@ impl Router {
             |slot: &&Slot| slot.load.cache.has_known_capacity() && !slot.view.has_recurrent_state();
         let homes = listed_slots(set, &matches).filter(is_sure);
         let homes = homes.map(|slot| (slot.load.hash, matches.cached(&slot.load).worth));
-        homes
-            .max_by_key(|&(_, cached)| cached)
-            .filter(|&(_, cached)| cached > request.prompt.tokens / 2)
+        homes.max_by_key(|&(_, cached)| cached)
     }
 
     /// Call this when a worker of this role turns out to publish KV events.

@@ -45,7 +45,7 @@ impl Planner {
             return Ok(alone(decode, rules.why_not(Offer::NamedDecode)));
         };
         if let Some(prefilled) = &history.prefilled_on {
-            return Ok(rules.fetch(prefilled, decode));
+            return Ok(rules.redirect(prefilled, decode));
         }
         let no_engine =
             "has no Mooncake bootstrap server that names its engine (--mooncake-bootstrap-port)";

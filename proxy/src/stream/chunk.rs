@@ -57,6 +57,10 @@ impl<'a> Chunk<'a> {
         let in_choice = || self.choices.first()?.prompt_token_ids;
         self.prompt_token_ids.or_else(in_choice)
     }
+
+    pub fn prompt_tokens(&self) -> Option<usize> {
+        Some(memchr::memchr_iter(b',', self.prompt_ids()?.get().as_bytes()).count() + 1)
+    }
 }
 
 /// The prompt's ids in a whole answer with one choice. The body scanner finds them several times

@@ -5,7 +5,10 @@ use futures_util::{
     StreamExt,
     stream::{self, LocalBoxStream},
 };
-use hyper::{Response, StatusCode};
+use hyper::{
+    Response, StatusCode,
+    header::{CONTENT_TYPE, HeaderValue},
+};
 use serde_json::{Value, json};
 
 use super::{Events, event, events::EventStream};
@@ -14,7 +17,10 @@ use crate::{
     connector::AttemptId,
     error::{Error, Fault, Outcome},
     generation::Relay,
+    request::Request,
 };
+
+const EVENT_STREAM: HeaderValue = HeaderValue::from_static("text/event-stream; charset=utf-8");
 
 /// A worker's answer or refusal, or else the proxy's error.
 pub(crate) type Served = Result<Response<Content>, Error>;
@@ -55,6 +61,26 @@ impl Content {
             _ => None,
         }
     }
+}
+
+/// A stream that begins before any worker's does.
+pub(super) fn own_response(events: EventStream) -> Response<Content> {
+    let mut response = Response::new(Content::Events(events));
+    response.headers_mut().insert(CONTENT_TYPE, EVENT_STREAM);
+    response
+}
+
+/// The events of an answer that is yet to come. hyper polls a body only while its client reads, and the attempts
+/// have deadlines to keep.
+pub(super) fn in_task(
+    request: &Request,
+    api: Api,
+    served: impl Future<Output = Served> + 'static,
+) -> EventStream {
+    let (task, id) = (request.spawn(served), request.id);
+    stream::once(task)
+        .flat_map(move |served| as_events(served, api, id))
+        .boxed_local()
 }
 
 /// For a client that has its 200 already. Anything but a stream becomes an error event.

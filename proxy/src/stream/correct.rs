@@ -72,6 +72,8 @@ pub(crate) struct Correction {
     patience: Option<Pin<Box<Sleep>>>,
     /// Present until decode's count of the prompt has been compared with prefill's.
     unchecked: Option<(Rc<ShardContext>, Arc<Worker>)>,
+    /// Decode's prompt has this many tokens after prefill's.
+    pub added_tokens: u64,
 }
 
 impl From<PromptCounts> for Correction {
@@ -161,7 +163,7 @@ impl Correction {
     /// If the legs had different prompts, decode has cached KV under tokens that it is not for.
     fn compare_lengths(&mut self, json: &[u8]) {
         let prefill = self.known().length;
-        let differs = |length: &u64| ![0, prefill].contains(length);
+        let differs = |length: &u64| ![0, prefill + self.added_tokens].contains(length);
         // The quick search can be misled by a tool's input, so a difference is confirmed.
         if prefill > 0
             && self.unchecked.is_some()

@@ -10,39 +10,34 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, stream};
-use hyper::{
-    Response,
-    header::{CONTENT_TYPE, HeaderValue},
-};
+use futures_util::{StreamExt, future::LocalBoxFuture, stream};
+
 use tokio::time::{Instant, timeout};
 
 use super::{Content, Events, Served, content, events::EventStream};
-use crate::{
-    request::{Input, Request, forward},
-    util::LazyTimer,
-};
+use crate::{body::Api, request::Request, util::LazyTimer};
 
 const COMMENT: &str = ": keep-alive\n\n";
-const EVENT_STREAM: HeaderValue = HeaderValue::from_static("text/event-stream; charset=utf-8");
 
-/// Takes the place of [`forward::serve`].
-pub(crate) async fn serve(request: Rc<Request>, input: Rc<Input>, period: Duration) -> Served {
-    let api = input.api().filter(|_| input.streams);
-    let mut served = Box::pin(forward::serve(request.clone(), input));
+/// `api` is that of a request for a stream.
+pub(crate) async fn serve(
+    request: Rc<Request>,
+    api: Option<Api>,
+    mut served: LocalBoxFuture<'static, Served>,
+    period: Duration,
+) -> Served {
     let Some(api) = api else { return served.await };
     if let Ok(served) = timeout(period, &mut served).await {
         let stage =
             |events| Content::Events(with_comments(events, Instant::now() + period, period));
         return Ok(served?.map(|content| content.into_events().map_or_else(|other| other, stage)));
     }
-    // hyper polls a body only while its client reads, and the attempts have deadlines to keep.
-    let (task, id) = (request.spawn(served), request.id);
-    let events = stream::once(task).flat_map(move |served| content::as_events(served, api, id));
-    let events = with_comments(events.boxed_local(), Instant::now(), period);
-    let mut early = Response::new(Content::Events(events));
-    early.headers_mut().insert(CONTENT_TYPE, EVENT_STREAM);
-    Ok(early)
+    let events = content::in_task(&request, api, served);
+    Ok(content::own_response(with_comments(
+        events,
+        Instant::now(),
+        period,
+    )))
 }
 
 fn with_comments(

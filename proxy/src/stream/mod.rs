@@ -8,6 +8,7 @@ mod background;
 pub(crate) mod chunk;
 pub(crate) mod content;
 mod correct;
+pub(crate) mod early;
 mod edits;
 pub(crate) mod event;
 pub(crate) mod events;

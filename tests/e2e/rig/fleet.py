@@ -36,6 +36,7 @@ class Worker:
     is_headless: bool = False  # whether only its first node has an API server
     release: str = engines.RELEASE
     weights: int = 0  # the generated model's seed
+    kv_role: str | None = None  # for NIXL and Mooncake; by default that of its role
     flags: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -126,7 +127,10 @@ class Fleet(contextlib.ExitStack):
         """The settings of each node of each worker. Prefill workers must come first."""
         if not self.mode.startswith("moriio"):
             roles = {"prefill": "kv_producer", "decode": "kv_consumer"}
-            return [engines.named_connector(self.mode, roles[w.role], w.port) for w in workers]
+            return [
+                engines.named_connector(self.mode, w.kv_role or roles[w.role], w.port)
+                for w in workers
+            ]
         flags = f"worker-config --mode {self.mode.partition('-')[2]} --proxy {self.discovery}"
         flags += f" --start 0 --first-port {FIRST_MORIIO_PORT + MORIIO_PORTS_PER_START * start}"
         for worker in workers:

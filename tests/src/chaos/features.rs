@@ -1,8 +1,8 @@
 //! Chaos where features meet. The seed chooses which are on: the queue, HTTP/2, keep-alives, resumes with
-//! moves, a peer and takeovers. Tenants, lists, clients that stop reading and a decode that is short of
+//! moves, a peer, takeovers, early first tokens and fetches. Tenants, lists, clients that stop reading and a decode that is short of
 //! sequences are always there.
 
-use std::{cell::RefCell, net::SocketAddr, process::Command, time::Duration};
+use std::{array::from_fn, cell::RefCell, net::SocketAddr, process::Command, time::Duration};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
@@ -23,6 +23,12 @@ use crate::{
 };
 
 const CLIENTS: usize = 16;
+/// Prefill soon evicts a conversation's start, and decode keeps it.
+const CACHES: [&str; 2] = [
+    "--kv-both --cache-tokens 4000 --token-us 20",
+    "--cache-tokens 1000000",
+];
+const START_BYTES: usize = 10_000;
 const PROXY_FLAGS: &str = "--ebpf off --shards 2 --log-format json --access-log --request-timeout-secs 3 \
     --first-token-timeout-secs 3 --stream-idle-timeout-secs 2 --client-timeout-secs 2 --queue-timeout-secs 3 \
     --max-concurrent-requests 12 --itl-target-ms 50 --load-check-interval-secs 0.1 --admin-allow 127.0.0.1";
@@ -35,13 +41,23 @@ pub struct Features {
     pub resume: bool,
     pub peer: bool,
     pub takeovers: bool,
+    pub early_token: bool,
+    pub fetches: bool,
 }
 
 impl Features {
-    /// Each of the seed's six lowest bits turns one on.
+    /// Each of the seed's eight lowest bits turns one on.
     pub fn of(seed: u64) -> Self {
-        let [queue, http2, keep_alive, resume, peer, takeovers] =
-            [0, 1, 2, 3, 4, 5].map(|bit| seed >> bit & 1 == 1);
+        let [
+            queue,
+            http2,
+            keep_alive,
+            resume,
+            peer,
+            takeovers,
+            early_token,
+            fetches,
+        ] = from_fn(|bit| seed >> bit & 1 == 1);
         Self {
             queue,
             http2,
@@ -49,6 +65,8 @@ impl Features {
             resume,
             peer,
             takeovers,
+            early_token,
+            fetches,
         }
     }
 
@@ -57,6 +75,7 @@ impl Features {
             (self.queue, "--max-prefill-backlog-tokens 100"),
             (self.keep_alive, "--sse-keep-alive-secs 1"),
             (self.resume, "--resume-streams"),
+            (self.early_token, "--early-first-token"),
         ];
         flags
             .map(|(is_on, flag)| if is_on { flag } else { "" })
@@ -67,8 +86,13 @@ impl Features {
 /// Panics at the first wrong answer or hang, if anything is left behind, or if `audit.rs` objects.
 pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally {
     let (features, mut rng) = (Features::of(seed), Rng::with_seed(seed));
-    let workers =
-        [(); 4].map(|()| format!("{WORKER_FLAGS} --max-num-seqs 4 --seed {}", rng.u64(..)));
+    let workers = [0, 0, 1, 1].map(|role| {
+        let caches = if features.fetches { CACHES[role] } else { "" };
+        format!(
+            "{WORKER_FLAGS} {caches} --max-num-seqs 4 --seed {}",
+            rng.u64(..)
+        )
+    });
     let [prefill, decode] = [0, 2].map(|first| [&*workers[first], &workers[first + 1]]);
     let layout = Layout::new(Mode::NixlPull, &prefill, &decode).without_records();
     let folder = tempfile::tempdir().expect("a folder");
@@ -168,6 +192,11 @@ pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally
     let checked = audit::check(&running, &replaced, &cluster.decode, &finished.take()).await;
     let mut tally = progress.tally.take();
     tally.insert("(bills that equal the engines' work)".into(), checked);
+    let is_source = |sim: &Sim| sim.observed().handed_over.get();
+    tally.insert(
+        "(legs that fetched from decode)".into(),
+        cluster.decode.iter().map(is_source).sum(),
+    );
     tally
 }
 
@@ -224,7 +253,11 @@ impl User<'_> {
                 .map(|_| rng.alphanumeric())
                 .collect::<String>()
         };
-        let prompts = [prompt(), prompt(), prompt()];
+        let mut prompts = [prompt(), prompt(), prompt()];
+        // The last tenant's limit on tokens leaves no room for these.
+        if self.features.fetches && self.tenant != TENANTS[3] && rng.bool() {
+            prompts[0].insert_str(0, &rng.char('a'..='b').to_string().repeat(START_BYTES));
+        }
         let (api, tokens, is_list) = (
             Api::ALL[rng.usize(..Api::ALL.len())],
             rng.u64(1..40),

@@ -99,6 +99,12 @@ pub struct SimConfig {
     /// Have recurrent state, which a transfer does not leave in the prefix cache
     #[arg(long)]
     pub hybrid: bool,
+    /// As prefill, leave the prompt's last token to decode, as NIXL does for some models and all connectors with --hybrid
+    #[arg(long)]
+    pub drops_last_token: bool,
+    /// As prefill, have the role kv_both, which makes it safe to load KV
+    #[arg(long)]
+    pub kv_both: bool,
     /// Return routed experts, as with --enable-return-routed-experts
     #[arg(long)]
     pub routed_experts: bool,
@@ -237,6 +243,14 @@ fn fault_with_share(text: &str) -> Result<(Fault, f64), String> {
 }
 
 impl SimConfig {
+    pub(crate) fn is_consumer(&self) -> bool {
+        self.role == Role::Decode || self.kv_both
+    }
+
+    pub(crate) fn shortens_prompts(&self) -> bool {
+        self.hybrid || self.drops_last_token
+    }
+
     pub fn address(&self) -> SocketAddr {
         SocketAddr::new(self.host, self.port)
     }

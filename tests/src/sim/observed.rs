@@ -66,6 +66,8 @@ pub struct Observed {
     /// Blocks that only the worker's own timeout freed, counted by request.
     pub expired_holds: Counter,
     pub transfers: Counter,
+    /// Prompts whose blocks it has kept for another worker.
+    pub handed_over: Counter,
     /// Transfers that were lost because the peer had restarted at its old handshake port.
     pub stale_transfers: Counter,
     /// READs that began after prefill had let go of the blocks.

@@ -31,7 +31,13 @@ pub(super) fn render(body: &Value) -> Vec<u32> {
         "prompt",
         "token_ids",
     ];
-    tokenize(keys.map(|key| &body[key]))
+    let mut tokens = tokenize(keys.map(|key| &body[key]));
+    if let Some(length) = body["truncate_prompt_tokens"].as_u64()
+        && body["truncation_side"] == "right"
+    {
+        tokens.truncate(length as usize);
+    }
+    tokens
 }
 
 pub(super) fn tokenize<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<u32> {

@@ -41,6 +41,11 @@ async fn read_survives_chaos() {
 }
 
 #[tokio::test]
+async fn read_survives_chaos_with_early_first_tokens() {
+    survive(Mode::Read, "--early-first-token").await;
+}
+
+#[tokio::test]
 async fn write_survives_chaos() {
     survive(Mode::Write, "").await;
 }
@@ -114,7 +119,7 @@ async fn write_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover(
 /// Between them, these seeds have each pair of features on together, and each feature off.
 #[tokio::test]
 async fn features_survive_chaos_together_and_tenants_pay_for_what_the_engines_did() {
-    for seed in [0b111111, 0b010101, 0b101010] {
+    for seed in [0b1111_1111, 0b1001_0101, 0b0110_1010] {
         let tally = features::run(proxy_with(""), 600, seed).await;
         for (what, least) in [
             ("right answer", 100),
@@ -123,5 +128,10 @@ async fn features_survive_chaos_together_and_tenants_pay_for_what_the_engines_di
         ] {
             assert!(tally[what] >= least, "{tally:?}");
         }
+        let has_fetched = tally["(legs that fetched from decode)"] > 0;
+        assert!(
+            has_fetched || !features::Features::of(seed).fetches,
+            "{tally:?}"
+        );
     }
 }

@@ -5,6 +5,7 @@ mod groups;
 mod kv_events;
 mod models;
 mod prefill_hits;
+mod prefix_fetch;
 mod prefixes;
 mod ranks;
 mod routing;

@@ -222,3 +222,56 @@ async fn no_stream_is_moved_after_an_undrain() {
     join_all((0..4).map(|_| right_answer(proxy, Api::Chat, &body, 20))).await;
     assert_eq!(leg_count(&cluster.decode), 4);
 }
+
+#[tokio::test]
+async fn a_stream_moves_with_its_kv_and_is_computed_again_only_if_that_fails() {
+    let (slow, prompt) = (format!("{CACHE} --step-ms 2000"), "word ".repeat(4000));
+    let cases = [
+        ("", None),
+        ("", Some(Fault::InternalError)),
+        ("--no-prefix-fetch", None),
+    ];
+    for (flags, fault) in cases {
+        let cluster = cluster(
+            Mode::NixlPull,
+            &[""],
+            &[&slow, CACHE],
+            &format!("--resume-streams {flags}"),
+        )
+        .await;
+        let (proxy, [old, new]) = (&cluster.proxy, [0, 1].map(|index| &cluster.decode[index]));
+        // A worker's first transfer ends its trial.
+        drain_by_api(proxy, old).await;
+        cluster.assert_serves(Api::Chat, true).await;
+        undrain(proxy, old).await;
+        drain_by_api(proxy, new).await;
+        let body = request_body(Api::Chat, &prompt, TOKENS, true);
+        let stream = (
+            proxy.post(Api::Chat.path(), &body).await,
+            expected_text(Api::Chat, &body, TOKENS),
+        );
+        undrain(proxy, new).await;
+
+        fault.into_iter().for_each(|fault| old.fail_once(fault));
+        edit(
+            proxy,
+            &format!("POST {}/drain?move=true", path_of(old)),
+            Value::Null,
+        )
+        .await;
+        assert_whole(vec![stream]).await;
+        let has_fetched = flags.is_empty() && fault.is_none();
+        assert_eq!(leg_count(&cluster.prefill), if has_fetched { 2 } else { 3 });
+        assert!(
+            cluster
+                .decode
+                .iter()
+                .all(|sim| sim.observed().tokens_computed.get() < 100)
+        );
+        assert_eq!(
+            proxy.metric("pdproxy_stream_moves_total result=ok").await,
+            1.0
+        );
+        cluster.until_settled().await;
+    }
+}

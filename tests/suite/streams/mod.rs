@@ -1,6 +1,7 @@
 //! Relaying, resuming and moving streams.
 
 mod early_connections;
+mod early_token;
 mod evacuation;
 mod http2;
 mod keep_alive;

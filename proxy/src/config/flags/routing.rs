@@ -64,6 +64,14 @@ pub(crate) struct Routing {
     /// Send every request to the workers as it arrives, with no scheduling
     #[arg(long)]
     pub place_at_once: bool,
+
+    /// Never have a NIXL worker fetch a prefix, or a moved stream's KV, from another worker that has it
+    #[arg(long)]
+    pub no_prefix_fetch: bool,
+
+    /// Send a stream's first token as soon as prefill has it, and have decode go on from that
+    #[arg(long)]
+    pub early_first_token: bool,
     /// A first token is on time within this long [default: learned, as a mean prompt's time plus twice the request's own]
     #[arg(id = "ttft-target-ms", long, value_name = "MS", value_parser = positive_milliseconds)]
     pub ttft_target: Option<Duration>,
@@ -164,6 +172,7 @@ impl Routing {
             ("--decode-policy", self.decode_policy.is_some()),
             ("--min-prefill-tokens", self.min_prefill_tokens > 0),
             ("--decode-fallback", self.decode_fallback),
+            ("--early-first-token", self.early_first_token),
             ("--ttft-target-ms", self.ttft_target.is_some()),
             ("--itl-target-ms", self.itl_target.is_some()),
         ];

@@ -167,6 +167,7 @@ mod tests {
                 block_size: number("block", 16).map(u32::from),
                 dtype: Some(word("cache").unwrap_or("auto").into()),
                 is_hybrid: false,
+                is_consumer: false,
             }),
             release: Some(word("release").unwrap_or("0.35.0").into()),
             weights: number("weights", 1).map(weights),

@@ -1,5 +1,6 @@
 //! Which workers can transfer KV to each other.
 
+pub(crate) mod fetching;
 mod fingerprint;
 mod grouping;
 pub(crate) mod groups;

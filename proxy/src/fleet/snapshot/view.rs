@@ -8,7 +8,7 @@ use crate::{
     fleet::{
         AdminState, Capabilities, HealthStatus, MoriioMode, MoriioSpec, NEEDS_BASELINE, Worker,
         WorkerInfo,
-        pairing::{Group, KvFormat, PortReport},
+        pairing::{Group, KvFormat, PortReport, fetching},
         registry::drains,
     },
     role::Role,
@@ -45,6 +45,8 @@ pub(crate) struct WorkerView {
     pub notifiable: bool,
     /// Decode must be told which engine runs its prefill, so a rank serves only once that is known.
     pub needs_engines: bool,
+    /// Whether it may take either side in fetching a prefix. See `pairing/fetching.rs`.
+    pub fetches: bool,
     pub warnings: Vec<String>,
     pub group: Group,
     /// The worker's share of its role's requests, in relation to the others' weights.
@@ -101,6 +103,7 @@ impl WorkerView {
             notifiable: capabilities.takes_notify_messages && !ports.notify_is_unsafe,
             needs_engines: flags.kv_connector == ConnectorName::Mooncake
                 && spec.role == Role::Prefill,
+            fetches: false,
             warnings: ports.warnings,
         };
         let unusable_reason = view.unusable_reason();
@@ -108,6 +111,7 @@ impl WorkerView {
             && !view.is_draining()
             && view.weight > 0.0
             && unusable_reason.is_none();
+        view.fetches = fetching::is_fit(&view, config);
         view.warnings.extend(unusable_reason);
         view.warn_of_flags(flags);
         view.warn_of_moriio();
@@ -163,6 +167,11 @@ impl WorkerView {
             return None;
         };
         Some(reason.to_owned())
+    }
+
+    /// It renders a chat even if it is given the prompt's ids.
+    pub fn has_rust_frontend(&self) -> bool {
+        self.info.takes_global_ranks
     }
 
     pub fn has_recurrent_state(&self) -> bool {

@@ -72,6 +72,8 @@ pub(crate) struct Worker {
     pub has_transferred: AtomicBool,
     /// Whether a transfer of this process of the worker has given output.
     pub is_proven: AtomicBool,
+    /// Whether that transfer was a NIXL pull, which any worker can take either side of.
+    pub uses_pulls: AtomicBool,
     /// The most prompt tokens that our own probes can have added to its count.
     pub probe_tokens: AtomicU64,
     /// Set once it has rendered a chat although it was given the prompt's ids.
@@ -107,6 +109,7 @@ impl Worker {
             abandoned: AtomicU32::new(0),
             has_transferred: AtomicBool::new(false),
             is_proven: AtomicBool::new(false),
+            uses_pulls: AtomicBool::new(false),
             probe_tokens: AtomicU64::new(0),
             ignores_prompt_ids: AtomicBool::new(false),
             scrape_now: Notify::new(),
@@ -236,6 +239,7 @@ impl Worker {
             .for_each(|load| load.set_max_sequences(None));
         state.sequence_limits.clear();
         self.is_proven.store(false, Relaxed);
+        self.uses_pulls.store(false, Relaxed);
         if matches!(state.trial, Trial::Pending | Trial::Over) {
             state.trial = Trial::Undecided;
         }

@@ -190,6 +190,9 @@ pub(crate) struct CacheConfig {
     pub dtype: Option<Arc<str>>,
     /// The model has recurrent state, which a transfer does not leave in the prefix cache.
     pub is_hybrid: bool,
+    /// Its `kv_role` includes consuming. Any other may load KV into a block that a step is still writing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_consumer: bool,
 }
 
 /// See `trial.rs`.

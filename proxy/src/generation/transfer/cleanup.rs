@@ -143,7 +143,11 @@ fn decode_candidates(transfer: &Transfer, input: &Input) -> Vec<Slot> {
         .partners_of(&transfer.pair.prefill)
         .filter(|_| !is_bound);
     let mut slots = partners.into_iter().flat_map(|partners| &partners.slots);
-    let other = slots.find(|slot| slot.worker().id != planned.worker().id);
+    let other = slots.find(|slot| {
+        ![planned, &transfer.pair.prefill]
+            .iter()
+            .any(|own| own.worker().id == slot.worker().id)
+    });
     [planned].into_iter().chain(other).cloned().collect()
 }
 

@@ -3,7 +3,7 @@
 //! A [`Transfer`] records how far each leg has come. If the attempt fails or its client leaves,
 //! `cleanup.rs` reads from that which worker may still hold KV blocks.
 
-use std::{future::pending, rc::Rc};
+use std::{future::pending, rc::Rc, sync::atomic::Ordering::Relaxed};
 
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -24,8 +24,9 @@ use crate::{
     },
     generation::{Answer, LegSender, TimeLimit, failure::LegFailure},
     observe::Awaiting,
-    request::ShardContext,
+    request::{Input, ShardContext},
     routing::{
+        Reason,
         estimates::{PrefillSample, PromptSize},
         planner::{PlannedLeg, TransferPlan, decode_cost},
     },
@@ -59,6 +60,10 @@ pub(crate) struct Transfer {
     /// See [`TransferPlan::warms_decode`].
     warms_decode: bool,
     passes_ids: bool,
+    /// Its first leg only hands over what a slot has, so it says nothing about prefill's speed.
+    is_fetch: bool,
+    /// Prefill's answer is kept, because its token may go to the client.
+    pub keeps_answer: bool,
     /// Goes into the id of a response, on both legs.
     mark: WorkerMark,
 }
@@ -92,6 +97,8 @@ impl Transfer {
             },
             warms_decode: plan.warms_decode,
             passes_ids: plan.passes_ids,
+            keeps_answer: false,
+            is_fetch: plan.prefill.placement.reason == Reason::Source,
             mark: WorkerMark::of(decode.worker()),
             pair: Pair {
                 prefill,
@@ -102,24 +109,25 @@ impl Transfer {
         }
     }
 
-    /// Runs both legs, within the request's deadline. `replace_decode` is asked if decode is full by the time that it is needed.
+    /// Runs both legs, within the request's deadline. If they are serial, `between_legs` is called once prefill holds the blocks,
+    /// and may give another decode slot.
     pub async fn run(
         &mut self,
         sender: LegSender<'_>,
         loads: [Reservation; 2],
         reuse: Reuse,
-        replace_decode: &mut dyn FnMut(&Pair) -> Option<PlannedLeg>,
+        between_legs: &mut dyn FnMut(&mut Self) -> Option<PlannedLeg>,
     ) -> Attempt {
         let result = timeout_at(
             self.limit.at,
-            self.run_legs(sender, loads, reuse, replace_decode),
+            self.run_legs(sender, loads, reuse, between_legs),
         )
         .await;
         result.unwrap_or_else(|_| Err(self.time_out()))
     }
 
     /// Sends [fetchable](Self::is_fetchable) blocks to another decode slot.
-    pub async fn fetch_to(
+    pub async fn redirect_to(
         &mut self,
         sender: LegSender<'_>,
         decode: &PlannedLeg,
@@ -133,6 +141,28 @@ impl Transfer {
         result.unwrap_or_else(|_| Err(self.time_out()))
     }
 
+    /// Whether decode has filled up while prefill ran, and another could take its place.
+    pub fn wants_other_decode(&self) -> bool {
+        self.pair.decode.load.is_overfull()
+            && !self.warms_decode
+            && !self.is_fetch
+            && self.is_fetchable()
+    }
+
+    /// Offers prefill's token to the client, if its answer was kept. Returns whether it was sent.
+    pub fn offer_token(&mut self, input: &Input, decode: &Slot) -> bool {
+        let (Some(early), Prefill::Holding { params, .. }) = (input.early.get(), &mut self.prefill)
+        else {
+            return false;
+        };
+        let is_sent = (params.answer.take())
+            .is_some_and(|answer| early.offer(input, &answer, params, decode));
+        if let Some(correction) = &mut self.correction {
+            correction.added_tokens = is_sent.into();
+        }
+        is_sent
+    }
+
     fn turn_to(&mut self, decode: &PlannedLeg) {
         self.pair.decode = decode.placement.slot.clone();
         self.mark = WorkerMark::of(self.pair.decode.worker());
@@ -143,7 +173,7 @@ impl Transfer {
         sender: LegSender<'_>,
         [prefill_load, mut decode_load]: [Reservation; 2],
         reuse: Reuse,
-        replace_decode: &mut dyn FnMut(&Pair) -> Option<PlannedLeg>,
+        between_legs: &mut dyn FnMut(&mut Self) -> Option<PlannedLeg>,
     ) -> Attempt {
         let context = self.context.clone();
         let (waiting, prefill) = (&context.metrics.waiting, self.pair.prefill.worker());
@@ -168,11 +198,7 @@ impl Transfer {
                     return ended;
                 }
                 drop(waiting);
-                if self.pair.decode.load.is_overfull()
-                    && !self.warms_decode
-                    && self.is_fetchable()
-                    && let Some(other) = replace_decode(&self.pair)
-                {
+                if let Some(other) = between_legs(self) {
                     (early, decode_load) = (EarlyConnection::Absent, other.reserve());
                     self.turn_to(&other);
                 }
@@ -259,7 +285,8 @@ impl Transfer {
         let (predicted_hits, hidden) = (self.predicted_hits, HiddenAddresses::in_id(&id));
         let api = input.api().unwrap_or(Api::Completions);
         let may_be_read = connector.may_be_read(&pair.prefill);
-        let (size, own_work) = (self.size, load.work());
+        let (size, own_work, is_fetch) = (self.size, load.work(), self.is_fetch);
+        let kept_without = self.keeps_answer.then(|| HiddenAddresses::in_id(&id));
         let reading = sender.reading(load, None, hidden);
         let response = sender.send(to, &pair.prefill, true, id, body);
         let work_ahead = pair.prefill.load.work_left(Now::read());
@@ -281,22 +308,18 @@ impl Transfer {
                 return Err(Fault::Unusable("an answer of more than 32 MiB").into());
             }
             let took = sent.elapsed();
-            context.metrics.prefill_duration.record(took);
-            pair.prefill.load.record_first_output(took);
-            pair.prefill.worker().speed.record(work_ahead, took);
+
             let mut params = connector.read_answer(&pair, &body)?;
             if let Some(params) = params.as_mut().filter(|_| returns_ids) {
                 params.prompt_ids = chunk::prompt_ids_in(&body).map(Into::into);
             }
+            if let Some((params, hidden)) = params.as_mut().zip(kept_without) {
+                params.answer =
+                    Some(hidden.map_or(body.clone(), |hidden| hidden.remove_from(body.clone())));
+            }
             let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
             let (counts, has_hits) = PromptCounts::read(api, &body, in_params);
-            if has_hits {
-                let length = Some(counts.length).filter(|&length| length > 0);
-                context
-                    .metrics
-                    .prefill_hits(predicted_hits, counts.cached, length);
-            }
-            if context.scheduler().slots.is_on {
+            if !is_fetch {
                 let ahead = work_ahead.saturating_sub(own_work);
                 let sample = PrefillSample {
                     size,
@@ -304,7 +327,13 @@ impl Transfer {
                     took,
                     counted: counts.length,
                 };
-                context.router().note_prefill(&pair.prefill, sample);
+                measure_prefill(&context, &pair.prefill, sample, work_ahead);
+                if has_hits {
+                    let length = Some(counts.length).filter(|&length| length > 0);
+                    context
+                        .metrics
+                        .prefill_hits(predicted_hits, counts.cached, length);
+                }
             }
             // Its load lasts until here.
             drop(reading);
@@ -429,8 +458,23 @@ impl Transfer {
         if matches!(self.decode, Decode::Loaded) {
             trial_results::note_good_transfer(&context.fleet, self.pair.prefill.worker());
             trial_results::note_good_transfer(&context.fleet, decode);
+            self.note_pull();
         }
         Some(self.correction.take()?.checking(context, decode))
+    }
+
+    fn note_pull(&self) {
+        let slots = [&self.pair.prefill, &self.pair.decode];
+        let is_unknown =
+            |slot: &&Slot| slot.view.fetches && !slot.worker().uses_pulls.load(Relaxed);
+        let is_pull =
+            || (self.prefill.params()).is_some_and(|params| params.is_pull_from(slots[0]));
+        for slot in slots
+            .into_iter()
+            .filter(|slot| is_unknown(slot) && is_pull())
+        {
+            slot.worker().uses_pulls.store(true, Relaxed);
+        }
     }
 
     async fn wait_for_decode(&mut self, sender: LegSender<'_>) -> Attempt {
@@ -494,5 +538,15 @@ impl Transfer {
             failure.blame = Blame::Nobody;
         }
         failure
+    }
+}
+
+/// `work` is all that the slot had when the leg was sent.
+fn measure_prefill(context: &ShardContext, slot: &Slot, sample: PrefillSample, work: u64) {
+    context.metrics.prefill_duration.record(sample.took);
+    slot.load.record_first_output(sample.took);
+    slot.worker().speed.record(work, sample.took);
+    if context.scheduler().slots.is_on {
+        context.router().note_prefill(slot, sample);
     }
 }

@@ -18,7 +18,12 @@ use crate::{
     error::Error,
     observe::Tracer,
     request::{Forward, Input, Request, forward, report::Report},
-    stream::{Served, Stage, keep_alive, resume::Resuming},
+    stream::{
+        Served, Stage,
+        early::{self, AfterEarlyToken},
+        keep_alive,
+        resume::Resuming,
+    },
 };
 
 /// Each method is a point in a request's life, in this order.
@@ -53,6 +58,7 @@ pub(crate) fn features(config: &Config, tracer: Option<&Tracer>) -> Vec<Box<dyn 
         on(tenancy.counts_tokens(), TenantLimits),
         on(rate.is_some(), RateLimiting),
         on(tenancy.tenants_file.is_some(), TenantScopes),
+        on(sends_early(config), AfterEarlyToken),
         on(config.retries.resume_streams, Resuming),
         on(tenancy.counts_tokens() || logs, Metering),
         on(logs, AccessLog),
@@ -60,12 +66,26 @@ pub(crate) fn features(config: &Config, tracer: Option<&Tracer>) -> Vec<Box<dyn 
     features.into_iter().flatten().collect()
 }
 
-/// Keep-alives begin before there is an answer, so they wrap all of the work on it.
+fn sends_early(config: &Config) -> bool {
+    config.routing.early_first_token && config.workers.disaggregated
+}
+
+/// Keep-alives and prefill's token come before there is an answer, so they wrap all of the work on it.
 pub(crate) fn serve(config: &Config) -> Serve {
-    match config.deadlines.sse_keep_alive() {
-        None => Box::new(|request, input| Box::pin(forward::serve(request, input))),
-        Some(period) => {
-            Box::new(move |request, input| Box::pin(keep_alive::serve(request, input, period)))
-        }
-    }
+    let inner: Serve = match sends_early(config) {
+        true => Box::new(|request, input| Box::pin(early::serve(request, input))),
+        false => Box::new(|request, input| Box::pin(forward::serve(request, input))),
+    };
+    let Some(period) = config.deadlines.sse_keep_alive() else {
+        return inner;
+    };
+    Box::new(move |request, input| {
+        let api = input.api().filter(|_| input.streams);
+        Box::pin(keep_alive::serve(
+            request.clone(),
+            api,
+            inner(request, input),
+            period,
+        ))
+    })
 }

@@ -1,5 +1,6 @@
 //! What the proxy learns about each model's workers and traffic, for the scheduler to go by.
 
+mod fetches;
 mod fit;
 mod reuse;
 mod timing;
@@ -10,6 +11,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
+    fetches::{FetchSample, Fetches},
     reuse::Reuse,
     timing::{PrefillSample, PromptSize, Timing},
 };
@@ -23,6 +25,7 @@ const MAX_MODELS: usize = 1024;
 pub(crate) struct Estimate {
     pub timing: Timing,
     pub reuse: Reuse,
+    pub fetches: Fetches,
 }
 
 /// The key is the workers' family, which a model shares with its adapters.
@@ -44,11 +47,21 @@ impl Estimates {
 
     pub(super) fn note_prefill(&self, slot: &Slot, mut sample: PrefillSample) {
         sample.took = sample.took.div_f64(slot.load.slowness());
-        let ratio = self.with(slot.view.family, |Estimate { timing, .. }| {
-            timing.note_prefill(sample);
-            timing.tokens_per_estimate()
-        });
+        let ratio = self.with(
+            slot.view.family,
+            |Estimate {
+                 timing, fetches, ..
+             }| {
+                fetches.note_prompt();
+                timing.note_prefill(sample);
+                timing.tokens_per_estimate()
+            },
+        );
         slot.load.cache.set_tokens_per_estimate(ratio);
+    }
+
+    pub fn note_fetch(&self, to: &Slot, sample: FetchSample) {
+        self.with(to.view.family, |estimate| estimate.fetches.note(sample));
     }
 
     pub fn note_handoff(&self, decode: &Slot, took: Duration) {

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use super::{
     Advice, Chosen, History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, TextRequest,
-    groups, transfer::TransferRules,
+    TransferPlan, groups, transfer::TransferRules,
 };
 use crate::{
     body::{Api, DecodeOnlyReason},
@@ -185,8 +185,8 @@ impl Decision<'_> {
             attention: self.advice.attention,
             ..self.planner.rules_for(text, tokens, self.history)
         };
-        if let Some(fetch) = self.fetch(rules) {
-            return Ok(fetch);
+        if let Some(step) = self.redirect(rules).or_else(|| self.move_with_kv(rules)) {
+            return Ok(step);
         }
         if let Some(reason) = rules.why_not(Offer::Fleet {
             eligible: self.eligible,
@@ -210,7 +210,16 @@ impl Decision<'_> {
         let prefill = self.place_prefill(rules, &[]).ok_or_else(no_pair)?;
         let decode = self.partner_of(&prefill.slot, &[]).ok_or_else(no_pair)?;
         let Some(reason) = self.retract_if_unsuited(rules, &prefill, &decode.placement) else {
-            return Ok(rules.plan(prefill, decode));
+            let prefix = self
+                .advice
+                .fetch
+                .take()
+                .and_then(|advice| rules.fetch(*advice, &prefill));
+            let plan = TransferPlan {
+                prefix,
+                ..rules.transfer(prefill, decode)
+            };
+            return Ok(NextStep::Attempt(Plan::Transfer(plan)));
         };
         match self.other_pair(rules, &prefill.slot, &decode.placement.slot) {
             Some(transfer) => Ok(transfer),
@@ -298,7 +307,7 @@ impl Decision<'_> {
     }
 
     /// Saves a second prefill when the first one's decode worker could not be reached.
-    fn fetch(&self, rules: &TransferRules<'_>) -> Option<NextStep> {
+    fn redirect(&self, rules: &TransferRules<'_>) -> Option<NextStep> {
         let prefill = self.history.prefilled_on.as_ref()?;
         // Another group may have a decode worker that has not failed, though this one has none.
         let mut others = self.eligible.prefill.slots.iter();
@@ -311,7 +320,30 @@ impl Decision<'_> {
             self.planner.router.retract(&decode.placement);
             return None;
         }
-        Some(rules.fetch(prefill, decode))
+        Some(rules.redirect(prefill, decode))
+    }
+
+    /// Has another decode slot fetch a running sequence, so that nobody computes it again.
+    fn move_with_kv(&self, rules: &TransferRules<'_>) -> Option<NextStep> {
+        let source = self.history.moves_from.as_ref()?;
+        let suits = |to: &Slot| {
+            self.history.decode_only.is_none()
+                && self.history.is_untried(to)
+                && rules.can_fetch(source, to)
+        };
+        let placement =
+            self.place_avoiding(self.standalone, &unsuited_in(self.standalone, suits)?, &[])?;
+        if !suits(&placement.slot) {
+            self.planner.router.retract(&placement);
+            return None;
+        }
+        let to = PlannedLeg {
+            placement,
+            cost: decode_cost(rules.tokens),
+        };
+        Some(NextStep::Attempt(Plan::Transfer(
+            rules.transfer_from(source, to),
+        )))
     }
 
     fn partner_of(&self, prefill: &Slot, unsuited: &[WorkerId]) -> Option<PlannedLeg> {

@@ -5,6 +5,7 @@
 //! and a retry ask it the same question.
 
 mod decide;
+mod fetch;
 mod groups;
 mod plan;
 mod reasons;
@@ -15,6 +16,7 @@ mod transfer;
 
 pub(crate) use self::{
     decide::{Planner, decode_cost, no_workers, single, too_old_for},
+    fetch::{FetchAdvice, PrefixFetch},
     plan::{
         Advice, Chosen, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest,
         TransferPlan,

@@ -2,6 +2,7 @@
 
 use std::{cell::Cell, sync::Arc};
 
+use super::{FetchAdvice, PrefixFetch};
 use crate::{
     body::{Api, DecodeOnlyReason, JsonBody},
     connector::{Delivery, Order},
@@ -65,6 +66,8 @@ pub(crate) struct TextRequest<'a> {
     pub gains_from_ids: bool,
     /// The client has the routed experts of the prompt's start already.
     pub skips_routed_experts: bool,
+    /// A leg can ask for just the start of its prompt.
+    pub can_be_cut: bool,
 }
 
 impl TextRequest<'_> {
@@ -81,6 +84,7 @@ impl TextRequest<'_> {
             starts_silently: api == Api::Responses && streams && body.hides_reasoning(),
             gains_from_ids: body.gains_from_ids(api),
             skips_routed_experts: body.skips_routed_experts(api),
+            can_be_cut: body.can_be_cut(api),
         }
     }
 }
@@ -102,6 +106,8 @@ pub(crate) struct History {
     pub group: Option<GroupKey>,
     /// The hash of the group whose slots the request has waited for.
     pub queued_for_group: Option<u64>,
+    /// The decode slot that is still running the answer that this request continues.
+    pub moves_from: Option<Slot>,
 }
 
 /// What the scheduler has found for a request.
@@ -109,6 +115,8 @@ pub(crate) struct History {
 pub(crate) struct Advice {
     /// The first plan takes it.
     pub chosen: Cell<Option<Chosen>>,
+    /// The same, if the chosen slot should fetch a prefix first.
+    pub fetch: Cell<Option<Box<FetchAdvice>>>,
     /// What some decode slot has room for.
     pub demand: Option<Demand>,
     /// See `Timing::attention`.
@@ -147,7 +155,7 @@ pub(crate) enum Plan {
     /// Send a prefill leg and a decode leg.
     Transfer(TransferPlan),
     /// Send only a decode leg, which fetches the blocks that [`History::prefilled_on`] holds.
-    Fetch {
+    Redirect {
         decode: PlannedLeg,
         warms_decode: bool,
     },
@@ -166,7 +174,7 @@ impl Plan {
     pub fn first_slot(&self) -> &Slot {
         match self {
             Self::Transfer(TransferPlan { prefill: leg, .. })
-            | Self::Fetch { decode: leg, .. }
+            | Self::Redirect { decode: leg, .. }
             | Self::Single { leg, .. } => &leg.placement.slot,
         }
     }
@@ -176,7 +184,7 @@ impl Plan {
         let has_events = |leg: &PlannedLeg| leg.placement.slot.load.cache.has_events();
         match self {
             Self::Transfer(plan) => has_events(&plan.prefill) || has_events(&plan.decode),
-            Self::Fetch { decode: leg, .. } | Self::Single { leg, .. } => has_events(leg),
+            Self::Redirect { decode: leg, .. } | Self::Single { leg, .. } => has_events(leg),
         }
     }
 }
@@ -191,6 +199,8 @@ pub(crate) struct TransferPlan {
     pub warms_decode: bool,
     /// Prefill returns the prompt's ids, and decode is given them.
     pub passes_ids: bool,
+    /// What prefill fetches before it is sent its leg.
+    pub prefix: Option<Box<PrefixFetch>>,
 }
 
 pub(crate) struct PlannedLeg {

@@ -122,7 +122,7 @@ impl Case {
                     plan.order
                 )
             }
-            Ok(NextStep::Attempt(Plan::Fetch { decode, .. })) => {
+            Ok(NextStep::Attempt(Plan::Redirect { decode, .. })) => {
                 format!("{} fetches", name(&decode))
             }
             Ok(NextStep::Attempt(Plan::Single {
@@ -157,6 +157,7 @@ const TEXT: TextRequest<'_> = TextRequest {
     starts_silently: false,
     gains_from_ids: false,
     skips_routed_experts: false,
+    can_be_cut: true,
 };
 const SEVERAL_CHOICES: TextRequest<'_> = TextRequest {
     decode_only: Some(DecodeOnlyReason::SeveralChoices),

@@ -26,6 +26,10 @@ pub(crate) struct TransferRules<'a> {
 
 impl TransferRules<'_> {
     pub fn plan(&self, placement: Placement, decode: PlannedLeg) -> NextStep {
+        NextStep::Attempt(Plan::Transfer(self.transfer(placement, decode)))
+    }
+
+    pub(super) fn transfer(&self, placement: Placement, decode: PlannedLeg) -> TransferPlan {
         let config = &self.planner.config;
         let (from, to) = (&placement.slot, &decode.placement.slot);
         let delivery = self.planner.connector.delivery(from);
@@ -41,28 +45,33 @@ impl TransferRules<'_> {
             && (config.routing.pass_prompt_ids_from..PASS_IDS_BELOW_TOKENS).contains(&self.tokens)
             && from.view.capabilities.takes_prompt_ids
             && to.view.capabilities.takes_prompt_ids;
-        let size = PromptSize {
-            tokens: self.tokens,
-            cached: placement.cached,
-        };
-        let cost = Cost {
-            uncached: size.uncached(),
-            context: 0,
-            attention: (self.attention * size.attended_pairs()) as u64,
-        };
-        NextStep::Attempt(Plan::Transfer(TransferPlan {
+        let cost = self.prefill_cost(placement.cached);
+        TransferPlan {
             order,
             delivery,
             warms_decode,
             passes_ids,
+            prefix: None,
             prefill: PlannedLeg { placement, cost },
             decode,
-        }))
+        }
+    }
+
+    pub(super) fn prefill_cost(&self, cached: u64) -> Cost {
+        let size = PromptSize {
+            tokens: self.tokens,
+            cached,
+        };
+        Cost {
+            uncached: size.uncached(),
+            context: 0,
+            attention: (self.attention * size.attended_pairs()) as u64,
+        }
     }
 
     /// Has decode fetch the blocks that `prefill` still holds.
-    pub fn fetch(&self, prefill: &Slot, decode: PlannedLeg) -> NextStep {
-        NextStep::Attempt(Plan::Fetch {
+    pub fn redirect(&self, prefill: &Slot, decode: PlannedLeg) -> NextStep {
+        NextStep::Attempt(Plan::Redirect {
             warms_decode: self.warms_decode(prefill, &decode.placement.slot),
             decode,
         })

@@ -19,6 +19,8 @@ pub(crate) struct Cached {
     pub worth: u64,
     /// The hits that the engine should report. They are in its own tokens if its events are followed.
     pub predicted: u64,
+    /// Whether `predicted` is in the engine's tokens.
+    pub is_reported: bool,
 }
 
 /// The caches that the index lists for the prefixes of one prompt.
@@ -163,6 +165,7 @@ impl<'a> Matches<'a> {
         Cached {
             worth: on_gpu + ((tokens(whole) - on_gpu) as f64 * share) as u64,
             predicted: longest.tokens.into(),
+            is_reported: true,
         }
     }
 
@@ -185,6 +188,7 @@ impl<'a> Matches<'a> {
         Cached {
             worth: tokens,
             predicted: tokens,
+            is_reported: false,
         }
     }
 

@@ -6,12 +6,13 @@ use tokio::time::Instant;
 
 use super::{
     SlotScheduler, Ticket,
+    fetch::{self, Holders, Source, would_gain},
     job::{Job, Verdict, is_cold},
     prefill_room::PrefillRoom,
     turn::Turn,
 };
 use crate::{
-    fleet::{Demand, Fleet, Now, SlotSet, Snapshot},
+    fleet::{Demand, Fleet, Now, Slot, SlotSet, Snapshot},
     routing::{
         Homes, Outlook,
         estimates::{PromptSize, Timing},
@@ -23,7 +24,7 @@ use crate::{
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Arrival {
     Goes,
-    /// It has room, but it is cold, and only a look at the queue weighs what it would evict.
+    /// It has room, but only a look at the queue weighs what it would evict, or could fetch.
     IsWeighed,
     Waits,
 }
@@ -101,12 +102,49 @@ impl Candidate<'_> {
         });
         if !has_room || !self.scheduler.queue.is_idle(self.pool()) {
             Arrival::Waits
-        } else if is_cold(size, &timing, is_reuse_common) {
+        } else if is_cold(size, &timing, is_reuse_common)
+            || (choice.as_ref()).is_some_and(|choice| {
+                choice.slot.view.fetches && self.could_fetch_to(&choice.slot, snapshot, size)
+            })
+        {
             Arrival::IsWeighed
         } else {
             advice.chosen.set(choice.map(Chosen::Prefill));
             Arrival::Goes
         }
+    }
+
+    fn could_fetch_to(&self, slot: &Slot, snapshot: &Snapshot, size: PromptSize) -> bool {
+        let (router, set) = (&self.planner.router, self.suited.slots(snapshot));
+        let estimate = router.estimates.of(self.family);
+        would_gain(size, size.tokens, &estimate) && {
+            let holders = self.holders(snapshot, &router.homes_of(set, &self.wanted.placement));
+            let gap = self.ticket.targets.strictest_gap;
+            let sources =
+                Source::all_for(holders, &self.suited, gap, snapshot, &estimate, Now::read());
+            fetch::cheapest(&sources, slot, size, &estimate).is_some()
+        }
+    }
+
+    /// See `Job::holders`.
+    fn holders(&self, snapshot: &Snapshot, homes: &Homes) -> Holders {
+        let (prefill, decode) = (
+            self.suited.slots(snapshot),
+            self.suited.standalone(snapshot),
+        );
+        if !matches!(self.wanted.need, Need::Generation(text) if text.can_be_cut)
+            || !self.is_scheduled_on_prefill()
+            || !prefill.slots.iter().any(|slot| slot.view.fetches)
+        {
+            return [None; 2];
+        }
+        let on_decode = self
+            .planner
+            .router
+            .home_on_decode(decode, &self.wanted.placement);
+        let is_fit =
+            |&(hash, _): &(u64, u64)| decode.slot(hash).is_some_and(|slot| slot.view.fetches);
+        [homes.listed.first().copied(), on_decode.filter(is_fit)]
     }
 
     pub fn timing(&self) -> Timing {
@@ -121,12 +159,22 @@ impl Candidate<'_> {
         let homes = router
             .is_cache_aware(set)
             .then(|| router.homes_of(set, request));
-        let size = PromptSize {
+        let mut size = PromptSize {
             tokens: self.tokens(),
             cached: homes.as_ref().map_or(0, Homes::most),
         };
         let estimate = router.estimates.of(self.family);
         let timing = &estimate.timing;
+        let holders = homes.as_ref().filter(|_| timing.pace().is_some());
+        let holders = holders.map_or([None; 2], |homes| self.holders(&snapshot, homes));
+
+        if let [_, Some((hash, cached))] = holders
+            && would_gain(size, cached, &estimate)
+            && let Some(decode) = self.suited.standalone(&snapshot).slot(hash)
+            && fetch::has_room_to_spare(decode, size, &estimate, Instant::now())
+        {
+            size.cached = cached;
+        }
         let is_cold = homes.is_some()
             && self.suited.are_prefill
             && is_cold(size, timing, estimate.reuse.is_common());
@@ -152,7 +200,10 @@ impl Candidate<'_> {
             job: Job {
                 suited: self.suited.to_owned(),
                 homes,
-                on_decode: on_decode.flatten(),
+                on_decode: on_decode
+                    .flatten()
+                    .filter(|&(_, cached)| cached > size.tokens / 2),
+                holders,
                 demand: self.demand(timing),
                 gap: self.ticket.targets.strictest_gap,
                 outranks_others: self

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::fetch::{Holders, Source};
 use crate::{
     config::Routing,
     fleet::{Demand, Slot, SlotSet},
@@ -138,6 +139,8 @@ pub(crate) struct Job {
     pub(super) homes: Option<Homes>,
     /// The decode slot that has most of its prompt, by its hash, and how much.
     pub(super) on_decode: Option<(u64, u64)>,
+    /// Those that it could fetch a prefix from.
+    pub(super) holders: Holders,
     /// `None` if it does not wait for decode.
     pub(super) demand: Option<Demand>,
     pub(super) gap: Option<Duration>,
@@ -152,6 +155,8 @@ pub(super) enum Verdict {
     #[default]
     Anywhere,
     On(Slot),
+    /// The slot is to fetch a prefix first.
+    Fetching(Slot, Box<Source>),
     /// This decode slot is to compute it, with no transfer.
     Alone(Slot),
 }

@@ -1,9 +1,10 @@
 //! Decides when a request goes to the workers, and to which. `docs/internals/scheduler.md` gives the rules.
 //!
 //! One request goes through `turn.rs`, `candidate.rs` and `wait.rs`. `look.rs` and `pass.rs` choose among all
-//! that wait, by the rules in `prefill_room.rs`, `working_set.rs` and `follow_up.rs`.
+//! that wait, by the rules in `prefill_room.rs`, `working_set.rs`, `follow_up.rs` and `fetch.rs`.
 
 mod candidate;
+mod fetch;
 mod follow_up;
 mod job;
 mod look;

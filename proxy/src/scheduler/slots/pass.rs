@@ -8,6 +8,7 @@ use std::{cell::OnceCell, ptr};
 use smallvec::SmallVec;
 
 use super::{
+    fetch::{self, Source},
     follow_up::is_better_alone,
     job::{Job, Verdict, legs_in_prefill},
     look::Scene,
@@ -45,13 +46,15 @@ pub(super) struct Prospect<'a> {
     work: u64,
     /// The slot's work and that of those who have claimed it.
     ahead: u64,
+    source: Option<Source>,
 }
 
 impl Prospect<'_> {
     pub fn verdict(&self, job: &Job) -> Verdict {
-        match job.homes {
-            Some(_) => Verdict::On(self.slot.clone()),
-            None => Verdict::Anywhere,
+        match (&job.homes, &self.source) {
+            (Some(_), Some(source)) => Verdict::Fetching(self.slot.clone(), source.clone().into()),
+            (Some(_), None) => Verdict::On(self.slot.clone()),
+            (None, _) => Verdict::Anywhere,
         }
     }
 }
@@ -236,16 +239,34 @@ impl<'a> Pass<'a> {
             .idlest
             .iter()
             .flat_map(|(_, slots)| slots.iter().copied());
+        let sources = Source::all_for(
+            job.holders,
+            &job.suited,
+            job.gap,
+            scene.snapshot,
+            scene.estimate,
+            self.progress_at,
+        );
         let costs = listed.chain(idlest).filter_map(|slot| {
             let size = PromptSize {
                 tokens,
                 cached: homes.cached_on(slot),
             };
-            let work = scene.estimate.timing.work(size);
+            let fetch = fetch::cheapest(&sources, slot, size, scene.estimate);
+            let work = fetch.as_ref().map_or_else(
+                || scene.estimate.timing.work(size),
+                |fetch| fetch.time + fetch.rest,
+            );
             let ahead = self.ahead_on(slot);
             let mut cost = slot
                 .load
                 .time_for(slot.weigh(ahead) + (work as f64 * weight) as u64);
+            if let Some(fetch) = &fetch {
+                let lost = fetch::hits_lost(&sources, slot, size, scene.estimate, scene.now);
+                // The first copy goes on taking room too, and nothing will use it again.
+                let wasted = size.uncached() * u64::from(homes.most() > tokens / 2);
+                cost += fetch.harm + wasted + (lost as f64 * weight) as u64;
+            }
             if is_cold {
                 let pressure = (self.pressure)
                     .get_or_init(|| Pressure::measure(set, scene.estimate, scene.now));
@@ -256,9 +277,15 @@ impl<'a> Pass<'a> {
                 cost += harm.work;
             }
             let rank = (cost, work, tie_break(homes.key, slot, set));
-            Some((rank, Prospect { slot, work, ahead }))
+            Some((rank, slot, ahead, fetch.map(|fetch| fetch.source)))
         });
-        costs.min_by_key(|&(rank, _)| rank).map(|(_, best)| best)
+        let ((_, work, _), slot, ahead, source) = costs.min_by_key(|&(rank, ..)| rank)?;
+        Some(Prospect {
+            slot,
+            work,
+            ahead,
+            source: source.cloned(),
+        })
     }
 
     /// Adapters can have other sets than their model, though they share its queue.
@@ -326,7 +353,12 @@ impl<'a> Pass<'a> {
             tokens: waiter.tokens,
             cached,
         });
-        Some(Prospect { slot, work, ahead })
+        Some(Prospect {
+            slot,
+            work,
+            ahead,
+            source: None,
+        })
     }
 
     fn is_short_of_decode(&self, job: &Job) -> bool {

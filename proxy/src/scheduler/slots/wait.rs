@@ -14,8 +14,10 @@ use super::{
 };
 use crate::{
     error::Error,
+    fleet::Slot,
     routing::{
         Homes, Reason,
+        estimates::PromptSize,
         planner::{Advice, Chosen, Need},
     },
     scheduler::{
@@ -128,6 +130,22 @@ impl Candidate<'_> {
         let assess = |slot| router.assess(slot, homes, &self.wanted.placement);
         advice.chosen.set(match &verdict {
             Verdict::On(slot) if self.suited.are_prefill => Some(Chosen::Prefill(assess(slot))),
+            Verdict::Fetching(slot, source) => {
+                let (placement, estimate) = (assess(slot), router.estimates.of(self.family));
+                let size = PromptSize {
+                    tokens: self.tokens(),
+                    cached: placement.cached,
+                };
+                let tokens_on = |source: &Slot| {
+                    router.tokens_on(source, &self.wanted.placement, &estimate.timing)
+                };
+                advice.fetch.set(
+                    source
+                        .advise(slot, size, &estimate, tokens_on)
+                        .map(Box::new),
+                );
+                Some(Chosen::Prefill(placement))
+            }
             Verdict::Alone(slot) => {
                 let mut placement = assess(slot);
                 placement.reason = Reason::CachedPrefix;
@@ -159,6 +177,8 @@ fn gist(waiter: &Waiter<Job>) -> [u64; 2] {
     let job = &waiter.job;
     [
         job.homes.as_ref().map_or(0, Homes::most),
-        job.on_decode.map_or(0, |(_, cached)| cached),
+        job.holders[1]
+            .or(job.on_decode)
+            .map_or(0, |(_, cached)| cached),
     ]
 }

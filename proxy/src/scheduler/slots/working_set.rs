@@ -41,7 +41,7 @@ pub(super) struct Harm {
 
 impl<'a> Pressure<'a> {
     pub fn measure(set: &SlotSet, estimate: &'a Estimate, now: Instant) -> Self {
-        let Estimate { timing, reuse } = estimate;
+        let Estimate { timing, reuse, .. } = estimate;
         let window = GAPS_MEASURED * reuse.mean_gap();
         let (mut slots, mut wasted, mut evicted, mut placed) = (0, 0, 0, 0);
         for slot in set.slots_from_hash(0).take(SLOTS_MEASURED) {
@@ -72,10 +72,9 @@ impl<'a> Pressure<'a> {
 
     /// `leeway` scales the waste that may be reached before the prompt must wait.
     pub fn harm(&self, slot: &Slot, size: PromptSize, leeway: f64) -> Harm {
-        let (cache, Estimate { timing, reuse }) = (&slot.load.cache, self.estimate);
-        let (recency, capacity) = (cache.recency(), cache.estimated_capacity());
-        let evicted = recency.between(capacity.saturating_sub(size.uncached()), capacity, self.now);
-        let lost = reuse.expected_hits(evicted);
+        let (cache, Estimate { timing, reuse, .. }) = (&slot.load.cache, self.estimate);
+        let lost = evicted_hits(slot, size, self.estimate, self.now);
+        let recency = cache.recency();
         let gap = reuse.mean_gap();
         let lately = recency.usage(self.now).take_while(|&(_, age)| age <= gap);
         let follow_ups = lately.map(|(usage, _)| u64::from(usage.follow_ups));
@@ -96,6 +95,21 @@ impl<'a> Pressure<'a> {
                 && needs_caches,
         }
     }
+}
+
+/// How many of the tokens that a prompt would evict from a slot would have been used again.
+pub(super) fn evicted_hits(
+    slot: &Slot,
+    size: PromptSize,
+    estimate: &Estimate,
+    now: Instant,
+) -> u64 {
+    let (recency, capacity) = (
+        slot.load.cache.recency(),
+        slot.load.cache.estimated_capacity(),
+    );
+    let evicted = recency.between(capacity.saturating_sub(size.uncached()), capacity, now);
+    estimate.reuse.expected_hits(evicted)
 }
 
 /// The tokens that were sent to a slot and are more likely than not to be sent again.

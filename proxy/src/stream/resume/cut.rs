@@ -111,7 +111,7 @@ fn find_unsent<'a>(transcript: &Transcript, text: &'a str, kept: usize) -> Optio
 }
 
 /// The new leg would miss a stop string that begins in its prompt.
-fn ends_with_start_of(text: &str, stop: &str) -> bool {
+pub(in crate::stream) fn ends_with_start_of(text: &str, stop: &str) -> bool {
     let mut starts = stop.char_indices().skip(1).map(|(end, _)| &stop[..end]);
     starts.any(|start| text.ends_with(start))
 }

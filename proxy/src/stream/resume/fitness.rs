@@ -43,7 +43,7 @@ pub(super) fn check(current: &WorkerView, chosen: &WorkerView) -> Result<(), Unr
     obstacle(current, chosen, false).map_or(Ok(()), Err)
 }
 
-pub(super) fn note_ignored_ids(worker: &Worker) {
+pub(in crate::stream) fn note_ignored_ids(worker: &Worker) {
     if !worker.ignores_prompt_ids.swap(true, Relaxed) {
         warn!(
             "worker {} ignores a chat's prompt ids, so no chat is resumed there or moved to it: without a KV connector, vLLM 0.36 needs --enable-prompt-token-ids",

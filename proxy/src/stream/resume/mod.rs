@@ -15,3 +15,4 @@ mod tests;
 mod transcript;
 
 pub(crate) use self::stage::Resuming;
+pub(super) use self::{cut::ends_with_start_of, fitness::note_ignored_ids, transcript::Transcript};

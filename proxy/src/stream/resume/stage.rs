@@ -42,11 +42,12 @@ impl Stage for Start {
     fn apply(self: Box<Self>, answer: Response<Content>) -> Response<Content> {
         answer.map(|content| match (content, self.0) {
             (Content::Relay(relay), Ok((input, settings))) => {
+                let begun = input.early.get().and_then(|early| early.take_transcript());
                 let resumable = Box::new(Resumable {
                     request: relay.generation.request.clone(),
                     charge: relay.generation.request.charge(),
                     relay: Some(relay),
-                    transcript: Transcript::new(settings),
+                    transcript: begun.unwrap_or_else(|| Transcript::new(settings)),
                     input: Some(input),
                     arrivals: 0,
                     next_move: None,

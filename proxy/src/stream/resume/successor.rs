@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     body::Unresumable,
-    fleet::{WorkerId, WorkerView},
+    fleet::{Slot, WorkerId, WorkerView},
     generation::{Generation, Relay, answer},
     request::{Input, Request},
     stream::{Content, Events, PromptCounts},
@@ -21,6 +21,8 @@ use crate::{
 
 /// A move is given up after this long, and the stream goes on where it is.
 const MOVE_WITHIN: Duration = Duration::from_secs(30);
+/// If its KV has not been fetched in this part of that time, it is computed again.
+const FETCH_WITHIN: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Occasion {
@@ -30,7 +32,7 @@ pub(super) enum Occasion {
 
 /// What must be known of the leg that is to be replaced.
 pub(super) struct Current {
-    decode: Option<Arc<WorkerView>>,
+    decode: Option<Slot>,
     failed: Vec<WorkerId>,
     /// Those of the client's own prompt.
     counts: PromptCounts,
@@ -40,7 +42,7 @@ impl Current {
     pub fn of(relay: &mut Relay) -> Self {
         Self {
             counts: relay.prompt_counts(),
-            decode: decode_of(&relay.generation).cloned(),
+            decode: (relay.generation.record.decode.as_ref()).map(|decode| decode.slot.clone()),
             failed: relay.generation.history.failed.clone(),
         }
     }
@@ -68,25 +70,42 @@ pub(super) struct NextLeg {
 impl Search {
     pub async fn run(&self, occasion: Occasion) -> Result<NextLeg, Unresumable> {
         let context = &self.request.context;
-        let find_until = async |deadline| {
-            let found = timeout_at(deadline, self.find()).await;
+        let find_until = async |deadline, source| {
+            let found = timeout_at(deadline, self.find(source)).await;
             found.unwrap_or(Err(Unresumable::NoAnswer))
         };
         if occasion == Occasion::Move {
-            return find_until(Instant::now() + MOVE_WITHIN).await;
+            let began = Instant::now();
+            if let Some(source) = self.source() {
+                match find_until(began + FETCH_WITHIN, Some(source)).await {
+                    Err(Unresumable::NoAnswer) => {}
+                    found => return found,
+                }
+            }
+            return find_until(began + MOVE_WITHIN, None).await;
         }
         let deadline = Instant::now() + context.config.deadlines.first_token;
         let scheduler = &context.shared.scheduler;
         if !scheduler.until_retry(&self.request, deadline).await {
             return Err(Unresumable::Limit);
         }
-        let found = find_until(deadline).await?;
+        let found = find_until(deadline, None).await?;
         // The budget is there for a fleet that fails everywhere, and this one has not.
         context.retry_budget.refund(1.0);
         Ok(found)
     }
 
-    async fn find(&self) -> Result<NextLeg, Unresumable> {
+    /// The current leg's slot as the fleet knows it now, if another might fetch the stream's KV from it.
+    fn source(&self) -> Option<Slot> {
+        let (old, snapshot) = (
+            self.current.decode.as_ref()?,
+            self.request.context.fleet.snapshot(),
+        );
+        let view = snapshot.view(old.worker().id)?;
+        (view.fetches && view.health.passes_probes()).then(|| Slot::new(view, old.rank))
+    }
+
+    async fn find(&self, source: Option<Slot>) -> Result<NextLeg, Unresumable> {
         let Self {
             request,
             input,
@@ -94,7 +113,7 @@ impl Search {
             current,
             arrivals,
         } = self;
-        let old = current.decode.as_ref().ok_or(Unresumable::NoAnswer)?;
+        let old = &current.decode.as_ref().ok_or(Unresumable::NoAnswer)?.view;
         let is_chat = transcript.settings.is_chat;
         let snapshot = request.context.fleet.snapshot().clone();
         let eligible = snapshot.eligible_for(input.model().as_deref());
@@ -111,6 +130,7 @@ impl Search {
         let mut generation = Generation::another(request, span);
         generation.history.failed.clone_from(&avoided);
         generation.history.group = Some(old.group.key);
+        generation.history.moves_from = source;
         generation.retries.arrivals = *arrivals;
         let answer = generation
             .run(&Rc::new(input.continued(&ids, cut.kept)))

@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(super) struct Transcript {
+pub(in crate::stream) struct Transcript {
     pub settings: StreamSettings,
     envelope: Option<Envelope>,
     /// As JSON, because most streams never need them parsed.
@@ -22,7 +22,7 @@ pub(super) struct Transcript {
     prompt_tokens: usize,
     pub output_ids: Vec<u32>,
     /// The field that the client last got text in, and all its text since that field began.
-    pub field: Field,
+    pub(super) field: Field,
     pub text: String,
     /// The places in `output_ids` of the last chunk that had text.
     pub last_text: Range<usize>,
@@ -84,7 +84,7 @@ impl Transcript {
             self.envelope = Some(Envelope::of(chunk));
             match chunk.prompt_ids().map(|ids| ids.get()) {
                 Some(ids) => {
-                    self.prompt_tokens = memchr::memchr_iter(b',', ids.as_bytes()).count() + 1;
+                    self.prompt_tokens = chunk.prompt_tokens().unwrap_or(0);
                     self.prompt_ids = ids.into();
                 }
                 None => self.give_up(Unresumable::NoIds),

@@ -153,7 +153,7 @@ impl Run {
                 Some(transfer) if api == Api::Generate => {
                     engine.seen_transfers.remove(&transfer.id)
                 }
-                Some(transfer) if is_decode => transfer.release(&engine),
+                Some(transfer) if !transfer.is_prefill => transfer.release(&engine),
                 _ => {}
             }
         })?;
@@ -209,8 +209,8 @@ impl Run {
             _blocks: None,
             _sequence: None,
         };
-        match (&self.transfer, engine.config.role) {
-            (Some(transfer), Role::Decode) => {
+        match &self.transfer {
+            Some(transfer) if !transfer.is_prefill => {
                 let (kv, blocks) = consumer::load(engine, request, transfer).await?;
                 engine.store_fetched(self.rank, request);
                 (loaded.kvs, loaded._blocks) = (vec![kv], Some(blocks));
@@ -222,7 +222,10 @@ impl Run {
                         json!({"remote_host": engine.config.host, "remote_block_ids": [[7]]});
                 }
             }
-            (Some(transfer), Role::Prefill) if self.fault != Some(Fault::NoParams) => {
+            Some(transfer) if self.fault != Some(Fault::NoParams) => {
+                if engine.config.shortens_prompts() {
+                    loaded.kvs = vec![request.all_but_last];
+                }
                 let (params, cached) = producer::prefill(engine, request, transfer).await;
                 (loaded.answer_params, loaded.counts) =
                     (params, CacheCounts::computed(request, cached));
@@ -411,11 +414,13 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        if let Some(label) = self
-            .label
-            .take()
-            .filter(|_| self.engine.config.role != Role::Prefill)
-        {
+        if let Some(label) = self.label.take().filter(|_| {
+            self.engine.config.role != Role::Prefill
+                && !self
+                    .transfer
+                    .as_ref()
+                    .is_some_and(|transfer| transfer.is_prefill)
+        }) {
             let mut work = self.engine.shared.observed.work.lock().unwrap();
             work.entry(label)
                 .or_default()

@@ -48,6 +48,11 @@ pub(crate) fn render(engine: &Engine) -> String {
                 config.model
             );
         }
+        if config.is_consumer() && !config.is_before_0_35() {
+            text += &format!(
+                "vllm:num_requests_kv_fetch_by_stage{{engine=\"{rank}\",stage=\"in_progress\"}} 0.0\n"
+            );
+        }
         let awake = u8::from(!engine.has(Fault::Asleep));
         text += &format!(
             "vllm:engine_sleep_state{{engine=\"{rank}\",sleep_state=\"awake\"}} {awake}.0\n"

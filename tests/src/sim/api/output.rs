@@ -7,7 +7,7 @@ use crate::sim::{
     cache::TOKENS_PER_BLOCK,
     model::{self, Digest, text},
     request::{Api, Request},
-    sequence::Step,
+    sequence::{Sequence, Step},
 };
 
 pub(crate) fn error_json(status: u16, message: &str) -> Value {
@@ -40,6 +40,7 @@ pub(crate) struct Output<'a> {
     model: &'a str,
     counts: CacheCounts,
     has_details: bool,
+    multibyte: bool,
     /// The start of every chunk, made once as it is most of each event.
     chunk_head: String,
 }
@@ -66,6 +67,7 @@ impl<'a> Output<'a> {
             model,
             counts,
             has_details: !config.no_prompt_tokens_details,
+            multibyte: config.multibyte,
             chunk_head,
         }
     }
@@ -143,12 +145,28 @@ impl<'a> Output<'a> {
         (answer["id"], answer["model"]) = (id.as_str().into(), self.model.into());
         (answer["usage"], answer["kv_transfer_params"]) =
             (self.usage(max_tokens * kvs.len() as u64), params);
+        if let (Api::Chat | Api::Completions, Some(_), 1) =
+            (api, &self.request.returned_ids, max_tokens)
+        {
+            self.describe_only_token(kvs[0], &mut answer["choices"][0]);
+        }
         match (api, &self.request.returned_ids) {
             (Api::Chat, Some(ids)) => answer["prompt_token_ids"] = json!(ids),
             (Api::Completions, Some(ids)) => answer["choices"][0]["prompt_token_ids"] = json!(ids),
             _ => {}
         }
         answer
+    }
+
+    /// It may be part of a character, or a stop string.
+    fn describe_only_token(&self, kv: Digest, choice: &mut Value) {
+        let step = Sequence::new(self.request, kv, self.multibyte).step();
+        (choice["token_ids"], choice["finish_reason"]) =
+            (json!([step.id]), json!(step.finish_reason));
+        match self.request.api {
+            Api::Chat => choice["message"]["content"] = step.text.into(),
+            _ => choice["text"] = step.text.into(),
+        }
     }
 
     /// The events that come before the KV has arrived.

@@ -59,6 +59,8 @@ pub(crate) struct Request {
     pub rank: Option<u16>,
     /// One for each prompt, repeated for each choice.
     pub sequences: Vec<Digest>,
+    /// The first prompt's, without its last token.
+    pub all_but_last: Digest,
     pub prompt_tokens: u64,
     pub salt: Option<String>,
     /// Only where there is a prefix cache.
@@ -193,6 +195,8 @@ impl Request {
             sequences: (prompts.iter())
                 .flat_map(|tokens| vec![digest(tokens, body); choices])
                 .collect(),
+            all_but_last: (prompts.first().and_then(|tokens| tokens.split_last()))
+                .map_or(0, |(_, start)| digest(start, body)),
             prompt_tokens: prompts.iter().map(Vec::len).sum::<usize>().max(1) as u64,
             returned_ids: prompts
                 .into_iter()

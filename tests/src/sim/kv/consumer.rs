@@ -172,7 +172,14 @@ pub(crate) async fn load(
         engine.spoiled.borrow_mut().insert(prompt);
         return Some((kv, blocks));
     }
-    let kv = kv ^ engine.weights();
+    // A decode that pulls computes whatever its prompt has beyond prefill's, and READ always its last token.
+    let computes_last = config.mode == Mode::Read
+        || (config.mode == Mode::NixlPull
+            && params["remote_num_tokens"].as_u64() < Some(request.prompt_tokens));
+    let kv = match kv ^ engine.weights() {
+        kv if computes_last && kv == request.all_but_last => request.sequences[0],
+        kv => kv,
+    };
     engine.expect(
         kv == request.sequences[0],
         "it decodes from KV that is not its prompt's",

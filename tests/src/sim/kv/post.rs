@@ -11,8 +11,8 @@ use tokio::{
 };
 
 use crate::sim::{
-    Fault, Role, consumer, engine::Engine, kv_format::Sender, model::Digest, peer::Peer, producer,
-    zmtp::Zmtp,
+    Fault, Mode, Role, consumer, engine::Engine, kv_format::Sender, model::Digest, peer::Peer,
+    producer, zmtp::Zmtp,
 };
 
 /// `release` and `write_failed` have vLLM's own shape. The rest stands in for RDMA.
@@ -168,7 +168,12 @@ fn handle(engine: &Rc<Engine>, rank: u16, message: Message) {
             }
         }
     }
-    match (config.role, &*message.r#type) {
+    let role = match (config.mode, &*message.r#type) {
+        (Mode::NixlPull, "read" | "release") => Role::Prefill,
+        (Mode::NixlPull, "read_done") => Role::Decode,
+        _ => config.role,
+    };
+    match (role, &*message.r#type) {
         (Role::Prefill, "read" | "remote_blocks" | "release") => {
             producer::receive(engine, rank, message)
         }

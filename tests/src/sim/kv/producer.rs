@@ -95,7 +95,7 @@ pub(crate) async fn prefill(
         "a prefill leg must ask for one token and no stream",
     );
     engine.expect(
-        request.ends_by_length,
+        request.ends_by_length || request.returned_ids.is_some(),
         "a prefill leg could stop on its first token",
     );
     if config.mode == Mode::Write {
@@ -119,6 +119,7 @@ pub(crate) async fn prefill(
     let blocks = engine.allocate(transfer.rank, request.prompt_tokens).await;
     let cached = engine.compute(transfer.rank, request).await;
     on_abort.1 = None;
+    engine.shared.observed.handed_over.add(1);
 
     let block_ids = vec![engine.boot, fastrand::u64(..1 << 31)];
     let answer = match config.mode {
@@ -198,7 +199,7 @@ fn nixl_params(
         "do_remote_prefill": true, "do_remote_decode": false, "remote_block_ids": [block_ids],
         "remote_engine_id": engine.id_of(rank), "remote_request_id": request.engine_id(),
         "remote_host": config.host, "remote_port": config.notify_port + place_on_node * config.tp,
-        "tp_size": config.tp, "pp_size": 1, "dcp_size": 1, "remote_num_tokens": request.prompt_tokens,
+        "tp_size": config.tp, "pp_size": 1, "dcp_size": 1, "remote_num_tokens": request.prompt_tokens - u64::from(config.shortens_prompts()),
         "remote_blocks_expiry_time": LEASE_EXPIRY,
         "transfer_mode": if config.mode == Mode::NixlPush { "push" } else { "pull" },
     });

@@ -17,6 +17,8 @@ pub(crate) struct Transfer {
     pub id: String,
     /// The rank that runs this leg.
     pub rank: u16,
+    /// Whether this leg computes the KV. NIXL's pull goes by the leg, and the others by the worker's role.
+    pub is_prefill: bool,
     /// Only MoRI-IO tells prefill who its peer is.
     pub peer: Option<Peer>,
     pub params: Value,
@@ -30,7 +32,15 @@ impl Transfer {
         rank: u16,
         params: Value,
     ) -> Option<Self> {
-        let (mode, is_prefill) = (engine.config.mode, engine.config.role == Role::Prefill);
+        let mode = engine.config.mode;
+        let is_prefill = match mode {
+            Mode::NixlPull => params["do_remote_decode"] == true,
+            _ => engine.config.role == Role::Prefill,
+        };
+        engine.expect(
+            is_prefill || engine.config.is_consumer(),
+            "a producer may load KV into blocks that a step still writes",
+        );
         engine.expect(
             engine.config.role != Role::Regular,
             "a worker with no connector was sent params",
@@ -66,6 +76,7 @@ impl Transfer {
         Some(Self {
             id,
             rank,
+            is_prefill,
             peer,
             params,
         })
