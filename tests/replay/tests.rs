@@ -194,3 +194,28 @@ fn decode_computes_a_follow_up_turn_that_would_wait_for_prefill() {
     assert!(scheduled.outcome.share_on_time() > at_once.outcome.share_on_time() + 0.05);
     assert!(scheduled.mean_gap < 1.1 * at_once.mean_gap);
 }
+
+/// Without fetching, and with it.
+fn fetching(layout: &Layout, traffic: &Traffic) -> [Outcome; 2] {
+    ["--no-prefix-fetch", ""].map(|flags| {
+        let outcome = layout.replay(traffic, flags).unwrap().outcome;
+        println!("{flags:17} {outcome}");
+        assert_eq!(outcome.failed, 0);
+        outcome
+    })
+}
+
+#[test]
+fn fetching_from_decode_halves_the_late_turns_unless_transfers_are_slow() {
+    let mut layout = layout(Hardware::Ideal, 2, &[1, 1]);
+    (layout.decode.0.caches_prefixes, layout.decode.0.kv_tokens) = (true, 3_000_000);
+    let late = |outcome: &Outcome| 1.0 - outcome.share_on_time();
+    for (tokens_per_second, most_late) in [(600_000.0, 0.5), (5_000.0, 1.1)] {
+        for model in [&mut layout.prefill.0, &mut layout.decode.0] {
+            model.transfer = 1.0 / tokens_per_second;
+        }
+        let [without, with] = fetching(&layout, &agents(18));
+        assert!(late(&with) < most_late * late(&without));
+        assert!(with.turns_per_second() > 0.97 * without.turns_per_second());
+    }
+}
