@@ -1,12 +1,20 @@
 //! Reads the command line, and runs a subcommand or the proxy.
 
-use std::{ffi::OsString, path::Path, process::ExitCode};
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    path::Path,
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use clap::{Command, CommandFactory, Parser};
 
 use crate::{
-    commands::{completions, doctor, drain, man_pages, probe, status, worker_config},
+    commands::{
+        check, completions, doctor, drain, groups, man_pages, probe, schema, status, undrain,
+        worker_config,
+    },
     config::Config,
     process::startup,
     sidecar::flags,
@@ -31,15 +39,24 @@ pub(crate) const SUBCOMMANDS: &[Subcommand] = &[
     Subcommand::new("drain", drain::Options::command, |words| {
         drain::run(&Parser::parse_from(words))
     }),
+    Subcommand::new("groups", groups::Options::command, |words| {
+        groups::run(&Parser::parse_from(words))
+    }),
     Subcommand::new("man-pages", man_pages::Options::command, |words| {
         man_pages::run(&Parser::parse_from(words), whole_definition())
     }),
     Subcommand::new("probe", probe::Options::command, |words| {
         Ok(probe::run(&Parser::parse_from(words)))
     }),
+    Subcommand::new("schema", schema::Options::command, |words| {
+        schema::run(&Parser::parse_from(words))
+    }),
     Subcommand::new("sidecar", flags::definition, run_sidecar),
     Subcommand::new("status", status::Options::command, |words| {
         status::run(&Parser::parse_from(words))
+    }),
+    Subcommand::new("undrain", undrain::Options::command, |words| {
+        undrain::run(&Parser::parse_from(words))
     }),
     Subcommand::new("worker-config", worker_config::Options::command, |words| {
         worker_config::run(&Parser::parse_from(words))
@@ -57,6 +74,18 @@ impl Subcommand {
             definition,
             run,
         }
+    }
+}
+
+fn run_proxy(words: Vec<OsString>) -> Result<ExitCode> {
+    let (config, warnings) = Config::load(words)?;
+    if config.files.print_config {
+        write!(io::stdout(), "{}", config.to_toml())?;
+        Ok(ExitCode::SUCCESS)
+    } else if config.files.check {
+        check::run(&config, &warnings)
+    } else {
+        startup::run(config, &warnings)
     }
 }
 
@@ -93,7 +122,7 @@ pub fn main() -> ExitCode {
     let result = match SUBCOMMANDS.iter().find(is_named) {
         _ if is_sidecar => run_sidecar(words),
         Some(subcommand) => (subcommand.run)(words.split_off(1)),
-        None => Config::load(words).and_then(|(config, warnings)| startup::run(config, &warnings)),
+        None => run_proxy(words),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

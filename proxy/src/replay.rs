@@ -154,7 +154,7 @@ impl Daemon {
             is_of_list: false,
             tenant: tenant.map(Arc::as_ref),
             arrived: Instant::now(),
-            targets: Targets::of(&self.fleet.config.routing, tenant.map(Arc::as_ref)),
+            targets: Targets::of(&self.fleet.config().routing, tenant.map(Arc::as_ref)),
         };
         let (prefill, mut decode, mut load) = self.place(&ticket, &mut wanted).await?;
         let (router, is_transfer) = (&self.planner.router, prefill.is_some());

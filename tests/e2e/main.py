@@ -23,6 +23,7 @@ from runs import (
     engine_model,
     fetch,
     full_decode,
+    instances,
     kv_events,
     modes,
     odd,
@@ -68,6 +69,7 @@ RUNS = {
     "dp-tp": Run(partial(shapes.check_sizes, shapes.MORIIO, dp=2, tp=2)),
     "unequal-tp": Run(shapes.check_unequal_tp),
     "two-nodes": Run(shapes.check_two_nodes),
+    "instances": Run(instances.check),
     "dp-nixl": Run(partial(shapes.check_sizes, ["nixl-pull", "nixl-push"], dp=2)),
     "dp-mooncake": Run(partial(shapes.check_sizes, ["mooncake"], dp=2), ["rdma"]),
     "rust-frontend": Run(shapes.check_rust_frontend),
@@ -81,6 +83,7 @@ RUNS = {
     "scheduler": Run(scheduler.check),
     "fetch": Run(fetch.check),
     "fetch-shapes": Run(fetch.check_shapes),
+    "early-token-parsers": Run(early_token.check_parsers, ["model"]),
     "compare": Run(partial(compare.check, "moriio-read")),
     **{
         f"compare-{mode}": Run(partial(compare.check, mode), ["rdma"] if mode == "mooncake" else [])

@@ -3,6 +3,7 @@
 mod cluster;
 mod failures;
 mod observing;
+mod operating;
 mod pairing;
 mod placement;
 mod requests;

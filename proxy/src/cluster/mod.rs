@@ -1,4 +1,4 @@
-//! What daemons tell each other, and what a process tells its successor.
+//! What daemons tell each other, and what a process leaves to the next one.
 
 pub(crate) mod daemons;
 pub(crate) mod hints;
@@ -7,6 +7,13 @@ mod record;
 mod remote;
 pub(crate) mod settings;
 pub(crate) mod shared_settings;
+pub(crate) mod state;
+pub(crate) mod state_file;
 pub(crate) mod takeover;
 
+use std::sync::LazyLock;
+
 pub(crate) use self::record::FleetRecord;
+
+/// Names this process to its peers and to its siblings.
+static PROCESS_ID: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..));

@@ -1,17 +1,21 @@
 //! Describes the fleet to the process that takes over, and starts a fleet from such a record.
 //! `takeover/message.rs` says how the format may change between releases.
 
-use std::{collections::HashSet, mem::replace, sync::Arc};
+use std::{
+    collections::HashSet,
+    mem::{replace, take},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use tracing::warn;
 
-use super::settings::SettingEdit;
+use super::settings::{GroupWeights, SettingEdit};
 use crate::{
     fleet::{
-        AdminState, Fleet, Health, HealthStatus, Known, Origin, Worker, WorkerInfo, WorkerSpec,
-        snapshot::publisher,
+        AdminState, Fleet, Health, HealthStatus, Known, Origin, PodGroup, Worker, WorkerInfo,
+        WorkerSpec, snapshot::publisher,
     },
     util::lock,
 };
@@ -30,6 +34,11 @@ pub(crate) struct FleetRecord {
     /// The hashes of the aliases whose workers are kept apart by their roots.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     strict_models: Vec<u64>,
+    /// Those in force, even if `--config` states them. They only tell the successor which names are not new.
+    #[serde(default, skip_serializing_if = "GroupWeights::is_empty")]
+    pub group_weights: GroupWeights,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pod_groups: Vec<PodGroup>,
 }
 
 /// Leaves out the edits that are invalid, or of a kind that a later release has added.
@@ -68,8 +77,11 @@ impl FleetRecord {
     pub fn of(fleet: &Fleet) -> Self {
         let starts = lock(&fleet.starts).all();
         let strict_models = lock(&fleet.snapshots.groups).strict_models();
+        let pod_groups = lock(&fleet.registry.table).pod_groups.clone();
         Self {
             starts,
+            pod_groups,
+            group_weights: fleet.settings.group_weights(),
             settings: fleet.settings.all_edits(),
             strict_models,
             ..Self::of_workers(fleet)
@@ -112,6 +124,10 @@ impl FleetRecord {
         fleet.settings.merge(self.settings);
         let registry = &fleet.registry;
         let mut table = lock(&registry.table);
+        if fleet.config().kubernetes.service_discovery {
+            table.pod_groups = self.pod_groups;
+        }
+        self.removed.extend(take(&mut table.removed));
         for gone in flagged.extract_if(.., |spec| self.removed.contains(&spec.endpoint.to_string()))
         {
             table.removed.insert(gone.endpoint.to_string());
@@ -120,10 +136,10 @@ impl FleetRecord {
             .retain(|record| record.status.admin_state != AdminState::Leaving);
         let is_kept = |status: &InTakeover| match status.origin {
             Origin::Flag | Origin::Header => false,
-            Origin::Pod => fleet.config.kubernetes.service_discovery,
+            Origin::Pod => fleet.config().kubernetes.service_discovery,
             // An adopted worker that is still unconfirmed is adopted again, with the same checks.
             Origin::Lease if status.health == HealthStatus::Starting => false,
-            Origin::Lease => fleet.config.kubernetes.fleet.is_some(),
+            Origin::Lease => fleet.config().kubernetes.fleet.is_some(),
             Origin::Heartbeat { .. } | Origin::Api => true,
         };
         let others = self.workers.iter().filter(|record| is_kept(&record.status));

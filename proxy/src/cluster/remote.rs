@@ -197,7 +197,7 @@ impl<'a> RemoteUpdate<'a> {
             };
         }
         // With NIXL, each daemon learns the engines from prefill's answers, which are more recent.
-        if self.fleet.config.workers.kv_connector != ConnectorName::Mooncake {
+        if self.fleet.config().workers.kv_connector != ConnectorName::Mooncake {
             info.engines = state.info.engines.clone();
         }
         state.info = info;

@@ -1,5 +1,5 @@
-//! Holds what operators set for the whole fleet: the groups' weights, and a worker's group, weight
-//! and drain. A worker's cache epoch travels in the same way.
+//! Holds what operators set for the whole fleet: the groups' weights, and a worker's group, weight,
+//! drain and nodes. A worker's cache epoch travels in the same way.
 //!
 //! Any daemon takes a change, and passes it on in its Lease, its hints and a takeover. Of two edits
 //! of one setting the later one stands, so all daemons agree whatever the order of arrival.
@@ -13,11 +13,14 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::fleet::pairing::groups;
+use crate::config::{
+    Nodes,
+    values::{check_group_name, check_weight},
+};
 
 const MAX_SETTINGS: usize = 16_384;
 const MAX_WORKER_NAME: usize = 1024;
-const MAX_WEIGHT: f32 = 1e6;
+
 /// Any edit fits into this many bytes of JSON.
 pub(crate) const MAX_EDIT: usize = 8 << 10;
 /// The most edits of workers that one daemon repeats to the others.
@@ -46,6 +49,11 @@ pub(crate) enum Setting {
         /// Whether its streams are moved to other workers.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         moves: bool,
+    },
+    /// Those of the MoRI-IO instance whose first API server this is.
+    Nodes {
+        worker: String,
+        nodes: Option<Nodes>,
     },
     /// See `SharedSettings::abandon_cache`.
     CacheEpoch {
@@ -76,6 +84,7 @@ pub(crate) struct WorkerSettings {
     pub weight: Option<f32>,
     pub drain: Option<DrainEnd>,
     pub moves_streams: bool,
+    pub nodes: Option<Nodes>,
     pub cache_epoch: Option<u64>,
 }
 
@@ -91,12 +100,21 @@ struct Entry {
 pub(crate) struct SettingTable(BTreeMap<String, Vec<Entry>>);
 
 impl Setting {
+    pub fn undrain(worker: &str) -> Self {
+        Self::Drain {
+            worker: worker.to_owned(),
+            until: None,
+            moves: false,
+        }
+    }
+
     fn worker(&self) -> &str {
         match self {
             Self::GroupWeights(_) => "",
             Self::Group { worker, .. }
             | Self::Weight { worker, .. }
             | Self::Drain { worker, .. }
+            | Self::Nodes { worker, .. }
             | Self::CacheEpoch { worker, .. } => worker,
         }
     }
@@ -107,30 +125,28 @@ impl Setting {
             Self::Group { name: None, .. }
                 | Self::Weight { weight: None, .. }
                 | Self::Drain { until: None, .. }
+                | Self::Nodes { nodes: None, .. }
         )
     }
 
     pub fn check(&self) -> Result<(), &'static str> {
-        let check_weight = |weight: &f32| {
-            if !(0.0..=MAX_WEIGHT).contains(weight) {
-                return Err("a weight is a number from 0 to 1000000");
-            }
-            Ok(())
-        };
+        let fits = || serde_json::to_vec(self).is_ok_and(|json| json.len() < MAX_EDIT - 80);
         match self {
             Self::GroupWeights(weights) => {
                 for name in weights.keys() {
-                    groups::check_name(name)?;
+                    check_group_name(name)?;
                 }
-                weights.values().try_for_each(check_weight)?;
-                match serde_json::to_vec(weights) {
-                    Ok(json) if json.len() < MAX_EDIT - 100 => Ok(()),
-                    _ => Err("the groups' names and weights take more than 8,000 bytes"),
-                }
+                weights.values().copied().try_for_each(check_weight)?;
+                fits()
+                    .then_some(())
+                    .ok_or("the groups' names and weights take more than 8,000 bytes")
             }
             _ if !(1..=MAX_WORKER_NAME).contains(&self.worker().len()) => Err("it names no worker"),
-            Self::Group { name, .. } => name.as_deref().map_or(Ok(()), groups::check_name),
-            Self::Weight { weight, .. } => weight.as_ref().map_or(Ok(()), check_weight),
+            Self::Group { name, .. } => name.as_deref().map_or(Ok(()), check_group_name),
+            Self::Weight { weight, .. } => weight.map_or(Ok(()), check_weight),
+            Self::Nodes { .. } => fits()
+                .then_some(())
+                .ok_or("its nodes take more than 8,000 bytes"),
             Self::Drain { .. } | Self::CacheEpoch { .. } => Ok(()),
         }
     }
@@ -140,7 +156,11 @@ impl SettingEdit {
     /// Returns `None` for an edit that is invalid, or of a kind that a later release has added.
     pub fn read<'a>(from: impl serde::Deserializer<'a>) -> Option<Self> {
         let edit = Self::deserialize(from).ok()?;
-        edit.setting.check().is_ok().then_some(edit)
+        edit.check().is_ok().then_some(edit)
+    }
+
+    pub fn check(&self) -> Result<(), &'static str> {
+        self.setting.check()
     }
 }
 
@@ -182,6 +202,7 @@ impl SettingTable {
                     (settings.drain, settings.moves_streams) = (*until, *moves)
                 }
                 Setting::CacheEpoch { epoch, .. } => settings.cache_epoch = Some(*epoch),
+                Setting::Nodes { nodes, .. } => settings.nodes.clone_from(nodes),
                 Setting::GroupWeights(_) => {}
             }
         }

@@ -1,18 +1,25 @@
 //! Changes the settings that all daemons share, and passes the edits to and from other processes.
+//!
+//! What `--config` states stands above any edit. It is not passed on, since every daemon has the file.
 
 use std::sync::{Arc, Mutex};
 
+use arc_swap::ArcSwap;
 use tokio::sync::watch;
 use tracing::warn;
 
 use super::settings::{DrainEnd, GroupWeights, Setting, SettingEdit, SettingTable, WorkerSettings};
 use crate::{
+    config::Stated,
     fleet::{PendingChanges, Registry, Worker},
     observe::series,
     util::lock,
 };
 
+const IS_STATED: &str = "--config states that, so change it there";
+
 pub(crate) struct SharedSettings {
+    pub stated: ArcSwap<Stated>,
     /// Lock this last.
     pub table: Mutex<SettingTable>,
     /// Counts the settings that were changed at this daemon.
@@ -21,8 +28,9 @@ pub(crate) struct SharedSettings {
 }
 
 impl SharedSettings {
-    pub fn new(changes: Arc<PendingChanges>) -> Self {
+    pub fn new(stated: &Stated, changes: Arc<PendingChanges>) -> Self {
         Self {
+            stated: ArcSwap::from_pointee(stated.clone()),
             table: Mutex::default(),
             own_edits: watch::Sender::default(),
             changes,
@@ -30,7 +38,33 @@ impl SharedSettings {
     }
 
     pub fn of_worker(&self, name: &str) -> WorkerSettings {
-        lock(&self.table).of_worker(name)
+        let edited = lock(&self.table).of_worker(name);
+        let Some(stated) = self.stated.load().workers.get(name).cloned() else {
+            return edited;
+        };
+        WorkerSettings {
+            group: stated.group.or(edited.group),
+            weight: stated.weight.or(edited.weight),
+            drain: edited
+                .drain
+                .max(stated.is_drained.then_some(DrainEnd::Undrain)),
+            moves_streams: edited.moves_streams || stated.moves_streams,
+            ..edited
+        }
+    }
+
+    /// Fails if an operator's edit would have no effect.
+    pub fn check_is_not_stated(&self, setting: &Setting) -> Result<(), &'static str> {
+        let stated = self.stated.load();
+        let of = |worker: &str| stated.workers.get(worker).cloned().unwrap_or_default();
+        let is_stated = match setting {
+            Setting::GroupWeights(_) => !stated.groups.is_empty(),
+            Setting::Group { worker, .. } => of(worker).group.is_some(),
+            Setting::Weight { worker, .. } => of(worker).weight.is_some(),
+            Setting::Drain { worker, until, .. } => until.is_none() && of(worker).is_drained,
+            Setting::Nodes { .. } | Setting::CacheEpoch { .. } => false,
+        };
+        if is_stated { Err(IS_STATED) } else { Ok(()) }
     }
 
     /// Changes a setting for every daemon. Returns whether that made a difference.
@@ -63,7 +97,14 @@ impl SharedSettings {
     }
 
     pub fn group_weights(&self) -> GroupWeights {
-        lock(&self.table).group_weights()
+        let stated = &self.stated.load().groups;
+        if stated.is_empty() {
+            return lock(&self.table).group_weights();
+        }
+        stated
+            .iter()
+            .map(|(name, group)| (name.clone(), group.weight))
+            .collect()
     }
 
     pub fn all_edits(&self) -> Vec<SettingEdit> {
@@ -78,7 +119,7 @@ impl SharedSettings {
         until: DrainEnd,
         moves: bool,
     ) -> Result<bool, &'static str> {
-        let known = self.of_worker(name);
+        let known = lock(&self.table).of_worker(name);
         self.change(Setting::Drain {
             worker: name.to_owned(),
             until: known.drain.max(Some(until)),
@@ -87,15 +128,12 @@ impl SharedSettings {
     }
 
     pub fn undrain_everywhere(&self, name: &str) -> Result<bool, &'static str> {
-        self.change(Setting::Drain {
-            worker: name.to_owned(),
-            until: None,
-            moves: false,
-        })
+        self.change(Setting::undrain(name))
     }
 
     pub fn end_drain_until_restart(&self, name: &str) {
-        if self.of_worker(name).drain == Some(DrainEnd::Restart) {
+        let known = lock(&self.table).of_worker(name);
+        if known.drain == Some(DrainEnd::Restart) {
             let _ = self.undrain_everywhere(name);
         }
     }

@@ -10,24 +10,39 @@ pub(super) fn variable_name(long_flag: &str) -> String {
     format!("PDPROXY_{}", long_flag.to_uppercase().replace('-', "_"))
 }
 
+pub(super) fn has_flag(arguments: &[OsString], long_flag: &str) -> bool {
+    let flag = format!("--{long_flag}");
+    arguments
+        .iter()
+        .any(|word| word.to_string_lossy().split('=').next() == Some(&flag))
+}
+
+/// The value of a flag's variable, if that is set.
+pub(super) fn value_of(argument: &Arg) -> Option<String> {
+    let variable = variable_name(argument.get_long()?);
+    let value = env::var(&variable).ok()?;
+    // A file with Windows line ends leaves a carriage return in each variable that it sets.
+    let value = value.trim_end();
+    // Kubernetes sets PDPROXY_PORT like this if the namespace has a Service named pdproxy.
+    let is_service = variable.ends_with("_PORT") && value.starts_with("tcp://");
+    // An empty key is passed on and refused, so that a missing secret cannot turn authentication off.
+    let is_unset = value.is_empty() && !variable.ends_with("_KEY");
+    (!is_service && !is_unset).then(|| value.to_owned())
+}
+
 /// Adds a flag for each variable that is set, unless the command line already has that flag.
 pub(crate) fn add_flags(command: &Command, arguments: &mut Vec<OsString>) -> Result<()> {
     let mut added = Vec::new();
     for argument in command.get_arguments() {
-        let Some(long) = argument.get_long() else {
-            continue;
-        };
-        let (flag, variable) = (format!("--{long}"), variable_name(long));
-        let Ok(value) = env::var(&variable) else {
-            continue;
-        };
-        // A file with Windows line ends leaves a carriage return in each variable that it sets.
-        let value = value.trim_end();
-        // Kubernetes sets PDPROXY_PORT like this if the namespace has a Service named pdproxy.
-        let is_service = variable.ends_with("_PORT") && value.starts_with("tcp://");
-        let is_flag = |word: &OsString| word.to_string_lossy().split('=').next() == Some(&flag);
-        if !is_service && !arguments.iter().any(is_flag) {
-            added.extend(to_arguments(argument, flag, &variable, value)?);
+        if let Some((long, value)) = argument.get_long().zip(value_of(argument))
+            && !has_flag(arguments, long)
+        {
+            added.extend(to_arguments(
+                argument,
+                format!("--{long}"),
+                &variable_name(long),
+                &value,
+            )?);
         }
     }
     arguments.extend(added.into_iter().map(OsString::from));
@@ -69,12 +84,10 @@ fn to_arguments(argument: &Arg, flag: String, variable: &str, value: &str) -> Re
     Ok(match (argument.get_action().takes_values(), max_values) {
         (false, _) => match &*value.to_ascii_lowercase() {
             "1" | "true" | "yes" | "on" => vec![flag],
-            "" | "0" | "false" | "no" | "off" => Vec::new(),
+            "0" | "false" | "no" | "off" => Vec::new(),
             _ => bail!("{variable} must be true or false"),
         },
-        // An empty variable counts as unset. An empty key is passed on and refused instead, so that
-        // a missing secret cannot turn authentication off.
-        _ if value.is_empty() && !variable.ends_with("_KEY") => Vec::new(),
+
         (true, Some(2..)) => [flag]
             .into_iter()
             .chain(value.split_whitespace().map(str::to_owned))

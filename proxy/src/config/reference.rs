@@ -9,6 +9,7 @@ use super::{
     Config,
     compat::{self, Handling},
     environment::variable_name,
+    reload::is_live,
 };
 use crate::cli::SUBCOMMANDS;
 
@@ -27,6 +28,8 @@ These two commands do the same:
 pdproxy --port 8080 --worker-urls http://10.0.0.1:8000 http://10.0.0.2:8000
 PDPROXY_PORT=8080 PDPROXY_WORKER_URLS='http://10.0.0.1:8000 http://10.0.0.2:8000' pdproxy
 ```
+
+It can also be a key in a [configuration file](configuration.md), where a change to one marked *live* applies at once.
 
 A flag that takes no value is a switch, and is off by default. `...` marks a flag that takes a list.
 A time may have units, as in `90s` or `2m`, and so may a size, as in `512Mi` or `2GB`. A worker's URL may
@@ -113,7 +116,13 @@ fn proxy_sections() -> String {
             heading = argument.get_help_heading();
             text += &format!("\n## {}\n\n", heading.unwrap());
         }
-        text += &entry(argument, argument.get_long().map(variable_name));
+        let entry = entry(argument, argument.get_long().map(variable_name));
+        let mark = if argument.get_long().is_some_and(is_live) {
+            ", *live*"
+        } else {
+            ""
+        };
+        text += &entry.replacen("\\\n", &format!("{mark}\\\n"), 1);
     }
     text
 }

@@ -157,3 +157,18 @@ pub(crate) fn parallel_size(text: &str) -> Result<u16, &'static str> {
         _ => Err("is not 1 to 1024"),
     }
 }
+
+pub(crate) fn check_group_name(name: &str) -> Result<(), &'static str> {
+    if !(1..=256).contains(&name.len()) || name.contains(char::is_control) {
+        return Err("a group's name is 1 to 256 bytes of printable text");
+    }
+    Ok(())
+}
+
+/// For a group's weight or a worker's.
+pub(crate) fn check_weight(weight: f32) -> Result<(), &'static str> {
+    let is_valid = (0.0..=1e6).contains(&weight);
+    is_valid
+        .then_some(())
+        .ok_or("a weight is a number from 0 to 1000000")
+}

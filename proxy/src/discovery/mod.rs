@@ -55,7 +55,7 @@ struct Registrar {
 
 /// Accepts registrations until the future is dropped, which also closes the workers' connections.
 pub(crate) async fn serve(listener: TcpListener, fleet: Arc<Fleet>) {
-    let config = fleet.config.clone();
+    let config = fleet.config();
     let permits = Arc::new(Semaphore::new(2 * config.limits.max_workers as usize));
     let registrar = Rc::new(Registrar {
         fleet,
@@ -92,11 +92,13 @@ pub(crate) async fn serve(listener: TcpListener, fleet: Arc<Fleet>) {
 
 impl Registrar {
     fn register(&self, payload: &[u8]) -> Result<(), RegistrationRefusal> {
-        let config = &self.fleet.config;
+        let config = &self.fleet.config();
         let parsed = registration::parse(payload, &config.workers, config.access.worker_tls)?;
-        nodes::api_servers(parsed.spec, &config.workers)?
-            .into_iter()
-            .try_for_each(|spec| self.fleet.registry.register(spec, parsed.lifetime))
+        let nodes = nodes::find(&parsed.spec, &self.fleet)?;
+        let servers = nodes::api_servers(parsed.spec, nodes, &config.workers)?;
+        self.fleet
+            .registry
+            .register_instance(servers, parsed.lifetime)
             .map_err(|_| RegistrationRefusal::TooManyWorkers)
     }
 

@@ -1,30 +1,49 @@
 //! Expands the registration of a MoRI-IO instance that spans several nodes.
 //!
 //! Such an instance registers only once, from its first node. The other nodes come from
-//! `--moriio-nodes`.
+//! `--moriio-nodes`, or else from the worker API, or else from its pods.
 
 use super::Invalid;
 use crate::{
     config::{Nodes, Workers},
-    fleet::{MoriioSpec, NodeSpan, WorkerSpec},
+    fleet::{Fleet, MoriioSpec, NodeSpan, PodGroup, WorkerSpec},
     net::Endpoint,
+    util::lock,
 };
+
+pub(super) fn find(spec: &WorkerSpec, fleet: &Fleet) -> Result<Option<Nodes>, Invalid> {
+    let (Some(moriio), server) = (&spec.moriio, &spec.endpoint) else {
+        return Ok(None);
+    };
+    let named = fleet
+        .config()
+        .workers
+        .nodes_of(server, &moriio.host)
+        .cloned();
+    match named.or_else(|| fleet.settings.of_worker(&server.to_string()).nodes) {
+        Some(nodes) => Ok(Some(nodes)),
+        None => PodGroup::nodes_of(
+            &lock(&fleet.registry.table).pod_groups,
+            server,
+            &moriio.host,
+        )
+        .map_err(|problem| Invalid {
+            field: "http_address",
+            problem,
+        }),
+    }
+}
 
 /// Returns one spec for each of the instance's API servers.
 pub(super) fn api_servers(
     mut spec: WorkerSpec,
+    nodes: Option<Nodes>,
     flags: &Workers,
 ) -> Result<Vec<WorkerSpec>, Invalid> {
     let Some(mut moriio) = spec.moriio.take() else {
         return Ok(vec![spec]);
     };
-    let names_this_instance = |Nodes(nodes): &&Nodes| {
-        let (host, port) = &nodes[0];
-        (*host == spec.endpoint.host || *host == moriio.host)
-            && port.is_none_or(|port| port == spec.endpoint.port)
-    };
-    let named = flags.moriio_nodes.iter().find(names_this_instance);
-    let nodes = named.map_or(&[][..], |Nodes(nodes)| nodes);
+    let nodes = nodes.map_or(Vec::new(), |Nodes(nodes)| nodes);
     let ranks_per_node = match (flags.ranks_per_node(spec.role), nodes.len()) {
         (1, 0) => moriio.dp_size,
         (1, count) => (usize::from(moriio.dp_size) / count) as u16,
@@ -34,7 +53,7 @@ pub(super) fn api_servers(
     {
         return Err(Invalid {
             field: "dp_size",
-            problem: "is not the nodes in --moriio-nodes times the ranks on each",
+            problem: "is not the instance's nodes times the ranks on each: check --moriio-nodes, its `nodes` or its pods",
         });
     }
     if ranks_per_node < moriio.dp_size {

@@ -24,7 +24,7 @@ pub(crate) use self::{
     models::Models,
     pairing::{Difference, GroupKey, Rendering, Weights, tp_size_in},
     parts::Fleet,
-    registry::{EditRefusal, Registry, Table, may_stop},
+    registry::{EditRefusal, PodGroup, PodNode, Registry, Table, may_stop},
     snapshot::{
         EligibleSlots, GroupSlots, PendingChanges, Slot, SlotSet, SlotsByHash, Snapshot,
         USUAL_HOLD, WorkerView, publish_snapshots, rebuild,

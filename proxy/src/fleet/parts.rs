@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use arc_swap::Guard;
+use arc_swap::{ArcSwap, Guard};
 
 use super::{
     PendingChanges, Registry, Snapshot, Worker, WorkerInfo, health::Starts, snapshot::Snapshots,
@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub(crate) struct Fleet {
-    pub config: Arc<Config>,
+    config: ArcSwap<Config>,
     pub registry: Registry,
     pub settings: SharedSettings,
     pub snapshots: Snapshots,
@@ -28,12 +28,23 @@ impl Fleet {
         let changes = Arc::new(PendingChanges::new());
         Self {
             registry: Registry::new(config.clone(), traffic, changes.clone()),
-            settings: SharedSettings::new(changes.clone()),
+            settings: SharedSettings::new(config.stated(), changes.clone()),
             snapshots: Snapshots::new(&config, changes),
             daemons: Daemons::default(),
             starts: Mutex::default(),
-            config,
+            config: config.into(),
         }
+    }
+
+    /// A reload may replace it, so ask again rather than keep it.
+    pub fn config(&self) -> Arc<Config> {
+        self.config.load_full()
+    }
+
+    pub fn reconfigure(&self, config: &Arc<Config>) {
+        self.config.store(config.clone());
+        self.settings.stated.store(config.stated().clone().into());
+        self.publish();
     }
 
     /// Do not hold the result across an `await`. Clone the `Arc` for that.

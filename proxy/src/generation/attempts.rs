@@ -87,6 +87,7 @@ impl Generation {
     /// Returns a worker's first output or its refusal, with every transfer ended.
     pub async fn run(&mut self, input: &Rc<Input>) -> Result<Answer, Error> {
         let (request, mut wanted) = (self.request.clone(), input.for_planner());
+        wanted.placement.group = request.group;
         let (context, waiting) = (&request.context, &request.context.metrics.waiting);
         let since = if input.is_continuation() {
             Instant::now()

@@ -9,7 +9,7 @@ use std::{
 
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+use tracing_subscriber::{Registry, filter::Targets, fmt, prelude::*, reload};
 
 use crate::config::{LogFormat, LogLevel, Telemetry};
 
@@ -20,23 +20,33 @@ pub(crate) const FLAGS: &str = "flags";
 /// Lines that wait for a slow reader. Past this many they are dropped, so that no shard waits.
 const MAX_WAITING: usize = 8192;
 
+static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
 
-/// Dropping the guard waits up to a second for the last lines to be written.
-pub(crate) fn init(flags: &Telemetry) -> WorkerGuard {
-    let level = match flags.log_level {
+fn filter(level: LogLevel) -> Targets {
+    let level = match level {
         LogLevel::Debug => LevelFilter::DEBUG,
         LogLevel::Info => LevelFilter::INFO,
         LogLevel::Warning => LevelFilter::WARN,
         LogLevel::Error | LogLevel::Critical => LevelFilter::ERROR,
     };
     // `programs` is the eBPF code. Libraries stay silent: their lines quote what peers sent.
-    let ours = Targets::new().with_targets([
+    Targets::new().with_targets([
         ("pdproxy", level),
         ("programs", level),
         (ACCESS, LevelFilter::INFO),
         (FLAGS, LevelFilter::WARN),
-    ]);
+    ])
+}
+
+pub(crate) fn set_level(level: LogLevel) {
+    let _ = FILTER.get().map(|handle| handle.reload(filter(level)));
+}
+
+/// Dropping the guard waits up to a second for the last lines to be written.
+pub(crate) fn init(flags: &Telemetry) -> WorkerGuard {
+    let (ours, handle) = reload::Layer::new(filter(flags.log_level));
+    FILTER.get_or_init(|| handle);
     let (writer, guard) = NonBlockingBuilder::default()
         .buffered_lines_limit(MAX_WAITING)
         .thread_name("log")
@@ -47,7 +57,7 @@ pub(crate) fn init(flags: &Telemetry) -> WorkerGuard {
         LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    tracing_subscriber::registry().with(lines).with(ours).init();
+    tracing_subscriber::registry().with(ours).with(lines).init();
     guard
 }
 

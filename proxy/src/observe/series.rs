@@ -107,6 +107,10 @@ series! {
         "Requests that a role is working on or keeps waiting, as a moving average.";
     describe_gauge RELOAD_FAILED = "pdproxy_reload_failed",
         "1 while the latest version of some files cannot be used, so that an older one is in force.";
+    describe_gauge TAKEOVER_NEEDED = "pdproxy_takeover_needed",
+        "1 while the configuration file has a change that only a takeover can apply.";
+    describe_gauge STATE_FILE_FAILED = "pdproxy_state_file_failed",
+        "1 if the state file was set aside at the start (read), or while it cannot be saved (write).";
     describe_counter REGISTRATIONS = "pdproxy_registrations_total",
         "Heartbeats that were accepted.";
     describe_counter REGISTRATIONS_REJECTED = "pdproxy_registrations_rejected_total",

@@ -36,8 +36,10 @@ impl Excerpt {
         let (mut excerpt, target) = (Self::default(), PathAndQuery::from_static("/metrics"));
         let upstream = &prober.upstream;
         let take = |piece: &[u8]| excerpt.push(piece);
-        let result = upstream.get_in_pieces(worker, &target, prober.checks(), take);
-        match result.await {
+        match upstream
+            .get_in_pieces(worker, &target, &prober.checks(), take)
+            .await
+        {
             Ok(()) => Some(excerpt),
             Err(error) => error.fault.is_final_answer().then(Self::default),
         }

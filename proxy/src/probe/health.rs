@@ -73,7 +73,6 @@ impl Prober {
     }
 
     async fn probe_forever(&self, worker: &Arc<Worker>, needs_engines: bool) {
-        let checks = self.checks();
         let mut learned = Learned::default();
         let (began, mut last_fault) = (Instant::now(), None);
         let mut sleep_state = SleepState::default();
@@ -82,6 +81,7 @@ impl Prober {
             self.wait_for_a_reason_to_probe(worker).await;
         }
         loop {
+            let checks = self.checks();
             let result = self.probe_with_sleep(worker, &mut sleep_state).await;
             let probe = result.as_ref().map_err(|error| error.fault).copied();
             if !worker.is_remote() || worker.is_orphan() {
@@ -128,7 +128,7 @@ impl Prober {
     }
 
     async fn probe(&self, worker: &Arc<Worker>) -> Result<(), LegError> {
-        let checks = self.checks();
+        let checks = &self.checks();
         worker.take_served();
         let answer = self.upstream.get(worker, &checks.endpoint, checks).await;
         answer.map(drop)

@@ -47,7 +47,7 @@ pub(super) struct Learned {
 impl Prober {
     /// Whether a worker whose health check passes must go on waiting to be admitted.
     pub fn must_wait(&self, worker: &Worker, learned: &Learned) -> bool {
-        let flags = &self.fleet.config.workers;
+        let flags = &self.fleet.config().workers;
         // A worker that comes back may have other weights, so its old root must not pair it.
         let has_old_root = learned.models.is_none() && worker.is_down_with_known_root();
         let is_patient = learned
@@ -90,7 +90,7 @@ impl Prober {
         needs_engines: bool,
     ) {
         let Self { fleet, upstream } = self;
-        let flags = &fleet.config.workers;
+        let flags = &fleet.config().workers;
         learned.since.get_or_insert_with(Instant::now);
         if !learned.version {
             learned.version = self.learn_version(worker).await;
@@ -107,7 +107,7 @@ impl Prober {
         }
         let is_due = |at: Instant| !flags.chosen_by_gateway && at.elapsed() > RELIST_MODELS_AFTER;
         if learned.models.is_none_or(is_due)
-            && learn_models(fleet, upstream, worker, self.checks()).await
+            && learn_models(fleet, upstream, worker, &self.checks()).await
         {
             learned.models = Some(Instant::now());
             if std::mem::take(&mut learned.ends_drain) {
@@ -132,7 +132,7 @@ impl Prober {
 
     /// A request without params can hang or end an old MoRI-IO engine.
     fn can_be_fingerprinted(&self, worker: &Worker) -> bool {
-        let flags = &self.fleet.config.workers;
+        let flags = &self.fleet.config().workers;
         let version = flags.assume_vllm_version.or(worker.version());
         let can = Capabilities::of(version, worker.spec.moriio.as_ref());
         let is_safe = if flags.chosen_by_gateway {
@@ -144,8 +144,11 @@ impl Prober {
     }
 
     async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
-        let answer = self.upstream.get_json(worker, "/version", self.checks());
-        let Some(answer) = answer.await else {
+        let Some(answer) = self
+            .upstream
+            .get_json(worker, "/version", &self.checks())
+            .await
+        else {
             return false;
         };
         let release = answer["version"].as_str();
@@ -159,7 +162,7 @@ impl Prober {
         });
         if version.is_none()
             && worker.spec.moriio.is_some()
-            && self.fleet.config.workers.assume_vllm_version.is_none()
+            && self.fleet.config().workers.assume_vllm_version.is_none()
         {
             warn!(
                 "worker {} names no release at /version, so it is treated as an old one: see --assume-vllm-version",
@@ -189,7 +192,7 @@ impl Prober {
             learned.lacks_ranks =
                 ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
             self.fleet.learn(worker, |info| info.ranks = ranks);
-            if !self.fleet.config.workers.chosen_by_gateway {
+            if !self.fleet.config().workers.chosen_by_gateway {
                 learned.lacks_ranks |=
                     moriio_checks::learn_ranks_elsewhere(&self.fleet, worker).await;
             }
@@ -214,7 +217,7 @@ impl Prober {
             Err(_) => Vec::new(),
         };
         // Servers with one rank each still share their pod's bootstrap server.
-        if let Some(flags) = &self.fleet.config.sidecar
+        if let Some(flags) = &self.fleet.config().sidecar
             && let Some(rank) = flags.rank_at_port(worker.spec.endpoint.port)
         {
             engines = Vec::from_iter(engines.into_iter().nth(rank.into()));

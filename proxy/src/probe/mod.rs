@@ -24,7 +24,7 @@ struct Prober {
 }
 
 impl Prober {
-    fn checks(&self) -> &HealthChecks {
-        &self.fleet.config.health
+    fn checks(&self) -> HealthChecks {
+        self.fleet.config().health.clone()
     }
 }

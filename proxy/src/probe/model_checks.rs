@@ -28,7 +28,7 @@ pub(super) async fn run(prober: &Prober, worker: &Arc<Worker>) {
             upstream.post(worker, "/tokenize", body, &headers)
         });
         let _ = timeout(LOAD_TIMEOUT, join_all(loads)).await;
-        learn_models(fleet, upstream, worker, prober.checks()).await;
+        learn_models(fleet, upstream, worker, &prober.checks()).await;
         fleet.snapshots.until_all_published().await;
         drop(done);
         sleep(PAUSE).await;

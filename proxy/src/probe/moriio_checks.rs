@@ -11,8 +11,10 @@ use crate::{
 /// Only a worker in vLLM's development mode says. Returns false if asking again might get an answer.
 pub(super) async fn learn_hold(prober: &Prober, worker: &Arc<Worker>) -> bool {
     let Prober { fleet, upstream } = prober;
-    let answer = upstream.get_json(worker, "/server_info?config_format=json", prober.checks());
-    let Some(answer) = answer.await else {
+    let Some(answer) = upstream
+        .get_json(worker, "/server_info?config_format=json", &prober.checks())
+        .await
+    else {
         return false;
     };
     let transfer = &answer["vllm_config"]["kv_transfer_config"];

@@ -28,7 +28,7 @@ pub(super) async fn follow(prober: &Prober, worker: &Arc<Worker>) {
     // The planner must know whether a READ decode worker has a prefix cache to warm.
     let is_needed =
         (worker.spec.role, worker.spec.mode()) == (Role::Decode, Some(MoriioMode::Read));
-    let routing = &fleet.config.routing;
+    let routing = &fleet.config().routing;
     let interval = routing.load_check_interval(worker.spec.role, is_needed);
     let interval = interval.filter(|_| !worker.is_named_by_header());
     let shortest = interval.map_or(MIN_PAUSE, |interval| interval.min(MIN_PAUSE));
@@ -67,7 +67,7 @@ pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Excerp
     find_sequence_limits(worker, &mut reading.ranks, &reading.sequences);
     // With no later reading to replace it, a report must not go on counting as load.
     let is_followed =
-        !worker.is_remote() && !worker.is_named_by_header() && fleet.config.routing.checks_load();
+        !worker.is_remote() && !worker.is_named_by_header() && fleet.config().routing.checks_load();
     let snapshot = fleet.snapshot();
     let view = snapshot.view(worker.id);
     let is_drained = view.is_some_and(|view| view.admin_state != AdminState::Active);

@@ -21,8 +21,10 @@ impl SleepState {
             return;
         }
         let upstream = &prober.upstream;
-        let answer = upstream.get_json(worker, "/is_sleeping", prober.checks());
-        let Some(answer) = answer.await else {
+        let Some(answer) = upstream
+            .get_json(worker, "/is_sleeping", &prober.checks())
+            .await
+        else {
             return;
         };
         *self = match answer["is_sleeping"].as_bool() {

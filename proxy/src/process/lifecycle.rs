@@ -143,7 +143,7 @@ impl Lifecycle {
         self.node.siblings.has_served.set(true);
         self.node.close_control_ports();
         let began = Instant::now();
-        let drain_time = server.config.deadlines.drain;
+        let drain_time = server.config().deadlines.drain;
         let mut exit_by = self.stop_by.unwrap_or(began + drain_time);
         let listen_until = match successor {
             Some(_) => began + HANDSHAKE_GRACE,
@@ -162,7 +162,7 @@ impl Lifecycle {
             if reclaim.is_none() {
                 self.node.release_xdp();
             }
-            let lingers = server.config.takeover.linger && self.stop_by.is_none();
+            let lingers = server.config().takeover.linger && self.stop_by.is_none();
             let node = &mut self.node;
             let drain = async {
                 sleep_until(listen_until).await;
@@ -219,7 +219,7 @@ impl Lifecycle {
                 successor.steers && *address == self.identity.clients[0]
             } else {
                 // Nobody else serves this address, and clients may be sent to it until we are stopped.
-                self.node.server.config.takeover.linger
+                self.node.server.config().takeover.linger
             }
         });
         addresses
@@ -229,7 +229,7 @@ impl Lifecycle {
     fn on_signal(&mut self) -> Option<Next> {
         let server = &self.node.server;
         let open = server.shared.work.len();
-        let deadline = Instant::now() + server.config.deadlines.drain;
+        let deadline = Instant::now() + server.config().deadlines.drain;
         if self.stop_by.replace(deadline).is_some() {
             warn!("second signal: cutting {open} requests and clean-ups");
             return Some(Next::Exit(ExitCode::FAILURE));

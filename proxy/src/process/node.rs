@@ -4,6 +4,7 @@
 
 use std::{
     net::{SocketAddr, TcpListener},
+    os::fd::OwnedFd,
     rc::Rc,
     sync::Arc,
 };
@@ -173,13 +174,25 @@ impl Node {
         })
     }
 
-    pub fn router_record(&self) -> RouterRecord {
+    /// What a successor gets last, because it goes stale while that starts.
+    pub fn router_record(&self) -> (RouterRecord, Option<OwnedFd>) {
         let router = &self.server.shared.planner.router;
-        router.to_record(&SlotsByHash::of(&self.server.fleet))
+        let totals = self
+            .exporter
+            .totals
+            .as_ref()
+            .and_then(|totals| totals.descriptor().ok());
+        (
+            router.to_record(&SlotsByHash::of(&self.server.fleet)),
+            totals,
+        )
     }
 
-    pub fn add_router_record(&self, record: RouterRecord) {
+    pub fn inherit(&self, record: RouterRecord, totals: Option<OwnedFd>) {
         let router = &self.server.shared.planner.router;
         router.add_record(record, &SlotsByHash::of(&self.server.fleet));
+        if let Some((own, inherited)) = self.exporter.totals.as_ref().zip(totals) {
+            own.inherit(inherited);
+        }
     }
 }

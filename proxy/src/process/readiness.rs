@@ -27,7 +27,7 @@ pub(crate) async fn wait(
     ownership: &PortOwnership,
     pod_listings: &TaskTracker,
 ) -> Result<()> {
-    let give_up = Instant::now() + server.config.takeover.wait;
+    let give_up = Instant::now() + server.config().takeover.wait;
     let predecessor_gone = async {
         while ownership.has_standby() {
             sleep(CHECK_EVERY).await;
@@ -61,7 +61,7 @@ async fn check(server: &Server, upstream: &Upstream) -> Result<(), String> {
     server.fleet.snapshots.until_all_published().await;
     let snapshot = server.fleet.snapshot().clone();
     snapshot.unready_reason().map_or(Ok(()), Err)?;
-    let (fleet, checks) = (&snapshot.all_models, &server.config.health);
+    let (fleet, checks) = (&snapshot.all_models, &server.config().health);
     let prefill = fastrand::choice(&fleet.prefill.slots);
     let partners = prefill.and_then(|slot| fleet.partners_of(slot));
     let last = fastrand::choice(&partners.unwrap_or(&fleet.standalone).slots);

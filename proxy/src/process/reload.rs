@@ -1,18 +1,13 @@
-//! Reads the keys, the certificates and the tenants file again, on SIGHUP and when they change.
+//! Reads the configuration, the keys, the certificates and the tenants file again, on SIGHUP and when they change.
 
-use std::{
-    fs,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use metrics::gauge;
 use tokio::{signal::unix::Signal, task::spawn_blocking, time::timeout};
 use tracing::{info, warn};
 
+use super::reconfigure;
 use crate::{config::Config, observe::series, server::Server};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -24,10 +19,12 @@ type Version = Vec<Option<(u64, u64, i64, i64)>>;
 pub(crate) struct FileSet {
     /// For the log, and then for the label.
     names: (&'static str, &'static str),
-    paths: Vec<PathBuf>,
+    paths: fn(&Config) -> Vec<PathBuf>,
     reload: fn(&Server) -> Result<()>,
     read: Version,
     seen: Version,
+    /// Why the latest version is not in force.
+    problem: Option<String>,
 }
 
 impl FileSet {
@@ -35,39 +32,62 @@ impl FileSet {
     pub fn all(config: &Config) -> Vec<Self> {
         let credentials = Self::new(
             ("the keys and certificates", "credentials"),
-            config.access.files(),
-            |server| server.credentials.reload(&server.config),
+            config,
+            |config| config.access.files().map(Into::into).collect(),
+            |server| server.credentials.reload(&server.config()),
         );
-        let tenants = config.tenancy.tenants_file.as_deref().map(|path| {
-            Self::new(("the tenants", "tenants"), [path], |server| {
+        let tenants = config.tenancy.tenants_file.is_some().then(|| {
+            let paths = |config: &Config| Vec::from_iter(config.tenancy.tenants_file.clone());
+            Self::new(("the tenants", "tenants"), config, paths, |server| {
                 let tenants = server.shared.scheduler.tenants.as_ref();
                 tenants.map_or(Ok(()), |tenants| tenants.reload())
             })
         });
-        [credentials].into_iter().chain(tenants).collect()
+        let own = config.files.config.is_some().then(|| {
+            gauge!(series::TAKEOVER_NEEDED).set(0);
+            let paths = |config: &Config| Vec::from_iter(config.files.config.clone());
+            let mut set = Self::new(
+                ("the settings in --config", "config"),
+                config,
+                paths,
+                reconfigure::reload,
+            );
+            // It was read before this was called.
+            if !config.is_current() {
+                set.read.clear();
+            }
+            set
+        });
+        own.into_iter()
+            .chain([credentials])
+            .chain(tenants)
+            .collect()
     }
 
-    fn new<'a>(
+    fn new(
         names: (&'static str, &'static str),
-        paths: impl IntoIterator<Item = &'a Path>,
+        config: &Config,
+        paths: fn(&Config) -> Vec<PathBuf>,
         reload: fn(&Server) -> Result<()>,
     ) -> Self {
         gauge!(series::RELOAD_FAILED, "files" => names.1).set(0);
-        let paths: Vec<_> = paths.into_iter().map(Path::to_owned).collect();
-        let version = version_of(&paths);
+        let version = version_of(&paths(config));
         Self {
             names,
             paths,
             reload,
             read: version.clone(),
             seen: version,
+            problem: None,
         }
     }
 
     /// A change is taken only once two looks agree, so that no file is read half-written.
     fn check(&mut self, server: &Server, is_hangup: bool) {
-        let before = std::mem::replace(&mut self.seen, version_of(&self.paths));
-        if !is_hangup && (self.seen != before || self.seen == self.read) {
+        let before = std::mem::replace(&mut self.seen, version_of(&(self.paths)(&server.config())));
+        // What was refused is tried again, since the file or the group that it lacks may turn up.
+        let is_retry = !is_hangup && self.seen == self.read;
+        if (!is_hangup && self.seen != before) || (is_retry && self.problem.is_none()) {
             return;
         }
         self.read.clone_from(&self.seen);
@@ -77,12 +97,16 @@ impl FileSet {
         } else {
             "a file changed"
         };
-        let result = (self.reload)(server);
-        gauge!(series::RELOAD_FAILED, "files" => label).set(u8::from(result.is_err()));
-        match result {
-            Ok(()) => info!("{cause}: {what} were read again"),
-            Err(error) => warn!("{cause}: {what} stay as they were: {error:#}"),
+        let problem = (self.reload)(server)
+            .err()
+            .map(|error| format!("{error:#}"));
+        gauge!(series::RELOAD_FAILED, "files" => label).set(u8::from(problem.is_some()));
+        match &problem {
+            None => info!("{cause}: {what} were read again"),
+            Some(_) if is_retry && problem == self.problem => {}
+            Some(problem) => warn!("{cause}: {what} stay as they were: {problem}"),
         }
+        self.problem = problem;
     }
 }
 
@@ -98,7 +122,7 @@ fn version_of(paths: &[PathBuf]) -> Version {
 pub(crate) async fn run(mut sets: Vec<FileSet>, mut hangups: Signal, server: Arc<Server>) {
     loop {
         let is_hangup = timeout(LOOK_EVERY, hangups.recv()).await.is_ok();
-        if !is_hangup && sets.iter().all(|set| set.paths.is_empty()) {
+        if !is_hangup && sets.iter().all(|set| set.seen.is_empty()) {
             continue;
         }
         let server = server.clone();

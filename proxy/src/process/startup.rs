@@ -23,14 +23,16 @@ use super::{
     instance::{self, SuccessorName},
     lifecycle,
     node::Node,
-    readiness,
+    readiness, reconfigure,
     reload::{self, FileSet},
     signals::Signals,
-    upkeep,
+    state, upkeep,
 };
 use crate::{
     cluster::{
         hints::PeersHandle,
+        state::State,
+        state_file::StateFile,
         takeover::{Daemon, Identity, PortOwnership, Siblings, TakeoverState},
     },
     config::{Config, EbpfMode},
@@ -39,7 +41,7 @@ use crate::{
     kernel::{self, GuardedPorts, Kernel},
     listen::{self, Ports},
     observe::{
-        export::{Exporter, traces::TraceExport},
+        export::{Exporter, TenantTotals, traces::TraceExport},
         log, series,
     },
     probe::health,
@@ -113,6 +115,12 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let (credentials, tenants) = (Credentials::read(&config)?, Tenants::read(&config)?);
     let traces = TraceExport::start(&config.telemetry)?;
     let api_server = ApiServer::find(&config).await?;
+    let state_file = config
+        .files
+        .state_file
+        .as_deref()
+        .map(StateFile::open)
+        .transpose()?;
     let instance_name = config.takeover.instance.as_deref();
     let instance = instance_name.map(instance::bind).transpose()?;
     let (mut ownership, inherited, ports) = obtain_ports(&config, api_server.as_ref()).await?;
@@ -126,9 +134,20 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     };
     let kernel = Kernel::attach(&config, &guarded, inherited.xdp)?;
     let fleet = Arc::new(Fleet::new(config.clone(), kernel.traffic.clone()));
-    let named = config.workers.named(config.access.worker_tls)?.into_iter();
-    let named = named.map(|worker| WorkerSpec::named(worker, &config.workers));
-    inherited.fleet.populate(&fleet, named.collect());
+    // A running process knows more than its file.
+    let is_takeover = !inherited.addresses.is_empty();
+    let mut saved = state_file
+        .as_ref()
+        .filter(|_| !is_takeover)
+        .map_or(Ok(State::default()), StateFile::read)?;
+    let (saved_totals, old_weights) = (saved.totals.take(), inherited.fleet.group_weights.clone());
+    saved.restore(&fleet);
+    inherited
+        .fleet
+        .populate(&fleet, WorkerSpec::all_named(&config)?);
+    if inherited.is_ready {
+        reconfigure::check_groups(&config, &old_weights, &fleet)?;
+    }
     let sidecar = Sidecar::start(&config, &fleet).await?;
     let routes: Arc<dyn Routes> = match &sidecar {
         Some(sidecar) => Arc::new(SidecarRoutes(sidecar.clone())),
@@ -148,8 +167,15 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     let (shards, shard_metrics): (Vec<_>, Vec<_>) = (0..config.serving.shards())
         .map(start)
         .collect::<Result<_>>()?;
+    let totals = TenantTotals::new(&server)?;
+    if let Some((totals, saved)) = totals.as_ref().zip(saved_totals)
+        && let Err(error) = totals.restore(saved)
+    {
+        warn!("the tenants' counters start at 0: {error}");
+    }
     let exporter = Rc::new(Exporter::new(
         server.clone(),
+        totals.clone(),
         kernel,
         shard_metrics,
         recorder,
@@ -181,15 +207,27 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
         }
     }
 
-    let siblings = Siblings::start(server.fleet.clone())?;
+    let siblings = Siblings::start(server.clone())?;
     siblings.add(inherited.siblings).await;
     let mut node = Node::new(exporter.clone(), ports.clone(), shards, peers, siblings);
     match ownership.inherit_router().await {
-        Ok(Some(record)) => node.add_router_record(record),
+        Ok(Some((record, totals))) => node.inherit(record, totals),
         Ok(None) => {}
         Err(error) => warn!("the prefix index and the sessions start empty: {error:#}"),
     }
     let mut ownership = ownership.confirm()?;
+    if let Some(file) = state_file {
+        // The totals must have left the file before a scrape can show higher ones.
+        file.save_fleet(&server.fleet).await?;
+        server.state_file.get_or_init(|| file);
+        supervisor::spawn_forever("the writer of the state", state::keep_saved(server.clone()));
+    }
+    if let Some(totals) = totals.clone() {
+        supervisor::spawn_forever(
+            "the sharer of totals",
+            state::keep_shared(server.clone(), totals),
+        );
+    }
     let steers = node.take_ports(config.serving.ebpf == EbpfMode::Require)?;
     let has_same_address = inherited.addresses.first() == Some(&ports.clients[0].address);
     ownership
@@ -217,12 +255,17 @@ async fn serve(config: Arc<Config>) -> Result<ExitCode> {
     supervisor::spawn_forever("the reloader", reload::run(files, hangups, server.clone()));
     let successor = SuccessorName::default();
     if let Some(listener) = instance {
-        let answers = instance::answer(listener, server, successor.clone());
+        let answers = instance::answer(listener, server.clone(), successor.clone());
         supervisor::spawn_forever("the instance socket", answers);
     }
+    let siblings = node.siblings.clone();
     let code = lifecycle::run(node, ownership, signals, successor).await;
+    siblings.until_heard().await;
     if let Some(traces) = traces {
         traces.finish().await;
+    }
+    if let Err(error) = state::save_at_exit(&server, totals).await {
+        warn!("the last changes are lost: {error:#}");
     }
     code
 }

@@ -1,7 +1,8 @@
 //! What requests have in common: within the process, and within one shard.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
+use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use super::{
@@ -17,6 +18,7 @@ use crate::{
     routing::{Router, planner::Planner},
     scheduler::{RetryBudget, Scheduler, Tenants},
     upstream::Upstream,
+    util::semaphore,
 };
 
 /// The state that the requests of all shards share.
@@ -26,7 +28,7 @@ pub(crate) struct Shared {
     /// The clean-ups alone.
     pub cleanups: TaskTracker,
     pub scheduler: Scheduler,
-    pub uploads: UploadLimits,
+    unfinished_uploads: Arc<Semaphore>,
     pub planner: Planner,
     tracer: Option<Tracer>,
 }
@@ -37,21 +39,33 @@ impl Shared {
             work: TaskTracker::new(),
             cleanups: TaskTracker::new(),
             scheduler: Scheduler::new(config, tenants),
-            uploads: UploadLimits::new(config),
+            unfinished_uploads: Semaphore::new(UploadLimits::most_unfinished(config) as usize)
+                .into(),
             planner: Planner::new(config.clone()),
             tracer,
         }
     }
+
+    pub fn reconfigure(&self, old: &Config, new: &Arc<Config>) {
+        self.scheduler.reconfigure(new);
+        self.planner.reconfigure(new);
+        semaphore::resize(
+            &self.unfinished_uploads,
+            UploadLimits::most_unfinished(old),
+            UploadLimits::most_unfinished(new),
+        );
+    }
 }
 
-/// Everything that a request needs from its shard.
+/// Everything that a request needs from its shard. A reload makes a new one, and open requests keep the old.
 pub(crate) struct ShardContext {
     pub config: Arc<Config>,
     pub fleet: Arc<Fleet>,
     pub shared: Arc<Shared>,
     pub upstream: Upstream,
-    pub metrics: ShardMetrics,
-    pub retry_budget: RetryBudget,
+    pub metrics: Rc<ShardMetrics>,
+    pub retry_budget: Rc<RetryBudget>,
+    pub uploads: UploadLimits,
     pub features: Vec<Box<dyn Feature>>,
     pub(super) serve: Serve,
 }
@@ -62,18 +76,32 @@ impl ShardContext {
         fleet: Arc<Fleet>,
         shared: Arc<Shared>,
         upstream: Upstream,
-        metrics: ShardMetrics,
+        metrics: Rc<ShardMetrics>,
+        retry_budget: Rc<RetryBudget>,
     ) -> Self {
         Self {
             features: chosen::features(&config, shared.tracer.as_ref()),
             serve: chosen::serve(&config),
-            retry_budget: RetryBudget::default(),
+            uploads: UploadLimits::new(&config, shared.unfinished_uploads.clone()),
+            retry_budget,
             config,
             fleet,
             shared,
             upstream,
             metrics,
         }
+    }
+
+    /// The same shard's, with the configuration that is now in force.
+    pub fn reconfigured(&self) -> Self {
+        Self::new(
+            self.fleet.config(),
+            self.fleet.clone(),
+            self.shared.clone(),
+            self.upstream.clone(),
+            self.metrics.clone(),
+            self.retry_budget.clone(),
+        )
     }
 
     pub fn scheduler(&self) -> &Scheduler {

@@ -46,9 +46,7 @@ async fn read(
     if !matches!(how, Forward::Untouched { .. }) {
         check_is_uncompressed(&head.headers)?;
     }
-    let bytes = upload
-        .read(&context.shared.uploads, request.charge())
-        .await?;
+    let bytes = upload.read(&context.uploads, request.charge()).await?;
     let mut input = Input::parse(how, head, bytes, &context).await?;
     request.mode.check(&input)?;
     for feature in &context.features {

@@ -15,6 +15,7 @@ pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id"
 /// vLLM repeats this header in its KV events, so it carries the tag.
 pub(crate) const SESSION: HeaderName = HeaderName::from_static("x-session-id");
 pub(super) const PRIORITY: HeaderName = HeaderName::from_static("x-vllm-priority");
+pub(crate) const GROUP: HeaderName = HeaderName::from_static("x-pdproxy-group");
 pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 
 static HOP_BY_HOP: [HeaderName; 9] = [

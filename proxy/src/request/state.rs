@@ -39,6 +39,8 @@ pub(crate) struct Request {
     pub arrived: Instant,
     /// False for probes and whatever else the proxy answers by itself.
     pub is_forwarded: bool,
+    /// A hash of the name of the group that an administrator has asked for.
+    pub group: Option<u64>,
     /// One of `--max-concurrent-requests`.
     pub permit: Cell<Option<OwnedSemaphorePermit>>,
     /// It moves here only if a clean-up needs it, which spares most requests an allocation.
@@ -68,6 +70,7 @@ impl Request {
             caller,
             arrived: Instant::now(),
             is_forwarded: false,
+            group: None,
             permit: Cell::new(None),
             shared_permit: OnceCell::new(),
             report: RefCell::default(),

@@ -56,7 +56,7 @@ impl Homes {
 impl Router {
     pub fn is_cache_aware(&self, set: &SlotSet) -> bool {
         let role = set.slots.first().map(|slot| slot.view.role());
-        role.is_some_and(|role| self.flags.policy(role) == PolicyName::CacheAware)
+        role.is_some_and(|role| self.flags.load().policy(role) == PolicyName::CacheAware)
     }
 
     /// Call this once for each prompt, because it also learns how soon prefixes come back.
@@ -71,8 +71,13 @@ impl Router {
         if self.is_cache_aware(set) {
             let (matches, candidates) = (self.matches(request), Candidates::new(set, &[]));
             let tokens = request.prompt.tokens;
-            choice =
-                cache_aware::choose(&self.flags, candidates, &matches, tokens, Missing::Compute);
+            choice = cache_aware::choose(
+                &self.flags.load(),
+                candidates,
+                &matches,
+                tokens,
+                Missing::Compute,
+            );
             repeated = matches.repeated_parts(set, now);
         }
         self.changes.push(|| {
@@ -107,7 +112,7 @@ impl Router {
     /// A prefix that is shorter than `--cache-threshold` counts for nothing.
     pub fn homes_of(&self, set: &SlotSet, request: &PlacementRequest<'_>) -> Homes {
         let matches = self.matches(request);
-        let least = (request.prompt.tokens as f64 * self.flags.cache_threshold) as u64;
+        let least = (request.prompt.tokens as f64 * self.flags.load().cache_threshold) as u64;
         let counted = |tokens: u64| if tokens >= least { tokens } else { 0 };
         let on = |slot: &Slot| (slot.load.hash, counted(matches.cached(&slot.load).worth));
         // The index cannot list every holder of a widespread prefix, and many that it lists have evicted it.

@@ -71,7 +71,10 @@ impl PeerChanges {
                 });
             }
             RoutingChange::Prefilled { slot, sample } => {
-                if let Some(slot) = slots.get(slot).filter(|_| !router.flags.place_at_once) {
+                if let Some(slot) = slots
+                    .get(slot)
+                    .filter(|_| !router.flags.load().place_at_once)
+                {
                     let work = router.estimates.with(slot.view.family, |estimate| {
                         estimate.timing.work(sample.size)
                     });

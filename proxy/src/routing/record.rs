@@ -77,7 +77,7 @@ impl Router {
         for (prefix, entry) in self.index.entries() {
             if let Some((cache, record)) = caches.get_mut(&entry.cache())
                 && let age = entry.age(cache)
-                && age < capacity_of(cache, &self.flags)
+                && age < capacity_of(cache, &self.flags.load())
             {
                 record.prefixes.push((prefix, age as u32));
             }
@@ -96,7 +96,7 @@ impl Router {
     /// The successor needs these if the worker can no longer replay their events. Events give no
     /// ages, so each gets the mean age of what the cache holds.
     fn reported_prefixes(&self, cache: &PrefixCache) -> Vec<(u64, u32)> {
-        let age = (capacity_of(cache, &self.flags).min(cache.clock()) / 2) as u32;
+        let age = (capacity_of(cache, &self.flags.load()).min(cache.clock()) / 2) as u32;
         let prefixes = cache.read_reported(|reported| {
             let whole = reported.prefixes.iter().filter(|(_, held)| held.is_whole);
             whole.map(|(&prefix, _)| (prefix, age)).collect()

@@ -56,6 +56,8 @@ pub(crate) struct PlacementRequest<'a> {
     /// A hash of the session's name.
     pub session: Option<u64>,
     pub prompt: Prompt<'a>,
+    /// A hash of the name of the only group that may serve it.
+    pub group: Option<u64>,
     prefixes: OnceCell<Prefixes>,
 }
 
@@ -65,6 +67,7 @@ impl<'a> PlacementRequest<'a> {
             model,
             session,
             prompt,
+            group: None,
             prefixes: OnceCell::new(),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use arc_swap::ArcSwap;
 use tokio::{sync::mpsc, time::Instant};
 
 use super::{
@@ -26,7 +27,7 @@ use crate::{
 
 /// The policies and their state. All shards share one router.
 pub(crate) struct Router {
-    pub(super) flags: Routing,
+    pub(super) flags: ArcSwap<Routing>,
     pub(super) index: PrefixIndex,
     pub(super) sessions: Sessions,
     pub(super) changes: ChangeQueue,
@@ -43,7 +44,7 @@ impl Router {
             tracks_decode: (flags.min_prefill_tokens > 0).into(),
             changes: ChangeQueue::default(),
             estimates: Estimates::default(),
-            flags: flags.clone(),
+            flags: ArcSwap::from_pointee(flags.clone()),
         }
     }
 
@@ -61,7 +62,7 @@ impl Router {
     ) -> Option<Placement> {
         let role = set.slots.first()?.worker().spec.role;
         let candidates = Candidates::new(set, avoid);
-        let flags = &self.flags;
+        let flags = &self.flags.load();
         let is_tracked = self.is_tracked_decode(role);
         let spill = |chosen: &Placement| {
             let limit = flags
@@ -120,7 +121,7 @@ impl Router {
     fn is_tracked_decode(&self, role: Role) -> bool {
         role == Role::Decode
             && self.tracks_decode.load(Relaxed)
-            && self.flags.policy(role) != PolicyName::CacheAware
+            && self.flags.load().policy(role) != PolicyName::CacheAware
     }
 
     /// Call this when a decode slot has shown that it has the prompt. Recording that any sooner would
@@ -147,10 +148,13 @@ impl Router {
         new_tokens: u64,
     ) -> RecordedPrompt {
         let cache = &slot.load.cache;
-        let recorded =
-            self.index
-                .record(prefixes, cache, new_tokens, capacity_of(cache, &self.flags));
-        let is_scheduled = !self.flags.place_at_once && slot.view.role() != Role::Regular;
+        let recorded = self.index.record(
+            prefixes,
+            cache,
+            new_tokens,
+            capacity_of(cache, &self.flags.load()),
+        );
+        let is_scheduled = !self.flags.load().place_at_once && slot.view.role() != Role::Regular;
         if is_scheduled
             && cache.has_known_capacity()
             && let Some(used) = recorded.as_use_of(cache)
@@ -169,7 +173,7 @@ impl Router {
     }
 
     pub(super) fn matches<'a>(&'a self, request: &'a PlacementRequest<'_>) -> Matches<'a> {
-        Matches::find(&self.index, &self.flags, request.prefixes())
+        Matches::find(&self.index, self.flags.load(), request.prefixes())
     }
 
     /// The most of the prompt that any of these slots is known to have.
@@ -185,7 +189,7 @@ impl Router {
         request: &PlacementRequest<'_>,
     ) -> Option<(u64, u64)> {
         self.tracks_decode
-            .fetch_or(self.flags.has_default_decode_policy(), Relaxed);
+            .fetch_or(self.flags.load().has_default_decode_policy(), Relaxed);
         let matches = self.matches(request);
         let is_sure =
             |slot: &&Slot| slot.load.cache.has_known_capacity() && !slot.view.has_recurrent_state();
@@ -224,7 +228,7 @@ impl Router {
             .into_iter()
             .any(|role| {
                 matches!(
-                    self.flags.policy(role),
+                    self.flags.load().policy(role),
                     ConsistentHash | RendezvousHash | StickyLeastLoaded
                 )
             })

@@ -22,7 +22,7 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
 pub(crate) struct BufferBudget {
-    limit: usize,
+    limit: AtomicUsize,
     used: AtomicUsize,
     /// What no request needs any more, but a helper has yet to free. That makes uploads wait, and
     /// does not refuse them.
@@ -33,11 +33,15 @@ pub(crate) struct BufferBudget {
 impl BufferBudget {
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self {
-            limit,
+            limit: limit.into(),
             used: AtomicUsize::new(0),
             unfreed: AtomicUsize::new(0),
             has_freed: Notify::new(),
         })
+    }
+
+    pub(super) fn set_limit(&self, limit: usize) {
+        self.limit.store(limit, Relaxed);
     }
 
     pub fn used(&self) -> usize {
@@ -49,7 +53,7 @@ impl BufferBudget {
     }
 
     pub fn is_overdrawn(&self) -> bool {
-        self.resident() > self.limit
+        self.resident() > self.limit.load(Relaxed)
     }
 
     /// Waits until helpers have freed enough for the rest to be within the limit.
@@ -102,13 +106,18 @@ impl Charge {
     /// For memory that a request can do without. It leaves a quarter of the budget to new requests.
     pub fn try_raise_to(&mut self, total: usize) -> bool {
         let more = total.saturating_sub(self.bytes);
-        more == 0 || self.add_within(more, self.ceiling(more).min(self.budget.limit / 4 * 3))
+        more == 0
+            || self.add_within(
+                more,
+                self.ceiling(more)
+                    .min(self.budget.limit.load(Relaxed) / 4 * 3),
+            )
     }
 
     /// For an answer, which has cost too much to be refused at once. It takes at most half of what its
     /// request's body of `beside` bytes leaves. Returns what it has been given.
     pub async fn wait_for_up_to(&mut self, bytes: usize, beside: usize) -> Option<usize> {
-        let bytes = bytes.min(self.budget.limit.saturating_sub(beside) / 2);
+        let bytes = bytes.min(self.budget.limit.load(Relaxed).saturating_sub(beside) / 2);
         let wait = async {
             while self.add(bytes).is_err() {
                 sleep(LOOK_EVERY).await;
@@ -148,7 +157,7 @@ impl Charge {
 
     /// How full the budget may be after this many more bytes.
     fn ceiling(&self, more: usize) -> usize {
-        let limit = self.budget.limit;
+        let limit = self.budget.limit.load(Relaxed);
         let Some(tenant) = &self.tenant else {
             return limit;
         };

@@ -23,8 +23,8 @@ pub(crate) use self::{
     retry_budget::RetryBudget,
     slots::{Queued, SlotScheduler, Survey, Targets, Ticket, WaitReason, working_set_of},
     tenants::{
-        CountedBy, Directory, OpenRequest, PeerRequests, SpentTotals, Tenant, TenantReport,
-        Tenants, Tokens,
+        Account, CountedBy, Directory, OpenRequest, PeerRequests, SpentTotals, Tenant,
+        TenantReport, Tenants, Tokens,
     },
     waits::Scheduler,
 };

@@ -7,21 +7,19 @@ use tokio::time::Instant;
 use super::{Tenant, bucket::TokenBucket};
 use crate::{error::Error, util::lock};
 
+#[derive(Default)]
 pub(crate) struct RateLimit {
-    per_second: f64,
     bucket: Mutex<TokenBucket>,
 }
 
 impl RateLimit {
-    pub(super) fn new(per_second: Option<u32>) -> Self {
-        Self {
-            per_second: per_second.unwrap_or(u32::MAX).into(),
-            bucket: Mutex::default(),
-        }
-    }
-
-    pub fn take(&self, tenant: Option<&Tenant>, now: Instant) -> Result<(), Error> {
-        let (rate, mut bucket) = (self.per_second, lock(&self.bucket));
+    pub fn take(
+        &self,
+        per_second: u32,
+        tenant: Option<&Tenant>,
+        now: Instant,
+    ) -> Result<(), Error> {
+        let (rate, mut bucket) = (f64::from(per_second), lock(&self.bucket));
         let ceiling = tenant.map_or(1.0, |tenant| {
             tenant.ceiling(|account, share| account.rate.used(rate * share, now) / rate)
         });
@@ -54,10 +52,12 @@ mod tests {
 
     #[test]
     fn the_bucket_holds_one_second_and_refills_evenly() {
-        let (limit, start) = (RateLimit::new(Some(10)), Instant::now());
+        let (limit, start) = (RateLimit::default(), Instant::now());
         let granted = |millis| {
             let now = start + Duration::from_millis(millis);
-            (0..100).filter(|_| limit.take(None, now).is_ok()).count()
+            (0..100)
+                .filter(|_| limit.take(10, None, now).is_ok())
+                .count()
         };
         assert_eq!([granted(0), granted(350), granted(60_000)], [10, 3, 10]);
     }

@@ -1,6 +1,6 @@
 //! The scheduler, and its waits for a permit and for a share of the retry budget.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use tokio::{
     sync::Semaphore,
@@ -14,7 +14,7 @@ use super::{
     queue::{LOOK_EVERY, Place, Queue},
     rate::RateLimit,
 };
-use crate::{config::Config, error::Error, observe::Awaiting, request::Request};
+use crate::{config::Config, error::Error, observe::Awaiting, request::Request, util::semaphore};
 
 /// A turn counts as at least this many tokens, however little it takes.
 pub(super) const MIN_TOKENS: u64 = 64;
@@ -30,8 +30,6 @@ pub(crate) struct Scheduler {
     pub for_permits: Arc<Queue<()>>,
     /// Each shard has a budget of its own.
     for_retries: Arc<Queue<()>>,
-    queue_size: u32,
-    max_wait: Duration,
 }
 
 impl Scheduler {
@@ -40,21 +38,32 @@ impl Scheduler {
         Self {
             slots: SlotScheduler::new(config),
             memory: BufferBudget::new(limits.max_buffered_bytes),
-            rate: RateLimit::new(limits.rate_limit_tokens_per_second),
+            rate: RateLimit::default(),
             tenants,
             permits: Arc::new(Semaphore::new(limits.max_concurrent_requests as usize)),
             for_permits: Queue::new(),
             for_retries: Queue::new(),
-            queue_size: limits.queue_size,
-            max_wait: limits.queue_timeout,
         }
+    }
+
+    pub fn reconfigure(&self, config: &Arc<Config>) {
+        let old = self.slots.config.swap(config.clone());
+        self.memory.set_limit(config.limits.max_buffered_bytes);
+        semaphore::resize(
+            &self.permits,
+            old.limits.max_concurrent_requests,
+            config.limits.max_concurrent_requests,
+        );
     }
 
     /// Refuses a request that could not be admitted now, before any of its body is read.
     pub fn check_for_room(&self, request: &Request) -> Result<(), Error> {
         let tenant = request.tenant.as_deref();
         let has_room = self.permits.available_permits() > 0
-            || (self.for_permits).has_space(tenant, queue_size_of(tenant, self.queue_size));
+            || (self.for_permits).has_space(
+                tenant,
+                queue_size_of(tenant, request.context.config.limits.queue_size),
+            );
         if has_room { Ok(()) } else { Err(NO_PERMIT) }
     }
 
@@ -67,7 +76,10 @@ impl Scheduler {
         if permit.is_none() {
             let (metrics, tenant) = (&request.context.metrics, request.tenant.as_deref());
             let _waiting = metrics.waiting.enter(Awaiting::Turn, request.arrived);
-            let size = Some(queue_size_of(tenant, self.queue_size));
+            let size = Some(queue_size_of(
+                tenant,
+                request.context.config.limits.queue_size,
+            ));
             let place = self
                 .for_permits
                 .enter(0, tenant, size, in_order_of_arrival(request));
@@ -76,7 +88,10 @@ impl Scheduler {
                 until_first_and(&place, || self.permits.available_permits() > 0).await;
                 self.permits.clone().acquire_owned().await.ok()
             };
-            permit = Box::pin(timeout(self.max_wait, wait)).await.ok().flatten();
+            permit = Box::pin(timeout(request.context.config.limits.queue_timeout, wait))
+                .await
+                .ok()
+                .flatten();
             place.end_turn(MIN_TOKENS as f64 / weight_of(tenant));
         }
         let permit = permit.ok_or(Error::Overloaded(
@@ -89,7 +104,7 @@ impl Scheduler {
     /// Takes one retry from the shard's budget. Returns false if none was to be had by the deadline.
     pub async fn until_retry(&self, request: &Request, deadline: Instant) -> bool {
         let (budget, tenant) = (&request.context.retry_budget, request.tenant.as_deref());
-        let shard = std::ptr::from_ref(budget).addr() as u64;
+        let shard = Rc::as_ptr(budget).addr() as u64;
         let Some(place) = self
             .for_retries
             .enter(shard, tenant, None, in_order_of_arrival(request))

@@ -11,11 +11,14 @@ use hyper::{
 };
 
 use super::{
-    Shard, cors, local,
+    Shard,
+    auth::AccessLevel,
+    cors, local,
     routes::{self, Handler},
 };
-use crate::request::{
-    Caller, ClientBody, REQUEST_ID, Request, Upload, answer_locally, forward, headers,
+use crate::{
+    request::{Caller, ClientBody, REQUEST_ID, Request, Upload, answer_locally, forward, headers},
+    util::hash,
 };
 
 pub(crate) const MAX_HEAD: usize = 64 << 10;
@@ -50,8 +53,8 @@ pub(crate) async fn handle(
 ) -> Response<ClientBody> {
     let (head, body) = request.into_parts();
     let (mut upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
-    let mut names = shard.server.config.serving.request_id_headers.iter();
-    let client_id = names.find_map(|name| headers::copy(head.headers.get(name)?));
+    let client_id = (shard.context().config.serving.request_id_headers.iter())
+        .find_map(|name| headers::copy(head.headers.get(name)?));
     let caller = Caller {
         peer: ends.peer,
         request_id: client_id.clone(),
@@ -86,7 +89,7 @@ impl Routes for RouterRoutes {
                 let origin = head.headers.get(ORIGIN).and_then(headers::copy);
                 let mut response = respond(shard, caller, head, upload).await;
                 if let Some(origin) = origin {
-                    let allowed = &shard.server.config.serving.cors_allowed_origins;
+                    let allowed = &shard.server.config().serving.cors_allowed_origins;
                     cors::add_headers(allowed, &origin, response.headers_mut());
                 }
                 response
@@ -103,16 +106,23 @@ async fn respond(
 ) -> Response<ClientBody> {
     let (server, peer) = (&shard.server, caller.peer);
     routes::strip_final_slash(&mut head.uri);
-    let passed = &server.config.routing.pass_route;
-    let found = routes::find(&head.method, head.uri.path(), passed);
+    let context = shard.context();
+    let found = routes::find(
+        &head.method,
+        head.uri.path(),
+        &context.config.routing.pass_route,
+    );
     let route = found.as_ref().map_or("unknown", |found| found.route.name);
-    let mut request = Request::begin(&shard.context, shard.router_mode.clone(), route, caller);
+    let mut request = Request::begin(&context, shard.router_mode.clone(), route, caller);
     if let Some(preflight) = cors::preflight(&head) {
         return answer_locally(request, Ok(preflight));
     }
     let allowed = found.and_then(|found| {
-        if let Some(needed) = found.access_level() {
-            request.tenant = server.authorize(needed, peer, &mut head.headers)?;
+        if let Some(mut needed) = found.access_level() {
+            if let Some(group) = head.headers.get(headers::GROUP) {
+                (needed, request.group) = (AccessLevel::Admin, Some(hash::of(group.as_bytes())));
+            }
+            request.tenant = server.authorize(&context.config, needed, peer, &mut head.headers)?;
         }
         let handler = found.handler();
         if matches!(handler, Handler::Forward(_)) {

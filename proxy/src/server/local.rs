@@ -35,7 +35,12 @@ pub(super) async fn answer(
     match route {
         // Probes need no key, so they name workers only to a caller who may list them.
         Local::Probe(probe) => {
-            let trusted = server.authorize(AccessLevel::Fleet, peer, &mut head.headers);
+            let trusted = server.authorize(
+                &server.config(),
+                AccessLevel::Fleet,
+                peer,
+                &mut head.headers,
+            );
             Ok(probes::answer(shard, probe, trusted.is_ok()).await)
         }
         // A large fleet's list takes long enough to hold up the shard's streams.
@@ -47,7 +52,7 @@ pub(super) async fn answer(
         Local::Edit(edit) => {
             check_is_uncompressed(&head.headers)?;
             let charge = Charge::new(&server.shared.scheduler.memory, None);
-            let body = upload.read(&server.shared.uploads, charge).await?;
+            let body = upload.read(&shard.context().uploads, charge).await?;
             if server.is_fleet_offered() {
                 return Err(Error::Unavailable(
                     "another process is taking over: ask again".into(),

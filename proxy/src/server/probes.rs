@@ -18,7 +18,7 @@ pub(super) async fn answer(shard: &Shard, probe: Probe, names_workers: bool) -> 
     let server = &shard.server;
     let snapshot = server.fleet.snapshot().clone();
     let fleet = &snapshot.all_models;
-    let discovers = server.config.workers.vllm_discovery_address.is_some();
+    let discovers = server.config().workers.vllm_discovery_address.is_some();
     match (probe, server.unready_reason()) {
         (Probe::Health, None) if !discovers && snapshot.views().iter().all(|view| view.serving) => {
             respond::text(StatusCode::OK, "All servers healthy")
@@ -44,7 +44,7 @@ pub(super) async fn answer(shard: &Shard, probe: Probe, names_workers: bool) -> 
 
 fn readiness(server: &Server, fleet: &EligibleSlots, unready: Option<String>) -> Response<Bytes> {
     let counts = |role| json!({"healthy": fleet.serving_count(role), "total": fleet.with_role(role).count()});
-    let mut body = if server.config.workers.disaggregated {
+    let mut body = if server.config().workers.disaggregated {
         json!({"status": "ready", "prefill": counts(Role::Prefill), "decode": counts(Role::Decode)})
     } else {
         json!({"status": "ready", "healthy_workers": fleet.serving_count(Role::Regular), "total_workers": fleet.views.len()})
@@ -82,7 +82,7 @@ async fn probe_a_pair(
         .chain(last.and_then(|set| set.slots.first()))
         .map(|slot| slot.worker())
         .collect();
-    let (upstream, health) = (&shard.context.upstream, &shard.server.config.health);
+    let (upstream, health) = (&shard.context().upstream, &shard.server.config().health);
     let probes = workers.iter().map(|one| upstream.can_generate(one, health));
     if workers.is_empty() || join_all(probes).await.contains(&false) {
         return respond::text(UNAVAILABLE, "Health generate failed");

@@ -1,7 +1,7 @@
 //! The state of one shard. A shard is a thread with its own runtime, listener and connections to
 //! workers, so relaying a token takes no lock and wakes no other thread.
 
-use std::{rc::Rc, sync::Arc};
+use std::{cell::RefCell, rc::Rc, sync::Arc};
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -15,7 +15,7 @@ use crate::{
 
 pub(crate) struct Shard {
     pub server: Arc<Server>,
-    pub context: Rc<ShardContext>,
+    context: RefCell<Rc<ShardContext>>,
     pub(super) router_mode: Rc<dyn Mode>,
     /// The count of connections by which the kernel chooses a shard, if eBPF is on.
     load: Option<ShardLoad>,
@@ -24,23 +24,32 @@ pub(crate) struct Shard {
 impl Shard {
     pub fn new(server: Arc<Server>, metrics: SharedMetrics, load: Option<ShardLoad>) -> Rc<Self> {
         let context = Rc::new(ShardContext::new(
-            server.config.clone(),
+            server.config(),
             server.fleet.clone(),
             server.shared.clone(),
             server.upstream(),
-            ShardMetrics::new(metrics),
+            ShardMetrics::new(metrics).into(),
+            Rc::default(),
         ));
         Rc::new(Self {
             server,
-            context,
+            context: context.into(),
             router_mode: Rc::new(RouterMode),
             load,
         })
     }
 
+    pub fn context(&self) -> Rc<ShardContext> {
+        self.context.borrow().clone()
+    }
+
+    pub(super) fn reconfigure(&self) {
+        self.context.replace_with(|old| old.reconfigured().into());
+    }
+
     /// Call this once a second.
     pub fn tick(&self) {
-        self.context.tick();
+        self.context().tick();
         self.load.iter().for_each(ShardLoad::reconcile);
     }
 }

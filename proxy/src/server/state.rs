@@ -3,7 +3,7 @@
 use std::{
     net::IpAddr,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{
             AtomicBool,
             Ordering::{Relaxed, SeqCst},
@@ -13,7 +13,7 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 use hyper::HeaderMap;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 use tokio_util::task::TaskTracker;
 
 use super::{
@@ -21,6 +21,7 @@ use super::{
     auth::{AccessLevel, Rules},
 };
 use crate::{
+    cluster::state_file::StateFile,
     config::Config,
     error::Error,
     fleet::Fleet,
@@ -32,11 +33,13 @@ use crate::{
 };
 
 pub(crate) struct Server {
-    pub config: Arc<Config>,
     pub fleet: Arc<Fleet>,
     pub shared: Arc<request::Shared>,
     pub credentials: Credentials,
     pub routes: Arc<dyn Routes>,
+    pub state_file: OnceLock<StateFile>,
+    /// Tells the shards of a new configuration.
+    pub(super) reloads: watch::Sender<()>,
     terminating: AtomicBool,
     /// A successor has its copy of the fleet, so an edit made here would be lost.
     fleet_offered: AtomicBool,
@@ -57,14 +60,33 @@ impl Server {
         export_cleanup_zeros();
         Self {
             shared: Arc::new(request::Shared::new(&config, tenants, tracer)),
-            config,
             fleet,
             credentials,
+            state_file: OnceLock::new(),
+            reloads: watch::Sender::default(),
             routes,
             terminating: AtomicBool::new(false),
             fleet_offered: AtomicBool::new(false),
             replaced: ArcSwapOption::empty(),
             connections: TaskTracker::new(),
+        }
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.fleet.config()
+    }
+
+    pub fn reconfigure(&self, config: &Arc<Config>) {
+        self.shared.reconfigure(&self.config(), config);
+        self.fleet.reconfigure(config);
+        self.reloads.send_replace(());
+    }
+
+    /// Does nothing without `--state-file`, or while that is a successor's to write.
+    pub async fn save_state(&self) -> anyhow::Result<()> {
+        match self.state_file.get().filter(|_| !self.is_fleet_offered()) {
+            Some(file) => file.save_fleet(&self.fleet).await,
+            None => Ok(()),
         }
     }
 
@@ -76,13 +98,14 @@ impl Server {
     /// The one check of who is trusted. Returns the caller's tenant, if any flag needs tenants.
     pub(super) fn authorize(
         &self,
+        config: &Config,
         needed: AccessLevel,
         peer: IpAddr,
         headers: &mut HeaderMap,
     ) -> Result<Option<Arc<Tenant>>, Error> {
         let tenants = self.shared.scheduler.tenants.as_ref().map(Tenants::current);
         let rules = Rules {
-            config: &self.config,
+            config,
             keys: &self.credentials.for_clients.load().keys,
             tenants: tenants.as_ref().map(|directory| &***directory),
         };
@@ -103,7 +126,7 @@ impl Server {
         self.fleet_offered.store(offered, SeqCst);
     }
 
-    pub(super) fn is_fleet_offered(&self) -> bool {
+    pub fn is_fleet_offered(&self) -> bool {
         self.fleet_offered.load(SeqCst)
     }
 

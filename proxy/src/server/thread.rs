@@ -69,6 +69,7 @@ impl ShardHandle {
 
 /// Never returns. The thread ends with the process, so that no request is dropped half-way.
 async fn run(shard: Rc<Shard>, mut inbox: mpsc::UnboundedReceiver<Listening>) {
+    let mut reloads = shard.server.reloads.subscribe();
     let mut seconds = interval(Duration::from_secs(1));
     seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -76,6 +77,7 @@ async fn run(shard: Rc<Shard>, mut inbox: mpsc::UnboundedReceiver<Listening>) {
             Some(listening) = inbox.recv() => {
                 supervisor::spawn("a client listener", listen(shard.clone(), listening));
             }
+            Ok(()) = reloads.changed() => shard.reconfigure(),
             _ = seconds.tick() => shard.tick(),
         }
     }

@@ -39,7 +39,7 @@ pub(crate) fn ensure(
                 return Ok(known.clone());
             }
         }
-        None if table.workers.len() >= fleet.config.limits.max_workers as usize => {
+        None if table.workers.len() >= fleet.config().limits.max_workers as usize => {
             evict_longest_idle(&mut table);
         }
         None => {}

@@ -53,8 +53,8 @@ async fn respond(
     upload: &mut Upload,
 ) -> Response<ClientBody> {
     let peer = caller.peer;
-    let mode = Rc::new(SidecarMode::new(&shard.server.config, sidecar.flags()));
-    let begin = |route| Request::begin(&shard.context, mode.clone(), route, caller);
+    let mode = Rc::new(SidecarMode::new(&shard.server.config(), sidecar.flags()));
+    let begin = |route| Request::begin(&shard.context(), mode.clone(), route, caller);
     let is_read = matches!(head.method, Method::GET | Method::HEAD);
     if is_read && head.uri.path() == "/health" {
         return answer_locally(begin("/health"), Ok(Response::new(Bytes::new())));

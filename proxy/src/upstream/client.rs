@@ -31,6 +31,7 @@ const MAX_ANSWER: usize = 8 << 20;
 /// Lets a worker's log, or a gateway before it, tell the proxy's own completions from clients'.
 const PROBE: HeaderName = HeaderName::from_static("x-pdproxy-probe");
 
+#[derive(Clone)]
 pub(crate) struct Upstream {
     pool: Rc<IdleConnections>,
     credentials: Arc<ArcSwap<WorkerCredentials>>,

@@ -7,6 +7,7 @@ mod number;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod pieces;
 pub(crate) mod runtime;
+pub(crate) mod semaphore;
 pub(crate) mod supervisor;
 #[cfg(test)]
 pub(crate) mod testing;

@@ -101,12 +101,16 @@ class Server:
     def url(self) -> str:
         return f"http://{self.address}"
 
-    def open(self, path: str, body: Mapping[str, Any] | None, seconds: float) -> Reply:
+    def open(
+        self, path: str, body: Mapping[str, Any] | None, seconds: float, method: str | None = None
+    ) -> Reply:
         data = None if body is None else json.dumps(body).encode()
         headers = {} if body is None else {"content-type": "application/json"}
         if self.api_key:
             headers["x-api-key"] = self.api_key
-        request = urllib.request.Request(self.url + path, data, {**self.headers, **headers})
+        request = urllib.request.Request(
+            self.url + path, data, {**self.headers, **headers}, method=method
+        )
         with DIRECT.open(request, timeout=seconds) as response:
             return Reply(response.status, response.headers, str(response.read(), "utf-8"))
 

@@ -137,7 +137,7 @@ def with_parsers() -> dict[str, list[Request]]:
     }
 
 
-def check_parsers(proxy_binary: str, more_flags: Sequence[str]) -> Iterator[str]:
+def check_parsers(proxy_binary: str, more_flags: Sequence[str]) -> None:
     flags = ["--tokenizer", str(parsers.write_tokenizer()), "--trust-request-chat-template"]
     for reasoning, *_ in parsers.CASES:
         chosen = [*flags, "--reasoning-parser", reasoning, "--tool-call-parser", "hermes"]
@@ -146,12 +146,11 @@ def check_parsers(proxy_binary: str, more_flags: Sequence[str]) -> Iterator[str]
             run_proxy(MODES[0], proxy_binary, [FLAG, *more_flags]) as proxy,
         ):
             for what, requests in with_parsers().items():
-                yield f"{reasoning}, {what}: equal; {compare(proxy, prefill, what, requests)}"
+                counts = compare(proxy, prefill, what, requests)
+                print(f"{NAME}: {reasoning}, {what}: equal; {counts}")
 
 
 def check(proxy_binary: str, more_flags: Sequence[str]) -> None:
     for mode in MODES:
         for report in check_mode(mode, proxy_binary, more_flags):
             print(f"{NAME}: {mode}: {report}")
-    for report in check_parsers(proxy_binary, more_flags):
-        print(f"{NAME}: {report}")

@@ -1,6 +1,4 @@
 //! Compares what tenants were charged with what the engines did, and with the tenants' limits.
-//!
-//! It reads the access log, because a process that was replaced can no longer be scraped.
 
 use std::collections::HashMap;
 
@@ -75,9 +73,11 @@ pub(super) async fn check(
     decode: &[Sim],
     finished: &[Finished],
 ) -> u64 {
-    for proxy in running {
+    // The first has taken over from those that were replaced.
+    for (proxy, earlier) in running.iter().zip([replaced, &[]]) {
         eventually("the log and the series have the same tokens", async || {
-            let (lines, metrics) = (lines_of(proxy), proxy.metrics().await);
+            let lines: Vec<_> = earlier.iter().chain([*proxy]).flat_map(lines_of).collect();
+            let metrics = proxy.metrics().await;
             TENANTS.into_iter().all(|tenant| {
                 let logged: u64 = lines
                     .iter()

@@ -1,6 +1,6 @@
 //! Chaos where features meet. The seed chooses which are on: the queue, HTTP/2, keep-alives, resumes with
-//! moves, a peer, takeovers, early first tokens and fetches. Tenants, lists, clients that stop reading and a decode that is short of
-//! sequences are always there.
+//! moves, a peer, takeovers, early first tokens and fetches. Tenants, lists, clients that stop reading,
+//! reloads, a state file and a decode that is short of sequences are always there.
 
 use std::{array::from_fn, cell::RefCell, net::SocketAddr, process::Command, time::Duration};
 
@@ -31,7 +31,7 @@ const CACHES: [&str; 2] = [
 const START_BYTES: usize = 10_000;
 const PROXY_FLAGS: &str = "--ebpf off --shards 2 --log-format json --access-log --request-timeout-secs 3 \
     --first-token-timeout-secs 3 --stream-idle-timeout-secs 2 --client-timeout-secs 2 --queue-timeout-secs 3 \
-    --max-concurrent-requests 12 --itl-target-ms 50 --load-check-interval-secs 0.1 --admin-allow 127.0.0.1";
+    --itl-target-ms 50 --load-check-interval-secs 0.1 --admin-allow 127.0.0.1";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Features {
@@ -83,6 +83,13 @@ impl Features {
     }
 }
 
+fn config_file(version: usize) -> String {
+    let (permits, is_odd) = (12 - version % 3, version % 2 == 1);
+    format!(
+        "max-concurrent-requests = {permits}\nrouting-headers = {is_odd}\nretry-initial-backoff-ms = {permits}"
+    )
+}
+
 /// Panics at the first wrong answer or hang, if anything is left behind, or if `audit.rs` objects.
 pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally {
     let (features, mut rng) = (Features::of(seed), Rng::with_seed(seed));
@@ -96,7 +103,8 @@ pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally
     let [prefill, decode] = [0, 2].map(|first| [&*workers[first], &workers[first + 1]]);
     let layout = Layout::new(Mode::NixlPull, &prefill, &decode).without_records();
     let folder = tempfile::tempdir().expect("a folder");
-    let [tenants, key] = [
+    let [config, tenants, key] = [
+        ("config", config_file(0)),
         ("tenants", audit::tenants_file()),
         ("key", "shared-key".to_owned()),
     ]
@@ -111,9 +119,8 @@ pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally
             peers.join(" ")
         );
         let hints = if features.peer { &*hints } else { "" };
-        format!(
-            "{} {PROXY_FLAGS} --tenants-file {tenants} {hints} {}",
-            layout.flags(),
+        let state = folder.path().join(own).display().to_string();
+format!("{} {PROXY_FLAGS} --config {config} --state-file {state} --tenants-file {tenants} {hints} {}", layout.flags(),
             features.flags()
         )
     });
@@ -158,6 +165,7 @@ pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally
     let mut replaced = Vec::new();
     let operate = async {
         for round in 0.. {
+            std::fs::write(&config, config_file(round + 1)).expect("a file");
             let victim = &mut cluster.decode[round % 2];
             move_and_kill(&cluster.proxy, victim).await;
             if features.takeovers {
@@ -188,6 +196,10 @@ pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally
         proxy.until_metric("pdproxy_inflight_requests", 0.0).await;
     }
     cluster.until_settled().await;
+    cluster
+        .proxy
+        .until_metric("pdproxy_reload_failed", 0.0)
+        .await;
     let running: Vec<_> = [&cluster.proxy].into_iter().chain(&others).collect();
     let checked = audit::check(&running, &replaced, &cluster.decode, &finished.take()).await;
     let mut tally = progress.tally.take();

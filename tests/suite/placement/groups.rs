@@ -6,8 +6,8 @@ use crate::{
     workers::pods,
 };
 
-const V1: &str = "--root /v1 --weights 1";
-const V2: &str = "--root /v2 --weights 2";
+pub const V1: &str = "--root /v1 --weights 1";
+pub const V2: &str = "--root /v2 --weights 2";
 
 /// The first prefill and the first decode worker have version 1, and the others version 2.
 async fn two_versions(mode: Mode, flags: &str) -> Cluster {
@@ -37,7 +37,7 @@ async fn served_by_v2(cluster: &Cluster, sessions: impl IntoIterator<Item = Stri
     versions
 }
 
-async fn count_on_v2(cluster: &Cluster, requests: usize) -> usize {
+pub async fn count_on_v2(cluster: &Cluster, requests: usize) -> usize {
     let versions = served_by_v2(cluster, vec![String::new(); requests]).await;
     versions.into_iter().filter(|&is_v2| is_v2).count()
 }
@@ -121,7 +121,8 @@ async fn a_canary_takes_its_share_and_then_all_and_can_be_rolled_back() {
             {"name": "/v2", "weight": 0.1, "prefill": 1, "decode": 2, "regular": 0},
         ])
     );
-    let answer = weigh(&cluster.proxy, json!({"/v1": 1, "/v2": 0, "v3": 1})).await;
+    let weights = json!({"weights": {"/v1": 1, "/v2": 0, "v3": 1}});
+    let answer = edit(&cluster.proxy, "PUT /groups?force=true", weights).await;
     assert_eq!(
         answer["message"],
         "The weights are set, but no worker is in v3 yet"

@@ -1,7 +1,7 @@
 //! Which slots a request goes to.
 
 mod decode_cache;
-mod groups;
+pub mod groups;
 mod kv_events;
 mod models;
 mod prefill_hits;

@@ -3,6 +3,7 @@
 mod access;
 mod billing;
 mod fairness;
+mod invoices;
 mod leaks;
 mod limits;
 mod queue;

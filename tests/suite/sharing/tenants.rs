@@ -25,7 +25,7 @@ impl TenantsFile {
         file
     }
 
-    fn replace(&self, text: &str) {
+    pub fn replace(&self, text: &str) {
         let (home, version) = (self.0.path(), format!("..{}", fastrand::u64(..)));
         fs::create_dir(home.join(&version)).unwrap();
         fs::write(home.join(&version).join("tenants"), text).unwrap();

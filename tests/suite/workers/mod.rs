@@ -3,6 +3,7 @@
 mod addresses;
 mod discovery;
 pub mod drains;
+mod instances;
 pub mod pods;
 mod snapshots;
 mod versions;

@@ -1,6 +1,6 @@
 //! Workers as pods, against a real API server. The test plays the kubelet.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -25,14 +25,11 @@ pub async fn create_pod(api: &ApiServer, name: &str, node: &str, labels: Value, 
         "spec": {"nodeName": node, "containers": [{"name": "vllm", "image": "vllm"}]},
     });
     api.kubectl("create --filename -", &pod.to_string()).await;
-    set_ready(api, name, sim, true).await;
+    set_ready(api, name, sim.config.host, true).await;
 }
 
-async fn set_ready(api: &ApiServer, name: &str, sim: &Sim, is_ready: bool) {
-    let (host, condition) = (
-        sim.config.host,
-        json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }}),
-    );
+pub async fn set_ready(api: &ApiServer, name: &str, host: IpAddr, is_ready: bool) {
+    let condition = json!({"type": "Ready", "status": if is_ready { "True" } else { "False" }});
     let status = json!({"status": {"phase": "Running", "podIP": host, "podIPs": [{"ip": host}], "conditions": [condition]}});
     api.kubectl(
         &format!("patch pod {name} --subresource status --type merge --patch {status}"),
@@ -135,7 +132,7 @@ async fn each_daemon_takes_its_nodes_pods_and_a_terminating_one_drains() {
     drop(stream);
     until_workers(&a, &[&prefill, &second]).await;
 
-    set_ready(&api, "second", &second, false).await;
+    set_ready(&api, "second", second.config.host, false).await;
     until_workers(&a, &[&prefill]).await;
 }
 

@@ -8,7 +8,12 @@ use std::{
 use crate::support::*;
 
 /// An instance of DP 16 on two hosts, and the flag that names them.
-fn instance(role: Role, mode: Mode, hosts: [&str; 2], headless: bool) -> (Vec<SimConfig>, String) {
+pub fn instance(
+    role: Role,
+    mode: Mode,
+    hosts: [&str; 2],
+    headless: bool,
+) -> (Vec<SimConfig>, String) {
     let first = worker(
         role,
         mode,

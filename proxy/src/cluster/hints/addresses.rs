@@ -13,7 +13,7 @@ const LOOK_UP_EVERY: Duration = Duration::from_secs(10);
 const RETRY_LOOKUP_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) async fn follow(state: &HintState) {
-    let named = &state.fleet.config.peers.named;
+    let named = &state.fleet.config().peers.named;
     if named.is_empty() {
         follow_leases(state).await
     } else {

@@ -262,6 +262,8 @@ impl<'a> Peer<'a> {
                 Hint::Setting(edit) => state.fleet.settings.merge([edit]),
                 Hint::Tenant(report) => {
                     let tenants = state.shared.scheduler.tenants.as_ref();
+                    let tenants =
+                        tenants.filter(|tenants| !tenants.siblings.has_heard(self.process));
                     let mut totals = self.receiver.totals.borrow_mut();
                     if totals.len() == MAX_TOTALS {
                         totals.clear();

@@ -14,4 +14,4 @@ mod signature;
 mod state;
 mod thread;
 
-pub(crate) use self::thread::PeersHandle;
+pub(crate) use self::{signature::PeerKey, thread::PeersHandle};

@@ -14,7 +14,7 @@ use crate::config::Key;
 pub(super) const SIGNATURE_BYTES: usize = 32;
 pub(super) type Challenge = [u8; 16];
 
-pub(super) struct PeerKey(hmac::Key);
+pub(crate) struct PeerKey(hmac::Key);
 
 /// The signatures of one connection's batches, in their order.
 pub(super) struct Signatures<'a> {
@@ -34,7 +34,7 @@ impl PeerKey {
         self.sign(&[b"greeting", &process.to_be_bytes()])
     }
 
-    pub fn signatures(&self, challenge: Challenge) -> Signatures<'_> {
+    pub(super) fn signatures(&self, challenge: Challenge) -> Signatures<'_> {
         Signatures {
             key: self,
             challenge,

@@ -12,6 +12,7 @@ use tokio::sync::{broadcast, watch};
 
 use super::{format::Batch, signature::PeerKey};
 use crate::{
+    cluster::PROCESS_ID,
     fleet::{Fleet, SlotsByHash},
     request,
     routing::Router,
@@ -54,7 +55,7 @@ impl HintState {
         Self {
             address,
             key,
-            process: fastrand::u64(..),
+            process: *PROCESS_ID,
             peers: watch::Sender::default(),
             batches: broadcast::Sender::new(MAX_BACKLOG),
             slots: SlotsByHash::of(&fleet).into(),

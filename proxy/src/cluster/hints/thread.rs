@@ -32,8 +32,13 @@ impl PeersHandle {
         fleet: Arc<Fleet>,
         shared: Arc<request::Shared>,
     ) -> Result<Self> {
-        let key = fleet.config.peers.key_file.as_deref();
-        let key = key.map(PeerKey::read).transpose()?;
+        let key = fleet
+            .config()
+            .peers
+            .key_file
+            .as_deref()
+            .map(PeerKey::read)
+            .transpose()?;
         for name in [
             series::HINTS_SENT,
             series::HINTS_RECEIVED,

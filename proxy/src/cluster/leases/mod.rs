@@ -13,7 +13,7 @@ use crate::{discovery::kubernetes::FleetClient, util::supervisor};
 
 /// Does nothing without `--kubernetes-fleet`.
 pub(crate) fn start(api: FleetClient, peer_address: Option<SocketAddr>) {
-    let flags = &api.fleet.config.kubernetes;
+    let flags = &api.fleet.config().kubernetes;
     let (Some(name), Some(node)) = (&flags.fleet, &flags.node_name) else {
         return;
     };

@@ -23,7 +23,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 pub(super) async fn run(api: FleetClient, own: OwnLease) {
     let fleet = &api.fleet;
-    let owner = fleet.config.kubernetes.lease_owner.clone();
+    let owner = fleet.config().kubernetes.lease_owner.clone();
     let mut owner = owner.map(|name| LeaseOwner::new(api.client.clone(), name));
     let leases = Api::<Lease>::default_namespaced(api.client);
     let mut failures = CallFailures::new("write_lease");

@@ -16,9 +16,10 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::{record::known_edits, remote::WorkerReport, settings::SettingEdit},
+    config::values::check_group_name,
     config::{Config, MAX_PARALLEL_SIZE, Workers},
     discovery::Invalid,
-    fleet::{MoriioSpec, pairing::groups},
+    fleet::MoriioSpec,
     net::Endpoint,
 };
 
@@ -179,7 +180,7 @@ fn check(report: &WorkerReport, flags: &Workers) -> Result<(), Invalid> {
         && names.all(|name| name.len() <= 1024);
     require(is_bounded, "a name", "is too long, or one too many")?;
     for name in spec.group.iter().chain(&info.root) {
-        let is_valid = groups::check_name(name).is_ok();
+        let is_valid = check_group_name(name).is_ok();
         require(is_valid, "a group", "has a name that cannot be")?;
     }
     let mut shares = status.reports.iter().map(|report| report.kv_usage);

@@ -121,7 +121,7 @@ fn is_recent(spec: &LeaseSpec) -> bool {
 /// Our own Lease still says what the previous process on this node knew.
 fn recall(lease: &Lease, update: &mut RemoteUpdate<'_>) {
     if lease.spec.as_ref().is_some_and(is_recent)
-        && let Ok(contents) = record::read(lease, &update.fleet.config)
+        && let Ok(contents) = record::read(lease, &update.fleet.config())
     {
         update.recall(contents.workers.iter().flatten());
         update.fleet.settings.merge(contents.settings);
@@ -205,7 +205,7 @@ impl PeerTable {
     }
 
     fn read(&mut self, name: Arc<str>, lease: Lease, update: &mut RemoteUpdate<'_>) {
-        let config = &update.fleet.config;
+        let config = &update.fleet.config();
         let version = lease.resource_version();
         let known = self.peers.get(&name);
         let is_full = self.peers.len() >= 2 * config.limits.max_workers as usize;

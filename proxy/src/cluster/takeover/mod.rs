@@ -181,13 +181,14 @@ impl PortOwnership {
         &self.identity
     }
 
-    /// Asks the predecessor for its prefix index and sessions, if there is a predecessor.
-    pub async fn inherit_router(&mut self) -> Result<Option<RouterRecord>> {
+    /// Asks the predecessor for its prefix index, its sessions and its tenants' totals, if there is a predecessor.
+    pub async fn inherit_router(&mut self) -> Result<Option<(RouterRecord, Option<OwnedFd>)>> {
         let [predecessor] = &mut self.standing_by[..] else {
             return Ok(None);
         };
         predecessor.send(&Question::RouterRecord, &[]).await?;
-        Ok(Some(predecessor.receive().await?.0))
+        let (record, mut descriptors) = predecessor.receive().await?;
+        Ok(Some((record, descriptors.pop())))
     }
 
     /// Checks that the takeover still stands. A predecessor that has hung up has either died, or
@@ -270,7 +271,7 @@ impl PortOwnership {
         &self,
         requester: Requester,
         state: TakeoverState,
-        router_record: impl Fn() -> RouterRecord,
+        router_record: impl Fn() -> (RouterRecord, Option<OwnedFd>),
     ) -> Result<Successor> {
         let offer = Offer {
             version: VERSION,
@@ -292,7 +293,10 @@ impl PortOwnership {
         let mut channel = requester.channel;
         channel.send(&offer, &descriptors).await?;
         let (Question::RouterRecord, _) = channel.receive().await?;
-        channel.send(&router_record(), &[]).await?;
+        let (record, totals) = router_record();
+        channel
+            .send(&record, totals.as_ref().map(AsFd::as_fd).as_slice())
+            .await?;
         let (switched, _) = channel.receive::<Switched>().await?;
         Ok(Successor {
             channel,

@@ -1,7 +1,7 @@
 //! Keeps in touch with the other processes that have, or had, this node's ports.
 //!
 //! A process that was replaced goes on with its streams, and a worker must not be stopped under
-//! them. So each process tells its *siblings* its open legs, on a socket of its own. The takeover's
+//! them. So each process tells its *siblings* its open legs and its tenants' use, on a socket of its own. The takeover's
 //! connection cannot do that, because a process closes it once it is told to stop.
 
 use std::{
@@ -24,8 +24,9 @@ use tokio::{
 
 use super::message::Channel;
 use crate::{
-    cluster::{FleetRecord, record::known_edits, settings::SettingEdit, takeover},
-    fleet::Fleet,
+    cluster::{FleetRecord, PROCESS_ID, record::known_edits, settings::SettingEdit, takeover},
+    scheduler::{TenantReport, Tenants},
+    server::Server,
     util::supervisor,
 };
 
@@ -42,13 +43,16 @@ struct SiblingReport {
     settings: Vec<SettingEdit>,
     /// Only the process that has the ports sends its workers.
     workers: Option<FleetRecord>,
+    /// Those that have limits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    tenants: Option<Vec<TenantReport>>,
 }
 
 pub(crate) struct Siblings {
     /// A random number, which names this process's socket.
     pub own_id: u64,
     pub has_served: Cell<bool>,
-    fleet: Arc<Fleet>,
+    server: Arc<Server>,
     /// The legs that each sibling last reported, by its id.
     legs: RefCell<HashMap<u64, Vec<(u64, u32)>>>,
 }
@@ -58,16 +62,30 @@ fn address(id: u64) -> io::Result<net::SocketAddr> {
 }
 
 impl Siblings {
-    pub fn start(fleet: Arc<Fleet>) -> Result<Rc<Self>> {
+    pub fn start(server: Arc<Server>) -> Result<Rc<Self>> {
         let siblings = Rc::new(Self {
-            own_id: fastrand::u64(..),
+            own_id: *PROCESS_ID,
             has_served: Cell::new(false),
-            fleet,
+            server,
             legs: RefCell::default(),
         });
         let listener = takeover::listen(net::UnixListener::bind_addr(&address(siblings.own_id)?)?)?;
         supervisor::spawn_forever("the siblings' socket", siblings.clone().answer(listener));
         Ok(siblings)
+    }
+
+    fn tenants(&self) -> Option<&Tenants> {
+        self.server.shared.scheduler.tenants.as_ref()
+    }
+
+    /// Gives the siblings time to ask for the tenants' last charges. Call this before the process exits.
+    pub async fn until_heard(&self) {
+        let has_limits = self
+            .tenants()
+            .is_some_and(|tenants| !tenants.totals().is_empty());
+        if has_limits && !self.legs.borrow().is_empty() {
+            sleep(3 * ASK_EVERY).await;
+        }
     }
 
     /// This process and all of its living siblings.
@@ -99,7 +117,9 @@ impl Siblings {
     async fn ask(&self, id: u64) {
         match address(id).and_then(|address| takeover::connect(&address)) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                drop(self.legs.borrow_mut().remove(&id))
+                self.legs.borrow_mut().remove(&id);
+                self.tenants()
+                    .inspect(|tenants| tenants.siblings.forget(id));
             }
             Err(_) => return,
             Ok(stream) => {
@@ -112,14 +132,17 @@ impl Siblings {
                 let Ok(Ok((report, _))) = timeout(ANSWER_TIMEOUT, receive).await else {
                     return;
                 };
-                self.fleet.settings.merge(report.settings);
+                self.server.fleet.settings.merge(report.settings);
                 self.legs.borrow_mut().insert(id, report.legs);
+                if let Some((tenants, reports)) = self.tenants().zip(report.tenants) {
+                    tenants.siblings.hear(id, reports, tenants);
+                }
                 // A process that is still starting has not had the ports, and has inherited the fleet.
                 if let Some(workers) = report.workers
                     && self.has_served.get()
-                    && !self.fleet.registry.receives_heartbeats()
+                    && !self.server.fleet.registry.receives_heartbeats()
                 {
-                    workers.follow(&self.fleet);
+                    workers.follow(&self.server.fleet);
                 }
             }
         }
@@ -128,7 +151,7 @@ impl Siblings {
             let total = totals.entry(slot).or_default();
             *total = total.saturating_add(legs);
         }
-        let snapshot = self.fleet.snapshot();
+        let snapshot = self.server.fleet.snapshot();
         for load in snapshot.views().iter().flat_map(|view| &view.worker.loads) {
             load.sibling_legs
                 .store(totals.get(&load.hash).copied().unwrap_or(0), Relaxed);
@@ -157,12 +180,13 @@ impl Siblings {
     }
 
     fn report(&self) -> SiblingReport {
-        let fleet = &self.fleet;
+        let fleet = &self.server.fleet;
         let snapshot = fleet.snapshot();
         let loads = snapshot.views().iter().flat_map(|view| &view.worker.loads);
         let legs = loads.map(|load| (load.hash, load.legs()));
         let has_ports = fleet.registry.receives_heartbeats();
         SiblingReport {
+            tenants: self.tenants().map(Tenants::totals),
             workers: has_ports.then(|| FleetRecord::of_workers(fleet)),
             legs: legs.filter(|&(_, legs)| legs > 0).collect(),
             settings: fleet.settings.edits_to_repeat(&fleet.registry),

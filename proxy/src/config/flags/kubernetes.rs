@@ -21,7 +21,7 @@ pub(crate) struct Kubernetes {
     /// This node's name in Kubernetes
     #[arg(long, value_name = "NAME", value_parser = |text: &str| name(text, 189))]
     pub node_name: Option<String>,
-    /// Use the pods that match the selectors as workers
+    /// Use the pods that match the selectors as workers; with MoRI-IO, find each instance's nodes in its LeaderWorkerSet
     #[arg(long)]
     pub service_discovery: bool,
     /// Labels of pods that serve whole requests
@@ -113,12 +113,14 @@ impl Kubernetes {
 
     /// Returns a warning for each flag that has no effect.
     pub fn check(&self, workers: &Workers) -> Result<Vec<String>> {
+        let (has_selectors, uses_moriio) =
+            (!self.selectors(workers).is_empty(), workers.uses_moriio());
         ensure!(
-            !(self.service_discovery && workers.uses_moriio()),
-            "--service-discovery cannot find MoRI-IO workers, which must register: share them with --kubernetes-fleet"
+            !(has_selectors && uses_moriio),
+            "--service-discovery cannot find MoRI-IO workers, which must register: leave out the selectors, and share them with --kubernetes-fleet"
         );
         ensure!(
-            !self.service_discovery || !self.selectors(workers).is_empty(),
+            !self.service_discovery || has_selectors || uses_moriio,
             "--service-discovery needs --selector, or with --vllm-pd-disaggregation, --prefill-selector and --decode-selector"
         );
         let reason = match (self.service_discovery, workers.disaggregated) {

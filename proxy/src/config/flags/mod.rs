@@ -2,6 +2,7 @@
 
 mod access;
 mod failures;
+mod files;
 mod kubernetes;
 mod kv_events;
 mod limits;
@@ -17,6 +18,7 @@ mod xdp;
 pub(crate) use self::{
     access::{Access, Key, Keys},
     failures::{Breaker, Deadlines, HealthChecks, RetryFlags},
+    files::Files,
     kubernetes::Kubernetes,
     kv_events::{EventSource, ZmqAddress},
     limits::Limits,

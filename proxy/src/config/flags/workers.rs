@@ -5,6 +5,7 @@ use std::str::FromStr;
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{ListenAddress, VllmVersion, values},
@@ -92,8 +93,27 @@ pub(crate) enum WriteOrder {
 }
 
 /// The nodes of one MoRI-IO instance, in rank order. Only the first one registers.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<String>", into = "Vec<String>")]
 pub(crate) struct Nodes(pub Vec<(Host, Option<u16>)>);
+
+impl TryFrom<Vec<String>> for Nodes {
+    type Error = String;
+
+    fn try_from(nodes: Vec<String>) -> Result<Self, String> {
+        nodes.join(",").parse()
+    }
+}
+
+impl From<Nodes> for Vec<String> {
+    fn from(Nodes(nodes): Nodes) -> Self {
+        let name = |(host, port)| match port {
+            Some(port) => format!("{host}:{port}"),
+            None => format!("{host}"),
+        };
+        nodes.into_iter().map(name).collect()
+    }
+}
 
 impl FromStr for Nodes {
     type Err = String;
@@ -107,7 +127,7 @@ impl FromStr for Nodes {
         let nodes: Result<Vec<_>, &str> = text.split(',').map(node).collect();
         let nodes = nodes.map_err(|problem| format!("a node {problem}"))?;
         let [_, (_, second_port), rest @ ..] = &nodes[..] else {
-            return Err("name at least two nodes, with commas between".into());
+            return Err("name at least two nodes, in a flag with commas between".into());
         };
         if rest
             .iter()
@@ -132,6 +152,15 @@ pub(crate) struct NamedWorker {
 impl Workers {
     pub fn uses_moriio(&self) -> bool {
         self.disaggregated && self.kv_connector == ConnectorName::Moriio
+    }
+
+    /// Those of the instance that registers with this API server, and this host for its transfers.
+    pub fn nodes_of(&self, server: &Endpoint, transfer_host: &Host) -> Option<&Nodes> {
+        self.moriio_nodes.iter().find(|Nodes(nodes)| {
+            let (host, port) = &nodes[0];
+            [&server.host, transfer_host].contains(&host)
+                && port.is_none_or(|port| port == server.port)
+        })
     }
 
     pub fn ranks_per_node(&self, role: Role) -> u16 {

@@ -4,6 +4,7 @@
 //! serving.
 
 mod calls;
+mod instances;
 mod pods;
 mod pool;
 mod stall;
@@ -74,7 +75,14 @@ pub(crate) fn start(
         fleet: fleet.clone(),
         stalls: Arc::new(StallDetector::new()),
     };
-    for (role, labels) in fleet.config.kubernetes.selectors(&fleet.config.workers) {
+    let config = fleet.config();
+    if config.kubernetes.service_discovery && config.workers.uses_moriio() {
+        supervisor::spawn_forever(
+            "the watch of instances' pods",
+            instances::follow(api.clone(), pod_listings.token()),
+        );
+    }
+    for (role, labels) in config.kubernetes.selectors(&config.workers) {
         let watch = pods::follow(api.clone(), role, labels, pod_listings.token());
         supervisor::spawn_forever(format!("the watch of {} pods", role.name()), watch);
     }

@@ -16,8 +16,8 @@ use tracing::warn;
 use super::{CallFailures, FleetClient};
 use crate::{
     cluster::leases::FLEET_LABEL,
-    config::{Config, NamedWorker},
-    fleet::{WorkerSpec, pairing::groups},
+    config::{Config, NamedWorker, values::check_group_name},
+    fleet::WorkerSpec,
     net::{Endpoint, parse_port},
     observe::series,
     role::Role,
@@ -95,23 +95,41 @@ pub(super) async fn follow(
     labels: String,
     first_listing: TaskTrackerToken,
 ) {
-    let fleet = &api.fleet;
-    let config = &fleet.config;
-    let flags = &config.kubernetes;
-    let mut failures = CallFailures::new("watch_pods");
-    let kind = ApiResource::erase::<Pod>(&());
-    let pods: Api<SlimPod> = match &flags.service_discovery_namespace {
-        Some(namespace) => Api::namespaced_with(api.client, namespace, &kind),
-        None => Api::all_with(api.client, &kind),
-    };
-    let mut wanted = with_labels(&labels);
+    let (fleet, config) = (api.fleet.clone(), api.fleet.config());
+    let (flags, mut wanted) = (&config.kubernetes, with_labels(&labels));
     // Where daemons share a fleet, each watches and probes only its own node's pods.
     if let Some(node) = flags.fleet.as_ref().and(flags.node_name.as_ref()) {
         wanted = wanted.fields(&format!("spec.nodeName={node}"));
     }
 
+    let publish = |ready: Vec<&WorkerSpec>| fleet.registry.set_pods(role, ready.into_iter());
+    watch(
+        api,
+        wanted,
+        first_listing,
+        |pod| worker_in(pod, role, &config),
+        publish,
+    )
+    .await;
+}
+
+/// Gives `publish` what has been read from all the pods, whenever one changes.
+pub(super) async fn watch<T>(
+    api: FleetClient,
+    wanted: watcher::Config,
+    first_listing: TaskTrackerToken,
+    read: impl Fn(&SlimPod) -> Option<T>,
+    publish: impl Fn(Vec<&T>),
+) {
+    let (fleet, config) = (&api.fleet, api.fleet.config());
+    let (flags, mut failures) = (&config.kubernetes, CallFailures::new("watch_pods"));
+    let kind = ApiResource::erase::<Pod>(&());
+    let pods: Api<SlimPod> = match &flags.service_discovery_namespace {
+        Some(namespace) => Api::namespaced_with(api.client, namespace, &kind),
+        None => Api::all_with(api.client, &kind),
+    };
     let mut first_listing = Some(first_listing);
-    let mut ready = PodTable::new(config.limits.max_workers as usize);
+    let mut table = PodTable::new(config.limits.max_workers as usize);
     loop {
         // A watch can lose events without failing, so the pods are listed again now and then.
         let relist_at = Instant::now() + flags.relist.mul_f64(1.0 - fastrand::f64() / 4.0);
@@ -123,10 +141,10 @@ pub(super) async fn follow(
                 _ = &mut relist => break,
             };
             for event in batch {
-                ready.apply(event, |pod| worker_in(pod, role, config));
+                table.apply(event, &read);
             }
-            if ready.is_complete {
-                fleet.registry.set_pods(role, ready.by_uid.values());
+            if table.is_complete {
+                publish(table.by_uid.values().collect());
                 drop(first_listing.take());
             }
         }
@@ -169,7 +187,7 @@ fn worker_in(pod: &SlimPod, role: Role, config: &Config) -> Option<WorkerSpec> {
             bootstrap_port,
         };
         let group = pod.labels().get(GROUP_LABEL);
-        let group = group.filter(|name| groups::check_name(name).is_ok());
+        let group = group.filter(|name| check_group_name(name).is_ok());
         Ok(WorkerSpec {
             group: group.map(|name| name.as_str().into()),
             ..WorkerSpec::named(worker, &config.workers)

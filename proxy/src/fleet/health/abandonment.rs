@@ -38,7 +38,7 @@ pub(crate) fn eject_abandoned(fleet: &Fleet) {
     }
     for view in snapshot.views() {
         if let Some(doublings) = is_abandoned(fleet, &view.worker, last_outputs[&view.job()], now) {
-            let breaker = &fleet.config.breaker;
+            let breaker = &fleet.config().breaker;
             let extra = breaker.ejection * ((1 << doublings) - 1);
             let error = Fault::Abandoned.into();
             verdicts::update_health(fleet, &view.worker, Some(&error), |health| {
@@ -55,7 +55,7 @@ fn is_abandoned(
     peers_output: Option<Instant>,
     now: Instant,
 ) -> Option<u32> {
-    let (breaker, clients) = (&fleet.config.breaker, worker.abandoned.load(Relaxed));
+    let (breaker, clients) = (&fleet.config().breaker, worker.abandoned.load(Relaxed));
     if clients == 0 || breaker.disabled {
         return None;
     }

@@ -42,7 +42,7 @@ pub(crate) fn note_failed_transfer(fleet: &Fleet, prefill: &Worker, decode: &Wor
 
 /// Call this twice a second.
 pub(crate) fn judge_trials(fleet: &Fleet) {
-    let (snapshot, checks) = (fleet.snapshot(), &fleet.config.health);
+    let (snapshot, checks) = (fleet.snapshot(), &fleet.config().health);
     let time_to_notice = checks.interval + checks.timeout * checks.failure_threshold;
     for worker in snapshot.views().iter().map(|view| &view.worker) {
         let trial = worker.state().trial;

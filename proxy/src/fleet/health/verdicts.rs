@@ -19,7 +19,7 @@ pub(crate) fn probed(fleet: &Fleet, worker: &Worker, result: Result<(), &LegErro
     if result.is_err_and(|error| error.fault.is_refusal()) {
         lock(&fleet.starts).note_refusal(&worker.spec);
     }
-    let (checks, breaker) = (&fleet.config.health, &fleet.config.breaker);
+    let (checks, breaker) = (&fleet.config().health, &fleet.config().breaker);
     update_health(fleet, worker, result.err(), |health| match result {
         Ok(()) => health.probe_passed(checks, breaker, Instant::now()),
         Err(error) => health.probe_failed(checks, error.fault.is_refusal()),
@@ -29,7 +29,7 @@ pub(crate) fn probed(fleet: &Fleet, worker: &Worker, result: Result<(), &LegErro
 /// Counts a leg that failed at the given time towards ejecting its worker.
 pub(crate) fn leg_failed(fleet: &Fleet, worker: &Worker, fault: Fault, failed_at: Instant) {
     update_health(fleet, worker, Some(&fault.into()), |health| {
-        health.leg_failed(&fleet.config.breaker, failed_at, Instant::now())
+        health.leg_failed(&fleet.config().breaker, failed_at, Instant::now())
     });
 }
 

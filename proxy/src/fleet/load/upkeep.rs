@@ -17,7 +17,7 @@ pub(crate) fn record_load_reports(
     counts: &[LegCounts],
 ) {
     let decodes = worker.spec.role != Role::Prefill;
-    let has_hints = fleet.config.peers.address.is_some();
+    let has_hints = fleet.config().peers.address.is_some();
     let routers = fleet.daemons.separate_routers(has_hints);
     for (rank, load) in worker.loads.iter().enumerate() {
         match reports.get(rank).zip(counts.get(rank)) {
@@ -30,7 +30,7 @@ pub(crate) fn record_load_reports(
 
 pub(crate) fn continue_warm_ups(fleet: &Fleet) {
     for view in fleet.snapshot().views() {
-        warm_up::advance(&view.worker, fleet.config.routing.warm_up);
+        warm_up::advance(&view.worker, fleet.config().routing.warm_up);
     }
 }
 

@@ -5,21 +5,39 @@
 
 use std::sync::Arc;
 
-use crate::util::hash;
+use crate::{
+    cluster::settings::GroupWeights, config::values::check_group_name, fleet::Snapshot, util::hash,
+};
 
-const MAX_NAME: usize = 256;
-
-pub(crate) fn check_name(name: &str) -> Result<(), &'static str> {
-    if !(1..=MAX_NAME).contains(&name.len()) || name.contains(char::is_control) {
-        return Err("a group's name is 1 to 256 bytes of printable text");
-    }
-    Ok(())
+/// The names that would gain a weight although no worker is in their group. `old` are those that have one now.
+pub(crate) fn unknown_in<'a>(
+    weights: &'a GroupWeights,
+    old: &GroupWeights,
+    snapshot: &Snapshot,
+) -> Vec<&'a str> {
+    let has_worker = |name: &str| {
+        snapshot
+            .views()
+            .iter()
+            .any(|view| view.group.name.as_deref() == Some(name))
+    };
+    // A weight of 0 beside others says only what leaving the group out would.
+    let has_any = weights.values().any(|&weight| weight > 0.0);
+    let names = weights
+        .iter()
+        .filter(|&(_, &weight)| weight > 0.0 || !has_any)
+        .map(|(name, _)| &**name);
+    names
+        .filter(|&name| {
+            !has_worker(name) && old.get(name).is_none_or(|&weight| weight == 0.0 && has_any)
+        })
+        .collect()
 }
 
 pub(crate) fn name_for_root(root: &str) -> Arc<str> {
     // A final slash makes no other folder.
     let root = root.trim_end_matches('/');
-    match check_name(root) {
+    match check_group_name(root) {
         Ok(()) => root.into(),
         Err(_) => format!("{:016x}", hash::of(root.as_bytes())).into(),
     }

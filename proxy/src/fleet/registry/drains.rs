@@ -44,7 +44,7 @@ fn idleness(fleet: &Fleet, worker: &Worker) -> Idleness {
     let holds_blocks = worker.spec.role == Role::Prefill
         && state.reports.iter().any(|report| report.kv_usage > 0.0);
     let needed = if holds_blocks {
-        SETTLE + fleet.config.deadlines.kv_hold
+        SETTLE + fleet.config().deadlines.kv_hold
     } else {
         SETTLE
     };

@@ -17,6 +17,8 @@ use crate::{
 const ORPHAN_PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a worker that a header named is kept after the last such request.
 const NAMED_LIFETIME: Duration = Duration::from_secs(300);
+/// How long a drain from before a crash waits for its worker, which would otherwise have left.
+const DRAIN_AWAITS: Duration = Duration::from_secs(600);
 /// [`expire`] runs twice a second, so a longer gap means that this process was held up.
 const OWN_PAUSE: Duration = Duration::from_millis(1500);
 
@@ -42,6 +44,36 @@ pub(crate) fn add_worker(
     drop(table);
     fleet.publish();
     Ok(worker)
+}
+
+/// Follows a change in the workers that the flags name. Those that are no longer named finish their requests.
+pub(crate) fn follow_flags(fleet: &Fleet, before: &[WorkerSpec], after: Vec<WorkerSpec>) {
+    let mut table = lock(&fleet.registry.table);
+    for old in before
+        .iter()
+        .filter(|old| after.iter().all(|new| new.endpoint != old.endpoint))
+    {
+        let name = old.endpoint.to_string();
+        table.removed.remove(&name);
+        if let Some(worker) = table
+            .workers
+            .get(&name)
+            .filter(|worker| worker.origin == Origin::Flag)
+        {
+            worker.state().admin_state = AdminState::Leaving;
+            info!("{} worker {name} was removed", old.role);
+        }
+    }
+    for new in after.into_iter().filter(|new| !before.contains(new)) {
+        let (name, role) = (new.endpoint.to_string(), new.role);
+        table.removed.remove(&name);
+        match fleet.registry.insert_worker(&mut table, new, Origin::Flag) {
+            Ok(_) => info!("{role} worker {name} was added"),
+            Err(refusal) => warn!("worker {name} is left out: {refusal}"),
+        }
+    }
+    drop(table);
+    fleet.publish();
 }
 
 /// Drops removed workers once they are idle, and workers whose heartbeat has stopped. Streams
@@ -72,6 +104,9 @@ pub(crate) fn expire(fleet: &Fleet) {
     };
     let mut table = lock(&fleet.registry.table);
     excuse_own_pause(&mut table);
+    table
+        .awaited_drains
+        .retain(|_, since| since.elapsed() < DRAIN_AWAITS);
     let gone: Vec<_> = table
         .workers
         .extract_if(.., |_, worker| is_gone(worker))

@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use crate::{
     config::Config,
-    fleet::{AdminState, Load, Origin, PendingChanges, Worker, WorkerSpec},
+    fleet::{AdminState, Load, Origin, PendingChanges, PodGroup, Worker, WorkerSpec},
     kernel::Traffic,
     role::Role,
     util::lock,
@@ -55,6 +55,9 @@ pub(crate) struct Table {
     pub workers: BTreeMap<String, Arc<Worker>>,
     /// Workers named by flags that an operator has removed. They stay out after a takeover.
     pub removed: BTreeSet<String>,
+    /// Drains from before a crash whose workers have not been found again yet, and since when they have waited.
+    pub awaited_drains: BTreeMap<String, Instant>,
+    pub pod_groups: Vec<PodGroup>,
     /// Lines to log once the next snapshot is in use.
     pub admissions: Vec<String>,
     /// Workers that only the flags of a successor name. They leave if the ports come back.
@@ -115,6 +118,51 @@ impl Registry {
             table.watch_loads_of(worker);
         }
         receiver
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        lock(&self.table).workers.contains_key(name)
+    }
+
+    /// Handles the heartbeat of an instance with these API servers. Any other that it had leaves at once.
+    pub fn register_instance(
+        &self,
+        servers: Vec<WorkerSpec>,
+        lifetime: Duration,
+    ) -> Result<(), EditRefusal> {
+        let mut table = lock(&self.table);
+        let old = servers.first().and_then(|first| {
+            table
+                .workers
+                .get(&first.endpoint.to_string())
+                .filter(|old| old.spec != *first)
+        });
+        let gone: Vec<_> = match old.cloned() {
+            Some(old) => {
+                let has_left = |worker: &Worker| {
+                    worker.spec.follows(&old.spec)
+                        && servers
+                            .iter()
+                            .all(|new| new.endpoint != worker.spec.endpoint)
+                };
+                table
+                    .workers
+                    .extract_if(.., |_, worker| has_left(worker))
+                    .collect()
+            }
+            None => Vec::new(),
+        };
+        drop(table);
+        for (name, worker) in gone {
+            info!(
+                "{} worker {name} is no longer a node of its instance",
+                worker.spec.role
+            );
+            worker.depart();
+        }
+        servers
+            .into_iter()
+            .try_for_each(|spec| self.register(spec, lifetime))
     }
 
     /// Handles a heartbeat: adds the worker, or keeps it for another `lifetime`.
@@ -194,6 +242,9 @@ impl Registry {
         let traffic = self.traffic.as_ref().and_then(Traffic::new_counter);
         let worker = Arc::new(Worker::new(spec, origin, traffic));
         table.watch_loads_of(&worker);
+        if table.awaited_drains.remove(&name).is_some() {
+            worker.state().admin_state = AdminState::Drained;
+        }
         if let Some(replaced) = table.workers.insert(name, worker.clone()) {
             replaced.depart();
             let (old, mut new) = (replaced.state(), worker.state());

@@ -17,7 +17,7 @@ pub(crate) fn describe_all(
     workers: &[Arc<Worker>],
     exclude_ejected: bool,
 ) -> Vec<Arc<WorkerView>> {
-    let flags = &fleet.config.workers;
+    let flags = &fleet.config().workers;
     let specs: Vec<_> = workers.iter().map(|worker| &worker.spec).collect();
     // A sidecar gives all workers of a role the ports in its flags, so equal ports prove nothing.
     let reports = if flags.chosen_by_gateway {
@@ -29,7 +29,7 @@ pub(crate) fn describe_all(
     let mut views = Vec::with_capacity(workers.len());
     for (worker, ports) in workers.iter().zip(reports) {
         let settings = fleet.settings.of_worker(&worker.name);
-        let mut view = WorkerView::describe(worker, ports, settings, &fleet.config);
+        let mut view = WorkerView::describe(worker, ports, settings, &fleet.config());
         if let Some(name) = view.group.name.as_deref() {
             view.group.weight = group_weights.get(name).copied().unwrap_or(0.0);
         }

@@ -89,8 +89,8 @@ pub(crate) fn rebuild(fleet: &Fleet) {
     drop(table);
     let previous = fleet.snapshots.current.load_full();
     let describe = |exclude_ejected| describe_all(fleet, &workers, exclude_ejected);
-    let fresh = Arc::new(Snapshot::build(describe, &fleet.config, Some(&previous)));
-    warm_up::begin(&previous, &fresh, fleet.config.routing.warm_up);
+    let fresh = Arc::new(Snapshot::build(describe, &fleet.config(), Some(&previous)));
+    warm_up::begin(&previous, &fresh, fleet.config().routing.warm_up);
     fleet.snapshots.current.store(fresh.clone());
     fleet.snapshots.changed.notify_one();
 

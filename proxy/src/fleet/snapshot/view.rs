@@ -160,7 +160,7 @@ impl WorkerView {
         let reason = if self.needs_engines && !engines.any(Option::is_some) {
             "its Mooncake bootstrap server names no engine: check the port after its URL"
         } else if self.info.has_ranks_elsewhere {
-            "some of its ranks are on another node: name its nodes with --moriio-nodes"
+            "some of its ranks are on another node: name its nodes with --moriio-nodes or the worker API, or find them with --service-discovery"
         } else if spec.moriio.as_ref()?.has_dp_and_tp() && !self.capabilities.spaces_ports_by_tp {
             &format!("its GPUs share ports: DP with TP needs {NEEDS_BASELINE}")
         } else {

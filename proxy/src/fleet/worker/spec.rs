@@ -6,7 +6,7 @@ use std::{fmt, ops::Range, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{NamedWorker, Workers},
+    config::{Config, NamedWorker, Workers},
     net::{Endpoint, Host},
     role::Role,
 };
@@ -96,6 +96,26 @@ impl WorkerSpec {
             bootstrap_port: worker.bootstrap_port,
             ..Self::new(worker.role, worker.endpoint, dp_size)
         }
+    }
+
+    /// The workers that the flags name.
+    pub fn all_named(config: &Config) -> anyhow::Result<Vec<Self>> {
+        let named = config.workers.named(config.access.worker_tls)?.into_iter();
+        Ok(named
+            .map(|worker| Self::named(worker, &config.workers))
+            .collect())
+    }
+
+    /// Whether this is another API server of the instance whose first is `leader`.
+    pub fn follows(&self, leader: &Self) -> bool {
+        let both = self.moriio.as_ref().zip(leader.moriio.as_ref());
+        both.is_some_and(|(own, first)| {
+            own.first_rank > 0
+                && MoriioSpec {
+                    first_rank: 0,
+                    ..own.clone()
+                } == *first
+        })
     }
 
     pub fn mode(&self) -> Option<MoriioMode> {

@@ -4,8 +4,9 @@ mod router_series;
 mod scrape;
 pub(crate) mod status;
 mod tenant_series;
+mod totals;
 pub(crate) mod traces;
 mod utilization;
 mod worker_series;
 
-pub(crate) use self::scrape::Exporter;
+pub(crate) use self::{scrape::Exporter, totals::TenantTotals};

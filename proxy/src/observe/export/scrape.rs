@@ -1,6 +1,6 @@
 //! Serves the metrics port, which has Prometheus's scrapes and the status page.
 
-use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
+use std::{cell::RefCell, net::IpAddr, rc::Rc, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -24,7 +24,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    router_series,
+    TenantTotals, router_series,
     status::{self, Status, StatusHistory},
     tenant_series, worker_series,
 };
@@ -49,6 +49,7 @@ const PAGE_POLICY: HeaderValue = HeaderValue::from_static(
 pub(crate) struct Exporter {
     pub server: Arc<Server>,
     pub kernel: Rc<RefCell<Kernel>>,
+    pub totals: Option<Arc<TenantTotals>>,
     shards: Vec<SharedMetrics>,
     /// One for each of `shards`.
     gaps: RefCell<Vec<GapReader>>,
@@ -59,12 +60,14 @@ pub(crate) struct Exporter {
 impl Exporter {
     pub fn new(
         server: Arc<Server>,
+        totals: Option<Arc<TenantTotals>>,
         kernel: Kernel,
         shards: Vec<SharedMetrics>,
         recorder: PrometheusHandle,
     ) -> Self {
         Self {
             server,
+            totals,
             kernel: Rc::new(RefCell::new(kernel)),
             gaps: RefCell::new(shards.iter().map(|_| GapReader::default()).collect()),
             shards,
@@ -102,13 +105,13 @@ impl Exporter {
 
     pub async fn serve(self: Rc<Self>, listener: TcpListener, stop: CancellationToken) {
         let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        listen::accept_until(listener, &stop, |stream, _| {
+        listen::accept_until(listener, &stop, |stream, peer| {
             let Ok(permit) = permits.clone().try_acquire_owned() else {
                 return;
             };
             let exporter = self.clone();
             self.server.shared.work.spawn_local(async move {
-                let service = service_fn(|request| exporter.respond(request));
+                let service = service_fn(|request| exporter.respond(request, peer.ip()));
                 let mut http = http1::Builder::new();
                 http.keep_alive(false).header_read_timeout(None);
                 let connection = http.serve_connection(TokioIo::new(stream), service);
@@ -123,6 +126,7 @@ impl Exporter {
     async fn respond(
         &self,
         request: Request<Incoming>,
+        peer: IpAddr,
     ) -> Result<Response<Full<Bytes>>, JoinError> {
         let accept = request.headers().get(ACCEPT);
         let accepted = accept.map_or("", |value| value.to_str().unwrap_or_default());
@@ -130,7 +134,10 @@ impl Exporter {
         let (format, body) = match request.uri().path() {
             "/" if !is_scraper => ("text/html; charset=utf-8", status::PAGE.into()),
             status::PATH => ("application/json", self.status().into()),
-            _ => (SCRAPE_FORMAT, self.scrape().await?.into()),
+            _ => (
+                SCRAPE_FORMAT,
+                self.scrape(is_scraper.then_some(peer)).await?.into(),
+            ),
         };
         let mut response = respond::with_body(StatusCode::OK, format, body);
         response
@@ -139,27 +146,32 @@ impl Exporter {
         Ok(response.map(Full::new))
     }
 
-    async fn scrape(&self) -> Result<String, JoinError> {
+    async fn scrape(&self, scraper: Option<IpAddr>) -> Result<String, JoinError> {
         self.upkeep();
         let recorded = self.recorder.render();
         let aliases = router_series::aliases(&recorded);
         let text = recorded + &aliases + &series::render_once(|| self.record_current_state());
-        let (server, workers) = (self.server.clone(), self.exported_workers());
+        let (server, workers, totals) = (
+            self.server.clone(),
+            self.exported_workers(),
+            self.totals.clone(),
+        );
         // A thousand slots, or many tenants with many models, take milliseconds.
         let rest = spawn_blocking(move || {
             series::render_once(|| {
                 for (view, arrivals) in workers {
                     worker_series::record(&view, arrivals);
-                    router_series::record_worker(&view, &server.config);
+                    router_series::record_worker(&view, &server.config());
                 }
                 tenant_series::record(&server.shared.scheduler);
+                totals.inspect(|totals| totals.record(scraper));
             })
         });
         Ok(text + &rest.await?)
     }
 
     fn exported_workers(&self) -> Vec<(Arc<WorkerView>, Option<Arrivals>)> {
-        let own_only = self.server.config.telemetry.own_worker_metrics;
+        let own_only = self.server.config().telemetry.own_worker_metrics;
         let is_exported_elsewhere =
             |worker: &Worker| own_only && worker.is_remote() && worker.needs_no_probe();
         // A header's text becomes a label only once a worker has answered at that address.

@@ -35,7 +35,7 @@ pub(crate) async fn learn_models(
         fleet.learn(worker, |info| {
             info.max_model_len = max_model_len;
             // A sidecar leaves it to the gateway to match models.
-            if !fleet.config.workers.chosen_by_gateway {
+            if !fleet.config().workers.chosen_by_gateway {
                 (info.model, info.models, info.root) =
                     (models.names.first().cloned(), models, root);
             }

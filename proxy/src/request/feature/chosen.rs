@@ -56,7 +56,7 @@ pub(crate) fn features(config: &Config, tracer: Option<&Tracer>) -> Vec<Box<dyn 
     let features = [
         tracer.and_then(|tracer| on(true, Tracing(tracer.clone()))),
         on(tenancy.counts_tokens(), TenantLimits),
-        on(rate.is_some(), RateLimiting),
+        rate.and_then(|rate| on(true, RateLimiting(rate))),
         on(tenancy.tenants_file.is_some(), TenantScopes),
         on(sends_early(config), AfterEarlyToken),
         on(config.retries.resume_streams, Resuming),

@@ -8,12 +8,13 @@ use crate::{
     request::{Feature, Forward, Request, report::Report},
 };
 
-pub(super) struct RateLimiting;
+/// It has the requests that are let in each second.
+pub(super) struct RateLimiting(pub u32);
 
 impl Feature for RateLimiting {
     fn admit(&self, request: &mut Request, _: &Forward, _: &Parts) -> Result<(), Error> {
         let rate = &request.context.scheduler().rate;
-        rate.take(request.tenant.as_deref(), Instant::now())?;
+        rate.take(self.0, request.tenant.as_deref(), Instant::now())?;
         request.has_taken_rate = true;
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! An upload holds no permit of `--max-concurrent-requests`, so slow clients cannot keep the
 //! workers idle. Uploads have bounds of their own instead.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -35,23 +35,27 @@ const MIN_RATE: u32 = 4 << 10;
 /// This many uploads may be unfinished however low `--max-concurrent-requests` is.
 const MIN_UNFINISHED: u32 = 1024;
 
-/// The limits that all uploads share.
 pub(crate) struct UploadLimits {
     /// An upload takes one of these only when it has to wait for its client.
-    unfinished: Semaphore,
+    unfinished: Arc<Semaphore>,
     max_size: usize,
     max_pause: Duration,
     max_duration: Duration,
 }
 
 impl UploadLimits {
-    pub fn new(config: &Config) -> Self {
+    pub fn most_unfinished(config: &Config) -> u32 {
         let limits = &config.limits;
-        let admitted = limits
+        limits
             .max_concurrent_requests
-            .saturating_add(limits.queue_size);
+            .saturating_add(limits.queue_size)
+            .max(MIN_UNFINISHED)
+    }
+
+    pub fn new(config: &Config, unfinished: Arc<Semaphore>) -> Self {
+        let limits = &config.limits;
         Self {
-            unfinished: Semaphore::new(admitted.max(MIN_UNFINISHED) as usize),
+            unfinished,
             max_size: limits.max_payload_size.min(limits.max_buffered_bytes),
             max_pause: config.deadlines.client,
             max_duration: config.deadlines.request,

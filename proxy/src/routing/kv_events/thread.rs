@@ -29,7 +29,7 @@ struct Follower {
 }
 
 pub(crate) fn start(server: Arc<Server>) -> Result<()> {
-    let config = &server.config;
+    let config = &server.config();
     let roles: &[Role] = if config.workers.disaggregated {
         &[Role::Prefill, Role::Decode]
     } else {
@@ -49,7 +49,7 @@ pub(crate) fn start(server: Arc<Server>) -> Result<()> {
 async fn run(server: Arc<Server>) {
     let follower = Rc::new(Follower {
         upstream: server.upstream(),
-        free_bytes: server.config.routing.kv_events.kv_events_bytes.into(),
+        free_bytes: server.config().routing.kv_events.kv_events_bytes.into(),
         server: server.clone(),
     });
     let mut followed = HashSet::new();
@@ -58,7 +58,7 @@ async fn run(server: Arc<Server>) {
         let workers = snapshot.views().iter().map(|view| &view.worker);
         for worker in workers.clone() {
             if !followed.contains(&worker.id)
-                && server.config.routing.uses_kv_events(worker.spec.role)
+                && server.config().routing.uses_kv_events(worker.spec.role)
             {
                 let (follower, worker) = (follower.clone(), worker.clone());
                 supervisor::spawn(format!("the follower of {}", worker.name), async move {
@@ -96,7 +96,7 @@ impl Follower {
 
     /// Waits until the worker is up and answers.
     async fn find_sources(&self, worker: &Arc<Worker>) -> Vec<Option<EventSource>> {
-        let config = &self.server.config;
+        let config = &self.server.config();
         loop {
             if !worker.health().passes_probes() {
                 sleep(TICK).await;

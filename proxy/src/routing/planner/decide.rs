@@ -3,6 +3,8 @@
 
 use std::{collections::HashSet, sync::Arc};
 
+use arc_swap::ArcSwap;
+
 use super::{
     Advice, Chosen, History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, TextRequest,
     TransferPlan, groups, transfer::TransferRules,
@@ -22,7 +24,7 @@ const MAX_RESPONSE_ID: usize = 1024;
 
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
-    pub(super) config: Arc<Config>,
+    pub(super) config: ArcSwap<Config>,
     pub connector: &'static dyn Connector,
     pub router: Router,
 }
@@ -32,8 +34,13 @@ impl Planner {
         Self {
             connector: connector::of(&config),
             router: Router::new(&config.routing),
-            config,
+            config: config.into(),
         }
+    }
+
+    pub fn reconfigure(&self, config: &Arc<Config>) {
+        self.config.store(config.clone());
+        self.router.flags.store(config.routing.clone().into());
     }
 
     /// `tokens` is the prompt's length.
@@ -68,7 +75,7 @@ impl Planner {
             .prefill
             .worker()
             .failed_pairs
-            .to_avoid(&self.config.breaker);
+            .to_avoid(&self.config.load().breaker);
         let suits = |slot: &Slot| {
             slot.load.hash != pair.decode.load.hash
                 && !rules.warms_decode(&pair.prefill, slot)
@@ -100,10 +107,15 @@ impl Planner {
         let eligible = snapshot.eligible_for(placement.model.as_deref());
         let uses_engine = matches!(request.need, Need::Generation(_) | Need::OneEngine { .. });
         let needs_pair =
-            self.config.workers.disaggregated && matches!(request.need, Need::Generation(_));
+            self.config.load().workers.disaggregated && matches!(request.need, Need::Generation(_));
         let group = uses_engine
             .then(|| groups::choose(router, eligible, placement, history, needs_pair))
             .flatten();
+        if group.is_none() && uses_engine && !groups::are_all_as_asked(eligible, placement) {
+            return Err(Error::Unavailable(
+                "the group that X-Pdproxy-Group names cannot serve this request".into(),
+            ));
+        }
         if group.is_none() && !groups::may_use_any(eligible, history) {
             return Err(Error::Unavailable(
                 "no worker with the same weights is left".into(),
@@ -131,6 +143,7 @@ impl Planner {
             && !eligible.groups.is_empty()
             && history.failed.is_empty()
             && history.group.is_none()
+            && placement.group.is_none()
         {
             let group = plan.first_slot().view.group.key.hash;
             router
@@ -177,7 +190,7 @@ impl Decision<'_> {
     }
 
     fn generation(&self, text: TextRequest<'_>) -> Result<NextStep, Error> {
-        if !self.planner.config.workers.disaggregated {
+        if !self.planner.config.load().workers.disaggregated {
             return self.without_transfer(text, None);
         }
         let tokens = self.request.prompt.tokens;
@@ -264,7 +277,7 @@ impl Decision<'_> {
 
     /// The policy's choice of a decode slot serves alone, if it lacks less than `--min-prefill-tokens`.
     fn decode_that_lacks_little(&self, rules: &TransferRules<'_>) -> Option<NextStep> {
-        if self.planner.config.routing.min_prefill_tokens == 0 {
+        if self.planner.config.load().routing.min_prefill_tokens == 0 {
             return None;
         }
         let (router, set) = (&self.planner.router, self.standalone);
@@ -349,7 +362,7 @@ impl Decision<'_> {
     fn partner_of(&self, prefill: &Slot, unsuited: &[WorkerId]) -> Option<PlannedLeg> {
         let avoid = [&self.history.failed, unsuited].concat();
         let partners = self.eligible.partners_of(prefill)?;
-        let breaker = &self.planner.config.breaker;
+        let breaker = &self.planner.config.load().breaker;
         let broken_pairs = prefill.worker().failed_pairs.to_avoid(breaker);
         let placement = self.place_avoiding(partners, &avoid, &broken_pairs)?;
         Some(PlannedLeg {

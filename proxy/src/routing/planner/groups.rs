@@ -28,8 +28,12 @@ pub(super) fn choose<'a>(
             group.standalone.slots.iter().any(is_untried)
         }
     });
-    if let Some(began_in) = history.group {
-        return able.find(|group| group.hash == began_in.hash);
+    if let Some(hash) = history
+        .group
+        .map(|began_in| began_in.hash)
+        .or(request.group)
+    {
+        return able.find(|group| group.hash == hash);
     }
     let open = able.filter(|group| group.weight > 0.0 || !has_weights);
     let of_session = router.sessions.group_of(request);
@@ -48,4 +52,10 @@ pub(super) fn choose<'a>(
 pub(super) fn may_use_any(eligible: &EligibleSlots, history: &History) -> bool {
     let mut slots = eligible.serving.slots.iter();
     (history.group).is_none_or(|group| slots.all(|slot| group.pairs_with(slot.view.group.key)))
+}
+
+/// Whether every slot is in the group that an administrator has asked for, if any.
+pub(super) fn are_all_as_asked(eligible: &EligibleSlots, request: &PlacementRequest<'_>) -> bool {
+    let mut slots = eligible.serving.slots.iter();
+    (request.group).is_none_or(|hash| slots.all(|slot| slot.view.group.key.hash == hash))
 }

@@ -73,7 +73,7 @@ impl TransferRules<'_> {
             None
         } else if self.lacks_little(0) {
             Some(DecodeOnlyReason::ShortPrompt)
-        } else if self.planner.config.routing.decode_fallback && !self.has_healthy(prefill) {
+        } else if self.planner.config.load().routing.decode_fallback && !self.has_healthy(prefill) {
             Some(DecodeOnlyReason::NoPrefill)
         } else {
             None
@@ -132,7 +132,7 @@ impl TransferRules<'_> {
     }
 
     fn lacks_little(&self, cached: u64) -> bool {
-        self.tokens - cached < self.planner.config.routing.min_prefill_tokens
+        self.tokens - cached < self.planner.config.load().routing.min_prefill_tokens
     }
 
     /// A worker that has just failed this request may be dead before its probes say so.

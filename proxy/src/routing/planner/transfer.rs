@@ -30,7 +30,7 @@ impl TransferRules<'_> {
     }
 
     pub(super) fn transfer(&self, placement: Placement, decode: PlannedLeg) -> TransferPlan {
-        let config = &self.planner.config;
+        let config = &self.planner.config.load();
         let (from, to) = (&placement.slot, &decode.placement.slot);
         let delivery = self.planner.connector.delivery(from);
         let warms_decode = self.warms_decode(from, to);

@@ -1,5 +1,9 @@
 //! Works out how much of one prompt each slot has cached, from the index and from KV events.
 
+use std::sync::Arc;
+
+use arc_swap::Guard;
+
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -26,7 +30,7 @@ pub(crate) struct Cached {
 /// The caches that the index lists for the prefixes of one prompt.
 pub(crate) struct Matches<'a> {
     index: &'a PrefixIndex,
-    flags: &'a Routing,
+    flags: Guard<Arc<Routing>>,
     prefixes: &'a [Prefix],
     /// For each cache, its longest matching prefix in tokens, followed by any shorter prefixes that
     /// it has used more recently.
@@ -49,7 +53,11 @@ fn filter_bit(cache: u32) -> (usize, u64) {
 }
 
 impl<'a> Matches<'a> {
-    pub fn find(index: &'a PrefixIndex, flags: &'a Routing, prefixes: &'a Prefixes) -> Self {
+    pub fn find(
+        index: &'a PrefixIndex,
+        flags: Guard<Arc<Routing>>,
+        prefixes: &'a Prefixes,
+    ) -> Self {
         let mut matches = Self {
             index,
             flags,
@@ -130,7 +138,7 @@ impl<'a> Matches<'a> {
         let too_old = reported.clock_at_first_event.map_or(u64::MAX, since);
         let estimated = self.estimated(cache, |age| age < too_recent || age >= too_old);
         // A publisher that has fallen silent must not be believed for ever.
-        if unreported >= capacity_of(cache, self.flags) {
+        if unreported >= capacity_of(cache, &self.flags) {
             return estimated;
         }
         let known = self.reported(reported);
@@ -173,7 +181,7 @@ impl<'a> Matches<'a> {
     fn estimated(&self, cache: &PrefixCache, counts: impl Fn(u64) -> bool) -> Cached {
         let is_held = |entry: Entry| {
             let age = entry.age(cache);
-            age < capacity_of(cache, self.flags)
+            age < capacity_of(cache, &self.flags)
                 && rounded_clock(cache) - age as i64 > cache.evicted_through()
                 && counts(age)
         };

@@ -81,7 +81,12 @@ impl Candidate<'_> {
         turn.due =
             (self.ticket.allowance(&timing, work)).map(|allowance| self.ticket.arrived + allowance);
 
-        let limit = self.scheduler.config.routing.max_prefill_backlog_tokens;
+        let limit = self
+            .scheduler
+            .config
+            .load()
+            .routing
+            .max_prefill_backlog_tokens;
         let room = PrefillRoom::new(limit, self.suited.are_prefill.then_some(&timing));
         // With that flag the policy is asked later, because it then passes over full slots.
         let choice = choice.filter(|_| limit.is_none());

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use tokio::time::Instant;
 
 use super::{
@@ -26,7 +27,7 @@ pub(super) const QUEUE_IS_FULL: Error =
 
 pub(crate) struct SlotScheduler {
     pub queue: Arc<Queue<Job>>,
-    pub(super) config: Arc<Config>,
+    pub config: ArcSwap<Config>,
     /// False with `--place-at-once`, in a sidecar, and for workers that serve whole requests.
     pub is_on: bool,
 }
@@ -66,19 +67,25 @@ impl SlotScheduler {
             is_on: config.workers.disaggregated
                 && config.sidecar.is_none()
                 && !config.routing.place_at_once,
-            config: config.clone(),
+            config: config.clone().into(),
         }
     }
 
     /// Whether a request may wait for a slot at all.
     pub fn may_queue(&self) -> bool {
-        self.is_on || self.config.routing.max_prefill_backlog_tokens.is_some()
+        self.is_on
+            || self
+                .config
+                .load()
+                .routing
+                .max_prefill_backlog_tokens
+                .is_some()
     }
 
     /// The queue is bounded, and refuses, only with `--max-prefill-backlog-tokens`.
     pub(super) fn queue_size(&self, tenant: Option<&Tenant>) -> Option<u32> {
-        let limit = self.config.routing.max_prefill_backlog_tokens;
-        limit.map(|_| queue_size_of(tenant, self.config.limits.queue_size))
+        let limit = self.config.load().routing.max_prefill_backlog_tokens;
+        limit.map(|_| queue_size_of(tenant, self.config.load().limits.queue_size))
     }
 
     /// A list of prompts is checked as a whole, so that it does not fail half-way for its own parts.

@@ -35,7 +35,7 @@ impl Candidate<'_> {
     fn with_scene<T>(&self, now: Instant, use_it: impl FnOnce(&Scene<'_>) -> T) -> T {
         use_it(&Scene {
             snapshot: &self.fleet.snapshot(),
-            flags: &self.scheduler.config.routing,
+            flags: &self.scheduler.config.load().routing,
             estimate: &self.planner.router.estimates.of(self.family),
             now,
         })
@@ -101,7 +101,7 @@ impl Candidate<'_> {
 
     /// Half of the request's deadline, so that the wait alone never fails one that would have been served.
     fn longest_wait(&self) -> Duration {
-        let config = &self.scheduler.config;
+        let config = &self.scheduler.config.load();
         let deadlines = &config.deadlines;
         match (config.routing.max_prefill_backlog_tokens, self.wanted.need) {
             (Some(_), _) => config.limits.queue_timeout,

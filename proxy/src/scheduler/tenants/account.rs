@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::token_counts::TokenCounts;
@@ -86,7 +87,7 @@ impl Account {
 }
 
 /// What a daemon tells its peers about a tenant that has limits.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TenantReport {
     /// The hash of its name.
     pub tenant: u64,
@@ -99,7 +100,7 @@ pub(crate) struct TenantReport {
 }
 
 /// These mend any reports that were lost.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SpentTotals {
     /// Since the sender started.
     pub spent: i64,

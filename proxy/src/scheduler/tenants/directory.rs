@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     fs,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -14,12 +14,13 @@ use tokio::sync::Notify;
 
 use super::{
     file::{self, KeyHash, TenantSettings},
+    siblings::SiblingUse,
     tenant::Standing,
 };
 use crate::{
     config::Config,
-    scheduler::{PeerRequests, Tenant, TenantReport},
-    util::sha256,
+    scheduler::{Account, PeerRequests, Tenant, TenantReport},
+    util::{lock, sha256},
 };
 
 /// The tenant of callers that have the client key or the admin key, or that need none.
@@ -30,7 +31,12 @@ pub(crate) struct Tenants {
     directory: ArcSwap<Directory>,
     /// Notified when [`Self::report`] has changes.
     pub changed: Arc<Notify>,
+    pub siblings: SiblingUse,
+    /// Those that nobody has asked for yet, with their tenants' names.
+    new_accounts: Mutex<Vec<NamedAccount>>,
 }
+
+type NamedAccount = (Arc<str>, Arc<Mutex<Account>>);
 
 /// One version of the tenants file.
 pub(crate) struct Directory {
@@ -43,6 +49,10 @@ pub(crate) struct Directory {
     by_key: HashMap<KeyHash, Arc<Tenant>>,
 }
 
+fn named_account(tenant: &Tenant) -> NamedAccount {
+    (tenant.name.clone(), tenant.account.clone())
+}
+
 impl Tenants {
     /// Returns `None` if no flag needs tenants.
     pub fn read(config: &Config) -> Result<Option<Self>> {
@@ -53,6 +63,12 @@ impl Tenants {
         let directory = Directory::read(flags.tenants_file.as_deref(), None, &changed)?;
         Ok(Some(Self {
             file: flags.tenants_file.clone(),
+            siblings: SiblingUse::default(),
+            new_accounts: directory
+                .all()
+                .map(named_account)
+                .collect::<Vec<_>>()
+                .into(),
             directory: ArcSwap::from_pointee(directory),
             changed,
         }))
@@ -61,8 +77,21 @@ impl Tenants {
     /// Changes nothing unless the whole file is right. Open requests keep their old settings.
     pub fn reload(&self) -> Result<()> {
         let fresh = Directory::read(self.file.as_deref(), Some(&self.current()), &self.changed)?;
+        let old = self.current();
+        let new = fresh
+            .all()
+            .filter(|tenant| old.named(&tenant.name).is_none());
+        lock(&self.new_accounts).extend(new.map(named_account));
         self.directory.store(fresh.into());
         Ok(())
+    }
+
+    pub fn take_new_accounts(&self) -> Vec<NamedAccount> {
+        std::mem::take(&mut lock(&self.new_accounts))
+    }
+
+    pub fn totals(&self) -> Vec<TenantReport> {
+        self.current().all().filter_map(Tenant::totals).collect()
     }
 
     /// Do not hold the result across an `await`.

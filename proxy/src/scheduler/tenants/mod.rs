@@ -3,11 +3,12 @@
 mod account;
 mod directory;
 mod file;
+mod siblings;
 mod tenant;
 mod token_counts;
 
 pub(crate) use self::{
-    account::{PeerRequests, SpentTotals, TenantReport},
+    account::{Account, PeerRequests, SpentTotals, TenantReport},
     directory::{Directory, Tenants},
     tenant::{OpenRequest, Tenant},
     token_counts::{CountedBy, Tokens},

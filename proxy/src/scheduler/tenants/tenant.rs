@@ -43,7 +43,7 @@ pub(crate) struct Tenant {
     pub cache_scope: String,
     pub settings: TenantSettings,
     pub standing: Standing,
-    account: Arc<Mutex<Account>>,
+    pub(super) account: Arc<Mutex<Account>>,
     /// Notified when there is something to tell the peers.
     changed: Arc<Notify>,
 }
@@ -165,6 +165,21 @@ impl Tenant {
             requests: account.requests,
             spent_tokens: spent.wrapping_sub(earlier),
             totals: Some(SpentTotals { spent, owed }),
+        })
+    }
+
+    /// For a sibling, which must hear of a tenant before it spends anything. `None` if it has no limits.
+    pub(super) fn totals(&self) -> Option<TenantReport> {
+        let account = &mut *self.has_limits().then(|| lock(&self.account))?;
+        let totals = SpentTotals {
+            spent: account.spent,
+            owed: account.owed(Instant::now()) as u64,
+        };
+        Some(TenantReport {
+            tenant: self.hash,
+            requests: account.requests,
+            spent_tokens: 0,
+            totals: Some(totals),
         })
     }
 

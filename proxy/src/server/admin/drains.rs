@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::worker_api::{failure, find, not_found, success};
 use crate::{
-    cluster::settings::DrainEnd,
+    cluster::settings::{DrainEnd, Setting},
     fleet::{AdminState, Fleet, may_stop},
     respond,
     server::Server,
@@ -55,16 +55,21 @@ pub(super) fn drain(server: &Server, url: &str, query: &str) -> Response<Bytes> 
     let body = json!({
         "success": true, "message": format!("Worker {url} drained"),
         "load": worker.requests(), "may_stop": may_stop(fleet, worker),
-        "resumes_streams": server.config.retries.resume_streams,
+        "resumes_streams": server.config().retries.resume_streams,
     });
     respond::json(StatusCode::OK, &body)
 }
 
 /// Ends both kinds of drain.
 pub(super) fn undrain(fleet: &Fleet, url: &str) -> Response<Bytes> {
-    if let Some(view) = find(fleet, url)
-        && let name = &view.worker.name
-        && let Ok(()) = fleet.registry.set_admin_state(name, AdminState::Active)
+    let Some(view) = find(fleet, url) else {
+        return not_found(url);
+    };
+    let name = &view.worker.name;
+    if let Err(problem) = fleet.settings.check_is_not_stated(&Setting::undrain(name)) {
+        let error = format!("Worker {url} cannot be undrained: {problem}");
+        failure(StatusCode::BAD_REQUEST, &error, "UNDRAIN_FAILED")
+    } else if let Ok(()) = fleet.registry.set_admin_state(name, AdminState::Active)
         && fleet.settings.undrain_everywhere(name).is_ok()
     {
         success(&format!("Worker {url} undrained"))

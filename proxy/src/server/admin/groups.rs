@@ -8,7 +8,7 @@ use tracing::info;
 
 use crate::{
     cluster::settings::{GroupWeights, Setting},
-    fleet::Fleet,
+    fleet::{Fleet, pairing::groups},
     role::Role,
 };
 
@@ -45,17 +45,31 @@ pub(super) fn number(weight: f32) -> f64 {
     weight.to_string().parse().unwrap_or_default()
 }
 
-pub(super) fn weigh(fleet: &Fleet, NewWeights { weights }: NewWeights) -> Result<String, String> {
-    let mut empty: Vec<_> = weights.keys().cloned().collect();
-    for view in fleet.snapshot().views() {
-        empty.retain(|name| view.group.name.as_deref() != Some(name));
+pub(super) fn weigh(
+    fleet: &Fleet,
+    NewWeights { weights }: NewWeights,
+    query: &str,
+) -> Result<String, String> {
+    let refuse = |problem: &str| format!("The weights cannot be set: {problem}");
+    let setting = Setting::GroupWeights(weights.clone());
+    setting
+        .check()
+        .and(fleet.settings.check_is_not_stated(&setting))
+        .map_err(refuse)?;
+    let unknown = groups::unknown_in(&weights, &fleet.settings.group_weights(), &fleet.snapshot())
+        .join(" or ");
+    let is_forced = form_urlencoded::parse(query.as_bytes())
+        .any(|(key, value)| key == "force" && value == "true");
+    // A misspelt name would leave its share to the other groups.
+    if !unknown.is_empty() && !is_forced {
+        return Err(refuse(&format!(
+            "no worker is in {unknown}: if one will be, add ?force=true, or --force to the command"
+        )));
     }
-    let described = format!("{weights:?}");
-    let has_changed = fleet.settings.change(Setting::GroupWeights(weights));
-    if has_changed.map_err(|problem| format!("The weights cannot be set: {problem}"))? {
-        info!("the groups' weights are now {described}");
+    if fleet.settings.change(setting).map_err(refuse)? {
+        info!("the groups' weights are now {weights:?}");
     }
-    Ok(match empty.join(" or ").as_str() {
+    Ok(match unknown.as_str() {
         "" => "The weights are set".to_owned(),
         names => format!("The weights are set, but no worker is in {names} yet"),
     })

@@ -15,8 +15,9 @@ use super::{
 };
 use crate::{
     cluster::settings::Setting,
-    config::{MAX_PARALLEL_SIZE, NamedWorker},
+    config::{MAX_PARALLEL_SIZE, NamedWorker, Nodes},
     fleet::{AdminState, EditRefusal, Fleet, WorkerSpec, WorkerView, registry::membership},
+    net::Endpoint,
     respond,
     role::Role,
     server::{Server, routes::AdminRoute},
@@ -46,6 +47,8 @@ struct WorkerChange {
     group: Option<Option<Arc<str>>>,
     #[serde(default, deserialize_with = "present")]
     weight: Option<Option<f32>>,
+    #[serde(default, deserialize_with = "present")]
+    nodes: Option<Option<Nodes>>,
 }
 
 fn present<'a, T: Deserialize<'a>, D: Deserializer<'a>>(from: D) -> Result<Option<T>, D::Error> {
@@ -63,7 +66,11 @@ impl WorkerChange {
             worker: worker.to_owned(),
             weight,
         });
-        let settings = group.into_iter().chain(weight);
+        let nodes = self.nodes.map(|nodes| Setting::Nodes {
+            worker: worker.to_owned(),
+            nodes,
+        });
+        let settings = group.into_iter().chain(weight).chain(nodes);
         settings
             .map(|setting| setting.check().map(|()| setting))
             .collect()
@@ -95,12 +102,19 @@ pub(crate) async fn apply(
         })),
         AdminRoute::Drain => drains::drain(server, url, query),
         AdminRoute::Undrain => drains::undrain(fleet, url),
-        AdminRoute::Change => match find(fleet, url) {
-            Some(view) => as_json(change(fleet, &view, body), "CHANGE_WORKER_FAILED"),
-            None => not_found(url),
+        AdminRoute::Change => match (
+            from_body::<WorkerChange>(body, "a change"),
+            find(fleet, url),
+        ) {
+            // An instance's nodes may be named before it registers.
+            (Ok(new), None) if new.nodes.is_none() => not_found(url),
+            (new, view) => as_json(
+                new.and_then(|new| change(fleet, url, view.as_deref(), new)),
+                "CHANGE_WORKER_FAILED",
+            ),
         },
         AdminRoute::WeighGroups => as_json(
-            from_body(body, "the groups' weights").and_then(|new| groups::weigh(fleet, new)),
+            from_body(body, "the groups' weights").and_then(|new| groups::weigh(fleet, new, query)),
             "SET_WEIGHTS_FAILED",
         ),
     };
@@ -108,6 +122,12 @@ pub(crate) async fn apply(
     if answer.status().is_success() && !pending.until_published(PUBLISH_TIMEOUT).await {
         let error = "The change was made, but routing does not reflect it yet";
         return failure(StatusCode::SERVICE_UNAVAILABLE, error, "CHANGE_PENDING");
+    }
+    if answer.status().is_success()
+        && let Err(error) = server.save_state().await
+    {
+        let error = format!("The change was made, but a crash would undo it: {error:#}");
+        return failure(StatusCode::SERVICE_UNAVAILABLE, &error, "CHANGE_NOT_SAVED");
     }
     answer
 }
@@ -151,10 +171,10 @@ async fn add(server: &Server, new: Result<NewWorker, String>) -> Result<String, 
     let url = new.url;
     let named = NamedWorker {
         role: new.worker_type.unwrap_or(Role::Regular),
-        endpoint: parse(&url, server.config.access.worker_tls)?,
+        endpoint: parse(&url, server.config().access.worker_tls)?,
         bootstrap_port: new.bootstrap_port,
     };
-    let mut spec = WorkerSpec::named(named, &server.config.workers);
+    let mut spec = WorkerSpec::named(named, &server.config().workers);
     spec.dp_size = new.dp_size.unwrap_or(spec.dp_size);
     if spec.dp_size > MAX_PARALLEL_SIZE {
         return Err(format!("dp_size is over {MAX_PARALLEL_SIZE}"));
@@ -163,6 +183,7 @@ async fn add(server: &Server, new: Result<NewWorker, String>) -> Result<String, 
     let change = WorkerChange {
         group: Some(new.group),
         weight: Some(new.weight),
+        nodes: None,
     };
     let settings = change
         .settings_for(&spec.endpoint.to_string())
@@ -180,7 +201,7 @@ async fn add(server: &Server, new: Result<NewWorker, String>) -> Result<String, 
             sleep(Duration::from_millis(10)).await;
         }
     };
-    let _ = timeout(server.config.health.timeout, admitted).await;
+    let _ = timeout(server.config().health.timeout, admitted).await;
     Ok(format!("Successfully added worker: {url}"))
 }
 
@@ -193,14 +214,50 @@ fn remove(fleet: &Fleet, url: &str) -> Result<(), String> {
     }
 }
 
-fn change(fleet: &Fleet, view: &WorkerView, body: &[u8]) -> Result<String, String> {
-    let (worker, change): (_, WorkerChange) = (&view.worker, from_body(body, "a change")?);
-    let refuse = |problem| format!("Worker {} cannot be changed: {problem}", worker.name);
-    if change.group.is_some() && worker.spec.group.is_some() {
+fn change(
+    fleet: &Fleet,
+    url: &str,
+    view: Option<&WorkerView>,
+    change: WorkerChange,
+) -> Result<String, String> {
+    let (name, spec) = (name_of(url)?, view.map(|view| &view.worker.spec));
+    let refuse = |problem| format!("Worker {name} cannot be changed: {problem}");
+    if change.group.is_some() && spec.is_some_and(|spec| spec.group.is_some()) {
         return Err(refuse("its pod's label names its group"));
     }
-    for setting in change.settings_for(&worker.name).map_err(refuse)? {
+    if change.nodes.is_some() {
+        check_takes_nodes(fleet, &parse(&name, false)?, spec).map_err(refuse)?;
+    }
+    let settings = change.settings_for(&name).map_err(refuse)?;
+    settings
+        .iter()
+        .try_for_each(|setting| fleet.settings.check_is_not_stated(setting))
+        .map_err(refuse)?;
+    for setting in settings {
         fleet.settings.change(setting).map_err(refuse)?;
     }
-    Ok(format!("Worker {} changed", worker.name))
+    Ok(format!("Worker {name} changed"))
+}
+
+fn check_takes_nodes(
+    fleet: &Fleet,
+    server: &Endpoint,
+    spec: Option<&WorkerSpec>,
+) -> Result<(), &'static str> {
+    let (flags, moriio) = (
+        &fleet.config().workers,
+        spec.and_then(|spec| spec.moriio.as_ref()),
+    );
+    if !flags.uses_moriio() {
+        Err("only MoRI-IO instances have nodes")
+    } else if moriio.is_some_and(|moriio| moriio.first_rank > 0) {
+        Err("it is not the first node of its instance")
+    } else if flags
+        .nodes_of(server, moriio.map_or(&server.host, |moriio| &moriio.host))
+        .is_some()
+    {
+        Err("--moriio-nodes names its nodes")
+    } else {
+        Ok(())
+    }
 }

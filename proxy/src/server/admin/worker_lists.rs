@@ -28,7 +28,7 @@ pub(crate) fn show(server: &Server, listing: Listing, url: &str) -> Response<Byt
             None => return worker_api::not_found(url),
         },
         Listing::Urls => json!({"urls": all_ranks.map(|(_, url, _)| url).collect::<Value>()}),
-        Listing::Loads if server.config.workers.disaggregated => {
+        Listing::Loads if server.config().workers.disaggregated => {
             let loads: Map<_, _> = all_ranks
                 .map(|(role, url, load)| (format!("{role}_{url}"), load.into()))
                 .collect();

@@ -80,7 +80,7 @@ pub(super) async fn serve(
         client = returned;
         let is_last = match next {
             Next::Detach(response) => response.is_last,
-            Next::Http2 if !server.config.serving.disable_http2 => {
+            Next::Http2 if !server.config().serving.disable_http2 => {
                 Box::pin(http2::serve(shard, ends, &mut client)).await;
                 return Some(client.io);
             }

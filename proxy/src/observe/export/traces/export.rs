@@ -37,6 +37,12 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct TraceExport(SdkTracerProvider);
 
+/// Reads the settings and the certificates, and connects to nothing.
+pub(crate) fn check(flags: &Telemetry) -> Result<()> {
+    let settings = TraceSettings::read(flags, |name| std::env::var(name).ok())?;
+    settings.map_or(Ok(()), |settings| transport::tls(&settings).map(drop))
+}
+
 impl TraceExport {
     /// Starts nothing if tracing is off. Batches are sent on the calling thread's runtime.
     pub fn start(flags: &Telemetry) -> Result<Option<Self>> {

@@ -7,4 +7,4 @@ mod export;
 mod settings;
 mod transport;
 
-pub(crate) use self::export::TraceExport;
+pub(crate) use self::export::{TraceExport, check};

@@ -58,7 +58,7 @@ pub(super) fn exporter(
     })
 }
 
-fn tls(settings: &TraceSettings) -> Result<ClientConfig> {
+pub(super) fn tls(settings: &TraceSettings) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &settings.certificate {
         Some(file) => certificates(file)?,
