@@ -3,6 +3,7 @@
 //! A process closes them when a successor takes over, and opens them again if the successor dies.
 
 use std::{
+    fs::File,
     net::{SocketAddr, TcpListener},
     os::fd::OwnedFd,
     rc::Rc,
@@ -175,13 +176,9 @@ impl Node {
     }
 
     /// What a successor gets last, because it goes stale while that starts.
-    pub fn router_record(&self) -> (RouterRecord, Option<OwnedFd>) {
+    pub fn router_record(&self) -> (RouterRecord, Option<Arc<File>>) {
         let router = &self.server.shared.planner.router;
-        let totals = self
-            .exporter
-            .totals
-            .as_ref()
-            .and_then(|totals| totals.descriptor().ok());
+        let totals = self.exporter.totals.as_ref().map(|totals| totals.file());
         (
             router.to_record(&SlotsByHash::of(&self.server.fleet)),
             totals,

@@ -23,6 +23,9 @@ pub(super) enum AccessLevel {
     /// For whatever names workers or their adapters. With a tenants file, that is for administrators.
     Fleet,
     Admin,
+    /// For a client's request that names its group. A gateway on a trusted address may pass on such a header, so that
+    /// address does not stand in for a client's key.
+    AdminAndClient,
 }
 
 pub(super) struct Rules<'a> {
@@ -48,28 +51,33 @@ impl<'a> Rules<'a> {
         if let Some(tenants) = from_file {
             tenant = self.named_by_gateway(tenants, peer, headers)?.or(tenant);
         }
-        let is_allowed = match needed {
-            _ if is_admin => true,
-            AccessLevel::Client if from_file.is_some() => is_client || tenant.is_some(),
-            AccessLevel::Client | AccessLevel::Fleet if from_file.is_none() => {
-                is_client || self.needs_no_client_key(peer, headers)
-            }
-            _ => {
-                let is_trusted = networks::contain(&self.config.access.admin_allow, peer)
-                    || (peer.is_loopback() && self.keys.admin.is_empty());
-                // Any web page can make a browser send a request from a trusted address.
-                if !is_trusted || headers.contains_key(ORIGIN) {
-                    return Err(Error::Forbidden);
-                }
-                true
-            }
+        let mut is_a_client = || match from_file {
+            Some(_) => is_client || tenant.is_some(),
+            None => is_client || self.needs_no_client_key(peer, headers),
         };
+        let (is_allowed, needs_trust) = match needed {
+            _ if is_admin => (true, false),
+            AccessLevel::Client => (is_a_client(), false),
+            AccessLevel::Fleet if from_file.is_none() => (is_a_client(), false),
+            AccessLevel::Fleet | AccessLevel::Admin => (true, true),
+            AccessLevel::AdminAndClient => (is_a_client(), true),
+        };
+        if needs_trust && !self.is_trusted(peer, headers) {
+            return Err(Error::Forbidden);
+        }
         if !is_allowed {
             return Err(Error::Unauthorized);
         }
         Ok(tenant
             .or(self.tenants.map(|tenants| &tenants.default))
             .cloned())
+    }
+
+    /// Any web page can make a browser send a request from a trusted address.
+    fn is_trusted(&self, peer: IpAddr, headers: &HeaderMap) -> bool {
+        let is_listed = networks::contain(&self.config.access.admin_allow, peer);
+        (is_listed || (peer.is_loopback() && self.keys.admin.is_empty()))
+            && !headers.contains_key(ORIGIN)
     }
 
     /// The proxy adds the workers' key to every leg, so a caller from another host must have that key.

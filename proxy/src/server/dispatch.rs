@@ -119,8 +119,13 @@ async fn respond(
     }
     let allowed = found.and_then(|found| {
         if let Some(mut needed) = found.access_level() {
-            if let Some(group) = head.headers.get(headers::GROUP) {
-                (needed, request.group) = (AccessLevel::Admin, Some(hash::of(group.as_bytes())));
+            if needed == AccessLevel::Client
+                && let Some(group) = head.headers.get(headers::GROUP)
+            {
+                (needed, request.group) = (
+                    AccessLevel::AdminAndClient,
+                    Some(hash::of(group.as_bytes())),
+                );
             }
             request.tenant = server.authorize(&context.config, needed, peer, &mut head.headers)?;
         }

@@ -203,8 +203,15 @@ async fn workers_come_and_go_with_the_file_unless_their_connector_changes_too() 
     drop(open);
     proxy.until_status(&path_of(&cluster.decode[0]), 404).await;
 
+    // A worker from the API is not interrupted when the file comes to name it, and leaves with that name.
+    let entry = json!({"url": cluster.decode[0].config.address(), "worker_type": "decode"});
+    edit(proxy, "POST /workers", entry).await;
     apply(proxy, &file, &first).await;
-    until_state(proxy, &cluster.decode[0], "healthy").await;
+    proxy.until_status(&path_of(&cluster.decode[1]), 404).await;
+    let added = format!("{} was added", cluster.decode[0].config.address());
+    assert_eq!(proxy.process.log().matches(&added).count(), 1);
+    apply(proxy, &file, &second).await;
+    proxy.until_status(&path_of(&cluster.decode[0]), 404).await;
 }
 
 #[tokio::test]
@@ -345,4 +352,13 @@ async fn only_an_administrator_sends_a_request_to_a_chosen_group_and_its_session
         (503, 1)
     );
     assert_eq!(ask(&cluster, "admin", Some("/v1")).await.0, 200);
+
+    // Loopback is now an administrator, but the header is no key.
+    apply(&cluster.proxy, &file, "client-api-key = 'client'").await;
+    for (key, status) in [("client", 200), ("stranger", 401)] {
+        eventually("the keys apply", async || {
+            ask(&cluster, key, Some("/v1")).await.0 == status
+        })
+        .await;
+    }
 }

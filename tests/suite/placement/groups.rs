@@ -218,7 +218,12 @@ async fn the_worker_api_names_groups_and_refuses_what_is_no_group_or_weight() {
 async fn peers_share_settings_and_one_that_starts_later_learns_them() {
     let fleet = peers::Fleet::new("");
     let (a, b) = fleet.two_daemons().await;
-    weigh(&a, json!({"blue": 7})).await;
+    edit(
+        &a,
+        "PUT /groups?force=true",
+        json!({"weights": {"blue": 7}}),
+    )
+    .await;
     edit(
         &b,
         &format!("PATCH {}", path_of(&fleet.prefill[0])),

@@ -8,6 +8,7 @@ mod names;
 mod siblings;
 
 use std::{
+    fs::File,
     io,
     net::SocketAddr,
     os::{
@@ -15,6 +16,7 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{self, SocketAddr as UnixAddress},
     },
+    sync::Arc,
     time::Duration,
 };
 
@@ -271,7 +273,7 @@ impl PortOwnership {
         &self,
         requester: Requester,
         state: TakeoverState,
-        router_record: impl Fn() -> (RouterRecord, Option<OwnedFd>),
+        router_record: impl Fn() -> (RouterRecord, Option<Arc<File>>),
     ) -> Result<Successor> {
         let offer = Offer {
             version: VERSION,

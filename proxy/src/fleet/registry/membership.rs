@@ -58,7 +58,7 @@ pub(crate) fn follow_flags(fleet: &Fleet, before: &[WorkerSpec], after: Vec<Work
         if let Some(worker) = table
             .workers
             .get(&name)
-            .filter(|worker| worker.origin == Origin::Flag)
+            .filter(|worker| matches!(worker.origin, Origin::Flag | Origin::Api))
         {
             worker.state().admin_state = AdminState::Leaving;
             info!("{} worker {name} was removed", old.role);
@@ -67,6 +67,13 @@ pub(crate) fn follow_flags(fleet: &Fleet, before: &[WorkerSpec], after: Vec<Work
     for new in after.into_iter().filter(|new| !before.contains(new)) {
         let (name, role) = (new.endpoint.to_string(), new.role);
         table.removed.remove(&name);
+        // One that was first added through the API goes on serving.
+        let is_there = |known: &Arc<Worker>| {
+            known.spec == new && known.state().admin_state != AdminState::Leaving
+        };
+        if table.workers.get(&name).is_some_and(is_there) {
+            continue;
+        }
         match fleet.registry.insert_worker(&mut table, new, Origin::Flag) {
             Ok(_) => info!("{role} worker {name} was added"),
             Err(refusal) => warn!("worker {name} is left out: {refusal}"),

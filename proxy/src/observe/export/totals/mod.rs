@@ -8,6 +8,7 @@ mod table;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    fs::File,
     io,
     net::IpAddr,
     os::fd::OwnedFd,
@@ -103,8 +104,8 @@ impl TenantTotals {
     }
 
     /// For a successor.
-    pub fn descriptor(&self) -> io::Result<OwnedFd> {
-        lock(&self.file).0.try_clone().map(Into::into)
+    pub fn file(&self) -> Arc<File> {
+        lock(&self.file).0.clone()
     }
 
     /// Call these before anything is counted.

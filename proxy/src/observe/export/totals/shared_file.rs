@@ -4,6 +4,7 @@ use std::{
     fs::File,
     io,
     os::{fd::OwnedFd, unix::fs::FileExt},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -16,11 +17,12 @@ const HEADER: u64 = 16;
 /// Whoever holds the lock for longer has been stopped.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) struct SharedFile(pub File);
+/// Never duplicate its descriptor. Closing the copy would release this process's lock.
+pub(super) struct SharedFile(pub Arc<File>);
 
 impl From<OwnedFd> for SharedFile {
     fn from(descriptor: OwnedFd) -> Self {
-        Self(descriptor.into())
+        Self(Arc::new(descriptor.into()))
     }
 }
 
