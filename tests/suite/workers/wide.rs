@@ -184,7 +184,7 @@ async fn pairs_that_cannot_work_are_refused_with_the_reason() {
     .await;
     proxy
         .process
-        .logs("dp_size is not the nodes in --moriio-nodes times the ranks on each")
+        .logs("dp_size is not the instance's nodes times the ranks on each")
         .await;
     let _unnamed = register(
         &proxy,
