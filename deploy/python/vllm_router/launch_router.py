@@ -1,36 +1,38 @@
-"""`vllm-router` and `python -m vllm_router.launch_router` turn into pdproxy.
+"""Starts pdproxy from a Python program, or as `vllm-router` or `python -m` of this module."""
 
-The process is replaced, not wrapped, so its id, its signals and its exit status are the proxy's.
-"""
+from __future__ import annotations
 
-import contextlib
-import os
-import shutil
-import signal
+import argparse
 import sys
-from importlib import metadata
 from typing import NoReturn
 
-# vllm-router gives its process this title, so scripts stop it with `pkill -f vllm::router`.
-TITLE = "vllm::router"
+from vllm_router import _binary
+from vllm_router.router import Router
+from vllm_router.router_args import RouterArgs
+
+__all__ = ["Router", "RouterArgs", "launch_router", "main", "parse_router_args"]
 
 
-def find_binary() -> str:
-    """Prefers the binary that pip installed, whose folder need not be on the PATH."""
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        for file in metadata.files("pdproxy") or []:
-            path = str(file.locate())
-            if file.name == "pdproxy" and os.path.isfile(path):
-                return path
-    return shutil.which("pdproxy") or sys.exit("error: pdproxy is missing: install its wheel")
+def launch_router(args: RouterArgs | argparse.Namespace) -> None:
+    """Serves until the proxy is told to stop. Raises `RuntimeError` if it fails."""
+    if not isinstance(args, RouterArgs):
+        args = RouterArgs.from_cli_args(args)
+    Router.from_args(args).start()
+
+
+def parse_router_args(args: list[str]) -> RouterArgs:
+    parser = argparse.ArgumentParser(description="Start pdproxy with vllm-router's flags.")
+    RouterArgs.add_cli_args(parser)
+    return RouterArgs.from_cli_args(parser.parse_args(args))
 
 
 def main() -> NoReturn:
-    binary = find_binary()
-    # Python ignores these, and a signal that is ignored stays so across exec.
-    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored, signal.SIG_DFL)
-    os.execv(binary, [TITLE, *sys.argv[1:]])
+    """The process is replaced, so its id, its signals and its exit status are the proxy's."""
+    try:
+        binary = _binary.find()
+    except FileNotFoundError as error:
+        sys.exit(f"error: {error}")
+    _binary.become(binary, *_binary.hide_key(sys.argv[1:]))
 
 
 if __name__ == "__main__":

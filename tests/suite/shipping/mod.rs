@@ -2,6 +2,7 @@
 
 mod completions;
 mod deploy;
+mod launcher;
 mod manual;
 mod migrating;
 mod python;

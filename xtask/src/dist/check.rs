@@ -20,6 +20,12 @@ use super::{
 };
 use crate::shell::{self, cargo, command, output, root, target_dir};
 
+const TRAINER: &str = "\
+import sys
+from vllm_router.launch_router import launch_router, parse_router_args
+launch_router(parse_router_args(sys.argv[1:]))
+";
+
 pub fn run(arches: &[Arch], wants: impl Fn(Part) -> bool) -> Result<()> {
     shell::run(&mut cargo(
         "build --locked --package pdproxy-testkit --bin pdproxy-smoke",
@@ -139,7 +145,11 @@ impl Home {
             let refused = self.as_user(launcher).arg("--no-such-flag").output()?;
             ensure!(refused.status.code() == Some(2), "{launcher}: {refused:?}");
         }
-        Ok(())
+        let trainer = self.0.join("trainer.py");
+        fs::write(&trainer, TRAINER)?;
+        fs::set_permissions(trainer, fs::Permissions::from_mode(0o644))?;
+        let inactive = self.as_user("env PATH=/usr/bin:/bin venv/bin/python trainer.py");
+        self.serves("`launch_router`", &inactive)
     }
 
     fn check_tarball(&self, arch: Arch) -> Result<()> {
