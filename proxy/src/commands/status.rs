@@ -13,7 +13,7 @@ use clap::Parser;
 use super::exit_code;
 use crate::{
     config::ListenAddress,
-    observe::export::status::{PATH, Status, WorkerStatus},
+    observe::export::status::{Level, PATH, Status, WorkerStatus},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -79,7 +79,7 @@ fn format_number(value: Option<f64>, decimals: usize) -> String {
     value.map_or("-".to_owned(), |value| format!("{value:.decimals$}"))
 }
 
-/// A model's name comes from a worker, so control characters are kept from the terminal.
+/// Names and warnings come from workers, so control characters are kept from the terminal.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
@@ -92,7 +92,8 @@ fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 13]> {
             printable(worker.model.as_deref().unwrap_or("-")),
             match &worker.cause {
                 Some(cause) => format!("{}:{cause}", worker.state),
-                None => worker.state.clone(),
+                None if worker.condition.state.is_empty() => worker.state.clone(),
+                None => worker.condition.state.clone(),
             },
             index.to_string(),
             rank.legs.to_string(),
@@ -103,43 +104,69 @@ fn rows(worker: &WorkerStatus) -> impl Iterator<Item = [String; 13]> {
             format_number(worker.rtt_ms, 2),
             format_number(worker.retransmits.map(|count| count as f64), 0),
             worker.recent_failures.to_string(),
-            (worker.first_token_wait_ms.max(worker.answer_wait_ms) / 1000).to_string(),
+            (worker.oldest_wait_ms() / 1000).to_string(),
         ]
     })
 }
 
-fn render(status: &Status) -> String {
-    let mut text = match &status.unready {
-        Some(reason) => format!("pdproxy {} is not ready: {reason}\n", status.version),
-        None => format!("pdproxy {} is ready\n", status.version),
+/// The lines above the table.
+fn summary(status: &Status) -> Vec<String> {
+    let verdict = match &status.unready {
+        Some(reason) => &format!("not ready: {reason}"),
+        // An earlier release gives no verdict.
+        None if status.verdict.text.is_empty() => "ready",
+        None => &status.verdict.text,
     };
-    let roles = status.roles.iter();
-    let roles: Vec<_> = roles
-        .map(|role| format!("{} of {} {}", role.serving, role.total, role.role))
-        .collect();
+    let mut lines = vec![format!("pdproxy {} is {verdict}", status.version)];
+    let roles = status.roles.iter().map(|role| {
+        let wanted = role.total.saturating_sub(role.drained);
+        let count = format!("{} of {wanted} {}", role.serving, role.role);
+        match role.drained {
+            0 => count,
+            drained => format!("{count} ({drained} drained)"),
+        }
+    });
+    let roles: Vec<_> = roles.collect();
     if !roles.is_empty() {
-        text += &format!("Serving: {}\n", roles.join(", "));
+        lines.push(format!("Serving: {}", roles.join(", ")));
     }
     if let Some(now) = status.trends.last() {
-        text += &format!(
-            "Each second: {:.1} requests, {:.1} failures, {:.0} events. First token: {} ms; oldest wait {} ms. Daemons: {}\n",
-            now.requests,
+        lines.push(format!(
+            "Each second: {:.1} requests, {:.1} failures, {:.0} events. First token: {} ms; oldest wait {} ms. Daemons: {}",
+            now.arrivals.unwrap_or(now.requests),
             now.failures,
             now.events,
             format_number(now.first_token_ms, 1),
             status.oldest_wait_ms,
             status.daemons,
-        );
+        ));
+    }
+    for worker in &status.workers {
+        if worker.condition.level >= Level::Warn {
+            let (role, name, text) = (&worker.role, &worker.name, &worker.condition.text);
+            lines.push(format!("{role} worker {name} is {text}"));
+        }
     }
     for warning in &status.warnings {
-        text += &format!("warning: {warning}\n");
+        lines.push(format!("warning: {warning}"));
     }
     for gone in &status.gone {
-        text += &format!(
-            "gone since {}: {} worker {}: {}\n",
+        let note = match (gone.was_expected, gone.is_replaced) {
+            (true, _) => " (expected)",
+            (false, true) => " (replaced)",
+            (false, false) => "",
+        };
+        lines.push(format!(
+            "gone since {}: {} worker {}: {}{note}",
             gone.at, gone.role, gone.name, gone.cause
-        );
+        ));
     }
+    lines
+}
+
+fn render(status: &Status) -> String {
+    let lines = summary(status).into_iter();
+    let mut text: String = lines.map(|line| printable(&line) + "\n").collect();
 
     let mut workers: Vec<_> = status.workers.iter().collect();
     workers.sort_by(|a, b| b.role.cmp(&a.role));

@@ -41,7 +41,7 @@ pub(crate) enum AnswerBody {
 pub(crate) struct Unfinished {
     pub start: Bytes,
     pub reply: Reply,
-    pub _load: Reservation,
+    pub load: Reservation,
 }
 
 /// How an answer is to be read.
@@ -133,7 +133,7 @@ impl Reading {
         AnswerBody::Unfinished(Box::new(Unfinished {
             start: charged(start, charge),
             reply,
-            _load: self.load,
+            load: self.load,
         }))
     }
 }

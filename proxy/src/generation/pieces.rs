@@ -12,7 +12,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Generation, answer::Unfinished};
 use crate::{
-    error::{Deadline, Fault, Outcome},
+    error::{Deadline, Fault, LegError, Outcome},
+    observe::LONG_SILENCE,
+    request::ShardContext,
     stream::Piece,
 };
 
@@ -30,9 +32,7 @@ pub(super) fn relay(
                 return None;
             }
             let data = if answer.start.is_empty() {
-                let next = timeout_at(deadline, answer.reply.next()).await;
-                next.unwrap_or(Some(Err(Fault::Late(Deadline::Request).into())))
-                    .unwrap_or(Ok(Bytes::new()))
+                next_piece(&mut answer, &generation.request.context, deadline).await
             } else {
                 Ok(take(&mut answer.start))
             };
@@ -48,4 +48,21 @@ pub(super) fn relay(
         },
     );
     pieces.fuse().boxed_local()
+}
+
+/// It is empty at the answer's end. A long silence is shown in the status.
+async fn next_piece(
+    answer: &mut Unfinished,
+    context: &ShardContext,
+    deadline: Instant,
+) -> Result<Bytes, LegError> {
+    let since = Instant::now();
+    let mut next = timeout_at(deadline.min(since + LONG_SILENCE), answer.reply.next()).await;
+    if next.is_err() {
+        let worker = answer.load.worker.id.number();
+        let _silence = context.metrics.waiting.enter_silence(worker, since);
+        next = timeout_at(deadline, answer.reply.next()).await;
+    }
+    next.unwrap_or(Some(Err(Fault::Late(Deadline::Request).into())))
+        .unwrap_or(Ok(Bytes::new()))
 }

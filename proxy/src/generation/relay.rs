@@ -15,6 +15,7 @@ use super::Generation;
 use crate::{
     error::{Deadline, Fault, LegError, Outcome},
     fleet::Reservation,
+    observe::{LONG_SILENCE, SilenceGuard},
     request::ShardContext,
     stream::{
         Correction, EventFormat, Events, Framer, HiddenAddresses, MAX_EVENT, PromptCounts,
@@ -118,6 +119,8 @@ pub(crate) struct EventReader {
     pub(super) head_arrived: Instant,
     last_event: Instant,
     idle_timer: LazyTimer,
+    /// Present while the worker has been silent for long.
+    silence: Option<SilenceGuard>,
 }
 
 impl EventReader {
@@ -144,6 +147,7 @@ impl EventReader {
             head_arrived: now,
             last_event: now,
             idle_timer: LazyTimer::default(),
+            silence: None,
         })
     }
 
@@ -192,8 +196,7 @@ impl EventReader {
                 Poll::Ready(Some(Err(error))) => error,
                 Poll::Ready(None) => Fault::Closed.into(),
                 Poll::Pending => {
-                    let deadline = self.last_event + context.config.deadlines.stream_idle;
-                    ready!(self.idle_timer.poll_until(cx, deadline));
+                    ready!(self.poll_idle(cx, context));
                     Fault::Late(Deadline::StreamIdle).into()
                 }
             };
@@ -206,6 +209,22 @@ impl EventReader {
         }
     }
 
+    /// Ready once the worker has been silent for too long. A shorter silence is shown in the status.
+    #[inline]
+    fn poll_idle(&mut self, cx: &mut Context<'_>, context: &ShardContext) -> Poll<()> {
+        let limit = context.config.deadlines.stream_idle;
+        loop {
+            let is_last_wait = self.silence.is_some() || limit.as_secs() < LONG_SILENCE.as_secs();
+            let wait = if is_last_wait { limit } else { LONG_SILENCE };
+            ready!(self.idle_timer.poll_until(cx, self.last_event + wait));
+            if is_last_wait {
+                return Poll::Ready(());
+            }
+            let (waiting, worker) = (&context.metrics.waiting, self.load.worker.id.number());
+            self.silence = Some(waiting.enter_silence(worker, self.last_event));
+        }
+    }
+
     fn take_in(&mut self, chunk: Bytes, context: &ShardContext) -> Result<(), Fault> {
         let (before, last_event) = (self.events, self.last_event);
         self.held = self.frame(chunk)?;
@@ -213,6 +232,9 @@ impl EventReader {
             let gap = self.last_event - last_event;
             context.metrics.gaps.record(gap, self.events - before);
             self.load.worker.note_served();
+            if self.silence.is_some() {
+                self.silence = None;
+            }
         }
         let steps = self.events / GROWTH_STEP - before / GROWTH_STEP;
         if steps > 0 {

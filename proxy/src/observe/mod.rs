@@ -1,6 +1,7 @@
 //! Records what the proxy does, as log lines, Prometheus series and spans. `export/` gives them out.
 
 pub(crate) mod export;
+mod failures;
 mod gaps;
 mod handles;
 pub(crate) mod log;
@@ -12,5 +13,5 @@ mod waiting;
 pub(crate) use self::{
     shard::{ShardMetrics, SharedMetrics},
     span::{Span, TRACEPARENT, Tracer},
-    waiting::Awaiting,
+    waiting::{Awaiting, LONG_SILENCE, SilenceGuard},
 };

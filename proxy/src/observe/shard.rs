@@ -12,6 +12,7 @@ use metrics::{Counter, Histogram};
 
 use super::{
     Awaiting,
+    failures::RecentFailures,
     gaps::GapRecorder,
     handles::Handles,
     series,
@@ -25,6 +26,8 @@ use crate::{
 /// Sums since the start, from which the status page draws its trends.
 #[derive(Default)]
 pub(crate) struct Totals {
+    /// The requests that have come, and those that have ended.
+    pub arrivals: AtomicU64,
     pub requests: AtomicU64,
     pub failures: AtomicU64,
     pub first_tokens: AtomicU64,
@@ -43,6 +46,7 @@ pub(crate) struct SharedMetrics {
     pub gaps: Arc<GapRecorder>,
     waits: LongestWaits,
     pub totals: Arc<Totals>,
+    pub failures: Arc<RecentFailures>,
 }
 
 impl SharedMetrics {
@@ -56,6 +60,7 @@ impl SharedMetrics {
 pub(crate) struct ShardMetrics {
     pub gaps: Arc<GapRecorder>,
     pub waiting: WaitingRequests,
+    pub failures: Arc<RecentFailures>,
     pub placements: Handles<Counter>,
     pub waits: Handles<Counter>,
     on_time: Handles<Counter>,
@@ -76,6 +81,7 @@ impl ShardMetrics {
         Self {
             gaps: shared.gaps,
             waiting: WaitingRequests::new(shared.waits),
+            failures: shared.failures,
             placements: Handles::new(series::PLACEMENTS, &["role", "reason"]),
             waits: Handles::new(series::WAITS, &["reason"]),
             on_time: Handles::new(series::TARGETS, &["target", "result"]),
@@ -90,6 +96,10 @@ impl ShardMetrics {
             pd_durations: Handles::new(series::PD_DURATION, &["route"]),
             totals: shared.totals,
         }
+    }
+
+    pub fn request_arrived(&self) {
+        self.totals.arrivals.fetch_add(1, Relaxed);
     }
 
     pub fn first_token(&self, waited: Duration) {

@@ -5,6 +5,7 @@
 use std::{
     cell::RefCell,
     collections::HashMap,
+    rc::Rc,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,6 +15,10 @@ use tokio::time::Instant;
 
 use crate::util::lock;
 
+/// A stream counts as waiting once its worker has been silent for this long, so that one which flows
+/// costs nothing here.
+pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Awaiting {
     /// A place among the `--max-concurrent-requests`, or room on a slot.
@@ -21,9 +26,12 @@ pub(crate) enum Awaiting {
     FirstToken,
     /// The whole response, for a request that is not streamed.
     Answer,
+    /// More of an answer that has begun. It is known only by worker.
+    NextToken,
 }
 
 impl Awaiting {
+    /// Those that are known for whole requests.
     pub const ALL: [Self; 3] = [Self::Turn, Self::FirstToken, Self::Answer];
 
     pub fn label(self) -> &'static str {
@@ -31,6 +39,7 @@ impl Awaiting {
             Self::Turn => "turn",
             Self::FirstToken => "first_token",
             Self::Answer => "answer",
+            Self::NextToken => "next_token",
         }
     }
 }
@@ -41,19 +50,24 @@ pub(super) type LongestWaits = Arc<Mutex<HashMap<Wait, Duration>>>;
 /// What is awaited, and for a leg the number of its worker's id.
 type Wait = (Awaiting, Option<u64>);
 
+type Waits = RefCell<Slab<(Wait, Instant)>>;
+
 /// One shard's waiting requests.
 pub(crate) struct WaitingRequests {
-    requests: RefCell<Slab<(Wait, Instant)>>,
+    requests: Rc<Waits>,
     longest: LongestWaits,
 }
 
 /// Counts a request as waiting until it is dropped.
 pub(crate) struct WaitGuard<'a>(&'a WaitingRequests, usize);
 
+/// The same for a silent stream, which outlives any borrow.
+pub(crate) struct SilenceGuard(Rc<Waits>, usize);
+
 impl WaitingRequests {
     pub(super) fn new(longest: LongestWaits) -> Self {
         Self {
-            requests: RefCell::default(),
+            requests: Rc::default(),
             longest,
         }
     }
@@ -67,6 +81,12 @@ impl WaitingRequests {
         self.insert((awaiting, Some(worker)), Instant::now())
     }
 
+    pub fn enter_silence(&self, worker: u64, since: Instant) -> SilenceGuard {
+        let wait = (Awaiting::NextToken, Some(worker));
+        let key = self.requests.borrow_mut().insert((wait, since));
+        SilenceGuard(self.requests.clone(), key)
+    }
+
     fn insert(&self, wait: Wait, since: Instant) -> WaitGuard<'_> {
         WaitGuard(self, self.requests.borrow_mut().insert((wait, since)))
     }
@@ -78,6 +98,12 @@ impl WaitingRequests {
             *length = (now - since).max(*length);
         }
         *lock(&self.longest) = longest;
+    }
+}
+
+impl Drop for SilenceGuard {
+    fn drop(&mut self) {
+        self.0.borrow_mut().remove(self.1);
     }
 }
 

@@ -9,11 +9,12 @@ use hyper::http::uri::PathAndQuery;
 use super::Prober;
 use crate::fleet::Worker;
 
-const WANTED: [&[u8]; 6] = [
+const WANTED: [&[u8]; 7] = [
     b"vllm:num_requests_",
     b"vllm:kv_cache_usage",
     b"vllm:cache_config",
     b"vllm:prompt_tokens_total",
+    b"vllm:generation_tokens_total",
     b"vllm:engine_sleep",
     b"process_start_time_seconds",
 ];

@@ -64,6 +64,7 @@ pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Excerp
     if worker.adopted_renewal().is_none() {
         restarts::observe_process(fleet, worker, reading.process);
     }
+    worker.state().note_generated(reading.generated);
     find_sequence_limits(worker, &mut reading.ranks, &reading.sequences);
     // With no later reading to replace it, a report must not go on counting as load.
     let is_followed =

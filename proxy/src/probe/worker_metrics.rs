@@ -16,6 +16,8 @@ pub(super) struct Reading {
     /// One for each rank, or none if several engines are seen as one slot.
     pub sequences: Vec<Sequences>,
     pub process: ProcessReading,
+    /// The tokens that all its engines have generated, if it says.
+    pub generated: Option<u64>,
 }
 
 fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
@@ -84,6 +86,7 @@ impl Reading {
         let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, LoadReport>::new(), 0.0);
         let (mut stated_sizes, mut sequences) =
             (BTreeMap::new(), BTreeMap::<u16, Sequences>::new());
+        let mut generated = None;
         for (name, labels, value) in text.lines().filter_map(sample) {
             let number = |name| label(labels, name).and_then(|text| text.parse::<u32>().ok());
             let engine = || number("engine").unwrap_or(0) as u16;
@@ -114,6 +117,7 @@ impl Reading {
                         label(labels, "enable_prefix_caching") == Some("False");
                 }
                 "prompt_tokens_total" => prompt_tokens += value,
+                "generation_tokens_total" => *generated.get_or_insert(0.0) += value,
                 _ => {}
             }
         }
@@ -141,6 +145,7 @@ impl Reading {
         Self {
             ranks,
             sequences: sequences.into_values().collect(),
+            generated: generated.map(|tokens: f64| tokens as u64),
             process: ProcessReading {
                 started_at: start_time(text),
                 prompt_tokens: prompt_tokens as u64,

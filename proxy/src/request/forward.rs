@@ -23,6 +23,7 @@ pub(crate) async fn forward(
     upload: &mut Upload,
 ) -> Response<ClientBody> {
     request.is_forwarded = true;
+    request.context.metrics.request_arrived();
     let input = read(&mut request, how, head, upload).await;
     let request = Rc::new(request);
     let served = match input {

@@ -131,6 +131,11 @@ impl Report {
         let (outcome, metrics) = (self.outcome(), &request.context.metrics);
         let took = request.arrived.elapsed();
         metrics.request_ended(request.route, outcome, took, request.is_forwarded);
+        if outcome.is_our_failure() && request.is_forwarded {
+            let placement = self.latest().and_then(|record| record.decode.as_ref());
+            let model = placement.and_then(|placed| placed.slot.view.info.model.as_deref());
+            metrics.failures.note(model, outcome);
+        }
         if let Some(tenant) = request.tenant.as_ref().filter(|_| request.is_forwarded) {
             tenant.count_outcome(outcome);
         }

@@ -3,5 +3,6 @@
 mod logs;
 mod prometheus;
 mod status;
+mod status_trouble;
 mod traces;
 mod utilization;

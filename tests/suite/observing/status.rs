@@ -36,16 +36,16 @@ async fn troubled() -> Cluster {
     cluster
 }
 
-fn page_of(proxy: &Proxy) -> Option<Browser> {
+pub(super) fn page_of(proxy: &Proxy) -> Option<Browser> {
     Browser::open(&format!("http://{}/", proxy.ports.metrics))
 }
 
-/// Selects the worker's first row.
-fn row_of(sim: &Sim) -> String {
-    format!("[data-key='{} 0']", sim.config.address())
+/// Selects the worker's row.
+pub(super) fn row_of(sim: &Sim) -> String {
+    format!("[data-key='{}']", sim.config.address())
 }
 
-async fn status_of(proxy: &Proxy) -> Value {
+pub(super) async fn status_of(proxy: &Proxy) -> Value {
     let mut client = Client::connect(proxy.ports.metrics).await.unwrap();
     client
         .send("GET /status.json", &[], "")
@@ -53,6 +53,16 @@ async fn status_of(proxy: &Proxy) -> Value {
         .unwrap()
         .json()
         .await
+}
+
+/// The output of `pdproxy status`, for a proxy that is ready.
+pub(super) async fn printed_status(proxy: &Proxy) -> String {
+    let port = proxy.ports.metrics.port();
+    run(
+        command(&format!("{BINARY} status --prometheus-port {port}")),
+        "",
+    )
+    .await
 }
 
 #[tokio::test]
@@ -65,7 +75,7 @@ async fn the_page_shows_names_as_text_fits_a_phone_and_keeps_a_selection() {
         .await;
     let shown = page.text("body");
     for part in [
-        "down: status 5xx",
+        " s: it answered 503",
         "overlaps the handshake_port",
         "<img/src=x/onerror",
         "5 min ago",
@@ -84,7 +94,7 @@ async fn the_page_shows_names_as_text_fits_a_phone_and_keeps_a_selection() {
     ];
     assert_eq!(
         facts.map(|fact| page.evaluate(&fact)),
-        [json!(0), json!(4), json!(6), json!("pdproxy")]
+        [json!(0), json!(3), json!(6), json!("⚠ Ready · pdproxy")]
     );
 
     let row = row_of(&cluster.decode[1]);
@@ -110,7 +120,7 @@ async fn the_page_shows_names_as_text_fits_a_phone_and_keeps_a_selection() {
 }
 
 #[tokio::test]
-async fn the_page_shows_workers_that_fail_hang_or_are_gone_and_says_when_it_is_stale() {
+async fn the_page_shows_workers_that_fail_hang_or_are_gone() {
     let mut cluster = cluster(Mode::Read, &[""], &["", "", ""], "--disable-retries").await;
     let Some(mut page) = page_of(&cluster.proxy) else {
         return;
@@ -126,10 +136,10 @@ async fn the_page_shows_workers_that_fail_hang_or_are_gone_and_says_when_it_is_s
         begin(&cluster.proxy, 1, true).await,
     ];
 
-    page.until_text(&format!("{failing} .state.warn"), "up, but failing")
+    page.until_text(&format!("{failing} .state.warn"), "failing")
         .await;
     assert_eq!(page.text(&format!("{failing} [data-heading=Failed]")), "1");
-    page.until_text(&format!("{hung} .state.warn"), "up, but slow")
+    page.until_text(&format!("{hung} .state.warn"), "slow")
         .await;
     assert!(
         page.text(&format!("{hung} [data-heading='Oldest wait'].bad"))
@@ -141,21 +151,13 @@ async fn the_page_shows_workers_that_fail_hang_or_are_gone_and_says_when_it_is_s
     );
     page.until_text(&format!("{stopped} .state.bad"), "M: its heartbeat stopped")
         .await;
-    assert_eq!(
-        page.text("#verdict.warn"),
-        "Ready · 1 of 1 prefill, 2 of 3 decode"
-    );
+    page.until_text(
+        "#verdict",
+        "1 decode worker is slow · 1 of 1 prefill, 2 of 3 decode",
+    )
+    .await;
     cluster.decode[2].restart_at_new_port().unwrap();
-    page.until_text("#verdict.good", "3 of 3 decode").await;
-
-    cluster.proxy.process.signal(Signal::KILL);
-    page.until_text("#verdict.bad", "does not answer, so these figures are")
-        .await;
-    assert!(page.text("#verdict").ends_with(" s old"));
-    assert_eq!(
-        page.evaluate("getComputedStyle(document.querySelector('main')).filter"),
-        "grayscale(1)"
-    );
+    page.until_text("#verdict", "3 of 3 decode").await;
 }
 
 #[tokio::test]
@@ -255,14 +257,7 @@ async fn probes_are_not_counted_as_requests_and_the_hit_rate_is_prefills_own() {
 async fn the_command_prints_the_same_and_a_scraper_still_gets_series_at_the_root() {
     let cluster = troubled().await;
     let metrics = cluster.proxy.ports.metrics;
-    let table = run(
-        command(&format!(
-            "{BINARY} status --prometheus-port {}",
-            metrics.port()
-        )),
-        "",
-    )
-    .await;
+    let table = printed_status(&cluster.proxy).await;
     let rows: Vec<Vec<_>> = table
         .lines()
         .skip_while(|line| !line.starts_with("WORKER"))

@@ -13,6 +13,7 @@ use crate::{
 };
 
 pub(crate) fn probed(fleet: &Fleet, worker: &Worker, result: Result<(), &LegError>) {
+    worker.state().probe_fault = result.err().map(|error| error.fault);
     if worker.state().is_unconfirmed() {
         return;
     }

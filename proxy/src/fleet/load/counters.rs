@@ -321,6 +321,10 @@ impl Load {
         self.first_output.store(mean, Relaxed);
     }
 
+    pub fn forget_first_output(&self) {
+        self.first_output.store(0, Relaxed);
+    }
+
     #[inline]
     pub fn is_warming_up(&self) -> bool {
         self.warm_up_work.load(Relaxed) > 0

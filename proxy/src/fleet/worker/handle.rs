@@ -234,9 +234,10 @@ impl Worker {
     /// Forgets what held only for the process that had this address.
     pub fn forget_process(&self, state: &mut WorkerState) {
         self.forget_prefixes();
-        self.loads
-            .iter()
-            .for_each(|load| load.set_max_sequences(None));
+        for load in &self.loads {
+            load.set_max_sequences(None);
+            load.forget_first_output();
+        }
         state.sequence_limits.clear();
         self.is_proven.store(false, Relaxed);
         self.uses_pulls.store(false, Relaxed);

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use crate::{
     config::VllmVersion,
+    error::Fault,
     fleet::load::SequenceLimit,
     fleet::{
         Health, HealthStatus, LoadReport, Models, Rendering, Weights, WorkerId, health::Start,
@@ -120,6 +121,16 @@ pub(crate) struct Silence {
     pub ejections: u32,
 }
 
+/// An engine's count of the tokens that it has generated. Nothing else shows whether it is at work on an
+/// answer that is not streamed.
+#[derive(Clone, Copy)]
+pub(crate) struct TokenCount {
+    tokens: u64,
+    /// The first and the latest reading that gave this count.
+    pub first_read: Instant,
+    pub last_read: Instant,
+}
+
 pub(crate) struct WorkerState {
     pub health: Health,
     pub admin_state: AdminState,
@@ -130,6 +141,9 @@ pub(crate) struct WorkerState {
     pub last_outage: Option<Instant>,
     /// The kind of fault that last made the worker unhealthy.
     pub cause: Option<&'static str>,
+    /// Why its latest probe failed, if it did.
+    pub probe_fault: Option<Fault>,
+    pub generated: Option<TokenCount>,
     pub warm_up: Option<WarmUp>,
     pub silence: Silence,
     pub trial: Trial,
@@ -158,6 +172,8 @@ impl WorkerState {
             last_address: None,
             last_outage: None,
             cause: None,
+            probe_fault: None,
+            generated: None,
             warm_up: None,
             silence: Silence::default(),
             trial: Trial::Undecided,
@@ -169,6 +185,17 @@ impl WorkerState {
             adopted_models: Models::default(),
             adopted_renewal: None,
         }
+    }
+
+    /// Call this with each reading of the worker's metrics.
+    pub fn note_generated(&mut self, tokens: Option<u64>) {
+        let now = Instant::now();
+        let same = self.generated.filter(|last| Some(last.tokens) == tokens);
+        self.generated = tokens.map(|tokens| TokenCount {
+            tokens,
+            first_read: same.map_or(now, |last| last.first_read),
+            last_read: now,
+        });
     }
 
     /// Whether an adopted worker has yet to show that it is the one that its Lease named, by its model

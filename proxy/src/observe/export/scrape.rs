@@ -86,8 +86,9 @@ impl Exporter {
 
     pub fn sample_trends(&self) {
         let events = self.gaps.borrow().iter().map(|reader| reader.events).sum();
-        let trends = &mut self.history.borrow_mut().trends;
-        trends.sample(&self.shards, events, &self.server.fleet);
+        let mut history = self.history.borrow_mut();
+        history.trends.sample(&self.shards, events);
+        history.workers.sample(&self.server.fleet.snapshot());
     }
 
     /// Call this twice a second.
@@ -95,7 +96,7 @@ impl Exporter {
         let snapshot = self.server.fleet.snapshot();
         let mut history = self.history.borrow_mut();
         history.utilization.sample(&snapshot, &self.server.shared);
-        history.departures.follow(&snapshot);
+        history.follow(&snapshot);
     }
 
     fn status(&self) -> String {

@@ -298,10 +298,15 @@ impl Run {
         let Some(loaded) = self.load().await else {
             return failure();
         };
+        // As in vLLM, the metrics count each token at its step, although none is sent yet.
+        let counted = &self.engine.shared.observed.tokens_generated;
+        counted.add(self.request.max_tokens.min(1));
         for _ in 1..self.request.max_tokens {
             self.engine.next_step().await;
+            counted.add(1);
         }
-        self.count_tokens(self.request.max_tokens);
+        self.generated
+            .update(|generated| generated + self.request.max_tokens);
         if self.request.forces_tool && self.request.max_tokens == 1 {
             return reply::error(StatusCode::BAD_REQUEST, "the tool's input is not JSON");
         }

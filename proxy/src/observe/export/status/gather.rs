@@ -1,21 +1,24 @@
 //! Gathers the status from the fleet, the shards and the tenants.
 
-use std::{collections::BTreeMap, env, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    env,
+    sync::Arc,
+};
 
 use super::{
-    Status, WorkerStatus,
+    Status, WorkerStatus, condition,
     departures::Departures,
-    document::{
-        DaemonStatus, GoneWorker, GroupStatus, RankStatus, RoleStatus, RoleUtilization,
-        TenantStatus,
-    },
-    trends::Trends,
+    document::{Condition, DaemonStatus, GroupStatus, RankStatus, TenantStatus},
+    roles,
+    trends::{self, Trends},
+    verdict,
+    worker_history::{WorkerHistories, WorkerHistory},
 };
 use crate::{
     error::Outcome,
-    fleet::{Fleet, WorkerView},
+    fleet::{Fleet, Snapshot, WorkerView},
     observe::{Awaiting, SharedMetrics, export::utilization::Utilization},
-    role::Role,
     scheduler::Scheduler,
     server::Server,
     util::lock,
@@ -25,8 +28,16 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct StatusHistory {
     pub trends: Trends,
-    pub departures: Departures,
+    pub workers: WorkerHistories,
     pub utilization: Utilization,
+    departures: Departures,
+}
+
+impl StatusHistory {
+    pub fn follow(&mut self, snapshot: &Arc<Snapshot>) {
+        self.departures.follow(snapshot);
+        self.workers.follow(snapshot);
+    }
 }
 
 impl Status {
@@ -34,7 +45,7 @@ impl Status {
         let fleet = &server.fleet;
         let wait_ms = |awaiting| longest_wait_ms(shards, awaiting, None);
         let snapshot = fleet.snapshot();
-        history.departures.follow(&snapshot);
+        history.follow(&snapshot);
         let gone: Vec<_> = history.departures.gone().cloned().collect();
         let views = snapshot.views().iter();
         let worker_warnings = views.clone().flat_map(|view| {
@@ -48,58 +59,36 @@ impl Status {
                 "{host} may not register: add its network to --discovery-allow if it is a worker"
             )
         });
-        let loads = history.utilization.iter();
-        let utilization = loads.map(|(model, role, load)| RoleUtilization {
-            model: model.to_owned(),
-            role: role.to_owned(),
-            requests: load.requests,
-            ratio: load.ratio,
-            waiting: load
-                .waiting
-                .iter()
-                .map(|&(reason, count)| (reason.label().to_owned(), count))
-                .collect(),
-            working_set: load.working_set.map(|[tokens, _]| tokens),
-            cache_size: load.working_set.map(|[_, size]| size),
+        let unpaired = snapshot.all_models.unpaired().iter();
+        let unpaired: HashSet<_> = unpaired.map(|(view, _)| view.worker.id).collect();
+        let workers = views.map(|view| {
+            let lacks_partner = unpaired.contains(&view.worker.id);
+            describe(view, shards, history.workers.of(view), lacks_partner)
         });
-        Self {
+        let mut status = Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             unready: server.unready_reason(),
+            verdict: Condition::default(),
             daemons: fleet.daemons.count(),
+            open_requests: trends::open_requests(shards),
             oldest_wait_ms: wait_ms(Awaiting::Turn).max(wait_ms(Awaiting::FirstToken)),
             warnings: obstacle.chain(refused).chain(worker_warnings).collect(),
             trends: history.trends.samples.iter().copied().collect(),
-            workers: views
-                .map(|view| describe(view, shards, &history.trends))
-                .collect(),
-            roles: count_roles(snapshot.views(), &gone),
+            workers: workers.collect(),
+            roles: roles::count(snapshot.views(), &gone),
+            utilization: roles::describe(&snapshot, &gone, &history.utilization, &server.config()),
             gone,
-            utilization: utilization.collect(),
             other_daemons: other_daemons(fleet),
             groups: groups(snapshot.views()),
             tenants: tenants(&server.shared.scheduler),
-        }
+        };
+        status.verdict = verdict::of(&status, &snapshot, history.trends.latest_ends(), shards);
+        status
     }
 }
 
 fn longest_wait_ms(shards: &[SharedMetrics], awaiting: Awaiting, worker: Option<u64>) -> u64 {
     SharedMetrics::longest_wait(shards, awaiting, worker).as_millis() as u64
-}
-
-fn count_roles(views: &[Arc<WorkerView>], gone: &[GoneWorker]) -> Vec<RoleStatus> {
-    let count = |role: Role| {
-        let present = views.iter().filter(|view| view.worker.spec.role == role);
-        let lost = gone
-            .iter()
-            .filter(|worker| worker.role == role.name() && !worker.was_expected);
-        RoleStatus {
-            role: role.name().to_owned(),
-            serving: present.clone().filter(|view| view.serving).count(),
-            total: present.count() + lost.count(),
-        }
-    };
-    let roles = Role::ALL.map(count);
-    roles.into_iter().filter(|role| role.total > 0).collect()
 }
 
 fn other_daemons(fleet: &Fleet) -> Vec<DaemonStatus> {
@@ -131,7 +120,7 @@ fn groups(views: &[Arc<WorkerView>]) -> Vec<GroupStatus> {
             name: group.name.as_deref().unwrap_or("unknown").to_owned(),
             model: info.model.clone(),
             weight: group.weight,
-            roles: count_roles(&views, &[]),
+            roles: roles::count(&views, &[]),
         }
     };
     groups.into_values().map(describe).collect()
@@ -162,7 +151,12 @@ fn tenants(scheduler: &Scheduler) -> Vec<TenantStatus> {
     tenants.collect()
 }
 
-fn describe(view: &WorkerView, shards: &[SharedMetrics], trends: &Trends) -> WorkerStatus {
+fn describe(
+    view: &WorkerView,
+    shards: &[SharedMetrics],
+    history: &WorkerHistory,
+    lacks_partner: bool,
+) -> WorkerStatus {
     let (worker, reports) = (&view.worker, view.worker.reports());
     let traffic = worker
         .traffic
@@ -177,21 +171,25 @@ fn describe(view: &WorkerView, shards: &[SharedMetrics], trends: &Trends) -> Wor
         first_output_ms: load.first_output().map(|waited| waited.as_secs_f64() * 1e3),
     });
     let wait_ms = |awaiting| longest_wait_ms(shards, awaiting, Some(worker.id.number()));
-    WorkerStatus {
+    let mut status = WorkerStatus {
         name: worker.name.clone(),
         role: worker.spec.role.name().to_owned(),
         model: view.info.model.clone(),
         state: view.state().to_owned(),
         cause: worker.cause().map(str::to_owned),
+        condition: Condition::default(),
         daemon: worker.daemon().map(|name| name.to_string()),
         rtt_ms: traffic
             .filter(|traffic| traffic.rtt_micros > 0)
             .map(|traffic| traffic.rtt_micros as f64 / 1e3),
         retransmits: traffic.map(|traffic| traffic.retransmits),
-        trend: trends.legs_of(worker),
-        recent_failures: trends.recent_failures_of(worker),
+        trend: history.legs(),
+        recent_failures: history.recent_failures(),
         first_token_wait_ms: wait_ms(Awaiting::FirstToken),
         answer_wait_ms: wait_ms(Awaiting::Answer),
+        next_token_wait_ms: wait_ms(Awaiting::NextToken),
         ranks: ranks.collect(),
-    }
+    };
+    status.condition = condition::of(view, &status, history, lacks_partner);
+    status
 }

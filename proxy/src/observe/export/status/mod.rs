@@ -1,12 +1,16 @@
 //! Builds `/status.json`, which the status page and `pdproxy status` both display.
 
+mod condition;
 mod departures;
 mod document;
 mod gather;
+mod roles;
 mod trends;
+mod verdict;
+mod worker_history;
 
 pub(crate) use self::{
-    document::{Status, WorkerStatus},
+    document::{Level, Status, WorkerStatus},
     gather::StatusHistory,
 };
 

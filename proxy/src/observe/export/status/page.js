@@ -2,19 +2,24 @@
 const REFRESH_MS = 2000;
 // The proxy keeps this many samples, two seconds apart.
 const SAMPLES = 150;
-const MAX_ROWS = 2000;
+const MAX_WORKERS = 1000;
+const MAX_ALERTS = 4;
 const MAX_WARNINGS = 20;
-// A worker that has kept a first token waiting for this long is not shown as well.
-const SLOW_MS = 5000;
 const CHARTS = [
-  { key: "requests", title: "Clients' requests", unit: "/s" },
+  { key: "arrivals", title: "Arriving requests", unit: "/s" },
   { key: "failures", title: "Failed requests", unit: "/s" },
   { key: "events", title: "Streamed events", unit: "/s" },
   { key: "first_token_ms", title: "Mean first token", unit: " ms" },
   { key: "on_time", title: "On time", unit: "%", factor: 100 },
   { key: "hit_rate", title: "Cache hits", unit: "%", factor: 100 },
 ];
-const STATES = { healthy: "good", starting: "warn", drained: "warn", leaving: "warn" };
+// The lower a level's number, the higher up its workers stand.
+const ORDER = { bad: 0, warn: 1, good: 2, expected: 3 };
+
+// The latest status, when it came, and whether the proxy has failed to answer since.
+let latest, answeredAt, isStale;
+// The names of the workers whose ranks the reader has unfolded.
+const unfolded = new Set();
 
 // Strings become text nodes, so no name is ever read as markup.
 function element(tag, attributes, ...children) {
@@ -28,8 +33,7 @@ function element(tag, attributes, ...children) {
 // Makes `shown` equal to `fresh`, but keeps its nodes. Replacing them would clear the reader's selection.
 function update(shown, fresh) {
   if (shown.nodeType === Node.TEXT_NODE) {
-    const isSelected = !getSelection().isCollapsed && getSelection().containsNode(shown, true);
-    if (shown.data !== fresh.data && !isSelected) shown.data = fresh.data;
+    if (shown.data !== fresh.data) shown.data = fresh.data;
     return;
   }
   for (const { name, value } of fresh.attributes) shown.setAttribute(name, value);
@@ -45,6 +49,18 @@ function update(shown, fresh) {
   }
 }
 
+// A row that moves would lose the selection too, so that is put back.
+function keepingSelection(change) {
+  const selection = getSelection();
+  const ends = () => [selection.anchorNode, selection.anchorOffset, selection.focusNode, selection.focusOffset];
+  const [wasEmpty, before] = [selection.isCollapsed, ends()];
+  change();
+  const [anchor, start, focus, end] = before;
+  if (wasEmpty || ends().every((part, index) => part === before[index]) || !anchor.isConnected || !focus.isConnected) return;
+  const within = (node, offset) => Math.min(offset, node.length ?? node.childNodes.length);
+  selection.setBaseAndExtent(anchor, within(anchor, start), focus, within(focus, end));
+}
+
 function number(value, unit = "") {
   if (value == null) return "–";
   return value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 2 : value < 100 ? 1 : 0 }) + unit;
@@ -52,7 +68,9 @@ function number(value, unit = "") {
 
 const percent = (share) => (share == null ? "–" : `${Math.round(100 * share)}%`);
 const seconds = (ms) => (ms < 120_000 ? number(ms / 1000, " s") : `${Math.round(ms / 60_000)} min`);
-const serving = (roles) => roles.map((role) => `${role.serving} of ${role.total} ${role.role}`).join(", ");
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
+const countOf = ({ role, serving, total, drained }) => `${serving} of ${total - drained} ${role}${drained ? ` (${drained} drained)` : ""}`;
+const serving = (roles) => roles.map(countOf).join(", ");
 
 // The least of 1, 2, 5, 10, 20 and so on that no value exceeds.
 function topOfScale(values) {
@@ -72,8 +90,9 @@ function chart(trends, { key, title, unit, factor = 1 }) {
   const values = trends.map((sample) => (sample[key] == null ? null : sample[key] * factor));
   const top = unit === "%" ? 100 : topOfScale(values);
   const ends = (kind, ...texts) => element("div", { class: kind }, ...texts.map((text) => element("span", {}, text)));
-  const axes = element("div", { class: "chart" }, ends("scale", number(top, unit), "0"), plot(values, top), ends("times", "5 min ago", "now"));
-  return element("div", { class: "card" }, element("span", { class: "faint" }, title), element("b", {}, number(values.at(-1), unit)), axes);
+  const times = isStale ? ends("times", "5 min before", "then") : ends("times", "5 min ago", "now");
+  const axes = element("div", { class: "chart" }, ends("scale", number(top, unit), "0"), plot(values, top), times);
+  return element("div", { class: "card", "data-key": title }, element("span", { class: "faint" }, title), element("b", {}, number(values.at(-1), unit)), axes);
 }
 
 // `columns` maps each heading to its class. A row's cell is its content, or that with a class of its own.
@@ -89,54 +108,71 @@ function table(title, columns, rows, note = "") {
   return element("section", { class: "card", "data-key": title }, ...parts, element("div", { class: "faint" }, note));
 }
 
-function stateOf(worker) {
-  if (worker.state !== "healthy") {
-    const cause = worker.cause ? `: ${worker.cause.replaceAll("_", " ")}` : "";
-    return [worker.state + cause, STATES[worker.state] ?? "bad"];
-  }
-  if (worker.recent_failures > 0) return ["up, but failing", "warn"];
-  return worker.first_token_wait_ms >= SLOW_MS ? ["up, but slow", "warn"] : ["healthy", "good"];
+function whyGone(worker) {
+  const [level, note] = worker.was_expected ? ["expected", "left as expected"] : worker.is_replaced ? ["expected", "replaced, and gone"] : ["bad", "gone"];
+  return { level, text: `${note} ${worker.was_expected ? "at" : "since"} ${new Date(worker.at).toLocaleTimeString()}: ${worker.cause}` };
+}
+
+// Those that are present and those that are gone, with trouble first.
+function workersOf(status) {
+  const all = [...status.workers, ...status.gone.map((worker) => ({ ...worker, condition: whyGone(worker) }))];
+  const byName = new Intl.Collator("en", { numeric: true }).compare;
+  return all.sort((a, b) => ORDER[a.condition.level] - ORDER[b.condition.level] || byName(b.role, a.role) || byName(a.name, b.name));
+}
+
+// The load of several ranks is their sum, and their KV and their time are those of the worst.
+function loadOf(ranks) {
+  const known = (key) => ranks.map((rank) => rank[key]).filter((value) => value != null);
+  const sum = (key) => known(key).reduce((a, b) => a + b, 0);
+  const worst = (key) => (known(key).length ? Math.max(...known(key)) : null);
+  return { Legs: number(sum("legs")), Work: number(sum("work")), KV: percent(worst("kv_usage")), "First output": number(worst("first_output_ms"), " ms") };
 }
 
 function rowsOf(worker) {
-  const [wait, top] = [Math.max(worker.first_token_wait_ms, worker.answer_wait_ms), topOfScale(worker.trend)];
-  const whole = {
-    Worker: worker.daemon ? `${worker.name} via ${worker.daemon}` : worker.name,
-    Role: worker.role,
-    Model: worker.model ?? "–",
-    State: stateOf(worker),
-    Failed: [number(worker.recent_failures), worker.recent_failures ? "bad" : ""],
-    "Oldest wait": [seconds(wait), worker.first_token_wait_ms >= SLOW_MS ? "bad" : ""],
+  const { name, ranks, condition } = worker;
+  const cells = { Worker: worker.daemon ? `${name} via ${worker.daemon}` : name, Role: worker.role, Model: worker.model ?? "–", State: [condition.text, condition.level] };
+  if (!ranks) return [{ key: name, cells }];
+  const wait = Math.max(worker.first_token_wait_ms, worker.answer_wait_ms, worker.next_token_wait_ms);
+  const [top, isOpen] = [topOfScale(worker.trend), unfolded.has(name) && ranks.length > 1];
+  const fold = { "data-worker": name, "aria-expanded": isOpen, "aria-label": `${ranks.length} ranks of ${name}` };
+  Object.assign(cells, loadOf(ranks), {
+    Failed: [number(worker.recent_failures), worker.recent_failures && condition.state !== "recovered" ? "bad" : ""],
+    "Oldest wait": [seconds(wait), ["slow", "stalled"].includes(condition.state) ? "bad" : ""],
+    Ranks: ranks.length > 1 ? element("button", fold, `${ranks.length}`) : "1",
     RTT: number(worker.rtt_ms, " ms"),
     Resent: number(worker.retransmits),
     "Legs, last 5 min": element("div", { class: "recent" }, plot(worker.trend, top), `0–${top}`),
-  };
-  return worker.ranks.map((rank, index) => {
-    const own = { Rank: `${index}`, Legs: number(rank.legs), Work: number(rank.work), KV: percent(rank.kv_usage), "First output": number(rank.first_output_ms, " ms") };
-    return { key: `${worker.name} ${index}`, continues: index > 0, cells: index > 0 ? own : { ...whole, ...own } };
   });
+  const rankRow = (rank, index) => ({ key: `${name} ${index}`, continues: true, cells: { Ranks: `rank ${index}`, ...loadOf([rank]) } });
+  return [{ key: name, cells }, ...(isOpen ? ranks.map(rankRow) : [])];
 }
 
-function goneRow(worker) {
-  const state = [`gone since ${new Date(worker.at).toLocaleTimeString()}: ${worker.cause}`, worker.was_expected ? "faint" : "bad"];
-  return { key: `${worker.name} 0`, cells: { Worker: worker.name, Role: worker.role, Model: worker.model ?? "–", State: state } };
-}
-
-function workerTable(status) {
-  const all = [...status.workers, ...status.gone].sort((a, b) => b.role.localeCompare(a.role) || a.name.localeCompare(b.name));
-  const rows = [];
-  let hidden = 0;
-  for (const worker of all) {
-    if (!worker.ranks) rows.push(goneRow(worker));
-    else if (rows.length >= MAX_ROWS && stateOf(worker)[1] === "good") hidden += 1;
-    else rows.push(...rowsOf(worker));
-  }
+function workerTable(workers) {
   const columns = {
     Worker: "text", Role: "text", Model: "text model", State: "text state", Failed: "", "Oldest wait": "",
-    Rank: "", Legs: "", Work: "", KV: "", "First output": "", RTT: "", Resent: "", "Legs, last 5 min": "wide",
+    Ranks: "", Legs: "", Work: "", KV: "", "First output": "", RTT: "", Resent: "", "Legs, last 5 min": "trend",
   };
-  const note = all.length === 0 ? "No worker is known yet." : hidden ? `${hidden} more healthy workers are not shown.` : "";
-  return table("Workers", columns, rows, note);
+  const hidden = workers.length - MAX_WORKERS;
+  const note = workers.length === 0 ? "No worker is known yet." : hidden > 0 ? `${hidden} more are not shown. None is worse off than these.` : "";
+  return table("Workers", columns, workers.slice(0, MAX_WORKERS).flatMap(rowsOf), note);
+}
+
+// Each item is a level and a text.
+function notices(key, items, limit) {
+  const more = items.length > limit ? [["expected", `And ${items.length - limit} more.`]] : [];
+  const lines = [...items.slice(0, limit), ...more].map(([level, text]) => element("li", { "data-level": level }, text));
+  return element("ul", { class: "notices", "data-key": key }, ...lines);
+}
+
+function alerts(workers) {
+  const troubled = workers.filter((worker) => ORDER[worker.condition.level] < ORDER.good);
+  return notices("Alerts", troubled.map(({ role, name, condition }) => [condition.level, `${capital(role)} worker ${name} is ${condition.text}`]), MAX_ALERTS);
+}
+
+function busy({ ratio, condition }) {
+  if (ratio == null) return "–";
+  const fill = element("span", { style: `width: ${Math.min(100 * ratio, 100)}%` });
+  return element("div", { class: "busy" }, element("span", { class: `bar ${condition.level}` }, fill), percent(ratio));
 }
 
 // `columns` maps each heading to its class and to a function that gives an item's cell.
@@ -147,17 +183,23 @@ function list(title, items, keyOf, columns) {
   return rows.length ? [table(title, each(([kind]) => kind), rows)] : [];
 }
 
+function roleTable(status) {
+  const waiting = (load) => Object.entries(load.waiting).filter(([, count]) => count).map(([reason, count]) => `${count} for ${reason}`);
+  return list("Roles", status.utilization, (load) => `${load.model} ${load.role}`, {
+    Model: ["text model", (load) => load.model || "–"],
+    Role: ["text", (load) => load.role],
+    State: ["text state", (load) => [load.condition.text, load.condition.level]],
+    Workers: ["", (load) => number(load.workers)],
+    Requests: ["", (load) => number(load.requests)],
+    Busy: ["", busy],
+    Waiting: ["", (load) => waiting(load).join(", ") || "0"],
+    "Working set": ["", (load) => percent(load.cache_size ? load.working_set / load.cache_size : null)],
+  });
+}
+
 function details(status) {
   const daemonStates = { lease: ["has stopped renewing its Lease", "renews its Lease"], hints: ["cannot be reached for hints", "gets this daemon's hints"] };
   return [
-    ...list("Roles", status.utilization, (load) => `${load.model} ${load.role}`, {
-      Model: ["text model", (load) => load.model],
-      Role: ["text", (load) => load.role],
-      Requests: ["", (load) => number(load.requests)],
-      Busy: ["", (load) => percent(load.ratio)],
-      Waiting: ["", (load) => Object.entries(load.waiting).map(([reason, count]) => `${count} for ${reason}`).join(", ")],
-      "Working set": ["", (load) => percent(load.cache_size ? load.working_set / load.cache_size : null)],
-    }),
     ...list("Tenants at this daemon", status.tenants, (tenant) => tenant.name, {
       Tenant: ["text", (tenant) => tenant.name],
       Priority: ["", (tenant) => `${tenant.priority}`],
@@ -181,35 +223,60 @@ function details(status) {
   ];
 }
 
-function showVerdict(text, kind) {
-  update(document.getElementById("verdict"), element("span", { class: kind }, text));
+function showVerdict({ level, state, text }) {
+  update(document.getElementById("verdict"), element("span", { class: level }, capital(text)));
+  document.title = `${level === "good" ? "" : "⚠ "}${capital(state)} · pdproxy`;
 }
 
-function show(status) {
-  const counts = status.roles.length ? ` · ${serving(status.roles)}` : "";
-  const isWhole = status.roles.every((role) => role.serving === role.total);
-  if (status.unready) showVerdict(`Not ready: ${status.unready}${counts}`, "bad");
-  else showVerdict(`Ready${counts}`, isWhole ? "good" : "warn");
-  const summary = `Version ${status.version} · oldest wait for a first token ${seconds(status.oldest_wait_ms)}`;
-  update(document.getElementById("figures"), element("main", { class: "" },
+function showFigures(status) {
+  const summary = `Version ${status.version} · open requests ${number(status.open_requests)} · oldest wait for a first token ${seconds(status.oldest_wait_ms)}`;
+  const workers = workersOf(status);
+  update(document.getElementById("figures"), element("main", {},
     element("p", { class: "summary faint" }, summary),
+    alerts(workers),
     element("div", { class: "charts" }, ...CHARTS.map((one) => chart(status.trends, one))),
-    element("ul", { class: "warnings" }, ...status.warnings.slice(0, MAX_WARNINGS).map((text) => element("li", {}, text))),
-    workerTable(status),
+    notices("Warnings", status.warnings.map((text) => ["warn", text]), MAX_WARNINGS),
+    ...roleTable(status),
+    workerTable(workers),
     element("div", { class: "details" }, ...details(status)),
   ));
 }
 
-let lastAnswer;
+function show() {
+  document.body.classList.toggle("stale", isStale);
+  if (isStale) {
+    const age = latest ? `, so these figures are ${seconds(Math.round((Date.now() - answeredAt) / 1000) * 1000)} old` : "";
+    showVerdict({ level: "bad", state: "no answer", text: `the proxy does not answer${age}` });
+  } else {
+    const counts = latest.roles.length ? ` · ${serving(latest.roles)}` : "";
+    showVerdict({ ...latest.verdict, text: latest.verdict.text + counts });
+  }
+  if (latest) showFigures(latest);
+}
+
 async function refresh() {
   try {
-    show(await (await fetch("status.json", { signal: AbortSignal.timeout(5000) })).json());
-    lastAnswer = Date.now();
+    const answer = await fetch("status.json", { signal: AbortSignal.timeout(5000) });
+    if (!answer.ok) throw new Error(answer.statusText);
+    [latest, answeredAt, isStale] = [await answer.json(), Date.now(), false];
   } catch {
-    const age = lastAnswer ? `, so these figures are ${seconds(Math.round((Date.now() - lastAnswer) / 1000) * 1000)} old` : "";
-    showVerdict(`The proxy does not answer${age}`, "bad");
-    document.getElementById("figures").className = "stale";
+    isStale = true;
   }
   setTimeout(refresh, REFRESH_MS);
+  try {
+    keepingSelection(show);
+  } catch (error) {
+    // Another release may have taken over since the page was loaded.
+    document.body.classList.add("stale");
+    showVerdict({ level: "bad", state: "out of date", text: "this page cannot read the proxy's status: reload it" });
+    throw error;
+  }
 }
+
+document.addEventListener("click", ({ target }) => {
+  const name = target.dataset?.worker;
+  if (!name) return;
+  if (!unfolded.delete(name)) unfolded.add(name);
+  show();
+});
 refresh();
