@@ -2,7 +2,7 @@
 const REFRESH_MS = 2000;
 // The proxy keeps this many samples, two seconds apart.
 const SAMPLES = 150;
-const MAX_WORKERS = 1000;
+const MAX_ROWS = 1000;
 const MAX_ALERTS = 4;
 const MAX_WARNINGS = 20;
 const CHARTS = [
@@ -90,7 +90,7 @@ function chart(trends, { key, title, unit, factor = 1 }) {
   const values = trends.map((sample) => (sample[key] == null ? null : sample[key] * factor));
   const top = unit === "%" ? 100 : topOfScale(values);
   const ends = (kind, ...texts) => element("div", { class: kind }, ...texts.map((text) => element("span", {}, text)));
-  const times = isStale ? ends("times", "5 min before", "then") : ends("times", "5 min ago", "now");
+  const times = isStale ? ends("times", "−5 min", "then") : ends("times", "5 min ago", "now");
   const axes = element("div", { class: "chart" }, ends("scale", number(top, unit), "0"), plot(values, top), times);
   return element("div", { class: "card", "data-key": title }, element("span", { class: "faint" }, title), element("b", {}, number(values.at(-1), unit)), axes);
 }
@@ -152,9 +152,9 @@ function workerTable(workers) {
     Worker: "text", Role: "text", Model: "text model", State: "text state", Failed: "", "Oldest wait": "",
     Ranks: "", Legs: "", Work: "", KV: "", "First output": "", RTT: "", Resent: "", "Legs, last 5 min": "trend",
   };
-  const hidden = workers.length - MAX_WORKERS;
+  const hidden = workers.length - MAX_ROWS;
   const note = workers.length === 0 ? "No worker is known yet." : hidden > 0 ? `${hidden} more are not shown. None is worse off than these.` : "";
-  return table("Workers", columns, workers.slice(0, MAX_WORKERS).flatMap(rowsOf), note);
+  return table("Workers", columns, workers.slice(0, MAX_ROWS).flatMap(rowsOf), note);
 }
 
 // Each item is a level and a text.
@@ -179,8 +179,9 @@ function busy({ ratio, condition }) {
 function list(title, items, keyOf, columns) {
   const entries = Object.entries(columns);
   const each = (get) => Object.fromEntries(entries.map(([heading, column]) => [heading, get(column)]));
-  const rows = items.map((item) => ({ key: keyOf(item), cells: each(([, cell]) => cell(item)) }));
-  return rows.length ? [table(title, each(([kind]) => kind), rows)] : [];
+  const rows = items.slice(0, MAX_ROWS).map((item) => ({ key: keyOf(item), cells: each(([, cell]) => cell(item)) }));
+  const note = items.length > MAX_ROWS ? `${items.length - MAX_ROWS} more are not shown.` : "";
+  return rows.length ? [table(title, each(([kind]) => kind), rows, note)] : [];
 }
 
 function roleTable(status) {
