@@ -16,7 +16,7 @@ from rig.servers import HOST, Failure, Server, run_server
 from runs import parsers, resume
 
 NAME, FLAG = "early-token", "--early-first-token"
-MODES = ("nixl-pull", "moriio-read")
+MODES = ("nixl-pull", "moriio-read", "moriio-write")
 BLOCK_TOKENS, SEEDS, TIMED = 32, 20, 15
 
 
@@ -87,7 +87,7 @@ def measure(proxy: Server, first_number: int) -> str:
 
 @contextlib.contextmanager
 def run_proxy(mode: str, proxy_binary: str, flags: Sequence[str]) -> Iterator[Server]:
-    command = [proxy_binary, *engines.proxy_flags(mode), *flags]
+    command = [proxy_binary, *engines.proxy_flags(mode), "--write-order", "serial", *flags]
     with run_server(f"{NAME}-proxy", engines.PROXY_PORT, command) as proxy:
         proxy.wait_healthy(120)
         yield proxy

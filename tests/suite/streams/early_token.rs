@@ -64,6 +64,25 @@ async fn the_first_token_comes_while_decode_has_not_begun() {
 }
 
 #[tokio::test]
+async fn serial_write_sends_the_token_unless_it_would_fill_a_block() {
+    let cluster = pair(Mode::Write, &format!("{FLAG} --write-order serial")).await;
+    let block = u64::from(cluster.decode[0].config.format.block_size);
+    for length in block..2 * block {
+        let body = json!({"prompt": Vec::from_iter(1..=length), "max_tokens": 5, "stream": true});
+        right_answer(&cluster.proxy, Api::Completions, &body, 5).await;
+    }
+    cluster.assert_serves(Api::Chat, false).await;
+    assert_eq!(
+        [
+            count(&cluster, "ok").await,
+            count(&cluster, "workers").await
+        ],
+        [block as f64 - 1.0, 1.0]
+    );
+    cluster.until_settled().await;
+}
+
+#[tokio::test]
 async fn streams_equal_the_ordinary_ones() {
     let settings = [
         json!({}),

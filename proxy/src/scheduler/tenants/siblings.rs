@@ -5,9 +5,12 @@ use std::{collections::HashMap, sync::Mutex};
 use super::{PeerRequests, TenantReport, Tenants};
 use crate::util::lock;
 
-/// By the process, and then by the tenant: its last total, and its open requests.
+/// By the tenant: its last total, and its open requests.
+type ProcessUse = HashMap<u64, (i64, PeerRequests)>;
+
+/// By the process.
 #[derive(Default)]
-pub(crate) struct SiblingUse(Mutex<HashMap<u64, HashMap<u64, (i64, PeerRequests)>>>);
+pub(crate) struct SiblingUse(Mutex<HashMap<u64, ProcessUse>>);
 
 impl SiblingUse {
     pub fn has_heard(&self, process: u64) -> bool {

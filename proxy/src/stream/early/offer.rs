@@ -11,7 +11,7 @@ use super::answer::PrefillAnswer;
 use crate::{
     body::{Changes, FirstTokenSettings, NotEarly, Output},
     connector::{Delivery, Order, PrefillParams},
-    fleet::{Slot, WorkerView},
+    fleet::{MoriioMode, Slot, WorkerView},
     request::Input,
     routing::planner::TransferPlan,
     stream::{Events, resume::Transcript},
@@ -42,6 +42,17 @@ fn computes_whole_prompt(view: &WorkerView) -> bool {
     view.info.cache.is_some() && !view.has_recurrent_state()
 }
 
+/// With WRITE, decode caches each full block of its prompt before it computes the last token, which prefill never had.
+fn would_cache_a_gap(decode: &WorkerView, prompt_tokens: u64) -> bool {
+    let block = decode
+        .info
+        .cache
+        .as_ref()
+        .and_then(|cache| cache.block_size);
+    decode.worker.spec.mode() == Some(MoriioMode::Write)
+        && block.is_none_or(|block| prompt_tokens.is_multiple_of(block.into()))
+}
+
 impl EarlyToken {
     pub(super) fn new(settings: FirstTokenSettings, sender: oneshot::Sender<Events>) -> Self {
         Self {
@@ -60,9 +71,12 @@ impl EarlyToken {
             return false;
         }
         let [prefill, decode] = [&plan.prefill, &plan.decode].map(|leg| &*leg.placement.slot.view);
-        let is_pull = plan.order == Order::Serial
-            && matches!(plan.delivery, Delivery::AfterAnswer | Delivery::MoriioRead);
-        let obstacle = if !is_pull || !takes_ids(prefill) || !takes_ids(decode) {
+        let is_after_prefill = plan.order == Order::Serial
+            && matches!(
+                plan.delivery,
+                Delivery::AfterAnswer | Delivery::MoriioRead | Delivery::MoriioWrite
+            );
+        let obstacle = if !is_after_prefill || !takes_ids(prefill) || !takes_ids(decode) {
             Some(NotEarly::Workers)
         } else {
             (!computes_whole_prompt(prefill)).then_some(NotEarly::ShortenedPrompt)
@@ -111,7 +125,11 @@ impl EarlyToken {
     ) -> Result<&'a str, NotEarly> {
         let tokens = answer.prompt_tokens();
         let length = tokens.saturating_add(self.settings.max_tokens.unwrap_or(2));
-        if tokens == 0 || !takes_ids(decode) || !params.lets_decode_add_tokens() {
+        if tokens == 0
+            || !takes_ids(decode)
+            || !params.lets_decode_add_tokens()
+            || would_cache_a_gap(decode, tokens + 1)
+        {
             Err(NotEarly::Workers)
         } else if params
             .computed_tokens()

@@ -173,7 +173,12 @@ pub(crate) async fn load(
         return Some((kv, blocks));
     }
     // A decode that pulls computes whatever its prompt has beyond prefill's, and READ always its last token.
+    // WRITE does too, but only after it has cached the block with that token, if that block is full.
     let computes_last = config.mode == Mode::Read
+        || (config.mode == Mode::Write
+            && !request
+                .prompt_tokens
+                .is_multiple_of(config.format.block_size.into()))
         || (config.mode == Mode::NixlPull
             && params["remote_num_tokens"].as_u64() < Some(request.prompt_tokens));
     let kv = match kv ^ engine.weights() {
