@@ -2,6 +2,7 @@
 
 mod btf;
 mod demo;
+mod deployments;
 mod dist;
 mod ebpf;
 mod fuzz;
@@ -11,6 +12,7 @@ mod pgo;
 mod python;
 mod released;
 mod shell;
+mod vm;
 mod vmtest;
 
 use anyhow::Result;
@@ -53,6 +55,8 @@ enum Task {
     Fuzz(fuzz::Options),
     /// Run the kernel tests on Debian's 6.1 kernel under qemu
     Vmtest(vmtest::Options),
+    /// Run what is in target/dist under real systemd, Slurm and Kubernetes, in a guest under qemu
+    Deployments(deployments::Options),
 }
 
 #[derive(clap::Args)]
@@ -87,6 +91,7 @@ fn main() -> Result<()> {
         Task::Released => released::check(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Vmtest(options) => vmtest::run_tests(&options),
+        Task::Deployments(options) => deployments::run(&options),
     }
 }
 

@@ -15,7 +15,7 @@ ln -s /bin/busybox initrd.d/sbin/modprobe
 install -m 755 "$2" initrd.d/init
 (
     cd package
-    find lib/modules -type f | grep -E '9p|virtio|netfs|fscache|veth|/netfilter/nf|crc32c|modules\.' |
+    find lib/modules -type f | grep -E '9p|virtio|netfs|fscache|veth|/netfilter/nf|crc32c|ext4|jbd2|mbcache|crc16|modules\.' |
         xargs cp --parents -t ../initrd.d
 )
 busybox depmod -b initrd.d "$(ls package/lib/modules)"

@@ -14,7 +14,8 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use self::release::{Arch, CHECKSUMS, Part, VERSION, emptied, out_dir};
+use self::release::{Arch, CHECKSUMS, Part, VERSION};
+pub use self::release::{emptied, out_dir};
 use crate::{
     pgo,
     shell::{self, command, output},

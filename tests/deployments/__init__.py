@@ -1,0 +1,1 @@
+"""Checks that run as root in the guest of `cargo xtask deployments`."""
