@@ -2,7 +2,10 @@
 
 use std::{cell::Cell, time::Instant};
 
-use crate::support::{api_server::ApiServer, *};
+use crate::support::{
+    api_server::{ApiServer, kubeconfig},
+    *,
+};
 
 pub fn start(role: Role, daemon: &Proxy) -> Sim {
     Sim::start(SimConfig {
@@ -314,4 +317,14 @@ async fn a_lease_has_an_owner_and_only_a_recent_ones_unchanged_workers_are_adopt
     b.process.logs("another process has the ports").await;
     drop(b);
     assert_unused(&successor).await;
+}
+
+#[tokio::test]
+async fn the_log_says_why_the_api_server_cannot_be_reached() {
+    let (folder, mut command) = (tempfile::tempdir().unwrap(), binary());
+    let closed = kubeconfig(folder.path(), free_ports(1), "none", None);
+    command.env("KUBECONFIG", closed);
+    let flags = "--ebpf off --kubernetes-fleet fleet --node-name a";
+    let proxy = Proxy::spawn(command, Ports::free(), flags);
+    proxy.process.logs("(Connect): Connection refused").await;
 }

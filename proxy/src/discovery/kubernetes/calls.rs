@@ -1,6 +1,6 @@
 //! Handles failed calls to the API server: counts them, logs a few, and backs off before the next.
 
-use std::{fmt::Display, time::Duration};
+use std::{error::Error, iter::successors, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::{FutureExt, Stream, StreamExt};
@@ -36,20 +36,21 @@ impl CallFailures {
         }
     }
 
-    pub fn record(&mut self, error: impl Display) {
+    pub fn record(&mut self, error: impl Into<Box<dyn Error>>) {
         metrics::counter!(series::KUBERNETES_ERRORS, "operation" => self.operation).increment(1);
         if self.logged_at.is_none_or(|at| at.elapsed() > LOG_EVERY) {
             self.logged_at = Some(Instant::now());
             warn!(
-                "Kubernetes: {} failed, and known workers go on serving: {error}",
-                self.operation
+                "Kubernetes: {} failed, and known workers go on serving: {}",
+                self.operation,
+                with_first_cause(&*error.into())
             );
         }
     }
 
     /// Records a failure and waits. In a long outage, the pauses grow to about the time between
     /// two renewals of a Lease.
-    pub async fn back_off(&mut self, error: impl Display, fleet: &Fleet) {
+    pub async fn back_off(&mut self, error: impl Into<Box<dyn Error>>, fleet: &Fleet) {
         self.record(error);
         let longest = record::period(fleet.daemons.count());
         sleep_until(self.next_attempt(Instant::now(), longest)).await;
@@ -72,7 +73,7 @@ impl CallFailures {
     }
 
     /// Returns the next events of a watch. The watch resumes by itself after an error.
-    pub async fn next_batch<T, E: Display>(
+    pub async fn next_batch<T, E: Error + 'static>(
         &mut self,
         events: &mut (impl Stream<Item = Result<T, E>> + Unpin),
         fleet: &Fleet,
@@ -92,6 +93,16 @@ impl CallFailures {
             _ => {}
         }
         batch
+    }
+}
+
+/// The client says only "client error (Connect)", whether the port is closed or the certificate is wrong.
+fn with_first_cause(error: &(dyn Error + 'static)) -> String {
+    let text = error.to_string();
+    let causes = successors(error.source(), |&cause| cause.source());
+    match causes.last().map(ToString::to_string) {
+        Some(cause) if !text.contains(&cause) => format!("{text}: {cause}"),
+        _ => text,
     }
 }
 
