@@ -33,6 +33,10 @@ listenOnLoopback: true
 # host network, list their pod network here. Every pod on that network can then register.
 alsoAllowToRegister: []
 
+# With moriio, find the nodes of each instance that spans several in its LeaderWorkerSet. The daemons
+# may then read this namespace's pods.
+leaderWorkerSets: false
+
 # With nixl and mooncake, workers are the pods in this namespace that have these labels. If the
 # namespace has several releases, also give each pod the label pdproxy/fleet that its release's notes
 # print. Other releases then leave the pod alone.
@@ -60,7 +64,12 @@ shutdownDelaySeconds: 5
 drainTimeoutSeconds: 600
 # The format of the log: json or text.
 logFormat: json
-# More flags for the proxy. docs/reference/flags.md lists them all.
+# More keys for the proxy's configuration file, such as `resume-streams: true`, and its tables `groups`
+# and `workers`: see docs/reference/configuration.md. Running pods read a change too, even if the new
+# pods never become ready.
+config: {}
+# More flags for the proxy, which beat `config` and reach only new pods. docs/reference/flags.md lists
+# them all.
 extraArgs: []
 # The name of a Secret whose entries become environment variables, such as PDPROXY_API_KEY.
 envFromSecret: ""

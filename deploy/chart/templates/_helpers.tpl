@@ -28,3 +28,8 @@ labels:
 {{- define "pdproxy.keysSecret" -}}
 {{ .Values.keysSecret | default (printf "%s-keys" (include "pdproxy.name" .)) }}
 {{- end }}
+
+{{- /* This is empty unless the daemons watch the namespace's pods. */}}
+{{- define "pdproxy.watchesPods" -}}
+{{ if or (ne .Values.connector "moriio") .Values.leaderWorkerSets }}true{{ end }}
+{{- end }}

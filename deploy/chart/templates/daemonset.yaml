@@ -36,6 +36,9 @@ spec:
     metadata:
       labels:
         {{- $selector | nindent 8 }}
+      # Some keys need a takeover, so any change to the file starts a roll-out.
+      annotations:
+        checksum/config: {{ include "pdproxy.config" . | sha256sum | quote }}
     spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
@@ -70,7 +73,7 @@ spec:
           # pdproxy-ebpf is a copy of the binary with file capabilities, which a non-root process needs.
           command: [{{ ternary "pdproxy" "pdproxy-ebpf" (eq $ebpf "off") }}]
           args:
-            - --vllm-pd-disaggregation
+            - --config=/etc/pdproxy/config/pdproxy.toml
             - --kv-connector={{ .Values.connector }}
             - --host=$(HOST_IP)
             - --port={{ .Values.ports.clients }}
@@ -79,7 +82,6 @@ spec:
             - --takeover
             - --linger
             - --drain-timeout-secs={{ int .Values.drainTimeoutSeconds }}
-            - --log-format={{ .Values.logFormat }}
             - --ebpf={{ $ebpf }}
             {{- with .Values.xdpInterface }}
             - --xdp-interface={{ . }}
@@ -87,9 +89,12 @@ spec:
             {{- if eq .Values.connector "moriio" }}
             - --vllm-discovery-address=$(HOST_IP):{{ .Values.ports.discovery }}
             - --discovery-allow={{ prepend .Values.alsoAllowToRegister "$(HOST_IP)" | join "," }}
-            {{- else }}
+            {{- end }}
+            {{- if include "pdproxy.watchesPods" . }}
             - --service-discovery
             - --service-discovery-namespace={{ .Release.Namespace }}
+            {{- end }}
+            {{- if ne .Values.connector "moriio" }}
             - --service-discovery-port={{ .Values.pods.port }}
             {{- range $role := list "prefill" "decode" }}
             {{- with get $values.pods (printf "%sPort" $role) }}
@@ -113,7 +118,6 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: PDPROXY_INSTANCE
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            # These are variables so that an older image, which lacks the flags, still starts.
             {{- with $alsoListen }}
             - name: PDPROXY_ALSO_LISTEN
               value: {{ join " " . | quote }}
@@ -173,11 +177,13 @@ spec:
               add: [BPF, NET_ADMIN]
               {{- end }}
           volumeMounts:
+            - {name: config, mountPath: /etc/pdproxy/config, readOnly: true}
             - {name: keys, mountPath: /etc/pdproxy/keys, readOnly: true}
             {{- if .Values.tenantsSecret }}
             - {name: tenants, mountPath: /etc/pdproxy/tenants, readOnly: true}
             {{- end }}
       volumes:
+        - {name: config, configMap: {name: {{ include "pdproxy.name" . | quote }}}}
         - {name: keys, secret: {secretName: {{ include "pdproxy.keysSecret" . | quote }}}}
         {{- with .Values.tenantsSecret }}
         - {name: tenants, secret: {secretName: {{ quote . }}}}

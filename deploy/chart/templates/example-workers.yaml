@@ -52,7 +52,7 @@ spec:
         {{- end }}
       {{- if $.Values.listenOnLoopback }}
       # This does what `pdproxy drain --move --wait` does, in an image that lacks that binary. Streams move only
-      # if extraArgs has --resume-streams. Otherwise the hook waits for them to end.
+      # if config has resume-streams. Otherwise the hook waits for them to end.
       lifecycle:
         preStop:
           exec:

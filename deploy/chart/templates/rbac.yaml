@@ -16,7 +16,7 @@ rules:
     resources: [serviceaccounts]
     resourceNames: [{{ include "pdproxy.name" . | quote }}]
     verbs: [get]
-  {{- if ne .Values.connector "moriio" }}
+  {{- if include "pdproxy.watchesPods" . }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]

@@ -90,6 +90,11 @@ impl ControlPlane {
         entries.into_iter().map(as_text).collect()
     }
 
+    pub async fn config_map(&self, name: &str) -> BTreeMap<String, String> {
+        let path = format!("/api/v1/namespaces/serving/configmaps/{name}");
+        serde_json::from_value(self.get(&path).await["data"].take()).unwrap()
+    }
+
     /// Returns what Helm prints.
     pub async fn helm(&self, arguments: &str) -> String {
         let mut helm = command(&format!("helm --namespace serving {arguments}"));

@@ -144,12 +144,14 @@ impl<'a> Pod<'a> {
                 .extend(api.secret(&text(&source["secretRef"]["name"])).await);
         }
         for (mount, volume) in items(&pod.container["volumeMounts"]).zip(items(&spec["volumes"])) {
-            if let Some(name) = volume["secret"]["secretName"].as_str() {
-                let folder = pod.root.path().join(&text(&mount["mountPath"])[1..]);
-                fs::create_dir_all(&folder).unwrap();
-                for (file, content) in api.secret(name).await {
-                    fs::write(folder.join(file), content).unwrap();
-                }
+            let files = match volume["configMap"]["name"].as_str() {
+                Some(name) => api.config_map(name).await,
+                None => api.secret(&text(&volume["secret"]["secretName"])).await,
+            };
+            let folder = pod.root.path().join(&text(&mount["mountPath"])[1..]);
+            fs::create_dir_all(&folder).unwrap();
+            for (file, content) in files {
+                fs::write(folder.join(file), content).unwrap();
             }
         }
         for variable in items(&spec["containers"][0]["env"]) {

@@ -41,9 +41,9 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
                       xdpInterface=eth0,alsoAllowToRegister[0]=10.244.0.0/16,extraArgs[0]=--access-log";
     let some_nodes = "--set routingNodeSelector.routes=true,routingNodeSelector.zone=1";
     for (settings, objects) in [
-        (everything, 8),
-        ("--set connector=nixl,ebpf=off,keysSecret=own", 5),
-        (some_nodes, 7),
+        (everything, 9),
+        ("--set connector=nixl,ebpf=off,keysSecret=own", 6),
+        (some_nodes, 8),
     ] {
         let applied = api
             .kubectl(
@@ -145,6 +145,44 @@ async fn the_api_server_accepts_the_chart_and_its_workers_point_at_their_node() 
         }
         assert_eq!(example, printed);
     }
+}
+
+#[tokio::test]
+async fn the_charts_config_reaches_the_proxy_and_a_change_to_it_starts_a_roll_out() {
+    let folder = tempfile::tempdir().unwrap();
+    let values = folder.path().join("values.json");
+    // Helm reads each of these numbers as a float.
+    let config = json!({
+        "max-payload-size": 1 << 30, "request-id-headers": ["x-first", "x-second"], "access-log": null,
+        "groups": {"/models/v1": {"weight": 95, "force": true}},
+    });
+    let content = json!({"config": config, "leaderWorkerSets": true});
+    fs::write(&values, content.to_string()).unwrap();
+    let settings = format!("--values {}", values.display());
+    let Some(api) = ApiServer::with_chart(&settings).await else {
+        return;
+    };
+    let proxy = api.daemon("a", Ports::free()).await;
+    let groups = proxy.get("/groups").await.text().await;
+    assert!(groups.contains("/models/v1"), "{groups}");
+    let may_list = "auth can-i list pods --as system:serviceaccount:serving:pdproxy";
+    assert_eq!(api.kubectl(may_list, "").await.trim(), "yes");
+
+    let checksum = async |settings| {
+        let chart = render_chart(settings).await;
+        let line = chart.lines().find(|line| line.contains("checksum/config"));
+        line.unwrap().to_owned()
+    };
+    let plain = checksum("").await;
+    assert_ne!(checksum("--set config.access-log=true").await, plain);
+    assert_eq!(checksum("--set config=null,ports.clients=1").await, plain);
+
+    let chart = in_repository("deploy/chart");
+    Process::start(command(&format!(
+        "helm template {chart} --set config.port=1"
+    )))
+    .logs("config.port would have no effect: set ports.clients instead")
+    .await;
 }
 
 #[tokio::test]

@@ -10,6 +10,8 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
+const CHARTS_CONFIG: &str = "/etc/pdproxy/config/pdproxy.toml";
+
 pub struct ApiServer {
     server: Option<Process>,
     _etcd: Process,
@@ -172,11 +174,15 @@ impl ApiServer {
         let mut command = self.as_the_chart(api_port).await;
         let container =
             self.get("daemonset pdproxy").await["spec"]["template"]["spec"]["containers"][0].take();
+        let mounted = self.folder.path().join(format!("{:x}", fastrand::u64(..)));
+        let config = self.get("configmap pdproxy").await["data"]["pdproxy.toml"].take();
+        fs::write(&mounted, config.as_str().unwrap()).unwrap();
         for argument in container["args"].as_array().unwrap() {
             command.arg(
                 argument
                     .as_str()
                     .unwrap()
+                    .replace(CHARTS_CONFIG, mounted.to_str().unwrap())
                     .replace("$(HOST_IP)", "127.0.0.1")
                     .replace("$(NODE_NAME)", node),
             );
