@@ -13,6 +13,10 @@ set -euo pipefail
 : "${PORT:=30000}" "${DISCOVERY_PORT:=36367}" "${WORKER_PORT:=8000}" "${MAX_RESTARTS:=5}"
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+if ((PREFILL_NODES < 1 || PREFILL_NODES >= ${#nodes[@]})); then
+    echo "PREFILL_NODES must be at least 1, and leave one of the job's ${#nodes[@]} nodes for decode" >&2
+    exit 1
+fi
 addresses=() layout=()
 for index in "${!nodes[@]}"; do
     addresses+=("$(getent ahostsv4 "${nodes[index]}" | awk 'NR == 1 { print $1 }')")
@@ -34,16 +38,25 @@ run_worker() {
 # A mistake in the layout ends the job here.
 pdproxy worker-config --mode "$MODE" --proxy "$discovery" "${layout[@]}" > /dev/null
 
-# Only this job's nodes may register.
-pdproxy --vllm-pd-disaggregation --kv-connector moriio --vllm-discovery-address "$discovery" \
-    --discovery-allow "${addresses[@]}" --host "${addresses[0]}" --port "$PORT" &
-proxy=$!
 for index in "${!nodes[@]}"; do
     run_worker "$index" &
 done
 echo "Once its workers have started, the proxy serves on http://${addresses[0]}:$PORT"
 
+state=$(mktemp --directory)
+# Otherwise the workers' loops would take the end of the job for a failure, and start them again.
+trap 'kill $(jobs -p) 2> /dev/null || true; rm -r "$state"' EXIT
 # Slurm sends SIGTERM shortly before the time limit (see --signal above). Only the proxy is stopped,
 # so that it can finish its streams. Slurm ends the workers when this script exits.
 trap 'kill -TERM "$proxy"; wait "$proxy"; exit' TERM
-wait "$proxy"
+
+# A proxy that fails is started again, and finds the drains, weights and workers' restarts in its
+# state file. Only this job's nodes may register.
+for ((start = 0; start <= MAX_RESTARTS; start++)); do
+    pdproxy --vllm-pd-disaggregation --kv-connector moriio --vllm-discovery-address "$discovery" \
+        --discovery-allow "${addresses[@]}" --host "${addresses[0]}" --port "$PORT" \
+        --state-file "$state/state.json" &
+    proxy=$!
+    wait "$proxy" && exit
+done
+exit 1

@@ -18,9 +18,10 @@ def edits_that_last(proxy: Server, spare: Server) -> Iterator[None]:
     proxy.call(f"POST {worker}/drain?until=restart")
     proxy.call("PUT /groups", {"weights": {GROUP: 7}})
     yield
-    until("the worker is healthy again", lambda: proxy.call(f"GET {worker}")["is_healthy"])
+    until(
+        "the worker is back, and drained", lambda: proxy.call(f"GET {worker}")["state"] == "drained"
+    )
     proxy.until_healthy()
     complete(proxy)
-    expect(proxy.call(f"GET {worker}")["state"], "drained")
     groups = proxy.call("GET /groups")["groups"]
     expect([(group["name"], group["weight"]) for group in groups], [(GROUP, 7)])

@@ -3,10 +3,12 @@
 import re
 from pathlib import Path
 
-from .guest import CHECKOUT, HERE, LOGS, expect, install_tarball, passed, run, start, until
+from .edits import edits_that_last
+from .guest import CHECKOUT, HERE, expect, install_tarball, passed, run, start, until
 from .network import HEAD, Node, create_nodes
 from .traffic import Server, complete, expect_transfers, open_stream
 
+ADMIN_KEY = "made-for-the-guest"
 SETTINGS = f"""\
 ClusterName=guest
 SlurmctldHost=guest({HEAD})
@@ -48,7 +50,8 @@ class Job:
             "runuser --user user -- env --chdir /home/user sbatch --parsable --nodes=3 --time=60"
             f" --export=ALL,MODEL=sim,PREFILL_NODES=1{settings} < {CHECKOUT}/deploy/slurm.sbatch"
         )
-        start(f"job-{self.id}", f"tail -F /home/user/slurm-{self.id}.out")
+        self.output = Path(f"/home/user/slurm-{self.id}.out")
+        start(f"job-{self.id}", f"tail -F {self.output}")
         self.proxy = Server(f"{nodes[0].address}:30000")
         self.workers = [Server(f"{node.address}:8000") for node in nodes]
 
@@ -72,7 +75,7 @@ class Job:
     def until_ended(self) -> tuple[str, str]:
         until("the job ends", lambda: not run("squeue --noheader"))
         until("its processes have ended", lambda: not run("pgrep --uid user || true"))
-        run(f"cp /home/user/slurm-{self.id}.out {LOGS}")
+        expect(run("find /tmp -user user"), "")
         return self.show("JobState"), self.show("ExitCode")
 
 
@@ -108,11 +111,21 @@ def check_worker_crash(job: Job, node: Node) -> None:
     passed("a killed worker is started again with a new handshake port, and gets requests")
 
 
+def check_proxy_crash(job: Job) -> None:
+    find = "pgrep --uid user --exact pdproxy"
+    before = run(find)
+    with edits_that_last(Server(job.proxy.address, {"x-api-key": ADMIN_KEY}), job.workers[1]):
+        run(f"kill -KILL {before}")
+        until("the script restarts the proxy", lambda: run(find) != before)
+    passed("a killed proxy is started again, and keeps a drain and a group's weight")
+
+
 def check_time_limit(job: Job) -> None:
     with open_stream(job.proxy):
         run(f"scontrol update JobId={job.id} TimeLimit=11")
         until("the proxy drains", lambda: job.proxy.status("GET /health") == 503)
     expect(job.until_ended(), ("COMPLETED", "0:0"))
+    assert "has expired" not in job.output.read_text(), "a worker was started after the job's end"
     passed("before its time limit the job waits for an open stream, and then completes")
 
 
@@ -131,9 +144,10 @@ def check_mistake(job: Job) -> None:
 def check() -> None:
     install_tarball()
     nodes = start_cluster()
-    job = Job(nodes)
+    job = Job(nodes, f",PDPROXY_ADMIN_API_KEY={ADMIN_KEY}")
     check_start(job, nodes)
     check_worker_crash(job, nodes[2])
+    check_proxy_crash(job)
     check_time_limit(job)
     check_cancel(Job(nodes, ",MODE=read"))
     check_mistake(Job(nodes, ",PREFILL_NODES=3"))

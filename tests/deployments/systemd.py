@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from .edits import edits_that_last
 from .guest import (
     NET_ADMIN_AND_BPF,
     Failed,
@@ -107,14 +108,14 @@ def check_failed_reloads() -> None:
 
 
 def check_crash() -> None:
+    start_worker("decode", SPARE)
     before = main_process()
-    run(f"kill -KILL {before}")
-    until("systemd restarts the proxy", lambda: main_process() not in (0, before))
-    PROXY.until_healthy()
-    complete(PROXY)
+    with edits_that_last(PROXY, SPARE):
+        run(f"kill -KILL {before}")
+        until("systemd restarts the proxy", lambda: main_process() not in (0, before))
     expect(show("NRestarts"), "1")
     expect_confined_with_ebpf()
-    passed("after SIGKILL the proxy is restarted, and its workers register again")
+    passed("after SIGKILL the proxy is restarted, and keeps a drain and a group's weight")
 
 
 def check_stop() -> None:

@@ -127,6 +127,12 @@ class Release:
             expect(restarts(pod), 0)
         passed(f"an upgrade with `{settings}` cuts none of {tally.served} streams")
 
+    def check_config(self) -> None:
+        client = Server(self.service.address, {"x-own": "mine"})
+        with client.accepted("POST /v1/completions", {"prompt": "Hi", "max_tokens": 1}) as answer:
+            expect(answer.headers["x-request-id"], "mine")
+        passed("a key of `config` has reached the pods")
+
     def check_crash(self) -> None:
         for pod in pods(DAEMONS):
             run(f"kill -KILL {process_of(pod)}")
@@ -158,7 +164,8 @@ def check(nodes: list[Node]) -> None:
     release = Release(nodes)
     release.check_install()
     release.check_upgrade("--set image.tag=next", NET_ADMIN_AND_BPF)
-    release.check_upgrade("--set ebpf=off", set())
+    release.check_upgrade("--set ebpf=off,config.request-id-headers=x-own", set())
+    release.check_config()
     release.check_crash()
     release.check_worker_stop()
     release.check_uninstall()

@@ -29,7 +29,7 @@ registry.mirrors."{REGISTRY}".endpoint = ["http://{REGISTRY}"]
 def get_text(path: str) -> str:
     """Reads from the API server. kubectl takes too long to start, to be used in each wait."""
     request = Request(f"https://{HEAD}:6443{path}", headers={"authorization": "Bearer admin"})
-    with urlopen(request, context=ssl.create_default_context(cafile=HOME / "cert")) as answer:
+    with urlopen(request, context=ssl.create_default_context(cafile=HOME / "authority")) as answer:
         return str(answer.read().decode())
 
 
@@ -90,10 +90,13 @@ def start_control_plane() -> None:
     run(f"""
         mkdir -p {HOME} {KUBECONFIG.parent}
         echo admin,admin,1,system:masters > {HOME}/tokens
-        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=guest \
-            -addext subjectAltName=IP:{HEAD},IP:10.96.0.1 -keyout {HOME}/key -out {HOME}/cert
+        cd {HOME}
+        openssl ecparam -genkey -name prime256v1 -noout -out key
+        openssl req -x509 -key key -subj /CN=authority -out authority
+        openssl req -x509 -key key -subj /CN=guest -CA authority -CAkey key -out cert \
+            -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{HEAD},IP:10.96.0.1
     """)
-    server = {"server": f"https://{HEAD}:6443", "certificate-authority": f"{HOME}/cert"}
+    server = {"server": f"https://{HEAD}:6443", "certificate-authority": f"{HOME}/authority"}
     context = {"cluster": "guest", "user": "admin", "namespace": "serving"}
     config = {
         "apiVersion": "v1",
@@ -118,7 +121,8 @@ def start_control_plane() -> None:
     start("kube-scheduler", f"kube-scheduler {common}")
     start(
         "kube-controller-manager",
-        f"kube-controller-manager {common} --root-ca-file {HOME}/cert --controllers {CONTROLLERS}",
+        f"kube-controller-manager {common} --root-ca-file {HOME}/authority"
+        f" --controllers {CONTROLLERS}",
     )
 
 

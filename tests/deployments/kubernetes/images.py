@@ -54,9 +54,9 @@ def push_all() -> None:
     start("registry", "docker-registry serve /etc/registry.json")
     until("the registry answers", lambda: Server(REGISTRY).status("GET /v2/") == 200)
     for name in ("pdproxy", "pdproxy-sidecar"):
-        archive = f"oci-archive:{DIST}/{name}-{version()}-image-x86_64.tar"
+        image = f"{REGISTRY}/{name}:{version()}"
+        push(f"oci-archive:{DIST}/{name}-{version()}-image-x86_64.tar", image)
         # An upgrade goes from one of these tags to the other.
-        for tag in (version(), "next"):
-            push(archive, f"{REGISTRY}/{name}:{tag}")
+        push(f"--src-tls-verify=false docker://{image}", f"{REGISTRY}/{name}:next")
     push(f"docker-archive:{build_worker_image()}", WORKER_IMAGE)
     passed("skopeo pushes both images to a registry")
