@@ -3,17 +3,20 @@
 //! Each build records its own profile, so none is committed and none can go stale.
 
 use std::{
+    collections::HashSet,
     fs,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use object::{Object, ObjectSymbol, SymbolKind};
 
 use crate::shell::{cargo, command, output, run, target_dir};
 
 pub fn build() -> Result<()> {
     let (home, profile) = (target_dir().join("pgo"), record()?);
     let optimized = Compiler::find()?.build(&home, "profile-use", &profile)?;
+    check_applied(&profile, &optimized)?;
     let binary = home.join("pdproxy");
     fs::copy(optimized, &binary)?;
     println!("built {}", binary.display());
@@ -38,6 +41,27 @@ pub fn record() -> Result<PathBuf> {
         .args(["merge", "--output"])
         .args([&profile, &samples]))?;
     Ok(profile)
+}
+
+/// A profile knows functions by their symbols, whose hashes depend on Cargo's settings. The compiler
+/// says nothing if none of them matches.
+pub fn check_applied(profile: &Path, binary: &Path) -> Result<()> {
+    let mut show = command(Compiler::find()?.profdata()?);
+    let listing = output(show.args(["show", "--all-functions"]).arg(profile))?;
+    let profiled: HashSet<_> = listing.split([' ', ';', ':']).collect();
+    let bytes = fs::read(binary)?;
+    let file = object::File::parse(&*bytes)?;
+    let functions = file.symbols().filter(|it| it.kind() == SymbolKind::Text);
+    let names = functions.filter_map(|function| function.name().ok());
+    let own: Vec<_> = names.filter(|name| name.contains("pdproxy")).collect();
+    let known = own.iter().filter(|&name| profiled.contains(name)).count();
+    let share = format!(
+        "the profile has {known} of the proxy's {} functions",
+        own.len()
+    );
+    ensure!(known * 2 > own.len(), "{share}, so it is of another build");
+    println!("{share}");
+    Ok(())
 }
 
 struct Compiler {
@@ -77,6 +101,14 @@ impl Compiler {
         run(cargo("build --locked --release --package pdproxy")
             .args(["--target", &self.host, "--target-dir"])
             .arg(home)
+            // maturin sets this for Zig, and it changes the symbols. Zig itself cannot link an
+            // instrumented binary.
+            .arg("-Ztarget-applies-to-host")
+            .env("CARGO_TARGET_APPLIES_TO_HOST", "false")
+            .env("RUSTC_BOOTSTRAP", "1")
+            // Only Cargo may act as a nightly, because such a compiler names symbols differently.
+            .args(["--config", "env.RUSTC_BOOTSTRAP.value='-1'"])
+            .args(["--config", "env.RUSTC_BOOTSTRAP.force=true"])
             .env(
                 "CARGO_ENCODED_RUSTFLAGS",
                 format!("-C{option}={}", path.display()),

@@ -74,7 +74,10 @@ fn build_binaries(options: &Options, arches: &[Arch]) -> Result<()> {
     let notices = notices::gather()?;
     let mut profile = options.pgo.then(pgo::record).transpose()?;
     for &arch in arches {
-        let wheel = wheels::build_binary(arch, &notices, profile.take().as_deref())?;
+        let wheel = wheels::build_binary(arch, &notices, profile.as_deref())?;
+        if let Some(profile) = profile.take() {
+            pgo::check_applied(&profile, &arch.binary())?;
+        }
         if options.wants(Part::Wheels) {
             fs::copy(wheel, out_dir().join(arch.wheel()))?;
         }
