@@ -209,6 +209,8 @@ fn fetching(layout: &Layout, traffic: &Traffic) -> [Outcome; 2] {
 fn fetching_from_decode_halves_the_late_turns_unless_transfers_are_slow() {
     let mut layout = layout(Hardware::Ideal, 2, &[1, 1]);
     (layout.decode.0.caches_prefixes, layout.decode.0.kv_tokens) = (true, 3_000_000);
+    // Prefill cannot hold all of the sessions.
+    layout.prefill.0.kv_tokens = 600_000;
     let late = |outcome: &Outcome| 1.0 - outcome.share_on_time();
     for (tokens_per_second, most_late) in [(600_000.0, 0.5), (5_000.0, 1.1)] {
         for model in [&mut layout.prefill.0, &mut layout.decode.0] {

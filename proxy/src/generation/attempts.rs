@@ -50,7 +50,8 @@ pub(crate) struct Generation {
     /// Present if any target for gaps bears on it.
     pub(super) gap_targets: Option<Box<Targets>>,
     /// The two legs of the current attempt, with the load that they put on their slots.
-    pub(super) transfer: Option<Transfer>,
+    /// It ends before the first token, so a stream need not keep the room for it.
+    pub(super) transfer: Option<Box<Transfer>>,
     /// The failed legs that have not been judged yet.
     pub(super) failures: Vec<LegFailure>,
     /// Slots that were chosen for the prompt, but never computed it.
@@ -168,7 +169,7 @@ impl Generation {
             input.tag_if_needed(&plan, &wanted.placement);
             match self.attempt(plan, input, wanted, limit).await {
                 Ok(Some(mut answer)) => {
-                    let correction = self.transfer.as_mut().and_then(Transfer::finish);
+                    let correction = self.transfer.as_deref_mut().and_then(Transfer::finish);
                     self.end_transfer();
                     self.note_answer(&answer, wanted);
                     if lists.are_doubted_by(&answer)
@@ -249,7 +250,7 @@ impl Generation {
                 }
                 let sender = LegSender::new(&self.request, input, self.span.as_deref());
                 let transfer = Transfer::new(self.request.context.clone(), &plan, id, limit);
-                let transfer = self.transfer.insert(transfer);
+                let transfer = self.transfer.insert(Box::new(transfer));
                 transfer.keeps_answer = input.early.get().is_some_and(|early| early.begin(&plan));
                 let (request, history, record) =
                     (&self.request, &mut self.history, &mut self.record);
@@ -332,7 +333,7 @@ impl Generation {
         self.record.prompt = transfer.prompt_counts();
         self.retries.arrivals += u32::from(transfer.has_sent_prefill());
         if let Some(transfer) = self.transfer.take_if(|ended| cleanup::is_needed(ended)) {
-            cleanup::start(&self.request, transfer, input.clone());
+            cleanup::start(&self.request, *transfer, input.clone());
         }
         self.transfer = None;
     }

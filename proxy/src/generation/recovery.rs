@@ -47,7 +47,7 @@ impl Generation {
             .extend(failure.partner.as_ref().map(|prefill| prefill.id));
         self.note_failure(failure);
         self.note_unsent_legs();
-        if !self.transfer.as_ref().is_some_and(Transfer::is_fetchable) {
+        if !self.transfer.as_deref().is_some_and(Transfer::is_fetchable) {
             self.end_transfer();
         }
         if is_harmless {

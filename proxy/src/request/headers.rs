@@ -9,6 +9,8 @@ use hyper::{
     },
 };
 
+use smallvec::SmallVec;
+
 use crate::connector::AttemptId;
 
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -85,7 +87,7 @@ fn join_cookies(headers: &mut HeaderMap) {
 /// Removes the hop-by-hop headers, and `others`. A message has few of these, so going through its
 /// names costs less than looking up each of them.
 fn strip(headers: &mut HeaderMap, others: &[HeaderName]) {
-    let lines: Vec<_> = headers.get_all(CONNECTION).iter().cloned().collect();
+    let lines: SmallVec<[_; 1]> = headers.get_all(CONNECTION).iter().cloned().collect();
     let lines = lines.iter().filter_map(|line| line.to_str().ok());
     for name in lines.flat_map(|names| names.split(',')) {
         headers.remove(name.trim());
