@@ -24,6 +24,8 @@ def worker(role: str, host: str) -> dict[str, Any]:
     line = (
         f"pdproxy-sim --role {role} --mode nixl-pull --host {host} --port 8200 --step-ms {STEP_MS}"
     )
+    # The sidecar reaches its worker on loopback, and other workers reach it at the pod's address.
+    line += " --nodes $POD_IP"
     return {
         "name": "vllm",
         "image": WORKER_IMAGE,
