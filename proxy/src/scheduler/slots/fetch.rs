@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::working_set::evicted_hits;
+use super::working_set::{SLOTS_MEASURED, evicted_hits};
 
 use crate::{
-    fleet::{Now, Slot, Snapshot, pairing::fetching},
+    fleet::{Now, Slot, SlotSet, Snapshot, pairing::fetching},
     role::Role,
     routing::{
         estimates::{Estimate, PromptSize},
@@ -182,6 +182,30 @@ pub(super) fn has_room_to_spare(
     now: Instant,
 ) -> bool {
     evicted_hits(decode, size, estimate, now) < size.uncached() / SPARE_PART
+}
+
+/// Whether what a cold prompt would evict from `slot` stays on `decode`, and could be fetched back for little.
+pub(super) fn loses_nothing(
+    slot: &Slot,
+    decode: &SlotSet,
+    size: PromptSize,
+    estimate: &Estimate,
+    now: Instant,
+) -> bool {
+    let whole = PromptSize { cached: 0, ..size };
+    let is_cheap = || {
+        estimate
+            .fetches
+            .work(size.tokens, size.tokens, &estimate.timing)
+            < estimate.timing.work(whole) / SPARE_PART
+    };
+    let keeps = |source: &Slot| {
+        fetching::can_fetch(source, slot) && has_room_to_spare(source, size, estimate, now)
+    };
+    slot.view.fetches
+        && estimate.fetches.is_measured()
+        && is_cheap()
+        && decode.slots_from_hash(0).take(SLOTS_MEASURED).all(keeps)
 }
 
 /// Whether fetching up to `cached` tokens from an idle source would be quicker than computing them.

@@ -271,7 +271,11 @@ impl<'a> Pass<'a> {
                 let pressure = (self.pressure)
                     .get_or_init(|| Pressure::measure(set, scene.estimate, scene.now));
                 let harm = pressure.harm(slot, size, leeway);
-                if harm.must_wait && may_hold {
+                let decode = job.suited.standalone(scene.snapshot);
+                if harm.must_wait
+                    && may_hold
+                    && !fetch::loses_nothing(slot, decode, size, scene.estimate, scene.now)
+                {
                     return None;
                 }
                 cost += harm.work;

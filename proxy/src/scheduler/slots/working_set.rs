@@ -19,7 +19,7 @@ const GATHER_FROM: f64 = MAX_WASTE / 2.0;
 /// The shares are measured over this many of the mean gaps between a prefix's uses.
 const GAPS_MEASURED: u32 = 3;
 /// In a larger fleet, every daemon measures the same sample.
-const SLOTS_MEASURED: usize = 32;
+pub(super) const SLOTS_MEASURED: usize = 32;
 
 /// What has lately happened in one set's caches.
 pub(super) struct Pressure<'a> {
