@@ -148,7 +148,7 @@ class Release:
             run("kubectl delete pod pdproxy-decode --wait=false")
             until(
                 "the hook drains the worker",
-                lambda: self.daemons[0].call(f"GET /workers/{address}")["state"] == "draining",
+                lambda: self.daemons[0].call(f"GET /workers/{address}")["state"] == "drained",
             )
         until("the worker is gone", lambda: not pods("pdproxy/role=decode"), every=2)
         passed("an example worker's preStop hook drains it, and waits for its stream")
