@@ -19,6 +19,8 @@ spec:
         - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "$1:{{ .Values.ports.metrics }}"}
         - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[$1]:{{ .Values.ports.metrics }}"}
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
+        # In an upgrade, both of a node's pods have this address. As two targets, they would count its tokens twice.
+        - {action: labeldrop, regex: pod|container}
 {{- end }}
 {{- if .Values.alerts.enabled }}
 ---
