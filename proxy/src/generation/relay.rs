@@ -212,6 +212,9 @@ impl EventReader {
     /// Ready once the worker has been silent for too long. A shorter silence is shown in the status.
     #[inline]
     fn poll_idle(&mut self, cx: &mut Context<'_>, context: &ShardContext) -> Poll<()> {
+        if self.idle_timer.is_pending(cx) {
+            return Poll::Pending;
+        }
         let limit = context.config.deadlines.stream_idle;
         loop {
             let is_last_wait = self.silence.is_some() || limit.as_secs() < LONG_SILENCE.as_secs();
@@ -233,7 +236,8 @@ impl EventReader {
             context.metrics.gaps.record(gap, self.events - before);
             self.load.worker.note_served();
             if self.silence.is_some() {
-                self.silence = None;
+                // The timer was set for the whole limit.
+                (self.silence, self.idle_timer) = (None, LazyTimer::default());
             }
         }
         let steps = self.events / GROWTH_STEP - before / GROWTH_STEP;

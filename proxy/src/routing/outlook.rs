@@ -56,7 +56,7 @@ impl Homes {
 impl Router {
     pub fn is_cache_aware(&self, set: &SlotSet) -> bool {
         let role = set.slots.first().map(|slot| slot.view.role());
-        role.is_some_and(|role| self.flags.load().policy(role) == PolicyName::CacheAware)
+        role.is_some_and(|role| self.fixed.policy(role) == PolicyName::CacheAware)
     }
 
     /// Call this once for each prompt, because it also learns how soon prefixes come back.

@@ -71,10 +71,7 @@ impl PeerChanges {
                 });
             }
             RoutingChange::Prefilled { slot, sample } => {
-                if let Some(slot) = slots
-                    .get(slot)
-                    .filter(|_| !router.flags.load().place_at_once)
-                {
+                if let Some(slot) = slots.get(slot).filter(|_| !router.fixed.place_at_once) {
                     let work = router.estimates.with(slot.view.family, |estimate| {
                         estimate.timing.work(sample.size)
                     });

@@ -28,6 +28,8 @@ use crate::{
 /// The policies and their state. All shards share one router.
 pub(crate) struct Router {
     pub(super) flags: ArcSwap<Routing>,
+    /// For those that no reload changes, as this is quicker to read.
+    pub(super) fixed: Routing,
     pub(super) index: PrefixIndex,
     pub(super) sessions: Sessions,
     pub(super) changes: ChangeQueue,
@@ -45,6 +47,7 @@ impl Router {
             changes: ChangeQueue::default(),
             estimates: Estimates::default(),
             flags: ArcSwap::from_pointee(flags.clone()),
+            fixed: flags.clone(),
         }
     }
 
@@ -62,7 +65,7 @@ impl Router {
     ) -> Option<Placement> {
         let role = set.slots.first()?.worker().spec.role;
         let candidates = Candidates::new(set, avoid);
-        let flags = &self.flags.load();
+        let flags = &self.fixed;
         let is_tracked = self.is_tracked_decode(role);
         let spill = |chosen: &Placement| {
             let limit = flags
@@ -72,7 +75,13 @@ impl Router {
         };
         let by_cache = |missing| {
             let matches = self.matches(request);
-            cache_aware::choose(flags, candidates, &matches, request.prompt.tokens, missing)
+            cache_aware::choose(
+                &self.flags.load(),
+                candidates,
+                &matches,
+                request.prompt.tokens,
+                missing,
+            )
         };
         // Adds what the slot has cached to another policy's choice.
         let assess = |placement: Placement| {
@@ -121,7 +130,7 @@ impl Router {
     fn is_tracked_decode(&self, role: Role) -> bool {
         role == Role::Decode
             && self.tracks_decode.load(Relaxed)
-            && self.flags.load().policy(role) != PolicyName::CacheAware
+            && self.fixed.policy(role) != PolicyName::CacheAware
     }
 
     /// Call this when a decode slot has shown that it has the prompt. Recording that any sooner would
@@ -154,7 +163,7 @@ impl Router {
             new_tokens,
             capacity_of(cache, &self.flags.load()),
         );
-        let is_scheduled = !self.flags.load().place_at_once && slot.view.role() != Role::Regular;
+        let is_scheduled = !self.fixed.place_at_once && slot.view.role() != Role::Regular;
         if is_scheduled
             && cache.has_known_capacity()
             && let Some(used) = recorded.as_use_of(cache)
@@ -189,7 +198,7 @@ impl Router {
         request: &PlacementRequest<'_>,
     ) -> Option<(u64, u64)> {
         self.tracks_decode
-            .fetch_or(self.flags.load().has_default_decode_policy(), Relaxed);
+            .fetch_or(self.fixed.has_default_decode_policy(), Relaxed);
         let matches = self.matches(request);
         let is_sure =
             |slot: &&Slot| slot.load.cache.has_known_capacity() && !slot.view.has_recurrent_state();
@@ -228,7 +237,7 @@ impl Router {
             .into_iter()
             .any(|role| {
                 matches!(
-                    self.flags.load().policy(role),
+                    self.fixed.policy(role),
                     ConsistentHash | RendezvousHash | StickyLeastLoaded
                 )
             })

@@ -9,6 +9,7 @@ use std::{
             Ordering::{Relaxed, SeqCst},
         },
     },
+    time::Duration,
 };
 
 use arc_swap::ArcSwapOption;
@@ -37,6 +38,8 @@ pub(crate) struct Server {
     pub shared: Arc<request::Shared>,
     pub credentials: Credentials,
     pub routes: Arc<dyn Routes>,
+    /// Connections read it at every poll, and no reload changes it.
+    pub(super) client_timeout: Duration,
     pub state_file: OnceLock<StateFile>,
     /// Tells the shards of a new configuration.
     pub(super) reloads: watch::Sender<()>,
@@ -62,6 +65,7 @@ impl Server {
             shared: Arc::new(request::Shared::new(&config, tenants, tracer)),
             fleet,
             credentials,
+            client_timeout: config.deadlines.client,
             state_file: OnceLock::new(),
             reloads: watch::Sender::default(),
             routes,

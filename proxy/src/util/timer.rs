@@ -31,14 +31,20 @@ impl LazyTimer {
         Poll::Ready(())
     }
 
+    /// Whether this task will be woken by an earlier call's deadline. One that has only moved later can wait until then.
+    pub fn is_pending(&self, cx: &Context<'_>) -> bool {
+        let is_armed = (self.armed_for.as_ref()).is_some_and(|waker| waker.will_wake(cx.waker()));
+        is_armed && self.timer.as_ref().is_some_and(|timer| !timer.is_elapsed())
+    }
+
     /// Like [`Self::poll_until`], but may also fire at an earlier deadline from a previous call.
     /// Returns the deadline that it fired for.
     pub fn poll_no_later_than(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<Instant> {
+        let is_pending = self.is_pending(cx);
         let timer = (self.timer).get_or_insert_with(|| Box::pin(sleep_until(deadline)));
-        let is_armed = (self.armed_for.as_ref()).is_some_and(|waker| waker.will_wake(cx.waker()));
         if deadline < timer.deadline() {
             timer.as_mut().reset(deadline);
-        } else if is_armed && !timer.is_elapsed() {
+        } else if is_pending {
             return Poll::Pending;
         }
         // Tokio does not arm the timer if this task has used up its share of polls.

@@ -25,6 +25,8 @@ const MAX_RESPONSE_ID: usize = 1024;
 /// All shards share one planner, and so one memory of prefixes and sessions.
 pub(crate) struct Planner {
     pub(super) config: ArcSwap<Config>,
+    /// For the flags that no reload changes, as this is quicker to read.
+    pub(super) fixed: Arc<Config>,
     pub connector: &'static dyn Connector,
     pub router: Router,
 }
@@ -34,6 +36,7 @@ impl Planner {
         Self {
             connector: connector::of(&config),
             router: Router::new(&config.routing),
+            fixed: config.clone(),
             config: config.into(),
         }
     }
@@ -107,7 +110,7 @@ impl Planner {
         let eligible = snapshot.eligible_for(placement.model.as_deref());
         let uses_engine = matches!(request.need, Need::Generation(_) | Need::OneEngine { .. });
         let needs_pair =
-            self.config.load().workers.disaggregated && matches!(request.need, Need::Generation(_));
+            self.fixed.workers.disaggregated && matches!(request.need, Need::Generation(_));
         let group = uses_engine
             .then(|| groups::choose(router, eligible, placement, history, needs_pair))
             .flatten();
@@ -190,7 +193,7 @@ impl Decision<'_> {
     }
 
     fn generation(&self, text: TextRequest<'_>) -> Result<NextStep, Error> {
-        if !self.planner.config.load().workers.disaggregated {
+        if !self.planner.fixed.workers.disaggregated {
             return self.without_transfer(text, None);
         }
         let tokens = self.request.prompt.tokens;
@@ -277,7 +280,7 @@ impl Decision<'_> {
 
     /// The policy's choice of a decode slot serves alone, if it lacks less than `--min-prefill-tokens`.
     fn decode_that_lacks_little(&self, rules: &TransferRules<'_>) -> Option<NextStep> {
-        if self.planner.config.load().routing.min_prefill_tokens == 0 {
+        if self.planner.fixed.routing.min_prefill_tokens == 0 {
             return None;
         }
         let (router, set) = (&self.planner.router, self.standalone);

@@ -132,7 +132,7 @@ impl TransferRules<'_> {
     }
 
     fn lacks_little(&self, cached: u64) -> bool {
-        self.tokens - cached < self.planner.config.load().routing.min_prefill_tokens
+        self.tokens - cached < self.planner.fixed.routing.min_prefill_tokens
     }
 
     /// A worker that has just failed this request may be dead before its probes say so.

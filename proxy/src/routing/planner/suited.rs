@@ -39,7 +39,7 @@ impl<'a> Suited<'a> {
         let are_prefill = match request.need {
             Need::Generation(text) => {
                 let rules = planner.rules_for(text, placement.prompt.tokens, &history);
-                let lacks_little = planner.config.load().routing.min_prefill_tokens > 0 && {
+                let lacks_little = planner.fixed.routing.min_prefill_tokens > 0 && {
                     let cached = planner.router.most_cached(&eligible.standalone, placement);
                     rules.why_not(Offer::DecodeWith(cached)).is_some()
                 };

@@ -161,7 +161,7 @@ impl Activity {
         timer: &mut LazyTimer,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
-        let client_timeout = server.config().deadlines.client;
+        let client_timeout = server.client_timeout;
         let (since, limit) = match (self.blocked_since.get(), self.phase.get()) {
             (Some(since), _) | (None, Phase::ReadingHead(since)) => {
                 return timer.poll_until(cx, since + client_timeout);

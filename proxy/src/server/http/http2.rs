@@ -54,7 +54,7 @@ tokio::task_local! {
 }
 
 pub(super) async fn serve(shard: &Rc<Shard>, ends: Ends, io: impl AsyncRead + AsyncWrite + Unpin) {
-    let (server, client_timeout) = (&shard.server, shard.server.config().deadlines.client);
+    let (server, client_timeout) = (&shard.server, shard.server.client_timeout);
     // `work` holds up a drain. It outlasts the streams, whose last bytes may still be unsent.
     let (last_busy, work) = (Cell::new(None), Cell::new(None));
     let service = service_fn(|request: Request<Incoming>| {

@@ -88,7 +88,7 @@ pub(super) async fn accept(
     let Some(tls) = server.credentials.for_clients.load().tls.clone() else {
         return Some(Either::Left(stream));
     };
-    let handshake = timeout(server.config().deadlines.client, tls.accept(stream));
+    let handshake = timeout(server.client_timeout, tls.accept(stream));
     let stream = Box::pin(handshake).await.ok()?.ok()?;
     Some(Either::Right(Box::new(stream)))
 }
