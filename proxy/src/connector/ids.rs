@@ -57,9 +57,15 @@ impl AttemptId {
 
     /// Every request writes its id several times, and the formatter is slow at 128 bits.
     pub fn digits(self) -> [u8; 32] {
-        let bytes = self.0.to_be_bytes();
-        let nibble = |place: usize| bytes[place / 2] >> (4 - place % 2 * 4) & 15;
-        std::array::from_fn(|place| b"0123456789abcdef"[usize::from(nibble(place))])
+        const PAIRS: [[u8; 2]; 256] = {
+            let (digits, mut pairs, mut byte) = (b"0123456789abcdef", [[0; 2]; 256], 0);
+            while byte < 256 {
+                pairs[byte] = [digits[byte >> 4], digits[byte & 15]];
+                byte += 1;
+            }
+            pairs
+        };
+        bytemuck::cast(self.0.to_be_bytes().map(|byte| PAIRS[usize::from(byte)]))
     }
 }
 

@@ -42,6 +42,12 @@ pub(crate) fn copy(value: &HeaderValue) -> Option<HeaderValue> {
     HeaderValue::from_bytes(value.as_bytes()).ok()
 }
 
+/// Most requests have none of them, which costs less to see from their few names than by hashing each.
+pub(crate) fn copy_first_of(names: &[HeaderName], headers: &HeaderMap) -> Option<HeaderValue> {
+    headers.keys().find(|name| names.contains(name))?;
+    names.iter().find_map(|name| copy(headers.get(name)?))
+}
+
 pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {
     let content_type = headers.get(CONTENT_TYPE);
     content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream"))

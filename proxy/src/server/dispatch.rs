@@ -53,8 +53,10 @@ pub(crate) async fn handle(
 ) -> Response<ClientBody> {
     let (head, body) = request.into_parts();
     let (mut upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
-    let client_id = (shard.context().config.serving.request_id_headers.iter())
-        .find_map(|name| headers::copy(head.headers.get(name)?));
+    let client_id = headers::copy_first_of(
+        &shard.context().config.serving.request_id_headers,
+        &head.headers,
+    );
     let caller = Caller {
         peer: ends.peer,
         request_id: client_id.clone(),
