@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The KV connector that the workers use: moriio, nixl or mooncake.
+# The KV connector that the workers use: moriio, nixl or mooncake for vLLM, or sglang.
 connector: moriio
 
 # The proxy runs on the host network, so these ports are opened on every node's own address. Workers

@@ -25,6 +25,8 @@ pub(crate) enum Error {
     NotForTenant(&'static str),
     #[error("no such route")]
     NotFound,
+    #[error("no worker lists this model")]
+    NoSuchModel,
     #[error("no such response")]
     NoSuchResponse,
     #[error("this route takes only {0}")]
@@ -357,7 +359,7 @@ impl Error {
             Self::Forbidden | Self::NotForTenant(_) | Self::PrefillNotAllowed(_) => {
                 StatusCode::FORBIDDEN
             }
-            Self::NotFound | Self::NoSuchResponse => StatusCode::NOT_FOUND,
+            Self::NotFound | Self::NoSuchModel | Self::NoSuchResponse => StatusCode::NOT_FOUND,
             Self::WrongMethod(_) => StatusCode::METHOD_NOT_ALLOWED,
             Self::UploadStalled | Self::UploadTooSlow(_) => StatusCode::REQUEST_TIMEOUT,
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,

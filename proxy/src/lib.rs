@@ -1,4 +1,4 @@
-//! pdproxy, the node-level data plane for disaggregated vLLM.
+//! pdproxy, the node-level data plane for disaggregated vLLM and SGLang.
 //!
 //! This crate is a program. `docs/internals/architecture.md` shows how a request moves through its modules.
 #![cfg_attr(not(any(test, fuzzing)), deny(clippy::unwrap_used, clippy::panic))]
@@ -13,6 +13,7 @@ mod commands;
 mod config;
 mod connector;
 mod discovery;
+mod engine;
 mod error;
 mod fleet;
 #[cfg(fuzzing)]

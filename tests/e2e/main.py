@@ -1,4 +1,4 @@
-"""Checks that a proxy in front of real vLLM engines answers as one server does."""
+"""Checks that a proxy in front of real engines answers as one server does."""
 
 import argparse
 import http.client
@@ -32,6 +32,7 @@ from runs import (
     resume,
     rollouts,
     scheduler,
+    sglang,
     shapes,
     sidecar,
     tenants,
@@ -79,6 +80,9 @@ RUNS = {
     },
     "upgrade": Run(rollouts.check_upgrade, BOTH_RELEASES),
     "new-weights": Run(rollouts.check_new_weights),
+    "sglang": Run(sglang.check, sglang.NEEDS),
+    "sglang-dp": Run(sglang.check_ranks, sglang.NEEDS),
+    "sglang-mixed": Run(sglang.check_mixed, sglang.NEEDS),
     "engine-model": Run(engine_model.check),
     "scheduler": Run(scheduler.check),
     "fetch": Run(fetch.check),

@@ -8,6 +8,7 @@ mod pairing;
 mod placement;
 mod requests;
 mod rollout;
+mod sglang;
 mod sharing;
 mod shipping;
 mod sidecar;

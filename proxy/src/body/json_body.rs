@@ -18,6 +18,8 @@ pub(crate) struct JsonBody {
     /// Nested values that every leg gets in place of the client's, in the order of the body.
     pub(super) replacements: Vec<(Range<usize>, String)>,
     keeps_ec_params: bool,
+    /// Its tenant's, with the lowest served first.
+    pub priority: Option<i32>,
     /// Top-level members that every leg gets in place of the client's. `None` removes one.
     overrides: Vec<(Key, Option<String>)>,
 }
@@ -36,6 +38,7 @@ impl JsonBody {
             contents,
             replacements: Vec::new(),
             keeps_ec_params: false,
+            priority: None,
             overrides: Vec::new(),
         })
     }
@@ -52,6 +55,7 @@ impl JsonBody {
 
     /// Treats the body for one prompt of a list as the whole list's body is treated.
     pub fn inherit_from(&mut self, whole: &Self) {
+        self.priority = whole.priority;
         self.keeps_ec_params = whole.keeps_ec_params;
         self.overrides.clone_from(&whole.overrides);
     }
@@ -89,8 +93,13 @@ impl JsonBody {
     pub fn names_a_peer(&self) -> bool {
         fn has_params(object: &Object) -> bool {
             object.members.iter().any(|member| {
-                matches!(member.key, Key::KvTransferParams | Key::EcTransferParams)
-                    || member.inner.as_ref().is_some_and(has_params)
+                matches!(
+                    member.key,
+                    Key::KvTransferParams
+                        | Key::EcTransferParams
+                        | Key::BootstrapHost
+                        | Key::BootstrapRoom
+                ) || member.inner.as_ref().is_some_and(has_params)
             })
         }
         has_params(&self.root)
@@ -102,7 +111,7 @@ impl JsonBody {
     }
 
     /// `unwanted` is removed at every level that reaches the engine.
-    pub(super) fn splice(&self, edit: &BodyEdit<'_>, unwanted: Option<Key>) -> Chunks {
+    pub fn splice(&self, edit: &BodyEdit<'_>, unwanted: Option<Key>) -> Chunks {
         let ec_params = (!self.keeps_ec_params).then_some(Key::EcTransferParams);
         let (source, unwanted) = (&self.bytes, [unwanted, ec_params]);
         let apply = |edit| splice::apply(source, &self.root, edit, unwanted, &self.replacements);
@@ -123,11 +132,16 @@ impl JsonBody {
     }
 
     /// The raw value of a top-level member, unless it is absent or null.
-    pub(super) fn value(&self, key: Key) -> Option<&[u8]> {
+    pub fn value(&self, key: Key) -> Option<&[u8]> {
         match self.overrides.iter().find(|(other, _)| *other == key) {
             Some((_, value)) => value.as_deref().map(str::as_bytes),
             None => self.root.value(&self.bytes, key),
         }
+    }
+
+    /// Whether it has a top-level member, even a null one.
+    pub fn has(&self, key: Key) -> bool {
+        self.root.last(key).is_some()
     }
 
     /// What the scan noted about the inside of a top-level member.
@@ -144,7 +158,7 @@ impl JsonBody {
     }
 
     /// Whether a top-level member is an object with this `type`.
-    pub(super) fn has_type(&self, key: Key, wanted: &str) -> bool {
+    pub fn has_type(&self, key: Key, wanted: &str) -> bool {
         let name = (self.inner_value(key)).and_then(|value| unquote(value, scan::MAX_WORD));
         name.is_some_and(|name| *name == *wanted.as_bytes())
     }

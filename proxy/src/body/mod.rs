@@ -10,8 +10,8 @@ pub(crate) mod json_body;
 mod labelled;
 mod leg;
 mod overrides;
+mod parts;
 mod prompt;
-mod prompt_list;
 pub(crate) mod resume;
 pub(crate) mod shape;
 #[cfg(test)]
@@ -25,8 +25,8 @@ pub(crate) use self::{
     json_body::JsonBody,
     labelled::labelled,
     leg::{Changes, Output},
+    parts::Parts,
     prompt::{BYTES_PER_TOKEN, Prompt},
-    prompt_list::PromptList,
     resume::{StreamSettings, Unresumable},
     shape::DecodeOnlyReason,
 };

@@ -26,6 +26,7 @@ impl StreamOptions {
 impl JsonBody {
     /// `priority` is in vLLM's order. It is always removed for 0, which is vLLM's default.
     pub fn set_priority(&mut self, priority: i32) {
+        self.priority = Some(priority);
         self.set(Key::Priority, (priority != 0).then(|| priority.to_string()));
     }
 
@@ -38,6 +39,11 @@ impl JsonBody {
         let salt = self.salt_within(scope);
         salt.map(|salt| self.set(Key::CacheSalt, Some(salt)))
             .is_some()
+    }
+
+    /// A salt under which a worker finds nothing that it cached in another epoch.
+    pub fn salt_in(&self, cache_epoch: Option<u64>) -> Option<String> {
+        self.salt_within(&format!("epoch:{}", cache_epoch?))
     }
 
     /// The client's own salt goes into the new one, so it still keeps that client's users apart.
@@ -64,7 +70,7 @@ impl JsonBody {
     /// Has a stream end with its `usage`. Returns true if the client had not asked for that. vLLM reads
     /// options more leniently than we can, so any that are in doubt are refused.
     pub fn ask_for_usage(&mut self, api: Api) -> Result<bool, &'static str> {
-        if matches!(api, Api::Messages | Api::Responses) {
+        if matches!(api, Api::Messages | Api::Responses | Api::NativeGenerate) {
             return Ok(false);
         }
         let options: StreamOptions = Some(self.value(Key::StreamOptions).unwrap_or(b"{}"))

@@ -98,6 +98,11 @@ impl JsonBody {
                 self.value(Key::Prompt).unwrap_or(value(Key::PromptEmbeds)),
             ],
             Api::Generate => [&[], &[], value(Key::TokenIds)],
+            Api::NativeGenerate => [
+                &[],
+                &[],
+                self.value(Key::Text).unwrap_or(value(Key::InputIds)),
+            ],
             Api::Chat => [value(Key::Tools), &[], value(Key::Messages)],
             Api::Messages => [Key::Tools, Key::System, Key::Messages].map(value),
             Api::Responses => [Key::Tools, Key::Instructions, Key::Input].map(value),

@@ -132,19 +132,19 @@ impl JsonBody {
             Api::Completions => (self.value(Key::Prompt)).is_some_and(|value| value[0] == b'"'),
             // A chat ignores the ids if any part of it is not text.
             Api::Chat => !self.contents.has_media,
-            Api::Responses | Api::Messages | Api::Generate => false,
+            Api::Responses | Api::Messages | Api::Generate | Api::NativeGenerate => false,
         };
         has_text && !NEEDS_PROMPT.into_iter().any(|key| self.is_set(key))
     }
 
     /// The leg's `max_tokens` and `min_tokens`, when its prompt already holds some of the output.
-    pub(super) fn limits_after(&self, api: Api, kept: u64) -> [Option<String>; 2] {
+    pub fn limits_after(&self, api: Api, kept: u64) -> [Option<String>; 2] {
         let least = self.setting::<u64>(Key::MinTokens).ok().flatten();
         [self.max_tokens(api), least].map(|limit| Some(limit?.saturating_sub(kept).to_string()))
     }
 
     /// False for the values that clients send when they mean nothing by a member.
-    pub(super) fn is_set(&self, key: Key) -> bool {
+    pub fn is_set(&self, key: Key) -> bool {
         let is_off =
             |value: &[u8]| matches!(value, b"false" | b"0" | b"0.0" | b"[]" | b"{}" | b"\"\"");
         // For these, 0 is a setting.

@@ -110,9 +110,11 @@ impl JsonBody {
     }
 
     /// The object that holds the sampling settings.
-    pub(super) fn sampling(&self, api: Api) -> Option<&Object> {
+    pub fn sampling(&self, api: Api) -> Option<&Object> {
         match api {
-            Api::Generate => self.root.last(Key::SamplingParams)?.inner.as_ref(),
+            Api::Generate | Api::NativeGenerate => {
+                self.root.last(Key::SamplingParams)?.inner.as_ref()
+            }
             _ => Some(&self.root),
         }
     }
@@ -125,6 +127,7 @@ impl JsonBody {
                 return Some(DEFAULT_COMPLETION_TOKENS);
             }
             Api::Responses => value(Key::MaxOutputTokens),
+            Api::NativeGenerate => value(Key::MaxNewTokens),
             Api::Chat => value(Key::MaxCompletionTokens).or(value(Key::MaxTokens)),
             Api::Completions | Api::Messages | Api::Generate => value(Key::MaxTokens),
         };
@@ -147,7 +150,7 @@ impl JsonBody {
                 .any(has)
     }
 
-    pub(super) fn truncating_member(&self, api: Api) -> Option<Key> {
+    pub fn truncating_member(&self, api: Api) -> Option<Key> {
         match api {
             // vLLM takes a null for "auto".
             Api::Responses => {
@@ -159,7 +162,7 @@ impl JsonBody {
                 let is_fixed = length.first().is_some_and(u8::is_ascii_digit);
                 (!is_fixed).then_some(Key::TruncatePromptTokens)
             }
-            Api::Messages | Api::Generate => None,
+            Api::Messages | Api::Generate | Api::NativeGenerate => None,
         }
     }
 
@@ -172,7 +175,7 @@ impl JsonBody {
 
         if self.uses_beam_search(api) {
             Some(DecodeOnlyReason::BeamSearch)
-        } else if api == Api::Completions && self.has_prompt_list() {
+        } else if self.has_prompt_list(api) {
             Some(DecodeOnlyReason::PromptList)
         } else if self.scores_prompt(api) {
             Some(DecodeOnlyReason::PromptLogprobs)
@@ -199,26 +202,38 @@ impl JsonBody {
     }
 
     pub fn has_several_sequences(&self, api: Api) -> bool {
-        self.uses_beam_search(api) || self.has_several_choices(api) || self.has_prompt_list()
+        self.uses_beam_search(api) || self.has_several_choices(api) || self.has_prompt_list(api)
     }
 
     pub(super) fn uses_beam_search(&self, api: Api) -> bool {
         self.is_on(api, Key::UseBeamSearch)
     }
 
-    pub(super) fn has_several_choices(&self, api: Api) -> bool {
+    pub fn has_several_choices(&self, api: Api) -> bool {
         let value = |key| self.sampling_value(api, key);
         let above_one = |key| value(key).is_some_and(|value| !matches!(value, b"1" | b"1.0"));
         above_one(Key::N) || above_one(Key::BestOf)
     }
 
-    pub(super) fn has_prompt_list(&self) -> bool {
+    pub(super) fn has_prompt_list(&self, api: Api) -> bool {
         let is_list = |key| self.summary(key) == Some(&Summary::SeveralPrompts);
-        let has_both = self.value(Key::Prompt).and(self.value(Key::PromptEmbeds));
-        is_list(Key::Prompt) || is_list(Key::PromptEmbeds) || has_both.is_some()
+        match api {
+            Api::Completions => {
+                let has_both = self.value(Key::Prompt).and(self.value(Key::PromptEmbeds));
+                is_list(Key::Prompt) || is_list(Key::PromptEmbeds) || has_both.is_some()
+            }
+            Api::NativeGenerate => is_list(Key::Text) || is_list(Key::InputIds),
+            _ => false,
+        }
     }
 
-    pub(super) fn scores_prompt(&self, api: Api) -> bool {
+    pub fn scores_prompt(&self, api: Api) -> bool {
+        if api == Api::NativeGenerate {
+            return self.is_set(Key::ReturnLogprob)
+                && self
+                    .value(Key::LogprobStartLen)
+                    .is_some_and(|start| start != b"-1");
+        }
         let has = |key| self.sampling_value(api, key).is_some();
         // Chat's `top_logprobs` defaults to 0, so `echo` alone makes it score the prompt.
         has(Key::PromptLogprobs)

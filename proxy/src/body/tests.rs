@@ -143,7 +143,7 @@ fn a_long_prompt_is_shared_rather_than_copied() {
         ..Changes::default()
     };
     let body = JsonBody::scan(source.clone()).unwrap();
-    let mut leg = body.leg(Completions, Output::Prefill, changes);
+    let mut leg = crate::engine::vllm::leg::body(&body, Completions, Output::Prefill, changes);
     assert!(leg.any(|chunk| chunk.len() > 5000 && source.as_ptr_range().contains(&chunk.as_ptr())));
 }
 

@@ -134,6 +134,12 @@ impl FleetRecord {
         }
         self.workers
             .retain(|record| record.status.admin_state != AdminState::Leaving);
+        for named in &mut flagged {
+            let mut specs = self.workers.iter().map(|record| &record.spec);
+            if let Some(described) = specs.find(|spec| spec.is_named_as(named)) {
+                *named = described.clone();
+            }
+        }
         let is_kept = |status: &InTakeover| match status.origin {
             Origin::Flag | Origin::Header => false,
             Origin::Pod => fleet.config().kubernetes.service_discovery,

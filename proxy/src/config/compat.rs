@@ -1,4 +1,4 @@
-//! Some of vllm-router's flags have no counterpart here. The proxy still parses them, so that it
+//! Some flags of vllm-router and of SGLang's router have no counterpart here. The proxy still parses them, so that it
 //! can warn about each one or refuse to start, instead of ignoring it silently.
 
 use anyhow::{Result, bail};
@@ -67,10 +67,28 @@ pub(super) const FLAGS: &[(Handling, &[&str])] = &[
         &["epd-config"],
     ),
     (
-        Warn("every worker is treated as a vLLM server"),
+        Warn("each worker is asked which engine it runs"),
         &["backend", "runtime"],
     ),
-    (Warn("the proxy stores no responses"), &["history-backend"]),
+    (
+        Warn("the proxy stores no responses"),
+        &[
+            "history-backend",
+            "oracle-connect-descriptor",
+            "oracle-password",
+            "oracle-pool-max",
+            "oracle-pool-min",
+            "oracle-pool-timeout-secs",
+            "oracle-tns-alias",
+            "oracle-username",
+            "oracle-wallet-path",
+            "postgres-db-url",
+            "postgres-pool-max",
+            "redis-pool-max",
+            "redis-retention-days",
+            "redis-url",
+        ],
+    ),
     (
         Warn("profiling is started with POST /start_profile"),
         &["profile"],
@@ -82,6 +100,64 @@ pub(super) const FLAGS: &[(Handling, &[&str])] = &[
     (
         Warn("spans cannot be left out by path"),
         &["otel-excluded-paths"],
+    ),
+    (
+        Warn("each DP rank of an SGLang worker is always placed by itself"),
+        &["dp-aware"],
+    ),
+    (
+        Warn(
+            "a worker is admitted only once it answers: raise --health-failure-threshold to keep it in",
+        ),
+        &["disable-health-check"],
+    ),
+    (
+        Warn("the time to connect to a worker is fixed"),
+        &["connect-timeout-secs"],
+    ),
+    (
+        Warn(
+            "sticky_least_loaded gives a new session the idlest slot, and keeps it for --session-idle-secs",
+        ),
+        &["assignment-mode", "max-idle-secs"],
+    ),
+    (
+        Warn("there is no bucket policy"),
+        &["bucket-adjust-interval-secs"],
+    ),
+    (
+        Warn("the buckets are fixed"),
+        &["prometheus-duration-buckets"],
+    ),
+    (
+        Warn("the workers tokenize, render and parse"),
+        &[
+            "chat-template",
+            "model-path",
+            "reasoning-parser",
+            "tokenizer-cache-enable-l0",
+            "tokenizer-cache-enable-l1",
+            "tokenizer-cache-l0-max-entries",
+            "tokenizer-cache-l1-max-memory",
+            "tokenizer-path",
+            "tool-call-parser",
+        ],
+    ),
+    (Refuse("the proxy runs no tools"), &["mcp-config-path"]),
+    (
+        Refuse("use --admin-api-key"),
+        &[
+            "control-plane-api-keys",
+            "control-plane-audit-enabled",
+            "jwt-audience",
+            "jwt-issuer",
+            "jwt-jwks-uri",
+            "jwt-role-mapping",
+        ],
+    ),
+    (
+        Refuse("use --worker-ca-path, --worker-cert-path and --worker-key-path"),
+        &["ca-cert-paths", "client-cert-path", "client-key-path"],
     ),
 ];
 

@@ -25,8 +25,8 @@ mod version;
 pub(crate) use self::{
     command_line::Config,
     flags::{
-        Breaker, ConnectorName, Deadlines, EbpfMode, EventSource, HealthChecks, Key, Keys,
-        LogFormat, LogLevel, MAX_EXTRA_ADDRESSES, MAX_PEERS, NamedWorker, Nodes, PolicyName,
+        Breaker, ConnectorName, Deadlines, EbpfMode, EngineName, EventSource, HealthChecks, Key,
+        Keys, LogFormat, LogLevel, MAX_EXTRA_ADDRESSES, MAX_PEERS, NamedWorker, Nodes, PolicyName,
         RetryFlags, Routing, Telemetry, Workers, WriteOrder, ZmqAddress,
     },
     pem::Authorities,

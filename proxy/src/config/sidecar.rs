@@ -5,6 +5,7 @@ use std::{str::FromStr, time::Duration};
 use clap::ValueEnum;
 use ipnet::IpNet;
 
+use super::EngineName;
 use crate::{net::Host, role::Role};
 
 #[derive(Debug)]
@@ -25,7 +26,9 @@ pub(crate) struct SidecarSettings {
     pub trusted_sidecars: Vec<IpNet>,
     pub prefill_retries: u32,
     pub prefill_retry_pause: Duration,
-    pub bootstrap_port: u16,
+    pub bootstrap_port: Option<u16>,
+    /// What workers are taken for, until they say what they are.
+    pub engine: EngineName,
     pub write: Option<WriteSettings>,
     pub serves_metrics: bool,
     pub signs_own_certificate: bool,

@@ -40,7 +40,7 @@ impl AttemptId {
     }
 
     /// The form that MoRI-IO and P2pNccl parse their peer's address out of.
-    pub(super) fn with_addresses(self, prefill: &str, decode: &str) -> String {
+    pub(crate) fn with_addresses(self, prefill: &str, decode: &str) -> String {
         let digits = self.digits();
         let (start, id) = (Self::ADDRESSES_START, as_text(&digits));
         [start, prefill, "___decode_addr_", decode, "_", id].concat()
@@ -51,8 +51,12 @@ impl AttemptId {
         id.split_at(id.len().saturating_sub(32))
     }
 
-    pub(super) fn transfer_id(self) -> TransferId {
+    pub(crate) fn transfer_id(self) -> TransferId {
         TransferId(self)
+    }
+
+    pub fn hash(self) -> u64 {
+        hash::join((self.0 >> 64) as u64, self.0 as u64)
     }
 
     /// Every request writes its id several times, and the formatter is slow at 128 bits.
@@ -79,7 +83,7 @@ impl fmt::Display for AttemptId {
     }
 }
 
-pub(super) struct TransferId(AttemptId);
+pub(crate) struct TransferId(AttemptId);
 
 impl fmt::Display for TransferId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -32,9 +32,11 @@ pub(crate) enum Delivery {
     AfterAnswer,
     NixlPush,
     Mooncake,
+    /// Each leg waits until the other has come to the same room, and closing a leg frees its blocks.
+    Rendezvous,
 }
 
-/// Everything that differs between connectors. "Params" are a body's `kv_transfer_params`.
+/// Everything that differs between connectors. "Params" are the JSON object that tells a leg of its transfer.
 pub(crate) trait Connector: Sync {
     fn delivery(&self, prefill: &Slot) -> Delivery;
 
@@ -85,6 +87,7 @@ impl Delivery {
             && decode.view.notifiable
             && prefill.view.capabilities.takes_notify_messages;
         match (self, wanted) {
+            (Self::Rendezvous, _) => Order::Concurrent,
             (Self::MoriioRead | Self::AfterAnswer, _) | (_, WriteOrder::Serial) => Order::Serial,
             (_, WriteOrder::Auto) if !can_free_decode => Order::Serial,
             _ => Order::Concurrent,

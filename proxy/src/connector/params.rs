@@ -34,7 +34,7 @@ pub(crate) struct PrefillParams {
 }
 
 impl PrefillParams {
-    pub(super) fn find(answer: &[u8]) -> Result<Option<Self>, Fault> {
+    pub(crate) fn find(answer: &[u8]) -> Result<Option<Self>, Fault> {
         let mut members = Vec::with_capacity(USUAL_MEMBERS);
         let found = inner_members(
             answer,
@@ -60,18 +60,18 @@ impl PrefillParams {
     }
 
     /// `None` if there are no params.
-    pub(super) fn as_json(&self) -> Option<&str> {
+    pub(crate) fn as_json(&self) -> Option<&str> {
         (!self.members.is_empty()).then_some(&self.text)
     }
 
     /// Each member's name and raw value.
-    pub(super) fn members(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub(crate) fn members(&self) -> impl Iterator<Item = (&str, &str)> {
         let text = |place: &Range<usize>| &self.text[place.clone()];
         (self.members.iter()).map(move |member| (text(&member.name), text(&member.value)))
     }
 
     /// A member's raw value, unless it is absent or null. Of a repeated member the last counts.
-    pub(super) fn get(&self, key: &str) -> Option<&str> {
+    pub(crate) fn get(&self, key: &str) -> Option<&str> {
         // Most names differ in length, which costs less to see than their text.
         let is_it =
             |name: &Range<usize>| name.len() == key.len() && self.text[name.clone()] == *key;
@@ -81,7 +81,7 @@ impl PrefillParams {
     }
 
     /// The params as JSON, with these raw values in the place of any that they had.
-    pub(super) fn with(&self, changes: &[(&str, &dyn Display)]) -> String {
+    pub(crate) fn with(&self, changes: &[(&str, &dyn Display)]) -> String {
         let mut json = String::with_capacity(self.text.len() + USUAL_LENGTH / 2);
         let is_kept = |&(name, _): &(&str, _)| changes.iter().all(|&(other, _)| other != name);
         json.push('{');
@@ -118,13 +118,13 @@ impl PrefillParams {
 
     /// vLLM puts `_dp` in the engine ids of a DP worker. If we send it no rank header, the next
     /// request may run on another of its engines.
-    pub(super) fn is_from_unpinned_rank(&self, slot: &Slot) -> bool {
+    pub(crate) fn is_from_unpinned_rank(&self, slot: &Slot) -> bool {
         slot.worker().spec.dp_size == 1
             && (self.get("remote_engine_id")).is_none_or(|id| id.contains("_dp"))
     }
 
     /// The notify port of each TP rank of the DP rank that answered, if it runs MoRI-IO.
-    pub(super) fn notify_ports(&self) -> Option<Range<u32>> {
+    pub(crate) fn notify_ports(&self) -> Option<Range<u32>> {
         // Ports keep the type that they were configured with, which may be a string.
         let number = |name| self.get(name)?.trim_matches('"').parse::<u16>().ok();
         let size = |name| number(name).filter(|size| (1..=MAX_PARALLEL_SIZE).contains(size));
@@ -137,14 +137,14 @@ impl PrefillParams {
     }
 
     /// If the params name no blocks, decode reads nothing but still takes the prompt as computed.
-    pub(super) fn names_blocks(&self) -> bool {
+    pub(crate) fn names_blocks(&self) -> bool {
         let has_block = |list: &str| list.contains(|c: char| c.is_ascii_digit());
         self.get("remote_engine_id").is_some()
             && self.get("remote_block_ids").is_some_and(has_block)
     }
 }
 
-pub(super) fn to_json(params: &impl serde::Serialize) -> String {
+pub(crate) fn to_json(params: &impl serde::Serialize) -> String {
     let mut json = Vec::with_capacity(USUAL_LENGTH);
     serde_json::to_writer(&mut json, params).expect("params have only string keys");
     String::from_utf8(json).expect("JSON is UTF-8")

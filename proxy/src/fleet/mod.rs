@@ -30,7 +30,7 @@ pub(crate) use self::{
         USUAL_HOLD, WorkerView, publish_snapshots, rebuild,
     },
     worker::{
-        AdminState, CacheConfig, Capabilities, MoriioMode, MoriioSpec, NEEDS_BASELINE, NodeSpan,
-        Origin, OwnedRanks, Reporter, Worker, WorkerId, WorkerInfo, WorkerSpec,
+        AdminState, CacheConfig, Capabilities, Launch, MoriioMode, MoriioSpec, NodeSpan, Origin,
+        OwnedRanks, PriorityOrder, Reporter, Worker, WorkerId, WorkerInfo, WorkerSpec,
     },
 };

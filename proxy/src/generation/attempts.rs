@@ -169,7 +169,10 @@ impl Generation {
             input.tag_if_needed(&plan, &wanted.placement);
             match self.attempt(plan, input, wanted, limit).await {
                 Ok(Some(mut answer)) => {
-                    let correction = self.transfer.as_deref_mut().and_then(Transfer::finish);
+                    let correction = self
+                        .transfer
+                        .as_mut()
+                        .and_then(|transfer| transfer.finish(input.api()));
                     self.end_transfer();
                     self.note_answer(&answer, wanted);
                     if lists.are_doubted_by(&answer)

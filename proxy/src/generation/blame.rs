@@ -90,6 +90,8 @@ pub(crate) fn note_abandoned(record: &Record) {
         prefill.or(record.decode.as_ref()),
         record.began.max(record.early_token),
     ) && began.elapsed() >= MIN_WAIT_TO_ABANDON
+// Such a prefill may be waiting for decode.
+&& prefill.is_none_or(|prefill| !prefill.slot.view.capabilities.needs_transfer)
     {
         awaited.slot.worker().note_abandoned();
     }

@@ -1,5 +1,6 @@
 //! Sends the client's request to a worker. Every leg leaves the proxy through [`LegSender::send`].
 
+use hyper::http::uri::PathAndQuery;
 use std::{
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -13,6 +14,7 @@ use hyper::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{Answer, answer::Reading, failure::LegFailure};
+use crate::engine;
 use crate::{
     body::{Changes, Chunks, Output},
     config::Deadlines,
@@ -141,13 +143,18 @@ impl<'a> LegSender<'a> {
             (headers::SESSION, input.tag_for(slot)),
             (TRACEPARENT, traceparent.as_ref()),
         ];
-        let (method, target) = (&input.method, &input.target);
+        let engine = engine::of(worker);
+        let renamed =
+            matches!(input.how, Forward::All(_)).then(|| engine.renamed_route(input.target.path()));
+        let renamed = renamed.flatten().map(PathAndQuery::from_static);
+        let (method, target) = (&input.method, renamed.as_ref().unwrap_or(&input.target));
+        let headers = engine.leg_headers(&input.headers);
         let upstream = &self.context.upstream;
         let leg = match input.how {
             Forward::Untouched { .. } => {
-                Upstream::request_as_given(worker, method, target, body, &input.headers)
+                Upstream::request_as_given(worker, method, target, body, &headers)
             }
-            _ => upstream.request(worker, method, target, body, own, &input.headers),
+            _ => upstream.request(worker, method, target, body, own, &headers),
         };
         connection.send(leg, span)
     }
@@ -168,7 +175,7 @@ impl<'a> LegSender<'a> {
         let leg = async {
             let connection = context.upstream.connect(worker, reuse).await?;
             let (id, mark) = (id.to_string(), WorkerMark::of(worker));
-            let body = input.leg_body(Output::AsAsked, &id, mark, self.changes_for(slot));
+            let body = input.leg_body(slot, Output::AsAsked, &id, mark, self.changes_for(slot));
             let response = self.send(connection, slot, pins_rank, id, body).await?;
             let is_passed_unread = match input.how {
                 Forward::Passed => {

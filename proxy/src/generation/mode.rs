@@ -24,6 +24,9 @@ pub(crate) trait Mode {
 
     fn has_prefill(&self, context: &ShardContext, input: &Input) -> bool;
 
+    /// Whether the request may go to workers that need a transfer for each choice.
+    fn splits_choices(&self, context: &ShardContext, input: &Input) -> bool;
+
     fn plan(
         &self,
         context: &ShardContext,
@@ -53,6 +56,15 @@ impl Mode for RouterMode {
         let snapshot = context.fleet.snapshot();
         let eligible = snapshot.eligible_for(input.model().as_deref());
         !eligible.prefill.slots.is_empty()
+    }
+
+    fn splits_choices(&self, context: &ShardContext, input: &Input) -> bool {
+        let snapshot = context.fleet.snapshot();
+        let prefill = &snapshot.eligible_for(input.model().as_deref()).prefill;
+        prefill
+            .slots
+            .iter()
+            .any(|slot| slot.view.capabilities.needs_transfer)
     }
 
     fn plan(

@@ -252,6 +252,9 @@ impl EventReader {
         if let Some(hidden) = &self.hidden {
             whole = hidden.remove_from(whole);
         }
+        if self.format.has_abort(&whole) {
+            (self.has_abort, whole) = (true, event::abort_as_error(whole));
+        }
         let mut events = Events::new(whole);
         let count = events.count();
         if count > 0 {
@@ -261,7 +264,7 @@ impl EventReader {
             // The connection would notice that by its silence, but vLLM's comments outlast its engine.
             return Err(Fault::Stopped);
         }
-        self.has_abort |= event::has_abort(&events.bytes);
+
         if self.outcome.is_none()
             && let Some(outcome) = events.end()
         {

@@ -5,11 +5,12 @@
 
 use std::{collections::HashSet, rc::Rc, sync::Arc, time::Duration};
 
-use futures_util::future::join3;
+use futures_util::future::join4;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
-use super::{Prober, introduction::Learned, model_checks, reports, sleep::SleepState};
+use super::{Prober, introduction::Learned, model_checks, reports};
+use crate::engine::{self, SleepState};
 use crate::{
     error::{Fault, LegError},
     fleet::{Fleet, HealthStatus, Worker, health::verdicts},
@@ -59,10 +60,11 @@ fn intervals_per_turn(outage: Option<Duration>, interval: Duration, daemons: u32
 
 impl Prober {
     async fn watch(self, worker: Arc<Worker>, needs_engines: bool) {
-        let checks = join3(
+        let checks = join4(
             self.probe_forever(&worker, needs_engines),
             reports::follow(&self, &worker),
             model_checks::run(&self, &worker),
+            engine::of(&worker).watch(&self, &worker),
         );
         worker.departed.run_until_cancelled(checks).await;
         // Legs stay open when their worker leaves the fleet, and only probes show if it has stopped.
@@ -130,8 +132,7 @@ impl Prober {
     async fn probe(&self, worker: &Arc<Worker>) -> Result<(), LegError> {
         let checks = &self.checks();
         worker.take_served();
-        let answer = self.upstream.get(worker, &checks.endpoint, checks).await;
-        answer.map(drop)
+        self.upstream.check_health(worker, checks).await
     }
 
     /// Like [`Self::probe`], but a worker that is asleep fails.
@@ -147,7 +148,9 @@ impl Prober {
             }
             return Err(error);
         }
-        state.update(self, worker).await;
+        if *state != SleepState::CannotSleep {
+            *state = engine::of(worker).sleep_state(self, worker, *state).await;
+        }
         match state {
             SleepState::Asleep => Err(Fault::Asleep.into()),
             SleepState::Awake | SleepState::CannotSleep => Ok(()),

@@ -1,4 +1,4 @@
-//! Asks a worker what it is: its version, ranks, cache, models, engines and fingerprint. All of that
+//! Asks a worker what it is: its engine, ranks, cache, models, engines and fingerprint. All of that
 //! decides whom it may pair with, so it comes before the worker is admitted.
 
 use std::{
@@ -7,13 +7,12 @@ use std::{
 };
 
 use tokio::time::{Instant, timeout};
-use tracing::warn;
 
-use super::{Prober, fingerprints::FingerprintCheck, moriio_checks, reports, worker_metrics};
+use super::{Prober, fingerprints::FingerprintCheck, identity, moriio_checks, reports};
 use crate::{
-    connector,
+    engine::{Reading, capabilities, vllm::mooncake},
     error::{Deadline, Fault},
-    fleet::{Capabilities, MoriioMode, Worker},
+    fleet::{MoriioMode, Worker},
     request::learn_models,
     role::Role,
 };
@@ -24,12 +23,11 @@ const RELIST_MODELS_AFTER: Duration = Duration::from_secs(5);
 const RECOUNT_RANKS_AFTER: Duration = Duration::from_secs(5);
 /// A healthy worker that leaves a question unanswered for this long is admitted all the same.
 const ADMIT_AFTER: Duration = Duration::from_secs(20);
-const MAX_RELEASE: usize = 128;
 
 /// What a worker has told us since it last came up.
 #[derive(Default)]
 pub(super) struct Learned {
-    version: bool,
+    identity: bool,
     models: Option<Instant>,
     metrics: Option<Instant>,
     lacks_ranks: bool,
@@ -46,7 +44,7 @@ pub(super) struct Learned {
 
 impl Prober {
     /// Whether a worker whose health check passes must go on waiting to be admitted.
-    pub fn must_wait(&self, worker: &Worker, learned: &Learned) -> bool {
+    pub(super) fn must_wait(&self, worker: &Worker, learned: &Learned) -> bool {
         let flags = &self.fleet.config().workers;
         // A worker that comes back may have other weights, so its old root must not pair it.
         let has_old_root = learned.models.is_none() && worker.is_down_with_known_root();
@@ -58,7 +56,7 @@ impl Prober {
     }
 
     /// Call this with the result of each health probe.
-    pub async fn learn(
+    pub(super) async fn learn(
         &self,
         worker: &Arc<Worker>,
         probe: Result<(), Fault>,
@@ -92,8 +90,8 @@ impl Prober {
         let Self { fleet, upstream } = self;
         let flags = &fleet.config().workers;
         learned.since.get_or_insert_with(Instant::now);
-        if !learned.version {
-            learned.version = self.learn_version(worker).await;
+        if !learned.identity {
+            learned.identity = identity::learn(self, worker).await;
         }
         let is_due = |at: Instant| learned.lacks_ranks && at.elapsed() > RECOUNT_RANKS_AFTER;
         if learned.metrics.is_none_or(is_due) {
@@ -120,11 +118,11 @@ impl Prober {
         if needs_hold && !learned.hold {
             learned.hold = moriio_checks::learn_hold(self, worker).await;
         }
-        let needs_fingerprint = learned.version && self.can_be_fingerprinted(worker);
+        let needs_fingerprint = learned.identity && self.can_be_fingerprinted(worker);
         if needs_fingerprint {
             learned.fingerprint.advance(self, worker).await;
         }
-        learned.is_complete = learned.version
+        learned.is_complete = learned.identity
             && learned.metrics.and(learned.models).is_some()
             && (learned.hold || !needs_hold)
             && (learned.fingerprint.is_known || !needs_fingerprint);
@@ -133,43 +131,13 @@ impl Prober {
     /// A request without params can hang or end an old MoRI-IO engine.
     fn can_be_fingerprinted(&self, worker: &Worker) -> bool {
         let flags = &self.fleet.config().workers;
-        let version = flags.assume_vllm_version.or(worker.version());
-        let can = Capabilities::of(version, worker.spec.moriio.as_ref());
+        let can = capabilities::of(&worker.spec, &worker.state().info, flags);
         let is_safe = if flags.chosen_by_gateway {
             can.always_serves_without_params
         } else {
             can.serves_without_params
         };
         flags.disaggregated && !flags.no_weights_probe && is_safe
-    }
-
-    async fn learn_version(&self, worker: &Arc<Worker>) -> bool {
-        let Some(answer) = self
-            .upstream
-            .get_json(worker, "/version", &self.checks())
-            .await
-        else {
-            return false;
-        };
-        let release = answer["version"].as_str();
-        let version = release.and_then(|text| text.parse().ok());
-        self.fleet.learn(worker, |info| {
-            info.version = version;
-            info.release = release
-                .filter(|text| text.len() <= MAX_RELEASE)
-                .map(Into::into);
-            info.takes_global_ranks = answer["rust_frontend_version"].is_string();
-        });
-        if version.is_none()
-            && worker.spec.moriio.is_some()
-            && self.fleet.config().workers.assume_vllm_version.is_none()
-        {
-            warn!(
-                "worker {} names no release at /version, so it is treated as an old one: see --assume-vllm-version",
-                worker.name
-            );
-        }
-        true
     }
 
     /// This comes before a worker is admitted, so that a restart is known before any leg is sent.
@@ -179,16 +147,18 @@ impl Prober {
         learned: &mut Learned,
         needs_engines: bool,
     ) {
-        let Some(excerpt) = reports::read(self, worker).await else {
+        let Some(Reading {
+            cache,
+            owned_ranks: ranks,
+            ..
+        }) = reports::read(self, worker).await
+        else {
             return;
         };
-        let text = excerpt.text();
-        let cache = worker_metrics::cache_config(&text);
         self.fleet.learn(worker, |info| info.cache = cache);
         learned.metrics = Some(Instant::now());
         let gets_rank_header = worker.spec.dp_size > 1 || needs_engines;
         if gets_rank_header {
-            let ranks = worker_metrics::owned_ranks(&text);
             learned.lacks_ranks =
                 ranks.is_some_and(|ranks| ranks.count.get() < worker.spec.dp_size);
             self.fleet.learn(worker, |info| info.ranks = ranks);
@@ -200,8 +170,8 @@ impl Prober {
     }
 
     /// A restart gives new engine ids and shows in no other way, so every probe asks again.
-    pub async fn learn_engines(&self, worker: &Arc<Worker>, probe: Result<(), Fault>) {
-        let port = connector::bootstrap_port(&worker.spec);
+    pub(super) async fn learn_engines(&self, worker: &Arc<Worker>, probe: Result<(), Fault>) {
+        let port = mooncake::bootstrap_port(&worker.spec);
         let query = self.upstream.query_bootstrap(worker, port);
         let answer = match probe {
             Ok(()) => match timeout(self.checks().timeout, query).await {
@@ -211,7 +181,7 @@ impl Prober {
             Err(fault) => Err(fault),
         };
         let mut engines = match answer {
-            Ok(answer) => connector::read_bootstrap(&answer).unwrap_or_default(),
+            Ok(answer) => mooncake::read_bootstrap(&answer).unwrap_or_default(),
             // Slowness is no sign of a restart.
             Err(Fault::Late(_) | Fault::NoSockets) => return,
             Err(_) => Vec::new(),

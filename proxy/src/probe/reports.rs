@@ -1,11 +1,12 @@
-//! Reads each worker's `/metrics` now and then. They show the traffic that it has from elsewhere,
+//! Reads each worker's load now and then. That shows the traffic that it has from elsewhere,
 //! and a restart that was too quick for the probes.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
-use super::{Prober, adoption, excerpt::Excerpt, worker_metrics::Reading};
+use super::{Prober, adoption};
+use crate::engine::{self, Reading};
 use crate::{
     fleet::{
         AdminState, MoriioMode, Worker, find_sequence_limits, health::restarts, record_load_reports,
@@ -38,16 +39,16 @@ pub(super) async fn follow(prober: &Prober, worker: &Arc<Worker>) {
             interval.max(pause).saturating_sub(shortest)
         });
         let _ = timeout(rest, worker.scrape_now.notified()).await;
-        let excerpt = if worker.health().passes_probes() {
+        let reading = if worker.health().passes_probes() {
             read(prober, worker).await
         } else {
             None
         };
-        if excerpt.is_none() {
+        if reading.is_none() {
             record_load_reports(fleet, worker, Vec::new(), &[]);
         }
         let all_bytes =
-            excerpt.map_or(0, |excerpt| excerpt.bytes_read) * fleet.snapshot().own_workers;
+            reading.map_or(0, |reading| reading.bytes_read) * fleet.snapshot().own_workers;
         pause = Duration::from_secs_f64(all_bytes as f64 / BYTES_PER_SECOND);
         sleep(shortest).await;
     }
@@ -55,11 +56,10 @@ pub(super) async fn follow(prober: &Prober, worker: &Arc<Worker>) {
 
 /// Reads the metrics once, and tells the fleet what they say. Returns `None` if asking again might
 /// get an answer.
-pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Excerpt> {
+pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Reading> {
     let fleet = &prober.fleet;
     let asked = worker.leg_counts();
-    let excerpt = Excerpt::fetch(prober, worker).await?;
-    let mut reading = Reading::of(&excerpt.text(), asked.len());
+    let mut reading = engine::of(worker).read_load(prober, worker).await?;
     adoption::check_age(worker, reading.process.started_at);
     if worker.adopted_renewal().is_none() {
         restarts::observe_process(fleet, worker, reading.process);
@@ -74,10 +74,10 @@ pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Excerp
     let is_drained = view.is_some_and(|view| view.admin_state != AdminState::Active);
     drop(snapshot);
     let reports = if is_followed || is_drained {
-        reading.ranks
+        std::mem::take(&mut reading.ranks)
     } else {
         Vec::new()
     };
     record_load_reports(fleet, worker, reports, &asked);
-    Some(excerpt)
+    Some(reading)
 }

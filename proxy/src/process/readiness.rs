@@ -67,7 +67,7 @@ async fn check(server: &Server, upstream: &Upstream) -> Result<(), String> {
     let last = fastrand::choice(&partners.unwrap_or(&fleet.standalone).slots);
     let probes = prefill.into_iter().chain(last).map(async |slot| {
         let worker = slot.worker();
-        let probe = upstream.get(worker, &checks.endpoint, checks);
+        let probe = upstream.check_health(worker, checks);
         match timeout(PROBE_TIMEOUT, probe).await {
             // A busy worker can be slow to answer, which says nothing about our flags.
             Ok(Err(error)) if !matches!(error.fault, Fault::Late(_)) => {

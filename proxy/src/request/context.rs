@@ -10,6 +10,7 @@ use super::{
     feature::{Serve, chosen},
     upload::{UploadLimits, spare_buffers},
 };
+use crate::fleet::Slot;
 use crate::{
     config::Config,
     connector::Connector,
@@ -112,8 +113,8 @@ impl ShardContext {
         &self.shared.planner.router
     }
 
-    pub fn connector(&self) -> &'static dyn Connector {
-        self.shared.planner.connector
+    pub fn connector(&self, prefill: &Slot) -> &'static dyn Connector {
+        self.shared.planner.connector(prefill)
     }
 
     /// Call this once a second.

@@ -13,9 +13,10 @@ use hyper::{
 };
 
 use super::{Effect, Forward, ShardContext, headers, upload::large_body};
+use crate::engine::{self, Leg};
 use crate::{
     body::{
-        Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Prompt, PromptList,
+        Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Parts as BodyParts, Prompt,
         StreamSettings, Unresumable, model_in_form,
     },
     connector::{TenantMark, WorkerMark},
@@ -254,13 +255,11 @@ impl Input {
             .is_some_and(|(_, body)| body.has_transfer_params())
     }
 
-    pub fn has_separable_prompts(&self) -> bool {
-        (self.generation()).is_some_and(|(api, body)| body.has_separable_prompts(api))
-    }
-
-    pub async fn prompt_list(&self) -> Result<Option<PromptList>, Error> {
-        let body = self.generation().map(|(_, body)| body.clone());
-        large_body::read(self.bytes().len(), move || body?.prompt_list()).await
+    /// With `splits_choices`, each of a prompt's choices is a part too.
+    pub async fn parts(&self, splits_choices: bool) -> Result<Option<BodyParts>, Error> {
+        let generation = self.generation().map(|(api, body)| (api, body.clone()));
+        let split = move || generation.and_then(|(api, body)| body.parts(api, splits_choices));
+        large_body::read(self.bytes().len(), split).await
     }
 
     /// `None` unless it asks for generated text.
@@ -368,11 +367,13 @@ impl Input {
     /// The body of one leg. `mark` names the worker that will store a response.
     pub fn leg_body(
         &self,
+        to: &Slot,
         output: Output,
         request_id: &str,
         mark: WorkerMark,
         changes: Changes<'_>,
     ) -> Chunks {
+        let engine = engine::of(to.worker());
         match (&self.body, self.api()) {
             (RequestBody::Json(body), Some(api)) => {
                 let response_id = (api == Api::Responses)
@@ -393,10 +394,19 @@ impl Input {
                 } else if let Some(early) = self.early.get() {
                     early.change_leg(output, &mut changes);
                 }
-                body.leg(api, output, changes)
+                engine.leg_body(
+                    body,
+                    &Leg {
+                        to,
+                        id: request_id,
+                        api,
+                        output,
+                        changes,
+                    },
+                )
             }
             (RequestBody::Json(body), None) => {
-                body.other_leg(changes.cache_epoch.filter(|_| self.how.uses_engine()))
+                engine.other_body(body, changes.cache_epoch.filter(|_| self.how.uses_engine()))
             }
             (RequestBody::Form(bytes, _) | RequestBody::Opaque(bytes), _) => bytes.clone().into(),
         }

@@ -11,8 +11,9 @@ use crate::{
 };
 
 /// The headers that name a conversation, its user or its tenant, from the narrowest.
-const SESSION_HEADERS: [&str; 7] = [
+const SESSION_HEADERS: [&str; 8] = [
     "x-session-id",
+    "x-smg-routing-key",
     "x-claude-code-session-id",
     "x-session-affinity",
     "session-id",

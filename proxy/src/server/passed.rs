@@ -7,31 +7,7 @@ use hyper::http::uri::PathAndQuery;
 use percent_encoding::percent_decode_str;
 
 use super::auth::AccessLevel;
-
-/// vLLM's routes that change an engine or show its settings, and that the proxy has no route for.
-const ADMINISTRATIVE: [&str; 21] = [
-    "/abort_requests",
-    "/checkpoint",
-    "/collective_rpc",
-    "/finish_weight_update",
-    "/init_weight_transfer_engine",
-    "/pause",
-    "/release_kv_cache_memory",
-    "/reset_encoder_cache",
-    "/reset_mm_cache",
-    "/resume",
-    "/scale_elastic_ep",
-    "/server_info",
-    "/shutdown_weight_transfer_engine",
-    "/sleep",
-    "/start_draft_weight_update",
-    "/start_weight_update",
-    "/update_weight_version",
-    "/update_weights",
-    "/v1/fault_tolerance",
-    "/wake_up",
-    "/weight_checker",
-];
+use crate::{config::EngineName, engine};
 
 fn is_within(path: &str, prefix: &str) -> bool {
     let rest = path.strip_prefix(prefix);
@@ -56,7 +32,11 @@ pub(super) fn covered_path(prefixes: &[PathAndQuery], path: &str) -> Option<Stri
 
 /// `path` comes from [`covered_path`].
 pub(super) fn access_level(path: &str) -> AccessLevel {
-    if ADMINISTRATIVE.iter().any(|route| is_within(path, route)) {
+    let engines = EngineName::ALL.map(engine::named);
+    let mut routes = engines
+        .iter()
+        .flat_map(|engine| engine.administrative_routes());
+    if routes.any(|route| is_within(path, route)) {
         AccessLevel::Admin
     } else {
         AccessLevel::Client

@@ -180,6 +180,13 @@ static ROUTES: &[Route] = &[
     route("PUT", "/groups", edit(AdminRoute::WeighGroups)),
 ];
 
+/// One engine has these. A plugin may give another a route of the same name, so `--pass-route` comes first.
+static UNLESS_PASSED: &[Route] = &[
+    generate(Api::NativeGenerate),
+    get("/model_info", ANY_WORKER),
+    get("/get_model_info", ANY_WORKER),
+];
+
 /// Stands for every path that `--pass-route` covers, so that no client's text becomes a label.
 pub(crate) static PASSED: Route = Route {
     name: "passed",
@@ -264,7 +271,13 @@ pub(super) fn find(
     path: &str,
     pass_prefixes: &[PathAndQuery],
 ) -> Result<Match, Error> {
-    let fitting = || ROUTES.iter().filter_map(|route| route.fit(path));
+    let is_not_passed = |_: &&Route| passed::covered_path(pass_prefixes, path).is_none();
+    let routes = || {
+        ROUTES
+            .iter()
+            .chain(UNLESS_PASSED.iter().filter(is_not_passed))
+    };
+    let fitting = || routes().filter_map(|route| route.fit(path));
     if let Some(found) = fitting().find(|found| found.route.takes(method)) {
         return Ok(found);
     }

@@ -64,6 +64,11 @@ impl Mode for SidecarMode {
         self.names_prefill()
     }
 
+    fn splits_choices(&self, _: &ShardContext, _: &Input) -> bool {
+        let prefill = self.choice.get().and_then(|choice| choice.prefill.as_ref());
+        prefill.is_some_and(|view| view.capabilities.needs_transfer)
+    }
+
     fn plan(
         &self,
         context: &ShardContext,

@@ -34,7 +34,7 @@ pub(crate) fn ensure(
             if spec.moriio.is_none() {
                 spec.dp_size = spec.dp_size.max(known.spec.dp_size).max(engines);
             }
-            if known.spec == spec {
+            if known.spec.is_named_as(&spec) {
                 state.last_heard = Instant::now();
                 return Ok(known.clone());
             }

@@ -10,7 +10,7 @@ use crate::{
         Placement, Reason,
         planner::{
             History, Need, NextStep, Offer, PlanRequest, PlannedLeg, Planner, decode_cost,
-            no_workers, single, too_old_for,
+            needs_transfer, no_workers, single, too_old_for,
         },
     },
 };
@@ -55,6 +55,12 @@ impl Planner {
             None => Ok(rules.plan(prefill, decode)),
             Some(reason) if slot.view.capabilities.serves_without_params => {
                 Ok(alone(decode, Some(reason)))
+            }
+            Some(reason) if slot.view.capabilities.needs_transfer => {
+                match text.suits_prefill_alone() {
+                    true => Ok(single(prefill, decode.cost, Some(reason))),
+                    false => Err(needs_transfer(reason.describe())),
+                }
             }
             Some(reason) => Err(too_old_for(reason.describe())),
         }

@@ -68,6 +68,21 @@ async fn respond(
         return answer_locally(begin(routes::PASSED.name), Err(error));
     }
     let how = how_to_forward(&head.method, &path, is_prefill_leg);
+    let lacks = |api| {
+        !shard
+            .server
+            .fleet
+            .snapshot()
+            .views()
+            .iter()
+            .any(|view| view.capabilities.serves(api))
+    };
+    let how = match how {
+        Forward::Generate(api) if api.is_engines_own() && lacks(api) => Forward::Untouched {
+            keeps_params: false,
+        },
+        how => how,
+    };
     let (route, named) = match how {
         Forward::Generate(api) => (api.path(), named),
         _ => (routes::PASSED.name, GatewayHeaders::default()),

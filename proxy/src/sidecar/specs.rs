@@ -17,7 +17,10 @@ pub(super) fn decode(flags: &SidecarSettings, nodes: Option<&Nodes>, index: u16)
     let host = Host::Name("localhost".into());
     let tls = flags.tls_roles.contains(&Role::Decode);
     let endpoint = Endpoint::new(host, flags.first_decode_port + index, tls);
-    let spec = WorkerSpec::new(Role::Decode, endpoint, 1);
+    let spec = WorkerSpec {
+        engine: flags.engine,
+        ..WorkerSpec::new(Role::Decode, endpoint, 1)
+    };
     let Some((write, nodes)) = flags.write.as_ref().zip(nodes) else {
         return spec;
     };
@@ -34,7 +37,8 @@ pub(super) fn prefill(
     let rank = flags.rank_at_port(endpoint.port);
     let ranks = rank.map_or(flags.instance_ranks, |_| 1);
     let spec = WorkerSpec {
-        bootstrap_port: Some(flags.bootstrap_port),
+        engine: flags.engine,
+        bootstrap_port: flags.bootstrap_port,
         must_be_private: flags.only_private_prefill,
         ..WorkerSpec::new(Role::Prefill, endpoint, ranks)
     };

@@ -55,6 +55,15 @@ impl EventFormat {
             Kind::Output | Kind::Error | Kind::End => StreamProgress::Output,
         }
     }
+
+    /// Whether the engine gave up on a choice in these events.
+    #[inline]
+    pub fn has_abort(self, events: &[u8]) -> bool {
+        match self.api {
+            Api::NativeGenerate => has_native_abort(events),
+            _ => has_abort(events),
+        }
+    }
 }
 
 /// An event's `data` field, and whatever follows it.
@@ -108,6 +117,26 @@ pub(crate) fn has_abort(json: &[u8]) -> bool {
     ABORT.find(json).is_some()
 }
 
+pub(super) fn has_native_abort(json: &[u8]) -> bool {
+    static ABORT: LazyLock<Finder<'_>> =
+        LazyLock::new(|| Finder::new(br#""finish_reason":{"type":"abort""#));
+    ABORT.find(json).is_some()
+}
+
+/// `/generate` reports a failure as an abort with a status. This gives such events the form of an error.
+pub(crate) fn abort_as_error(events: Bytes) -> Bytes {
+    let rewrite = |line: &[u8]| {
+        let data: Value = parse_data(line).filter(|_| has_native_abort(line))?;
+        let reason = &data["meta_info"]["finish_reason"];
+        let error = json!({"message": reason["message"], "code": reason["status_code"].as_u64()?});
+        Some(format!("data: {}\n", json!({"error": error})).into_bytes())
+    };
+    let lines = events.split_inclusive(|&byte| byte == b'\n');
+    lines
+        .flat_map(|line| rewrite(line).unwrap_or_else(|| line.to_vec()))
+        .collect()
+}
+
 /// Whether this is chat's first chunk, which names the role and says nothing.
 pub(super) fn is_role_chunk(event: &[u8]) -> bool {
     parse_data(event).is_some_and(|Chunk { choices, .. }| {
@@ -148,7 +177,10 @@ pub(super) fn parse_data<'a, T: Deserialize<'a>>(event: &'a [u8]) -> Option<T> {
 pub(crate) fn error_message(body: &[u8]) -> Option<Box<str>> {
     let error = serde_json::from_slice::<Value>(body).unwrap_or_default();
     let text = String::from_utf8_lossy(body);
-    let message = error["error"]["message"].as_str().unwrap_or(text.trim());
+    let message = error["error"]["message"]
+        .as_str()
+        .or(error["message"].as_str())
+        .unwrap_or(text.trim());
     (!message.is_empty()).then(|| message.into())
 }
 
@@ -157,7 +189,7 @@ pub(crate) fn error_message(body: &[u8]) -> Option<Box<str>> {
 pub(crate) fn error_event(api: Api, error: &Value, events_before: u64) -> Bytes {
     let (kind, message) = (&error["error"]["type"], &error["error"]["message"]);
     let data = match api {
-        Api::Completions | Api::Chat | Api::Generate => {
+        Api::Completions | Api::Chat | Api::Generate | Api::NativeGenerate => {
             return format!("data: {error}\n\n").into();
         }
         Api::Messages => {

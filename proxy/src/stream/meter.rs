@@ -43,6 +43,8 @@ pub(crate) struct Meter {
     outcome: Option<Outcome>,
     is_one_sequence: bool,
     hides_progress: bool,
+    /// Each event has the counts so far, and all the text so far too.
+    has_running_counts: bool,
     /// Decode, and when it could begin.
     decoding: Option<(Arc<Worker>, Instant)>,
     background: Option<Background>,
@@ -79,6 +81,7 @@ impl Meter {
             decoding: None,
             background: Background::of(input).filter(|_| bill.is_for_tenant()),
             is_one_sequence,
+            has_running_counts: input.api() == Some(Api::NativeGenerate),
             hides_progress: !input.streams || text.is_some_and(hides),
             last_event: None,
         }
@@ -103,7 +106,7 @@ impl Meter {
                     continue;
                 }
             }
-            if kind == Kind::Output {
+            if kind == Kind::Output && !self.has_running_counts {
                 self.estimate.output += output_estimate::in_event(event);
             }
         }
@@ -126,7 +129,11 @@ impl Meter {
         let was_left = self.was_sent && self.outcome.is_none();
         let (counted_by, mut tokens) = match self.counted {
             Some(counted) if is_done => (CountedBy::Worker, counted),
-            _ if is_done || was_left || self.estimate.output > 0 => {
+            _ if is_done
+                || was_left
+                || self.estimate.output > 0
+                || (self.has_running_counts && self.counted.is_some()) =>
+            {
                 let unseen = self.decoding.as_ref().filter(|_| self.hides_progress);
                 let by_time =
                     unseen.map_or(0, |(decode, since)| decode.pace.tokens_in(since.elapsed()));

@@ -14,7 +14,7 @@ const USAGE: &[u8] = b"\"usage\":";
 /// A whole answer, or an event. Responses and Messages wrap the answer in their events.
 #[derive(Deserialize)]
 pub(super) struct Document<'a> {
-    #[serde(borrow)]
+    #[serde(borrow, alias = "meta_info")]
     pub usage: Option<Usage<'a>>,
     /// With NIXL's `bidirectional_kv_xfer`, decode's answer names its address and its blocks.
     pub kv_transfer_params: Option<&'a RawValue>,
@@ -38,6 +38,8 @@ pub(crate) struct Usage<'a> {
     /// Messages leaves these two out of `input_tokens`.
     cache_read_input_tokens: Count<'a>,
     cache_creation_input_tokens: Count<'a>,
+    /// `/generate` has its hits here.
+    cached_tokens: Count<'a>,
 }
 
 #[derive(Deserialize)]
@@ -116,7 +118,7 @@ impl<'a> Usage<'a> {
         match &self.prompt_tokens_details {
             Some(details) => [details.cached_tokens, details.created_cache_tokens],
             None => [
-                self.cache_read_input_tokens,
+                self.cache_read_input_tokens.or(self.cached_tokens),
                 self.cache_creation_input_tokens,
             ],
         }

@@ -19,6 +19,7 @@ use super::{
     Connection, EarlyConnection, Tls, connect::dial, connection::HttpConnection,
     http1::WireRequest, pool::IdleConnections,
 };
+use crate::engine;
 use crate::{
     body::Chunks,
     config::{HealthChecks, Key},
@@ -257,8 +258,23 @@ impl Upstream {
         }
     }
 
+    pub async fn check_health(
+        &self,
+        worker: &Arc<Worker>,
+        checks: &HealthChecks,
+    ) -> Result<(), LegError> {
+        if let Some(quicker) = engine::of(worker).quicker_probe(checks) {
+            match self.get(worker, &quicker, checks).await {
+                // It is of an older release, or was taken for the wrong engine.
+                Err(error) if error.fault == Fault::Status(StatusCode::NOT_FOUND) => {}
+                answer => return answer.map(drop),
+            }
+        }
+        self.get(worker, &checks.endpoint, checks).await.map(drop)
+    }
+
     pub async fn is_healthy(&self, worker: &Arc<Worker>, checks: &HealthChecks) -> bool {
-        self.get(worker, &checks.endpoint, checks).await.is_ok()
+        self.check_health(worker, checks).await.is_ok()
     }
 
     /// Asks whether each of the worker's engines can run the model, which `/health` does not show.

@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from rig.servers import HOME
 
 NAME = "generated"
+FOLDER = HOME / "generated-model"
 VOCABULARY, HIDDEN, INTERMEDIATE, LAYERS = 1024, 128, 256, 2
 HEADS, KV_HEADS, HEAD_DIM = 4, 2, 64
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -99,7 +100,7 @@ def weights(seed: int, tokens: list[str]) -> dict[str, Any]:
 
 def write(seed: int) -> Path:
     """Every seed gets the same path, as new weights often do. Running engines keep their own."""
-    folder = HOME / "generated-model"
+    folder = FOLDER
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG))
     tensors = weights(seed, write_tokenizer(folder))

@@ -59,10 +59,13 @@ class Process:
     def has_exited(self) -> bool:
         return status(self.pid)[0] == "Z"
 
-    def stop(self, number: signal.Signals) -> None:
-        """Waits for the whole group, as an engine's children hold its ports too."""
+    def send(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
+
+    def stop(self, number: signal.Signals) -> None:
+        """Waits for the whole group, as an engine's children hold its ports too."""
+        self.send(number)
         wait_until(lambda: not self.running(), 120 if number == signal.SIGKILL else 5)
 
     def end(self) -> None:

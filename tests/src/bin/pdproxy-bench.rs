@@ -35,7 +35,7 @@ struct Options {
     python_programs: PathBuf,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// The connector for pdproxy and vllm-router. SMG always has NIXL pull, as has the floor unless this is `read`
+    /// The connector for pdproxy and vllm-router. SMG has NIXL pull unless this is `sglang`, and the floor unless it is `read`
     #[arg(long, default_value = "read")]
     mode: Mode,
     /// Run only the rows whose names contain this
@@ -155,6 +155,8 @@ async fn main() -> Result<()> {
             .baseline
             .map(|program| subject("baseline", Kind::Pdproxy, program, "")),
     );
+    // vllm-router has no hand-off for SGLang.
+    all.retain(|subject| options.mode != Mode::Sglang || subject.kind != Kind::VllmRouter);
     for missing in all.extract_if(.., |subject| !subject.program.exists()) {
         eprintln!(
             "{} is left out: there is no {}",

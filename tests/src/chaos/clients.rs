@@ -10,6 +10,7 @@ use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
 use super::Tally;
+use crate::sim::Mode;
 use crate::{
     harness::{Client, Ending, Generated, expected_text, request_body},
     sim::Api,
@@ -38,7 +39,7 @@ impl Progress {
     }
 }
 
-pub(super) async fn client(address: SocketAddr, mut rng: Rng, progress: &Progress) {
+pub(super) async fn client(address: SocketAddr, mode: Mode, mut rng: Rng, progress: &Progress) {
     let mut connection = None;
     while !progress.is_over() {
         progress.left.update(|left| left.saturating_sub(1));
@@ -46,7 +47,7 @@ pub(super) async fn client(address: SocketAddr, mut rng: Rng, progress: &Progres
         let abort = (rng.u8(..10) == 0).then(|| Duration::from_micros(1 << rng.u32(6..18)));
         let ending = match timeout(
             abort.unwrap_or(HUNG_AFTER),
-            request(address, &mut connection, &mut rng, progress),
+            request(address, mode, &mut connection, &mut rng, progress),
         )
         .await
         {
@@ -65,11 +66,12 @@ pub(super) async fn client(address: SocketAddr, mut rng: Rng, progress: &Progres
 /// The connection is put back only after a whole answer, so dropping this future closes it.
 async fn request(
     address: SocketAddr,
+    mode: Mode,
     connection: &mut Option<Client>,
     rng: &mut Rng,
     progress: &Progress,
 ) -> String {
-    let (api, tokens) = (Api::ALL[rng.usize(..Api::ALL.len())], rng.u64(1..12));
+    let (api, tokens) = (Api::of(mode)[rng.usize(..Api::ALL.len())], rng.u64(1..12));
     let prompt: String = (0..rng.usize(1..400)).map(|_| rng.alphanumeric()).collect();
     let body = request_body(api, &prompt, tokens, rng.bool());
     let send = async {

@@ -1,5 +1,6 @@
 //! Chaos where features meet. The seed chooses which are on: the queue, HTTP/2, keep-alives, resumes with
-//! moves, a peer, takeovers, early first tokens and fetches. Tenants, lists, clients that stop reading,
+//! moves, a peer, takeovers, early first tokens, fetches, and SGLang in vLLM's place.
+//! Tenants, lists, clients that stop reading,
 //! reloads, a state file and a decode that is short of sequences are always there.
 
 use std::{array::from_fn, cell::RefCell, net::SocketAddr, process::Command, time::Duration};
@@ -43,10 +44,11 @@ pub struct Features {
     pub takeovers: bool,
     pub early_token: bool,
     pub fetches: bool,
+    pub sglang: bool,
 }
 
 impl Features {
-    /// Each of the seed's eight lowest bits turns one on.
+    /// Each of the seed's nine lowest bits turns one on.
     pub fn of(seed: u64) -> Self {
         let [
             queue,
@@ -57,6 +59,7 @@ impl Features {
             takeovers,
             early_token,
             fetches,
+            sglang,
         ] = from_fn(|bit| seed >> bit & 1 == 1);
         Self {
             queue,
@@ -67,6 +70,15 @@ impl Features {
             takeovers,
             early_token,
             fetches,
+            sglang,
+        }
+    }
+
+    fn mode(self) -> Mode {
+        if self.sglang {
+            Mode::Sglang
+        } else {
+            Mode::NixlPull
         }
     }
 
@@ -101,7 +113,7 @@ pub async fn run(proxy: impl Fn() -> Command, requests: u64, seed: u64) -> Tally
         )
     });
     let [prefill, decode] = [0, 2].map(|first| [&*workers[first], &workers[first + 1]]);
-    let layout = Layout::new(Mode::NixlPull, &prefill, &decode).without_records();
+    let layout = Layout::new(features.mode(), &prefill, &decode).without_records();
     let folder = tempfile::tempdir().expect("a folder");
     let [config, tenants, key] = [
         ("config", config_file(0)),
@@ -271,18 +283,23 @@ impl User<'_> {
             prompts[0].insert_str(0, &rng.char('a'..='b').to_string().repeat(START_BYTES));
         }
         let (api, tokens, is_list) = (
-            Api::ALL[rng.usize(..Api::ALL.len())],
+            Api::of(self.features.mode())[rng.usize(..Api::ALL.len())],
             rng.u64(1..40),
             rng.bool(),
         );
-        let prompts = &prompts[..if is_list && api == Api::Completions {
-            3
-        } else {
-            1
-        }];
+        // SGLang's chats stand for several choices, which are all alike here.
+        let has_choices = is_list && api == Api::Chat && self.features.sglang;
+        if has_choices {
+            prompts = from_fn(|_| prompts[0].clone());
+        }
+        let takes_list = has_choices || matches!(api, Api::Completions | Api::NativeGenerate);
+        let prompts = &prompts[..if is_list && takes_list { 3 } else { 1 }];
         let mut body = request_body(api, &prompts[0], tokens, rng.bool());
-        if prompts.len() > 1 {
-            body["prompt"] = prompts.into();
+        match (api, prompts.len()) {
+            (_, 1) => {}
+            (Api::Chat, count) => body["n"] = count.into(),
+            (Api::NativeGenerate, _) => body["text"] = prompts.into(),
+            _ => body["prompt"] = prompts.into(),
         }
         let mut client = if self.features.http2 && rng.bool() {
             Client::connect_http2(self.address, 1024).await?
@@ -341,12 +358,21 @@ impl User<'_> {
 }
 
 fn text_of_choice(parts: &[Value], index: usize) -> String {
+    let in_list = parts.first().and_then(|answers| answers.get(index));
+    let in_event = || parts.iter().rfind(|part| part["index"] == index);
+    if let Some(native) = in_list.or_else(in_event) {
+        return native["text"].as_str().unwrap_or_default().to_owned();
+    }
     let choices = parts
         .iter()
         .filter_map(|part| part["choices"].as_array())
         .flatten();
     choices
         .filter(|choice| choice["index"] == index)
-        .filter_map(|choice| choice["text"].as_str())
+        .filter_map(|choice| {
+            ["/text", "/delta/content", "/message/content"]
+                .iter()
+                .find_map(|place| choice.pointer(place)?.as_str())
+        })
         .collect()
 }

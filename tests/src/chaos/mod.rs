@@ -56,8 +56,8 @@ pub async fn run(
 ) -> Tally {
     let mut rng = Rng::with_seed(seed);
     let mut flags = |sizes| format!("{WORKER_FLAGS} {sizes} --seed {}", rng.u64(..));
-    // Only workers that register can differ in DP size within a role.
-    let sizes = match mode.is_moriio() {
+    // Only workers that say their own can differ in DP size within a role.
+    let sizes = match mode.is_moriio() || mode == Mode::Sglang {
         true => [["", "--dp 2", "--tp 2"], ["", "--dp 3", "--tp 2"]],
         false => [
             ["--dp 2", "--dp 2", "--dp 2 --tp 2"],
@@ -90,7 +90,7 @@ pub async fn run(
     };
     let address = cluster.proxy.ports.clients;
     let clients: Vec<_> = (0..clients)
-        .map(|_| client(address, rng.fork(), &progress))
+        .map(|_| client(address, mode, rng.fork(), &progress))
         .collect();
     let mut operator = Operator {
         cluster: &mut cluster,
@@ -117,7 +117,7 @@ pub async fn run(
     .await;
     cluster.until_settled().await;
     count_unresumed(&cluster, &progress).await;
-    for api in Api::ALL {
+    for api in Api::of(mode) {
         cluster.assert_serves(api, true).await;
     }
     assert_no_descriptor_is_lost(&mut cluster, own_descriptors).await;

@@ -12,6 +12,9 @@ pub fn request_body(api: Api, prompt: &str, tokens: u64, stream: bool) -> Value 
         Api::Chat => json!({"messages": messages, "max_completion_tokens": tokens}),
         Api::Messages => json!({"messages": messages, "max_tokens": tokens}),
         Api::Responses => json!({"input": prompt, "max_output_tokens": tokens}),
+        Api::NativeGenerate => {
+            json!({"text": prompt, "sampling_params": {"max_new_tokens": tokens}})
+        }
         Api::Generate => {
             json!({"token_ids": prompt.as_bytes(), "sampling_params": {"max_tokens": tokens}})
         }
@@ -52,9 +55,11 @@ fn text_in(part: &Value) -> String {
         "/delta/text",
         "/delta",
     ];
+    let native = || part.get("meta_info").and(part["text"].as_str());
     match places
         .iter()
         .find_map(|place| part.pointer(place)?.as_str())
+        .or_else(native)
     {
         Some(text) => text.to_owned(),
         None => {
@@ -107,6 +112,10 @@ impl Generated {
             self.ending = Ending::Error(part.clone());
         } else if part["type"] == "message_stop" || part["type"] == "response.completed" {
             self.ending = Ending::Finished;
+        }
+        // Each event of `/generate` has all the text so far.
+        if part.get("meta_info").is_some() {
+            self.text.clear();
         }
         self.text += &text_in(&part);
         self.parts.push(part);

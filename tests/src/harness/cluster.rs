@@ -55,6 +55,7 @@ impl Layout {
     pub fn connector(&self) -> Option<&'static str> {
         match self.0.first()? {
             first if first.role == Role::Regular => Some(""),
+            first if first.is_sglang() => Some("--pd-disaggregation --kv-connector sglang"),
             first if first.mode == Mode::Mooncake => {
                 Some("--vllm-pd-disaggregation --kv-connector mooncake")
             }
@@ -69,17 +70,25 @@ impl Layout {
         let Some(connector) = self.connector() else {
             return String::new();
         };
-        let sizes = self.0.iter().map(|config| match config.role {
-            Role::Prefill => format!(" --prefill-dp-size {}", config.dp),
-            Role::Decode => format!(" --decode-dp-size {}", config.dp),
-            Role::Regular => format!(" --intra-node-data-parallel-size {}", config.dp),
-        });
+        // SGLang says its own.
+        let sizes = self
+            .0
+            .iter()
+            .filter(|config| !config.is_sglang())
+            .map(|config| match config.role {
+                Role::Prefill => format!(" --prefill-dp-size {}", config.dp),
+                Role::Decode => format!(" --decode-dp-size {}", config.dp),
+                Role::Regular => format!(" --intra-node-data-parallel-size {}", config.dp),
+            });
         connector.to_owned() + &self.urls() + &sizes.collect::<String>()
     }
 
     /// The flags that name each worker, which vllm-router takes too.
     pub fn urls(&self) -> String {
         let name = |config: &SimConfig| match (config.role, config.address()) {
+            (Role::Prefill, address) if config.is_sglang() => {
+                format!(" --prefill http://{address}")
+            }
             (Role::Prefill, address) => {
                 format!(" --prefill http://{address} {}", config.handshake_port)
             }

@@ -30,6 +30,8 @@ pub enum Mode {
     NixlPull,
     NixlPush,
     Mooncake,
+    /// An SGLang worker, with any back end
+    Sglang,
 }
 
 impl Mode {
@@ -38,7 +40,7 @@ impl Mode {
     }
 }
 
-/// A simulated vLLM worker that is stricter than the real one.
+/// A simulated vLLM or SGLang worker that is stricter than the real one.
 #[derive(Clone, Debug, Parser)]
 #[command(name = "pdproxy-sim")]
 pub struct SimConfig {
@@ -55,7 +57,7 @@ pub struct SimConfig {
     /// Serve the routes only below this path, as a worker behind a gateway does
     #[arg(long, default_value = "")]
     pub root_path: String,
-    /// MoRI-IO's handshake base, or Mooncake's bootstrap port
+    /// MoRI-IO's handshake base, or the bootstrap port of Mooncake and SGLang
     #[arg(long, default_value_t = 6301)]
     pub handshake_port: u16,
     /// First of the dp x tp ports on which workers tell each other of transfers
@@ -105,6 +107,12 @@ pub struct SimConfig {
     /// As prefill, have the role kv_both, which makes it safe to load KV
     #[arg(long)]
     pub kv_both: bool,
+    /// As SGLang, schedule by priority, with the highest first
+    #[arg(long)]
+    pub enable_priority_scheduling: bool,
+    /// As SGLang, name this library as the one that moves its KV
+    #[arg(long, default_value = "mori")]
+    pub transfer_backend: String,
     /// Return routed experts, as with --enable-return-routed-experts
     #[arg(long)]
     pub routed_experts: bool,
@@ -243,6 +251,10 @@ fn fault_with_share(text: &str) -> Result<(Fault, f64), String> {
 }
 
 impl SimConfig {
+    pub(crate) fn is_sglang(&self) -> bool {
+        self.mode == Mode::Sglang
+    }
+
     pub(crate) fn is_consumer(&self) -> bool {
         self.role == Role::Decode || self.kv_both
     }

@@ -27,6 +27,7 @@ use super::{
     producer::Producer,
     request::Request,
 };
+use crate::sim::kv::rooms::Rooms;
 
 pub(crate) struct Rank {
     pub pool: Arc<Semaphore>,
@@ -44,7 +45,10 @@ pub(crate) struct Engine {
     pub post: Post,
     pub producer: Producer,
     pub consumer: Consumer,
+    pub rooms: Rooms,
     pub crashed: Notify,
+    /// The verdict of SGLang's last `/health`.
+    pub failed_test: Cell<bool>,
     pub seen_transfers: RecentIds,
     pub stored_responses: RecentIds,
     /// Each background response as it stands, by its id.
@@ -92,9 +96,11 @@ impl Engine {
             post: Post::start(),
             producer: Producer::default(),
             consumer: Consumer::default(),
+            rooms: Rooms::default(),
             spoiled: RefCell::default(),
             stalled: RefCell::default(),
             crashed: Notify::new(),
+            failed_test: Cell::new(false),
             seen_transfers: RecentIds::default(),
             stored_responses: RecentIds::default(),
             background: RefCell::default(),
@@ -248,7 +254,7 @@ impl Engine {
 }
 
 /// Unlike `sleep`, this takes no time at all for zero.
-pub(super) async fn take(time: std::time::Duration) {
+pub(crate) async fn take(time: std::time::Duration) {
     if !time.is_zero() {
         sleep(time).await;
     }

@@ -1,4 +1,4 @@
-//! A simulated vLLM worker. It pairs legs as each connector does, and records as a violation whatever would
+//! A simulated vLLM or SGLang worker. It pairs legs as each connector does, and records as a violation whatever would
 //! hang, kill or corrupt a real engine.
 
 mod api;
@@ -224,7 +224,7 @@ async fn live(config: SimConfig, shared: Arc<Shared>, started: impl FnOnce()) ->
         post::listen(&engine, rank, listeners.collect::<io::Result<_>>()?);
     }
     let listener = bind(config.address())?;
-    if (config.mode, config.role) == (Mode::Mooncake, Role::Prefill) {
+    if matches!(config.mode, Mode::Mooncake | Mode::Sglang) && config.role == Role::Prefill {
         spawn_local(http::serve_bootstrap(
             engine.clone(),
             bind((config.host, config.handshake_port).into())?,

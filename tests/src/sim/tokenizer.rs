@@ -31,7 +31,9 @@ pub(super) fn render(body: &Value) -> Vec<u32> {
         "prompt",
         "token_ids",
     ];
-    let mut tokens = tokenize(keys.map(|key| &body[key]));
+    // In Responses, `text` is an object that gives the format.
+    let text = Some(&body["text"]).filter(|text| text.is_string());
+    let mut tokens = tokenize(keys.map(|key| &body[key]).into_iter().chain(text));
     if let Some(length) = body["truncate_prompt_tokens"].as_u64()
         && body["truncation_side"] == "right"
     {

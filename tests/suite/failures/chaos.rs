@@ -65,6 +65,11 @@ async fn mooncake_survives_chaos_with_concurrent_legs() {
     survive(Mode::Mooncake, "--write-order concurrent").await;
 }
 
+#[tokio::test]
+async fn sglang_survives_chaos() {
+    survive(Mode::Sglang, "").await;
+}
+
 /// The other APIs are not resumed, and get three requests for every two of these.
 #[tokio::test]
 async fn resuming_spares_most_broken_streams_their_error() {
@@ -116,10 +121,10 @@ async fn write_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover(
     survive_day_two(Mode::Write).await;
 }
 
-/// Between them, these seeds have each pair of features on together, and each feature off.
+/// Between them, these seeds have each pair of features on together, and each feature off. The last is on SGLang.
 #[tokio::test]
 async fn features_survive_chaos_together_and_tenants_pay_for_what_the_engines_did() {
-    for seed in [0b1111_1111, 0b1001_0101, 0b0110_1010] {
+    for seed in [0b1111_1111, 0b1001_0101, 0b0110_1010, 0b1_0111_1111] {
         let tally = features::run(proxy_with(""), 600, seed).await;
         for (what, least) in [
             ("right answer", 100),

@@ -41,7 +41,7 @@ async fn assert_usage(cluster: &Cluster, case: &str) {
                 ),
             };
             let expected_total = match api {
-                Api::Generate => 2000,
+                Api::Generate | Api::NativeGenerate => 2000,
                 Api::Chat | Api::Messages => 501,
                 Api::Completions | Api::Responses => 500,
             };

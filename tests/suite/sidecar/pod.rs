@@ -77,6 +77,7 @@ pub fn flags_for(prefill: &SimConfig, decode: &SimConfig) -> String {
             decode.handshake_port,
             decode.notify_port,
         ),
+        Mode::Sglang => "--kv-connector=sglang".to_owned(),
         Mode::NixlPull | Mode::NixlPush | Mode::Read => "--kv-connector=nixlv2".to_owned(),
     };
     format!("--model-server-port={} {connector}", decode.port)

@@ -50,7 +50,7 @@ impl Scanner<'_> {
                         .map(Summary::InnerValue);
                 }
                 (Some(Key::Tools), Some(b'[')) => summary = self.tools(depth + 1)?,
-                (Some(Key::Prompt | Key::PromptEmbeds), Some(b'[')) => {
+                (Some(Key::Prompt | Key::PromptEmbeds | Key::Text | Key::InputIds), Some(b'[')) => {
                     summary = self.prompts(depth + 1)?
                 }
                 // Routes other than the five APIs have their parts under many names.

@@ -24,6 +24,11 @@ impl JsonBody {
         name(self.value(Key::Model)?)
     }
 
+    /// Present if the body names an adapter apart from its model. It holds `None` for a list of them.
+    pub fn adapter(&self) -> Option<Option<Cow<'_, str>>> {
+        self.value(Key::LoraPath).map(name)
+    }
+
     /// Takes the session from the members that vllm-router reads, in the same order, and then
     /// from the one in which coding agents name their conversation.
     pub fn session(&self) -> Option<Cow<'_, str>> {

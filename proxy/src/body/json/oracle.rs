@@ -4,6 +4,7 @@ use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
 use crate::body::{Api, Changes, Chunks, JsonBody, Output, ScanError};
+use crate::engine::vllm::leg;
 
 /// Panics if the scanner refuses what `serde_json` takes, or a leg differs from the same edits
 /// made on a tree.
@@ -26,7 +27,10 @@ pub(crate) fn check(input: &[u8]) {
         ..Changes::default()
     };
     tree.insert("kv_transfer_params".into(), json!({"transfer_id": "tx"}));
-    assert_eq!(parse(body.leg(Api::Chat, Output::AsAsked, changes)), tree);
+    assert_eq!(
+        parse(leg::body(&body, Api::Chat, Output::AsAsked, changes)),
+        tree
+    );
 
     tree.remove("stream_options");
     tree.insert("stream".into(), false.into());
@@ -42,7 +46,7 @@ pub(crate) fn check(input: &[u8]) {
         }
         extra_args["kv_transfer_params"] = json!({"transfer_id": "tx"});
     }
-    let prefill = body.leg(Api::Generate, Output::Prefill, changes);
+    let prefill = leg::body(&body, Api::Generate, Output::Prefill, changes);
     assert_eq!(parse(prefill), tree);
     body.decode_only_reason(Api::Completions);
 }

@@ -64,11 +64,15 @@ impl Iterator for Chunks {
     }
 }
 
+/// A member to give a raw JSON value, or with `None` to remove.
+pub(crate) type MemberChange<'a> = (Key, Option<&'a str>);
+
 /// Changes to an object. Members that could redirect a transfer are removed in any case.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct BodyEdit<'a> {
-    /// Members to give a raw JSON value, or with `None` to remove.
-    pub members: &'a [(Key, Option<&'a str>)],
+    pub members: &'a [MemberChange<'a>],
+    /// A JSON object whose members are added. It must have some, and `members` must remove their namesakes.
+    pub merged: Option<&'a str>,
     /// Changes to the inside of one member, if that is an object.
     pub inner: Option<(Key, &'a BodyEdit<'a>)>,
 }
@@ -140,7 +144,13 @@ impl Writer<'_> {
                 }
             }
         }
-        self.text("}");
+        match edit.merged {
+            Some(merged) => {
+                self.separate(&mut empty);
+                self.text(&merged[1..]);
+            }
+            None => self.text("}"),
+        }
     }
 
     /// Keeps a run of members. The range is empty between two members that were both removed.

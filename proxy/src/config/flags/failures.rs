@@ -36,7 +36,7 @@ pub(crate) struct Deadlines {
     #[arg(id = "client-timeout-secs", long, value_name = "SECS", default_value = "30", value_parser = positive_seconds)]
     pub client: Duration,
     /// Longest wait for open streams and clean-ups before the process exits
-    #[arg(id = "drain-timeout-secs", long, value_name = "SECS", default_value = "600", value_parser = seconds)]
+    #[arg(id = "drain-timeout-secs", long, alias = "shutdown-grace-period-secs", value_name = "SECS", default_value = "600", value_parser = seconds)]
     pub drain: Duration,
 }
 
@@ -115,7 +115,7 @@ pub(crate) struct HealthChecks {
     /// Time between probes of a healthy worker
     #[arg(id = "health-check-interval-secs", long, value_name = "SECS", default_value = "1", value_parser = positive_seconds)]
     pub interval: Duration,
-    /// The path that is probed
+    /// The path that is probed; in the place of /health, SGLang is asked for /ready
     #[arg(id = "health-check-endpoint", long, value_name = "PATH", default_value = "/health", value_parser = path)]
     pub endpoint: PathAndQuery,
 }

@@ -1,6 +1,7 @@
 //! The flags, in groups. Their comments are the help, and the page of flags.
 
 mod access;
+mod engine;
 mod failures;
 mod files;
 mod kubernetes;
@@ -17,6 +18,7 @@ mod xdp;
 
 pub(crate) use self::{
     access::{Access, Key, Keys},
+    engine::EngineName,
     failures::{Breaker, Deadlines, HealthChecks, RetryFlags},
     files::Files,
     kubernetes::Kubernetes,

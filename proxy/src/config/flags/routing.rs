@@ -106,11 +106,11 @@ pub(crate) enum PolicyName {
     Random,
     #[value(alias = "power-of-two")]
     PowerOfTwo,
-    #[value(alias = "consistent-hash")]
+    #[value(aliases = ["consistent-hash", "consistent_hashing"])]
     ConsistentHash,
     #[value(alias = "rendezvous-hash")]
     RendezvousHash,
-    #[value(alias = "sticky-least-loaded")]
+    #[value(aliases = ["sticky-least-loaded", "manual"])]
     StickyLeastLoaded,
 }
 

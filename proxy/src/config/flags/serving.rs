@@ -13,7 +13,11 @@ pub(crate) const MAX_EXTRA_ADDRESSES: usize = 8;
 #[derive(Debug, Args)]
 pub(crate) struct Serving {
     /// Address that clients connect to
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(
+        long,
+        default_value = "127.0.0.1",
+        default_value_if("pd-disaggregation", "true", "0.0.0.0")
+    )]
     pub host: String,
     /// Port that clients connect to
     #[arg(long, default_value_t = 30000)]

@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::EngineName;
 use crate::{
     config::{ListenAddress, VllmVersion, values},
     net::{Endpoint, Host, parse_port},
@@ -19,9 +20,16 @@ pub(crate) struct Workers {
     #[arg(skip)]
     pub chosen_by_gateway: bool,
     /// Split each request into two legs: one request to a prefill worker and one to a decode worker
-    #[arg(id = "vllm-pd-disaggregation", long)]
+    #[arg(
+        id = "vllm-pd-disaggregation",
+        long,
+        default_value_if("pd-disaggregation", "true", "true")
+    )]
     pub disaggregated: bool,
-    /// The KV connector that the workers use
+    /// The same, as SGLang's router spells it; named workers are taken for SGLang's until they say, and --host defaults to 0.0.0.0
+    #[arg(id = "pd-disaggregation", long)]
+    expects_sglang: bool,
+    /// The KV connector that vLLM workers use, or `sglang` to take named workers for SGLang's until they say
     #[arg(
         long,
         value_name = "CONNECTOR",
@@ -35,7 +43,7 @@ pub(crate) struct Workers {
     /// Networks that may register workers [default: loopback, and the private networks of this host's interfaces]
     #[arg(long, value_name = "CIDR", num_args = 1.., value_delimiter = ',', value_parser = values::network)]
     pub discovery_allow: Vec<IpNet>,
-    /// A prefill worker's URL, optionally followed by its Mooncake bootstrap port or `none`; repeat for more workers
+    /// A prefill worker's URL, optionally followed by its bootstrap port or `none`; repeat for more workers
     #[arg(long, value_name = "URL [PORT]", num_args = 1..)]
     prefill: Vec<String>,
     /// A decode worker's URL; repeat for more workers
@@ -44,7 +52,7 @@ pub(crate) struct Workers {
     /// Workers that serve whole requests, without --vllm-pd-disaggregation
     #[arg(long, value_name = "URL", num_args = 0..)]
     worker_urls: Vec<String>,
-    /// Number of DP ranks behind each worker's URL; with MoRI-IO, the number on each node
+    /// Number of DP ranks behind each vLLM worker's URL; with MoRI-IO, the number on each node
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::parallel_size)]
     pub intra_node_data_parallel_size: u16,
     /// Overrides --intra-node-data-parallel-size for prefill workers
@@ -83,6 +91,7 @@ pub(crate) enum ConnectorName {
     Mooncake,
     #[value(aliases = ["mori-io", "mori_io"])]
     Moriio,
+    Sglang,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -154,6 +163,20 @@ impl Workers {
         self.disaggregated && self.kv_connector == ConnectorName::Moriio
     }
 
+    /// What a worker that a flag, a pod or the API names is taken for, until it says what it is.
+    pub fn expected_engine(&self) -> EngineName {
+        if self.expects_sglang || self.kv_connector == ConnectorName::Sglang {
+            EngineName::Sglang
+        } else {
+            EngineName::Vllm
+        }
+    }
+
+    /// MoRI-IO's workers register themselves, so beside them only another engine's can be named.
+    pub fn takes_named_workers(&self) -> bool {
+        !self.uses_moriio() || self.expects_sglang
+    }
+
     /// Those of the instance that registers with this API server, and this host for its transfers.
     pub fn nodes_of(&self, server: &Endpoint, transfer_host: &Host) -> Option<&Nodes> {
         self.moriio_nodes.iter().find(|Nodes(nodes)| {
@@ -180,7 +203,7 @@ impl Workers {
             ("--decode", Role::Decode, &self.decode),
             ("--worker-urls", Role::Regular, &self.worker_urls),
         ];
-        for (flag, role, words) in lists.into_iter().filter(|_| !self.uses_moriio()) {
+        for (flag, role, words) in lists.into_iter().filter(|_| self.takes_named_workers()) {
             let mut words = words.iter().peekable();
             while let Some(url) = words.next() {
                 let explain = |problem| anyhow!("{flag}: {url} {problem}");
@@ -232,7 +255,7 @@ impl Workers {
         self.named(false)?;
 
         let mut warnings = Vec::new();
-        if has_prefill_or_decode && self.uses_moriio() {
+        if has_prefill_or_decode && !self.takes_named_workers() {
             warnings.push("--prefill and --decode have no effect with MoRI-IO, whose workers register themselves".to_owned());
         }
         Ok(warnings)

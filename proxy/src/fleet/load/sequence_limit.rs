@@ -114,6 +114,12 @@ pub(crate) fn find_sequence_limits(
     }
     let limits = &mut worker.state().sequence_limits;
     limits.resize(sequences.len(), SequenceLimit::default());
+    for (report, load) in reports.iter().zip(&worker.loads) {
+        // Some engines state it.
+        report
+            .max_sequences
+            .inspect(|&stated| load.set_max_sequences(Some(stated)));
+    }
     let ranks = limits
         .iter_mut()
         .zip(sequences)

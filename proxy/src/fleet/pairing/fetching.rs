@@ -4,6 +4,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::rule;
+use crate::engine::capabilities;
 use crate::{
     config::{Config, ConnectorName},
     fleet::{Slot, WorkerView},
@@ -11,7 +12,7 @@ use crate::{
 
 pub(crate) fn is_fit(view: &WorkerView, config: &Config) -> bool {
     let (info, spec) = (&view.info, &view.worker.spec);
-    let is_wanted = config.workers.kv_connector == ConnectorName::Nixl
+    let is_wanted = capabilities::connector(spec.engine, &config.workers) == ConnectorName::Nixl
         && config.sidecar.is_none()
         && !config.routing.no_prefix_fetch;
     is_wanted

@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use crate::config::EngineName;
+use crate::engine::capabilities;
 use crate::{
     config::{ConnectorName, Workers},
     fleet::{MoriioMode, Weights, WorkerInfo, WorkerSpec},
@@ -10,6 +12,8 @@ use crate::{
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct KvFormat {
+    engine: EngineName,
+    transport: Option<Arc<str>>,
     mode: Option<MoriioMode>,
     block_size: Option<u32>,
     cache_type: Option<Arc<str>>,
@@ -25,6 +29,10 @@ pub(crate) struct KvFormat {
 /// Clients see these texts, so they name no address.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Difference {
+    #[error("prefill and decode run different engines")]
+    Engine,
+    #[error("prefill moves KV with {0} but decode with {1}")]
+    Transport(Arc<str>, Arc<str>),
     #[error("prefill runs {0} but decode runs {1}")]
     Mode(MoriioMode, MoriioMode),
     #[error("prefill and decode have different weights, going by their fingerprints")]
@@ -71,9 +79,14 @@ impl KvFormat {
         let cache_type = cache.and_then(|cache| cache.dtype.clone());
         // An MLA cache is the same on every TP rank, and a few cache types exist only for it.
         let is_mla = (cache_type.as_deref()).is_some_and(|name| name.ends_with("_mla"));
-        let has_handshake = flags.kv_connector == ConnectorName::Nixl;
+        let has_handshake = capabilities::connector(spec.engine, flags) == ConnectorName::Nixl;
         let compares_releases = has_handshake && flags.assume_vllm_version.is_none();
         Self {
+            engine: spec.engine,
+            transport: info
+                .launch
+                .as_ref()
+                .and_then(|launch| launch.transport.clone()),
             mode: spec.mode(),
             block_size: cache.and_then(|cache| cache.block_size),
             cache_type: match cache_type.as_deref() {
@@ -92,7 +105,11 @@ impl KvFormat {
     /// `self` is prefill's. What is certain to fail comes before what is in doubt.
     pub fn difference_from(&self, decode: &Self) -> Option<Difference> {
         let tp_sizes = unequal(&self.tp_size, &decode.tp_size);
-        if let Some((prefill, decode)) = unequal(&self.mode, &decode.mode) {
+        if self.engine != decode.engine {
+            Some(Difference::Engine)
+        } else if let Some((prefill, decode)) = unequal(&self.transport, &decode.transport) {
+            Some(Difference::Transport(prefill, decode))
+        } else if let Some((prefill, decode)) = unequal(&self.mode, &decode.mode) {
             Some(Difference::Mode(prefill, decode))
         } else if let Some((prefill, decode)) = unequal(&self.cache_type, &decode.cache_type) {
             Some(Difference::CacheType(prefill, decode))

@@ -1,7 +1,8 @@
 //! Decides which prefill slots and decode workers can transfer KV between them.
 
 use super::stale_pairs;
-use crate::fleet::{Capabilities, Difference, MoriioMode, NEEDS_BASELINE, WorkerView};
+use crate::engine::capabilities::NEEDS_BASELINE;
+use crate::fleet::{Capabilities, Difference, MoriioMode, WorkerView};
 
 /// Why a transfer could hang, give wrong text or end an engine. Clients see these texts.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -32,7 +33,7 @@ impl Obstacle {
     /// Of a worker's obstacles, the highest is reported. A restart is what an operator can least guess.
     pub(super) fn interest(&self) -> u8 {
         match self {
-            Self::Models => 0,
+            Self::Models | Self::Format(Difference::Engine) => 0,
             Self::Groups => 1,
             Self::Stale => 3,
             _ => 2,
@@ -79,6 +80,10 @@ pub(super) fn obstacle(prefill: &WorkerView, rank: u16, decode: &WorkerView) -> 
     let (group, format) = (prefill.group.key, &prefill.format);
     if !prefill.info.models.shares_weights_with(&decode.info.models) {
         return Some(Obstacle::Models);
+    }
+    // No group's name would mend this, so it comes first.
+    if prefill.worker.spec.engine != decode.worker.spec.engine {
+        return Some(Obstacle::Format(Difference::Engine));
     }
     if !group.pairs_with(decode.group.key) {
         return Some(Obstacle::Groups);

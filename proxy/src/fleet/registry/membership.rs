@@ -46,6 +46,27 @@ pub(crate) fn add_worker(
     Ok(worker)
 }
 
+/// Puts a worker with the spec that it has itself described in the place of this one.
+pub(crate) fn redescribe(
+    fleet: &Fleet,
+    worker: &Worker,
+    spec: WorkerSpec,
+) -> Result<(), EditRefusal> {
+    let mut table = lock(&fleet.registry.table);
+    let is_present = table
+        .workers
+        .get(&worker.name)
+        .is_some_and(|known| known.id == worker.id);
+    if is_present && !worker.is_remote() && worker.state().admin_state != AdminState::Leaving {
+        fleet
+            .registry
+            .insert_worker(&mut table, spec, worker.origin)?;
+        drop(table);
+        fleet.publish();
+    }
+    Ok(())
+}
+
 /// Follows a change in the workers that the flags name. Those that are no longer named finish their requests.
 pub(crate) fn follow_flags(fleet: &Fleet, before: &[WorkerSpec], after: Vec<WorkerSpec>) {
     let mut table = lock(&fleet.registry.table);
@@ -69,7 +90,7 @@ pub(crate) fn follow_flags(fleet: &Fleet, before: &[WorkerSpec], after: Vec<Work
         table.removed.remove(&name);
         // One that was first added through the API goes on serving.
         let is_there = |known: &Arc<Worker>| {
-            known.spec == new && known.state().admin_state != AdminState::Leaving
+            known.spec.is_named_as(&new) && known.state().admin_state != AdminState::Leaving
         };
         if table.workers.get(&name).is_some_and(is_there) {
             continue;

@@ -209,7 +209,9 @@ impl Registry {
             let is_ours = worker.origin == Origin::Pod && worker.spec.role == role;
             match new_pods.get(name) {
                 _ if state.admin_state == AdminState::Leaving || worker.is_remote() => {}
-                Some(&spec) if !is_ours || *spec == worker.spec => drop(new_pods.remove(name)),
+                Some(&spec) if !is_ours || worker.spec.is_named_as(spec) => {
+                    new_pods.remove(name);
+                }
                 None if is_ours => {
                     info!("{role} worker {name} is draining: its pod is no longer ready");
                     (state.admin_state, has_changed) = (AdminState::Leaving, true);

@@ -24,6 +24,7 @@ pub(crate) struct EligibleSlots {
     pub serving: SlotSet,
     /// This is empty unless the workers are in several groups.
     pub groups: Vec<GroupSlots>,
+    pub has_several_engines: bool,
     partners: Partners,
 }
 
@@ -82,7 +83,9 @@ impl EligibleSlots {
         };
         let old_standalone = previous.map(|old| &old.standalone);
         let standalone = SlotSet::of(serving().filter(serves_alone), old_standalone);
-        let groups = if serving().any(|view| view.group.is_one_of_several) {
+        let engine = serving().next().map(|view| view.worker.spec.engine);
+        let has_several_engines = serving().any(|view| Some(view.worker.spec.engine) != engine);
+        let groups = if has_several_engines || serving().any(|view| view.group.is_one_of_several) {
             let old_groups = previous.map_or(&[][..], |old| &old.groups);
             split_by_group(&prefill, &standalone, flags, old_groups)
         } else {
@@ -90,6 +93,7 @@ impl EligibleSlots {
         };
         Self {
             groups,
+            has_several_engines,
             prefill: prefill.prepared(flags, old_prefill),
             standalone: standalone.prepared(flags, old_standalone),
             serving: SlotSet::of(serving(), previous.map(|old| &old.serving)),

@@ -122,6 +122,17 @@ impl SlotSet {
         }
     }
 
+    /// Whether these are prefill slots that no request can do without. See [`Capabilities::needs_transfer`].
+    ///
+    /// [`Capabilities::needs_transfer`]: crate::fleet::Capabilities::needs_transfer
+    pub fn needs_transfer(&self) -> bool {
+        !self.slots.is_empty()
+            && self
+                .slots
+                .iter()
+                .all(|slot| slot.view.capabilities.needs_transfer)
+    }
+
     pub fn slot(&self, hash: u64) -> Option<&Slot> {
         self.slots_from_hash(hash)
             .next()

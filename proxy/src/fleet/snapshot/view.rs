@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
+use crate::engine::capabilities::{self, NEEDS_BASELINE};
 use crate::{
     cluster::settings::WorkerSettings,
     config::{Config, ConnectorName, Workers},
     fleet::{
-        AdminState, Capabilities, HealthStatus, MoriioMode, MoriioSpec, NEEDS_BASELINE, Worker,
-        WorkerInfo,
+        AdminState, Capabilities, HealthStatus, MoriioMode, MoriioSpec, Worker, WorkerInfo,
         pairing::{Group, KvFormat, PortReport, fetching},
         registry::drains,
     },
@@ -74,8 +74,8 @@ impl WorkerView {
     ) -> Self {
         let (spec, state, flags) = (&worker.spec, worker.state(), &config.workers);
         let own_hold = state.info.hold_ms.map(Duration::from_millis);
-        let version = flags.assume_vllm_version.or(state.info.version);
-        let capabilities = Capabilities::of(version, spec.moriio.as_ref());
+        let capabilities = capabilities::of(spec, &state.info, flags);
+        let connector = capabilities::connector(spec.engine, flags);
         let mut view = Self {
             worker: worker.clone(),
             health: state.health.status,
@@ -101,8 +101,7 @@ impl WorkerView {
             cache_epoch: settings.cache_epoch,
             serving: false,
             notifiable: capabilities.takes_notify_messages && !ports.notify_is_unsafe,
-            needs_engines: flags.kv_connector == ConnectorName::Mooncake
-                && spec.role == Role::Prefill,
+            needs_engines: connector == ConnectorName::Mooncake && spec.role == Role::Prefill,
             fetches: false,
             warnings: ports.warnings,
         };
@@ -157,7 +156,17 @@ impl WorkerView {
         }
         let spec = &self.worker.spec;
         let mut engines = self.info.engines.iter().take(spec.dp_size.into());
-        let reason = if self.needs_engines && !engines.any(Option::is_some) {
+        let launched_as = self
+            .info
+            .launch
+            .as_ref()
+            .map_or(spec.role, |launch| launch.role);
+        let reason = if launched_as != spec.role {
+            &format!(
+                "it is named as a {} worker, but was started as a {launched_as} one",
+                spec.role
+            )
+        } else if self.needs_engines && !engines.any(Option::is_some) {
             "its Mooncake bootstrap server names no engine: check the port after its URL"
         } else if self.info.has_ranks_elsewhere {
             "some of its ranks are on another node: name its nodes with --moriio-nodes or the worker API, or find them with --service-discovery"

@@ -18,7 +18,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Trial, evacuation::Evacuation, state::WorkerState};
 use crate::{
-    config::VllmVersion,
     fleet::{
         HealthStatus, Load, LoadReport, MoriioSpec, Origin, WorkerId, WorkerSpec,
         health::FailedPairs,
@@ -245,10 +244,6 @@ impl Worker {
             state.trial = Trial::Undecided;
         }
         self.ignores_prompt_ids.store(false, Relaxed);
-    }
-
-    pub fn version(&self) -> Option<VllmVersion> {
-        self.state().info.version
     }
 
     pub fn is_reported_by(&self, daemon: &str) -> bool {

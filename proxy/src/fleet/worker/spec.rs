@@ -5,6 +5,7 @@ use std::{fmt, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::EngineName;
 use crate::{
     config::{Config, NamedWorker, Workers},
     net::{Endpoint, Host},
@@ -17,11 +18,16 @@ pub(crate) struct WorkerSpec {
     pub role: Role,
     #[serde(rename = "url")]
     pub endpoint: Endpoint,
+    #[serde(default, skip_serializing_if = "EngineName::is_default")]
+    pub engine: EngineName,
+    /// `engine` and `dp_size` are the worker's own word, in the place of what it was named with.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_self_described: bool,
     /// The number of DP ranks that the server's rank header can name.
     pub dp_size: u16,
     /// Present in a MoRI-IO fleet, and in no other.
     pub moriio: Option<MoriioSpec>,
-    /// The port of a Mooncake prefill worker's bootstrap server.
+    /// The port of a prefill worker's bootstrap server, if the operator has given one.
     pub bootstrap_port: Option<u16>,
     /// The `host:port` where P2pNccl listens, if the worker's registration gave one.
     pub p2p_address: Option<String>,
@@ -81,6 +87,8 @@ impl WorkerSpec {
         Self {
             role,
             endpoint,
+            engine: EngineName::default(),
+            is_self_described: false,
             dp_size,
             moriio: None,
             bootstrap_port: None,
@@ -93,6 +101,7 @@ impl WorkerSpec {
     pub fn named(worker: NamedWorker, flags: &Workers) -> Self {
         let dp_size = flags.ranks_per_node(worker.role);
         Self {
+            engine: flags.expected_engine(),
             bootstrap_port: worker.bootstrap_port,
             ..Self::new(worker.role, worker.endpoint, dp_size)
         }
@@ -104,6 +113,21 @@ impl WorkerSpec {
         Ok(named
             .map(|worker| Self::named(worker, &config.workers))
             .collect())
+    }
+
+    /// Whether this is `named`, apart from what the worker has since said about itself.
+    pub fn is_named_as(&self, named: &Self) -> bool {
+        self == named
+            || (self.is_self_described && *self == named.described_as(self.engine, self.dp_size))
+    }
+
+    pub fn described_as(&self, engine: EngineName, dp_size: u16) -> Self {
+        Self {
+            engine,
+            dp_size,
+            is_self_described: true,
+            ..self.clone()
+        }
     }
 
     /// Whether this is another API server of the instance whose first is `leader`.
@@ -143,7 +167,7 @@ impl WorkerSpec {
             (false, Role::Prefill | Role::Decode) => {
                 Some("prefill and decode workers need --vllm-pd-disaggregation")
             }
-            _ if flags.uses_moriio() && self.moriio.is_none() => {
+            _ if flags.uses_moriio() && self.moriio.is_none() && self.engine.is_default() => {
                 Some("MoRI-IO workers must register themselves")
             }
             _ if !flags.uses_moriio() && self.moriio.is_some() => {

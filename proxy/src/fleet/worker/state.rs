@@ -5,6 +5,7 @@ use std::{net::SocketAddr, num::NonZeroU16, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::Launch;
 use crate::{
     config::VllmVersion,
     error::Fault,
@@ -91,6 +92,8 @@ pub(crate) struct WorkerInfo {
     pub has_ranks_elsewhere: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_slow_to_start: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<Arc<Launch>>,
 }
 
 /// The DP ranks of an instance that are behind one API server.

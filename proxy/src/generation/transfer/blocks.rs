@@ -7,12 +7,21 @@ use super::{
     hold::Hold,
     leg_state::{Decode, Prefill},
 };
-use crate::{body::Api, connector::Delivery, generation::Answer, stream::event};
+use crate::{
+    body::Api,
+    connector::{Connector, Delivery},
+    generation::Answer,
+    stream::event,
+};
 
 impl Transfer {
+    pub(super) fn connector(&self) -> &'static dyn Connector {
+        self.context.connector(&self.pair.prefill)
+    }
+
     /// Call this once prefill may have answered. Some connectors learn only then that a transfer is a READ.
     pub fn note_release_ports(&mut self) {
-        let (connector, params) = (self.context.connector(), self.prefill.params());
+        let (connector, params) = (self.connector(), self.prefill.params());
         if let Some(ports) = params.and_then(|params| connector.release_ports_in(params)) {
             self.pair.release_ports = Some(ports);
             if self.delivery == Delivery::AfterAnswer {
@@ -49,7 +58,7 @@ impl Transfer {
 
     /// Whether no decode worker has seen prefill's blocks, and any partner could still take them.
     pub fn is_fetchable(&self) -> bool {
-        let (connector, now) = (self.context.connector(), Instant::now());
+        let (connector, now) = (self.connector(), Instant::now());
         let params = self.prefill.params();
         self.unclaimed_until().is_some_and(|until| now < until)
             && params.is_some_and(|params| connector.any_partner_can_fetch(&self.pair, params))

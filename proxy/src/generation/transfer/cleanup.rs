@@ -32,6 +32,8 @@ const PREFILL_LEG: &str = "prefill_leg";
 /// leg that is closed sooner may vanish without the engine ever telling its peer.
 const ENGINE_DELAY: Duration = Duration::from_secs(1);
 
+/// How long prefill may take to answer once decode has its KV. It answers between two batches.
+const ANSWER_AFTER_TRANSFER: Duration = Duration::from_secs(5);
 /// No clean-up is ever dropped. With this many pending, new transfers are refused instead.
 pub(crate) const MAX_PENDING: usize = 16_384;
 
@@ -39,6 +41,13 @@ pub(crate) const MAX_PENDING: usize = 16_384;
 static LATE_MESSAGES: Semaphore = Semaphore::const_new(MAX_PENDING);
 
 pub(crate) fn is_needed(transfer: &Transfer) -> bool {
+    if transfer.delivery == Delivery::Rendezvous {
+        // Closing the legs is enough. After a good transfer, prefill's answer is worth waiting for.
+        return matches!(
+            (&transfer.prefill, &transfer.decode),
+            (Prefill::Running(_), Decode::Loaded)
+        );
+    }
     !matches!(
         (&transfer.prefill, &transfer.decode),
         (Prefill::Unsent | Prefill::Refused, Decode::Unsent)
@@ -69,7 +78,7 @@ async fn free_blocks(mut transfer: Transfer, input: Rc<Input>) {
             free_decode(&transfer).await;
         }
         Delivery::NixlPush | Delivery::Mooncake => prefill_again(&mut transfer, &input).await,
-        Delivery::AfterAnswer => {}
+        Delivery::AfterAnswer | Delivery::Rendezvous => {}
     }
 }
 
@@ -78,8 +87,9 @@ async fn close_legs(transfer: &mut Transfer) {
     let (prefill, decode) = (&mut transfer.prefill, &mut transfer.decode);
     // Only prefill's write frees a concurrent decode leg's blocks. A serial prefill that is closed just
     // as it finishes keeps its own blocks for its hold, which with Mooncake is eight minutes.
-    let patience = if transfer.order == Order::Concurrent || transfer.delivery == Delivery::Mooncake
-    {
+    let patience = if transfer.delivery == Delivery::Rendezvous {
+        ANSWER_AFTER_TRANSFER
+    } else if transfer.order == Order::Concurrent || transfer.delivery == Delivery::Mooncake {
         transfer.context.config.deadlines.request
     } else {
         ENGINE_DELAY

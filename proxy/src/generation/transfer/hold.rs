@@ -85,7 +85,7 @@ async fn follow_silence(
 
 async fn is_responsive(context: &ShardContext, worker: &Arc<Worker>) -> bool {
     let checks = &context.config.health;
-    let answer = context.upstream.get(worker, &checks.endpoint, checks).await;
+    let answer = context.upstream.check_health(worker, checks).await;
     answer
         .err()
         .is_none_or(|error| error.fault.is_prompt_answer())

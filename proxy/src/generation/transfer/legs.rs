@@ -271,7 +271,7 @@ impl Transfer {
     /// Asks prefill for one token, which makes it compute the prompt's KV and keep it.
     pub fn send_prefill(&mut self, sender: LegSender<'_>, to: Connection, load: Reservation) {
         let (context, pair) = (self.context.clone(), self.pair.clone());
-        let connector = context.connector();
+        let connector = self.connector();
         let (id, params) = (connector.request_id(&pair), connector.prefill_params(&pair));
         let returns_ids = self.passes_ids;
         let changes = Changes {
@@ -279,7 +279,13 @@ impl Transfer {
             ..self.changes(sender, &pair.prefill, Some(&params))
         };
         let input = sender.input;
-        let body = input.leg_body(Output::Prefill, self.id_for_body(&id), self.mark, changes);
+        let body = input.leg_body(
+            &pair.prefill,
+            Output::Prefill,
+            self.id_for_body(&id),
+            self.mark,
+            changes,
+        );
         let (report_counts, correction) = Correction::channel();
         self.correction = Some(correction);
         let (predicted_hits, hidden) = (self.predicted_hits, HiddenAddresses::in_id(&id));
@@ -391,7 +397,7 @@ impl Transfer {
 
     /// Whether prefill's answer came from the engine that we knew. If not, the fleet learns the new one.
     fn confirm_engine(&self) -> bool {
-        let (prefill, connector) = (&self.pair.prefill, self.context.connector());
+        let (prefill, connector) = (&self.pair.prefill, self.connector());
         let params = self.prefill.params();
         let engine = params.and_then(|params| connector.engine_in(&self.pair, params));
         if self.delivery == Delivery::Mooncake || engine.as_deref() == prefill.engine() {
@@ -415,7 +421,7 @@ impl Transfer {
         let (context, pair, input) = (self.context.clone(), &self.pair, sender.input);
         restarts::note_transfer(&context.fleet, pair.prefill.worker());
         restarts::note_transfer(&context.fleet, pair.decode.worker());
-        let connector = context.connector();
+        let connector = self.connector();
         let id = connector.request_id(pair);
         let answered = self.prefill.params();
         let params = connector.decode_params(pair, answered);
@@ -425,7 +431,13 @@ impl Transfer {
             prompt_ids: prompt_ids.filter(|_| pair.decode.view.capabilities.takes_prompt_ids),
             ..self.changes(sender, &pair.decode, params.as_deref())
         };
-        let body = input.leg_body(output, self.id_for_body(&id), self.mark, changes);
+        let body = input.leg_body(
+            &pair.decode,
+            output,
+            self.id_for_body(&id),
+            self.mark,
+            changes,
+        );
         let reading = sender.reading(load, input.event_format(), HiddenAddresses::in_id(&id));
         let response = sender.send(to, &pair.decode, true, id, body);
         let streams = input.streams && output == Output::AsAsked;
@@ -453,12 +465,16 @@ impl Transfer {
     }
 
     /// Call this when the attempt has an answer. Returns what is needed to correct that.
-    pub fn finish(&mut self) -> Option<Correction> {
+    pub fn finish(&mut self, api: Option<Api>) -> Option<Correction> {
         let (context, decode) = (&self.context, self.pair.decode.worker());
         if matches!(self.decode, Decode::Loaded) {
             trial_results::note_good_transfer(&context.fleet, self.pair.prefill.worker());
             trial_results::note_good_transfer(&context.fleet, decode);
             self.note_pull();
+        }
+        // Such a decode has prefill's counts already, and only a completion that is resumed needs them from us.
+        if self.delivery == Delivery::Rendezvous && api != Some(Api::Completions) {
+            return None;
         }
         Some(self.correction.take()?.checking(context, decode))
     }
@@ -533,8 +549,10 @@ impl Transfer {
             }
             _ => self.decode_failure(self.limit.fault().into()),
         };
-        if !self.has_sent_prefill() {
-            // Earlier attempts used up the time, and this one was still connecting.
+        // Earlier attempts may have used up the time while this one was still connecting. And in a
+        // rendezvous, either worker may be waiting for the other.
+        let is_joint = self.delivery == Delivery::Rendezvous && self.prefilled_at().is_none();
+        if !self.has_sent_prefill() || is_joint {
             failure.blame = Blame::Nobody;
         }
         failure

@@ -34,6 +34,11 @@ pub(crate) async fn learn_models(
     if let Some((models, root, max_model_len)) = answer.as_deref().map(Models::read) {
         fleet.learn(worker, |info| {
             info.max_model_len = max_model_len;
+            let root = info
+                .launch
+                .as_ref()
+                .map(|launch| launch.root.clone())
+                .or(root);
             // A sidecar leaves it to the gateway to match models.
             if !fleet.config().workers.chosen_by_gateway {
                 (info.model, info.models, info.root) =

@@ -60,6 +60,14 @@ fn apply(tenant: &Tenant, input: &mut Input) -> Result<(), Error> {
     let Some(body) = input.json_mut() else {
         return Ok(());
     };
+    if body
+        .adapter()
+        .is_some_and(|name| !tenant.may_use(name.as_deref()))
+    {
+        return Err(Error::NotForTenant(
+            "lora_path must name one of the tenant's models",
+        ));
+    }
     // Routes that use no engine fill the API server's cache of media too.
     if !body.scope_media(&tenant.cache_scope) {
         let problem = "the media have more than 4,096 ids, or more than 512 KiB of them";

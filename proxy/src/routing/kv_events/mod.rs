@@ -6,7 +6,7 @@
 mod blocks;
 mod message;
 mod rank;
-mod sources;
+
 mod subscription;
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,8 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::{rank::Rank, sources, subscription};
+use super::{rank::Rank, subscription};
+use crate::{config::Config, engine};
 use crate::{
     config::EventSource,
     fleet::Worker,
@@ -100,10 +101,31 @@ impl Follower {
         loop {
             if !worker.health().passes_probes() {
                 sleep(TICK).await;
-            } else if let Some(sources) = sources::find(config, &self.upstream, worker).await {
-                return sources;
+            } else if let Some(sources) = self.ask_for_sources(config, worker).await {
+                // Such a worker gets no rank header, so no one rank says what a request will find.
+                let chooses_rank_itself = worker.spec.dp_size == 1 && sources.len() > 1;
+                return if chooses_rank_itself {
+                    Vec::new()
+                } else {
+                    sources
+                };
             } else {
                 sleep(config.health.interval).await;
+            }
+        }
+    }
+
+    async fn ask_for_sources(
+        &self,
+        config: &Config,
+        worker: &Arc<Worker>,
+    ) -> Option<Vec<Option<EventSource>>> {
+        match config.routing.kv_events.sources_of(&worker.spec.endpoint) {
+            Some(named) => Some(named.into_iter().map(Some).collect()),
+            None => {
+                engine::of(worker)
+                    .event_sources(config, &self.upstream, worker)
+                    .await
             }
         }
     }

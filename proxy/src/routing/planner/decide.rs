@@ -9,15 +9,18 @@ use super::{
     Advice, Chosen, History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, TextRequest,
     TransferPlan, groups, transfer::TransferRules,
 };
+use crate::engine::capabilities::NEEDS_BASELINE;
+use crate::fleet::WorkerView;
 use crate::{
     body::{Api, DecodeOnlyReason},
     config::Config,
-    connector::{self, Connector, Pair, WorkerMark},
+    connector::{Connector, Pair, WorkerMark},
     error::Error,
-    fleet::{Cost, Demand, EligibleSlots, NEEDS_BASELINE, Slot, SlotSet, Snapshot, WorkerId},
+    fleet::{Cost, Demand, EligibleSlots, Slot, SlotSet, Snapshot, WorkerId},
     role::Role,
     routing::{self, Placement, PlacementRequest, Reason, Router},
 };
+use crate::{config::EngineName, engine};
 
 /// Longer than any id of ours or of vLLM's.
 const MAX_RESPONSE_ID: usize = 1024;
@@ -27,18 +30,23 @@ pub(crate) struct Planner {
     pub(super) config: ArcSwap<Config>,
     /// For the flags that no reload changes, as this is quicker to read.
     pub(super) fixed: Arc<Config>,
-    pub connector: &'static dyn Connector,
+    /// By engine.
+    connectors: [&'static dyn Connector; EngineName::ALL.len()],
     pub router: Router,
 }
 
 impl Planner {
     pub fn new(config: Arc<Config>) -> Self {
         Self {
-            connector: connector::of(&config),
+            connectors: EngineName::ALL.map(|name| engine::named(name).connector(&config)),
             router: Router::new(&config.routing),
             fixed: config.clone(),
             config: config.into(),
         }
+    }
+
+    pub fn connector(&self, prefill: &Slot) -> &'static dyn Connector {
+        self.connectors[prefill.worker().spec.engine as usize]
     }
 
     pub fn reconfigure(&self, config: &Arc<Config>) {
@@ -112,7 +120,7 @@ impl Planner {
         let needs_pair =
             self.fixed.workers.disaggregated && matches!(request.need, Need::Generation(_));
         let group = uses_engine
-            .then(|| groups::choose(router, eligible, placement, history, needs_pair))
+            .then(|| groups::choose(router, eligible, request, history, needs_pair))
             .flatten();
         if group.is_none() && uses_engine && !groups::are_all_as_asked(eligible, placement) {
             return Err(Error::Unavailable(
@@ -124,10 +132,13 @@ impl Planner {
                 "no worker with the same weights is left".into(),
             ));
         }
+        if !groups::serves_api(group, eligible, request.need) {
+            return Err(Error::NotFound);
+        }
         // Workers that pair across roots have their prefill and their decode slots in two groups.
         let standalone = group
-            .map(|group| &group.standalone)
-            .filter(|set| !set.slots.is_empty());
+            .filter(|group| !group.standalone.slots.is_empty() || group.prefill.needs_transfer())
+            .map(|group| &group.standalone);
         let decision = Decision {
             planner: self,
             request: placement,
@@ -140,6 +151,14 @@ impl Planner {
             chosen: request.advice.chosen.take(),
         };
         let step = decision.serve(request.need)?;
+        if let NextStep::Attempt(plan) = &step
+            && uses_engine
+            && is_for_other_model(plan.first_slot(), placement, snapshot)
+        {
+            plan.placements()
+                .for_each(|placement| router.retract(placement));
+            return Err(Error::NoSuchModel);
+        }
         // A retry may use another group, but one failure does not move the session.
         if let NextStep::Attempt(plan) = &step
             && uses_engine
@@ -155,6 +174,18 @@ impl Planner {
         }
         Ok(step)
     }
+}
+
+/// Whether a worker that answers to any name would get a request that may be meant for another model.
+fn is_for_other_model(slot: &Slot, request: &PlacementRequest<'_>, snapshot: &Snapshot) -> bool {
+    let is_other =
+        |view: &Arc<WorkerView>| !view.info.models.shares_weights_with(&slot.view.info.models);
+    !slot.view.capabilities.checks_model
+        && request
+            .model
+            .as_deref()
+            .is_some_and(|name| !snapshot.is_listed(name))
+        && snapshot.views().iter().any(is_other)
 }
 
 /// The inputs of one call to [`Planner::plan`].
@@ -397,6 +428,13 @@ impl Decision<'_> {
         reason: Option<DecodeOnlyReason>,
     ) -> Result<NextStep, Error> {
         let what = reason.map_or("a request", DecodeOnlyReason::describe);
+        if self.prefill.needs_transfer() && self.standalone.slots.is_empty() {
+            let placement = text
+                .suits_prefill_alone()
+                .then(|| self.place(self.prefill))
+                .flatten();
+            return Ok(self.alone_on(placement.ok_or_else(|| needs_transfer(what))?, text, reason));
+        }
         let placement = match text.previous_response {
             None => self.one_engine(what)?,
             Some(id) => match self.storing_worker(id) {
@@ -436,6 +474,8 @@ impl Decision<'_> {
                 Error::Unavailable(self.snapshot.why_unready(eligible).unwrap_or_default())
             } else if decode.any(|view| view.capabilities.serves_without_params) {
                 Error::Unavailable(format!("no decode worker that can serve {what} is healthy"))
+            } else if self.prefill.needs_transfer() {
+                needs_transfer(what)
             } else {
                 too_old_for(what)
             }
@@ -547,6 +587,12 @@ pub(crate) fn single(
 
 pub(crate) fn no_workers() -> Error {
     Error::Unavailable("no healthy workers".into())
+}
+
+pub(crate) fn needs_transfer(what: &str) -> Error {
+    Error::BadRequest(format!(
+        "{what} cannot be served: a KV transfer cannot carry it, and these decode workers compute no prompts"
+    ))
 }
 
 pub(crate) fn too_old_for(what: &str) -> Error {

@@ -1,6 +1,8 @@
 //! Chooses the group that serves a request, where a model's workers are in several.
 
 use super::History;
+use super::{Need, PlanRequest};
+use crate::{body::Api, fleet::Slot};
 use crate::{
     fleet::{EligibleSlots, GroupSlots},
     routing::{PlacementRequest, Router, policies::weighted_score},
@@ -11,18 +13,24 @@ use crate::{
 pub(super) fn choose<'a>(
     router: &Router,
     eligible: &'a EligibleSlots,
-    request: &PlacementRequest<'_>,
+    wanted: &PlanRequest<'_>,
     history: &History,
     needs_pair: bool,
 ) -> Option<&'a GroupSlots> {
     if eligible.groups.is_empty() {
         return None;
     }
+    let (request, is_choosy) = (
+        &wanted.placement,
+        eligible.has_several_engines && own_api(wanted.need).is_some(),
+    );
     let is_untried = |slot| history.is_untried(slot);
     let has_pair = |slot| is_untried(slot) && history.has_untried_partner(slot, eligible);
     let has_weights = eligible.groups.iter().any(|group| group.weight > 0.0);
     let mut able = eligible.groups.iter().filter(|group| {
-        if needs_pair {
+        if is_choosy && !serves_api(Some(group), eligible, wanted.need) {
+            false
+        } else if needs_pair {
             group.prefill.slots.iter().any(has_pair)
         } else {
             group.standalone.slots.iter().any(is_untried)
@@ -45,7 +53,7 @@ pub(super) fn choose<'a>(
     // Going by the session's hash, all daemons give a new session the same group.
     let key = request.session.unwrap_or_else(|| fastrand::u64(..));
     let score = |group: &&GroupSlots| weighted_score(hash::join(key, group.hash), group.weight);
-    open.filter(|_| has_weights).min_by_key(score)
+    open.filter(|_| has_weights || is_choosy).min_by_key(score)
 }
 
 /// Whether the policies may choose among all groups. Other weights must not finish an answer.
@@ -58,4 +66,33 @@ pub(super) fn may_use_any(eligible: &EligibleSlots, history: &History) -> bool {
 pub(super) fn are_all_as_asked(eligible: &EligibleSlots, request: &PlacementRequest<'_>) -> bool {
     let mut slots = eligible.serving.slots.iter();
     (request.group).is_none_or(|hash| slots.all(|slot| slot.view.group.key.hash == hash))
+}
+
+fn own_api(need: Need<'_>) -> Option<Api> {
+    match need {
+        Need::Generation(text) if text.api.is_engines_own() => Some(text.api),
+        _ => None,
+    }
+}
+
+/// Whether all slots of the group, or with `None` of all groups, have the request's API.
+pub(super) fn serves_api(
+    group: Option<&GroupSlots>,
+    eligible: &EligibleSlots,
+    need: Need<'_>,
+) -> bool {
+    let Some(api) = own_api(need) else {
+        return true;
+    };
+    let serves = |slot: &Slot| slot.view.capabilities.serves(api);
+    match (eligible.has_several_engines, group) {
+        (false, _) => eligible.serving.slots.first().is_none_or(serves),
+        (true, None) => false,
+        (true, Some(group)) => group
+            .prefill
+            .slots
+            .iter()
+            .chain(&group.standalone.slots)
+            .all(serves),
+    }
 }

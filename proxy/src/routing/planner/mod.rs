@@ -15,7 +15,7 @@ mod tests;
 mod transfer;
 
 pub(crate) use self::{
-    decide::{Planner, decode_cost, no_workers, single, too_old_for},
+    decide::{Planner, decode_cost, needs_transfer, no_workers, single, too_old_for},
     fetch::{FetchAdvice, PrefixFetch},
     plan::{
         Advice, Chosen, History, Need, NextStep, Plan, PlanRequest, PlannedLeg, TextRequest,

@@ -58,6 +58,8 @@ pub(crate) struct TextRequest<'a> {
     pub truncates: bool,
     /// Set if the body asks for something that a transfer cannot carry.
     pub decode_only: Option<DecodeOnlyReason>,
+    /// It asks for the logprobs of its prompt.
+    pub scores_prompt: bool,
     /// The id of the stored response that this one continues.
     pub previous_response: Option<&'a str>,
     /// The stream may stay silent for minutes, with no sign that the engine has begun.
@@ -73,19 +75,35 @@ pub(crate) struct TextRequest<'a> {
 impl TextRequest<'_> {
     /// For a request that continues nothing.
     pub fn of(api: Api, body: &JsonBody) -> Self {
-        let streams = body.streams();
+        let (streams, decode_only) = (body.streams(), body.decode_only_reason(api));
         Self {
             api,
             streams,
             max_tokens: body.max_tokens(api),
             truncates: body.truncates_to_fit(api),
-            decode_only: body.decode_only_reason(api),
+            decode_only,
+            scores_prompt: decode_only.is_some() && body.scores_prompt(api),
             previous_response: None,
             starts_silently: api == Api::Responses && streams && body.hides_reasoning(),
             gains_from_ids: body.gains_from_ids(api),
             skips_routed_experts: body.skips_routed_experts(api),
             can_be_cut: body.can_be_cut(api),
         }
+    }
+
+    /// Where decode computes no prompts, the other reasons are outweighed by having no answer at all.
+    pub fn rules_out_transfer(self) -> Option<DecodeOnlyReason> {
+        match self.decode_only? {
+            // Decode's answer would lack them without a word.
+            _ if self.scores_prompt => Some(DecodeOnlyReason::PromptLogprobs),
+            reason @ (DecodeOnlyReason::PromptList | DecodeOnlyReason::StoredState) => Some(reason),
+            _ => None,
+        }
+    }
+
+    /// Such a prefill worker answers a request for one token by itself, which is how evaluations score prompts.
+    pub fn suits_prefill_alone(self) -> bool {
+        self.scores_prompt && matches!(self.max_tokens, Some(0 | 1))
     }
 }
 
@@ -179,13 +197,18 @@ impl Plan {
         }
     }
 
+    pub fn placements(&self) -> impl Iterator<Item = &Placement> {
+        let (first, second) = match self {
+            Self::Transfer(plan) => (&plan.prefill, Some(&plan.decode)),
+            Self::Redirect { decode: leg, .. } | Self::Single { leg, .. } => (leg, None),
+        };
+        [first].into_iter().chain(second).map(|leg| &leg.placement)
+    }
+
     /// Whether any of its slots publishes KV events.
     pub fn has_slot_with_events(&self) -> bool {
-        let has_events = |leg: &PlannedLeg| leg.placement.slot.load.cache.has_events();
-        match self {
-            Self::Transfer(plan) => has_events(&plan.prefill) || has_events(&plan.decode),
-            Self::Redirect { decode: leg, .. } | Self::Single { leg, .. } => has_events(leg),
-        }
+        self.placements()
+            .any(|placement| placement.slot.load.cache.has_events())
     }
 }
 

@@ -35,6 +35,17 @@ impl TransferRules<'_> {
         let in_history = self.history.decode_only;
         match offer {
             Offer::Fleet {
+                prefill,
+                standalone,
+                ..
+            } if standalone.slots.is_empty() && prefill.needs_transfer() => {
+                self.text.rules_out_transfer()
+            }
+            Offer::NamedPair(prefill, decode) if prefill.view.capabilities.needs_transfer => self
+                .text
+                .rules_out_transfer()
+                .or_else(|| self.in_formats(prefill, decode)),
+            Offer::Fleet {
                 eligible,
                 prefill,
                 standalone,
@@ -128,7 +139,7 @@ impl TransferRules<'_> {
     pub(super) fn has_unpinned_rank(&self, prefill: &Slot) -> bool {
         !prefill.view.capabilities.takes_rank(self.text.api)
             && prefill.view.has_several_ranks()
-            && self.planner.connector.delivery(prefill) != Delivery::AfterAnswer
+            && self.planner.connector(prefill).delivery(prefill) != Delivery::AfterAnswer
     }
 
     fn lacks_little(&self, cached: u64) -> bool {

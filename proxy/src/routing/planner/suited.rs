@@ -43,12 +43,13 @@ impl<'a> Suited<'a> {
                     let cached = planner.router.most_cached(&eligible.standalone, placement);
                     rules.why_not(Offer::DecodeWith(cached)).is_some()
                 };
-                rules.may_transfer() && !lacks_little && !eligible.prefill.slots.is_empty()
+                (rules.may_transfer() && !lacks_little && !eligible.prefill.slots.is_empty())
+                    || eligible.prefill.needs_transfer()
             }
             Need::OneEngine { .. } => false,
             Need::AnyWorker | Need::StoredResponse(_) => return None,
         };
-        let group = groups::choose(&planner.router, eligible, placement, &history, are_prefill);
+        let group = groups::choose(&planner.router, eligible, request, &history, are_prefill);
         Some(Self {
             model: model.map(Cow::Borrowed),
             are_prefill,

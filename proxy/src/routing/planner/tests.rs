@@ -154,6 +154,7 @@ const TEXT: TextRequest<'_> = TextRequest {
     truncates: false,
     decode_only: None,
     previous_response: None,
+    scores_prompt: false,
     starts_silently: false,
     gains_from_ids: false,
     skips_routed_experts: false,

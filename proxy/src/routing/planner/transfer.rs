@@ -32,7 +32,7 @@ impl TransferRules<'_> {
     pub(super) fn transfer(&self, placement: Placement, decode: PlannedLeg) -> TransferPlan {
         let config = &self.planner.config.load();
         let (from, to) = (&placement.slot, &decode.placement.slot);
-        let delivery = self.planner.connector.delivery(from);
+        let delivery = self.planner.connector(from).delivery(from);
         let warms_decode = self.warms_decode(from, to);
         // Prefill's answer would otherwise lie unread for as long as the request runs.
         let order = if warms_decode {
@@ -80,7 +80,8 @@ impl TransferRules<'_> {
     /// A long answer is asked for after a leg that only fetches the KV.
     pub(super) fn warms_decode(&self, prefill: &Slot, decode: &Slot) -> bool {
         // A transfer carries one sequence, and the others then find the prompt in the cache.
-        self.text.decode_only == Some(DecodeOnlyReason::SeveralChoices)
+        (self.text.decode_only == Some(DecodeOnlyReason::SeveralChoices)
+            && !decode.view.capabilities.needs_transfer)
             || (self.may_outlast_hold(prefill)
                 && decode.view.capabilities.serves_without_params
                 && decode.load.cache.capacity() > 0)
@@ -97,7 +98,7 @@ impl TransferRules<'_> {
 
     /// Such a READ is safe only if decode shows that it began before prefill's hold ended.
     pub(super) fn is_timed_read(&self, prefill: &Slot) -> bool {
-        let delivery = self.planner.connector.delivery(prefill);
+        let delivery = self.planner.connector(prefill).delivery(prefill);
         delivery.must_begin_within_hold(prefill)
     }
 }

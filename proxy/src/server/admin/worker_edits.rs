@@ -196,8 +196,9 @@ async fn add(server: &Server, new: Result<NewWorker, String>) -> Result<String, 
     let admitted = async {
         let pending = &fleet.snapshots.pending;
         pending.until_published(PUBLISH_TIMEOUT).await;
-        let is_waiting = |view: &Arc<WorkerView>| !view.serving;
-        while fleet.snapshot().view(worker.id).is_some_and(is_waiting) {
+        let is_waiting = |view: &Arc<WorkerView>| view.worker.name == worker.name && !view.serving;
+        // It goes by name, as a worker of another engine than expected joins anew.
+        while fleet.snapshot().views().iter().any(is_waiting) {
             sleep(Duration::from_millis(10)).await;
         }
     };

@@ -96,6 +96,9 @@ fn entry(fleet: &Fleet, snapshot: &Snapshot, view: &WorkerView, url: &str, load:
         "warnings": view.warnings,
     });
     // A fleet that uses none of these gets the entries that it always had.
+    if !spec.engine.is_default() {
+        entry["engine"] = json!(spec.engine);
+    }
     if view.group.is_counted || view.group.is_one_of_several {
         entry["group"] = json!(view.group.name);
     }

@@ -29,12 +29,15 @@ pub(super) struct Flags {
     /// Number of DP ranks with a port of their own; rank r adds r to --port and --model-server-port
     #[arg(long, value_name = "N", default_value = "1", value_parser = parallel_size)]
     pub data_parallel_size: u16,
-    /// nixlv2 for NIXL and MoRI-IO, or mooncake [default: nixlv2]
+    /// nixlv2 for NIXL and MoRI-IO, mooncake or sglang [default: nixlv2]
     #[arg(long, value_name = "CONNECTOR")]
     pub kv_connector: Option<String>,
     /// Port of each prefill worker's Mooncake bootstrap server
     #[arg(long, value_name = "PORT", default_value_t = 8998, value_parser = port(), env = "MOONCAKE_BOOTSTRAP_PORT")]
     pub mooncake_bootstrap_port: u16,
+    /// Port of each SGLang prefill worker's bootstrap server [default: the one that the worker names]
+    #[arg(long, value_name = "PORT", value_parser = port(), env = "SGLANG_BOOTSTRAP_PORT")]
+    pub sglang_bootstrap_port: Option<u16>,
     /// If the header lists several prefill workers, take a random one and not the first
     #[arg(long, default_value_t = false, env = "ENABLE_PREFILLER_SAMPLING")]
     pub enable_prefiller_sampling: Switch,

@@ -15,6 +15,7 @@ use super::{
     declared::{AbsentFeatures, Flags, Moriio, Stage, TlsVersion},
     proxy_flags,
 };
+use crate::config::EngineName;
 use crate::{
     config::{
         Config, ConnectorName, Instance, ListenAddress, PolicyName, PoolGroup, PoolName,
@@ -39,9 +40,10 @@ pub(crate) fn load(words: Vec<OsString>) -> Result<(Config, Vec<String>)> {
 
 /// The proxy's defaults, with what llm-d's flags change.
 fn config(flags: &Flags) -> Result<Config> {
-    let settings = settings(flags)?;
     let (connector, write_order) = connector(flags)?;
     let mut config = Config::try_parse_from(["pdproxy"])?;
+    config.workers.kv_connector = connector;
+    let settings = settings(flags, config.workers.expected_engine())?;
 
     // The gateway chooses the workers, so the sidecar neither ejects any nor follows their caches. It
     // reads its own worker's metrics only for the size of its cache, and to notice a restart.
@@ -69,7 +71,6 @@ fn config(flags: &Flags) -> Result<Config> {
         config.access.tls_cert_path = Some(format!("{}/tls.crt", folder.display()).into());
         config.access.tls_key_path = Some(format!("{}/tls.key", folder.display()).into());
     }
-    config.workers.kv_connector = connector;
     config.workers.write_order = write_order;
     if flags.moriio.parallel_dispatch {
         config.deadlines.prefill = Some(flags.moriio.prefill_wait);
@@ -104,12 +105,17 @@ fn connector(flags: &Flags) -> Result<(ConnectorName, WriteOrder)> {
         ("nixlv2", true, false) => (ConnectorName::Moriio, WriteOrder::Serial),
         ("nixlv2", true, true) => (ConnectorName::Moriio, WriteOrder::Auto),
         ("mooncake", false, _) => (ConnectorName::Mooncake, WriteOrder::Auto),
-        ("mooncake", true, _) => bail!("--moriio-write-mode needs --kv-connector nixlv2"),
-        _ => bail!("--kv-connector {name} is not supported: pdproxy has nixlv2 and mooncake"),
+        ("sglang", false, _) => (ConnectorName::Sglang, WriteOrder::Auto),
+        ("mooncake" | "sglang", true, _) => {
+            bail!("--moriio-write-mode needs --kv-connector nixlv2")
+        }
+        _ => {
+            bail!("--kv-connector {name} is not supported: pdproxy has nixlv2, mooncake and sglang")
+        }
     })
 }
 
-fn settings(flags: &Flags) -> Result<SidecarSettings> {
+fn settings(flags: &Flags, engine: EngineName) -> Result<SidecarSettings> {
     let (older, moriio, ports) = (&flags.older, &flags.moriio, flags.data_parallel_size);
     let first_decode_port = flags.model_server_port.or(older.vllm_port).unwrap_or(8200);
     for (flag, first) in [
@@ -145,7 +151,11 @@ fn settings(flags: &Flags) -> Result<SidecarSettings> {
         trusted_sidecars: flags.trusted_sidecars.clone(),
         prefill_retries: flags.prefill_max_retries,
         prefill_retry_pause: flags.prefill_retry_backoff,
-        bootstrap_port: flags.mooncake_bootstrap_port,
+        engine,
+        bootstrap_port: match engine {
+            EngineName::Vllm => Some(flags.mooncake_bootstrap_port),
+            EngineName::Sglang => flags.sglang_bootstrap_port,
+        },
         write: moriio
             .write_mode
             .then(|| write_settings(moriio, ports))

@@ -1,5 +1,7 @@
 //! Merges the streams of a list's prompts. Their chunks interleave, as they do from one worker.
 
+use std::rc::Rc;
+
 use futures_util::{StreamExt, stream};
 use hyper::{HeaderMap, Response};
 use serde_json::Value;
@@ -33,7 +35,7 @@ enum Message {
 
 struct Merger {
     id: AttemptId,
-    choices: usize,
+    list: Rc<List>,
     unfinished: usize,
     envelope: Option<Envelope>,
     usage: Value,
@@ -42,10 +44,10 @@ struct Merger {
 
 /// Waits for the first prompt that has output.
 pub(super) async fn merge_streams(list: List) -> Result<Response<Content>, Failure> {
-    let (request, count) = (list.request.clone(), list.prompts.count());
+    let (request, count, list) = (list.request.clone(), list.parts.count(), Rc::new(list));
     let merger = Merger {
         id: request.id,
-        choices: list.prompts.choices,
+        list: list.clone(),
         unfinished: count,
         envelope: None,
         usage: Value::Null,
@@ -96,7 +98,7 @@ impl Merger {
             Some(Message::Failed(failure)) => failure,
             None => unusable("a stream without an end"),
         };
-        let mut events = content::as_events(*failure, Api::Completions, self.id);
+        let mut events = content::as_events(*failure, self.list.api, self.id);
         events.next().await.unwrap_or_default()
     }
 
@@ -109,6 +111,7 @@ impl Merger {
                     out.extend_from_slice(event);
                     return Events::new(out).ending(events.outcome);
                 }
+                _ if self.list.api == Api::NativeGenerate => add_index(index, event, &mut out),
                 _ => self.pass_chunk(index, event, &mut out),
             }
         }
@@ -134,13 +137,28 @@ impl Merger {
         };
         let envelope = self.envelope.get_or_insert_with(|| Envelope::of(&chunk));
         if chunk.choices.is_empty() {
-            return totals::add_usage(&mut self.usage, chunk.usage);
+            return totals::add_usage(
+                &mut self.usage,
+                chunk.usage,
+                self.list.parts.repeats_prompt(index),
+            );
         }
         let mut edits = Edits::of(event);
         envelope.apply(&chunk, &mut edits);
         for choice in &chunk.choices {
-            totals::renumber(choice, index * self.choices, &mut edits);
+            totals::renumber(choice, index * self.list.parts.choices, &mut edits);
         }
         edits.write(out);
+    }
+}
+
+/// In a batch of `/generate`, each event says which prompt it is for.
+fn add_index(index: usize, event: &[u8], out: &mut Vec<u8>) {
+    match event.trim_ascii_end().strip_suffix(b"}") {
+        Some(open) => {
+            out.extend_from_slice(open);
+            out.extend_from_slice(format!(",\"index\":{index}}}\n\n").as_bytes());
+        }
+        None => out.extend_from_slice(event),
     }
 }

@@ -6,7 +6,7 @@ use hyper::Response;
 
 use super::{events::merge_streams, whole::merge_answers};
 use crate::{
-    body::PromptList,
+    body::{Api, Parts},
     error::{Error, Fault},
     generation::Generation,
     observe::Span,
@@ -20,20 +20,35 @@ pub(super) const WRONG_KIND: &str = "another kind of answer than was asked for";
 pub(super) struct List {
     pub request: Rc<Request>,
     input: Rc<Input>,
-    pub prompts: PromptList,
+    pub api: Api,
+    pub parts: Parts,
     span: Option<Box<Span>>,
 }
 
 /// A worker's refusal, or the proxy's error. It fails the whole list.
 pub(super) type Failure = Box<Served>;
 
-/// Without a prefill worker, decode still serves the whole list.
+/// Without a prefill worker, decode still serves the whole list. But the answer to a batch of `/generate` has no
+/// total of its tokens, so that is always split.
 pub(crate) fn may_split(request: &Request, input: &Input) -> bool {
-    input.has_separable_prompts() && request.mode.has_prefill(&request.context, input)
+    let Some((api, body)) = input.generation() else {
+        return false;
+    };
+    let has_prefill = || request.mode.has_prefill(&request.context, input);
+    (body.has_separable_prompts(api) && (api == Api::NativeGenerate || has_prefill()))
+        || splits_choices(request, input)
+}
+
+fn splits_choices(request: &Request, input: &Input) -> bool {
+    input.generation().is_some_and(|(api, body)| {
+        body.has_separable_choices(api)
+            && (api == Api::NativeGenerate || request.mode.splits_choices(&request.context, input))
+    })
 }
 
 pub(crate) async fn serve_list(request: &Rc<Request>, input: &Rc<Input>) -> Served {
-    let Some(prompts) = input.prompt_list().await? else {
+    let parts = input.parts(splits_choices(request, input)).await?;
+    let Some((api, parts)) = input.api().zip(parts) else {
         return forward::serve_prompt(request, input, Generation::first(request)).await;
     };
     let context = &request.context;
@@ -49,7 +64,8 @@ pub(crate) async fn serve_list(request: &Rc<Request>, input: &Rc<Input>) -> Serv
     let list = List {
         request: request.clone(),
         input: input.clone(),
-        prompts,
+        api,
+        parts,
         span,
     };
     let merged = if input.streams {
@@ -65,7 +81,7 @@ pub(crate) async fn serve_list(request: &Rc<Request>, input: &Rc<Input>) -> Serv
 impl List {
     pub async fn answer(&self, index: usize) -> Result<Response<Content>, Failure> {
         let request = &self.request;
-        let body = self.prompts.body_of(index).concat();
+        let body = self.parts.body_of(index);
         let mut charge = request.charge();
         charge.add(body.len()).map_err(Err)?;
         let body = charge.attach(body.into());

@@ -5,11 +5,17 @@ use serde_json::{Value, value::RawValue};
 
 use crate::stream::{chunk::Choice, edits::Edits};
 
-/// Adds each count in `usage` to the same count in `total`.
-pub(super) fn add_usage(total: &mut Value, usage: Option<&RawValue>) {
-    if let Some(Ok(usage)) = usage.map(|usage| usage.get().parse()) {
-        add(total, usage);
+/// Adds each count in `usage` to the same count in `total`. A prompt counts once, however many choices it has.
+pub(super) fn add_usage(total: &mut Value, usage: Option<&RawValue>, repeats_prompt: bool) {
+    let Some(Ok(Value::Object(mut usage))) = usage.map(|usage| usage.get().parse()) else {
+        return;
+    };
+    if repeats_prompt {
+        usage.retain(|name, _| !name.starts_with("prompt_tokens"));
+        let output = usage.get("completion_tokens").cloned();
+        usage.insert("total_tokens".into(), output.unwrap_or_default());
     }
+    add(total, usage.into());
 }
 
 fn add(total: &mut Value, more: Value) {

@@ -11,6 +11,7 @@ use super::{
     list::{Failure, List, WRONG_KIND, unusable},
     totals,
 };
+use crate::body::{Api, Parts};
 use crate::{
     error::{Error, Outcome},
     generation::{MAX_FAN_OUT, UNCOUNTED_ANSWER},
@@ -30,15 +31,19 @@ pub(super) async fn merge_answers(list: List) -> Result<Response<Content>, Failu
         let (head, content) = list.answer(index).await?.into_parts();
         Ok::<_, Failure>((index, head, hold(content, list.request.charge()).await?))
     };
-    let answers = stream::iter(0..list.prompts.count())
+    let answers = stream::iter(0..list.parts.count())
         .map(read)
         .buffer_unordered(MAX_FAN_OUT);
     let mut answers: Vec<_> = answers.try_collect().await?;
     answers.sort_unstable_by_key(|(index, ..)| *index);
     let bodies: Vec<_> = answers.iter().map(|(.., body)| body.clone()).collect();
     // With logprobs, the answers can be far too long to read on a shard.
-    let choices = list.prompts.choices;
-    let joined = spawn_blocking(move || join(&bodies, choices)).await;
+    let (api, parts) = (list.api, list.parts);
+    let joined = spawn_blocking(move || match api {
+        Api::NativeGenerate => Some(join_as_list(&bodies)),
+        _ => join(&bodies, &parts),
+    })
+    .await;
     let ((_, mut head, _), (pieces, outcome)) = (answers.into_iter().next())
         .zip(joined.ok().flatten())
         .ok_or_else(|| unusable("an answer that is not a completion"))?;
@@ -73,8 +78,24 @@ async fn hold(content: Content, mut charge: Charge) -> Result<Bytes, Failure> {
     Ok(charge.attach(body))
 }
 
+fn join_as_list(answers: &[Bytes]) -> (Vec<Bytes>, Outcome) {
+    let separators = ["["].into_iter().chain(std::iter::repeat(","));
+    let pieces = separators
+        .zip(answers)
+        .flat_map(|(before, answer)| [before.into(), answer.clone()]);
+    let has_abort = answers.iter().any(|answer| event::has_native_abort(answer));
+    (
+        pieces.chain(["]".into()]).collect(),
+        if has_abort {
+            Outcome::EngineAborted
+        } else {
+            Outcome::Ok
+        },
+    )
+}
+
 /// The first answer, with the choices and the usage of all.
-fn join(answers: &[Bytes], choices_of_each: usize) -> Option<(Vec<Bytes>, Outcome)> {
+fn join(answers: &[Bytes], parts: &Parts) -> Option<(Vec<Bytes>, Outcome)> {
     let first = answers.first()?;
     let frame: Completion<'_> = serde_json::from_slice(first).ok()?;
     let place = |choice: &RawValue| choice.get().as_ptr().addr() - first.as_ptr().addr();
@@ -82,11 +103,11 @@ fn join(answers: &[Bytes], choices_of_each: usize) -> Option<(Vec<Bytes>, Outcom
     let (mut choices, mut usage) = (Vec::new(), Value::Null);
     for (index, answer) in answers.iter().enumerate() {
         let completion: Completion<'_> = serde_json::from_slice(answer).ok()?;
-        totals::add_usage(&mut usage, completion.usage);
+        totals::add_usage(&mut usage, completion.usage, parts.repeats_prompt(index));
         for json in completion.choices {
             let mut edits = Edits::of(json.get().as_bytes());
             let choice = serde_json::from_str(json.get()).ok()?;
-            totals::renumber(&choice, index * choices_of_each, &mut edits);
+            totals::renumber(&choice, index * parts.choices, &mut edits);
             choices.extend((!choices.is_empty()).then_some(Bytes::from_static(b",")));
             edits.slice(answer, &mut choices);
         }

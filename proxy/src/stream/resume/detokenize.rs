@@ -19,6 +19,7 @@ const MAX_WORKERS: usize = 4;
 
 #[derive(Deserialize)]
 struct Detokenized {
+    #[serde(alias = "text")]
     prompt: String,
 }
 

@@ -9,14 +9,23 @@ use crate::{
     fleet::{EligibleSlots, Worker, WorkerId, WorkerView},
     role::Role,
 };
+use crate::{engine, generation::Generation, request::Input};
 
 fn obstacle(current: &WorkerView, other: &WorkerView, is_chat: bool) -> Option<Unresumable> {
-    if current.format.has_weights_of(&other.format) == Some(false) {
+    if current.worker.spec.engine != other.worker.spec.engine
+        || current.format.has_weights_of(&other.format) == Some(false)
+    {
         return Some(Unresumable::NoAnswer);
     }
     let ignores_ids =
         other.worker.ignores_prompt_ids.load(Relaxed) && other.worker.spec.role != Role::Prefill;
     (is_chat && ignores_ids).then_some(Unresumable::IdsIgnored)
+}
+
+/// Why the engine that has begun a stream could not go on with it.
+pub(super) fn engines_obstacle(generation: &Generation, input: &Input) -> Option<Unresumable> {
+    let (decode, (api, body)) = generation.record.decode.as_ref().zip(input.generation())?;
+    engine::of(decode.slot.worker()).obstacle_to_resuming(api, body)
 }
 
 /// Fails if all workers but the current one are unfit.

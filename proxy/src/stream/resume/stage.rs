@@ -7,6 +7,7 @@ use hyper::Response;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+use super::fitness;
 use super::{
     successor::{Current, NextLeg, Occasion, Search, decode_of},
     transcript::Transcript,
@@ -40,7 +41,14 @@ struct Start(Result<(Rc<Input>, StreamSettings), Unresumable>);
 
 impl Stage for Start {
     fn apply(self: Box<Self>, answer: Response<Content>) -> Response<Content> {
-        answer.map(|content| match (content, self.0) {
+        let start = match (answer.body(), self.0) {
+            (Content::Relay(relay), Ok((input, settings))) => {
+                fitness::engines_obstacle(&relay.generation, &input)
+                    .map_or(Ok((input, settings)), Err)
+            }
+            (_, start) => start,
+        };
+        answer.map(|content| match (content, start) {
             (Content::Relay(relay), Ok((input, settings))) => {
                 let begun = input.early.get().and_then(|early| early.take_transcript());
                 let resumable = Box::new(Resumable {

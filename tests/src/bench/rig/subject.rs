@@ -120,6 +120,7 @@ impl Subject {
                 Layout(vec![worker(Role::Regular, Mode::NixlPull, decode_flags)])
             }
             Kind::Floor if mode == Mode::Read => Layout::new(mode, &[""], &[decode_flags]),
+            Kind::Smg if mode == Mode::Sglang => Layout::new(mode, &[""], &[decode_flags]),
             Kind::Floor | Kind::Smg | Kind::Sidecar => {
                 Layout::new(Mode::NixlPull, &[""], &[decode_flags])
             }
@@ -189,7 +190,14 @@ impl Subject {
             Kind::Smg => {
                 for (sim, role) in workers.iter().zip(["prefill", "decode"]) {
                     let url = format!("http://{}", sim.config.address());
-                    let worker = json!({"url": url, "worker_type": role, "runtime_type": "vllm", "kv_connector": "NixlConnector"});
+                    let worker = match sim.config.mode {
+                        Mode::Sglang => {
+                            json!({"url": url, "worker_type": role, "runtime_type": "sglang", "bootstrap_port": sim.config.handshake_port})
+                        }
+                        _ => {
+                            json!({"url": url, "worker_type": role, "runtime_type": "vllm", "kv_connector": "NixlConnector"})
+                        }
+                    };
                     until("POST /workers", &worker.to_string()).await;
                 }
                 until("GET /readiness", "").await;

@@ -6,6 +6,8 @@ use hyper::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::sglang;
+use crate::sim::kv::rooms;
 use crate::sim::{
     Fault, Role,
     cache::Chain,
@@ -128,6 +130,9 @@ impl Run {
         }
         let mut request = Request::parse(api, headers, &body)?;
         request.apply(&engine.config, &body);
+        if engine.config.is_sglang() {
+            sglang::apply(&engine, &mut request, headers, &body)?;
+        }
         // A header that is out of range is refused below.
         let rank = request
             .rank
@@ -150,7 +155,7 @@ impl Run {
         request.check(&engine, &body).inspect_err(|_| {
             match &transfer {
                 // The connector never hears of this leg.
-                Some(transfer) if api == Api::Generate => {
+                Some(transfer) if api == Api::Generate || engine.config.is_sglang() => {
                     engine.seen_transfers.remove(&transfer.id)
                 }
                 Some(transfer) if !transfer.is_prefill => transfer.release(&engine),
@@ -165,6 +170,9 @@ impl Run {
                 status: StatusCode::NOT_FOUND,
                 message: "no such response".into(),
             });
+        }
+        if engine.config.is_sglang() && engine.config.role == Role::Prefill {
+            request.max_tokens = 1;
         }
         let assumes_remote_kv =
             is_decode && engine.config.mode.is_moriio() && engine.config.is_before_0_35();
@@ -210,6 +218,11 @@ impl Run {
             _sequence: None,
         };
         match &self.transfer {
+            Some(transfer) if engine.config.is_sglang() => {
+                let (kv, cached, blocks) = rooms::meet(engine, request, transfer).await?;
+                (loaded.kvs, loaded.counts.cached, loaded._blocks) =
+                    (vec![kv], cached, Some(blocks));
+            }
             Some(transfer) if !transfer.is_prefill => {
                 let (kv, blocks) = consumer::load(engine, request, transfer).await?;
                 engine.store_fetched(self.rank, request);

@@ -1,5 +1,7 @@
 //! Answers and events, in each API's shape.
 
+use std::cell::RefCell;
+
 use serde_json::{Value, json};
 
 use crate::sim::{
@@ -43,6 +45,8 @@ pub(crate) struct Output<'a> {
     multibyte: bool,
     /// The start of every chunk, made once as it is most of each event.
     chunk_head: String,
+    /// The text so far and its tokens, which each event of `/generate` repeats.
+    so_far: RefCell<(String, u64)>,
 }
 
 fn named(name: &str, mut data: Value) -> String {
@@ -69,6 +73,7 @@ impl<'a> Output<'a> {
             has_details: !config.no_prompt_tokens_details,
             multibyte: config.multibyte,
             chunk_head,
+            so_far: RefCell::default(),
         }
     }
 
@@ -105,7 +110,26 @@ impl<'a> Output<'a> {
         }
     }
 
+    /// As text, since SGLang puts a reason's type first and a `Value` would sort it.
+    fn native(&self, text: &str, tokens: u64, finish_reason: &str) -> String {
+        let (id, prompt, cached) = (
+            &self.request.id,
+            self.request.prompt_tokens,
+            self.counts.cached,
+        );
+        format!(
+            r#"{{"text":{},"meta_info":{{"id":"{id}","finish_reason":{finish_reason},"prompt_tokens":{prompt},"completion_tokens":{tokens},"cached_tokens":{cached}}}}}"#,
+            Value::from(text)
+        )
+    }
+
     pub fn whole(&self, kvs: &[Digest], params: Value) -> Value {
+        if let (Api::NativeGenerate, tokens) = (self.request.api, self.request.max_tokens) {
+            return self
+                .native(&text(kvs[0], tokens), tokens, r#"{"type":"length"}"#)
+                .parse()
+                .expect("it is JSON");
+        }
         let Request {
             api,
             id,
@@ -183,7 +207,9 @@ impl<'a> Output<'a> {
     pub fn started(&self) -> String {
         let (head, id) = (&self.chunk_head, &self.request.id);
         match self.request.api {
-            Api::Completions | Api::Generate | Api::Responses => String::new(),
+            Api::Completions | Api::Generate | Api::NativeGenerate | Api::Responses => {
+                String::new()
+            }
             Api::Chat => format!(
                 "{head}[{{\"index\":0,\"delta\":{{\"role\":\"assistant\",\"content\":\"\"}},\"finish_reason\":null}}]{}}}\n\n",
                 self.prompt_ids()
@@ -223,6 +249,15 @@ impl<'a> Output<'a> {
             Api::Completions => format!(r#""text":{text}"#),
             Api::Chat => format!(r#""delta":{{"content":{text}}}"#),
             Api::Generate => format!(r#""token_ids":[{id}]"#),
+            Api::NativeGenerate => {
+                let (text, tokens) = &mut *self.so_far.borrow_mut();
+                (*text, *tokens) = (format!("{text}{}", step.text), *tokens + 1);
+                let reason = json!(step.finish_reason.map(|kind| json!({"type": kind})));
+                return format!(
+                    "data: {}\n\n",
+                    self.native(text, *tokens, &reason.to_string())
+                );
+            }
             Api::Messages => {
                 return named(
                     "content_block_delta",
@@ -276,6 +311,14 @@ impl<'a> Output<'a> {
         };
         match self.request.api {
             Api::Responses => None,
+            Api::NativeGenerate => {
+                let reason =
+                    format!(r#"{{"type":"abort","message":"{message}","status_code":{status}}}"#);
+                Some(format!(
+                    "data: {}\n\ndata: [DONE]\n\n",
+                    self.native("", 0, &reason)
+                ))
+            }
             Api::Messages => Some(named(
                 "error",
                 json!({"error": {"type": kind, "message": message}}),

@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 
+use crate::sim::Mode;
 use crate::sim::{
     Role, SimConfig,
     cache::Chain,
@@ -21,9 +22,12 @@ pub enum Api {
     Responses,
     Messages,
     Generate,
+    /// SGLang's own.
+    NativeGenerate,
 }
 
 impl Api {
+    /// vLLM's.
     pub const ALL: [Self; 5] = [
         Self::Completions,
         Self::Chat,
@@ -32,6 +36,13 @@ impl Api {
         Self::Generate,
     ];
 
+    pub fn of(mode: Mode) -> [Self; 5] {
+        Self::ALL.map(|api| match (api, mode) {
+            (Self::Generate, Mode::Sglang) => Self::NativeGenerate,
+            _ => api,
+        })
+    }
+
     pub fn path(self) -> &'static str {
         match self {
             Self::Completions => "/v1/completions",
@@ -39,6 +50,7 @@ impl Api {
             Self::Responses => "/v1/responses",
             Self::Messages => "/v1/messages",
             Self::Generate => "/inference/v1/generate",
+            Self::NativeGenerate => "/generate",
         }
     }
 
@@ -48,6 +60,7 @@ impl Api {
             Self::Chat | Self::Messages => "messages",
             Self::Responses => "input",
             Self::Generate => "token_ids",
+            Self::NativeGenerate => "text",
         }
     }
 }
@@ -145,13 +158,14 @@ impl Request {
         if body[api.prompt_key()].is_null() {
             return Err(bad_request(format!("{} is required", api.prompt_key())));
         }
-        let sampling = if api == Api::Generate {
+        let sampling = if matches!(api, Api::Generate | Api::NativeGenerate) {
             &body["sampling_params"]
         } else {
             body
         };
         let limit_key = match api {
             Api::Responses => "max_output_tokens",
+            Api::NativeGenerate => "max_new_tokens",
             Api::Chat if !body["max_completion_tokens"].is_null() => "max_completion_tokens",
             _ => "max_tokens",
         };
@@ -185,6 +199,7 @@ impl Request {
             api,
             id: match api {
                 Api::Completions => format!("cmpl-{given}"),
+                Api::NativeGenerate => given,
                 Api::Chat | Api::Messages => format!("chatcmpl-{given}"),
                 Api::Generate => format!("generate-tokens-{given}"),
                 Api::Responses => body["request_id"]
@@ -216,7 +231,8 @@ impl Request {
             stream,
             include_usage: body["stream_options"]["include_usage"] == true,
             scores_prompt: !sampling["prompt_logprobs"].is_null()
-                || (body["echo"] == true && !body["logprobs"].is_null()),
+                || (body["echo"] == true && !body["logprobs"].is_null())
+                || (body["return_logprob"] == true && body["logprob_start_len"].is_u64()),
             forces_tool: api == Api::Messages && body["tool_choice"]["type"] == "tool",
             params: params_for_engine(body),
         })
@@ -257,7 +273,7 @@ impl Request {
         let config = &engine.config;
         if body["model"]
             .as_str()
-            .is_some_and(|model| !engine.serves(model))
+            .is_some_and(|model| !config.is_sglang() && !engine.serves(model))
         {
             let message = format!("The model {} does not exist.", body["model"]);
             Err(Rejection {

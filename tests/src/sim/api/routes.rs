@@ -6,6 +6,7 @@ use http_body_util::BodyExt;
 use hyper::{Request, StatusCode, body::Incoming, http::request::Parts};
 use serde_json::{Value, json};
 
+use super::sglang;
 use crate::sim::{
     Fault, Leg,
     engine::Engine,
@@ -53,6 +54,16 @@ pub(crate) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
     if path.starts_with("/trainer/") {
         return Ok(trainer_route(&head));
     }
+    if config.is_sglang()
+        && let Some(reply) = sglang::route(
+            &engine,
+            path,
+            &serde_json::from_slice(&bytes).unwrap_or_default(),
+        )
+        .await
+    {
+        return Ok(reply);
+    }
     if head.method == "GET" {
         let prober = head.uri.query().filter(|_| path == "/health");
         engine
@@ -93,7 +104,10 @@ pub(crate) async fn serve(engine: Rc<Engine>, request: Request<Incoming>) -> io:
             body["kv_transfer_params"].take();
         }
     }
-    match Api::ALL.into_iter().find(|api| api.path() == path) {
+    match Api::of(config.mode)
+        .into_iter()
+        .find(|api| api.path() == path)
+    {
         Some(api) => generate::serve(engine, api, &head.headers, body).await,
         None => Ok(post(&engine, &head, &body)),
     }
@@ -165,6 +179,7 @@ async fn get(engine: &Engine, path: &str) -> Reply {
                 sources.map(|(rank, publisher)| (rank.to_string(), publisher.source.clone()));
             reply::json(&sources.collect())
         }
+
         "/query" => reply::json(&bootstrap(engine)),
         "/metrics" => {
             engine.shared.observed.scrapes.add(1);
@@ -281,7 +296,7 @@ fn models(engine: &Engine) -> Value {
     let (config, adapters) = (&engine.config, engine.adapters.borrow());
     let card = |name: &String, parent: Option<&String>| {
         json!({
-            "id": name, "object": "model", "created": 1, "owned_by": "vllm", "root": config.root, "parent": parent,
+            "id": name, "object": "model", "created": 1, "owned_by": "vllm", "root": if config.is_sglang() { name } else { &config.root }, "parent": parent,
             "max_model_len": config.max_model_len,
         })
     };

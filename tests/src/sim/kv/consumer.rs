@@ -137,6 +137,7 @@ pub(crate) async fn load(
                 .ok()?
                 .ok()?
         }
+        Mode::Sglang => unreachable!("its legs meet in a room"),
         Mode::NixlPush | Mode::Mooncake => {
             let wanted = params["remote_engine_id"].as_str().map(str::to_owned);
             transfer.tell_prefill(

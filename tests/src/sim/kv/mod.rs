@@ -8,4 +8,5 @@ pub mod kv_publisher;
 pub mod peer;
 pub mod post;
 pub mod producer;
+pub mod rooms;
 pub mod transfer;

@@ -10,6 +10,7 @@ use tokio::{
     task::spawn_local,
 };
 
+use super::rooms;
 use crate::sim::{
     Fault, Mode, Role, consumer, engine::Engine, kv_format::Sender, model::Digest, peer::Peer,
     producer, zmtp::Zmtp,
@@ -33,6 +34,8 @@ pub(crate) struct Message {
     pub kv: Option<Digest>,
     /// Present with `kv`.
     pub sender: Option<Sender>,
+    /// Prefill's cache hits, which SGLang sends with the KV.
+    pub cached: u64,
 }
 
 impl Message {
@@ -167,6 +170,9 @@ fn handle(engine: &Rc<Engine>, rank: u16, message: Message) {
                     .push(message.r#type.clone());
             }
         }
+    }
+    if config.is_sglang() {
+        return rooms::receive(engine, rank, message);
     }
     let role = match (config.mode, &*message.r#type) {
         (Mode::NixlPull, "read" | "release") => Role::Prefill,

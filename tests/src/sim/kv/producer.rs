@@ -127,7 +127,7 @@ pub(crate) async fn prefill(
         Mode::NixlPull | Mode::NixlPush => {
             nixl_params(engine, request, transfer.rank, &block_ids, cached)
         }
-        Mode::Mooncake => Value::Null,
+        Mode::Mooncake | Mode::Sglang => Value::Null,
     };
     if !engine.producer.over.contains(&transfer.id) {
         let expiry = spawn_local(expire(engine.clone(), transfer.id.clone())).abort_handle();

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use serde_json::Value;
 
+use super::rooms;
 use crate::harness::Client;
 use crate::sim::{
     Mode, Role,
@@ -33,6 +34,9 @@ impl Transfer {
         params: Value,
     ) -> Option<Self> {
         let mode = engine.config.mode;
+        if mode == Mode::Sglang {
+            return rooms::read(engine, request, rank, params).await;
+        }
         let is_prefill = match mode {
             Mode::NixlPull => params["do_remote_decode"] == true,
             _ => engine.config.role == Role::Prefill,
@@ -55,7 +59,7 @@ impl Transfer {
         );
         let text = |key: &str| params[key].as_str().unwrap_or_default().to_owned();
         let id = match mode {
-            Mode::Read | Mode::Write | Mode::Mooncake => text("transfer_id"),
+            Mode::Read | Mode::Write | Mode::Mooncake | Mode::Sglang => text("transfer_id"),
             Mode::NixlPull if is_prefill => request.engine_id(),
             Mode::NixlPull => text("remote_request_id"),
             Mode::NixlPush if engine.config.is_before(36) => request.id.clone(),
@@ -71,7 +75,7 @@ impl Transfer {
             Mode::Read | Mode::Write => Some(peer::read(engine, request, &params)?),
             _ if is_prefill => None,
             Mode::NixlPull | Mode::NixlPush => Some(nixl_peer(&params).or_else(|| lacks(engine))?),
-            Mode::Mooncake => Some(mooncake_peer(engine, &params).await?),
+            Mode::Mooncake | Mode::Sglang => Some(mooncake_peer(engine, &params).await?),
         };
         Some(Self {
             id,
@@ -107,16 +111,19 @@ async fn mooncake_peer(engine: &Engine, params: &Value) -> Option<Peer> {
     let (server, wanted) = server
         .zip(params["remote_engine_id"].as_str())
         .or_else(|| lacks(engine))?;
+    let ranks = query(server).await?;
+    peer_in(ranks.values().find(|rank| rank["engine_id"] == wanted)?)
+}
+
+/// A bootstrap server's list of ranks.
+pub(super) async fn query(server: SocketAddr) -> Option<serde_json::Map<String, Value>> {
     let mut client = Client::connect(server).await.ok()?;
-    let answer = client
-        .send("GET /query", &[], "")
-        .await
-        .ok()?
-        .try_text()
-        .await
-        .ok()?;
-    let ranks: serde_json::Map<String, Value> = serde_json::from_str(&answer).ok()?;
-    let workers = &ranks.values().find(|rank| rank["engine_id"] == wanted)?["worker_addr"];
+    let mut answer = client.send("GET /query", &[], "").await.ok()?;
+    serde_json::from_str(&answer.try_text().await.ok()?).ok()
+}
+
+pub(super) fn peer_in(rank: &Value) -> Option<Peer> {
+    let workers = &rank["worker_addr"];
     Some(Peer::one_rank(
         workers["0"]["0"].as_str()?.parse().ok()?,
         workers.as_object()?.len() as u16,

@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 
-use super::{
-    Connector, Delivery, Pair, PrefillParams,
-    moriio::{Moriio, write_params},
-    params::to_json,
+use super::moriio::{Moriio, write_params};
+use crate::{
+    connector::{Connector, Delivery, Pair, PrefillParams, to_json},
+    error::Fault,
+    fleet::Slot,
 };
-use crate::{error::Fault, fleet::Slot};
 
 pub(super) struct SidecarWrite;
 

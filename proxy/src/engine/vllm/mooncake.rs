@@ -6,9 +6,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Connector, Delivery, Pair, PrefillParams};
 use crate::{
     config::MAX_PARALLEL_SIZE,
+    connector::{Connector, Delivery, Pair, PrefillParams},
     error::Fault,
     fleet::{Slot, WorkerSpec},
     net::Endpoint,

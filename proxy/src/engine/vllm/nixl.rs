@@ -8,8 +8,11 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Connector, Delivery, Pair, PrefillParams, params::to_json};
-use crate::{error::Fault, fleet::Slot};
+use crate::{
+    connector::{Connector, Delivery, Pair, PrefillParams, to_json},
+    error::Fault,
+    fleet::Slot,
+};
 
 pub(super) struct Nixl;
 

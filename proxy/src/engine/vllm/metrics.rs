@@ -3,21 +3,25 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     num::NonZeroU16,
+    sync::Arc,
     time::Duration,
 };
 
-use crate::fleet::{CacheConfig, LoadReport, OwnedRanks, ProcessReading, Sequences};
+use super::excerpt::Excerpt;
+use crate::{
+    engine::{Prober, Reading},
+    fleet::{CacheConfig, LoadReport, OwnedRanks, ProcessReading, Sequences, Worker},
+};
 
 /// Far above any real engine's gauges, and low enough that no sum of loads overflows.
 const MAX_GAUGE: f64 = 1e6;
 
-pub(super) struct Reading {
-    pub ranks: Vec<LoadReport>,
-    /// One for each rank, or none if several engines are seen as one slot.
-    pub sequences: Vec<Sequences>,
-    pub process: ProcessReading,
-    /// The tokens that all its engines have generated, if it says.
-    pub generated: Option<u64>,
+pub(super) async fn read(prober: &Prober, worker: &Arc<Worker>) -> Option<Reading> {
+    let excerpt = Excerpt::fetch(prober, worker).await?;
+    Some(Reading {
+        bytes_read: excerpt.bytes_read,
+        ..parse(&excerpt.text(), worker.loads.len())
+    })
 }
 
 fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
@@ -46,7 +50,7 @@ pub(super) fn says_awake(text: &str) -> bool {
 }
 
 /// The ranks that a worker's metrics are labelled with, unless there are none or they have gaps.
-pub(super) fn owned_ranks(text: &str) -> Option<OwnedRanks> {
+fn owned_ranks(text: &str) -> Option<OwnedRanks> {
     let engines: BTreeSet<u16> = text
         .lines()
         .filter_map(sample)
@@ -58,7 +62,7 @@ pub(super) fn owned_ranks(text: &str) -> Option<OwnedRanks> {
     (last - first == count.get() - 1).then_some(OwnedRanks { first, count })
 }
 
-pub(super) fn cache_config(text: &str) -> Option<CacheConfig> {
+fn cache_config(text: &str) -> Option<CacheConfig> {
     const MAX_NAME: usize = 64;
     let mut samples = text.lines().filter_map(sample);
     let (_, labels, _) = samples.find(|&(name, ..)| name == "cache_config_info")?;
@@ -81,76 +85,72 @@ fn start_time(text: &str) -> Option<u64> {
     since_1970.as_millis().try_into().ok()
 }
 
-impl Reading {
-    pub fn of(text: &str, ranks: usize) -> Self {
-        let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, LoadReport>::new(), 0.0);
-        let (mut stated_sizes, mut sequences) =
-            (BTreeMap::new(), BTreeMap::<u16, Sequences>::new());
-        let mut generated = None;
-        for (name, labels, value) in text.lines().filter_map(sample) {
-            let number = |name| label(labels, name).and_then(|text| text.parse::<u32>().ok());
-            let engine = || number("engine").unwrap_or(0) as u16;
-            match name {
-                "num_requests_running" | "num_requests_waiting" => {
-                    let report = engines.entry(engine()).or_default();
-                    report.requests = (f64::from(report.requests) + value).min(MAX_GAUGE) as u32;
-                    if name == "num_requests_running" {
-                        sequences.entry(engine()).or_default().running =
-                            value.min(MAX_GAUGE) as u32;
-                    }
+fn parse(text: &str, ranks: usize) -> Reading {
+    let (mut engines, mut prompt_tokens) = (BTreeMap::<u16, LoadReport>::new(), 0.0);
+    let (mut stated_sizes, mut sequences) = (BTreeMap::new(), BTreeMap::<u16, Sequences>::new());
+    let mut generated = None;
+    for (name, labels, value) in text.lines().filter_map(sample) {
+        let number = |name| label(labels, name).and_then(|text| text.parse::<u32>().ok());
+        let engine = || number("engine").unwrap_or(0) as u16;
+        match name {
+            "num_requests_running" | "num_requests_waiting" => {
+                let report = engines.entry(engine()).or_default();
+                report.requests = (f64::from(report.requests) + value).min(MAX_GAUGE) as u32;
+                if name == "num_requests_running" {
+                    sequences.entry(engine()).or_default().running = value.min(MAX_GAUGE) as u32;
                 }
-                "num_requests_waiting_by_reason" if label(labels, "reason") == Some("capacity") => {
-                    sequences.entry(engine()).or_default().queued = value as u32;
-                }
-                "kv_cache_usage_perc" => {
-                    engines.entry(engine()).or_default().kv_usage = value.min(1.0)
-                }
-                "cache_config_info" => {
-                    let report = engines.entry(engine()).or_default();
-                    let size = number("num_gpu_blocks").zip(number("block_size"));
-                    report.kv_tokens = size
-                        .and_then(|(blocks, tokens)| blocks.checked_mul(tokens))
-                        .filter(|&tokens| tokens > 0);
-                    let stated = number("kv_cache_size_tokens").filter(|&tokens| tokens > 0);
-                    stated_sizes.extend(stated.map(|tokens| (engine(), tokens)));
-                    report.lacks_prefix_cache =
-                        label(labels, "enable_prefix_caching") == Some("False");
-                }
-                "prompt_tokens_total" => prompt_tokens += value,
-                "generation_tokens_total" => *generated.get_or_insert(0.0) += value,
-                _ => {}
             }
-        }
-        // Each engine's line gives the total blocks of all engines behind its API server. A size
-        // in tokens is for one engine, and unlike the blocks it is right for hybrid models too.
-        let count = engines.len() as u32;
-        for (engine, report) in &mut engines {
-            let from_blocks = report.kv_tokens.map(|tokens| tokens / count);
-            report.kv_tokens = stated_sizes.get(engine).copied().or(from_blocks);
-        }
-        // A second node numbers its engines from its first rank, so we go by their order. If we
-        // see the worker as one slot, it balances over its engines itself, and they are summed.
-        let mut engines = engines.into_values();
-        let mut ranks: Vec<_> = engines.by_ref().take(ranks).collect();
-        if let [only] = &mut ranks[..] {
-            for engine in engines {
-                let requests = only.requests.saturating_add(engine.requests);
-                only.requests = requests.min(MAX_GAUGE as u32);
-                only.kv_usage = only.kv_usage.min(engine.kv_usage);
+            "num_requests_waiting_by_reason" if label(labels, "reason") == Some("capacity") => {
+                sequences.entry(engine()).or_default().queued = value as u32;
             }
+            "kv_cache_usage_perc" => engines.entry(engine()).or_default().kv_usage = value.min(1.0),
+            "cache_config_info" => {
+                let report = engines.entry(engine()).or_default();
+                let size = number("num_gpu_blocks").zip(number("block_size"));
+                report.kv_tokens = size
+                    .and_then(|(blocks, tokens)| blocks.checked_mul(tokens))
+                    .filter(|&tokens| tokens > 0);
+                let stated = number("kv_cache_size_tokens").filter(|&tokens| tokens > 0);
+                stated_sizes.extend(stated.map(|tokens| (engine(), tokens)));
+                report.lacks_prefix_cache = label(labels, "enable_prefix_caching") == Some("False");
+            }
+            "prompt_tokens_total" => prompt_tokens += value,
+            "generation_tokens_total" => *generated.get_or_insert(0.0) += value,
+            _ => {}
         }
-        if sequences.len() != ranks.len() {
-            sequences.clear();
+    }
+    // Each engine's line gives the total blocks of all engines behind its API server. A size
+    // in tokens is for one engine, and unlike the blocks it is right for hybrid models too.
+    let count = engines.len() as u32;
+    for (engine, report) in &mut engines {
+        let from_blocks = report.kv_tokens.map(|tokens| tokens / count);
+        report.kv_tokens = stated_sizes.get(engine).copied().or(from_blocks);
+    }
+    // A second node numbers its engines from its first rank, so we go by their order. If we
+    // see the worker as one slot, it balances over its engines itself, and they are summed.
+    let mut engines = engines.into_values();
+    let mut ranks: Vec<_> = engines.by_ref().take(ranks).collect();
+    if let [only] = &mut ranks[..] {
+        for engine in engines {
+            let requests = only.requests.saturating_add(engine.requests);
+            only.requests = requests.min(MAX_GAUGE as u32);
+            only.kv_usage = only.kv_usage.min(engine.kv_usage);
         }
-        Self {
-            ranks,
-            sequences: sequences.into_values().collect(),
-            generated: generated.map(|tokens: f64| tokens as u64),
-            process: ProcessReading {
-                started_at: start_time(text),
-                prompt_tokens: prompt_tokens as u64,
-            },
-        }
+    }
+    if sequences.len() != ranks.len() {
+        sequences.clear();
+    }
+    Reading {
+        cache: cache_config(text),
+        owned_ranks: owned_ranks(text),
+        bytes_read: 0,
+        ranks,
+        sequences: sequences.into_values().collect(),
+        generated: generated.map(|tokens: f64| tokens as u64),
+        process: ProcessReading {
+            started_at: start_time(text),
+            prompt_tokens: prompt_tokens as u64,
+        },
     }
 }
 
@@ -176,7 +176,7 @@ vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="10",
     fn a_cache_size_in_tokens_is_preferred_to_the_blocks_and_is_not_divided() {
         let text = r#"vllm:cache_config_info{block_size="16",engine="0",kv_cache_size_tokens="300",num_gpu_blocks="100"} 1.0
 vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="None",num_gpu_blocks="100"} 1.0"#;
-        let ranks = Reading::of(text, 2).ranks;
+        let ranks = parse(text, 2).ranks;
         let sizes: Vec<_> = ranks.iter().map(|rank| rank.kv_tokens).collect();
         assert_eq!(sizes, [Some(300), Some(800)]);
     }
@@ -203,7 +203,7 @@ vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="None",nu
             kv_usage: 1.0,
             ..LoadReport::default()
         };
-        let reading = Reading::of(TEXT, 2);
+        let reading = parse(TEXT, 2);
         let sequences = [(1, 2), (5, 0)].map(|(running, queued)| Sequences { running, queued });
         assert_eq!(reading.sequences, sequences);
         assert_eq!(
@@ -211,12 +211,12 @@ vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="None",nu
             (vec![first, second], 77)
         );
         assert_eq!(
-            Reading::of(TEXT, 1).ranks,
+            parse(TEXT, 1).ranks,
             [LoadReport {
                 requests: 8,
                 ..first
             }]
         );
-        assert_eq!(Reading::of("<html>vllm: 1\nvllm:", 1).ranks, []);
+        assert_eq!(parse("<html>vllm: 1\nvllm:", 1).ranks, []);
     }
 }

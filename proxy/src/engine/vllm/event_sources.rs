@@ -18,21 +18,8 @@ pub(super) async fn find(
     upstream: &Upstream,
     worker: &Arc<Worker>,
 ) -> Option<Vec<Option<EventSource>>> {
-    let endpoint = &worker.spec.endpoint;
-    let sources = match config.routing.kv_events.sources_of(endpoint) {
-        Some(named) => named.into_iter().map(Some).collect(),
-        None => {
-            let answer = upstream.get_json(worker, "/kv_event_sources", &config.health);
-            read(answer.await?, endpoint)
-        }
-    };
-    // Such a worker gets no rank header, so no one rank says what a request will find.
-    let chooses_rank_itself = worker.spec.dp_size == 1 && sources.len() > 1;
-    Some(if chooses_rank_itself {
-        Vec::new()
-    } else {
-        sources
-    })
+    let answer = upstream.get_json(worker, "/kv_event_sources", &config.health);
+    Some(read(answer.await?, &worker.spec.endpoint))
 }
 
 fn read(answer: Value, worker: &Endpoint) -> Vec<Option<EventSource>> {

@@ -6,8 +6,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use hyper::http::uri::PathAndQuery;
 
-use super::Prober;
-use crate::fleet::Worker;
+use crate::{engine::Prober, fleet::Worker};
 
 const WANTED: [&[u8]; 7] = [
     b"vllm:num_requests_",

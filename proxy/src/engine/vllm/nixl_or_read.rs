@@ -3,8 +3,12 @@
 
 use std::ops::Range;
 
-use super::{Connector, Delivery, Pair, PrefillParams, nixl::Nixl};
-use crate::{error::Fault, fleet::Slot};
+use super::nixl::Nixl;
+use crate::{
+    connector::{Connector, Delivery, Pair, PrefillParams},
+    error::Fault,
+    fleet::Slot,
+};
 
 pub(super) struct NixlOrRead;
 

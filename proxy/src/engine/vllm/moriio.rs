@@ -5,8 +5,8 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-use super::{Connector, Delivery, Pair, PrefillParams, ids::TransferId, params::to_json};
 use crate::{
+    connector::{Connector, Delivery, Pair, PrefillParams, TransferId, to_json},
     error::Fault,
     fleet::{MoriioMode, MoriioSpec, Slot},
     net::Host,
