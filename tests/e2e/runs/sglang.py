@@ -209,7 +209,7 @@ def check_mixed(binary: str, more_flags: Sequence[str]) -> None:
         path, body = next(answers.questions())
         texts = set()
         for index, group in enumerate([model, f"sglang:{model}"]):
-            proxy.open("/groups", {group: 1}, PATIENCE, "PUT")
+            proxy.open("/groups", {"weights": {group: 1}}, PATIENCE, "PUT")
             for _ in range(8):
                 reply = proxy.send(path, body)
                 slots = [reply.slot("prefill"), reply.slot("decode")]

@@ -121,8 +121,7 @@ async fn a_completion_is_resumed_unless_a_setting_goes_by_its_output_and_a_chat_
     let cluster = cluster(
         Mode::Sglang,
         &["--cached-tokens 1"],
-        &["", ""],
-        "--resume-streams --disable-circuit-breaker",
+        &[""], "--resume-streams --disable-circuit-breaker",
     )
     .await;
     let usage = json!({"stream_options": {"include_usage": true}});

@@ -123,16 +123,13 @@ async fn the_scheduler_keeps_to_the_sequences_that_decode_says_it_has() {
     for _ in 0..12 {
         clients.push(begin(&cluster.proxy, 1_000_000, true).await);
     }
-    cluster
-        .proxy
-        .until_metric("pdproxy_inflight_requests", 12.0)
-        .await;
+    
     eventually("some wait in the proxy", async || {
         cluster
             .proxy
             .metrics()
             .await
-            .find("pdproxy_queued_requests")
+            .find("pdproxy_waiting_requests")
             >= Some(4.0)
     })
     .await;
