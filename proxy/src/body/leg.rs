@@ -1,5 +1,7 @@
 //! Says what the proxy changes in the body of a leg. Each engine makes those changes in its own way.
 
+use super::PromptIds;
+
 /// How much a leg asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Output {
@@ -26,8 +28,8 @@ pub(crate) struct Changes<'a> {
     pub is_tagged: bool,
     /// Asks for the ids of the prompt and of the output.
     pub returns_ids: bool,
-    /// A JSON list that stands for the prompt, in a completion or a chat.
-    pub prompt_ids: Option<&'a str>,
+    /// They stand for the prompt, in a completion or a chat.
+    pub prompt_ids: Option<&'a PromptIds>,
     /// How many of those ids are output that the client already has.
     pub kept_tokens: u64,
     /// Goes into the salt, so that the worker finds nothing that it cached before.

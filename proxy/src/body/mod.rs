@@ -12,6 +12,7 @@ mod leg;
 mod overrides;
 mod parts;
 mod prompt;
+mod prompt_ids;
 pub(crate) mod resume;
 pub(crate) mod shape;
 #[cfg(test)]
@@ -27,6 +28,7 @@ pub(crate) use self::{
     leg::{Changes, Output},
     parts::Parts,
     prompt::{BYTES_PER_TOKEN, Prompt},
+    prompt_ids::{IdFilter, PromptIds},
     resume::{StreamSettings, Unresumable},
     shape::DecodeOnlyReason,
 };

@@ -7,6 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
+use crate::body::PromptIds;
 use crate::{
     body::{RawMember, inner_members},
     config::MAX_PARALLEL_SIZE,
@@ -28,7 +29,7 @@ pub(crate) struct PrefillParams {
     text: String,
     members: Vec<RawMember>,
     /// The ids of the prompt that they stand for, if decode is to be given them.
-    pub prompt_ids: Option<Box<str>>,
+    pub prompt_ids: Option<PromptIds>,
     /// The whole answer, if its token may be sent to the client.
     pub answer: Option<Bytes>,
 }

@@ -53,6 +53,7 @@ pub(super) struct Reading {
     /// Without one, a stream is passed on unread, as a transcription's is.
     pub format: Option<EventFormat>,
     pub hidden: Option<HiddenAddresses>,
+    pub hides_prompt_ids: bool,
 }
 
 impl Reading {
@@ -79,6 +80,7 @@ impl Reading {
         let body = match self.format {
             Some(format) if is_stream && head.status.is_success() => {
                 let mut reader = EventReader::new(reply, self.load, format, self.hidden);
+                reader.id_filter = self.hides_prompt_ids.then(Box::default);
                 reader.hold_until(StreamProgress::EngineBegun).await?;
                 AnswerBody::Events(reader)
             }

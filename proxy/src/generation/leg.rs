@@ -111,6 +111,7 @@ impl<'a> LegSender<'a> {
             load,
             format,
             hidden,
+            hides_prompt_ids: self.input.hides_prompt_ids.get(),
         }
     }
 

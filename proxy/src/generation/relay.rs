@@ -12,6 +12,7 @@ use futures_util::Stream;
 use tokio::time::Instant;
 
 use super::Generation;
+use crate::body::{IdFilter, PromptIds};
 use crate::{
     error::{Deadline, Fault, LegError, Outcome},
     fleet::Reservation,
@@ -88,6 +89,11 @@ impl Relay {
         correction.map(Correction::known).unwrap_or_default()
     }
 
+    /// See [`Input::hides_prompt_ids`](crate::request::Input::hides_prompt_ids).
+    pub fn take_prompt_ids(&mut self) -> Option<PromptIds> {
+        self.reader.id_filter.take()?.into_ids()
+    }
+
     /// Those up to its first output, until it is polled.
     pub fn first_events(&self) -> &Events {
         &self.reader.held
@@ -105,6 +111,8 @@ pub(crate) struct EventReader {
     format: EventFormat,
     framer: Framer,
     hidden: Option<HiddenAddresses>,
+    /// Present if the prompt's ids are to be taken out of the events that are held.
+    pub(super) id_filter: Option<Box<IdFilter>>,
     /// Present if the prompt was computed on a prefill worker.
     pub(super) correction: Option<Correction>,
     /// The events up to the first output, or those that wait for prefill's counts.
@@ -137,6 +145,7 @@ impl EventReader {
             format,
             framer: Framer::default(),
             hidden,
+            id_filter: None,
             correction: None,
             held: Events::default(),
             progress: StreamProgress::Queued,
@@ -155,10 +164,19 @@ impl EventReader {
     /// reports an error of its own before any output.
     pub(super) async fn hold_until(&mut self, wanted: StreamProgress) -> Result<(), LegError> {
         while self.progress < wanted {
-            if self.held.bytes.len() > MAX_EVENT {
+            let ids = self
+                .id_filter
+                .as_ref()
+                .map_or(0, |filter| filter.held_bytes());
+            if self.held.bytes.len() + ids > MAX_EVENT {
                 return Err(Fault::Unusable("more than 16 MiB of events without output").into());
             }
-            let chunk = self.reply.next().await.ok_or(Fault::Closed)??;
+            let mut chunk = self.reply.next().await.ok_or(Fault::Closed)??;
+            if let Some(filter) = &mut self.id_filter {
+                let mut rest = Vec::new();
+                filter.pass(&chunk, |kept| rest.extend_from_slice(kept));
+                chunk = rest.into();
+            }
             let events = self.frame(chunk)?;
             for (kind, event) in events.iter() {
                 if self.progress < StreamProgress::Output {

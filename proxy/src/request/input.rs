@@ -13,6 +13,7 @@ use hyper::{
 };
 
 use super::{Effect, Forward, ShardContext, headers, upload::large_body};
+use crate::body::PromptIds;
 use crate::engine::{self, Leg};
 use crate::{
     body::{
@@ -52,6 +53,8 @@ pub(crate) struct Input {
     tag: OnceCell<HeaderValue>,
     /// Whether its stream is to have the ids of its tokens, so that it can be resumed.
     pub returns_ids: Cell<bool>,
+    /// Whether its prompt's ids are taken out of that stream, as the client has not asked for them.
+    pub hides_prompt_ids: Cell<bool>,
     /// Present if prefill's token may be sent as its stream's first.
     pub early: OnceCell<Box<EarlyToken>>,
     continuation: OnceCell<Box<Continuation>>,
@@ -61,8 +64,8 @@ pub(crate) struct Input {
 
 /// Takes the place of the prompt when a stream is resumed.
 struct Continuation {
-    /// The ids of the prompt and of the output that was kept, as JSON.
-    ids: String,
+    /// The ids of the prompt and of the output that was kept.
+    ids: PromptIds,
     kept_tokens: u64,
 }
 
@@ -185,6 +188,7 @@ impl Input {
             owner: None,
             tag: OnceCell::new(),
             returns_ids: Cell::new(false),
+            hides_prompt_ids: Cell::new(false),
             early: OnceCell::new(),
             continuation: OnceCell::new(),
             cut_to: None,
@@ -228,8 +232,12 @@ impl Input {
     /// From now on, its legs have these ids in the place of its prompt.
     pub fn continue_after(&self, ids: String, kept_tokens: u64) {
         self.returns_ids.set(true);
-        self.continuation
-            .get_or_init(|| Box::new(Continuation { ids, kept_tokens }));
+        self.continuation.get_or_init(|| {
+            Box::new(Continuation {
+                ids: ids.into(),
+                kept_tokens,
+            })
+        });
     }
 
     /// The request for one token after the first `tokens` of this one's prompt.

@@ -5,7 +5,6 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, value::RawValue};
 
 use super::edits::Edits;
-use crate::body::each_member;
 
 pub(super) const DONE: &[u8] = b"data: [DONE]\n\n";
 
@@ -60,22 +59,6 @@ impl<'a> Chunk<'a> {
 
     pub fn prompt_tokens(&self) -> Option<usize> {
         Some(memchr::memchr_iter(b',', self.prompt_ids()?.get().as_bytes()).count() + 1)
-    }
-}
-
-/// The prompt's ids in a whole answer with one choice. The body scanner finds them several times
-/// faster than serde would.
-pub(crate) fn prompt_ids_in(answer: &[u8]) -> Option<&str> {
-    let (mut ids, mut choices) = (None, None);
-    let scanned = each_member(answer, |member| match &answer[member.name] {
-        b"prompt_token_ids" => ids = Some(&answer[member.value]),
-        b"choices" => choices = Some(&answer[member.value]),
-        _ => {}
-    });
-    match (scanned.ok().and(ids), choices) {
-        (Some(ids @ [b'[', b'0'..=b'9', ..]), _) => str::from_utf8(ids).ok(),
-        (_, Some([b'[', choice @ .., b']'])) => prompt_ids_in(choice),
-        _ => None,
     }
 }
 

@@ -12,5 +12,5 @@ pub(crate) mod splice;
 pub(crate) use self::{
     member::{Contents, Gap, Key, Object, Summary, unquote},
     scan::{HUGE, MAX_WORD, RawMember, Result, ScanError, Scanner, each_member, inner_members},
-    splice::{BodyEdit, Chunks, MemberChange},
+    splice::{BodyEdit, Chunks, LongMember, MemberChange},
 };

@@ -73,8 +73,19 @@ pub(crate) struct BodyEdit<'a> {
     pub members: &'a [MemberChange<'a>],
     /// A JSON object whose members are added. It must have some, and `members` must remove their namesakes.
     pub merged: Option<&'a str>,
+    /// One more member. `members` must remove its namesake.
+    pub long: Option<LongMember<'a>>,
     /// Changes to the inside of one member, if that is an object.
     pub inner: Option<(Key, &'a BodyEdit<'a>)>,
+}
+
+/// A member whose value is too long to copy. It lies between two short texts.
+#[derive(Clone, Copy)]
+pub(crate) struct LongMember<'a> {
+    pub key: Key,
+    pub before: &'a str,
+    pub pieces: &'a [Bytes],
+    pub after: &'a str,
 }
 
 pub(crate) fn apply(
@@ -144,6 +155,10 @@ impl Writer<'_> {
                 }
             }
         }
+        if let Some(long) = &edit.long {
+            self.separate(&mut empty);
+            self.long_member(long);
+        }
         match edit.merged {
             Some(merged) => {
                 self.separate(&mut empty);
@@ -151,6 +166,15 @@ impl Writer<'_> {
             }
             None => self.text("}"),
         }
+    }
+
+    fn long_member(&mut self, long: &LongMember<'_>) {
+        for text in ["\"", long.key.name(), "\":", long.before] {
+            self.text(text);
+        }
+        self.finish_chunk();
+        self.chunks.extend(long.pieces.iter().cloned());
+        self.text(long.after);
     }
 
     /// Keeps a run of members. The range is empty between two members that were both removed.

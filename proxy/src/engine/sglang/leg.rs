@@ -7,7 +7,7 @@ use hyper::{HeaderMap, header::HeaderName};
 use crate::{
     body::{
         Api, Chunks, JsonBody, Output, Unresumable,
-        json::{BodyEdit, Key, MemberChange},
+        json::{BodyEdit, Key, LongMember, MemberChange},
     },
     engine::Leg,
     fleet::PriorityOrder,
@@ -81,12 +81,11 @@ pub(super) fn body(body: &JsonBody, leg: &Leg<'_>) -> Chunks {
     if changes.returns_ids && obstacle_to_resuming(leg.api, body).is_none() {
         members.push((Key::ReturnTokenIds, Some("true")));
     }
-    let limits = changes
-        .prompt_ids
-        .map(|_| body.limits_after(leg.api, changes.kept_tokens));
-    if let (Api::Completions, Some([most, least])) = (leg.api, &limits) {
+    let ids = changes.prompt_ids.filter(|_| leg.api == Api::Completions);
+    let limits = ids.map(|_| body.limits_after(leg.api, changes.kept_tokens));
+    if let Some([most, least]) = &limits {
         members.extend([
-            (Key::Prompt, changes.prompt_ids),
+            (Key::Prompt, None),
             (Key::MaxTokens, most.as_deref()),
             (Key::MinTokens, least.as_deref()),
         ]);
@@ -95,6 +94,12 @@ pub(super) fn body(body: &JsonBody, leg: &Leg<'_>) -> Chunks {
     let edit = BodyEdit {
         members: &members,
         merged: changes.params,
+        long: ids.map(|ids| LongMember {
+            key: Key::Prompt,
+            before: "",
+            pieces: ids.pieces(),
+            after: "",
+        }),
         inner: None,
     };
     body.splice(&edit, None)

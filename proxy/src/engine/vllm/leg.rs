@@ -2,7 +2,7 @@
 
 use crate::body::{
     Api, Changes, Chunks, JsonBody, Output,
-    json::{BodyEdit, Key, MemberChange},
+    json::{BodyEdit, Key, LongMember, MemberChange},
 };
 
 /// The most changes that one leg makes to the body's own members.
@@ -71,16 +71,27 @@ pub(crate) fn body(body: &JsonBody, api: Api, output: Output, changes: Changes<'
             (Key::TruncationSide, Some(r#""right""#)),
         ]);
     }
-    let mut params_with_ids = None;
-    if let Some(ids) = changes.prompt_ids {
-        match api {
-            Api::Completions => {
-                members.extend([(Key::Prompt, Some(ids)), (Key::TruncatePromptTokens, None)])
+    let mut params = changes.params;
+    // A chat keeps its truncation, which applies only if the worker ignores the ids.
+    let opening = changes
+        .prompt_ids
+        .filter(|_| api != Api::Completions)
+        .map(|_| open_for_ids(params.take()));
+    let long = changes.prompt_ids.map(|ids| {
+        let (key, before, after) = match &opening {
+            Some(opening) => (Key::KvTransferParams, &**opening, "}"),
+            None => {
+                members.extend([(Key::Prompt, None), (Key::TruncatePromptTokens, None)]);
+                (Key::Prompt, "", "")
             }
-            // A chat keeps its truncation, which applies only if the worker ignores the ids.
-            _ => params_with_ids = Some(add_prompt_ids(changes.params, ids)),
+        };
+        LongMember {
+            key,
+            before,
+            pieces: ids.pieces(),
+            after,
         }
-    }
+    });
     if (api, output) == (Api::Messages, Output::OneToken) && body.has_type(Key::Thinking, "enabled")
     {
         members.push(THINKING_WITHOUT_BUDGET);
@@ -93,7 +104,7 @@ pub(crate) fn body(body: &JsonBody, api: Api, output: Output, changes: Changes<'
     }
     let salt = body.salt_in(changes.cache_epoch);
     members.extend(salt.as_deref().map(|salt| (Key::CacheSalt, Some(salt))));
-    let params = params_with_ids.as_deref().or(changes.params);
+
     members.push((Key::RequestId, changes.request_id));
     members.push((Key::KvTransferParams, params));
 
@@ -112,12 +123,13 @@ pub(crate) fn body(body: &JsonBody, api: Api, output: Output, changes: Changes<'
     let sampling_params = BodyEdit {
         members: &sampling_params,
         inner: Some((Key::ExtraArgs, &extra_args)),
-        merged: None,
+        ..BodyEdit::default()
     };
     let edit = BodyEdit {
         members: &members,
         inner: Some((Key::SamplingParams, &sampling_params)),
         merged: None,
+        long,
     };
     // That member would have hits reported as stores, which no removal ever follows.
     body.splice(&edit, changes.is_tagged.then_some(Key::KvCacheReportMode))
@@ -142,10 +154,10 @@ fn has_extra_args(body: &JsonBody) -> bool {
 }
 
 /// Chat takes its prompt's ids among the transfer's params, where a client cannot put them.
-fn add_prompt_ids(params: Option<&str>, ids: &str) -> String {
+fn open_for_ids(params: Option<&str>) -> String {
     let members = params.and_then(|params| params.trim_end().strip_suffix('}'));
     match members.filter(|members| members.trim() != "{") {
-        Some(members) => format!(r#"{members},"prompt_token_ids":{ids}}}"#),
-        None => format!(r#"{{"prompt_token_ids":{ids}}}"#),
+        Some(members) => format!(r#"{members},"prompt_token_ids":"#),
+        None => r#"{"prompt_token_ids":"#.to_owned(),
     }
 }

@@ -3,6 +3,7 @@
 //! A [`Transfer`] records how far each leg has come. If the attempt fails or its client leaves,
 //! `cleanup.rs` reads from that which worker may still hold KV blocks.
 
+use bytes::{Bytes, BytesMut};
 use std::{future::pending, rc::Rc, sync::atomic::Ordering::Relaxed};
 
 use futures_util::future::OptionFuture;
@@ -30,8 +31,12 @@ use crate::{
         estimates::{PrefillSample, PromptSize},
         planner::{PlannedLeg, TransferPlan, decode_cost},
     },
-    stream::{Correction, HiddenAddresses, PromptCounts, chunk},
+    stream::{Correction, HiddenAddresses, PromptCounts},
     upstream::{Connection, EarlyConnection, Reuse},
+};
+use crate::{
+    body::{IdFilter, PromptIds},
+    upstream::Reply,
 };
 
 /// Prefill's answer may list every token of the prompt.
@@ -309,15 +314,15 @@ impl Transfer {
                 let refusal = Box::pin(reading.open(response)).await?;
                 return Ok(PrefillAnswer::Refused(Box::new(refusal)));
             }
-            let body = response.body_mut().read_up_to(MAX_PREFILL_ANSWER).await?;
-            if body.len() > MAX_PREFILL_ANSWER {
-                return Err(Fault::Unusable("an answer of more than 32 MiB").into());
-            }
+            // An answer whose token may go to the client is kept whole.
+            let (body, ids) =
+                read_prefill_answer(response.body_mut(), returns_ids, kept_without.is_some())
+                    .await?;
             let took = sent.elapsed();
 
             let mut params = connector.read_answer(&pair, &body)?;
-            if let Some(params) = params.as_mut().filter(|_| returns_ids) {
-                params.prompt_ids = chunk::prompt_ids_in(&body).map(Into::into);
+            if let Some(params) = &mut params {
+                params.prompt_ids = ids;
             }
             if let Some((params, hidden)) = params.as_mut().zip(kept_without) {
                 params.answer =
@@ -425,7 +430,7 @@ impl Transfer {
         let id = connector.request_id(pair);
         let answered = self.prefill.params();
         let params = connector.decode_params(pair, answered);
-        let prompt_ids = answered.and_then(|params| params.prompt_ids.as_deref());
+        let prompt_ids = answered.and_then(|params| params.prompt_ids.as_ref());
         let changes = Changes {
             // A retry may have turned to an older worker.
             prompt_ids: prompt_ids.filter(|_| pair.decode.view.capabilities.takes_prompt_ids),
@@ -557,6 +562,29 @@ impl Transfer {
         }
         failure
     }
+}
+
+async fn read_prefill_answer(
+    reply: &mut Reply,
+    takes_ids: bool,
+    keeps_whole: bool,
+) -> Result<(Bytes, Option<PromptIds>), LegError> {
+    let (mut body, mut filter, mut length) = (BytesMut::new(), IdFilter::default(), 0);
+    let take = |piece: &[u8]| {
+        length += piece.len();
+        if takes_ids && !keeps_whole {
+            return filter.pass(piece, |kept| body.extend_from_slice(kept));
+        }
+        body.extend_from_slice(piece);
+        if takes_ids {
+            filter.pass(piece, |_| ());
+        }
+    };
+    reply.read_pieces(MAX_PREFILL_ANSWER, take).await?;
+    if length > MAX_PREFILL_ANSWER {
+        return Err(Fault::Unusable("an answer of more than 32 MiB").into());
+    }
+    Ok((body.freeze(), filter.into_ids()))
 }
 
 /// `work` is all that the slot had when the leg was sent.

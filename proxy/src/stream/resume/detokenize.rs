@@ -31,7 +31,10 @@ pub(super) async fn ask_worker(
     avoided: &[WorkerId],
     ids: &[u32],
 ) -> Result<String, Unresumable> {
-    let body = json!({"model": input.model(), "tokens": ids});
+    let mut body = json!({"tokens": ids});
+    if let Some(model) = input.model() {
+        body["model"] = model.into();
+    }
     let (upstream, mut avoided) = (&context.upstream, avoided.to_vec());
     let ask = async {
         for _ in 0..MAX_WORKERS {

@@ -32,6 +32,11 @@ impl Feature for Resuming {
     fn stage(&self, _: &Rc<Request>, input: &Rc<Input>) -> Option<Box<dyn Stage>> {
         let settings = input.stream_settings()?;
         input.returns_ids.set(settings.is_ok());
+        let is_unasked = settings.as_ref().is_ok_and(|settings| !settings.wants_ids);
+        // An early token's stream is checked against the ids in its first event.
+        input
+            .hides_prompt_ids
+            .set(is_unasked && input.early.get().is_none());
         let input = input.clone();
         Some(Box::new(Start(settings.map(|settings| (input, settings)))))
     }
@@ -49,13 +54,15 @@ impl Stage for Start {
             (_, start) => start,
         };
         answer.map(|content| match (content, start) {
-            (Content::Relay(relay), Ok((input, settings))) => {
+            (Content::Relay(mut relay), Ok((input, settings))) => {
+                let prompt_ids = relay.take_prompt_ids();
                 let begun = input.early.get().and_then(|early| early.take_transcript());
                 let resumable = Box::new(Resumable {
                     request: relay.generation.request.clone(),
                     charge: relay.generation.request.charge(),
                     relay: Some(relay),
-                    transcript: begun.unwrap_or_else(|| Transcript::new(settings)),
+                    transcript: begun
+                        .unwrap_or_else(|| Transcript::new(settings).with_prompt(prompt_ids)),
                     input: Some(input),
                     arrivals: 0,
                     next_move: None,

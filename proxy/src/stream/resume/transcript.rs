@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
+use crate::body::PromptIds;
 use crate::{
     body::{StreamSettings, Unresumable},
     stream::{
@@ -17,9 +18,8 @@ use crate::{
 pub(in crate::stream) struct Transcript {
     pub settings: StreamSettings,
     envelope: Option<Envelope>,
-    /// As JSON, because most streams never need them parsed.
-    prompt_ids: Box<str>,
-    prompt_tokens: usize,
+    /// Most streams never need them parsed.
+    prompt_ids: Option<PromptIds>,
     pub output_ids: Vec<u32>,
     /// The field that the client last got text in, and all its text since that field began.
     pub(super) field: Field,
@@ -44,6 +44,11 @@ impl Transcript {
             settings,
             ..Self::default()
         }
+    }
+
+    /// For a stream whose first event no longer has these ids.
+    pub fn with_prompt(self, prompt_ids: Option<PromptIds>) -> Self {
+        Self { prompt_ids, ..self }
     }
 
     /// Notes an event, and writes what the client is to get of it.
@@ -82,12 +87,10 @@ impl Transcript {
     fn note(&mut self, chunk: &Chunk<'_>) {
         if self.envelope.is_none() {
             self.envelope = Some(Envelope::of(chunk));
-            match chunk.prompt_ids().map(|ids| ids.get()) {
-                Some(ids) => {
-                    self.prompt_tokens = chunk.prompt_tokens().unwrap_or(0);
-                    self.prompt_ids = ids.into();
-                }
-                None => self.give_up(Unresumable::NoIds),
+            if let Some(ids) = chunk.prompt_ids() {
+                self.prompt_ids = Some(ids.get().to_owned().into());
+            } else if self.prompt_ids.is_none() {
+                self.give_up(Unresumable::NoIds);
             }
         }
         match &chunk.choices[..] {
@@ -157,11 +160,16 @@ impl Transcript {
     }
 
     pub fn memory(&self) -> usize {
-        self.prompt_ids.len() + self.output_ids.capacity() * size_of::<u32>() + self.text.capacity()
+        self.prompt_ids.as_ref().map_or(0, PromptIds::bytes)
+            + self.output_ids.capacity() * size_of::<u32>()
+            + self.text.capacity()
     }
 
     pub fn prompt_ids(&self) -> Result<Vec<u32>, Unresumable> {
-        serde_json::from_str(&self.prompt_ids).map_err(|_| Unresumable::NoIds)
+        self.prompt_ids
+            .as_ref()
+            .and_then(PromptIds::parse)
+            .ok_or(Unresumable::NoIds)
     }
 
     /// Whether a parser may stand between the ids and the text.
@@ -194,7 +202,8 @@ impl Transcript {
     pub fn close(&self, out: &mut Vec<u8>) -> Result<(), Unresumable> {
         if self.settings.wants_usage && !self.has_usage {
             self.obstacle.map_or(Ok(()), Err)?;
-            let (prompt, output) = (self.prompt_tokens, self.output_ids.len());
+            let prompt = self.prompt_ids.as_ref().map_or(0, PromptIds::count);
+            let output = self.output_ids.len();
             let usage = json!({
                 "prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output,
             });
