@@ -8,6 +8,7 @@ use super::{
     subject::{Kind, Subject},
     table::Row,
 };
+use crate::{bench::load::Transport, harness::Identity};
 use crate::{harness::eventually, sim::Mode};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +30,8 @@ struct Work {
     decode_flags: &'static str,
 }
 
-fn works() -> [Work; 10] {
+fn works() -> [Work; 14] {
+    let tls = Transport::Tls(Identity::generate().into());
     use Figure::*;
     let work = |name, unit, figure, load, decode_flags| Work {
         name,
@@ -54,24 +56,52 @@ fn works() -> [Work; 10] {
             "--step-ms 16",
         ),
         work(
+            "CPU per token: the same on four HTTP/2 connections",
+            "µs",
+            CpuPerToken,
+            streams(256, 200, 256).over(Transport::Http2(4)),
+            "--step-ms 16",
+        ),
+        work(
+            "CPU per token: the same with TLS",
+            "µs",
+            CpuPerToken,
+            streams(256, 200, 256).over(tls.clone()),
+            "--step-ms 16",
+        ),
+        work(
             "CPU per request: 4 KiB, 32 connections",
             "µs",
             CpuPerRequest,
-            requests(text_prompt(4 << 10), 32, 500),
+            requests(text_prompt(4 << 10), 32, 250),
+            "",
+        ),
+        work(
+            "CPU per request: the same with TLS",
+            "µs",
+            CpuPerRequest,
+            requests(text_prompt(4 << 10), 32, 250).over(tls),
+            "",
+        ),
+        work(
+            "CPU per request: an agent's chat of 400 messages",
+            "µs",
+            CpuPerRequest,
+            Load::agent(4, 50),
             "",
         ),
         work(
             "CPU per request: 512 KiB of text with escapes",
             "µs",
             CpuPerRequest,
-            requests(text_prompt(512 << 10), 4, 300),
+            requests(text_prompt(512 << 10), 4, 75),
             "",
         ),
         work(
             "CPU per request: 128k token ids",
             "µs",
             CpuPerRequest,
-            requests(id_prompt(128 << 10), 4, 100),
+            requests(id_prompt(128 << 10), 4, 25),
             "",
         ),
         work(
@@ -133,11 +163,23 @@ fn machine_time() -> Duration {
 
 /// The figure, and for CPU also the whole machine's.
 async fn measure(subject: &Subject, mode: Mode, work: &Work) -> Result<[f64; 2], String> {
+    // The others stay on plain HTTP/1.1, as the yardstick.
+    let transport = if subject.kind == Kind::Pdproxy {
+        work.load.transport.clone()
+    } else {
+        Transport::Http1
+    };
+    let mut subject = subject.clone();
+    if let Transport::Tls(identity) = &transport {
+        let [cert, key] = ["cert", "key"].map(|name| identity.path(name));
+        subject.flags += &format!(" --tls-cert-path {cert} --tls-key-path {key}");
+    }
     let running = subject.start(mode, work.decode_flags).await;
     let (address, process) = (running.proxy.ports.clients, &running.proxy.process);
     let prefill = (subject.kind == Kind::Sidecar).then(|| running.workers[0].config.address());
     let load = Load {
         prefill,
+        transport: transport.clone(),
         ..work.load.clone()
     };
     let warm_up = Load::new(
@@ -150,7 +192,11 @@ async fn measure(subject: &Subject, mode: Mode, work: &Work) -> Result<[f64; 2],
         },
         20,
     );
-    let warm_up = Load { prefill, ..warm_up };
+    let warm_up = Load {
+        prefill,
+        transport,
+        ..warm_up
+    };
     warm_up.run(address).await?;
     let (cpu, machine, memory) = (process.cpu_time(), machine_time(), process.memory("VmRSS"));
 
@@ -210,6 +256,12 @@ pub async fn compare(
             [(); 2].map(|()| Row::new(work.name, work.unit, subjects.len()));
         for round in 0..rounds {
             for (index, subject) in subjects.iter().enumerate() {
+                let is_plain = matches!(work.load.transport, Transport::Http1);
+                if !is_plain && !matches!(subject.kind, Kind::Relay | Kind::Floor | Kind::Pdproxy) {
+                    row.left_out[index] = true;
+                    machine.left_out[index] = true;
+                    continue;
+                }
                 match measure(subject, mode, work).await {
                     Ok([own, whole]) => {
                         row.samples[index].push(own);

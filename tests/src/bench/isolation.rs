@@ -7,6 +7,7 @@ use serde_json::json;
 use tokio::{sync::oneshot, time::sleep};
 use tokio_util::sync::CancellationToken;
 
+use super::load::{KEY, Load};
 use super::{
     canned_workers::CannedWorkers, load::text_prompt, paced::Listener, subject::Subject, table::Row,
 };
@@ -56,7 +57,7 @@ fn repeat(what: Disturbance, stop: CancellationToken) -> thread::JoinHandle<usiz
                 .await
                 .expect("the proxy accepts");
             let reply = client
-                .send(what.line, &[], what.body.clone())
+                .send(what.line, &[("x-api-key", KEY)], what.body.clone())
                 .await
                 .expect("the proxy answers");
             assert!(reply.status == 200 && !reply.text().await.is_empty());
@@ -146,4 +147,51 @@ pub async fn report(subject: &Subject, rounds: usize) {
     rows.iter()
         .zip(answered)
         .for_each(|(row, answered)| println!("{row} {answered} |"));
+}
+
+/// The same for agents' turns, one after another, whose workers answer with ids as vLLM does.
+pub async fn report_agents(subject: &Subject, rounds: usize) {
+    let running = subject.start(Mode::Read, "--pace-us 16000").await;
+    let ports = running.proxy.ports;
+    let flags = &["--model big --vocabulary 128000"];
+    let layout = Layout::new(Mode::Read, flags, flags).without_records();
+    let _agents_workers = when_idle(async move || layout.start(ports))
+        .join()
+        .expect("they start");
+    running
+        .proxy
+        .until_metric("pdproxy_worker_healthy", 4.0)
+        .await;
+    let body = String::from_utf8_lossy(&Load::agent(1, 1).body)
+        .replace(r#""model":"sim""#, r#""model":"big""#);
+    let turns = Disturbance {
+        address: ports.clients,
+        line: "POST /v1/chat/completions",
+        body: body.into(),
+        pause: Duration::ZERO,
+    };
+
+    let mut rows =
+        ["Undisturbed", "While agents' turns arrive"].map(|name| Row::new(name, "ms", 1));
+    let (listener, mut answered) = (Listener::default(), 0);
+    let windows = async {
+        for _ in 0..rounds {
+            rows[0].samples[0].push(listener.window(WINDOW).await.p99_delay_ms);
+            let stop = CancellationToken::new();
+            let thread = repeat(turns.clone(), stop.clone());
+            rows[1].samples[0].push(listener.window(WINDOW).await.p99_delay_ms);
+            stop.cancel();
+            let joined = tokio::task::spawn_blocking(|| thread.join()).await;
+            answered += joined.expect("it joins").expect("all were answered");
+        }
+    };
+    listener
+        .listen(ports.clients, windows)
+        .await
+        .expect("no stream breaks");
+    println!(
+        "\n| In {}, with {answered} turns | p99 token delay |\n|---|---|",
+        subject.name
+    );
+    rows.iter().for_each(|row| println!("{row}"));
 }

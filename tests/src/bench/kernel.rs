@@ -14,7 +14,7 @@ pub async fn xdp(subject: &Subject, rounds: usize) {
     let host = Netns::create();
     let _inside = host.enter();
     let running = Subject {
-        flags: "--ebpf require --xdp-interface lo",
+        flags: "--ebpf require --xdp-interface lo".to_owned(),
         ..subject.clone()
     }
     .start(Mode::Read, "")

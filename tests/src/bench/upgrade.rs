@@ -29,7 +29,7 @@ pub async fn report(ours: &Subject, theirs: &Subject, mode: Mode) {
         ("20 takeovers without", "--ebpf off"),
     ] {
         let subject = Subject {
-            flags,
+            flags: flags.to_owned(),
             ..ours.clone()
         };
         let mut running = subject.start(mode, DECODE_FLAGS).await;

@@ -6,7 +6,8 @@ use anyhow::{Result, bail};
 use clap::{Parser, ValueEnum};
 use pdproxy_testkit::{
     bench::{
-        cost, hints, isolation, kernel, large_fleet, routing, saturation, scaling, scheduling,
+        cost, hints, isolation, kernel, large_fleet, load, routing, saturation, scaling,
+        scheduling,
         subject::{Kind, Subject},
         table, tenants, upgrade,
         workloads::positive,
@@ -80,8 +81,7 @@ enum Suite {
     Upgrade,
     /// CPU with eBPF on and off; needs root
     Ebpf,
-    /// CPU and memory with and without --resume-streams
-    Resume,
+
     /// CPU for a long prompt, with and without passing its ids to decode
     PromptIds,
     /// `pdproxy sidecar` beside llm-d's; needs root
@@ -110,11 +110,11 @@ fn divide_cores() -> Result<usize> {
 async fn main() -> Result<()> {
     let (options, core) = (Options::parse(), divide_cores()?);
     raise_file_limit();
-    let subject = |name, kind, program, flags| Subject {
+    let subject = |name, kind, program, flags: &str| Subject {
         name,
         kind,
         program,
-        flags,
+        flags: flags.to_owned(),
         core,
     };
     let (python, cheapest) = (&options.python_programs, "--policy round_robin");
@@ -124,6 +124,18 @@ async fn main() -> Result<()> {
         Kind::VllmRouter,
         python.join("vllm-router"),
         cheapest,
+    );
+    let tenants = tempfile::NamedTempFile::new()?;
+    fs::write(
+        &tenants,
+        format!("[tenants.bench]\nkeys = ['{}']", load::KEY),
+    )?;
+    let production = ours.with(
+        "production",
+        &format!(
+            "--tenants-file {} --resume-streams --access-log",
+            tenants.path().display()
+        ),
     );
     let mut all = vec![
         subject(
@@ -140,6 +152,7 @@ async fn main() -> Result<()> {
             "",
         ),
         ours.clone(),
+        production.clone(),
         theirs.clone(),
         subject("SMG", Kind::Smg, python.join("smg"), cheapest),
     ];
@@ -181,10 +194,13 @@ async fn main() -> Result<()> {
         }
         Suite::Saturation => {
             // The floor has no back-pressure, and a token's floor is the relay.
-            all.retain(|subject| subject.kind != Kind::Floor);
+            all.retain(|subject| subject.kind != Kind::Floor && subject.name != production.name);
             saturation::report(&all, mode).await
         }
-        Suite::Isolation => isolation::report(&ours, rounds).await,
+        Suite::Isolation => {
+            isolation::report(&ours, rounds).await;
+            isolation::report_agents(&production, rounds).await;
+        }
         Suite::Routing => {
             routing::report(&ours, &theirs.with(theirs.name, ""), only, &options.routing).await?
         }
@@ -208,7 +224,7 @@ async fn main() -> Result<()> {
             large_fleet::report(&ours).await;
         }
         Suite::Fleet => {
-            all.retain(|subject| subject.kind == Kind::Pdproxy);
+            all.retain(|subject| subject.kind == Kind::Pdproxy && subject.name != production.name);
             large_fleet::report_requests(&all, rounds).await
         }
         Suite::Upgrade => upgrade::report(&ours, &theirs, Mode::Read).await,
@@ -219,20 +235,11 @@ async fn main() -> Result<()> {
             ];
             cost::compare(&subjects, mode, rounds, only.or(Some("CPU"))).await;
         }
-        Suite::Resume => {
-            let subjects = [ours.with("Off", ""), ours.with("On", "--resume-streams")];
-            for work in [
-                "CPU per token",
-                "4 KiB, 32 connections",
-                "Memory per stream",
-            ] {
-                cost::compare(&subjects, mode, rounds, Some(work)).await;
-            }
-        }
+
         Suite::PromptIds => {
             let subjects = [
-                ours.with("Off", ""),
-                ours.with("On", "--pass-prompt-ids-from 16384"),
+                ours.with("Off", "--pass-prompt-ids-from off"),
+                ours.with("On", ""),
             ];
             cost::compare(&subjects, mode, rounds, Some("512 KiB")).await;
         }

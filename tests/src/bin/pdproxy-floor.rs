@@ -144,8 +144,9 @@ impl Floor {
         };
         self.users[connection.token] = user;
         let head = format!(
-            "POST /v1/completions HTTP/1.1\r\nhost: worker\r\ncontent-type: application/json\r\n\
+            "POST {} HTTP/1.1\r\nhost: worker\r\ncontent-type: application/json\r\n\
              x-request-id: {}{}\r\ncontent-length: {}\r\n\r\n",
+            String::from_utf8_lossy(between(client.request.bytes(), " ", b' ').unwrap_or_default()),
             self.options.id_prefix,
             client.id,
             client.request.body().map_or(0, <[u8]>::len) + tail.len() - 1

@@ -54,6 +54,14 @@ impl Client {
         Ok(Self::Http2(sender))
     }
 
+    /// Another handle on the same connection, which only HTTP/2 allows.
+    pub fn share(&self) -> Option<Self> {
+        match self {
+            Self::Http1(_) => None,
+            Self::Http2(sender) => Some(Self::Http2(sender.clone())),
+        }
+    }
+
     /// `line` is the method and the target, such as `GET /health`.
     pub async fn send(
         &mut self,

@@ -5,6 +5,7 @@ mod callgrind;
 pub mod cgroup;
 mod client;
 mod cluster;
+mod identity;
 pub mod netns;
 pub mod packet;
 mod process;
@@ -25,6 +26,7 @@ pub use self::{
     callgrind::{Callgrind, Instructions},
     client::{Client, Reply},
     cluster::{Cluster, Layout, worker},
+    identity::Identity,
     process::Process,
     proxy::{Metrics, Ports, Proxy},
 };

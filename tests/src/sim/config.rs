@@ -125,6 +125,9 @@ pub struct SimConfig {
     /// Count a READ after the hold as no violation. It still gives wrong text, and spoils the cache
     #[arg(long)]
     pub may_read_late: bool,
+    /// Return a prompt's ids modulo this, so that their text is as long as a real vocabulary's. They then stand for another prompt
+    #[arg(long)]
+    pub vocabulary: Option<u32>,
     /// Stream Chinese characters and emoji, whose bytes are split across tokens
     #[arg(long)]
     pub multibyte: bool,

@@ -4,7 +4,6 @@ mod agents;
 mod bodies;
 mod connectors;
 mod huge_bodies;
-pub mod identity;
 mod pass_routes;
 mod prompt_ids;
 mod routes;

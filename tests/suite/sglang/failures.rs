@@ -121,7 +121,8 @@ async fn a_completion_is_resumed_unless_a_setting_goes_by_its_output_and_a_chat_
     let cluster = cluster(
         Mode::Sglang,
         &["--cached-tokens 1"],
-        &[""], "--resume-streams --disable-circuit-breaker",
+        &[""],
+        "--resume-streams --disable-circuit-breaker",
     )
     .await;
     let usage = json!({"stream_options": {"include_usage": true}});
@@ -134,10 +135,11 @@ async fn a_completion_is_resumed_unless_a_setting_goes_by_its_output_and_a_chat_
         ),
         (Api::Chat, json!({}), "no_ids"),
     ] {
-        let body = with(
+        let mut body = with(
             with(request_body(api, "hello there", 20, true), usage.clone()),
             more,
         );
+        body.as_object_mut().unwrap().remove("model");
         let unbroken = right_answer(&cluster.proxy, api, &body, 20).await;
         let cuts = format!("900 {result}");
         let reply = cluster

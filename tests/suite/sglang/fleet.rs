@@ -123,7 +123,7 @@ async fn the_scheduler_keeps_to_the_sequences_that_decode_says_it_has() {
     for _ in 0..12 {
         clients.push(begin(&cluster.proxy, 1_000_000, true).await);
     }
-    
+
     eventually("some wait in the proxy", async || {
         cluster
             .proxy

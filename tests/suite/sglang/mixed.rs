@@ -38,7 +38,12 @@ async fn traffic_moves_from_one_engine_to_the_other_by_weight() {
         let cluster = mixed(mode, "--dp 1", "").await;
         assert_eq!(shares(&cluster).await, [5, 5], "{mode:?}");
         for (group, expected) in GROUPS.into_iter().zip([[10, 0], [0, 10]]) {
-            edit(&cluster.proxy, "PUT /groups", json!({"weights": {group: 1}})).await;
+            edit(
+                &cluster.proxy,
+                "PUT /groups",
+                json!({"weights": {group: 1}}),
+            )
+            .await;
             assert_eq!(shares(&cluster).await, expected);
         }
         // vLLM's decode could serve this alone, but it has no weight.

@@ -2,10 +2,7 @@
 
 use std::fs;
 
-use crate::{
-    requests::identity::Identity,
-    support::{netns::Netns, *},
-};
+use crate::support::{netns::Netns, *};
 
 const BODY: &str = r#"{"prompt":"a private prompt"}"#;
 
@@ -84,7 +81,7 @@ async fn the_client_key_guards_all_but_the_probes_and_never_reaches_a_worker() {
 
 #[tokio::test]
 async fn tls_works_on_both_sides() {
-    let identity = Identity::new();
+    let identity = Identity::generate();
     let (cert, key) = (identity.path("cert"), identity.path("key"));
     let flags = format!(
         "--tls-cert-path {cert} --tls-key-path {key} --worker-tls --worker-ca-path {cert} --client-timeout-secs 2"
@@ -121,7 +118,7 @@ async fn tls_works_on_both_sides() {
 
 #[tokio::test]
 async fn sighup_reads_the_keys_and_the_certificate_again_and_cuts_no_stream() {
-    let (old, new) = (Identity::new(), Identity::new());
+    let (old, new) = (Identity::generate(), Identity::generate());
     let [cert, key, clients, workers] =
         ["cert", "key", "clients", "workers"].map(|name| old.path(name));
     fs::write(&clients, "old\n")
@@ -198,7 +195,7 @@ async fn clients_and_the_proxy_present_certificates_which_are_read_again_when_th
     if !has_programs(&["curl"]) {
         return;
     }
-    let [own, workers, client, stranger] = [(); 4].map(|()| Identity::new());
+    let [own, workers, client, stranger] = [(); 4].map(|()| Identity::generate());
     let pair_of = |prefix: &str, identity: &Identity, suffix: &str| {
         let (cert, key) = (identity.path("cert"), identity.path("key"));
         format!("--{prefix}cert{suffix} {cert} --{prefix}key{suffix} {key}")
@@ -253,7 +250,7 @@ async fn clients_and_the_proxy_present_certificates_which_are_read_again_when_th
 
 #[tokio::test]
 async fn a_worker_with_an_untrusted_certificate_gets_nothing() {
-    let (theirs, trusted) = (Identity::new(), Identity::new());
+    let (theirs, trusted) = (Identity::generate(), Identity::generate());
     let flags = format!("--worker-tls --worker-ca-path {}", trusted.path("cert"));
     let cluster = Cluster::launch(binary(), theirs.workers(), &flags).await;
     cluster.proxy.process.logs("the TLS handshake failed").await;
@@ -314,7 +311,7 @@ async fn a_certificate_from_openssl_req_is_its_own_authority_also_in_a_bundle_wi
     if !has_programs(&["openssl"]) {
         return;
     }
-    let (mut identity, other) = (Identity::new(), Identity::new());
+    let (mut identity, other) = (Identity::generate(), Identity::generate());
     openssl(identity.folder.path(), "-nodes").await;
     identity.serve_from_files();
     let text = |identity: &Identity| fs::read_to_string(identity.path("cert")).unwrap();

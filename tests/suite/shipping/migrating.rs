@@ -35,7 +35,13 @@ async fn every_flag_does_what_the_guide_says() {
     let folder = tempfile::tempdir().unwrap();
     let nowhere =
         crate::support::api_server::kubeconfig(folder.path(), free_ports(1), "none", None);
-    for (flag, verdict) in [documented("Flags"), documented("The Rust binary"), documented("SGLang's router")].concat() {
+    for (flag, verdict) in [
+        documented("Flags"),
+        documented("The Rust binary"),
+        documented("SGLang's router"),
+    ]
+    .concat()
+    {
         let fleet = if matches!(name(flag), "--worker-urls" | "--selector") {
             ""
         } else {

@@ -18,7 +18,6 @@ async fn refusal(flags: &str) -> String {
 async fn what_cannot_work_is_refused_by_name() {
     let write = "--moriio-write-mode --moriio-local-pod-ip=127.0.0.1";
     for (flags, named) in [
-        ("--kv-connector=sglang", "--kv-connector sglang"),
         (
             "--connector=shared-storage",
             "--kv-connector shared-storage",

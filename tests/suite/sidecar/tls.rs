@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::pod::*;
-use crate::{requests::identity::Identity, support::*};
+use crate::support::*;
 
 /// Has curl ask for a completion, and returns the version of HTTP and the status.
 async fn curl(pod: &Pod, options: &str) -> String {
@@ -57,7 +57,7 @@ async fn the_certificate_in_cert_path_is_read_again_when_it_changes() {
     }
     let (folder, [first, second]) = (
         tempfile::tempdir().unwrap(),
-        [(); 2].map(|()| Identity::new()),
+        [(); 2].map(|()| Identity::generate()),
     );
     let mount = |identity: &Identity| {
         for (from, to) in [("cert", "tls.crt"), ("key", "tls.key")] {
@@ -86,7 +86,7 @@ async fn the_certificate_in_cert_path_is_read_again_when_it_changes() {
 
 #[tokio::test]
 async fn each_stage_has_its_own_tls_and_its_own_check() {
-    let identity = Identity::new();
+    let identity = Identity::generate();
     let authority = format!(
         "--enable-tls=prefiller,decoder --worker-ca-path={}",
         identity.path("cert")

@@ -1,9 +1,12 @@
 //! The load client.
 
+use std::{io, sync::Arc};
 use std::{
     net::SocketAddr,
     time::{Duration, Instant},
 };
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -11,8 +14,9 @@ use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::harness::Client;
+use crate::harness::Identity;
 
-/// Streamed completions whose prompts differ only in a number at their start.
+/// Streamed completions or chats whose prompts differ only in a number at their start.
 #[derive(Clone)]
 pub struct Load {
     pub connections: usize,
@@ -25,7 +29,20 @@ pub struct Load {
     pub body: Bytes,
     /// The prefill worker that each request names to a sidecar.
     pub prefill: Option<SocketAddr>,
+    pub is_chat: bool,
+    pub transport: Transport,
 }
+
+#[derive(Clone)]
+pub enum Transport {
+    Http1,
+    /// The load's connections become streams, which share this many connections.
+    Http2(usize),
+    Tls(Arc<Identity>),
+}
+
+/// Every request shows this, whether or not its proxy has tenants.
+pub const KEY: &str = "bench-key";
 
 /// Stands where each request has its own number.
 const SERIAL: &str = "99999999";
@@ -57,7 +74,59 @@ impl Load {
             pause: Duration::ZERO,
             body: body.to_string().into(),
             prefill: None,
+            is_chat: false,
+            transport: Transport::Http1,
         }
+    }
+
+    /// A coding agent's turn: 20 tools, and 400 messages in about 300 KiB.
+    pub fn agent(connections: usize, requests_each: usize) -> Self {
+        let text =
+            |bytes| text_prompt(bytes).as_str().unwrap_or_default()[SERIAL.len()..].to_owned();
+        let tool = |number| {
+            let schema = json!({"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]});
+            json!({"type": "function", "function": {"name": format!("tool_{number}"), "description": text(800), "parameters": schema}})
+        };
+        let message = |number: usize| {
+            let (id, function) = (
+                format!("call_{}", number / 2),
+                json!({"name": "tool_1", "arguments": r#"{"path": "src/main.rs"}"#}),
+            );
+            match number {
+                0 => json!({"role": "system", "content": text_prompt(12 << 10)}),
+                1 => json!({"role": "user", "content": text(200)}),
+                _ if number.is_multiple_of(2) => {
+                    json!({"role": "assistant", "content": text(100), "tool_calls": [{"id": id, "type": "function", "function": function}]})
+                }
+                _ => json!({"role": "tool", "tool_call_id": id, "content": text(900)}),
+            }
+        };
+        let (tools, messages): (Value, Value) =
+            ((0..20).map(tool).collect(), (0..400).map(message).collect());
+        let body = json!({"model": "sim", "tools": tools, "messages": messages, "max_tokens": 1, "stream": true});
+        Self {
+            body: body.to_string().into(),
+            is_chat: true,
+            ..Self::new(Value::Null, 1, connections, requests_each)
+        }
+    }
+
+    pub fn over(self, transport: Transport) -> Self {
+        Self { transport, ..self }
+    }
+
+    async fn connect(&self, address: SocketAddr) -> io::Result<Client> {
+        let Transport::Tls(identity) = &self.transport else {
+            return Client::connect(address).await;
+        };
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        Client::over(
+            TlsConnector::from(identity.client.clone())
+                .connect(address.ip().into(), stream)
+                .await?,
+        )
+        .await
     }
 
     pub fn staggered(self, micros: u64) -> Self {
@@ -74,8 +143,21 @@ impl Load {
     /// Returns each request's time to its first token, in microseconds. A connection's first
     /// includes connecting. It fails unless every request gets every token.
     pub async fn run(&self, address: SocketAddr) -> Result<Vec<f64>, String> {
+        let mut shared = Vec::new();
+        if let Transport::Http2(count) = self.transport {
+            for _ in 0..count {
+                shared.push(
+                    Client::connect_http2(address, 1 << 20)
+                        .await
+                        .map_err(|error| error.to_string())?,
+                );
+            }
+        }
         let tasks = (0..self.connections).map(|index| {
-            AbortOnDropHandle::new(tokio::spawn(self.clone().connection(address, index)))
+            let client = shared.iter().cycle().nth(index).and_then(Client::share);
+            AbortOnDropHandle::new(tokio::spawn(
+                self.clone().connection(address, index, client),
+            ))
         });
         let results = join_all(tasks)
             .await
@@ -99,13 +181,24 @@ impl Load {
         body
     }
 
-    async fn connection(self, address: SocketAddr, index: usize) -> anyhow::Result<Vec<f64>> {
+    async fn connection(
+        self,
+        address: SocketAddr,
+        index: usize,
+        mut client: Option<Client>,
+    ) -> anyhow::Result<Vec<f64>> {
         tokio::time::sleep(self.stagger * index as u32).await;
-        let (mut client, mut first_tokens) = (None, Vec::new());
+        let mut first_tokens = Vec::new();
         let prefill = self.prefill.map(|address| address.to_string());
-        let header = prefill
+        let named = prefill
             .as_deref()
             .map(|named| ("x-prefiller-host-port", named));
+        let headers: Vec<_> = named.into_iter().chain([("x-api-key", KEY)]).collect();
+        let line = if self.is_chat {
+            "POST /v1/chat/completions"
+        } else {
+            "POST /v1/completions"
+        };
         for turn in 0..self.requests_each {
             if turn > 0 && !self.pause.is_zero() {
                 tokio::time::sleep(self.pause).await;
@@ -113,19 +206,20 @@ impl Load {
             let (body, sent) = (self.fresh_body(), Instant::now());
             let client = match &mut client {
                 Some(client) => client,
-                None => client.insert(Client::connect(address).await?),
+                None => client.insert(self.connect(address).await?),
             };
-            let mut reply = client
-                .send("POST /v1/completions", header.as_slice(), body)
-                .await?;
+            let mut reply = client.send(line, &headers, body).await?;
             anyhow::ensure!(reply.status == 200, "status {}", reply.status);
             let (mut newlines, mut first_token) = (0, None);
             while let Some(chunk) = reply.chunk().await? {
                 first_token.get_or_insert_with(|| sent.elapsed().as_secs_f64() * 1e6);
                 newlines += memchr::memchr_iter(b'\n', &chunk).count();
             }
-            // Each token is an event of two lines, and so is the last word.
-            anyhow::ensure!(newlines == 2 * (self.tokens + 1), "tokens are missing");
+            // Each token is an event of two lines, and so are the last word and a chat's role.
+            anyhow::ensure!(
+                newlines == 2 * (self.tokens + 1 + usize::from(self.is_chat)),
+                "tokens are missing"
+            );
             first_tokens.extend(first_token);
         }
         Ok(first_tokens)

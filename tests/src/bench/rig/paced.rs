@@ -13,6 +13,7 @@ use tokio::{
     time::sleep,
 };
 
+use super::load::KEY;
 use crate::bench::percentile;
 use crate::{harness::eventually, sim::paced};
 
@@ -74,7 +75,13 @@ impl Listener {
         let head = "POST /v1/completions HTTP/1.1\r\nhost: proxy\r\ncontent-type: application/json";
         let mut stream = TcpStream::connect(address).await?;
         stream
-            .write_all(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())
+            .write_all(
+                format!(
+                    "{head}\r\nx-api-key: {KEY}\r\ncontent-length: {}\r\n\r\n{body}",
+                    body.len()
+                )
+                .as_bytes(),
+            )
             .await?;
         let (mut buffer, mut is_flowing) = (Vec::with_capacity(64 << 10), false);
         while stream.read_buf(&mut buffer).await? > 0 {

@@ -28,7 +28,7 @@ pub struct Subject {
     pub name: &'static str,
     pub kind: Kind,
     pub program: PathBuf,
-    pub flags: &'static str,
+    pub flags: String,
     pub core: usize,
 }
 
@@ -38,6 +38,8 @@ pub struct Running {
     pub cgroup: Option<Cgroup>,
     _config: Option<NamedTempFile>,
 }
+
+const VOCABULARY: &str = "--vocabulary 128000";
 
 fn haproxy_config(clients: SocketAddr, worker: SocketAddr) -> NamedTempFile {
     let mut file = NamedTempFile::new().expect("a temporary file");
@@ -78,10 +80,10 @@ async fn ask(address: SocketAddr, line: &str, body: String) -> Option<String> {
 }
 
 impl Subject {
-    pub fn with(&self, name: &'static str, flags: &'static str) -> Self {
+    pub fn with(&self, name: &'static str, flags: &str) -> Self {
         Self {
             name,
-            flags,
+            flags: flags.to_owned(),
             ..self.clone()
         }
     }
@@ -94,8 +96,7 @@ impl Subject {
         command
             .args(["--cpu-list", &self.core.to_string()])
             .arg(&self.program);
-        // The floor and the other routers pass no ids. An older pdproxy would refuse this as a flag.
-        command.env("PDPROXY_PASS_PROMPT_IDS_FROM", "off");
+
         command
     }
 
@@ -115,16 +116,17 @@ impl Subject {
 
     /// One prefill and one decode worker, or one plain worker for a subject that makes one leg.
     pub async fn start(&self, mode: Mode, decode_flags: &str) -> Running {
+        let (prefill, decode_flags) = (&[VOCABULARY], &*format!("{VOCABULARY} {decode_flags}"));
         self.start_with(match self.kind {
             Kind::Relay | Kind::Haproxy => {
                 Layout(vec![worker(Role::Regular, Mode::NixlPull, decode_flags)])
             }
-            Kind::Floor if mode == Mode::Read => Layout::new(mode, &[""], &[decode_flags]),
-            Kind::Smg if mode == Mode::Sglang => Layout::new(mode, &[""], &[decode_flags]),
+            Kind::Floor if mode == Mode::Read => Layout::new(mode, prefill, &[decode_flags]),
+            Kind::Smg if mode == Mode::Sglang => Layout::new(mode, prefill, &[decode_flags]),
             Kind::Floor | Kind::Smg | Kind::Sidecar => {
-                Layout::new(Mode::NixlPull, &[""], &[decode_flags])
+                Layout::new(Mode::NixlPull, prefill, &[decode_flags])
             }
-            Kind::Pdproxy | Kind::VllmRouter => Layout::new(mode, &[""], &[decode_flags]),
+            Kind::Pdproxy | Kind::VllmRouter => Layout::new(mode, prefill, &[decode_flags]),
         })
         .await
     }
@@ -166,7 +168,7 @@ impl Subject {
             ]),
             Kind::Pdproxy | Kind::VllmRouter => &mut command,
         };
-        let proxy = match self.kind {
+        let mut proxy = match self.kind {
             Kind::Pdproxy | Kind::VllmRouter => self.spawn(cgroup.as_ref(), ports, &fleet),
             _ => Proxy {
                 process: Process::start(command),
@@ -184,6 +186,12 @@ impl Subject {
             Kind::Floor => {
                 let listens = async || Client::connect(ports.clients).await.is_ok();
                 eventually("the floor listens", listens).await;
+            }
+            Kind::Pdproxy if self.flags.contains("--tls-cert-path") => {
+                proxy = proxy.started().await;
+                proxy
+                    .until_metric("pdproxy_worker_healthy", workers.len() as f64)
+                    .await;
             }
             Kind::Pdproxy | Kind::VllmRouter => proxy.until_all_healthy().await,
             // Only its API can say that workers use NIXL.

@@ -12,6 +12,8 @@ pub struct Row {
     unit: &'static str,
     /// For each subject, a sample from each round that it did not fail.
     pub samples: Vec<Vec<f64>>,
+    /// For each subject, whether it is not measured on this work.
+    pub left_out: Vec<bool>,
 }
 
 /// Three significant digits, or all of a larger number's.
@@ -26,6 +28,7 @@ impl Row {
             name,
             unit,
             samples: vec![Vec::new(); subjects],
+            left_out: vec![false; subjects],
         }
     }
 
@@ -50,14 +53,17 @@ impl Row {
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "| {}, {} |", self.name, self.unit)?;
-        self.samples.iter().try_for_each(|samples| {
-            if samples.is_empty() {
-                return f.write_str(" fails |");
-            }
-            let [median, low, high] =
-                [0.5, 0.0, 1.0].map(|share| figure(percentile(samples, share)));
-            write!(f, " {median} ({low}–{high}) |")
-        })
+        self.samples
+            .iter()
+            .zip(&self.left_out)
+            .try_for_each(|(samples, &is_left_out)| {
+                if samples.is_empty() {
+                    return f.write_str(if is_left_out { " |" } else { " fails |" });
+                }
+                let [median, low, high] =
+                    [0.5, 0.0, 1.0].map(|share| figure(percentile(samples, share)));
+                write!(f, " {median} ({low}–{high}) |")
+            })
     }
 }
 
@@ -66,6 +72,10 @@ pub fn chart(rows: &[Row], subjects: &[Subject]) -> Result<String, fmt::Error> {
     const PANEL_WIDTH: usize = 440;
     const LONGEST_BAR: f64 = 250.0;
     const LINE: usize = 20;
+    let rows: Vec<_> = rows
+        .iter()
+        .filter(|row| !row.left_out.contains(&true))
+        .collect();
     let panel_height = LINE * (subjects.len() + 2);
     let (width, height) = (
         2 * PANEL_WIDTH,

@@ -240,6 +240,9 @@ impl Request {
 
     /// Reads what depends on the worker's release, its template and its context length.
     pub fn apply(&mut self, config: &SimConfig, body: &Value) {
+        if let Some((ids, size)) = self.returned_ids.as_mut().zip(config.vocabulary) {
+            ids.iter_mut().for_each(|id| *id %= size);
+        }
         let is_old = config.is_before_0_35();
         match self.api {
             Api::Responses if is_old => self.rank = None,

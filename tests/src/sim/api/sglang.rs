@@ -61,6 +61,9 @@ pub(super) async fn route(engine: &Engine, path: &str, body: &Value) -> Option<R
                 .extend(body["lora_name"].as_str().map(str::to_owned));
             reply::json(&json!({"success": true}))
         }
+        "/detokenize" if body.get("model").is_some_and(Value::is_null) => {
+            reply::error(StatusCode::BAD_REQUEST, "model must be a string")
+        }
         "/detokenize" => {
             reply::json(&json!({"text": model::decode(tokenizer::tokenize([&body["tokens"]]))}))
         }

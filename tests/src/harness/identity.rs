@@ -9,7 +9,8 @@ use rustls::{
     server::WebPkiClientVerifier,
 };
 
-use crate::support::*;
+use super::Layout;
+use crate::sim::Mode;
 
 /// A certificate for loopback that signs itself, and the files that hold it.
 pub struct Identity {
@@ -21,7 +22,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn new() -> Self {
+    pub fn generate() -> Self {
         let made = rcgen::generate_simple_self_signed(["127.0.0.1", "localhost"].map(String::from))
             .unwrap();
         let folder = tempfile::tempdir().unwrap();
