@@ -28,7 +28,7 @@ pub(crate) use self::{
     leg::{Changes, Output},
     parts::Parts,
     prompt::{BYTES_PER_TOKEN, Prompt},
-    prompt_ids::{IdFilter, PromptIds},
+    prompt_ids::{IdFilter, IdList, PackedIds, PromptIds},
     resume::{StreamSettings, Unresumable},
     shape::DecodeOnlyReason,
 };

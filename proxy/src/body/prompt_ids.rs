@@ -13,107 +13,121 @@ const START: &[u8] = br#""prompt_token_ids":["#;
 
 const MIN_PIECE: usize = 1 << 10;
 
-/// A JSON list, in the pieces in which it came.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct PromptIds {
-    pieces: Vec<Bytes>,
-    bytes: usize,
+/// Keeps the text of a list of ids, which it is given piece by piece.
+pub(crate) trait IdList: Default {
+    fn push(&mut self, piece: &[u8]);
 }
 
-impl PromptIds {
+/// A JSON list, in the pieces in which it came.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct PromptIds(Vec<Bytes>);
+
+impl IdList for PromptIds {
     /// It copies, as a slice would keep the shard's read buffer. Small pieces are joined, which bounds their number.
     fn push(&mut self, piece: &[u8]) {
         let small = self
-            .pieces
+            .0
             .pop_if(|last| last.len() < MIN_PIECE)
             .unwrap_or_default();
-        self.pieces.push([&small, piece].concat().into());
-        self.bytes += piece.len();
+        self.0.push([&small, piece].concat().into());
     }
+}
 
+impl PromptIds {
     pub fn pieces(&self) -> &[Bytes] {
-        &self.pieces
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    pub fn count(&self) -> usize {
-        let commas = self
-            .pieces
-            .iter()
-            .map(|piece| memchr::memchr_iter(b',', piece).count());
-        commas.sum::<usize>() + 1
-    }
-
-    pub fn parse(&self) -> Option<Vec<u32>> {
-        serde_json::from_slice(&self.pieces.concat()).ok()
+        &self.0
     }
 }
 
 impl From<String> for PromptIds {
     fn from(list: String) -> Self {
-        Self {
-            bytes: list.len(),
-            pieces: vec![list.into()],
-        }
+        Self(vec![list.into()])
+    }
+}
+
+/// A list at four bits a character, for a stream that keeps it for minutes and hardly ever reads it.
+#[derive(Default)]
+pub(crate) struct PackedIds(Vec<u8>);
+
+impl PackedIds {
+    /// By their distance from the comma in ASCII. Anything further is read as a space, the brackets too.
+    const CHARACTERS: &[u8; 16] = b",-./0123456789: ";
+    const PADDING: u8 = b':';
+
+    pub fn bytes(&self) -> usize {
+        self.0.capacity()
+    }
+
+    pub fn shrink_to_fit(&mut self) {
+        self.0.shrink_to_fit();
+    }
+
+    pub fn parse(&self) -> Option<Vec<u32>> {
+        let halves = self.0.iter().flat_map(|byte| [byte & 15, byte >> 4]);
+        let text = halves
+            .map(|half| Self::CHARACTERS[usize::from(half)])
+            .filter(|&character| character != Self::PADDING);
+        serde_json::from_slice(&Vec::from_iter(
+            [b'['].into_iter().chain(text).chain([b']']),
+        ))
+        .ok()
+    }
+}
+
+impl IdList for PackedIds {
+    fn push(&mut self, piece: &[u8]) {
+        let half = |character: u8| character.wrapping_sub(b',').min(15);
+        let pack = |&[first, second]: &[u8; 2]| half(first) | half(second) << 4;
+        let (pairs, odd) = piece.as_chunks();
+        self.0.reserve(piece.len().div_ceil(2));
+        self.0.extend(pairs.iter().map(pack));
+        self.0
+            .extend(odd.first().map(|&last| pack(&[last, Self::PADDING])));
     }
 }
 
 /// Takes out the first list of ids, however the answer is divided.
-pub(crate) enum IdFilter {
-    /// With the last bytes so far, in which the list's name may have begun.
-    Before([u8; START.len()]),
-    Inside(PromptIds),
-    After(PromptIds),
+#[derive(Default)]
+pub(crate) struct IdFilter<L> {
+    /// The last bytes before the list, in which its name may have begun.
+    last: [u8; START.len()],
+    list: L,
+    /// How much of the list has passed.
+    length: usize,
+    has_ended: bool,
 }
 
-impl Default for IdFilter {
-    fn default() -> Self {
-        Self::Before([0; START.len()])
-    }
-}
-
-impl IdFilter {
+impl<L: IdList> IdFilter<L> {
     /// Gives `keep` what remains of this piece.
     pub fn pass(&mut self, mut piece: &[u8], mut keep: impl FnMut(&[u8])) {
-        if let Self::Before(last) = self {
-            let Some(bracket) = find_bracket(last, piece) else {
-                let new = &piece[piece.len().saturating_sub(last.len())..];
-                last.rotate_left(new.len());
-                last[START.len() - new.len()..].copy_from_slice(new);
+        if self.length == 0 {
+            let Some(bracket) = find_bracket(&self.last, piece) else {
+                let new = &piece[piece.len().saturating_sub(START.len())..];
+                self.last.rotate_left(new.len());
+                self.last[START.len() - new.len()..].copy_from_slice(new);
                 return keep(piece);
             };
             keep(&piece[..bracket]);
             keep(b"null");
-            (*self, piece) = (Self::Inside(PromptIds::default()), &piece[bracket..]);
+            piece = &piece[bracket..];
         }
-        if let Self::Inside(ids) = self {
+        if !self.has_ended {
             let end = memchr::memchr(b']', piece).map(|bracket| bracket + 1);
             let (list, rest) = piece.split_at(end.unwrap_or(piece.len()));
-            ids.push(list);
-            if end.is_some() {
-                *self = Self::After(std::mem::take(ids));
-            }
-            piece = rest;
+            self.list.push(list);
+            self.length += list.len();
+            (self.has_ended, piece) = (end.is_some(), rest);
         }
         keep(piece);
     }
 
-    pub fn held_bytes(&self) -> usize {
-        match self {
-            Self::Before(_) => 0,
-            Self::Inside(ids) | Self::After(ids) => ids.bytes(),
-        }
+    pub fn taken_bytes(&self) -> usize {
+        self.length
     }
 
     /// `None` unless a whole list has passed, and it is not empty.
-    pub fn into_ids(self) -> Option<PromptIds> {
-        match self {
-            Self::After(ids) if ids.bytes() > "[]".len() => Some(ids),
-            _ => None,
-        }
+    pub fn into_ids(self) -> Option<L> {
+        (self.has_ended && self.length > "[]".len()).then_some(self.list)
     }
 }
 
@@ -139,17 +153,35 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for most in (0..200).chain([6; 200]) {
             let steps = [(); 5].map(|()| rng.u8(..=most));
-            let (mut filter, mut rest) = (IdFilter::default(), Vec::new());
+            let (mut filter, mut rest) = (IdFilter::<PromptIds>::default(), Vec::new());
+            let mut packing = IdFilter::<PackedIds>::default();
             for piece in pieces(answer.as_bytes(), &steps) {
                 filter.pass(piece, |kept| rest.extend_from_slice(kept));
+                packing.pass(piece, |_| ());
             }
             assert_eq!(
                 rest,
                 answer.replace("[1,22,333]", "null").as_bytes(),
                 "{steps:?}"
             );
-            let ids = filter.into_ids().unwrap();
-            assert_eq!((ids.count(), ids.parse()), (3, Some(vec![1, 22, 333])));
+            assert_eq!(filter.into_ids().unwrap().pieces().concat(), b"[1,22,333]");
+            assert_eq!(packing.into_ids().unwrap().parse(), Some(vec![1, 22, 333]));
+        }
+    }
+
+    #[test]
+    fn packing_halves_a_list_and_turns_nothing_else_into_ids() {
+        let pack = |list: &str| {
+            let mut ids = PackedIds::default();
+            ids.push(list.as_bytes());
+            ids
+        };
+        let ids = Vec::from_iter(0..10_000);
+        let list = format!("{ids:?}");
+        assert!(pack(&list).bytes() <= list.len() / 2 + 1);
+        assert_eq!(pack(&list).parse(), Some(ids));
+        for list in ["[1,null]", "[-1]", "[1.5]", "[1e5]", "[1 2]"] {
+            assert_eq!(pack(list).parse(), None, "{list}");
         }
     }
 
@@ -160,7 +192,7 @@ mod tests {
             r#"{"prompt_token_ids":[1,2"#,
             "{}",
         ] {
-            let mut filter = IdFilter::default();
+            let mut filter = IdFilter::<PromptIds>::default();
             filter.pass(answer.as_bytes(), |_| ());
             assert!(filter.into_ids().is_none(), "{answer}");
         }

@@ -38,7 +38,7 @@ be a bare `HOST:PORT`. Names such as `NIXL` or `round-robin` may be in either ca
 ";
 
 const COMPAT_INTRODUCTION: &str = "
-## vllm-router's other flags
+## The other flags of vllm-router and SGLang's router
 
 These flags are hidden from `--help`. The proxy recognizes them so that it can tell someone who is
 [migrating](migrating.md) what became of each.

@@ -61,10 +61,7 @@ impl Mode for RouterMode {
     fn splits_choices(&self, context: &ShardContext, input: &Input) -> bool {
         let snapshot = context.fleet.snapshot();
         let prefill = &snapshot.eligible_for(input.model().as_deref()).prefill;
-        prefill
-            .slots
-            .iter()
-            .any(|slot| slot.view.capabilities.needs_transfer)
+        prefill.any_needs_transfer
     }
 
     fn plan(

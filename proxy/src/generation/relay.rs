@@ -12,7 +12,7 @@ use futures_util::Stream;
 use tokio::time::Instant;
 
 use super::Generation;
-use crate::body::{IdFilter, PromptIds};
+use crate::body::{IdFilter, PackedIds};
 use crate::{
     error::{Deadline, Fault, LegError, Outcome},
     fleet::Reservation,
@@ -90,7 +90,7 @@ impl Relay {
     }
 
     /// See [`Input::hides_prompt_ids`](crate::request::Input::hides_prompt_ids).
-    pub fn take_prompt_ids(&mut self) -> Option<PromptIds> {
+    pub fn take_prompt_ids(&mut self) -> Option<PackedIds> {
         self.reader.id_filter.take()?.into_ids()
     }
 
@@ -112,7 +112,7 @@ pub(crate) struct EventReader {
     framer: Framer,
     hidden: Option<HiddenAddresses>,
     /// Present if the prompt's ids are to be taken out of the events that are held.
-    pub(super) id_filter: Option<Box<IdFilter>>,
+    pub(super) id_filter: Option<Box<IdFilter<PackedIds>>>,
     /// Present if the prompt was computed on a prefill worker.
     pub(super) correction: Option<Correction>,
     /// The events up to the first output, or those that wait for prefill's counts.
@@ -167,7 +167,7 @@ impl EventReader {
             let ids = self
                 .id_filter
                 .as_ref()
-                .map_or(0, |filter| filter.held_bytes());
+                .map_or(0, |filter| filter.taken_bytes());
             if self.held.bytes.len() + ids > MAX_EVENT {
                 return Err(Fault::Unusable("more than 16 MiB of events without output").into());
             }

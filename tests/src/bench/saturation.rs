@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     paced::{Listener, STREAMS},
-    subject::Subject,
+    subject::{Kind, Subject},
     table::figure,
 };
 use crate::sim::Mode;
@@ -18,15 +18,16 @@ struct Rung {
 }
 
 /// `None` if tokens came late, or fewer came than were due.
-async fn climb(subject: &Subject, mode: Mode, pace_micros: u64) -> Option<Rung> {
+async fn climb(subject: &Subject, mode: Mode, is_http2: bool, pace_micros: u64) -> Option<Rung> {
     let running = subject
         .start(mode, &format!("--pace-us {pace_micros}"))
         .await;
-    let (listener, process, length) = (
-        Listener::default(),
-        &running.proxy.process,
-        Duration::from_secs(1),
-    );
+    let (process, length) = (&running.proxy.process, Duration::from_secs(1));
+    let listener = if is_http2 {
+        Listener::on_one_connection(running.proxy.ports.clients).await
+    } else {
+        Listener::default()
+    };
     let rung = listener.listen(running.proxy.ports.clients, async {
         listener.window(length / 2).await;
         let before = process.cpu_time();
@@ -47,11 +48,15 @@ pub async fn report(subjects: &[Subject], mode: Mode) {
     println!(
         "| Proxy | Thousand tokens a second | p99 delay, ms | Its core in use, % |\n|---|---|---|---|"
     );
-    for subject in subjects {
+    let own = subjects
+        .iter()
+        .filter(|subject| subject.kind == Kind::Pdproxy);
+    let runs = subjects.iter().map(|subject| (subject, false));
+    for (subject, is_http2) in runs.chain(own.map(|subject| (subject, true))) {
         // The rate doubles until it fails, and the gap is then halved three times.
         let (mut best, mut pace, mut factor) = (None, 16_000.0, 2.0_f64);
         while factor > 1.05 && pace > 10.0 {
-            let rung = climb(subject, mode, (pace / factor) as u64).await;
+            let rung = climb(subject, mode, is_http2, (pace / factor) as u64).await;
             let has_failed = rung.is_none();
             if !has_failed {
                 (best, pace) = (rung, pace / factor);
@@ -68,6 +73,11 @@ pub async fn report(subjects: &[Subject], mode: Mode) {
                 100.0 * rung.core_share
             )
         });
-        println!("| {} | {cells} |", subject.name);
+        let how = if is_http2 {
+            " on one HTTP/2 connection"
+        } else {
+            ""
+        };
+        println!("| {}{how} | {cells} |", subject.name);
     }
 }

@@ -15,7 +15,7 @@ pub(crate) struct KvEvents {
     #[arg(long)]
     pub no_kv_events: bool,
     /// Memory for what KV events report, over all ranks; a rank that does not fit keeps the estimate
-    #[arg(long, value_name = "BYTES", default_value = "256Mi", value_parser = |text: &str| size_from::<usize>(0, text))]
+    #[arg(long, value_name = "BYTES", default_value = "512Mi", value_parser = |text: &str| size_from::<usize>(0, text))]
     pub kv_events_bytes: usize,
     /// Where a worker publishes KV events, as one tcp://HOST:PORT for each DP rank [default: from the worker's /kv_event_sources]
     #[arg(long, value_name = SOURCE, num_args = 1..)]

@@ -90,6 +90,9 @@ pub(crate) struct SlotSet {
     pub weight_sums: Vec<f64>,
     /// Whether any of its workers has several ranks.
     pub has_several_ranks: bool,
+    /// Whether any of its slots [needs a transfer](crate::fleet::Capabilities::needs_transfer), and whether all do.
+    pub any_needs_transfer: bool,
+    pub needs_transfer: bool,
     /// Each slot's hash and index, sorted.
     by_hash: OnceLock<Vec<(u64, usize)>>,
 }
@@ -118,19 +121,10 @@ impl SlotSet {
                 .map(|set| set.busy_share.clone())
                 .unwrap_or_default(),
             ring: None,
+            any_needs_transfer: false,
+            needs_transfer: false,
             by_hash: OnceLock::new(),
         }
-    }
-
-    /// Whether these are prefill slots that no request can do without. See [`Capabilities::needs_transfer`].
-    ///
-    /// [`Capabilities::needs_transfer`]: crate::fleet::Capabilities::needs_transfer
-    pub fn needs_transfer(&self) -> bool {
-        !self.slots.is_empty()
-            && self
-                .slots
-                .iter()
-                .all(|slot| slot.view.capabilities.needs_transfer)
     }
 
     pub fn slot(&self, hash: u64) -> Option<&Slot> {
@@ -170,6 +164,10 @@ impl SlotSet {
 
     /// Adds the weights, and a hash ring if the policy needs one. The slots must not change after this.
     pub fn prepared(mut self, flags: &Routing, previous: Option<&Self>) -> Self {
+        let needs_transfer = |slot: &Slot| slot.view.capabilities.needs_transfer;
+        self.any_needs_transfer = self.slots.iter().any(needs_transfer);
+        self.needs_transfer = self.any_needs_transfer && self.slots.iter().all(needs_transfer);
+
         let weights = self.slots.iter().map(|slot| slot.view.weight);
         let highest = weights.fold(0.0, f32::max);
         for slot in &mut self.slots {

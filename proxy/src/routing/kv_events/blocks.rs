@@ -5,20 +5,19 @@
 //! Where two prompts part, the blocks that they have in common show the true boundary. When a block is
 //! evicted its ties move to its parent, so a tie always says how much is still cached.
 
-use std::collections::hash_map::Entry;
-
-use super::message::{BlockHash, Event};
+use super::{
+    block_table::{Block, BlockTable, Copies},
+    message::{BlockHash, Event},
+    ties::{Basis, Tie, Ties},
+};
 use crate::{
     fleet::{HeldPrefix, Tier},
     routing::{Tag, prefix_index::Prefix},
     util::hash,
 };
 
-/// What a block and a tie take at worst, with their tables half empty.
-const BYTES_PER_BLOCK: usize = 80;
-const BYTES_PER_TIE: usize = 240;
-/// Enough for all prefixes of one prompt.
-const MAX_TIES_PER_BLOCK: usize = 256;
+/// What an unseen parent takes at worst.
+const BYTES_PER_PARENT: usize = 32;
 
 /// Every block is looked up as it comes and goes, and the standard hasher would double that cost.
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
@@ -28,11 +27,8 @@ pub(super) type BlockChange = (u64, Option<HeldPrefix>);
 
 #[derive(Default)]
 pub(crate) struct Blocks {
-    blocks: HashMap<BlockHash, Block>,
-    /// By the prefix's hash.
-    ties: HashMap<u64, Tie>,
-    /// The prefixes that are tied to each block.
-    tied_to: HashMap<BlockHash, Vec<u64>>,
+    blocks: BlockTable,
+    ties: Ties,
     /// The parents that we never saw stored, and how many known blocks follow each. Such a parent
     /// may never be reported as removed, so it goes with the last of those.
     unseen_parents: HashMap<BlockHash, u32>,
@@ -47,35 +43,6 @@ pub(crate) struct Blocks {
     untied: (Vec<u64>, Option<BlockHash>),
 }
 
-struct Block {
-    parent: Option<BlockHash>,
-    /// The number of blocks up to and including this one.
-    depth: u32,
-    /// For each tier. An engine can store one hash twice, and then removes it twice.
-    copies: [u8; Tier::ALL.len()],
-}
-
-#[derive(Clone, Copy)]
-struct Tie {
-    block: BlockHash,
-    /// How many blocks a prompt finds cached if this is its longest known prefix.
-    depth: u32,
-    /// At this depth the tie adds nothing to the next shorter prefix, and is dropped.
-    floor: u32,
-    basis: Basis,
-}
-
-/// Where a tie's depth comes from.
-#[derive(Clone, Copy, PartialEq)]
-enum Basis {
-    /// The prefix's share of the prompt that had the tag with this hash.
-    Share(u32),
-    /// Two prompts were seen to part there.
-    Boundary,
-    /// The rest was evicted.
-    Remainder,
-}
-
 /// The blocks of one prompt, after an event has added some.
 #[derive(Clone, Copy)]
 struct Chain {
@@ -87,17 +54,9 @@ struct Chain {
     length: u32,
 }
 
-impl Block {
-    fn tier(&self) -> Option<Tier> {
-        Tier::ALL
-            .into_iter()
-            .find(|&tier| self.copies[tier as usize] > 0)
-    }
-}
-
 impl Blocks {
     pub fn bytes(&self) -> usize {
-        self.blocks.len() * BYTES_PER_BLOCK + self.ties.len() * BYTES_PER_TIE
+        self.blocks.bytes() + self.ties.bytes() + self.unseen_parents.len() * BYTES_PER_PARENT
     }
 
     pub fn apply(&mut self, event: &Event<'_>) {
@@ -134,8 +93,8 @@ impl Blocks {
 
     fn clear(&mut self) {
         self.changes
-            .extend(self.ties.keys().map(|&prefix| (prefix, None)));
-        (self.blocks, self.ties, self.tied_to, self.unseen_parents) = Default::default();
+            .extend(self.ties.prefixes().map(|prefix| (prefix, None)));
+        (self.blocks, self.ties, self.unseen_parents) = Default::default();
     }
 
     fn store(&mut self, event: &Event<'_>) {
@@ -153,26 +112,25 @@ impl Blocks {
         let (mut common, mut previous) = (length, parent);
         for &hash in &event.block_hashes {
             length = length.saturating_add(1);
-            let mut block = Block {
-                parent: previous.replace(hash),
-                depth: length,
-                copies: [1, 0, 0, 0],
-            };
-            match self.blocks.entry(hash) {
-                Entry::Vacant(entry) => {
-                    let parent = entry.insert(block).parent;
-                    let children = parent.and_then(|parent| self.unseen_parents.get_mut(&parent));
-                    children.into_iter().for_each(|children| *children += 1);
-                }
-                Entry::Occupied(mut entry) if self.unseen_parents.remove(&hash).is_some() => {
-                    entry.insert(block);
-                }
-                Entry::Occupied(mut entry) => {
-                    common += u32::from(common == length - 1);
-                    block.copies = entry.get().copies;
-                    entry.insert(block);
-                    self.add_copy(hash, Tier::Gpu);
-                }
+            let parent = previous.replace(hash);
+            let known = self.blocks.get(hash).map(|known| known.copies);
+            let copies = known.unwrap_or(Copies::ON_GPU);
+            self.blocks.insert(
+                hash,
+                Block {
+                    parent,
+                    depth: length,
+                    copies,
+                },
+            );
+            if known.is_none() {
+                let children = parent.and_then(|parent| self.unseen_parents.get_mut(&parent));
+                children.into_iter().for_each(|children| *children += 1);
+            } else if self.unseen_parents.remove(&hash).is_some() {
+                self.blocks.set_copies(hash, Copies::ON_GPU);
+            } else {
+                common += u32::from(common == length - 1);
+                self.add_copy(hash, Tier::Gpu);
             }
         }
         if let Some((tag, text)) = tag.zip(event.session_id) {
@@ -183,25 +141,27 @@ impl Blocks {
                 last,
                 length,
             };
-            self.tie_prefixes(&tag, Basis::Share(hash::of(text.as_bytes()) as u32), chain);
+            let prompt = (hash::of(text.as_bytes()) as u16).to_le_bytes();
+            self.tie_prefixes(&tag, Basis::Share(prompt), chain);
         }
     }
 
     /// A parent that was stored before we began to listen is added, at the depth that the tag suggests.
     fn depth_of(&mut self, parent: BlockHash, event: &Event<'_>, tag: Option<&Tag>) -> u32 {
+        if let Some(known) = self.blocks.get(parent) {
+            return known.depth;
+        }
         let whole_prompt = tag.map_or(0, |tag| tag.tokens as u32 / self.block_size);
         let unknown = Block {
             parent: None,
             depth: whole_prompt
                 .saturating_sub(event.block_hashes.len() as u32)
                 .max(1),
-            copies: [1, 0, 0, 0],
+            copies: Copies::ON_GPU,
         };
-        let block = self.blocks.entry(parent).or_insert_with(|| {
-            self.unseen_parents.insert(parent, 0);
-            unknown
-        });
-        block.depth
+        self.blocks.insert(parent, unknown);
+        self.unseen_parents.insert(parent, 0);
+        unknown.depth
     }
 
     /// Goes from the longest prefix to the shortest, and stops at the first that needs no change.
@@ -213,7 +173,7 @@ impl Blocks {
                 (u64::from(chain.length) * tag.prefixes[index].tokens / tag.tokens.max(1)) as u32
             }
         };
-        let tie_of = |prefix: &Prefix| self.ties.get(&prefix.hash);
+        let tie_of = |prefix: &Prefix| self.ties.get(prefix.hash);
         let is_settled = |tie: &Tie| ![this_prompt, Basis::Remainder].contains(&tie.basis);
         let settled = tag
             .prefixes
@@ -230,7 +190,7 @@ impl Blocks {
         let mut block = chain.last;
 
         for (index, prefix) in tag.prefixes.iter().enumerate().rev() {
-            let old = self.ties.get(&prefix.hash).copied();
+            let old = self.ties.get(prefix.hash).copied();
             let is_last = index + 1 == tag.prefixes.len();
             let floor = share(index.checked_sub(1));
             let (depth, floor, basis) = match old {
@@ -262,13 +222,13 @@ impl Blocks {
             };
             let depth = depth.min(chain.length);
             block = self.ancestor(block, depth);
-            let tie = Tie {
+            self.tie(Tie {
+                prefix: prefix.hash,
                 block,
                 depth,
                 floor,
                 basis,
-            };
-            self.tie(prefix.hash, tie);
+            });
             if is_output {
                 break;
             }
@@ -278,11 +238,11 @@ impl Blocks {
     /// The block at this depth in a chain, or else the nearest to it that is known.
     fn ancestor(&self, mut hash: BlockHash, depth: u32) -> BlockHash {
         // A worker could name a block as its own ancestor, so each step must go up.
-        while let Some(block) = self.blocks.get(&hash).filter(|block| block.depth > depth)
+        while let Some(block) = self.blocks.get(hash).filter(|block| block.depth > depth)
             && let Some(parent) = block.parent
             && self
                 .blocks
-                .get(&parent)
+                .get(parent)
                 .is_some_and(|parent| parent.depth < block.depth)
         {
             hash = parent;
@@ -290,67 +250,44 @@ impl Blocks {
         hash
     }
 
-    fn tie(&mut self, prefix: u64, tie: Tie) {
-        self.untie(prefix);
-        let tied = self.tied_to.entry(tie.block).or_default();
-        if tied.len() < MAX_TIES_PER_BLOCK {
-            tied.push(prefix);
-            self.ties.insert(prefix, tie);
-        }
-        self.note_change(prefix);
-    }
-
-    fn untie(&mut self, prefix: u64) -> Option<Tie> {
-        let tie = self.ties.remove(&prefix)?;
-        if let Some(tied) = self.tied_to.get_mut(&tie.block) {
-            tied.retain(|&other| other != prefix);
-            if tied.is_empty() {
-                self.tied_to.remove(&tie.block);
-            }
-        }
-        Some(tie)
+    fn tie(&mut self, tie: Tie) {
+        self.ties.insert(tie);
+        self.note_change(tie.prefix);
     }
 
     /// A copy of a block that we never saw on the GPU has no prefix, and is left out.
     fn add_copy(&mut self, hash: BlockHash, tier: Tier) {
-        self.change_copies(hash, tier, |copies| copies.saturating_add(1));
+        self.change_copies(hash, |copies| copies.with_one_more(tier));
     }
 
     fn remove_copy(&mut self, hash: BlockHash, tier: Tier) {
         if self.untied.1 != Some(hash) {
             self.move_ties();
         }
-        self.change_copies(hash, tier, |copies| copies.saturating_sub(1));
+        self.change_copies(hash, |copies| copies.with_one_less(tier));
     }
 
-    fn change_copies(&mut self, hash: BlockHash, tier: Tier, change: fn(u8) -> u8) {
-        let Entry::Occupied(mut entry) = self.blocks.entry(hash) else {
+    fn change_copies(&mut self, hash: BlockHash, change: impl FnOnce(Copies) -> Copies) {
+        let Some(block) = self.blocks.get(hash) else {
             return;
         };
-        let block = entry.get_mut();
-        let before = block.tier();
-        block.copies[tier as usize] = change(block.copies[tier as usize]);
-        match block.tier() {
-            None => {
-                let parent = entry.remove().parent;
-                self.unseen_parents.remove(&hash);
-                self.untied.1 = parent;
-                let prefixes = self.tied_to.remove(&hash).unwrap_or_default();
-                self.untied.0.extend(prefixes);
-                parent.inspect(|&parent| self.note_lost_child(parent));
+        let copies = change(block.copies);
+        self.blocks.set_copies(hash, copies);
+        if copies == Copies::NONE {
+            self.unseen_parents.remove(&hash);
+            self.untied.0.extend(self.ties.tied_to(hash));
+            self.untied.1 = block.parent;
+            block.parent.inspect(|&parent| self.note_lost_child(parent));
+        } else if copies.tier() != block.copies.tier() {
+            for prefix in Vec::from_iter(self.ties.tied_to(hash)) {
+                self.note_change(prefix);
             }
-            after if after != before => {
-                for prefix in self.tied_to.get(&hash).cloned().unwrap_or_default() {
-                    self.note_change(prefix);
-                }
-            }
-            Some(_) => {}
         }
     }
 
     fn note_lost_child(&mut self, parent: BlockHash) {
         match self.unseen_parents.get_mut(&parent) {
-            Some(..=1) => self.change_copies(parent, Tier::Gpu, |_| 0),
+            Some(..=1) => self.change_copies(parent, Copies::without_gpu),
             Some(children) => *children -= 1,
             None => {}
         }
@@ -360,8 +297,8 @@ impl Blocks {
     fn move_ties(&mut self) {
         let (prefixes, parent) = std::mem::take(&mut self.untied);
         for prefix in prefixes {
-            let moved = self.untie(prefix).and_then(|tie| {
-                let (block, depth) = (parent?, self.blocks.get(&parent?)?.depth);
+            let moved = self.ties.remove(prefix).and_then(|tie| {
+                let (block, depth) = (parent?, self.blocks.get(parent?)?.depth);
                 (depth > tie.floor).then_some(Tie {
                     block,
                     depth: depth.min(tie.depth),
@@ -370,17 +307,17 @@ impl Blocks {
                 })
             });
             match moved {
-                Some(tie) => self.tie(prefix, tie),
+                Some(tie) => self.tie(tie),
                 None => self.note_change(prefix),
             }
         }
     }
 
     fn note_change(&mut self, prefix: u64) {
-        let held = self.ties.get(&prefix).and_then(|tie| {
+        let held = self.ties.get(prefix).and_then(|tie| {
             Some(HeldPrefix {
                 tokens: tie.depth.saturating_mul(self.block_size),
-                tier: self.blocks.get(&tie.block)?.tier()?,
+                tier: self.blocks.get(tie.block)?.copies.tier()?,
                 is_whole: tie.basis != Basis::Remainder,
             })
         });

@@ -99,9 +99,16 @@ impl Event<'_> {
     }
 }
 
-/// The engine's hash of a block and all before it.
+/// Forty bits of the engine's hash of a block and all before it. Two that collide at worst cost a cache hit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct BlockHash(pub u64);
+pub(super) struct BlockHash([u8; 5]);
+
+impl BlockHash {
+    pub fn of(bytes: &[u8]) -> Self {
+        let [kept @ .., _, _, _] = hash::of(bytes).to_le_bytes();
+        Self(kept)
+    }
+}
 
 impl<'de> Deserialize<'de> for BlockHash {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -119,14 +126,14 @@ impl Visitor<'_> for NumberOrBytes {
     }
 
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<BlockHash, E> {
-        Ok(BlockHash(number))
+        Ok(BlockHash::of(&number.to_le_bytes()))
     }
 
     fn visit_i64<E: de::Error>(self, number: i64) -> Result<BlockHash, E> {
-        Ok(BlockHash(number.cast_unsigned()))
+        Ok(BlockHash::of(&number.to_le_bytes()))
     }
 
     fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<BlockHash, E> {
-        Ok(BlockHash(hash::of(bytes)))
+        Ok(BlockHash::of(bytes))
     }
 }

@@ -242,13 +242,45 @@ fn the_estimate_covers_what_events_cannot_have_reported() {
 #[test]
 fn a_rank_that_outgrows_the_memory_fails_and_gives_it_back() {
     let (case, prompt) = (Case::new(), text(1, 400));
-    case.free_bytes.set(10_000);
+    case.free_bytes.set(5_000);
     let error = case
         .rank()
         .apply(&payload(&[stored(&prompt, 0..400)]))
         .unwrap_err();
     assert!(error.to_string().contains("--kv-events-bytes"));
-    assert_eq!((case.free_bytes.get(), case.predict(&prompt)), (10_000, 0));
+    assert_eq!((case.free_bytes.get(), case.predict(&prompt)), (5_000, 0));
+}
+
+#[test]
+fn the_default_budget_holds_256_ranks_of_a_million_tokens_and_counts_what_they_take() {
+    const PROMPTS: u64 = 125;
+    const BLOCKS: u64 = 500;
+    let case = Case::new();
+    let budget = Config::for_test("").routing.kv_events.kv_events_bytes;
+    case.free_bytes.set(budget);
+    let blocks = |prompt: u64| prompt * BLOCKS..(prompt + 1) * BLOCKS;
+    // Each prompt has 8,000 tokens, and the cache turns over three times.
+    let messages = Vec::from_iter((0..4 * PROMPTS).map(|prompt| {
+        let evicted = prompt.checked_sub(PROMPTS).map_or(0..0, blocks).rev();
+        let tag = with_request(None, &text(prompt, 32_000 / BLOCK_BYTES), Tag::of);
+        payload(&[
+            json!({"type": "BlockRemoved", "block_hashes": Value::from_iter(evicted)}),
+            json!({"type": "BlockStored", "block_hashes": Value::from_iter(blocks(prompt)),
+                   "block_size": 16, "session_id": tag.to_string()}),
+        ])
+    }));
+
+    let mut rank = case.rank();
+    let apply = || {
+        messages
+            .iter()
+            .for_each(|message| rank.apply(message).unwrap())
+    };
+    let taken = allocation_counter::measure(apply).bytes_current as usize;
+    let counted = budget - case.free_bytes.get();
+    println!("{taken} bytes taken, {counted} counted");
+    assert!(taken.abs_diff(counted) < counted / 5, "{taken} {counted}");
+    assert!(256 * counted <= budget, "{counted}");
 }
 
 fn any_event() -> impl Strategy<Value = Value> {

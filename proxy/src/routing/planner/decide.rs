@@ -137,7 +137,7 @@ impl Planner {
         }
         // Workers that pair across roots have their prefill and their decode slots in two groups.
         let standalone = group
-            .filter(|group| !group.standalone.slots.is_empty() || group.prefill.needs_transfer())
+            .filter(|group| !group.standalone.slots.is_empty() || group.prefill.needs_transfer)
             .map(|group| &group.standalone);
         let decision = Decision {
             planner: self,
@@ -428,7 +428,7 @@ impl Decision<'_> {
         reason: Option<DecodeOnlyReason>,
     ) -> Result<NextStep, Error> {
         let what = reason.map_or("a request", DecodeOnlyReason::describe);
-        if self.prefill.needs_transfer() && self.standalone.slots.is_empty() {
+        if self.prefill.needs_transfer && self.standalone.slots.is_empty() {
             let placement = text
                 .suits_prefill_alone()
                 .then(|| self.place(self.prefill))
@@ -474,7 +474,7 @@ impl Decision<'_> {
                 Error::Unavailable(self.snapshot.why_unready(eligible).unwrap_or_default())
             } else if decode.any(|view| view.capabilities.serves_without_params) {
                 Error::Unavailable(format!("no decode worker that can serve {what} is healthy"))
-            } else if self.prefill.needs_transfer() {
+            } else if self.prefill.needs_transfer {
                 needs_transfer(what)
             } else {
                 too_old_for(what)

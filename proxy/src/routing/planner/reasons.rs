@@ -38,7 +38,7 @@ impl TransferRules<'_> {
                 prefill,
                 standalone,
                 ..
-            } if standalone.slots.is_empty() && prefill.needs_transfer() => {
+            } if standalone.slots.is_empty() && prefill.needs_transfer => {
                 self.text.rules_out_transfer()
             }
             Offer::NamedPair(prefill, decode) if prefill.view.capabilities.needs_transfer => self

@@ -44,7 +44,7 @@ impl<'a> Suited<'a> {
                     rules.why_not(Offer::DecodeWith(cached)).is_some()
                 };
                 (rules.may_transfer() && !lacks_little && !eligible.prefill.slots.is_empty())
-                    || eligible.prefill.needs_transfer()
+                    || eligible.prefill.needs_transfer
             }
             Need::OneEngine { .. } => false,
             Need::AnyWorker | Need::StoredResponse(_) => return None,

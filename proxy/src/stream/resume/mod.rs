@@ -8,6 +8,7 @@ mod cut;
 mod detokenize;
 mod fitness;
 mod new_leg;
+mod pattern;
 mod stage;
 mod successor;
 #[cfg(test)]

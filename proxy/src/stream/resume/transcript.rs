@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use crate::body::PromptIds;
+use super::pattern::{Pattern, Token};
+use crate::body::{IdList, PackedIds};
 use crate::{
     body::{StreamSettings, Unresumable},
     stream::{
@@ -18,8 +19,9 @@ use crate::{
 pub(in crate::stream) struct Transcript {
     pub settings: StreamSettings,
     envelope: Option<Envelope>,
-    /// Most streams never need them parsed.
-    prompt_ids: Option<PromptIds>,
+    /// What the first leg's latest chunks with text have had in common.
+    pattern: Option<Pattern>,
+    prompt_ids: Option<PackedIds>,
     pub output_ids: Vec<u32>,
     /// The field that the client last got text in, and all its text since that field began.
     pub(super) field: Field,
@@ -47,12 +49,40 @@ impl Transcript {
     }
 
     /// For a stream whose first event no longer has these ids.
-    pub fn with_prompt(self, prompt_ids: Option<PromptIds>) -> Self {
+    pub fn with_prompt(self, mut prompt_ids: Option<PackedIds>) -> Self {
+        prompt_ids.iter_mut().for_each(PackedIds::shrink_to_fit);
         Self { prompt_ids, ..self }
     }
 
     /// Notes an event, and writes what the client is to get of it.
     pub fn pass(&mut self, event: &[u8], out: &mut Vec<u8>) {
+        match self
+            .pattern
+            .as_ref()
+            .and_then(|pattern| pattern.read(event))
+        {
+            Some(token) => self.pass_token(event, token, out),
+            None => self.pass_chunk(event, out),
+        }
+    }
+
+    fn pass_token(&mut self, event: &[u8], token: Token<'_>, out: &mut Vec<u8>) {
+        if self.obstacle.is_none() {
+            let place = self.output_ids.len();
+            self.output_ids.push(token.id);
+            self.note_text(token.field, &token.text, place..place + 1);
+        }
+        let ids = if self.settings.wants_ids {
+            &event[token.list.clone()]
+        } else {
+            b"null"
+        };
+        for part in [&event[..token.list.start], ids, &event[token.list.end..]] {
+            out.extend_from_slice(part);
+        }
+    }
+
+    fn pass_chunk(&mut self, event: &[u8], out: &mut Vec<u8>) {
         let Some(chunk) = event::parse_data::<Chunk<'_>>(event) else {
             self.give_up(Unresumable::NoIds);
             return out.extend_from_slice(event);
@@ -60,6 +90,9 @@ impl Transcript {
         self.note(&chunk);
         let (choice, wants_ids) = (chunk.choices.first(), self.settings.wants_ids);
         let is_resumed = self.kept.is_some();
+        if !is_resumed && let Some(pattern) = Pattern::of(event, &chunk) {
+            self.pattern = Some(pattern);
+        }
         // vLLM sends a withheld chunk only for the sake of its ids or its logprobs.
         let is_unasked = |choice: &Choice<'_>| {
             (is_resumed && choice.only_names_role())
@@ -88,7 +121,9 @@ impl Transcript {
         if self.envelope.is_none() {
             self.envelope = Some(Envelope::of(chunk));
             if let Some(ids) = chunk.prompt_ids() {
-                self.prompt_ids = Some(ids.get().to_owned().into());
+                self.prompt_ids
+                    .insert(PackedIds::default())
+                    .push(ids.get().as_bytes());
             } else if self.prompt_ids.is_none() {
                 self.give_up(Unresumable::NoIds);
             }
@@ -116,19 +151,24 @@ impl Transcript {
         self.output_ids.extend(ids);
         self.has_met_parser |= choice.is_withheld();
         for (field, text) in choice.texts() {
-            if field != self.field {
-                (self.field, self.has_met_parser) = (field, true);
-                self.text.clear();
-            }
-            if field == Field::Reasoning {
-                if self.reasoning.is_empty() {
-                    self.reasoning.start = places.start;
-                }
-                self.reasoning.end = places.end;
-            }
-            self.text.push_str(text);
-            self.last_text = places.clone();
+            self.note_text(field, text, places.clone());
         }
+    }
+
+    /// `places` are those of its chunk's ids.
+    fn note_text(&mut self, field: Field, text: &str, places: Range<usize>) {
+        if field != self.field {
+            (self.field, self.has_met_parser) = (field, true);
+            self.text.clear();
+        }
+        if field == Field::Reasoning {
+            if self.reasoning.is_empty() {
+                self.reasoning.start = places.start;
+            }
+            self.reasoning.end = places.end;
+        }
+        self.text.push_str(text);
+        self.last_text = places;
     }
 
     /// Frees what was kept. Events still pass.
@@ -160,7 +200,7 @@ impl Transcript {
     }
 
     pub fn memory(&self) -> usize {
-        self.prompt_ids.as_ref().map_or(0, PromptIds::bytes)
+        self.prompt_ids.as_ref().map_or(0, PackedIds::bytes)
             + self.output_ids.capacity() * size_of::<u32>()
             + self.text.capacity()
     }
@@ -168,7 +208,7 @@ impl Transcript {
     pub fn prompt_ids(&self) -> Result<Vec<u32>, Unresumable> {
         self.prompt_ids
             .as_ref()
-            .and_then(PromptIds::parse)
+            .and_then(PackedIds::parse)
             .ok_or(Unresumable::NoIds)
     }
 
@@ -180,7 +220,7 @@ impl Transcript {
     /// Turns to a leg whose prompt ends with this many of the output's ids. `unsent` is the part of
     /// their text that the client lacks, which that leg will not send.
     pub fn begin_leg(&mut self, kept: usize, unsent: &str, out: &mut Vec<u8>) {
-        self.kept = Some(kept);
+        (self.kept, self.pattern) = (Some(kept), None);
         self.output_ids.truncate(kept);
         self.last_text = kept..kept;
         self.reasoning.end = self.reasoning.end.min(kept);
@@ -202,7 +242,7 @@ impl Transcript {
     pub fn close(&self, out: &mut Vec<u8>) -> Result<(), Unresumable> {
         if self.settings.wants_usage && !self.has_usage {
             self.obstacle.map_or(Ok(()), Err)?;
-            let prompt = self.prompt_ids.as_ref().map_or(0, PromptIds::count);
+            let prompt = self.prompt_ids()?.len();
             let output = self.output_ids.len();
             let usage = json!({
                 "prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output,

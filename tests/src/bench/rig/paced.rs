@@ -15,12 +15,17 @@ use tokio::{
 
 use super::load::KEY;
 use crate::bench::percentile;
-use crate::{harness::eventually, sim::paced};
+use crate::{
+    harness::{Client, eventually},
+    sim::paced,
+};
 
 pub const STREAMS: usize = 256;
 
 #[derive(Default)]
 pub struct Listener {
+    /// The one HTTP/2 connection that all streams share, if they have none of their own.
+    shared: Option<Client>,
     flowing: Cell<usize>,
     tokens: Cell<usize>,
     /// Of the oldest token in each read, in milliseconds.
@@ -33,6 +38,14 @@ pub struct Heard {
 }
 
 impl Listener {
+    pub async fn on_one_connection(address: SocketAddr) -> Self {
+        let client = Client::connect_http2(address, 1 << 20).await;
+        Self {
+            shared: Some(client.expect("the proxy speaks HTTP/2")),
+            ..Self::default()
+        }
+    }
+
     /// Keeps the streams open while `during` runs. `None` if one of them breaks.
     pub async fn listen<T>(
         &self,
@@ -68,10 +81,21 @@ impl Listener {
         }
     }
 
-    /// It decodes no HTTP, so that it costs less than any proxy.
+    /// On a connection of its own it decodes no HTTP, so that it costs less than any proxy.
     async fn stream(&self, address: SocketAddr, index: usize) -> std::io::Result<()> {
         sleep(Duration::from_millis(index as u64)).await;
         let body = r#"{"model":"sim","prompt":"go","max_tokens":200000,"stream":true}"#;
+        let mut is_flowing = false;
+        if let Some(mut client) = self.shared.as_ref().and_then(Client::share) {
+            let mut reply = client
+                .send("POST /v1/completions", &[("x-api-key", KEY)], body)
+                .await?;
+            while let Some(chunk) = reply.chunk().await? {
+                self.note(&chunk, &mut is_flowing);
+            }
+            return Ok(());
+        }
+
         let head = "POST /v1/completions HTTP/1.1\r\nhost: proxy\r\ncontent-type: application/json";
         let mut stream = TcpStream::connect(address).await?;
         stream
@@ -83,17 +107,21 @@ impl Listener {
                 .as_bytes(),
             )
             .await?;
-        let (mut buffer, mut is_flowing) = (Vec::with_capacity(64 << 10), false);
+        let mut buffer = Vec::with_capacity(64 << 10);
         while stream.read_buf(&mut buffer).await? > 0 {
-            if let Some(delay) = paced::delay_of_first(&buffer) {
-                self.delays.borrow_mut().push(delay.as_secs_f64() * 1e3);
-                self.flowing
-                    .update(|count| count + usize::from(!std::mem::replace(&mut is_flowing, true)));
-            }
-            self.tokens
-                .update(|tokens| tokens + memchr::memchr_iter(paced::MARK, &buffer).count());
+            self.note(&buffer, &mut is_flowing);
             buffer.clear();
         }
         Ok(())
+    }
+
+    fn note(&self, bytes: &[u8], is_flowing: &mut bool) {
+        if let Some(delay) = paced::delay_of_first(bytes) {
+            self.delays.borrow_mut().push(delay.as_secs_f64() * 1e3);
+            self.flowing
+                .update(|count| count + usize::from(!std::mem::replace(is_flowing, true)));
+        }
+        self.tokens
+            .update(|tokens| tokens + memchr::memchr_iter(paced::MARK, bytes).count());
     }
 }
