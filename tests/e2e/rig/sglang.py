@@ -11,9 +11,11 @@ from rig.servers import HOME, HOST, Failure, Server, run_server, wait_until
 
 PYTHON = str(HOME / "sglang/bin/python")
 FIRST_PORT, PORTS_PER_WORKER, BOOTSTRAP_OFFSET = 23000, 400, 1
-CONTEXT = 2048
+CONTEXT = 16000
 # SGLang notices a closed leg within 4 s. Unasked, it would wait 300 s for a partner.
 RELEASE_SECONDS = 20
+# Decode frees a broken transfer's KV when prefill says that it has stopped writing, or after this.
+UNCONFIRMED_SECONDS = 30
 ENV = shlex.split(
     "SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo"
     f" SGLANG_HOST_IP={HOST} MC_FORCE_TCP=1 MC_TCP_BIND_ADDRESS={HOST}"
@@ -69,10 +71,10 @@ def load(engine: Server) -> tuple[int, int]:
     return requests, sum(rank["num_used_tokens"] for rank in ranks)
 
 
-def check_released(*servers: Server) -> str:
+def check_released(*servers: Server, seconds: int = RELEASE_SECONDS) -> str:
     def loads() -> list[tuple[int, int]]:
         return [load(server) for server in servers]
 
-    if not wait_until(lambda: set(loads()) == {(0, 0)}, RELEASE_SECONDS):
-        raise engines.BlocksHeld(f"requests and tokens after {RELEASE_SECONDS} s: {loads()}")
+    if not wait_until(lambda: set(loads()) == {(0, 0)}, seconds):
+        raise engines.BlocksHeld(f"requests and tokens after {seconds} s: {loads()}")
     return "KV usage is 0"

@@ -18,6 +18,8 @@ from rig.servers import DIRECT, HOST, Failure, Server, new_log, run_server, wait
 
 NEEDS = ("sglang", "rdma")
 LONG = {"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True, "max_tokens": 1500}
+# It takes far longer than the wait for its KV, so only an abort can free that in time.
+ENDLESS = {**LONG, "max_tokens": 15000}
 
 
 def right_answers() -> tuple[list[answers.Answer], answers.Answer]:
@@ -34,7 +36,7 @@ def check_load_tester(proxy: Server, backend: str) -> str:
         flags += f" --tokenizer {model} --dataset-name random-ids --num-prompts {prompts}"
         flags += f" --random-input-len 200 --random-output-len {tokens} --random-range-ratio 1"
         flags += f" --max-concurrency 12 --output-file {results}"
-        command = ["env", *sglang.ENV, sglang.PYTHON, "-m", "sglang.benchmark.serving"]
+        command = ["env", *sglang.ENV, sglang.PYTHON, "-m", "sglang.benchmark.server_traffic"]
         subprocess.run(
             [*command, *flags.split()], stdout=log, stderr=log, check=True, timeout=PATIENCE
         )
@@ -71,7 +73,7 @@ def until_waiting(engine: Server) -> None:
 
 def check_aborts(proxy: Server, prefill: Server, decode: Server) -> str:
     for stream in (True, False):
-        body = {**LONG, "stream": stream}
+        body = {**ENDLESS, "stream": stream}
         with open_request(proxy, "/v1/completions", body):
             if not wait_until(lambda: sglang.load(decode)[1] > 20, PATIENCE):
                 raise Failure("decode did not begin")
@@ -97,15 +99,16 @@ def check_refusals(proxy: Server, prefill: Server, decode: Server) -> str:
     return "KV usage is 0 after refusals"
 
 
-def check_killed(proxy: Server, victim: Server, partner: Server) -> str:
+def check_killed(proxy: Server, victim: Server, partner: Server, more_seconds: int = 0) -> str:
     victim.process.send(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(proxy.send, "/v1/completions", LONG)
+        reply = pool.submit(proxy.send, "/v1/completions", ENDLESS)
         until_waiting(partner)
         victim.process.stop(signal.SIGKILL)
         if (status := reply.result(sglang.RELEASE_SECONDS).status) not in (502, 503):
             raise Failure(f"a request whose worker was killed got {status}")
-    return f"{sglang.check_released(partner)} after {victim.log.stem} was killed"
+    released = sglang.check_released(partner, seconds=sglang.RELEASE_SECONDS + more_seconds)
+    return f"{released} after {victim.log.stem} was killed"
 
 
 def check_resume(proxy: Server, decode: Sequence[Server], right: answers.Answer) -> Server:
@@ -156,7 +159,7 @@ def check(binary: str, more_flags: Sequence[str]) -> None:
         say(check_sidecar(binary, prefill, decode, right))
         with sglang.run_proxy(binary, [prefill], [decode], flags) as proxy:
             say(check_aborts(proxy, prefill, decode))
-            say(check_killed(proxy, prefill, decode))
+            say(check_killed(proxy, prefill, decode, sglang.UNCONFIRMED_SECONDS))
         with sglang.run_proxy(binary, [spare], [decode], flags) as proxy:
             say(check_killed(proxy, decode, spare))
 
