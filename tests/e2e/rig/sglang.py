@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -36,14 +37,16 @@ ROLE_FLAGS = {
 }
 
 
-def run_engine(
-    role: str, number: int, flags: Sequence[str] = ()
-) -> contextlib.AbstractContextManager[Server]:
+def run_engine(role: str, number: int, ranks: int = 1) -> contextlib.AbstractContextManager[Server]:
     """The model must have been written. Its number chooses its ports."""
     port = FIRST_PORT + PORTS_PER_WORKER * number
-    command = ["env", *ENV, PYTHON, "-m", "sglang.launch_server", *FLAGS, *ROLE_FLAGS[role].split()]
+    # Unless it is given cores, SGLang wants a NUMA node for each rank.
+    cores = ",".join(map(str, os.sched_getaffinity(0)))
+    command = ["env", *ENV, "SGLANG_CPU_OMP_THREADS_BIND=" + "|".join([cores] * ranks)]
+    command += [PYTHON, "-m", "sglang.launch_server", *FLAGS, *ROLE_FLAGS[role].split()]
     command += ["--model-path", str(generated_model.FOLDER), "--port", str(port)]
-    command += ["--disaggregation-bootstrap-port", str(port + BOOTSTRAP_OFFSET), *flags]
+    command += ["--disaggregation-bootstrap-port", str(port + BOOTSTRAP_OFFSET)]
+    command += ["--dp-size", str(ranks)]
     return run_server(f"sglang-{role}-{number}", port, command)
 
 

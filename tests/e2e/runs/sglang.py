@@ -168,8 +168,8 @@ def check_ranks(binary: str, more_flags: Sequence[str]) -> None:
     """With DP 2 on both sides, each API must reach all four pairs of ranks."""
     generated_model.write(0)
     with (
-        sglang.run_engine("prefill", 1, ["--dp-size", "2"]) as prefill,
-        sglang.run_engine("decode", 2, ["--dp-size", "2"]) as decode,
+        sglang.run_engine("prefill", 1, ranks=2) as prefill,
+        sglang.run_engine("decode", 2, ranks=2) as decode,
     ):
         right, _ = right_answers()
         with sglang.run_proxy(
