@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use memchr::memmem::Finder;
+use multiversion::multiversion;
 
 /// In generated text, the quotes would be escaped.
 const START: &[u8] = br#""prompt_token_ids":["#;
@@ -76,13 +77,21 @@ impl PackedIds {
 
 impl IdList for PackedIds {
     fn push(&mut self, piece: &[u8]) {
-        let half = |character: u8| character.wrapping_sub(b',').min(15);
-        let pack = |&[first, second]: &[u8; 2]| half(first) | half(second) << 4;
         let (pairs, odd) = piece.as_chunks();
-        self.0.reserve(piece.len().div_ceil(2));
-        self.0.extend(pairs.iter().map(pack));
-        self.0
-            .extend(odd.first().map(|&last| pack(&[last, Self::PADDING])));
+        let (start, last) = (self.0.len(), odd.first().map(|&last| [last, Self::PADDING]));
+        self.0.resize(start + piece.len().div_ceil(2), 0);
+        pack(pairs, &mut self.0[start..]);
+        pack(last.as_slice(), &mut self.0[start + pairs.len()..]);
+    }
+}
+
+/// Each pair is read as one number, which lets the compiler use vector instructions.
+#[multiversion(targets("x86_64+avx512bw+avx512vl", "x86_64+avx2"))]
+fn pack(pairs: &[[u8; 2]], packed: &mut [u8]) {
+    let half = |character: u16| character.wrapping_sub(b','.into()).min(15);
+    for (&pair, byte) in pairs.iter().zip(packed) {
+        let pair = u16::from_le_bytes(pair);
+        *byte = (half(pair & 0xff) | half(pair >> 8) << 4) as u8;
     }
 }
 

@@ -3,7 +3,7 @@
 //! No prompt, key or other text from a client may be written to the log.
 
 use std::{
-    io::{self, IsTerminal},
+    io::{self, BufWriter, IsTerminal},
     sync::OnceLock,
 };
 
@@ -19,6 +19,8 @@ pub(crate) const FLAGS: &str = "flags";
 
 /// Lines that wait for a slow reader. Past this many they are dropped, so that no shard waits.
 const MAX_WAITING: usize = 8192;
+/// Waiting lines leave together. A pipe keeps a write of this size whole, even while two processes share it.
+const MAX_WRITE: usize = 4096;
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
@@ -50,7 +52,7 @@ pub(crate) fn init(flags: &Telemetry) -> WorkerGuard {
     let (writer, guard) = NonBlockingBuilder::default()
         .buffered_lines_limit(MAX_WAITING)
         .thread_name("log")
-        .finish(io::stderr());
+        .finish(BufWriter::with_capacity(MAX_WRITE, io::stderr()));
     DROPPED.get_or_init(|| writer.error_counter());
     let lines = fmt::layer().with_writer(writer).log_internal_errors(false);
     let lines = match flags.log_format {
