@@ -198,6 +198,13 @@ async fn measure(subject: &Subject, mode: Mode, work: &Work) -> Result<[f64; 2],
         ..warm_up
     };
     warm_up.run(address).await?;
+    let mut earlier = warm_up.requests();
+    // A fresh process pays once for the first use of each page of its buffers and tables.
+    if work.figure == Figure::CpuPerRequest && load.pause.is_zero() {
+        load.run(address).await?;
+        earlier += load.requests();
+    }
+
     let (cpu, machine, memory) = (process.cpu_time(), machine_time(), process.memory("VmRSS"));
 
     if work.figure == Figure::MemoryPerStream {
@@ -206,7 +213,7 @@ async fn measure(subject: &Subject, mode: Mode, work: &Work) -> Result<[f64; 2],
             .last()
             .expect("there is a worker")
             .observed();
-        let all = (warm_up.requests() + load.requests()) as u64;
+        let all = (earlier + load.requests()) as u64;
         let grown = async {
             eventually("each stream has a token", async || {
                 decode.tokens_generated.get() >= all
@@ -225,7 +232,7 @@ async fn measure(subject: &Subject, mode: Mode, work: &Work) -> Result<[f64; 2],
         machine_time().saturating_sub(machine),
     ];
     assert!(
-        running.has_transferred(warm_up.requests() + load.requests()),
+        running.has_transferred(earlier + load.requests()),
         "{} skipped transfers",
         subject.name
     );

@@ -21,11 +21,14 @@ const REQUESTS: usize = 200;
 const WORDS: usize = 800;
 /// 512 KiB, whose ids pass through the proxy.
 const LONG_WORDS: usize = (512 << 10) / 5;
-/// The most that such a request may take of what it took in the earlier binary, by the flags of both.
-const LONG_SHARES: [(&str, f64); 2] = [
-    ("", 0.5),
-    ("--resume-streams --count-tokens --access-log", 0.2),
+const PRODUCTION: &str = "--resume-streams --count-tokens --access-log";
+/// With these flags on both, the most of the earlier binary's count that a request, a token and a long request may take.
+const SHARES: [(Mode, &str, [f64; 3]); 3] = [
+    (Mode::Write, "", [1.0 + SCHEDULING, 1.0 + NOISE, 1.05]),
+    (Mode::NixlPull, "", [1.0 + SCHEDULING, 1.0 + NOISE, 0.5]),
+    (Mode::NixlPull, PRODUCTION, [1.0, 1.0, 0.2]),
 ];
+const LONG_REQUESTS: usize = 10;
 const TOKENS: u64 = 1000;
 
 #[derive(Parser)]
@@ -67,46 +70,37 @@ async fn count(proxy: &Path, mode: Mode, flags: &str, words: usize, streams: &[u
     callgrind.count(&mut cluster.proxy).await.shard
 }
 
-/// For a request of two tokens, and for each further token.
-async fn measure(proxy: &Path, mode: Mode) -> [f64; 2] {
-    let request = count(proxy, mode, "", WORDS, &[2; REQUESTS]).await / REQUESTS as f64;
-    let stream = count(proxy, mode, "", WORDS, &[2 + TOKENS]).await;
+/// For a request of two tokens, for each further token, and for a long request.
+async fn measure(proxy: &Path, mode: Mode, flags: &str) -> [f64; 3] {
+    let request = count(proxy, mode, flags, WORDS, &[2; REQUESTS]).await / REQUESTS as f64;
+    let stream = count(proxy, mode, flags, WORDS, &[2 + TOKENS]).await;
+    let long = count(proxy, mode, flags, LONG_WORDS, &[2; LONG_REQUESTS]).await;
     assert!(
         0.0 < request && request < stream,
         "callgrind did not count the shard"
     );
-    [request, (stream - request) / TOKENS as f64]
+    [
+        request,
+        (stream - request) / TOKENS as f64,
+        long / LONG_REQUESTS as f64,
+    ]
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let (options, mut code) = (Options::parse(), ExitCode::SUCCESS);
-    for mode in [Mode::Write, Mode::NixlPull] {
-        let (own, earlier) = (
-            measure(&options.proxy, mode).await,
-            measure(&options.baseline, mode).await,
-        );
-        for ((what, own), earlier) in ["request", "token"].into_iter().zip(own).zip(earlier) {
+    for (mode, flags, shares) in SHARES {
+        let own = measure(&options.proxy, mode, flags).await;
+        let earlier = measure(&options.baseline, mode, flags).await;
+        for (index, what) in ["a request", "a token", "512 KiB"].into_iter().enumerate() {
+            let (own, earlier, most) = (own[index], earlier[index], shares[index]);
+            let share = own / earlier;
             println!(
-                "{mode:?}, a {what}: {own:.0} instructions, {:.3} times the earlier {earlier:.0}",
-                own / earlier
+                "{mode:?} [{flags}], {what}: {own:.0} instructions, {share:.3} times the earlier {earlier:.0} (at most {most})"
             );
-            let allowed = if what == "request" { SCHEDULING } else { NOISE };
-            if own > earlier * (1.0 + allowed) {
+            if share > most {
                 code = ExitCode::FAILURE;
             }
-        }
-    }
-    for (flags, allowed) in LONG_SHARES {
-        let long =
-            async |proxy| count(proxy, Mode::NixlPull, flags, LONG_WORDS, &[2; 10]).await / 10.0;
-        let (own, earlier) = (long(&options.proxy).await, long(&options.baseline).await);
-        println!(
-            "512 KiB with [{flags}]: {own:.0} instructions, {:.3} times the earlier {earlier:.0}",
-            own / earlier
-        );
-        if own > earlier * allowed {
-            code = ExitCode::FAILURE;
         }
     }
     code
