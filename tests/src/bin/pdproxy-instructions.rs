@@ -25,8 +25,8 @@ const PRODUCTION: &str = "--resume-streams --count-tokens --access-log";
 /// With these flags on both, the most of the earlier binary's count that a request, a token and a long request may take.
 const SHARES: [(Mode, &str, [f64; 3]); 3] = [
     (Mode::Write, "", [1.0 + SCHEDULING, 1.0 + NOISE, 1.05]),
-    (Mode::NixlPull, "", [1.0 + SCHEDULING, 1.0 + NOISE, 0.5]),
-    (Mode::NixlPull, PRODUCTION, [1.0, 1.0, 0.2]),
+    (Mode::NixlPull, "", [1.0 + SCHEDULING, 1.0 + NOISE, 0.28]),
+    (Mode::NixlPull, PRODUCTION, [0.5, 0.6, 0.065]),
 ];
 const LONG_REQUESTS: usize = 10;
 const TOKENS: u64 = 1000;

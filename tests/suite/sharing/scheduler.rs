@@ -73,13 +73,13 @@ async fn long_prompts_wait_for_a_busy_slot_beyond_the_queues_size_while_a_short_
     proxy.until_metric(&waiting("prefill"), 3.0).await;
     complete(proxy, "short").await;
     assert_eq!(legs(prefill).len(), before + 1);
+    // If it came so late that the long ones were due first, it has waited until they were overdue.
+    let waits = "pdproxy_waits_total reason=prefill";
+    let of_short = proxy.metrics().await.find(waits).unwrap_or(0.0);
 
     drop(blocker);
     assert_served([clients]).await;
-    assert_eq!(
-        proxy.metric("pdproxy_waits_total reason=prefill").await,
-        3.0
-    );
+    assert_eq!(proxy.metric(waits).await, of_short + 3.0);
     proxy.process.logs("waited_for=\"prefill\"").await;
     cluster.until_settled().await;
 }
