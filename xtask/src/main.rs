@@ -45,7 +45,7 @@ enum Task {
     Bench(Rest),
     /// Replay a trace in virtual time, on modelled engines; `replay -- --help` lists the options
     Replay(Rest),
-    /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write, --scenario kills|day-two and --combinations N
+    /// Run the chaos test at full size; takes --requests N, --seed N, --mode read|write|sglang, --scenario kills|day-two and --combinations N
     Chaos(Rest),
     /// Check the proxy against real vLLM engines on the CPU, which takes 9 GB of disk; takes runs such as `quick`, or `manual` for the tutorial
     E2e(Rest),

@@ -113,12 +113,16 @@ impl Operator<'_> {
     async fn add_odd_workers(&mut self) {
         let (usual, mut odd) = (self.worker(0).config.clone(), Vec::new());
         let (proxy, weights) = (&self.cluster.proxy, format!("--weights {}", usual.weights));
-        for kind in [
+        let mut kinds = vec![
             format!("{weights} --block-size 32"),
             format!("{weights} --dtype float16"),
             format!("{weights} --kv-cache-dtype fp8"),
-            format!("--weights {}", u32::MAX),
-        ] {
+        ];
+        // Only a fingerprint shows other weights, and SGLang's decode gives none.
+        if usual.mode != Mode::Sglang {
+            kinds.push(format!("--weights {}", u32::MAX));
+        }
+        for kind in kinds {
             let flags = format!(
                 "{kind} --root {} --dp {} --defer-timeout-ms 4000",
                 usual.root, usual.dp
@@ -195,9 +199,13 @@ impl Operator<'_> {
         );
         (sim.config.weights, sim.config.root) = (version, root.clone());
         sim.restart_at_new_port().expect("its ports are still free");
+        let group = match sim.config.mode {
+            Mode::Sglang => format!("sglang:{root}"),
+            _ => root,
+        };
         let proxy = &self.cluster.proxy;
         eventually("the worker is in its new group", async || {
-            proxy.get(&path).await.json().await["group"] == root
+            proxy.get(&path).await.json().await["group"] == group
         })
         .await;
         assert_eq!(

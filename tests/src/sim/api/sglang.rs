@@ -92,6 +92,7 @@ fn settings(engine: &Engine) -> Value {
         "dp_size": 1,
         "attn_dp_size": config.dp,
         "page_size": config.format.block_size,
+        "dtype": format!("{:?}", config.format.dtype).to_lowercase(),
         "kv_cache_dtype": config.format.kv_cache_dtype,
         "disable_radix_cache": config.role == Role::Decode,
         "enable_priority_scheduling": config.enable_priority_scheduling,

@@ -137,20 +137,17 @@ pub(crate) async fn meet(
         engine.tell(*rank, prefill, 0, Message::new("allocated", id));
         let written = wait_for_partner(engine, transfer).await?;
         engine.shared.observed.transfers.add(1);
-        return Some((written.kv?, written.cached, blocks));
+        return Some((written.kv? ^ engine.weights(), written.cached, blocks));
     }
     let (decode, decode_rank) = wait_for_partner(engine, transfer).await?.from?;
     let blocks = engine.allocate(*rank, request.prompt_tokens).await;
-    let (kv, cached) = (
-        request.sequences[0] ^ engine.weights(),
-        engine.compute(*rank, request).await,
-    );
+    let (kv, cached) = (request.sequences[0], engine.compute(*rank, request).await);
     engine.tell(
         *rank,
         &decode,
         decode_rank,
         Message {
-            kv: Some(kv),
+            kv: Some(kv ^ engine.weights()),
             cached,
             ..Message::new("written", id)
         },
