@@ -116,6 +116,8 @@ impl Sim {
     /// Starts anew from `self.config`, and returns once the ports are bound.
     pub fn restart(&mut self) -> io::Result<()> {
         self.kill();
+        // The proxy orders starts and transfers by the millisecond, and no real worker restarts within one.
+        thread::sleep(Duration::from_millis(2));
         let (mut config, shared, stop) = (
             self.config.clone(),
             self.shared.clone(),
