@@ -23,14 +23,18 @@ pub struct WorkerTraffic {
     pub retransmits: u64,
     /// Smoothed round-trip time of the socket that measured it last.
     pub rtt_micros: u64,
+    /// The part of `rx_bytes` that went from socket to socket.
+    pub redirected_bytes: u64,
 }
 
-/// One upstream socket, keyed by its cookie. User space sets `worker` and leaves the rest 0.
+/// One upstream socket, keyed by its cookie. User space sets the first two fields and leaves the rest 0.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SocketProgress {
     /// Index of the [`WorkerTraffic`] that this socket adds to.
     pub worker: u32,
+    /// Its descriptor, which indexes the budgets, or 0 if nothing may be redirected to it.
+    pub budget: u32,
     /// 1 once the worker's SYN has given the next two fields their first values.
     pub synchronized: u32,
     /// Sequence number after the last byte received.
@@ -42,6 +46,11 @@ pub struct SocketProgress {
     /// 1 once our FIN may be on its way, whose acknowledgement is not a byte.
     pub closing: u32,
 }
+
+/// Most connections that are redirected at once.
+pub const MAX_REDIRECTED: u32 = 65_536;
+/// A connection's budget once its bytes go by TCP. Giving read bytes back never makes it positive.
+pub const SPENT_BUDGET: i64 = i64::MIN / 2;
 
 /// Most (address, port) pairs that XDP guards: two for each of the host's addresses.
 pub const MAX_GUARDED: u32 = 16_384;
@@ -59,6 +68,35 @@ pub const MAX_ALLOWED: u32 = 1024;
 pub struct TcpEnd {
     pub address: [u64; 2],
     pub port: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Connection {
+    /// Another pod may have a connection with the same addresses and ports.
+    pub namespace: u64,
+    pub client: TcpEnd,
+    pub server: TcpEnd,
+}
+
+impl Connection {
+    #[inline(always)]
+    pub fn reversed(self) -> Self {
+        Self {
+            client: self.server,
+            server: self.client,
+            ..self
+        }
+    }
+
+    /// A connection to one of the node's addresses comes from that address, except within 127.0.0.0/8.
+    #[inline(always)]
+    pub fn is_within_node(&self) -> bool {
+        let ([client_high, client_low], [high, low]) = (self.client.address, self.server.address);
+        let is_loopback =
+            high == 0 && low << 24 == u64::from_le_bytes([0, 0, 0, 0, 0, 0xff, 0xff, 127]);
+        is_loopback || (client_high == high && client_low == low)
+    }
 }
 
 /// An address after four zero bytes, which make whole words of it and its prefix length.
@@ -92,6 +130,8 @@ mod plain_data {
     unsafe impl aya::Pod for super::SocketProgress {}
     // SAFETY: `repr(C)`, integers only, no padding.
     unsafe impl aya::Pod for super::TcpEnd {}
+    // SAFETY: `repr(C)`, integers only, no padding.
+    unsafe impl aya::Pod for super::Connection {}
     // SAFETY: `repr(C)`, integers only, no padding.
     unsafe impl aya::Pod for super::Arrivals {}
 }

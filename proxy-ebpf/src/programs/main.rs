@@ -14,6 +14,7 @@ mod guard;
 mod load;
 mod packet;
 mod pinning;
+mod redirect;
 mod traffic;
 
 /// The verifier rejects any program that could get here.

@@ -27,7 +27,7 @@ static SOCKETS: HashMap<u64, SocketProgress> =
     HashMap::with_max_entries(MAX_SOCKETS, BPF_F_NO_PREALLOC);
 
 #[map]
-static WORKERS: Array<WorkerTraffic> = Array::with_max_entries(MAX_WORKERS, 0);
+pub static WORKERS: Array<WorkerTraffic> = Array::with_max_entries(MAX_WORKERS, 0);
 
 const FIN: u8 = 0x01;
 const SYN: u8 = 0x02;
@@ -46,7 +46,7 @@ struct TcpHeader {
 }
 
 #[inline(always)]
-fn find(ctx: &impl EbpfContext) -> Option<(*mut SocketProgress, *mut WorkerTraffic)> {
+pub fn find(ctx: &impl EbpfContext) -> Option<(*mut SocketProgress, *mut WorkerTraffic)> {
     // SAFETY: the helper takes the context of either program type.
     let cookie = unsafe { bpf_get_socket_cookie(ctx.as_ptr()) };
     let socket = SOCKETS.get_ptr_mut(cookie)?;

@@ -1,6 +1,6 @@
 //! Says what the proxy changes in the body of a leg. Each engine makes those changes in its own way.
 
-use super::PromptIds;
+use bytes::Bytes;
 
 /// How much a leg asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub(crate) struct Changes<'a> {
     /// Asks for the ids of the prompt and of the output.
     pub returns_ids: bool,
     /// They stand for the prompt, in a completion or a chat.
-    pub prompt_ids: Option<&'a PromptIds>,
+    pub prompt_ids: Option<&'a Bytes>,
     /// How many of those ids are output that the client already has.
     pub kept_tokens: u64,
     /// Goes into the salt, so that the worker finds nothing that it cached before.

@@ -28,7 +28,7 @@ pub(crate) use self::{
     leg::{Changes, Output},
     parts::Parts,
     prompt::{BYTES_PER_TOKEN, Prompt},
-    prompt_ids::{IdFilter, IdList, PackedIds, PromptIds},
+    prompt_ids::{IdFilter, PackedIds, split_off_ids},
     resume::{StreamSettings, Unresumable},
     shape::DecodeOnlyReason,
 };

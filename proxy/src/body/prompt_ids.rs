@@ -1,7 +1,7 @@
-//! Takes a prompt's token ids out of a worker's answer as it arrives.
+//! Takes a prompt's token ids out of a worker's answer.
 //!
-//! They are the largest thing that the proxy handles. So they are searched once, while they are in the CPU's
-//! cache, and what is left for every later step is a short answer with `null` in their place.
+//! They are the largest thing that the proxy handles. So they are searched once, and what is left for every
+//! later step is a short answer with `null` in their place.
 
 use std::sync::LazyLock;
 
@@ -12,38 +12,12 @@ use multiversion::multiversion;
 /// In generated text, the quotes would be escaped.
 const START: &[u8] = br#""prompt_token_ids":["#;
 
-const MIN_PIECE: usize = 1 << 10;
-
-/// Keeps the text of a list of ids, which it is given piece by piece.
-pub(crate) trait IdList: Default {
-    fn push(&mut self, piece: &[u8]);
-}
-
-/// A JSON list, in the pieces in which it came.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct PromptIds(Vec<Bytes>);
-
-impl IdList for PromptIds {
-    /// It copies, as a slice would keep the shard's read buffer. Small pieces are joined, which bounds their number.
-    fn push(&mut self, piece: &[u8]) {
-        let small = self
-            .0
-            .pop_if(|last| last.len() < MIN_PIECE)
-            .unwrap_or_default();
-        self.0.push([&small, piece].concat().into());
-    }
-}
-
-impl PromptIds {
-    pub fn pieces(&self) -> &[Bytes] {
-        &self.0
-    }
-}
-
-impl From<String> for PromptIds {
-    fn from(list: String) -> Self {
-        Self(vec![list.into()])
-    }
+/// The answer without its first list of ids, and that list as a slice of it. `None` unless it has one that is not empty.
+pub(crate) fn split_off_ids(answer: &Bytes) -> Option<(Bytes, Bytes)> {
+    let start = find_bracket(&[], answer)?;
+    let end = start + memchr::memchr(b']', &answer[start..])? + 1;
+    let rest = || [&answer[..start], b"null", &answer[end..]].concat().into();
+    (end - start > "[]".len()).then(|| (rest(), answer.slice(start..end)))
 }
 
 /// A list at four bits a character, for a stream that keeps it for minutes and hardly ever reads it.
@@ -73,40 +47,39 @@ impl PackedIds {
         ))
         .ok()
     }
-}
 
-impl IdList for PackedIds {
-    fn push(&mut self, piece: &[u8]) {
+    /// Takes the text of the list, piece by piece.
+    pub fn push(&mut self, piece: &[u8]) {
         let (pairs, odd) = piece.as_chunks();
-        let (start, last) = (self.0.len(), odd.first().map(|&last| [last, Self::PADDING]));
-        self.0.resize(start + piece.len().div_ceil(2), 0);
-        pack(pairs, &mut self.0[start..]);
-        pack(last.as_slice(), &mut self.0[start + pairs.len()..]);
+        self.0.reserve(piece.len().div_ceil(2));
+        pack(pairs, &mut self.0);
+        let last = odd.first().map(|&last| [last, Self::PADDING]);
+        pack(last.as_slice(), &mut self.0);
     }
 }
 
 /// Each pair is read as one number, which lets the compiler use vector instructions.
 #[multiversion(targets("x86_64+avx512bw+avx512vl", "x86_64+avx2"))]
-fn pack(pairs: &[[u8; 2]], packed: &mut [u8]) {
+fn pack(pairs: &[[u8; 2]], packed: &mut Vec<u8>) {
     let half = |character: u16| character.wrapping_sub(b','.into()).min(15);
-    for (&pair, byte) in pairs.iter().zip(packed) {
+    packed.extend(pairs.iter().map(|&pair| {
         let pair = u16::from_le_bytes(pair);
-        *byte = (half(pair & 0xff) | half(pair >> 8) << 4) as u8;
-    }
+        (half(pair & 0xff) | half(pair >> 8) << 4) as u8
+    }));
 }
 
-/// Takes out the first list of ids, however the answer is divided.
+/// Takes the first list of ids out of a stream, however that is divided.
 #[derive(Default)]
-pub(crate) struct IdFilter<L> {
+pub(crate) struct IdFilter {
     /// The last bytes before the list, in which its name may have begun.
     last: [u8; START.len()],
-    list: L,
+    list: PackedIds,
     /// How much of the list has passed.
     length: usize,
     has_ended: bool,
 }
 
-impl<L: IdList> IdFilter<L> {
+impl IdFilter {
     /// Gives `keep` what remains of this piece.
     pub fn pass(&mut self, mut piece: &[u8], mut keep: impl FnMut(&[u8])) {
         if self.length == 0 {
@@ -135,7 +108,7 @@ impl<L: IdList> IdFilter<L> {
     }
 
     /// `None` unless a whole list has passed, and it is not empty.
-    pub fn into_ids(self) -> Option<L> {
+    pub fn into_ids(self) -> Option<PackedIds> {
         (self.has_ended && self.length > "[]".len()).then_some(self.list)
     }
 }
@@ -162,19 +135,20 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for most in (0..200).chain([6; 200]) {
             let steps = [(); 5].map(|()| rng.u8(..=most));
-            let (mut filter, mut rest) = (IdFilter::<PromptIds>::default(), Vec::new());
-            let mut packing = IdFilter::<PackedIds>::default();
+            let (mut filter, mut rest) = (IdFilter::default(), Vec::new());
             for piece in pieces(answer.as_bytes(), &steps) {
                 filter.pass(piece, |kept| rest.extend_from_slice(kept));
-                packing.pass(piece, |_| ());
             }
             assert_eq!(
                 rest,
                 answer.replace("[1,22,333]", "null").as_bytes(),
                 "{steps:?}"
             );
-            assert_eq!(filter.into_ids().unwrap().pieces().concat(), b"[1,22,333]");
-            assert_eq!(packing.into_ids().unwrap().parse(), Some(vec![1, 22, 333]));
+            assert_eq!(
+                split_off_ids(&answer.into()),
+                Some((rest.into(), "[1,22,333]".into()))
+            );
+            assert_eq!(filter.into_ids().unwrap().parse(), Some(vec![1, 22, 333]));
         }
     }
 
@@ -201,9 +175,10 @@ mod tests {
             r#"{"prompt_token_ids":[1,2"#,
             "{}",
         ] {
-            let mut filter = IdFilter::<PromptIds>::default();
+            let mut filter = IdFilter::default();
             filter.pass(answer.as_bytes(), |_| ());
             assert!(filter.into_ids().is_none(), "{answer}");
+            assert_eq!(split_off_ids(&answer.into()), None);
         }
     }
 }

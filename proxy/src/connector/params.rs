@@ -7,7 +7,6 @@ use std::{
 
 use bytes::Bytes;
 
-use crate::body::PromptIds;
 use crate::{
     body::{RawMember, inner_members},
     config::MAX_PARALLEL_SIZE,
@@ -29,7 +28,7 @@ pub(crate) struct PrefillParams {
     text: String,
     members: Vec<RawMember>,
     /// The ids of the prompt that they stand for, if decode is to be given them.
-    pub prompt_ids: Option<PromptIds>,
+    pub prompt_ids: Option<Bytes>,
     /// The whole answer, if its token may be sent to the client.
     pub answer: Option<Bytes>,
 }

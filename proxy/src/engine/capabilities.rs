@@ -2,7 +2,6 @@
 
 pub(crate) use super::vllm::capabilities::NEEDS_BASELINE;
 use super::{sglang::capabilities::of_role, vllm::capabilities::of_release};
-
 use crate::{
     config::{ConnectorName, EngineName, Workers},
     fleet::{Capabilities, WorkerInfo, WorkerSpec},

@@ -116,11 +116,7 @@ impl Reading {
         let most = room.await.ok_or(Fault::NoMemory)?;
         let mut held = Vec::with_capacity(most);
         held.extend_from_slice(&start);
-        reply
-            .read_pieces(most.saturating_sub(start.len()), |piece| {
-                held.extend_from_slice(piece)
-            })
-            .await?;
+        reply.append_up_to(most, &mut held).await?;
         charge.lower_to(held.len());
         Ok((held.into(), Some(charge)))
     }

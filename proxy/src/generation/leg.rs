@@ -1,6 +1,5 @@
 //! Sends the client's request to a worker. Every leg leaves the proxy through [`LegSender::send`].
 
-use hyper::http::uri::PathAndQuery;
 use std::{
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -10,15 +9,16 @@ use futures_util::{StreamExt, stream};
 use hyper::{
     Response,
     header::{HeaderValue, TRANSFER_ENCODING},
+    http::uri::PathAndQuery,
 };
 use tokio::time::{Instant, timeout_at};
 
 use super::{Answer, answer::Reading, failure::LegFailure};
-use crate::engine;
 use crate::{
     body::{Changes, Chunks, Output},
     config::Deadlines,
     connector::{AttemptId, WorkerMark},
+    engine,
     error::{Deadline, Error, Fault, LegError},
     fleet::{Cost, Reservation, Slot, WorkerView},
     observe::{Span, TRACEPARENT},

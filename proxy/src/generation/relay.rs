@@ -12,8 +12,8 @@ use futures_util::Stream;
 use tokio::time::Instant;
 
 use super::Generation;
-use crate::body::{IdFilter, PackedIds};
 use crate::{
+    body::{IdFilter, PackedIds},
     error::{Deadline, Fault, LegError, Outcome},
     fleet::Reservation,
     observe::{LONG_SILENCE, SilenceGuard},
@@ -112,7 +112,7 @@ pub(crate) struct EventReader {
     framer: Framer,
     hidden: Option<HiddenAddresses>,
     /// Present if the prompt's ids are to be taken out of the events that are held.
-    pub(super) id_filter: Option<Box<IdFilter<PackedIds>>>,
+    pub(super) id_filter: Option<Box<IdFilter>>,
     /// Present if the prompt was computed on a prefill worker.
     pub(super) correction: Option<Correction>,
     /// The events up to the first output, or those that wait for prefill's counts.

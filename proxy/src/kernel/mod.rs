@@ -1,6 +1,7 @@
 //! Loads the eBPF programs, attaches them and reads their maps.
 //!
-//! The programs balance connections over shards, measure the traffic to workers and filter packets.
+//! The programs balance connections over shards, measure the traffic to workers, filter packets and
+//! redirect answers from socket to socket.
 //! Each is optional, and the proxy serves without those that cannot be attached.
 
 pub(crate) mod cgroup;
@@ -8,6 +9,7 @@ mod guard;
 pub(crate) mod interfaces;
 mod object;
 mod pinning;
+mod redirect;
 mod syscalls;
 mod traffic;
 
@@ -21,6 +23,7 @@ pub(crate) use self::{
     guard::{GuardedPorts, XdpGuard, XdpLink},
     object::{explain, trial_load},
     pinning::{Pinning, ShardLoad},
+    redirect::Budget,
     syscalls::{
         is_peer_full, map_large_allocations, return_free_memory, set_user_timeout,
         shorten_time_slice,
@@ -28,7 +31,7 @@ pub(crate) use self::{
     traffic::{CountedSocket, Traffic, WorkerCounter},
 };
 use self::{
-    object::{ARRIVALS, GUARD, PINNING, SENDER},
+    object::{ARRIVALS, GUARD, PINNING, REDIRECT, SENDER},
     pinning::Steering,
 };
 use crate::{
@@ -83,22 +86,40 @@ impl Kernel {
             found.with_context(|| format!("--xdp-interface: there is no interface {name}"))
         });
         let interface = interface.transpose()?;
-        let guard = interface.is_some().then_some(GUARD);
-        for program in [PINNING, ARRIVALS, SENDER].into_iter().chain(guard) {
-            set_attached(program, false);
+        let cgroup = config.serving.ebpf_redirect_cgroup.as_deref().map(|path| {
+            ensure!(
+                mode != EbpfMode::Off,
+                "--ebpf-redirect-cgroup cannot work with --ebpf off"
+            );
+            redirect::open_cgroup(path)
+        });
+        let cgroup = cgroup.transpose()?;
+        let optional = [(GUARD, interface.is_none()), (REDIRECT, cgroup.is_none())];
+        let unused = Vec::from_iter(
+            optional
+                .iter()
+                .filter_map(|&(name, is_off)| is_off.then_some(name)),
+        );
+        for program in [PINNING, ARRIVALS, SENDER, GUARD, REDIRECT] {
+            if !unused.contains(&program) {
+                set_attached(program, false);
+            }
         }
         let (mut kernel, mut failures) = (Self::default(), AttachFailures::default());
         if mode == EbpfMode::Off {
             return Ok(kernel);
         }
 
-        match object::load(config.serving.shards(), interface.is_some()) {
+        match object::load(config.serving.shards(), &unused) {
             Err(error) => failures.add("the programs", &error),
             Ok(mut ebpf) => {
                 kernel.steering = failures.check(PINNING, Steering::load(&mut ebpf));
                 kernel.traffic = failures.check(ARRIVALS, Traffic::load(&mut ebpf).map(Arc::new));
                 if let Some(traffic) = &kernel.traffic {
                     failures.check(SENDER, traffic.watch_senders(&mut ebpf));
+                    if let Some(cgroup) = cgroup {
+                        failures.check(REDIRECT, traffic.redirect_within(cgroup, &mut ebpf));
+                    }
                 }
                 if let Some(interface) = &interface {
                     let guard = XdpGuard::attach(&mut ebpf, config, interface, ports, inherited);

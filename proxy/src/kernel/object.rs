@@ -17,20 +17,29 @@ pub(super) const PINNING: &str = "sk_reuseport";
 pub(super) const ARRIVALS: &str = "socket_filter";
 pub(super) const SENDER: &str = "sock_ops";
 pub(super) const GUARD: &str = "xdp";
+pub(super) const REDIRECT: &str = "sk_msg";
 
 pub(super) const PER_SHARD_MAPS: [&str; 3] = ["LISTENERS", "PINNED", "RELEASED"];
 
-/// Creates the maps. Each program is loaded by whoever attaches it.
-fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
+/// The kernel allocates these in full, which takes megabytes.
+fn large_maps_of(program: &str) -> &'static [&'static str] {
+    match program {
+        GUARD => &["SOURCES"],
+        REDIRECT => &["LEGS", "RECEIVERS", "SENDERS", "BUDGETS"],
+        _ => &[],
+    }
+}
+
+/// Creates the maps, with no room for the `unused` programs. Each program is loaded by whoever attaches it.
+fn open(shards: u32, unused: &[&str]) -> Result<Ebpf> {
     let mut loader = EbpfLoader::new();
     // The programs use no kernel types, and the kernel's BTF takes megabytes to parse.
     loader.btf(None);
     for map in PER_SHARD_MAPS {
         loader.map_max_entries(map, shards);
     }
-    if !with_xdp {
-        // The kernel allocates this map in full, which takes megabytes.
-        loader.map_max_entries("SOURCES", 1);
+    for map in unused.iter().flat_map(|&program| large_maps_of(program)) {
+        loader.map_max_entries(map, 1);
     }
     let object = aya::include_bytes_aligned!(concat!(
         env!("CARGO_MANIFEST_DIR"),
@@ -40,8 +49,8 @@ fn open(shards: u32, with_xdp: bool) -> Result<Ebpf> {
 }
 
 /// Opens the object, and forwards the programs' log to ours.
-pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
-    let mut ebpf = open(shards, with_xdp)?;
+pub(super) fn load(shards: u32, unused: &[&str]) -> Result<Ebpf> {
+    let mut ebpf = open(shards, unused)?;
     // The logger owns its map, so it must be alive before the programs that use the map load.
     let mut logger = EbpfLogger::init(&mut ebpf)?;
     supervisor::spawn_forever("the eBPF log reader", async move {
@@ -55,7 +64,7 @@ pub(super) fn load(shards: u32, with_xdp: bool) -> Result<Ebpf> {
 
 /// Loads each program to see whether the verifier accepts it, and attaches none.
 pub(crate) fn trial_load() -> Result<[(&'static str, Result<()>); 4]> {
-    let ebpf = &mut open(1, false)?;
+    let ebpf = &mut open(1, &[GUARD, REDIRECT])?;
     let programs = [
         (PINNING, "pin_connection"),
         (ARRIVALS, "count_arrivals"),

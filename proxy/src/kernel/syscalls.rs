@@ -6,8 +6,12 @@ use std::{
     ffi::c_int,
     io,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    ptr, slice,
+    sync::atomic::AtomicI64,
     time::Duration,
 };
+
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 /// aya attaches only through the loader's own handle, which the shards cannot share.
 pub(super) fn attach_filter(socket: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
@@ -126,6 +130,20 @@ fn bpf(command: c_int, attributes: [u32; 4]) -> io::Result<RawFd> {
     match result {
         0.. => Ok(result as RawFd),
         _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Maps the values of an eBPF array for the rest of the process's life. aya can only copy them.
+pub(super) fn map_array(array: BorrowedFd<'_>, length: usize) -> io::Result<&'static [AtomicI64]> {
+    let (size, access) = (
+        length * size_of::<AtomicI64>(),
+        ProtFlags::READ | ProtFlags::WRITE,
+    );
+    // SAFETY: the kernel chooses the address, and refuses a size beyond the array's. The mapping is never
+    // removed, and any bits make an integer.
+    unsafe {
+        let start = mmap(ptr::null_mut(), size, access, MapFlags::SHARED, array, 0)?;
+        Ok(slice::from_raw_parts(start.cast(), length))
     }
 }
 

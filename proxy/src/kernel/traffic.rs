@@ -5,10 +5,10 @@
 
 use std::{
     fs::File,
-    os::fd::AsFd,
+    os::fd::{AsFd, AsRawFd},
     sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, AtomicI64, Ordering::Relaxed},
     },
 };
 
@@ -24,6 +24,7 @@ use socket2::SockRef;
 use super::{
     cgroup,
     object::{program, take_map},
+    redirect::{self, Budget},
     syscalls,
 };
 use crate::util::lock;
@@ -34,6 +35,8 @@ pub(crate) struct Traffic {
     workers: Mutex<Array<MapData, WorkerTraffic>>,
     free_indices: Mutex<Vec<u32>>,
     watches_senders: AtomicBool,
+    /// Present once answers are redirected.
+    budgets: OnceLock<&'static [AtomicI64]>,
 }
 
 impl Traffic {
@@ -46,6 +49,7 @@ impl Traffic {
             workers: Mutex::new(take_map(ebpf, "WORKERS")?),
             free_indices: Mutex::new((0..MAX_WORKERS).rev().collect()),
             watches_senders: AtomicBool::new(false),
+            budgets: OnceLock::new(),
         })
     }
 
@@ -58,6 +62,12 @@ impl Traffic {
         // Despite the name this makes a link, which shares the cgroup with other programs.
         watcher.attach(cgroup, CgroupAttachMode::Single)?;
         self.watches_senders.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn redirect_within(&self, cgroup: File, ebpf: &mut Ebpf) -> Result<()> {
+        let budgets = redirect::attach(cgroup, ebpf)?;
+        self.budgets.get_or_init(|| budgets);
         Ok(())
     }
 
@@ -87,20 +97,38 @@ impl WorkerCounter {
         self.traffic.watches_senders.load(Relaxed)
     }
 
+    pub fn redirects(&self) -> bool {
+        self.traffic.budgets.get().is_some()
+    }
+
     /// Starts counting a socket, before it connects. A socket that cannot be counted still works.
-    pub fn count(self: &Arc<Self>, socket: SockRef<'_>) -> Option<CountedSocket> {
+    pub fn count(
+        self: &Arc<Self>,
+        socket: SockRef<'_>,
+        may_redirect: bool,
+    ) -> Option<CountedSocket> {
         let cookie = socket.cookie().ok()?;
+        let descriptor = socket.as_raw_fd();
+        let budgets = self.traffic.budgets.get().filter(|_| may_redirect);
+        let budget = budgets
+            .and_then(|all| all.get(descriptor as usize))
+            .map(Budget);
         let progress = SocketProgress {
             worker: self.index,
+            budget: budget.map_or(0, |_| descriptor as u32),
             ..SocketProgress::default()
         };
         lock(&self.traffic.sockets)
             .insert(cookie, progress, 0)
             .ok()?;
         let counter = self.clone();
-        let counted = CountedSocket { counter, cookie };
-        syscalls::attach_filter(socket.as_fd(), self.traffic.filter.as_fd()).ok()?;
-        Some(counted)
+        // The kernel may redirect to it from now on, so it is returned even if the filter is refused.
+        let _ = syscalls::attach_filter(socket.as_fd(), self.traffic.filter.as_fd());
+        Some(CountedSocket {
+            counter,
+            cookie,
+            budget,
+        })
     }
 }
 
@@ -114,6 +142,7 @@ impl Drop for WorkerCounter {
 pub(crate) struct CountedSocket {
     counter: Arc<WorkerCounter>,
     cookie: u64,
+    pub budget: Option<Budget>,
 }
 
 impl Drop for CountedSocket {

@@ -3,13 +3,27 @@
 //! No prompt, key or other text from a client may be written to the log.
 
 use std::{
-    io::{self, BufWriter, IsTerminal},
+    fmt::Debug,
+    io::{self, BufWriter, IsTerminal, Write},
     sync::OnceLock,
+    thread,
+    time::Duration,
 };
 
-use tracing::level_filters::LevelFilter;
+use tracing::{
+    field::{Field, Visit},
+    level_filters::LevelFilter,
+};
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::{Registry, filter::Targets, fmt, prelude::*, reload};
+use tracing_subscriber::{
+    Registry,
+    field::{MakeExt, VisitOutput},
+    filter::Targets,
+    fmt,
+    fmt::format::{DefaultVisitor, Writer, debug_fn},
+    prelude::*,
+    reload,
+};
 
 use crate::config::{LogFormat, LogLevel, Telemetry};
 
@@ -21,6 +35,7 @@ pub(crate) const FLAGS: &str = "flags";
 const MAX_WAITING: usize = 8192;
 /// Waiting lines leave together. A pipe keeps a write of this size whole, even while two processes share it.
 const MAX_WRITE: usize = 4096;
+const PAUSE: Duration = Duration::from_millis(2);
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
@@ -52,15 +67,42 @@ pub(crate) fn init(flags: &Telemetry) -> WorkerGuard {
     let (writer, guard) = NonBlockingBuilder::default()
         .buffered_lines_limit(MAX_WAITING)
         .thread_name("log")
-        .finish(BufWriter::with_capacity(MAX_WRITE, io::stderr()));
+        .finish(Paced(BufWriter::with_capacity(MAX_WRITE, io::stderr())));
     DROPPED.get_or_init(|| writer.error_counter());
     let lines = fmt::layer().with_writer(writer).log_internal_errors(false);
     let lines = match flags.log_format {
-        LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+        LogFormat::Text => lines
+            .with_ansi(io::stderr().is_terminal())
+            .fmt_fields(debug_fn(write_field).delimited(" "))
+            .boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
     tracing_subscriber::registry().with(ours).with(lines).init();
     guard
+}
+
+/// The library would style each field even with colours off, which is a third of an access line's cost.
+fn write_field(line: &mut Writer<'_>, field: &Field, value: &dyn Debug) -> std::fmt::Result {
+    if field.name() != "message" {
+        return write!(line, "{}={value:?}", field.name());
+    }
+    // It escapes the control characters in a message.
+    let mut visitor = DefaultVisitor::new(line.by_ref(), true);
+    visitor.record_debug(field, value);
+    visitor.finish()
+}
+
+/// Pauses after each batch of lines, so that a busy shard need not wake the log's thread for every line.
+struct Paced<W>(W);
+
+impl<W: Write> Write for Paced<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush().map(|()| thread::sleep(PAUSE))
+    }
 }
 
 pub(crate) fn dropped_lines() -> u64 {

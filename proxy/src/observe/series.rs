@@ -177,6 +177,8 @@ series! {
         "Client connections that the kernel gave to a shard.";
     describe_counter EBPF_BYTES = "pdproxy_ebpf_worker_bytes_total",
         "TCP payload that a worker acknowledged (tx) or sent (rx).";
+    describe_counter EBPF_REDIRECTED = "pdproxy_ebpf_worker_redirected_bytes_total",
+        "Bytes from a worker that went from socket to socket.";
     describe_counter EBPF_SEGMENTS = "pdproxy_ebpf_worker_segments_total",
         "TCP segments with payload sent to (tx) or received from (rx) a worker.";
     describe_counter EBPF_RETRANSMITS = "pdproxy_ebpf_worker_retransmits_total",

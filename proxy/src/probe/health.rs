@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
 use super::{Prober, introduction::Learned, model_checks, reports};
-use crate::engine::{self, SleepState};
 use crate::{
+    engine::{self, SleepState},
     error::{Fault, LegError},
     fleet::{Fleet, HealthStatus, Worker, health::verdicts},
     upstream::Upstream,

@@ -6,8 +6,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 
 use super::{Prober, adoption};
-use crate::engine::{self, Reading};
 use crate::{
+    engine::{self, Reading},
     fleet::{
         AdminState, MoriioMode, Worker, find_sequence_limits, health::restarts, record_load_reports,
     },

@@ -8,18 +8,17 @@ use tokio_util::task::TaskTracker;
 use super::{
     Feature,
     feature::{Serve, chosen},
-    upload::{UploadLimits, spare_buffers},
+    upload::UploadLimits,
 };
-use crate::fleet::Slot;
 use crate::{
     config::Config,
     connector::Connector,
-    fleet::Fleet,
+    fleet::{Fleet, Slot},
     observe::{ShardMetrics, Tracer},
     routing::{Router, planner::Planner},
     scheduler::{RetryBudget, Scheduler, Tenants},
     upstream::Upstream,
-    util::semaphore,
+    util::{semaphore, spare_buffers},
 };
 
 /// The state that the requests of all shards share.

@@ -8,7 +8,6 @@ use hyper::{
         TRANSFER_ENCODING, UPGRADE,
     },
 };
-
 use smallvec::SmallVec;
 
 use crate::connector::AttemptId;

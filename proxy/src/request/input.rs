@@ -13,14 +13,13 @@ use hyper::{
 };
 
 use super::{Effect, Forward, ShardContext, headers, upload::large_body};
-use crate::body::PromptIds;
-use crate::engine::{self, Leg};
 use crate::{
     body::{
         Api, BYTES_PER_TOKEN, Changes, Chunks, JsonBody, Output, Parts as BodyParts, Prompt,
         StreamSettings, Unresumable, model_in_form,
     },
     connector::{TenantMark, WorkerMark},
+    engine::{self, Leg},
     error::Error,
     fleet::Slot,
     observe::Awaiting,
@@ -65,7 +64,7 @@ pub(crate) struct Input {
 /// Takes the place of the prompt when a stream is resumed.
 struct Continuation {
     /// The ids of the prompt and of the output that was kept.
-    ids: PromptIds,
+    ids: Bytes,
     kept_tokens: u64,
 }
 
@@ -247,6 +246,18 @@ impl Input {
             tag: NO_PREFIXES.into(),
             cut_to: Some(tokens),
             ..self.variant(self.body.clone())
+        }
+    }
+
+    /// Lets go of hyper's read buffer, of which its headers and its target are slices.
+    pub fn copy_head(&mut self) {
+        for value in self.headers.values_mut() {
+            if let Some(copy) = headers::copy(value) {
+                *value = copy;
+            }
+        }
+        if let Ok(copy) = self.target.as_str().try_into() {
+            self.target = copy;
         }
     }
 

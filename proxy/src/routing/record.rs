@@ -4,7 +4,6 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
-
 use tokio::time::Instant;
 
 use super::{

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use futures_util::future::LocalBoxFuture;
 use hyper::{
     Response, Version,
-    body::Incoming,
     header::{CONNECTION, HeaderValue, ORIGIN},
     http::request::Parts,
 };
@@ -40,7 +39,7 @@ pub(crate) trait Routes: Send + Sync {
         &'a self,
         shard: &'a Shard,
         ends: Ends,
-        request: hyper::Request<Incoming>,
+        request: hyper::Request<Upload>,
     ) -> Handling<'a>;
 }
 
@@ -48,11 +47,11 @@ pub(crate) trait Routes: Send + Sync {
 pub(crate) async fn handle(
     shard: &Shard,
     ends: Ends,
-    request: hyper::Request<Incoming>,
+    request: hyper::Request<Upload>,
     respond: impl AsyncFnOnce(Caller, Parts, &mut Upload) -> Response<ClientBody>,
 ) -> Response<ClientBody> {
-    let (head, body) = request.into_parts();
-    let (mut upload, is_http1) = (Upload::new(body), head.version < Version::HTTP_2);
+    let (head, mut upload) = request.into_parts();
+    let is_http1 = head.version < Version::HTTP_2;
     let client_id = headers::copy_first_of(
         &shard.context().config.serving.request_id_headers,
         &head.headers,
@@ -81,7 +80,7 @@ impl Routes for RouterRoutes {
         &'a self,
         shard: &'a Shard,
         ends: Ends,
-        request: hyper::Request<Incoming>,
+        request: hyper::Request<Upload>,
     ) -> Handling<'a> {
         Box::pin(handle(
             shard,

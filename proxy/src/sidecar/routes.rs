@@ -4,7 +4,7 @@
 use std::{rc::Rc, sync::Arc};
 
 use bytes::Bytes;
-use hyper::{Method, Response, body::Incoming, http::request::Parts};
+use hyper::{Method, Response, http::request::Parts};
 use percent_encoding::percent_decode_str;
 
 use super::{Sidecar, headers::GatewayHeaders, mode::SidecarMode};
@@ -30,7 +30,7 @@ impl Routes for SidecarRoutes {
         &'a self,
         shard: &'a Shard,
         ends: Ends,
-        request: hyper::Request<Incoming>,
+        request: hyper::Request<Upload>,
     ) -> Handling<'a> {
         Box::pin(dispatch::handle(
             shard,

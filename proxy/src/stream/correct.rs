@@ -24,6 +24,7 @@ use tracing::warn;
 use super::{
     Events,
     edits::Edits,
+    event,
     usage::{Document, Usage},
 };
 use crate::{body::Api, fleet::Worker, observe::series, request::ShardContext};
@@ -103,10 +104,11 @@ impl Correction {
 
     /// Corrects an answer that is not a stream.
     pub async fn correct_json(mut self, json: Bytes) -> Bytes {
-        let edits = poll_fn(|cx| self.poll_edits(cx, &json)).await;
-        let Some(edits) = edits else {
+        let mut edits = Edits::of(&json);
+        poll_fn(|cx| self.poll_edits(cx, &json, &mut edits)).await;
+        if edits.is_empty() {
             return json;
-        };
+        }
         let mut corrected = Vec::new();
         edits.write(&mut corrected);
         corrected.into()
@@ -123,41 +125,36 @@ impl Correction {
     }
 
     fn poll_rewrite(&mut self, cx: &mut Context<'_>, events: &mut Events) -> Poll<()> {
-        let mut corrected = Vec::with_capacity(events.bytes.len());
-        for line in events.bytes.split_inclusive(|&byte| byte == b'\n') {
-            let edits = match line.strip_prefix(b"data:") {
-                Some(data) => ready!(self.poll_edits(cx, data)),
-                None => None,
-            };
-            match edits {
-                Some(edits) => {
-                    corrected.extend_from_slice(b"data:");
-                    edits.write(&mut corrected);
-                }
-                None => corrected.extend_from_slice(line),
+        let mut all = Edits::of(&events.bytes);
+        for (_, event) in events.iter() {
+            if let Some(data) = event::data(event).filter(|data| Usage::may_be_in(data)) {
+                ready!(self.poll_edits(cx, data, &mut all));
             }
         }
-        *events = Events::new(corrected).ending(events.outcome);
+        if !all.is_empty() {
+            let mut corrected = Vec::with_capacity(events.bytes.len());
+            all.write(&mut corrected);
+            *events = Events::new(corrected).ending(events.outcome);
+        }
         Poll::Ready(())
     }
 
-    fn poll_edits<'a>(&mut self, cx: &mut Context<'_>, json: &'a [u8]) -> Poll<Option<Edits<'a>>> {
+    fn poll_edits(&mut self, cx: &mut Context<'_>, json: &[u8], edits: &mut Edits<'_>) -> Poll<()> {
         let may_need_edits = CACHE_COUNT.find(json).or_else(|| PARAMS.find(json));
         let document = may_need_edits.and_then(|_| Document::parse(json));
-        let mut edits = Edits::of(json);
         let usage = document
             .as_ref()
             .and_then(|document| document.usage.as_ref());
         if let Some(usage) = usage.filter(|usage| usage.cached_and_written()[0].is_some()) {
             let counts = ready!(self.poll_counts(cx));
-            usage.correct(counts.cached, counts.written, &mut edits);
+            usage.correct(counts.cached, counts.written, edits);
         }
         if let Some(params) = document.and_then(|document| document.kv_transfer_params) {
             warn_of_pinned_blocks();
             edits.replace(Some(params), "null");
         }
         self.compare_lengths(json);
-        Poll::Ready((!edits.is_empty()).then_some(edits))
+        Poll::Ready(())
     }
 
     /// If the legs had different prompts, decode has cached KV under tokens that it is not for.

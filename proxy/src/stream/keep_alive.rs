@@ -11,7 +11,6 @@ use std::{
 };
 
 use futures_util::{StreamExt, future::LocalBoxFuture, stream};
-
 use tokio::time::{Instant, timeout};
 
 use super::{Content, Events, Served, content, events::EventStream};

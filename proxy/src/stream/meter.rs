@@ -7,7 +7,6 @@ use std::{rc::Rc, sync::Arc};
 
 use futures_util::StreamExt;
 use hyper::Response;
-use serde::{Deserialize, de::IgnoredAny};
 use tokio::time::Instant;
 
 use super::{
@@ -15,7 +14,7 @@ use super::{
     background::Background,
     event::{self, Kind},
     output_estimate,
-    usage::Usage,
+    usage::{Document, Usage},
 };
 use crate::{
     body::{Api, JsonBody},
@@ -49,13 +48,6 @@ pub(crate) struct Meter {
     decoding: Option<(Arc<Worker>, Instant)>,
     background: Option<Background>,
     last_event: Option<Instant>,
-}
-
-/// The chunk that has only the `usage`.
-#[derive(Deserialize)]
-struct UsageChunk {
-    #[serde(rename = "choices")]
-    _no_choices: [IgnoredAny; 0],
 }
 
 impl Meter {
@@ -99,9 +91,12 @@ impl Meter {
         let mut hidden = None;
         for (kind, event) in events.iter() {
             let data = event::data(event).unwrap_or_default();
-            if Usage::may_be_in(data) {
-                self.read(Usage::in_document(data));
-                if event::parse_data::<UsageChunk>(event).is_some() {
+            if Usage::may_be_in(data)
+                && let Some(document) = Document::parse(data)
+            {
+                let has_only_usage = document.has_no_choice();
+                self.read(document.usage);
+                if has_only_usage {
                     hidden = Some(event).filter(|_| self.bill.hides_usage);
                     continue;
                 }

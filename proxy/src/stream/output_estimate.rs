@@ -22,11 +22,13 @@ const TEXTS: [&str; 7] = [
 ];
 
 pub(super) fn in_event(event: &[u8]) -> u64 {
-    // Responses repeats all of its text in the events that close it.
-    if event::name(event).is_some_and(|name| name.ends_with(b".done")) {
-        return 0;
-    }
-    let data = event::data(event).unwrap_or_default();
+    let data = match event.strip_prefix(b"data:") {
+        // A chunk's text is in its list of choices, and the strings before that need no look.
+        Some(chunk) => &chunk[memchr::memchr(b'[', chunk).unwrap_or(0)..],
+        // Responses repeats all of its text in the events that close it.
+        None if event::name(event).is_some_and(|name| name.ends_with(b".done")) => return 0,
+        None => event::data(event).unwrap_or_default(),
+    };
     static STRING: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\":\""));
     static IDS: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"\"token_ids\":["));
     if let Some(start) = IDS.find(data) {

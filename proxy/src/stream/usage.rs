@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use memchr::memmem::{self, Finder, FinderRev};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 
 use super::edits::Edits;
@@ -16,6 +16,7 @@ const USAGE: &[u8] = b"\"usage\":";
 pub(super) struct Document<'a> {
     #[serde(borrow, alias = "meta_info")]
     pub usage: Option<Usage<'a>>,
+    choices: Option<Vec<IgnoredAny>>,
     /// With NIXL's `bidirectional_kv_xfer`, decode's answer names its address and its blocks.
     pub kv_transfer_params: Option<&'a RawValue>,
     #[serde(alias = "message")]
@@ -57,6 +58,11 @@ fn number(count: Count<'_>) -> Option<u64> {
 }
 
 impl<'a> Document<'a> {
+    /// Whether it is the chunk that has only the `usage`.
+    pub fn has_no_choice(&self) -> bool {
+        self.choices.as_ref().is_some_and(Vec::is_empty)
+    }
+
     pub fn parse(json: &'a [u8]) -> Option<Self> {
         let document: Self = serde_json::from_slice(json).ok()?;
         Some(match document.response {

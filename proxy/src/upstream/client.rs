@@ -19,10 +19,10 @@ use super::{
     Connection, EarlyConnection, Tls, connect::dial, connection::HttpConnection,
     http1::WireRequest, pool::IdleConnections,
 };
-use crate::engine;
 use crate::{
     body::Chunks,
     config::{HealthChecks, Key},
+    engine,
     error::{Deadline, Fault, LegError},
     fleet::Worker,
 };

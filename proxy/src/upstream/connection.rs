@@ -7,16 +7,17 @@ use std::{
     future::poll_fn,
     io::{self, ErrorKind},
     os::fd::AsRawFd,
+    pin::pin,
     sync::Arc,
     task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
 use anyhow::anyhow;
-use bytes::{Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use futures_util::FutureExt;
 use hyper::Response;
-use tokio::{net::TcpStream, task::unconstrained};
+use tokio::{io::AsyncReadExt, net::TcpStream, task::unconstrained};
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
@@ -25,12 +26,14 @@ use super::{
     http1::{BodyDecoder, BodyProgress, HeadParser, WireRequest},
     outgoing::Outgoing,
     read_buffer,
+    redirected::RedirectedStream,
     silence::SilenceTimer,
 };
 use crate::{
     error::{Fault, LegError},
     fleet::Worker,
     kernel::CountedSocket,
+    util::bytes_per_turn,
 };
 
 /// If a pooled connection closes this soon after a request was sent, the worker had most likely
@@ -38,7 +41,7 @@ use crate::{
 const STALE_WITHIN: Duration = Duration::from_secs(1);
 const NOT_HTTP: Fault = Fault::Unusable("something that is not HTTP");
 
-type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+type Stream = Either<TcpStream, Either<RedirectedStream, Box<TlsStream<TcpStream>>>>;
 
 pub(crate) struct HttpConnection {
     pub worker: Arc<Worker>,
@@ -60,7 +63,8 @@ impl HttpConnection {
     pub fn over(stream: Stream, worker: &Arc<Worker>, counted: Option<CountedSocket>) -> Box<Self> {
         let socket = match &stream {
             Either::Left(tcp) => tcp.as_raw_fd(),
-            Either::Right(tls) => tls.get_ref().0.as_raw_fd(),
+            Either::Right(Either::Left(redirected)) => redirected.tcp.as_raw_fd(),
+            Either::Right(Either::Right(tls)) => tls.get_ref().0.as_raw_fd(),
         };
         Box::new(Self {
             worker: worker.clone(),
@@ -80,6 +84,9 @@ impl HttpConnection {
     pub async fn send(&mut self, request: WireRequest) -> Result<Response<()>, LegError> {
         // Only a connection that has had an answer has a decoder.
         let (sent, was_pooled) = (Instant::now(), self.decoder.take().is_some());
+        if let Either::Right(Either::Left(redirected)) = &self.stream {
+            redirected.budget.renew();
+        }
         let mut parser = HeadParser::new(request.is_head_method);
         self.outgoing = Some(Outgoing::new(request.encode()));
         self.silence.restart();
@@ -136,6 +143,35 @@ impl HttpConnection {
         }
     }
 
+    /// How much of the body has not been returned yet, if the worker has given its length.
+    pub fn bytes_left(&self) -> Option<usize> {
+        let unread = self.decoder.as_ref()?.bytes_left()?;
+        unread.checked_add(self.first_data.as_ref().map_or(0, Bytes::len))
+    }
+
+    /// Like [`Self::poll_data`], but adds the part to `whole`. If that has room, a body with a length is read straight into it.
+    pub fn poll_append(
+        &mut self,
+        cx: &mut Context<'_>,
+        whole: &mut Vec<u8>,
+    ) -> Poll<Option<Result<(), LegError>>> {
+        let room = (whole.capacity() - whole.len()).min(bytes_per_turn(whole.len()));
+        let Some(left) = self
+            .bytes_left()
+            .filter(|_| self.first_data.is_none() && room > 0)
+        else {
+            return self
+                .poll_data(cx)
+                .map_ok(|data| whole.extend_from_slice(&data));
+        };
+        let mut room = whole.limit(room.min(left));
+        let length =
+            ready!(self.poll_with(cx, |stream, cx| pin!(stream.read_buf(&mut room)).poll(cx)))?;
+        let decoder = self.decoder.as_mut().filter(|_| length > 0);
+        decoder.ok_or(LegError::from(Fault::Closed))?.skip(length);
+        Poll::Ready(Some(Ok(())))
+    }
+
     fn body_status(&self) -> BodyProgress {
         (self.decoder.as_ref()).map_or(BodyProgress::Unfinished, BodyDecoder::status)
     }
@@ -160,11 +196,19 @@ impl HttpConnection {
         input.now_or_never().is_none()
     }
 
-    /// Goes on with the request, and waits for input unless the worker will never send any. Returns
-    /// no bytes once the worker has closed the connection.
+    /// Returns no bytes once the worker has closed the connection.
     fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<Result<BytesMut, LegError>> {
+        self.poll_with(cx, read_buffer::poll_read)
+    }
+
+    /// Goes on with the request, and waits for input unless the worker will never send any.
+    fn poll_with<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        read: impl FnOnce(&mut Stream, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<Result<T, LegError>> {
         self.write_request(cx).map_err(classify)?;
-        if let Poll::Ready(input) = read_buffer::poll_read(&mut self.stream, cx) {
+        if let Poll::Ready(input) = read(&mut self.stream, cx) {
             self.silence.restart();
             return Poll::Ready(input.map_err(classify));
         }

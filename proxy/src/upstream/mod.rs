@@ -9,6 +9,7 @@ pub(crate) mod http1;
 mod outgoing;
 mod pool;
 mod read_buffer;
+mod redirected;
 mod reply;
 mod silence;
 pub(crate) mod zmq;

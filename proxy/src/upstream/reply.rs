@@ -9,13 +9,14 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use hyper::Response;
 
 use super::{connection::HttpConnection, http1::WireRequest, pool::IdleConnections};
 use crate::{
     error::{Fault, LegError},
     observe::Span,
+    util::spare_buffers,
 };
 
 /// A connection that is ready for a request.
@@ -67,10 +68,17 @@ impl Reply {
 
     /// Reads the socket only when polled, so a slow reader holds the worker back.
     pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, LegError>>> {
+        self.poll_with(|http| http.poll_data(cx))
+    }
+
+    fn poll_with<T>(
+        &mut self,
+        read: impl FnOnce(&mut HttpConnection) -> Poll<Option<Result<T, LegError>>>,
+    ) -> Poll<Option<Result<T, LegError>>> {
         let Some(connection) = &mut self.connection else {
             return Poll::Ready(None);
         };
-        let next = ready!(connection.http.poll_data(cx));
+        let next = ready!(read(&mut connection.http));
         match next {
             Some(Err(_)) => self.connection = None,
             Some(Ok(_)) if !connection.http.has_ended() => {}
@@ -90,10 +98,23 @@ impl Reply {
 
     /// Reads to the end, or until more than `limit` bytes have come. [`Self::has_ended`] tells which.
     pub async fn read_up_to(&mut self, limit: usize) -> Result<Bytes, LegError> {
-        let mut whole = BytesMut::new();
-        self.read_pieces(limit, |piece| whole.extend_from_slice(piece))
-            .await?;
-        Ok(whole.freeze())
+        let left = (self.connection.as_ref()).and_then(|connection| connection.http.bytes_left());
+        let mut whole = spare_buffers::take(left.unwrap_or(0).min(limit));
+        self.append_up_to(limit, &mut whole).await?;
+        Ok(spare_buffers::share(whole))
+    }
+
+    /// The same into a buffer, whose earlier bytes count too.
+    pub async fn append_up_to(
+        &mut self,
+        limit: usize,
+        whole: &mut Vec<u8>,
+    ) -> Result<(), LegError> {
+        while whole.len() <= limit && !self.has_ended() {
+            let appended = poll_fn(|cx| self.poll_with(|http| http.poll_append(cx, whole)));
+            appended.await.transpose()?;
+        }
+        Ok(())
     }
 
     /// The same, but gives each piece to `take` as it comes.

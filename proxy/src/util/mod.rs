@@ -8,6 +8,7 @@ mod number;
 pub(crate) mod pieces;
 pub(crate) mod runtime;
 pub(crate) mod semaphore;
+pub(crate) mod spare_buffers;
 pub(crate) mod supervisor;
 #[cfg(test)]
 pub(crate) mod testing;

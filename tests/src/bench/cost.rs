@@ -8,8 +8,11 @@ use super::{
     subject::{Kind, Subject},
     table::Row,
 };
-use crate::{bench::load::Transport, harness::Identity};
-use crate::{harness::eventually, sim::Mode};
+use crate::{
+    bench::load::Transport,
+    harness::{Identity, eventually},
+    sim::Mode,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Figure {

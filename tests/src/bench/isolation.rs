@@ -7,9 +7,12 @@ use serde_json::json;
 use tokio::{sync::oneshot, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::load::{KEY, Load};
 use super::{
-    canned_workers::CannedWorkers, load::text_prompt, paced::Listener, subject::Subject, table::Row,
+    canned_workers::CannedWorkers,
+    load::{KEY, Load, text_prompt},
+    paced::Listener,
+    subject::Subject,
+    table::Row,
 };
 use crate::{
     harness::{Client, Layout},

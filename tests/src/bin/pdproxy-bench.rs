@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use pdproxy_testkit::{
     bench::{
@@ -12,7 +12,7 @@ use pdproxy_testkit::{
         table, tenants, upgrade,
         workloads::positive,
     },
-    harness::{netns::Netns, raise_file_limit},
+    harness::{cgroup::Cgroup, netns::Netns, raise_file_limit},
     sim::Mode,
     traffic,
 };
@@ -108,7 +108,16 @@ fn divide_cores() -> Result<usize> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let (options, core) = (Options::parse(), divide_cores()?);
+    let options = Options::parse();
+    // Redirecting needs a cgroup that holds the workers too.
+    if Cgroup::enclosing().is_none()
+        && let Ok(cgroup) = Cgroup::new()
+    {
+        let status = cgroup.run_again(env::args_os().skip(1))?.status()?;
+        ensure!(status.success(), "the benchmark failed");
+        return Ok(());
+    }
+    let core = divide_cores()?;
     raise_file_limit();
     let subject = |name, kind, program, flags: &str| Subject {
         name,
@@ -156,6 +165,9 @@ async fn main() -> Result<()> {
         theirs.clone(),
         subject("SMG", Kind::Smg, python.join("smg"), cheapest),
     ];
+    if let (Suite::Cost, Some(flags)) = (&options.suite, Cgroup::redirect_flags()) {
+        all.insert(4, ours.with("redirect", &flags));
+    }
     all.retain(|subject| {
         options.proxies.is_empty()
             || options

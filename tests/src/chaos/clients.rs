@@ -10,10 +10,9 @@ use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
 use super::Tally;
-use crate::sim::Mode;
 use crate::{
     harness::{Client, Ending, Generated, expected_text, request_body},
-    sim::Api,
+    sim::{Api, Mode},
 };
 
 /// The longest deadline, a connection attempt and a wide margin. Past it, a request has hung.
@@ -74,13 +73,19 @@ async fn request(
     let (api, tokens) = (Api::of(mode)[rng.usize(..Api::ALL.len())], rng.u64(1..12));
     let prompt: String = (0..rng.usize(1..400)).map(|_| rng.alphanumeric()).collect();
     let body = request_body(api, &prompt, tokens, rng.bool());
+    // A long body is read in another way.
+    let padding = " ".repeat(if rng.u8(..20) == 0 { 40 << 10 } else { 0 });
     let send = async {
         let mut client = match connection.take() {
             Some(client) => client,
             None => Client::connect(address).await?,
         };
         let reply = client
-            .send(&format!("POST {}", api.path()), &[], body.to_string())
+            .send(
+                &format!("POST {}", api.path()),
+                &[],
+                format!("{body}{padding}"),
+            )
             .await?;
         std::io::Result::Ok((client, reply))
     };

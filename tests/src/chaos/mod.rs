@@ -25,7 +25,7 @@ use crate::{
 /// Enough to keep the proxy busy. On a machine that is short of CPU, many then miss their deadlines.
 pub const MANY_CLIENTS: u64 = 96;
 
-const PROXY_FLAGS: &str = "--ebpf off --shards 2 --log-level error --kv-hold-secs 4 --request-timeout-secs 2 \
+const PROXY_FLAGS: &str = "--shards 2 --log-level error --kv-hold-secs 4 --request-timeout-secs 2 \
                            --first-token-timeout-secs 2 --stream-idle-timeout-secs 1 --allow-unequal-tp";
 
 const WORKER_FLAGS: &str = "--defer-timeout-ms 4000 --intake-ms 1 --prefill-ms 2 --queue-ms 1 --step-ms 2 --blocks 4096 --mla --may-read-late \

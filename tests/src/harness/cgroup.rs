@@ -1,6 +1,9 @@
 //! A cgroup made for one run, so that a `sock_ops` program sees no other process.
 
-use std::{ffi::OsStr, fs, io, path::PathBuf, process::Command};
+use std::{env, ffi::OsStr, fs, io, path::PathBuf, process::Command};
+
+/// Names the cgroup in which this program was run again.
+const ENCLOSING: &str = "TEST_CGROUP";
 
 pub struct Cgroup(PathBuf);
 
@@ -14,9 +17,35 @@ impl Cgroup {
                 _ => None,
             });
         let name = format!("pdproxy-test-{:016x}", fastrand::u64(..));
-        let path = mount.ok_or(io::ErrorKind::NotFound)?.join(name);
+        let path = Self::enclosing()
+            .or(mount)
+            .ok_or(io::ErrorKind::NotFound)?
+            .join(name);
         fs::create_dir(&path)?;
         Ok(Self(path))
+    }
+
+    /// Runs this program again in the cgroup. Simulated workers are its threads, so only that puts them there.
+    pub fn run_again(
+        &self,
+        arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> io::Result<Command> {
+        let mut command = self.command(env::current_exe()?);
+        command.args(arguments).env(ENCLOSING, &self.0);
+        Ok(command)
+    }
+
+    /// Present in a program that was [run again](Self::run_again). New cgroups are then made within it.
+    pub fn enclosing() -> Option<PathBuf> {
+        env::var_os(ENCLOSING).map(PathBuf::from)
+    }
+
+    /// The proxy's flags for redirecting within that cgroup.
+    pub fn redirect_flags() -> Option<String> {
+        Some(format!(
+            "--ebpf require --ebpf-redirect-cgroup {}",
+            Self::enclosing()?.display()
+        ))
     }
 
     /// A command that joins this cgroup and then becomes `program`.

@@ -35,19 +35,19 @@ use tokio_util::sync::CancellationToken;
 
 use self::{
     api::{generate, http, metrics, probe, reply, routes, sequence},
+    engine::Engine,
+    faults::Faults,
     kv::{consumer, kv_events, kv_format, kv_publisher, peer, post, producer, transfer},
+    peer::Peer,
 };
 pub use self::{
     api::{output, paced, request},
-    kv::cache,
-};
-pub use self::{
     config::{Mode, Role, SimConfig},
     faults::Fault,
+    kv::cache,
     observed::{Leg, Observed},
     request::Api,
 };
-use self::{engine::Engine, faults::Faults, peer::Peer};
 
 const RESTART_TIME: Duration = Duration::from_millis(500);
 const PORT_FREE_WITHIN: Duration = Duration::from_secs(2);

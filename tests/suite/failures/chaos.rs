@@ -7,7 +7,7 @@ use pdproxy_testkit::chaos::{MANY_CLIENTS, Scenario, features, run};
 use crate::support::*;
 
 fn proxy_with(flags: &str) -> impl Fn() -> Command {
-    move || command(&format!("{BINARY} {flags}"))
+    move || command(&format!("{BINARY} --ebpf off {flags}"))
 }
 
 async fn survive(mode: Mode, flags: &str) {
@@ -86,9 +86,9 @@ async fn resuming_spares_most_broken_streams_their_error() {
     );
 }
 
-async fn survive_day_two(mode: Mode) {
+async fn survive_day_two(mode: Mode, flags: &str) {
     let tally = run(
-        proxy_with(""),
+        proxy_with(flags),
         Scenario::DayTwo,
         mode,
         MANY_CLIENTS,
@@ -113,12 +113,24 @@ async fn survive_day_two(mode: Mode) {
 
 #[tokio::test]
 async fn read_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover() {
-    survive_day_two(Mode::Read).await;
+    survive_day_two(Mode::Read, "").await;
 }
 
 #[tokio::test]
 async fn write_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover() {
-    survive_day_two(Mode::Write).await;
+    survive_day_two(Mode::Write, "").await;
+}
+
+#[tokio::test]
+async fn sglang_survives_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover() {
+    survive_day_two(Mode::Sglang, "").await;
+}
+
+#[tokio::test]
+async fn redirected_answers_survive_chaos_with_a_roll_out_odd_workers_stalls_and_a_takeover() {
+    if let Some(flags) = redirect_flags().await {
+        survive_day_two(Mode::Read, &format!("{flags} --resume-streams")).await;
+    }
 }
 
 /// Between them, these seeds have each pair of features on together, and each feature off. The last is on SGLang.

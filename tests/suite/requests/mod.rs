@@ -4,6 +4,7 @@ mod agents;
 mod bodies;
 mod connectors;
 mod huge_bodies;
+mod long_uploads;
 mod pass_routes;
 mod prompt_ids;
 mod routes;

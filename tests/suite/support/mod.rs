@@ -303,6 +303,17 @@ pub async fn run(mut command: Command, input: &str) -> String {
     text
 }
 
+/// The flags that have answers redirected. The workers must be in a cgroup for that, so the calling test is run
+/// again in one. It gets `None` if that run has passed, or if it has been reported as skipped.
+pub async fn redirect_flags() -> Option<String> {
+    if cgroup::Cgroup::enclosing().is_none() {
+        let (cgroup, test) = (privileged()?, std::thread::current());
+        let again = cgroup.run_again(["--exact", test.name().unwrap()]);
+        assert!(run(again.unwrap(), "").await.contains("ok. 1 passed"));
+    }
+    cgroup::Cgroup::redirect_flags()
+}
+
 /// The first word is the program.
 pub fn command(words: &str) -> Command {
     let mut words = words.split_whitespace();

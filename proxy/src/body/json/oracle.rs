@@ -3,8 +3,10 @@
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use crate::body::{Api, Changes, Chunks, JsonBody, Output, ScanError};
-use crate::engine::vllm::leg;
+use crate::{
+    body::{Api, Changes, Chunks, JsonBody, Output, ScanError},
+    engine::vllm::leg,
+};
 
 /// Panics if the scanner refuses what `serde_json` takes, or a leg differs from the same edits
 /// made on a tree.

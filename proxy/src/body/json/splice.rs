@@ -84,7 +84,7 @@ pub(crate) struct BodyEdit<'a> {
 pub(crate) struct LongMember<'a> {
     pub key: Key,
     pub before: &'a str,
-    pub pieces: &'a [Bytes],
+    pub value: &'a Bytes,
     pub after: &'a str,
 }
 
@@ -173,7 +173,7 @@ impl Writer<'_> {
             self.text(text);
         }
         self.finish_chunk();
-        self.chunks.extend(long.pieces.iter().cloned());
+        self.chunks.push_back(long.value.clone());
         self.text(long.after);
     }
 

@@ -16,8 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::{record::known_edits, remote::WorkerReport, settings::SettingEdit},
-    config::values::check_group_name,
-    config::{Config, MAX_PARALLEL_SIZE, Workers},
+    config::{Config, MAX_PARALLEL_SIZE, Workers, values::check_group_name},
     discovery::Invalid,
     fleet::MoriioSpec,
     net::Endpoint,

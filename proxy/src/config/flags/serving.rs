@@ -1,6 +1,8 @@
 //! These flags say where the proxy listens, how many threads serve, and which headers it adds for
 //! clients.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use hyper::header::{HeaderName, HeaderValue, InvalidHeaderValue};
@@ -40,6 +42,9 @@ pub(crate) struct Serving {
     /// Whether to load the eBPF programs; with `require`, the proxy exits if one cannot be attached
     #[arg(long, value_name = "MODE", default_value = "auto", ignore_case = true)]
     pub ebpf: EbpfMode,
+    /// Pass answers from this node's workers from socket to socket, past TCP; the cgroup v2 directory must hold them and the proxy
+    #[arg(long, value_name = "DIR")]
+    pub ebpf_redirect_cgroup: Option<PathBuf>,
     /// Serve clients only in HTTP/1
     #[arg(long)]
     pub disable_http2: bool,

@@ -97,7 +97,7 @@ pub(super) fn body(body: &JsonBody, leg: &Leg<'_>) -> Chunks {
         long: ids.map(|ids| LongMember {
             key: Key::Prompt,
             before: "",
-            pieces: ids.pieces(),
+            value: ids,
             after: "",
         }),
         inner: None,

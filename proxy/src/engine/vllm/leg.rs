@@ -88,7 +88,7 @@ pub(crate) fn body(body: &JsonBody, api: Api, output: Output, changes: Changes<'
         LongMember {
             key,
             before,
-            pieces: ids.pieces(),
+            value: ids,
             after,
         }
     });

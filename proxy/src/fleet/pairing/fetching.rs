@@ -4,9 +4,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::rule;
-use crate::engine::capabilities;
 use crate::{
     config::{Config, ConnectorName},
+    engine::capabilities,
     fleet::{Slot, WorkerView},
 };
 

@@ -3,10 +3,9 @@
 
 use std::sync::Arc;
 
-use crate::config::EngineName;
-use crate::engine::capabilities;
 use crate::{
-    config::{ConnectorName, Workers},
+    config::{ConnectorName, EngineName, Workers},
+    engine::capabilities,
     fleet::{MoriioMode, Weights, WorkerInfo, WorkerSpec},
 };
 

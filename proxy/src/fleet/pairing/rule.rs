@@ -1,8 +1,10 @@
 //! Decides which prefill slots and decode workers can transfer KV between them.
 
 use super::stale_pairs;
-use crate::engine::capabilities::NEEDS_BASELINE;
-use crate::fleet::{Capabilities, Difference, MoriioMode, WorkerView};
+use crate::{
+    engine::capabilities::NEEDS_BASELINE,
+    fleet::{Capabilities, Difference, MoriioMode, WorkerView},
+};
 
 /// Why a transfer could hang, give wrong text or end an engine. Clients see these texts.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::engine::capabilities::{self, NEEDS_BASELINE};
 use crate::{
     cluster::settings::WorkerSettings,
     config::{Config, ConnectorName, Workers},
+    engine::capabilities::{self, NEEDS_BASELINE},
     fleet::{
         AdminState, Capabilities, HealthStatus, MoriioMode, MoriioSpec, Worker, WorkerInfo,
         pairing::{Group, KvFormat, PortReport, fetching},

@@ -5,9 +5,8 @@ use std::{fmt, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::EngineName;
 use crate::{
-    config::{Config, NamedWorker, Workers},
+    config::{Config, EngineName, NamedWorker, Workers},
     net::{Endpoint, Host},
     role::Role,
 };

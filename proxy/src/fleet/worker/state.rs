@@ -9,9 +9,9 @@ use super::Launch;
 use crate::{
     config::VllmVersion,
     error::Fault,
-    fleet::load::SequenceLimit,
     fleet::{
         Health, HealthStatus, LoadReport, Models, Rendering, Weights, WorkerId, health::Start,
+        load::SequenceLimit,
     },
 };
 

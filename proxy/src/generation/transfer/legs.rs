@@ -3,7 +3,6 @@
 //! A [`Transfer`] records how far each leg has come. If the attempt fails or its client leaves,
 //! `cleanup.rs` reads from that which worker may still hold KV blocks.
 
-use bytes::{Bytes, BytesMut};
 use std::{future::pending, rc::Rc, sync::atomic::Ordering::Relaxed};
 
 use futures_util::future::OptionFuture;
@@ -11,16 +10,17 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{
     blocks::leaves_prefill_untold,
-    hold::{self, UnconfirmedRead},
-    leg_state::{Decode, Prefill, PrefillAnswer, PrefillEnd},
+    hold::UnconfirmedRead,
+    leg_state::{Decode, Prefill, PrefillEnd},
     notify,
+    prefill_leg::{Expected, PrefillLeg},
 };
 use crate::{
     body::{Api, Changes, Output},
-    connector::{AttemptId, Delivery, Order, Pair, PrefillParams, WorkerMark},
+    connector::{AttemptId, Delivery, Order, Pair, WorkerMark},
     error::{Blame, Deadline, Fault, LegError},
     fleet::{
-        Now, Reservation, Slot,
+        Reservation, Slot,
         health::{restarts, trial_results},
     },
     generation::{Answer, LegSender, TimeLimit, failure::LegFailure},
@@ -28,19 +28,12 @@ use crate::{
     request::{Input, ShardContext},
     routing::{
         Reason,
-        estimates::{PrefillSample, PromptSize},
+        estimates::PromptSize,
         planner::{PlannedLeg, TransferPlan, decode_cost},
     },
     stream::{Correction, HiddenAddresses, PromptCounts},
     upstream::{Connection, EarlyConnection, Reuse},
 };
-use crate::{
-    body::{IdFilter, PromptIds},
-    upstream::Reply,
-};
-
-/// Prefill's answer may list every token of the prompt.
-const MAX_PREFILL_ANSWER: usize = 32 << 20;
 
 pub(crate) struct Transfer {
     pub context: Rc<ShardContext>,
@@ -275,8 +268,7 @@ impl Transfer {
 
     /// Asks prefill for one token, which makes it compute the prompt's KV and keep it.
     pub fn send_prefill(&mut self, sender: LegSender<'_>, to: Connection, load: Reservation) {
-        let (context, pair) = (self.context.clone(), self.pair.clone());
-        let connector = self.connector();
+        let (pair, connector) = (self.pair.clone(), self.connector());
         let (id, params) = (connector.request_id(&pair), connector.prefill_params(&pair));
         let returns_ids = self.passes_ids;
         let changes = Changes {
@@ -293,66 +285,19 @@ impl Transfer {
         );
         let (report_counts, correction) = Correction::channel();
         self.correction = Some(correction);
-        let (predicted_hits, hidden) = (self.predicted_hits, HiddenAddresses::in_id(&id));
-        let api = input.api().unwrap_or(Api::Completions);
-        let may_be_read = connector.may_be_read(&pair.prefill);
-        let (size, own_work, is_fetch) = (self.size, load.work(), self.is_fetch);
-        let kept_without = self.keeps_answer.then(|| HiddenAddresses::in_id(&id));
-        let reading = sender.reading(load, None, hidden);
-        let response = sender.send(to, &pair.prefill, true, id, body);
-        let work_ahead = pair.prefill.load.work_left(Now::read());
-        self.prefill = Prefill::Running(Box::pin(async move {
-            let sent = Instant::now();
-            let (response, not_before) = if may_be_read {
-                let answer = hold::await_answer(&context, &pair.prefill, response).await;
-                (answer.0, Some(answer.1))
-            } else {
-                (response.await, None)
-            };
-            let mut response = response?;
-            if !response.status().is_success() {
-                let refusal = Box::pin(reading.open(response)).await?;
-                return Ok(PrefillAnswer::Refused(Box::new(refusal)));
-            }
-            // An answer whose token may go to the client is kept whole.
-            let (body, ids) =
-                read_prefill_answer(response.body_mut(), returns_ids, kept_without.is_some())
-                    .await?;
-            let took = sent.elapsed();
-
-            let mut params = connector.read_answer(&pair, &body)?;
-            if let Some(params) = &mut params {
-                params.prompt_ids = ids;
-            }
-            if let Some((params, hidden)) = params.as_mut().zip(kept_without) {
-                params.answer =
-                    Some(hidden.map_or(body.clone(), |hidden| hidden.remove_from(body.clone())));
-            }
-            let in_params = params.as_ref().and_then(PrefillParams::cached_tokens);
-            let (counts, has_hits) = PromptCounts::read(api, &body, in_params);
-            if !is_fetch {
-                let ahead = work_ahead.saturating_sub(own_work);
-                let sample = PrefillSample {
-                    size,
-                    ahead,
-                    took,
-                    counted: counts.length,
-                };
-                measure_prefill(&context, &pair.prefill, sample, work_ahead);
-                if has_hits {
-                    let length = Some(counts.length).filter(|&length| length > 0);
-                    context
-                        .metrics
-                        .prefill_hits(predicted_hits, counts.cached, length);
-                }
-            }
-            // Its load lasts until here.
-            drop(reading);
-            let _ = report_counts.send(counts);
-            Ok(params.map_or(PrefillAnswer::KeptNothing, |params| {
-                PrefillAnswer::Holding(params, not_before)
-            }))
-        }));
+        let leg = PrefillLeg {
+            connector,
+            api: input.api().unwrap_or(Api::Completions),
+            returns_ids,
+            keeps_answer: self.keeps_answer,
+            expected: (!self.is_fetch)
+                .then(|| Expected::of(&load, &pair.prefill, self.size, self.predicted_hits)),
+            report_counts,
+            reading: sender.reading(load, None, HiddenAddresses::in_id(&id)),
+            pair,
+        };
+        let response = sender.send(to, &leg.pair.prefill, true, id, body);
+        self.prefill = Prefill::Running(Box::pin(leg.read(response)));
     }
 
     /// A client gets this id back in Responses, and may ask for the stored response by it.
@@ -561,38 +506,5 @@ impl Transfer {
             failure.blame = Blame::Nobody;
         }
         failure
-    }
-}
-
-async fn read_prefill_answer(
-    reply: &mut Reply,
-    takes_ids: bool,
-    keeps_whole: bool,
-) -> Result<(Bytes, Option<PromptIds>), LegError> {
-    let (mut body, mut filter, mut length) = (BytesMut::new(), IdFilter::default(), 0);
-    let take = |piece: &[u8]| {
-        length += piece.len();
-        if takes_ids && !keeps_whole {
-            return filter.pass(piece, |kept| body.extend_from_slice(kept));
-        }
-        body.extend_from_slice(piece);
-        if takes_ids {
-            filter.pass(piece, |_| ());
-        }
-    };
-    reply.read_pieces(MAX_PREFILL_ANSWER, take).await?;
-    if length > MAX_PREFILL_ANSWER {
-        return Err(Fault::Unusable("an answer of more than 32 MiB").into());
-    }
-    Ok((body.freeze(), filter.into_ids()))
-}
-
-/// `work` is all that the slot had when the leg was sent.
-fn measure_prefill(context: &ShardContext, slot: &Slot, sample: PrefillSample, work: u64) {
-    context.metrics.prefill_duration.record(sample.took);
-    slot.load.record_first_output(sample.took);
-    slot.worker().speed.record(work, sample.took);
-    if context.scheduler().slots.is_on {
-        context.router().note_prefill(slot, sample);
     }
 }

@@ -6,6 +6,7 @@ mod hold;
 mod leg_state;
 mod legs;
 mod notify;
+mod prefill_leg;
 
 pub(crate) use self::{
     cleanup::export_cleanup_zeros,

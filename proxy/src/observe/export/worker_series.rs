@@ -92,6 +92,9 @@ fn record_traffic(counter: &WorkerCounter, labels: &[Label]) {
         counter!(series::EBPF_SEGMENTS, with_direction("tx")).absolute(traffic.tx_segments);
         counter!(series::EBPF_RETRANSMITS, labels.iter()).absolute(traffic.retransmits);
     }
+    if counter.redirects() {
+        counter!(series::EBPF_REDIRECTED, labels.iter()).absolute(traffic.redirected_bytes);
+    }
     if traffic.rtt_micros > 0 {
         gauge!(series::EBPF_RTT, labels.iter()).set(traffic.rtt_micros as f64 / 1e6);
     }

@@ -6,11 +6,11 @@ use std::thread;
 use bytes::Bytes;
 use tokio::{runtime::Handle, task::spawn_blocking};
 
-use super::spare_buffers;
 use crate::{
     body::{HUGE, ScanError},
     error::Error,
     scheduler::{Charge, Unfreed},
+    util::spare_buffers,
 };
 
 /// A helper frees this much before it offers its core to the shard.

@@ -2,6 +2,9 @@
 
 pub(crate) mod large_body;
 mod read;
-pub(crate) mod spare_buffers;
+mod source;
 
-pub(crate) use self::read::{Upload, UploadLimits, check_is_uncompressed};
+pub(crate) use self::{
+    read::{UploadLimits, check_is_uncompressed},
+    source::Upload,
+};

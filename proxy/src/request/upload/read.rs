@@ -3,27 +3,22 @@
 //! An upload holds no permit of `--max-concurrent-requests`, so slow clients cannot keep the
 //! workers idle. Uploads have bounds of their own instead.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http_body_util::BodyExt;
-use hyper::{
-    HeaderMap,
-    body::{Body, Incoming},
-    header::CONTENT_ENCODING,
-};
+use hyper::{HeaderMap, header::CONTENT_ENCODING};
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout_at},
 };
 
-use super::{large_body, spare_buffers};
+use super::{Upload, large_body};
 use crate::{
     config::Config,
     error::Error,
     scheduler::Charge,
-    util::{NextTurn, bytes_per_turn},
+    util::{NextTurn, bytes_per_turn, spare_buffers},
 };
 
 /// The most room that a `Content-Length` alone reserves. Once this much has really come, the rest is
@@ -75,29 +70,6 @@ impl UploadLimits {
     }
 }
 
-/// A request's body, until it has been read.
-pub(crate) struct Upload(Option<Incoming>);
-
-impl Upload {
-    pub fn new(body: Incoming) -> Self {
-        Self(Some(body))
-    }
-
-    /// If so, the connection cannot be used for another request.
-    pub fn has_unread_bytes(&self) -> bool {
-        self.0.as_ref().is_some_and(|body| !body.is_end_stream())
-    }
-
-    pub async fn read(&mut self, limits: &UploadLimits, charge: Charge) -> Result<Bytes, Error> {
-        let Some(body) = &mut self.0 else {
-            return Ok(Bytes::new());
-        };
-        let bytes = read_to_end(body, limits, charge).await?;
-        self.0 = None;
-        Ok(bytes)
-    }
-}
-
 pub(crate) fn check_is_uncompressed(headers: &HeaderMap) -> Result<(), Error> {
     match headers.get(CONTENT_ENCODING) {
         Some(coding) if coding != "identity" => Err(Error::Compressed),
@@ -105,53 +77,50 @@ pub(crate) fn check_is_uncompressed(headers: &HeaderMap) -> Result<(), Error> {
     }
 }
 
-async fn read_to_end(
-    body: &mut Incoming,
-    limits: &UploadLimits,
-    charge: Charge,
-) -> Result<Bytes, Error> {
-    let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-    if announced > limits.max_size {
-        return Err(Error::TooLarge(limits.max_size));
-    }
-    let mut buffer = Buffer::new(charge, announced)?;
-    let (began, mut counted_as_unfinished) = (Instant::now(), None);
-    while !body.is_end_stream() {
-        if buffer.charge.budget.is_overdrawn() {
-            // Boxed, so that every request's future need not have room for the wait.
-            Box::pin(buffer.charge.budget.until_within_limit(limits.max_pause)).await?;
-        }
-        let frame = match body.frame().now_or_never() {
-            Some(frame) => frame,
-            None => {
-                if counted_as_unfinished.is_none() {
-                    let permit = limits.unfinished.try_acquire();
-                    let too_many = Error::Overloaded("too many request bodies are still arriving");
-                    counted_as_unfinished = Some(permit.map_err(|_| too_many)?);
-                }
-                let (deadline, error) = limits.deadline(began, buffer.bytes.len());
-                let frame = timeout_at(deadline, body.frame()).await;
-                frame.map_err(|_| error)?
-            }
-        };
-        let Some(frame) = frame else { break };
-        let frame = frame.map_err(|_| {
-            Error::BadRequest("the request body is cut short or badly chunked".into())
-        })?;
-        let Some(data) = frame.data_ref() else {
-            continue;
-        };
-        let before = buffer.bytes.len();
-        if before + data.len() > limits.max_size {
+impl Upload {
+    pub async fn read(&mut self, limits: &UploadLimits, charge: Charge) -> Result<Bytes, Error> {
+        let announced = self.announced_length();
+        if announced > limits.max_size {
             return Err(Error::TooLarge(limits.max_size));
         }
-        buffer.append(data, announced)?;
-        let turn = bytes_per_turn(before);
-        if buffer.bytes.len() / turn > before / turn {
-            NextTurn::new().await;
+        let mut buffer = Buffer::new(charge, announced)?;
+        let (began, mut counted_as_unfinished) = (Instant::now(), None);
+        while self.has_unread_bytes() {
+            if buffer.charge.budget.is_overdrawn() {
+                // Boxed, so that every request's future need not have room for the wait.
+                Box::pin(buffer.charge.budget.until_within_limit(limits.max_pause)).await?;
+            }
+            let (before, bytes) = (buffer.bytes.len(), &mut buffer.bytes);
+            if before >= TRUSTED_LENGTH {
+                bytes.reserve_exact(announced.saturating_sub(before));
+            }
+            let mut append = poll_fn(|cx| self.poll_append(cx, bytes));
+            match (&mut append).now_or_never() {
+                Some(appended) => appended?,
+                None => {
+                    if counted_as_unfinished.is_none() {
+                        let permit = limits.unfinished.try_acquire();
+                        let too_many =
+                            Error::Overloaded("too many request bodies are still arriving");
+                        counted_as_unfinished = Some(permit.map_err(|_| too_many)?);
+                    }
+                    let (deadline, error) = limits.deadline(began, before);
+                    timeout_at(deadline, append).await.map_err(|_| error)??;
+                }
+            }
+            let length = buffer.bytes.len();
+            if length > limits.max_size {
+                return Err(Error::TooLarge(limits.max_size));
+            }
+            buffer.charge.add(length - before)?;
+            let turn = bytes_per_turn(before);
+            if length / turn > before / turn && self.has_unread_bytes() {
+                NextTurn::new().await;
+            }
         }
+        *self = Self::Read;
+        Ok(Bytes::from_owner(buffer))
     }
-    Ok(Bytes::from_owner(buffer))
 }
 
 /// A body's bytes. They are charged to the budget until the last leg that shares them is done.
@@ -167,17 +136,6 @@ impl Buffer {
             bytes: spare_buffers::take(announced.min(TRUSTED_LENGTH)),
             charge,
         })
-    }
-
-    /// Copies the data, because a slice of hyper's read buffer would keep all of that buffer alive.
-    fn append(&mut self, data: &[u8], announced: usize) -> Result<(), Error> {
-        self.charge.add(data.len())?;
-        if self.bytes.len() + data.len() > TRUSTED_LENGTH {
-            self.bytes
-                .reserve_exact(announced.saturating_sub(self.bytes.len()));
-        }
-        self.bytes.extend_from_slice(data);
-        Ok(())
     }
 }
 
@@ -215,7 +173,8 @@ mod tests {
         let budget = BufferBudget::new(3 * HUGE);
         let body = || {
             let mut buffer = Buffer::new(Charge::new(&budget, None), 2 * HUGE).unwrap();
-            buffer.append(&vec![0; 2 * HUGE], 2 * HUGE).unwrap();
+            buffer.bytes.resize(2 * HUGE, 0);
+            buffer.charge.add(2 * HUGE).unwrap();
             buffer
         };
         runtime.block_on(async {

@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::{rank::Rank, subscription};
-use crate::{config::Config, engine};
 use crate::{
-    config::EventSource,
+    config::{Config, EventSource},
+    engine,
     fleet::Worker,
     role::Role,
     server::Server,

@@ -9,18 +9,17 @@ use super::{
     Advice, Chosen, History, Need, NextStep, Offer, Plan, PlanRequest, PlannedLeg, TextRequest,
     TransferPlan, groups, transfer::TransferRules,
 };
-use crate::engine::capabilities::NEEDS_BASELINE;
-use crate::fleet::WorkerView;
 use crate::{
     body::{Api, DecodeOnlyReason},
-    config::Config,
+    config::{Config, EngineName},
     connector::{Connector, Pair, WorkerMark},
+    engine,
+    engine::capabilities::NEEDS_BASELINE,
     error::Error,
-    fleet::{Cost, Demand, EligibleSlots, Slot, SlotSet, Snapshot, WorkerId},
+    fleet::{Cost, Demand, EligibleSlots, Slot, SlotSet, Snapshot, WorkerId, WorkerView},
     role::Role,
     routing::{self, Placement, PlacementRequest, Reason, Router},
 };
-use crate::{config::EngineName, engine};
 
 /// Longer than any id of ours or of vLLM's.
 const MAX_RESPONSE_ID: usize = 1024;

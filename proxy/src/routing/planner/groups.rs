@@ -1,10 +1,9 @@
 //! Chooses the group that serves a request, where a model's workers are in several.
 
-use super::History;
-use super::{Need, PlanRequest};
-use crate::{body::Api, fleet::Slot};
+use super::{History, Need, PlanRequest};
 use crate::{
-    fleet::{EligibleSlots, GroupSlots},
+    body::Api,
+    fleet::{EligibleSlots, GroupSlots, Slot},
     routing::{PlacementRequest, Router, policies::weighted_score},
     util::hash,
 };

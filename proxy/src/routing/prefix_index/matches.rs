@@ -1,11 +1,8 @@
 //! Works out how much of one prompt each slot has cached, from the index and from KV events.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use arc_swap::Guard;
-
-use std::time::Duration;
-
 use smallvec::SmallVec;
 use tokio::time::Instant;
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::working_set::{SLOTS_MEASURED, evicted_hits};
-
 use crate::{
     fleet::{Now, Slot, SlotSet, Snapshot, pairing::fetching},
     role::Role,

@@ -4,12 +4,19 @@
 //! runs HTTP on it. Each request then goes to `dispatch.rs`.
 
 use std::{
-    cell::Cell, convert::Infallible, future::poll_fn, pin::Pin, rc::Rc, task::Poll, time::Duration,
+    cell::Cell,
+    convert::Infallible,
+    future::poll_fn,
+    ops::ControlFlow::{self, Break, Continue},
+    pin::Pin,
+    rc::Rc,
+    task::Poll,
+    time::Duration,
 };
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future};
 use hyper::{
-    Request,
+    Request, Response,
     body::{Body, Incoming},
     server::conn::http1,
     service::service_fn,
@@ -26,10 +33,11 @@ use tokio_util::sync::CancellationToken;
 use super::{
     client_io::ClientIo,
     detached::{ChunkWriter, Detachable},
-    http2, tls,
+    http2, long_upload, tls,
 };
 use crate::{
     listen,
+    request::{ClientBody, Upload},
     server::{Ends, Shard, dispatch::MAX_HEAD, shard::OpenConnection},
     util::LazyTimer,
 };
@@ -76,7 +84,7 @@ pub(super) async fn serve(
     let (mut client, mut timer) = (ClientIo::new(io), LazyTimer::default());
     loop {
         // Boxed, so that a detached stream does not keep the room for hyper.
-        let (returned, next) = Box::pin(run_hyper(shard, ends, client, &mut timer)).await?;
+        let (returned, next) = Box::pin(run_http1(shard, ends, client, &mut timer)).await?;
         client = returned;
         let is_last = match next {
             Next::Detach(response) => response.is_last,
@@ -102,20 +110,50 @@ pub(super) async fn serve(
     }
 }
 
-/// Has hyper serve requests in HTTP/1. Returns `None` if the connection breaks.
+/// Serves requests in HTTP/1. Returns `None` if the connection breaks.
+async fn run_http1<T: AsyncRead + AsyncWrite + Unpin + 'static>(
+    shard: &Shard,
+    ends: Ends,
+    mut client: ClientIo<T>,
+    timer: &mut LazyTimer,
+) -> Option<(ClientIo<T>, Next)> {
+    let mut response = None;
+    loop {
+        match run_hyper(shard, ends, client, timer, response).await? {
+            (client, Break(next)) => return Some((client, next)),
+            (returned, Continue(request)) => {
+                let served = Box::pin(long_upload::serve(shard, ends, returned, *request)).await?;
+                (client, response) = (served.0, Some(served.1));
+            }
+        }
+    }
+}
+
+/// Runs hyper until it lets go, or meets a long upload. `response` answers the first request that it reads.
 async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
     shard: &Shard,
     ends: Ends,
     client: ClientIo<T>,
     timer: &mut LazyTimer,
-) -> Option<(ClientIo<T>, Next)> {
+    response: Option<Response<ClientBody>>,
+) -> Option<(ClientIo<T>, ControlFlow<Next, Box<Request<Incoming>>>)> {
     let (server, activity) = (&shard.server, &client.activity.clone());
-    let detachable = &Cell::new(None);
+    let (detachable, long, response) = (&Cell::new(None), &Cell::new(None), Cell::new(response));
     let service = service_fn(|request: Request<Incoming>| {
+        let is_long = long_upload::is_long(&request) && !activity.is_flushing();
         let announced = request.body().size_hint().lower();
         activity.request_began(server.shared.work.token(), announced);
         let allowed = Detachable::for_request(&request);
-        let handling = server.routes.handle(shard, ends, request);
+        let handling = if let Some(response) = response.take() {
+            future::ready(response).boxed_local()
+        } else if is_long {
+            long.set(Some(Box::new(request)));
+            future::pending().boxed_local()
+        } else {
+            server
+                .routes
+                .handle(shard, ends, request.map(Upload::Frames))
+        };
         handling.map(move |response| {
             detachable.set(allowed.and_then(|allowed| allowed.with_response(&response)));
             Ok::<_, Infallible>(response.map(|body| activity.response_began(body)))
@@ -132,10 +170,15 @@ async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
 
     let served = poll_fn(|cx| match Pin::new(&mut http).poll(cx) {
         Poll::Ready(Err(error)) if !error.is_parse() => Poll::Ready(Err(error)),
-        Poll::Ready(Err(error)) if error.is_parse_version_h2() => Poll::Ready(Ok(Next::Http2)),
-        Poll::Ready(_) => Poll::Ready(Ok(Next::Close)),
-        Poll::Pending => match detachable.get() {
-            Some(response) if activity.try_detach() => Poll::Ready(Ok(Next::Detach(response))),
+        Poll::Ready(Err(error)) if error.is_parse_version_h2() => {
+            Poll::Ready(Ok(Break(Next::Http2)))
+        }
+        Poll::Ready(_) => Poll::Ready(Ok(Break(Next::Close))),
+        Poll::Pending => match (long.take(), detachable.get()) {
+            (Some(request), _) => Poll::Ready(Ok(Continue(request))),
+            (_, Some(response)) if activity.try_detach() => {
+                Poll::Ready(Ok(Break(Next::Detach(response))))
+            }
             _ => Poll::Pending,
         },
     });

@@ -31,7 +31,7 @@ use tokio::{
 
 use super::activity::KEEP_ALIVE;
 use crate::{
-    request::ClientBody,
+    request::{ClientBody, Upload},
     server::{Ends, Shard, dispatch::MAX_HEAD},
     util::LazyTimer,
 };
@@ -62,6 +62,7 @@ pub(super) async fn serve(shard: &Rc<Shard>, ends: Ends, io: impl AsyncRead + As
         work.set(Some(server.shared.work.token()));
         let (shard, has_body) = (shard.clone(), request.method() != Method::HEAD);
         async move {
+            let request = request.map(Upload::Frames);
             let response = shard.server.routes.handle(&shard, ends, request).await;
             BLOCKED_SINCE.with(|since| since.set(Some(Instant::now())));
             Ok::<_, Infallible>(response.map(|body| StreamBody {

@@ -7,4 +7,5 @@ mod client_io;
 pub(crate) mod connection;
 mod detached;
 mod http2;
+mod long_upload;
 pub(crate) mod tls;

@@ -6,7 +6,7 @@ use clap::{Arg, ArgMatches, CommandFactory, parser::ValueSource};
 use crate::config::Config;
 
 /// [`apply`] has a line for each.
-const NAMES: [&str; 22] = [
+const NAMES: [&str; 23] = [
     "access-log",
     "allow-unequal-tp",
     "assume-vllm-version",
@@ -14,6 +14,7 @@ const NAMES: [&str; 22] = [
     "disable-http2",
     "drain-timeout-secs",
     "ebpf",
+    "ebpf-redirect-cgroup",
     "first-token-timeout-secs",
     "kv-hold-secs",
     "log-format",
@@ -53,6 +54,7 @@ pub(super) fn arguments() -> Vec<Arg> {
 pub(super) fn apply(matches: &ArgMatches, config: &mut Config) -> Result<()> {
     config.serving.shards = matches.get_one("shards").copied();
     config.serving.ebpf = value(matches, "ebpf")?;
+    config.serving.ebpf_redirect_cgroup = matches.get_one("ebpf_redirect_cgroup").cloned();
     config.serving.disable_http2 = value(matches, "disable_http2")?;
     // Unless this is given, it follows from llm-d's flags.
     if matches.value_source("write_order") != Some(ValueSource::DefaultValue) {

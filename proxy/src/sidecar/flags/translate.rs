@@ -15,11 +15,10 @@ use super::{
     declared::{AbsentFeatures, Flags, Moriio, Stage, TlsVersion},
     proxy_flags,
 };
-use crate::config::EngineName;
 use crate::{
     config::{
-        Config, ConnectorName, Instance, ListenAddress, PolicyName, PoolGroup, PoolName,
-        SidecarSettings, WriteOrder, WriteSettings,
+        Config, ConnectorName, EngineName, Instance, ListenAddress, PolicyName, PoolGroup,
+        PoolName, SidecarSettings, WriteOrder, WriteSettings,
     },
     net::Host,
     role::Role,

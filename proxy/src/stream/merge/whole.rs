@@ -11,8 +11,8 @@ use super::{
     list::{Failure, List, WRONG_KIND, unusable},
     totals,
 };
-use crate::body::{Api, Parts};
 use crate::{
+    body::{Api, Parts},
     error::{Error, Outcome},
     generation::{MAX_FAN_OUT, UNCOUNTED_ANSWER},
     scheduler::Charge,

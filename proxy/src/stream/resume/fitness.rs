@@ -6,10 +6,12 @@ use tracing::warn;
 
 use crate::{
     body::Unresumable,
+    engine,
     fleet::{EligibleSlots, Worker, WorkerId, WorkerView},
+    generation::Generation,
+    request::Input,
     role::Role,
 };
-use crate::{engine, generation::Generation, request::Input};
 
 fn obstacle(current: &WorkerView, other: &WorkerView, is_chat: bool) -> Option<Unresumable> {
     if current.worker.spec.engine != other.worker.spec.engine

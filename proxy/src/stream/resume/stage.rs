@@ -7,14 +7,14 @@ use hyper::Response;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::fitness;
 use super::{
+    fitness,
     successor::{Current, NextLeg, Occasion, Search, decode_of},
     transcript::Transcript,
 };
 use crate::{
     body::{StreamSettings, Unresumable},
-    error::{Fault, Outcome},
+    error::{Error, Fault, Outcome},
     generation::{MAX_ARRIVALS, Relay},
     observe::series,
     request::{Feature, Input, Request},
@@ -29,6 +29,13 @@ const MOVE_AGAIN_AFTER: Duration = Duration::from_millis(500);
 pub(crate) struct Resuming;
 
 impl Feature for Resuming {
+    fn prepare(&self, _: &mut Request, input: &mut Input) -> Result<(), Error> {
+        if input.streams {
+            input.copy_head();
+        }
+        Ok(())
+    }
+
     fn stage(&self, _: &Rc<Request>, input: &Rc<Input>) -> Option<Box<dyn Stage>> {
         let settings = input.stream_settings()?;
         input.returns_ids.set(settings.is_ok());
@@ -45,7 +52,12 @@ impl Feature for Resuming {
 struct Start(Result<(Rc<Input>, StreamSettings), Unresumable>);
 
 impl Stage for Start {
-    fn apply(self: Box<Self>, answer: Response<Content>) -> Response<Content> {
+    fn apply(self: Box<Self>, mut answer: Response<Content>) -> Response<Content> {
+        // They are taken in any case, as a stream that cannot be resumed must not keep them.
+        let prompt_ids = match answer.body_mut() {
+            Content::Relay(relay) => relay.take_prompt_ids(),
+            _ => None,
+        };
         let start = match (answer.body(), self.0) {
             (Content::Relay(relay), Ok((input, settings))) => {
                 fitness::engines_obstacle(&relay.generation, &input)
@@ -54,8 +66,7 @@ impl Stage for Start {
             (_, start) => start,
         };
         answer.map(|content| match (content, start) {
-            (Content::Relay(mut relay), Ok((input, settings))) => {
-                let prompt_ids = relay.take_prompt_ids();
+            (Content::Relay(relay), Ok((input, settings))) => {
                 let begun = input.early.get().and_then(|early| early.take_transcript());
                 let resumable = Box::new(Resumable {
                     request: relay.generation.request.clone(),

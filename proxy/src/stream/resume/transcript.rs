@@ -5,9 +5,8 @@ use std::ops::Range;
 use serde_json::{Value, json};
 
 use super::pattern::{Pattern, Token};
-use crate::body::{IdList, PackedIds};
 use crate::{
-    body::{StreamSettings, Unresumable},
+    body::{PackedIds, StreamSettings, Unresumable},
     stream::{
         chunk::{Choice, Chunk, DONE, Envelope, Field},
         edits::Edits,

@@ -16,9 +16,9 @@ use super::{addresses, names, user_timeout::VANISHED_AFTER};
 use crate::{
     error::{Fault, LegError},
     fleet::Worker,
-    kernel::{CountedSocket, WorkerCounter},
+    kernel::CountedSocket,
     net::{Endpoint, Host, check_worker_ip, networks},
-    upstream::{Tls, connection::HttpConnection},
+    upstream::{Tls, connection::HttpConnection, redirected::RedirectedStream},
 };
 
 /// Leaves room for one lost SYN, which is sent again after a second.
@@ -30,21 +30,28 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(2));
 
 pub(crate) async fn open(worker: &Arc<Worker>, tls: &Tls) -> Result<Box<HttpConnection>, LegError> {
-    let (spec, counter) = (&worker.spec, worker.traffic.as_ref());
+    let spec = &worker.spec;
     let Endpoint { host, port, .. } = &spec.endpoint;
     let open = async {
-        let (stream, counted) = tcp(host, *port, spec.must_be_private, counter).await?;
+        let (stream, counted) = tcp(host, *port, spec.must_be_private, Some(worker)).await?;
         if let Ok(address) = stream.peer_addr() {
             worker.reached_at(address);
         }
         if !spec.endpoint.tls {
-            return Ok(HttpConnection::over(Either::Left(stream), worker, counted));
+            let stream = match counted.as_ref().and_then(|counted| counted.budget) {
+                Some(budget) => Either::Right(Either::Left(RedirectedStream {
+                    tcp: stream,
+                    budget,
+                })),
+                None => Either::Left(stream),
+            };
+            return Ok(HttpConnection::over(stream, worker, counted));
         }
         let name = ServerName::try_from(host.to_string())
             .map_err(|error| Fault::Handshake.caused_by(error))?;
         let handshake = tls.connector_for(spec.role).connect(name, stream).await;
         let stream = handshake.map_err(|error| Fault::Handshake.caused_by(error))?;
-        let stream = Either::Right(Box::new(stream));
+        let stream = Either::Right(Either::Right(Box::new(stream)));
         Ok(HttpConnection::over(stream, worker, counted))
     };
     let opened = timeout(CONNECT_TIMEOUT, open).await;
@@ -56,7 +63,7 @@ pub(crate) async fn tcp(
     host: &Host,
     port: u16,
     must_be_private: bool,
-    counter: Option<&Arc<WorkerCounter>>,
+    counted_for: Option<&Worker>,
 ) -> Result<(TcpStream, Option<CountedSocket>), LegError> {
     let addresses = match host {
         Host::Ip(ip) => vec![SocketAddr::new(*ip, port)],
@@ -74,7 +81,8 @@ pub(crate) async fn tcp(
         .into_iter()
         .filter(|address| check_worker_ip(address.ip()).is_ok())
         .filter(|address| !must_be_private || networks::is_private(address.ip()));
-    let connected = addresses::connect_to_any(allowed, |address| connect(address, counter)).await;
+    let connected =
+        addresses::connect_to_any(allowed, |address| connect(address, counted_for)).await;
     connected.map_err(|error| match error {
         Some(error) => classify(&error, Fault::Unreachable(error.kind())).caused_by(error),
         None => Fault::Unresolved.into(),
@@ -102,7 +110,7 @@ fn classify(error: &io::Error, otherwise: Fault) -> Fault {
 
 async fn connect(
     address: SocketAddr,
-    counter: Option<&Arc<WorkerCounter>>,
+    counted_for: Option<&Worker>,
 ) -> io::Result<(TcpStream, Option<CountedSocket>)> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4()?,
@@ -112,6 +120,11 @@ async fn connect(
     options.set_tcp_nodelay(true)?;
     options.set_tcp_keepalive(&KEEPALIVE)?;
     options.set_tcp_user_timeout(Some(VANISHED_AFTER))?;
-    let counted = counter.and_then(|counter| counter.count(options));
+    let counted = counted_for.and_then(|worker| {
+        worker
+            .traffic
+            .as_ref()?
+            .count(options, !worker.spec.endpoint.tls)
+    });
     Ok((socket.connect(address).await?, counted))
 }

@@ -73,6 +73,19 @@ impl BodyDecoder {
         }
     }
 
+    /// How much is left of a body that has a length, and so no framing.
+    pub fn bytes_left(&self) -> Option<usize> {
+        match self.state {
+            State::Sized(left) => left.try_into().ok(),
+            _ => None,
+        }
+    }
+
+    /// Tells the decoder of some of [those](Self::bytes_left), which were read elsewhere.
+    pub fn skip(&mut self, length: usize) {
+        self.state = self.state.after_data(length as u64);
+    }
+
     /// Tells the decoder that the worker has closed the connection.
     pub fn close(&mut self) {
         if self.state == State::UntilClose {

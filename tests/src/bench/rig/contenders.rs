@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use crate::bench::{hints, subject::Subject};
 use crate::{
+    bench::{hints, subject::Subject},
     harness::{Layout, Ports, Proxy, cgroup::Cgroup, eventually},
     sim::{Mode, Sim},
 };

@@ -1,20 +1,20 @@
 //! The load client.
 
-use std::{io, sync::Arc};
 use std::{
+    io,
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::harness::Client;
-use crate::harness::Identity;
+use crate::harness::{Client, Identity};
 
 /// Streamed completions or chats whose prompts differ only in a number at their start.
 #[derive(Clone)]

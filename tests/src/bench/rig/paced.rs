@@ -14,8 +14,8 @@ use tokio::{
 };
 
 use super::load::KEY;
-use crate::bench::percentile;
 use crate::{
+    bench::percentile,
     harness::{Client, eventually},
     sim::paced,
 };

@@ -5,8 +5,8 @@ use std::{path::Path, time::Duration};
 use anyhow::Result;
 use fastrand::Rng;
 
-use crate::bench::workloads::{Settings, Turn, Workload, text};
 use crate::{
+    bench::workloads::{Settings, Turn, Workload, text},
     sim::tokenizer::BYTES_PER_TOKEN,
     traffic::mooncake::{self, Line, TOKENS_PER_ID},
 };

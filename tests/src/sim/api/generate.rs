@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::sglang;
-use crate::sim::kv::rooms;
 use crate::sim::{
     Fault, Role,
     cache::Chain,
     consumer,
     engine::{Blocks, Engine, take},
+    kv::rooms,
     kv_events::EventFields,
     model::Digest,
     output::{CacheCounts, Output},

@@ -5,9 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 
-use crate::sim::Mode;
 use crate::sim::{
-    Role, SimConfig,
+    Mode, Role, SimConfig,
     cache::Chain,
     engine::Engine,
     kv_events::EventFields,

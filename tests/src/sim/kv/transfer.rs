@@ -5,12 +5,14 @@ use std::net::SocketAddr;
 use serde_json::Value;
 
 use super::rooms;
-use crate::harness::Client;
-use crate::sim::{
-    Mode, Role,
-    engine::Engine,
-    peer::{self, Peer, number},
-    request::Request,
+use crate::{
+    harness::Client,
+    sim::{
+        Mode, Role,
+        engine::Engine,
+        peer::{self, Peer, number},
+        request::Request,
+    },
 };
 
 pub(crate) struct Transfer {

@@ -1,34 +1,57 @@
-//! Reuses the buffers of long request bodies. The allocator would give their pages back to the
+//! Reuses the buffers of long bodies. The allocator would give their pages back to the
 //! kernel, and the next body would fault each of them in again.
 
 use std::{cell::RefCell, ops::Range};
 
-/// The allocator keeps smaller buffers by itself, and larger ones are freed on a helper thread.
-const SIZES: Range<usize> = 64 << 10..crate::body::HUGE;
-/// With this many, a shard keeps at most 8 MiB.
-const MAX_SPARES: usize = 4;
+use bytes::Bytes;
+
+/// The allocator keeps smaller buffers by itself, and larger ones are rare.
+const SIZES: Range<usize> = 64 << 10..2 << 20;
+const MAX_SPARE_BYTES: usize = 8 << 20;
 
 thread_local! {
     static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// An empty buffer. The budget for bodies counts only their bytes, so little of its room goes unused.
-pub(super) fn take(capacity: usize) -> Vec<u8> {
+pub(crate) fn take(capacity: usize) -> Vec<u8> {
     let fits = |spare: &Vec<u8>| (capacity..capacity + capacity / 2).contains(&spare.capacity());
     let spare =
         SPARES.with_borrow_mut(|spares| Some(spares.remove(spares.iter().rposition(fits)?)));
     spare.unwrap_or_else(|| Vec::with_capacity(capacity))
 }
 
-pub(super) fn put(mut buffer: Vec<u8>) {
+pub(crate) fn put(mut buffer: Vec<u8>) {
     if SIZES.contains(&buffer.capacity()) {
         buffer.clear();
         SPARES.with_borrow_mut(|spares| {
-            if spares.len() == MAX_SPARES {
+            spares.push(buffer);
+            while spares.iter().map(Vec::capacity).sum::<usize>() > MAX_SPARE_BYTES {
                 spares.remove(0);
             }
-            spares.push(buffer);
         });
+    }
+}
+
+/// Its room becomes a spare once no slice of it is left.
+pub(crate) fn share(buffer: Vec<u8>) -> Bytes {
+    match SIZES.contains(&buffer.capacity()) {
+        true => Bytes::from_owner(Borrowed(buffer)),
+        false => buffer.into(),
+    }
+}
+
+struct Borrowed(Vec<u8>);
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        put(std::mem::take(&mut self.0));
     }
 }
 
@@ -51,12 +74,12 @@ mod tests {
             for mut buffer in taken {
                 assert!(buffer.is_empty());
                 buffer.push(1);
-                put(buffer);
+                drop(share(buffer).slice(..1));
             }
             count.count_total
         };
-        assert_eq!(allocations(&[500; 6]), 6);
-        assert_eq!(allocations(&[400; 6]), 2);
+        assert_eq!(allocations(&[1900; 6]), 6);
+        assert_eq!(allocations(&[1500; 6]), 2);
         assert_eq!(allocations(&[100, 600]), 2);
         release();
         assert_eq!(allocations(&[600]), 1);
