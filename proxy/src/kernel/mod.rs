@@ -10,6 +10,7 @@ pub(crate) mod interfaces;
 mod object;
 mod pinning;
 mod redirect;
+mod redirect_check;
 mod syscalls;
 mod traffic;
 

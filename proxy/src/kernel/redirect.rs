@@ -19,7 +19,7 @@ use super::{object::program, syscalls};
 
 /// The most that waits unread outside TCP's own buffers. The kernel keeps about a kilobyte for each write,
 /// so a stream that is stuck takes about as much memory here as it may there.
-const MAX_UNREAD: i64 = 256 << 10;
+pub(super) const MAX_UNREAD: i64 = 256 << 10;
 
 pub(super) fn open_cgroup(path: &Path) -> Result<File> {
     let problem = |what| format!("--ebpf-redirect-cgroup: {} {what}", path.display());
@@ -48,6 +48,12 @@ pub(super) fn attach(cgroup: File, ebpf: &mut Ebpf) -> Result<&'static [AtomicI6
     pairing.load()?;
     pairing.attach(cgroup, CgroupAttachMode::Single)?;
     Ok(budgets)
+}
+
+pub(super) fn detach(ebpf: &mut Ebpf) {
+    if let Ok(pairing) = program::<SockOps>(ebpf, "pair_sockets") {
+        let _ = pairing.unload();
+    }
 }
 
 /// How many more bytes the kernel may redirect to one socket.

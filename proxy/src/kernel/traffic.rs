@@ -25,7 +25,7 @@ use super::{
     cgroup,
     object::{program, take_map},
     redirect::{self, Budget},
-    syscalls,
+    redirect_check, syscalls,
 };
 use crate::util::lock;
 
@@ -65,8 +65,10 @@ impl Traffic {
         Ok(())
     }
 
-    pub(super) fn redirect_within(&self, cgroup: File, ebpf: &mut Ebpf) -> Result<()> {
+    pub(super) fn redirect_within(self: &Arc<Self>, cgroup: File, ebpf: &mut Ebpf) -> Result<()> {
         let budgets = redirect::attach(cgroup, ebpf)?;
+        let counter = self.new_counter().context("no counter is free")?;
+        redirect_check::run(&counter, budgets).inspect_err(|_| redirect::detach(ebpf))?;
         self.budgets.get_or_init(|| budgets);
         Ok(())
     }
@@ -107,12 +109,19 @@ impl WorkerCounter {
         socket: SockRef<'_>,
         may_redirect: bool,
     ) -> Option<CountedSocket> {
+        let budgets = self.traffic.budgets.get().filter(|_| may_redirect);
+        self.count_with(socket, budgets.copied().unwrap_or_default())
+    }
+
+    /// Bytes may be redirected to the socket if `budgets` has a place for it.
+    pub(super) fn count_with(
+        self: &Arc<Self>,
+        socket: SockRef<'_>,
+        budgets: &'static [AtomicI64],
+    ) -> Option<CountedSocket> {
         let cookie = socket.cookie().ok()?;
         let descriptor = socket.as_raw_fd();
-        let budgets = self.traffic.budgets.get().filter(|_| may_redirect);
-        let budget = budgets
-            .and_then(|all| all.get(descriptor as usize))
-            .map(Budget);
+        let budget = budgets.get(descriptor as usize).map(Budget);
         let progress = SocketProgress {
             worker: self.index,
             budget: budget.map_or(0, |_| descriptor as u32),

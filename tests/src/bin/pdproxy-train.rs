@@ -5,7 +5,7 @@ use std::{path::PathBuf, process::Command};
 use clap::{Parser, ValueEnum};
 use futures_util::future::join_all;
 use pdproxy_testkit::{
-    bench::load::{Load, id_prompt, text_prompt},
+    bench::load::{Load, Transport, id_prompt, text_prompt},
     harness::{Cluster, Layout},
     sim::{Api, Mode},
 };
@@ -24,6 +24,8 @@ async fn train(cluster: &Cluster) {
         Load::new(text_prompt(16 << 10), 200, 32, 2),
         Load::new(text_prompt(512 << 10), 4, 2, 10),
         Load::new(id_prompt(32 << 10), 4, 2, 10),
+        Load::agent(2, 10),
+        Load::new(text_prompt(4 << 10), 50, 32, 2).over(Transport::Http2(2)),
     ] {
         let answered = load.run(cluster.proxy.ports.clients).await;
         answered.expect("all are answered");
@@ -39,10 +41,14 @@ async fn train(cluster: &Cluster) {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let options = Options::parse();
-    for &mode in Mode::value_variants() {
+    let defaults = Mode::value_variants().iter().map(|&mode| (mode, ""));
+    let production = [Mode::Read, Mode::NixlPull]
+        .map(|mode| (mode, "--resume-streams --count-tokens --access-log"));
+    for (mode, flags) in defaults.chain(production) {
+        let flags = format!("--ebpf off {flags}");
         let layout = Layout::new(mode, &["--dp 2"; 2], &["--dp 2 --step-ms 2"; 2]);
         let command = Command::new(&options.proxy);
-        let launched = Cluster::launch(command, layout.without_records(), "--ebpf off");
+        let launched = Cluster::launch(command, layout.without_records(), &flags);
         let mut cluster = launched.await.ready().await;
         train(&cluster).await;
         // The profile is written only if the process exits by itself.

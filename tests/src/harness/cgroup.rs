@@ -1,6 +1,12 @@
 //! A cgroup made for one run, so that a `sock_ops` program sees no other process.
 
-use std::{env, ffi::OsStr, fs, io, path::PathBuf, process::Command};
+use std::{
+    env,
+    ffi::OsStr,
+    fs, io,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 /// Names the cgroup in which this program was run again.
 const ENCLOSING: &str = "TEST_CGROUP";
@@ -23,6 +29,10 @@ impl Cgroup {
             .join(name);
         fs::create_dir(&path)?;
         Ok(Self(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
     }
 
     /// Runs this program again in the cgroup. Simulated workers are its threads, so only that puts them there.

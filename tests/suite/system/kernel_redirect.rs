@@ -15,6 +15,21 @@ const REDIRECTED: &str = "pdproxy_ebpf_worker_redirected_bytes_total";
 const HEAD: &str = "HTTP/1.1 200 OK\r\ncontent-type: application/octet-stream\r\n";
 const CHUNKED: &str = "transfer-encoding: chunked\r\n\r\n";
 
+/// Like [`redirect_flags`]. Debian's Linux 6.1 garbles redirected bytes, so there the proxy may refuse to begin.
+async fn unless_refused() -> Option<String> {
+    let flags = redirect_flags().await?;
+    let trial = proxy(&format!("{flags} --ebpf auto")).await;
+    if trial.metric("pdproxy_ebpf_attached program=sk_msg").await == 1.0 {
+        return Some(flags);
+    }
+    trial
+        .process
+        .logs("this kernel garbles redirected bytes")
+        .await;
+    assert!(run(command("uname -r"), "").await.starts_with("6.1."));
+    None
+}
+
 /// A proxy whose one worker is played by the test.
 struct Played {
     proxy: Proxy,
@@ -112,7 +127,7 @@ async fn body_of(client: TcpStream) -> String {
 
 #[tokio::test]
 async fn answers_are_redirected_and_counted_over_ipv4_and_ipv6() {
-    let Some(flags) = redirect_flags().await else {
+    let Some(flags) = unless_refused().await else {
         return;
     };
     let decode = ["--step-ms 1", "--host ::1", "--host 127.0.0.2"];
@@ -141,7 +156,7 @@ async fn answers_are_redirected_and_counted_over_ipv4_and_ipv6() {
 
 #[tokio::test]
 async fn a_client_that_does_not_read_holds_its_worker_back_and_then_gets_every_byte_in_order() {
-    let Some(flags) = redirect_flags().await else {
+    let Some(flags) = unless_refused().await else {
         return;
     };
     let mut played = Played::start(&flags).await;
@@ -165,7 +180,7 @@ async fn a_client_that_does_not_read_holds_its_worker_back_and_then_gets_every_b
 #[tokio::test]
 async fn an_answer_that_changes_to_tcp_just_before_its_end_is_whole_and_the_next_is_redirected_again()
  {
-    let Some(flags) = redirect_flags().await else {
+    let Some(flags) = unless_refused().await else {
         return;
     };
     let mut played = Played::start(&format!("{flags} --shards 1")).await;
@@ -181,7 +196,10 @@ async fn an_answer_that_changes_to_tcp_just_before_its_end_is_whole_and_the_next
             .unwrap();
         let texts = Vec::from_iter((0..270).map(|number| format!("{number:1000}")));
         for text in texts.iter().chain([&String::new()]) {
-            worker.write_all(chunk(text).as_bytes()).await.unwrap();
+            timeout(PATIENCE, worker.write_all(chunk(text).as_bytes()))
+                .await
+                .unwrap()
+                .unwrap();
         }
         played.proxy.process.signal(Signal::CONT);
         assert!(body_of(client).await == texts.concat());
@@ -194,7 +212,7 @@ async fn an_answer_that_changes_to_tcp_just_before_its_end_is_whole_and_the_next
 
 #[tokio::test]
 async fn what_a_worker_wrote_before_it_half_closed_or_reset_the_connection_arrives() {
-    let Some(flags) = redirect_flags().await else {
+    let Some(flags) = unless_refused().await else {
         return;
     };
     let mut played = Played::start(&flags).await;
@@ -218,7 +236,7 @@ async fn what_a_worker_wrote_before_it_half_closed_or_reset_the_connection_arriv
 #[tokio::test]
 async fn a_crash_of_the_proxy_ends_its_legs_and_other_connections_to_the_worker_are_never_touched()
 {
-    let Some(flags) = redirect_flags().await else {
+    let Some(flags) = unless_refused().await else {
         return;
     };
     let mut played = Played::start(&flags).await;
@@ -269,4 +287,24 @@ async fn a_directory_that_cannot_be_used_is_refused_with_the_cause() {
             proxy.process.log()
         );
     }
+}
+
+#[tokio::test]
+async fn a_cgroup_that_does_not_hold_the_proxy_is_named_as_the_cause_and_it_serves_by_tcp() {
+    let (Some(own), Some(other)) = (privileged(), privileged()) else {
+        return;
+    };
+    let flags = format!("--ebpf-redirect-cgroup {}", other.path().display());
+    let layout = Layout::new(Mode::Read, &[""], &[""]);
+    let cluster = Cluster::launch(own.command(BINARY), layout, &flags)
+        .await
+        .ready()
+        .await;
+    cluster
+        .proxy
+        .process
+        .logs("sk_msg: the proxy is not in that cgroup")
+        .await;
+    cluster.assert_serves(Api::Chat, true).await;
+    assert_eq!(cluster.proxy.metrics().await.find(REDIRECTED), None);
 }
