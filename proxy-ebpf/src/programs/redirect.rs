@@ -96,16 +96,15 @@ fn add_receiver(ctx: &SockOpsContext) -> Option<()> {
     ctx.set_cb_flags((ctx.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG) as i32)
         .ok()?;
     // SAFETY: the kernel made the context.
-    RECEIVERS
-        .update(&mut connection, unsafe { &mut *ctx.ops }, 0)
-        .ok()?;
-    LEGS.insert(&connection, Leg { worker, budget }, 0).ok()
+    let own_end = unsafe { &mut *ctx.ops };
+    RECEIVERS.update(&mut connection, own_end, 0).ok()?;
+    LEGS.insert(connection, Leg { worker, budget }, 0).ok()
 }
 
 #[inline(always)]
 fn add_sender(ctx: &SockOpsContext) {
     let mut connection = connection_of!(ctx.ops).reversed();
-    if LEGS.get_ptr(&connection).is_some() {
+    if LEGS.get_ptr(connection).is_some() {
         // This also puts out any dead socket of an earlier connection with the same ports.
         // SAFETY: the kernel made the context.
         let _ = SENDERS.update(&mut connection, unsafe { &mut *ctx.ops }, 0);
@@ -122,7 +121,7 @@ fn redirect_write(ctx: SkMsgContext) -> u32 {
 #[inline(always)]
 fn redirect(ctx: &SkMsgContext) -> Option<()> {
     let mut connection = connection_of!(ctx.msg).reversed();
-    let (leg, size) = (LEGS.get_ptr(&connection)?, i64::from(ctx.size()));
+    let (leg, size) = (LEGS.get_ptr(connection)?, i64::from(ctx.size()));
     // SAFETY: `leg`, `budget` and `worker` come from map lookups.
     unsafe {
         let budget = BUDGETS.get_ptr_mut((*leg).budget)?;

@@ -62,7 +62,7 @@ pub(super) fn load(shards: u32, unused: &[&str]) -> Result<Ebpf> {
     Ok(ebpf)
 }
 
-/// Loads each program to see whether the verifier accepts it, and attaches none.
+/// Loads each program to see whether the verifier accepts it, and attaches none. Redirecting has a check of its own.
 pub(crate) fn trial_load() -> Result<[(&'static str, Result<()>); 4]> {
     let ebpf = &mut open(1, &[GUARD, REDIRECT])?;
     let programs = [

@@ -126,8 +126,9 @@ impl Correction {
 
     fn poll_rewrite(&mut self, cx: &mut Context<'_>, events: &mut Events) -> Poll<()> {
         let mut all = Edits::of(&events.bytes);
+        let may_need_edits = |data: &&[u8]| Usage::may_be_in(data) || PARAMS.find(data).is_some();
         for (_, event) in events.iter() {
-            if let Some(data) = event::data(event).filter(|data| Usage::may_be_in(data)) {
+            if let Some(data) = event::data(event).filter(may_need_edits) {
                 ready!(self.poll_edits(cx, data, &mut all));
             }
         }
@@ -230,6 +231,7 @@ mod tests {
             r#"data:{"response":{"metadata":{"cached_tokens":7},"usage":{"input_tokens":300,"input_tokens_details":{"cache_write_tokens":%,"cached_tokens":@,"cached_tokens_per_turn":[@]}}}}"#,
             r#"data: {"usage":{"input_tokens":#,"cache_read_input_tokens":@,"cache_creation_input_tokens":%}}"#,
             r#"data: {"message":{"usage":{"cache_creation_input_tokens":%,"cache_read_input_tokens":@,"input_tokens":#}}}"#,
+            "data: {\"usage\":{\"prompt_tokens_details\":{\"cached_tokens\":@}}}\nid: 7",
             r#"data: {"content":[{"input":{"usage":{"cache_read_input_tokens":7}}}]}"#,
             r#"data: {"text":"cache","usage":{"prompt_tokens_details":{"cached_tokens":null}}}"#,
             r#"data: {"usage":{"prompt_tokens_details":{"cached_tokens":7"#,

@@ -63,8 +63,9 @@ impl<'a> Document<'a> {
         self.choices.as_ref().is_some_and(Vec::is_empty)
     }
 
+    /// Other lines of an event may follow the JSON.
     pub fn parse(json: &'a [u8]) -> Option<Self> {
-        let document: Self = serde_json::from_slice(json).ok()?;
+        let document = Self::deserialize(&mut serde_json::Deserializer::from_slice(json)).ok()?;
         Some(match document.response {
             Some(wrapped) if document.usage.is_none() => *wrapped,
             _ => document,

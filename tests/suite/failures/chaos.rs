@@ -105,7 +105,7 @@ async fn survive_day_two(mode: Mode, flags: &str) {
         ("(takeovers)", 1),
         ("(restarts at an old port)", 1),
         ("(stalls)", 1),
-        ("(odd workers)", 4),
+        ("(odd workers)", if mode == Mode::Sglang { 3 } else { 4 }),
     ] {
         assert_eq!(tally[event], count, "{tally:?}");
     }

@@ -171,7 +171,8 @@ async fn a_client_that_does_not_read_holds_its_worker_back_and_then_gets_every_b
         }
         assert!(sent.len() < 128 << 20, "nothing holds the worker back");
     }
-    assert!((256 << 10..sent.len()).contains(&played.redirected().await));
+    // The write that no longer fits into the budget goes by TCP as a whole.
+    assert!(((256 << 10) - 4008..sent.len()).contains(&played.redirected().await));
     unsent.extend(chunk("").bytes());
     let (body, written) = tokio::join!(body_of(client), worker.write_all(&unsent));
     assert!(written.is_ok() && body == sent);

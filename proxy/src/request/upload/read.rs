@@ -21,7 +21,7 @@ use crate::{
     util::{NextTurn, bytes_per_turn, spare_buffers},
 };
 
-/// The most room that a `Content-Length` alone reserves. Once this much has really come, the rest is
+/// The most room that a `Content-Length` alone reserves. Once most of that has really come, the rest is
 /// reserved in one step, because each step may copy the whole buffer.
 const TRUSTED_LENGTH: usize = 1 << 20;
 /// The least average rate of an upload, in bytes a second. It applies after twice
@@ -91,7 +91,7 @@ impl Upload {
                 Box::pin(buffer.charge.budget.until_within_limit(limits.max_pause)).await?;
             }
             let (before, bytes) = (buffer.bytes.len(), &mut buffer.bytes);
-            if before >= TRUSTED_LENGTH {
+            if before >= TRUSTED_LENGTH / 4 * 3 {
                 bytes.reserve_exact(announced.saturating_sub(before));
             }
             let mut append = poll_fn(|cx| self.poll_append(cx, bytes));

@@ -79,11 +79,6 @@ impl Activity {
         matches!(self.phase.get(), Phase::Opened(_) | Phase::Idle(_))
     }
 
-    /// Whether hyper may still hold bytes of the last response.
-    pub fn is_flushing(&self) -> bool {
-        matches!(self.phase.get(), Phase::Flushing)
-    }
-
     pub fn request_began(&self, work: TaskTrackerToken, announced: u64) {
         self.phase.set(Phase::Serving { announced });
         self.work.set(Some(work));

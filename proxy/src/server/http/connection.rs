@@ -140,13 +140,13 @@ async fn run_hyper<T: AsyncRead + AsyncWrite + Unpin>(
     let (server, activity) = (&shard.server, &client.activity.clone());
     let (detachable, long, response) = (&Cell::new(None), &Cell::new(None), Cell::new(response));
     let service = service_fn(|request: Request<Incoming>| {
-        let is_long = long_upload::is_long(&request) && !activity.is_flushing();
         let announced = request.body().size_hint().lower();
         activity.request_began(server.shared.work.token(), announced);
         let allowed = Detachable::for_request(&request);
         let handling = if let Some(response) = response.take() {
             future::ready(response).boxed_local()
-        } else if is_long {
+        } else if long_upload::is_long(&request) {
+            // hyper can be dropped now, because it reads no head before it has flushed the last response.
             long.set(Some(Box::new(request)));
             future::pending().boxed_local()
         } else {
