@@ -18,7 +18,7 @@ struct Options {
     proxy: PathBuf,
 }
 
-async fn train(cluster: &Cluster) {
+async fn train(cluster: &Cluster, mode: Mode) {
     for load in [
         Load::new(text_prompt(4 << 10), 1, 16, 100),
         Load::new(text_prompt(16 << 10), 200, 32, 2),
@@ -30,7 +30,7 @@ async fn train(cluster: &Cluster) {
         let answered = load.run(cluster.proxy.ports.clients).await;
         answered.expect("all are answered");
     }
-    for (api, stream) in Api::ALL
+    for (api, stream) in Api::of(mode)
         .into_iter()
         .flat_map(|api| [(api, true), (api, false)])
     {
@@ -50,7 +50,7 @@ async fn main() {
         let command = Command::new(&options.proxy);
         let launched = Cluster::launch(command, layout.without_records(), &flags);
         let mut cluster = launched.await.ready().await;
-        train(&cluster).await;
+        train(&cluster, mode).await;
         // The profile is written only if the process exits by itself.
         cluster.proxy.process.signal(Signal::TERM);
         assert!(cluster.proxy.process.exit().await.success());
