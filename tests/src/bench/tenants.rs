@@ -240,7 +240,13 @@ async fn report_priority(ours: &Subject) {
     );
     for (name, daemons, load, is_queued, has_kv_events) in [
         ("Nothing", 1, None, true, true),
-        ("A flood, without the queue", 1, Some(2.0), false, true),
+        (
+            "A flood, without the backlog's limit",
+            1,
+            Some(2.0),
+            false,
+            true,
+        ),
         ("A flood", 1, Some(2.0), true, true),
         ("A flood", 4, Some(2.0), true, true),
         ("A flood, without KV events", 1, Some(2.0), true, false),
