@@ -79,6 +79,10 @@ pub(super) fn keep_end_to_end(headers: &mut HeaderMap) {
 
 /// HTTP/2 may send each cookie in a field of its own, and HTTP/1.1 allows only one.
 fn join_cookies(headers: &mut HeaderMap) {
+    let repeats_no_name = headers.len() == headers.keys_len();
+    if repeats_no_name {
+        return;
+    }
     let cookies = headers
         .get_all(COOKIE)
         .into_iter()

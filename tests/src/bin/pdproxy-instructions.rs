@@ -24,9 +24,9 @@ const LONG_WORDS: usize = (512 << 10) / 5;
 const PRODUCTION: &str = "--resume-streams --count-tokens --access-log";
 /// With these flags on both, the most of the earlier binary's count that a request, a token and a long request may take.
 const SHARES: [(Mode, &str, [f64; 3]); 3] = [
-    (Mode::Write, "", [1.0 + SCHEDULING, 1.0 + NOISE, 1.05]),
-    (Mode::NixlPull, "", [1.0 + SCHEDULING, 1.0 + NOISE, 0.28]),
-    (Mode::NixlPull, PRODUCTION, [0.5, 0.6, 0.065]),
+    (Mode::Write, "", [1.0 + SCHEDULING, 1.0 + NOISE, 0.55]),
+    (Mode::NixlPull, "", [1.0 + SCHEDULING, 1.0 + NOISE, 0.08]),
+    (Mode::NixlPull, PRODUCTION, [0.45, 0.56, 0.028]),
 ];
 const LONG_REQUESTS: usize = 10;
 const TOKENS: u64 = 1000;
@@ -72,8 +72,13 @@ async fn count(proxy: &Path, mode: Mode, flags: &str, words: usize, streams: &[u
 
 /// For a request of two tokens, for each further token, and for a long request.
 async fn measure(proxy: &Path, mode: Mode, flags: &str) -> [f64; 3] {
-    let request = count(proxy, mode, flags, WORDS, &[2; REQUESTS]).await / REQUESTS as f64;
-    let stream = count(proxy, mode, flags, WORDS, &[2 + TOKENS]).await;
+    // A pause of the machine has events arrive together, which only ever lowers a count.
+    let higher_of_two = async |streams: &[u64]| {
+        let first = count(proxy, mode, flags, WORDS, streams).await;
+        first.max(count(proxy, mode, flags, WORDS, streams).await)
+    };
+    let request = higher_of_two(&[2; REQUESTS]).await / REQUESTS as f64;
+    let stream = higher_of_two(&[2 + TOKENS]).await;
     let long = count(proxy, mode, flags, LONG_WORDS, &[2; LONG_REQUESTS]).await;
     assert!(
         0.0 < request && request < stream,

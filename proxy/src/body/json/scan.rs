@@ -301,7 +301,7 @@ impl<'a> Scanner<'a> {
         let start = self.at + 1;
         let mut from = start;
         while from < self.bytes.len() {
-            let Some(quote) = memchr::memchr(b'"', self.window(from)).map(|at| from + at) else {
+            let Some(quote) = skip::next_quote(self.window(from)).map(|at| from + at) else {
                 from += WINDOW;
                 continue;
             };

@@ -25,6 +25,21 @@ fn plain_blocks(bytes: &[u8], stops: impl Fn(u8, u8, u8) -> bool) -> usize {
     length
 }
 
+/// Most names end within 16 bytes, and testing those as one number costs less than a call.
+#[inline]
+pub(super) fn next_quote(bytes: &[u8]) -> Option<usize> {
+    const EACH_BYTE: u128 = u128::MAX / 255;
+    if let Some(&first) = bytes.first_chunk() {
+        let others = u128::from_le_bytes(first) ^ (EACH_BYTE * u128::from(b'"'));
+        // The lowest bit that is set lies in the first byte that has become 0.
+        let quotes = others.wrapping_sub(EACH_BYTE) & !others & (EACH_BYTE << 7);
+        if quotes != 0 {
+            return Some(quotes.trailing_zeros() as usize / 8);
+        }
+    }
+    memchr::memchr(b'"', bytes)
+}
+
 /// Returns how many bytes, from the third on, are certainly still inside a string. A quote after
 /// exactly one backslash does not end the string.
 #[multiversion(targets("x86_64+avx512bw+avx512vl", "x86_64+avx2"))]

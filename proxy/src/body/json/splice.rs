@@ -99,7 +99,7 @@ pub(crate) fn apply(
         source,
         replacements,
         unwanted,
-        chunks: VecDeque::new(),
+        chunks: VecDeque::with_capacity(4),
         copied: BytesMut::with_capacity(SHARE_FROM),
     };
     writer.keep(0..root.span.start);
